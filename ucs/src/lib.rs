@@ -1,0 +1,10 @@
+//! The services under rucx's transports and protocols. Nothing here knows about networks.
+
+mod error;
+pub mod mem;
+pub mod slots;
+mod status;
+pub mod sys;
+
+pub use error::{Error, Result};
+pub use status::Status;

@@ -1,0 +1,183 @@
+//! A range of addresses that claims nothing about who owns it.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum MemoryType {
+    /// Ordinary memory that the CPU can read.
+    #[default]
+    Host = 0,
+}
+
+/// A start and a length, laid out as C's `struct iovec`. Making one is safe; touching its bytes is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a span is only numbers. Whoever touches the bytes answers for which thread does it.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// No bytes.
+    pub const EMPTY: Self = Self::new(ptr::null_mut(), 0);
+
+    /// The `len` bytes at `start`, which may be null if `len` is 0.
+    #[inline]
+    pub const fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    /// The bytes of `slice`, to be read only.
+    #[inline]
+    pub const fn of(slice: &[u8]) -> Self {
+        Self::new(slice.as_ptr().cast_mut(), slice.len())
+    }
+
+    /// The bytes of `slice`, to be read or written.
+    #[inline]
+    pub const fn of_mut(slice: &mut [u8]) -> Self {
+        Self::new(slice.as_mut_ptr(), slice.len())
+    }
+
+    /// The first byte.
+    #[inline]
+    pub const fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn address(self) -> usize {
+        self.start as usize
+    }
+
+    /// The address just past the last byte.
+    #[inline]
+    pub fn end(self) -> usize {
+        self.address().saturating_add(self.len)
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub const fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub const fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether every byte of `other` is in this span.
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        self.address() <= other.address() && other.end() <= self.end()
+    }
+
+    /// The `len` bytes from `offset`, if they are all inside.
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset)
+            .then(|| Self::new(self.start.wrapping_add(offset), len))
+    }
+
+    /// The `len` bytes from `offset`.
+    ///
+    /// # Panics
+    /// If they are not all inside.
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("a range inside the span")
+    }
+
+    /// The bytes, to read.
+    ///
+    /// # Safety
+    /// They are readable, and nothing writes them during `'a`.
+    #[inline]
+    pub unsafe fn as_slice<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller's promise; only an empty span is null.
+        unsafe { std::slice::from_raw_parts(self.non_null(), self.len) }
+    }
+
+    /// The bytes, to write.
+    ///
+    /// # Safety
+    /// They are writable, and nothing else touches them during `'a`.
+    #[inline]
+    pub unsafe fn as_mut_slice<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise; only an empty span is null.
+        unsafe { std::slice::from_raw_parts_mut(self.non_null(), self.len) }
+    }
+
+    #[inline]
+    fn non_null(self) -> *mut u8 {
+        NonNull::new(self.start).unwrap_or(NonNull::dangling()).as_ptr()
+    }
+}
+
+/// `memcpy`, with no call for the few bytes that most messages hold.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`]; either pointer may be null if `len` is 0.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    /// Copies the first and the last `T`, which between them cover `len` bytes.
+    #[inline(always)]
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        let last = len - size_of::<T>();
+        // SAFETY: `len` is at least one `T`, so both ends lie inside both ranges.
+        unsafe {
+            ptr::copy_nonoverlapping(from, to, size_of::<T>());
+            ptr::copy_nonoverlapping(from.add(last), to.add(last), size_of::<T>());
+        }
+    }
+
+    // SAFETY: the caller's promise; each arm's `T` is no longer than `len` and at least half of it.
+    unsafe {
+        match len {
+            8..=16 => ends::<u64>(from, to, len),
+            33.. => ptr::copy_nonoverlapping(from, to, len),
+            17..=32 => ends::<u128>(from, to, len),
+            4..=7 => ends::<u32>(from, to, len),
+            2..=3 => ends::<u16>(from, to, len),
+            1 => to.write(from.read()),
+            0 => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_any_small_length_moves_those_bytes_and_no_more() {
+        let from: Vec<u8> = (1..=80).collect();
+        for len in 0..=70 {
+            let mut to = [0; 80];
+            // SAFETY: both arrays are longer than `len`.
+            unsafe { copy(from.as_ptr(), to.as_mut_ptr(), len) };
+            assert_eq!(to[..len], from[..len]);
+            assert!(to[len..].iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn a_range_that_overflows_is_outside() {
+        let span = Span::of(&[0; 8]);
+        assert_eq!(span.get(8, 0).map(Span::len), Some(0));
+        assert_eq!(span.get(4, usize::MAX), None);
+        assert_eq!(span.get(9, 0), None);
+    }
+}

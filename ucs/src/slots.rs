@@ -1,0 +1,171 @@
+//! A table whose keys go stale: an index and a generation, in 64 bits.
+//!
+//! A key finds only the value that it was given for, however often its slot is reused.
+
+use std::ops::{Index, IndexMut};
+
+/// Names one value in a [`Slots`]. It fits a verbs `wr_id`, and no live key is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SlotId(u64);
+
+impl SlotId {
+    #[inline]
+    const fn new(index: u32, generation: u32) -> Self {
+        Self((generation as u64) << 32 | index as u64)
+    }
+
+    /// The key with these bits. Any bits will do: a key that was never given out finds nothing.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// The key as a number.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The slot's position, which is dense and is reused.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+#[derive(Debug)]
+struct Slot<T> {
+    /// The key of the value here, or of the next one to come.
+    id: SlotId,
+    value: Option<T>,
+}
+
+/// Values under generational keys, with constant-time insertion, lookup and removal.
+#[derive(Debug)]
+pub struct Slots<T> {
+    slots: Vec<Slot<T>>,
+    vacant: Vec<SlotId>,
+}
+
+impl<T> Default for Slots<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), vacant: Vec::new() }
+    }
+}
+
+impl<T> Slots<T> {
+    /// The key that the next [`insert`](Self::insert) returns, if nothing is removed before it.
+    #[inline]
+    pub fn next_id(&self) -> SlotId {
+        self.vacant.last().copied().unwrap_or(SlotId::new(self.slots.len() as u32, 1))
+    }
+
+    /// Stores `value` and returns its key.
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) -> SlotId {
+        let id = self.vacant.pop().unwrap_or_else(|| self.grow());
+        // The slot is empty, so there is nothing to drop, and no need to look.
+        std::mem::forget(self.slots[id.index()].value.replace(value));
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self) -> SlotId {
+        let id = SlotId::new(u32::try_from(self.slots.len()).expect("fewer than 2^32 slots"), 1);
+        self.slots.push(Slot { id, value: None });
+        id
+    }
+
+    /// The value under `id`, unless it was removed.
+    #[inline]
+    pub fn get(&self, id: SlotId) -> Option<&T> {
+        self.slots.get(id.index()).filter(|slot| slot.id == id)?.value.as_ref()
+    }
+
+    /// The value under `id`, unless it was removed.
+    #[inline]
+    pub fn get_mut(&mut self, id: SlotId) -> Option<&mut T> {
+        self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.as_mut()
+    }
+
+    /// Takes the value out, which makes `id` stale.
+    #[inline(always)]
+    pub fn remove(&mut self, id: SlotId) -> Option<T> {
+        let slot = self.slots.get_mut(id.index()).filter(|slot| slot.id == id && slot.value.is_some())?;
+        let generation = (id.0 >> 32) as u32;
+        slot.id = SlotId::new(id.0 as u32, generation.checked_add(1).unwrap_or(1));
+        self.vacant.push(slot.id);
+        slot.value.take()
+    }
+
+    /// The key of the value at position `index`, if there is one.
+    #[inline]
+    pub fn id_at(&self, index: usize) -> Option<SlotId> {
+        self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.id)
+    }
+
+    /// How many values there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.vacant.len()
+    }
+
+    /// Whether there are no values.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Every key and value, in the order of their slots.
+    pub fn iter(&self) -> impl Iterator<Item = (SlotId, &T)> {
+        self.slots.iter().filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+    }
+
+    /// Every key and value, in the order of their slots.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (SlotId, &mut T)> {
+        self.slots.iter_mut().filter_map(|slot| Some((slot.id, slot.value.as_mut()?)))
+    }
+}
+
+impl<T> Index<SlotId> for Slots<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: SlotId) -> &T {
+        self.get(id).expect("a live slot")
+    }
+}
+
+impl<T> IndexMut<SlotId> for Slots<T> {
+    #[inline]
+    fn index_mut(&mut self, id: SlotId) -> &mut T {
+        self.get_mut(id).expect("a live slot")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_key_does_not_find_the_slots_next_value() {
+        let mut slots = Slots::default();
+        let old = slots.insert("old");
+        assert_eq!(slots.remove(old), Some("old"));
+        let new = slots.insert("new");
+        assert_eq!(old.index(), new.index());
+        assert_eq!((slots.get(old), slots.get(new)), (None, Some(&"new")));
+        assert_eq!(slots.remove(old), None);
+    }
+
+    #[test]
+    fn a_key_that_was_never_given_out_removes_nothing() {
+        let mut slots = Slots::default();
+        let first = slots.insert(1);
+        slots.remove(first);
+        let next = slots.next_id();
+        assert_eq!(slots.remove(next), None);
+        assert_eq!(slots.insert(2), next);
+        assert_eq!(slots.len(), 1);
+    }
+}

@@ -1,0 +1,51 @@
+//! Which machine and namespaces this process is in, and secrets from its kernel.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// What two processes compare to learn how near they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Locality {
+    /// Equal on one running kernel.
+    pub boot: u128,
+    /// Equal where process ids mean the same.
+    pub pid_namespace: u64,
+    /// Equal where loopback and abstract sockets are shared.
+    pub net_namespace: u64,
+}
+
+impl Locality {
+    /// Where the calling thread is. Without `/proc`, the host's name stands in for the boot id.
+    pub fn here() -> Self {
+        let namespace =
+            |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino());
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()
+            .and_then(|text| u128::from_str_radix(&text.trim().replace('-', ""), 16).ok())
+            .unwrap_or_else(|| {
+                name().bytes().fold(0, |id, byte| id.wrapping_mul(257).wrapping_add(byte.into()))
+            });
+        Self { boot, pid_namespace: namespace("pid"), net_namespace: namespace("net") }
+    }
+}
+
+/// This host's name.
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Bytes that nobody can guess.
+///
+/// # Panics
+/// If the kernel refuses `getrandom`.
+pub fn secret<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        filled += rustix::io::retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty()))
+            .expect("the kernel gives random bytes");
+    }
+    bytes
+}

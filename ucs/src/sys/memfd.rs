@@ -1,0 +1,1 @@
+//! Unnamed shared memory.

@@ -1,0 +1,8 @@
+//! What rucx asks of Linux, behind owning types.
+
+pub mod background;
+pub mod cma;
+pub mod host;
+pub mod memfd;
+pub mod pidfd;
+pub mod poller;

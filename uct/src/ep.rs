@@ -1,0 +1,152 @@
+//! One reliable, ordered, two-way connection.
+//!
+//! Each post that answers `InFlight` gets exactly one completion, unless its token is `NONE`.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::mem::{Gate, Span};
+
+/// The caller's name for a post, handed back in [`Event::Completed`](crate::Event::Completed).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+impl Token {
+    /// Asks for no completion. Only [`Ep::send`] takes it.
+    pub const NONE: Self = Self(0);
+}
+
+/// What became of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Post {
+    /// Complete. It arrives even if the caller never polls again, or closes at once.
+    Done,
+    /// Taken, and complete at its [`Event::Completed`](crate::Event::Completed).
+    InFlight,
+    /// Not taken, and nothing was done. [`Writable`](crate::Event::Writable) or
+    /// [`Ended`](crate::Event::Ended) follows.
+    Full,
+}
+
+/// This process's side of a zero-copy operation.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Local<'a> {
+    /// The bytes.
+    pub span: Span,
+    /// Their word of [`Registration::local_key`](crate::Registration::local_key), where the domain
+    /// [needs registration](crate::MdAttr::needs_registration).
+    pub key: Option<u32>,
+    /// Entered for each touch of the bytes; only with [`PLACEMENT`](crate::Features::PLACEMENT).
+    /// Once it has closed, zeros are sent or the body is dropped, and the post fails with `InvalidAddress`.
+    pub gate: Option<&'a Arc<Gate>>,
+}
+
+impl Local<'_> {
+    /// `span`, with `key` and no gate.
+    #[inline]
+    pub const fn new(span: Span, key: Option<u32>) -> Self {
+        Self { span, key, gate: None }
+    }
+}
+
+/// The peer's side of a one-sided operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The address in the peer.
+    pub address: u64,
+    /// Its word of the peer's [`remote_key`](crate::Registration::remote_key), or 0 where the domain needs none.
+    pub key: u32,
+}
+
+/// A 64-bit atomic operation that a device runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Atomic {
+    /// Adds, and wraps round.
+    Add(u64),
+    /// Stores `new` if the word holds `expected`.
+    CompareSwap {
+        /// The value to look for.
+        expected: u64,
+        /// The value to store.
+        new: u64,
+    },
+}
+
+/// A short-lived view of one endpoint of an interface.
+///
+/// A post that returns an error did nothing: `NotConnected` on an endpoint that was closed or has ended,
+/// `InvalidParam` past a limit in [`Caps`](crate::Caps), `Unsupported` without the feature.
+/// An endpoint that has failed but not yet reported `Ended` answers `Full`.
+pub trait Ep {
+    /// Sends a message that `pack` writes straight into the transport's memory. `pack` gets exactly `max_len`
+    /// bytes and returns how many it wrote. It runs once, unless the answer is `Full` or an error.
+    fn send(
+        &mut self,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status>;
+
+    /// Sends `header`, which is copied, and then `payload`, which is not, as one message.
+    ///
+    /// # Safety
+    /// The payload stays readable, unchanged and registered until the post completes.
+    unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
+        let _ = (header, payload, token);
+        Err(Status::Unsupported)
+    }
+
+    /// Directs the rest of the message just polled into `target`; bytes past its end are dropped.
+    /// It never answers `Full`, and completes before the endpoint's next message.
+    ///
+    /// # Safety
+    /// The target stays writable and otherwise untouched until the post completes.
+    unsafe fn receive_rest(&mut self, target: Local<'_>, token: Token) -> Result<Post, Status> {
+        let _ = (target, token);
+        Err(Status::Unsupported)
+    }
+
+    /// Writes the peer's memory. Completion frees `source`. The bytes are in place before any later
+    /// message of this endpoint arrives, provided that it is sent after the completion.
+    ///
+    /// Failing with `Unsupported`, at once or in the completion, means that this peer's memory cannot be
+    /// reached in this way; the endpoint still works.
+    ///
+    /// # Safety
+    /// The source stays readable and registered until the post completes, and the peer has offered `target`.
+    unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
+        let _ = (source, target, token);
+        Err(Status::Unsupported)
+    }
+
+    /// Reads the peer's memory. It fails if the peer closed the endpoint before the last byte was read.
+    /// `Unsupported` means the same as for [`put`](Self::put).
+    ///
+    /// # Safety
+    /// The target stays writable, registered and otherwise untouched until the post completes,
+    /// and the peer has offered `source`.
+    unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
+        let _ = (target, source, token);
+        Err(Status::Unsupported)
+    }
+
+    /// Runs `operation` on an aligned word of the peer's. It never answers `Done`.
+    fn atomic(&mut self, operation: Atomic, target: Remote, token: Token) -> Result<Post, Status> {
+        let _ = (operation, target, token);
+        Err(Status::Unsupported)
+    }
+
+    /// Makes later posts take effect at the peer after earlier ones.
+    fn fence(&mut self) {}
+
+    /// Completes after every earlier post has, and once earlier puts are in the peer's memory.
+    fn flush(&mut self, token: Token) -> Result<Post, Status>;
+
+    /// Starts to close, without waiting for the peer's owner to poll. No more messages arrive, posts in flight
+    /// complete or fail with `Canceled`, and then comes [`Ended`](crate::Event::Ended). Closing twice is harmless.
+    fn close(&mut self);
+}

@@ -1,0 +1,53 @@
+//! What an interface has to tell its owner.
+
+use ucs::{Error, Status};
+
+use crate::{EpId, Token};
+
+/// One thing that happened. It borrows the interface, so act on the interface after dropping it.
+///
+/// An accepted endpoint's first event is `Accepted`, and every endpoint's last is `Ended`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A message arrived. An endpoint's messages arrive in the order sent, once each.
+    Message {
+        /// Where it came from.
+        ep: EpId,
+        /// The message, or its first bytes, which hold at least the sender's whole header.
+        data: &'a [u8],
+        /// How many bytes follow `data`; always 0 without [`PLACEMENT`](crate::Features::PLACEMENT).
+        /// They are dropped unless [`receive_rest`](crate::Ep::receive_rest) is called before the next poll.
+        rest: usize,
+    },
+    /// A post that answered `InFlight` is over, and nothing touches its buffer again.
+    Completed {
+        /// The post's token.
+        token: Token,
+        /// For an atomic operation the value before it, and otherwise 0.
+        result: Result<u64, Status>,
+    },
+    /// An endpoint that answered `Full` may have room again.
+    Writable {
+        /// The endpoint.
+        ep: EpId,
+    },
+    /// A peer that knew this interface's secret has connected.
+    Accepted {
+        /// The new endpoint.
+        ep: EpId,
+        /// What the peer gave to [`connect`](crate::Iface::connect).
+        greeting: &'a [u8],
+    },
+    /// The endpoint is gone and its id is stale. Each of its posts has completed, every message that the
+    /// peer had been told was sent has arrived (unless the link broke or this side closed first),
+    /// and the peer can no longer write this process's memory through it.
+    Ended {
+        /// The endpoint.
+        ep: EpId,
+        /// `None` after our own [`close`](crate::Ep::close). `Unreachable` only if it never connected
+        /// and no post was taken, so that another route can be tried. `ConnectionReset` when the peer
+        /// closed or died. The story names the local device, the peer's address and the likely cause.
+        error: Option<&'a Error>,
+    },
+}

@@ -1,0 +1,4 @@
+//! InfiniBand and RoCE.
+
+pub(crate) mod rc;
+pub(crate) mod ud;

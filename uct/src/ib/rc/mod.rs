@@ -1,0 +1,3 @@
+//! Reliable connections.
+
+pub(crate) type RcIface = crate::absent::Absent;

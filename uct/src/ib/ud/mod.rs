@@ -1,0 +1,3 @@
+//! Reliable datagrams.
+
+pub(crate) type UdIface = crate::absent::Absent;

@@ -1,0 +1,123 @@
+//! One transport on one device, owned by one worker.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+use ucs::slots::SlotId;
+
+use crate::{Caps, Ep, Event};
+
+/// The longest greeting that [`Iface::connect`] carries.
+pub const MAX_GREETING: usize = 160;
+
+/// Names an endpoint of one interface. Its slot indices are dense, so they can index a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EpId(pub(crate) SlotId);
+
+impl EpId {
+    /// A small number that no other live endpoint of the interface has.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0.index()
+    }
+}
+
+/// How to open an interface.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct IfaceParams {
+    /// Whether the owner may sleep on [`Iface::fd`]. It can cost each message a little.
+    pub wakeup: bool,
+    /// How long a peer may go without answering before it counts as dead.
+    pub peer_timeout: Duration,
+}
+
+impl Default for IfaceParams {
+    fn default() -> Self {
+        Self { wakeup: false, peer_timeout: Duration::from_secs(30) }
+    }
+}
+
+/// How likely a route is to work, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Distance {
+    /// The same host.
+    Host,
+    /// The same subnet.
+    Subnet,
+    /// Through a router, if there is one.
+    Routed,
+}
+
+/// The answer to [`Iface::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Arm {
+    /// The descriptor becomes readable when there is something to poll.
+    Armed,
+    /// There is something to poll already.
+    Busy,
+}
+
+/// One transport on one device.
+///
+/// Dropping it closes every endpoint. Sends that were reported complete still arrive, and nothing
+/// touches a posted buffer once the drop has returned.
+pub trait Iface: Send {
+    /// A view of one endpoint.
+    type Ep<'a>: Ep
+    where
+        Self: 'a;
+
+    /// Its abilities and limits.
+    fn caps(&self) -> &Caps;
+
+    /// What a peer needs to connect: at most 255 bytes, with a random secret among them.
+    fn address(&self) -> Vec<u8>;
+
+    /// Whether this interface can try `address`, from an interface of the same transport. It sends nothing.
+    ///
+    /// # Errors
+    /// `Unreachable` with a few words on why not, such as "different host"; `InvalidAddress` for bad bytes.
+    fn reach(&self, address: &[u8]) -> Result<Distance>;
+
+    /// Starts a new connection, which never waits for the peer's owner to poll. Posts may answer `Full`
+    /// until it is up. The peer gets [`Event::Accepted`] with `greeting`, of at most [`MAX_GREETING`] bytes.
+    ///
+    /// Two peers that connect to each other get two connections. An interface can connect to itself.
+    ///
+    /// # Errors
+    /// If it fails at once. A later failure is an [`Event::Ended`].
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId>;
+
+    /// The endpoint `id`. Posts on one that has ended fail with `NotConnected`.
+    fn ep(&mut self, id: EpId) -> Self::Ep<'_>;
+
+    /// The next event of this round, or `None` at the round's end. The call after that starts a new round.
+    ///
+    /// A round is bounded and fair to all endpoints. It does its system calls before its events rather
+    /// than after the last, and with no traffic costs the same however many endpoints there are.
+    /// The caller may leave off in the middle of a round and come back at any time.
+    fn poll(&mut self) -> Option<Event<'_>>;
+
+    /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
+    ///
+    /// # Errors
+    /// `Unsupported` without [`IfaceParams::wakeup`].
+    fn arm(&mut self) -> Result<Arm>;
+
+    /// The descriptor to sleep on, which never changes. `None` if only the owner's own posts cause events.
+    fn fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// When to poll even if the descriptor stays quiet.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Named totals since it was opened, such as `doorbells` or `retransmits`.
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,37 @@
+//! The transports of rucx, behind three layers.
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | [`Md`] | A memory domain: registers memory and opens interfaces. Shared between threads. |
+//! | [`Iface`] | One transport on one device, owned by one worker: connects and polls. |
+//! | [`Ep`] | One reliable, ordered, two-way connection of an interface: moves bytes. |
+//!
+//! A transport never calls upward. What happened comes back as [`Event`]s from [`Iface::poll`].
+
+mod absent;
+mod any;
+mod caps;
+pub mod cm;
+mod ep;
+mod event;
+#[cfg(feature = "ib")]
+pub mod ib;
+mod iface;
+mod key;
+pub mod loopback;
+mod md;
+pub mod seal;
+pub mod setup;
+pub mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
+pub mod tcp;
+
+pub use any::{AnyEp, AnyIface};
+pub use caps::{Caps, Costs, Features, Transport};
+pub use ep::{Atomic, Ep, Local, Post, Remote, Token};
+pub use event::Event;
+pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING};
+pub use key::Key;
+pub use md::{Md, MdAttr, MdCounters, RegisterFlags, RegisterRequest, Registration, Resource};
+pub use ucs::mem::Access;

@@ -1,0 +1,3 @@
+//! From a worker to itself.
+
+pub(crate) type LoopbackIface = crate::absent::Absent;

@@ -1,0 +1,1 @@
+//! Options, and the domains that they select.

@@ -1,0 +1,3 @@
+//! Shared memory.
+
+pub(crate) type ShmIface = crate::absent::Absent;

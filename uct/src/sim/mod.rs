@@ -1,0 +1,3 @@
+//! A simulated network.
+
+pub(crate) type SimIface = crate::absent::Absent;

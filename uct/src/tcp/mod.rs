@@ -1,0 +1,3 @@
+//! TCP.
+
+pub(crate) type TcpIface = crate::absent::Absent;
