@@ -1,1 +1,365 @@
-//! The background thread.
+//! The one thread that does what cannot wait for the application, and otherwise sleeps.
+//!
+//! Once a [`Watch`] has been dropped, its callback is not running and never runs again. The thread starts
+//! on first use, blocks every signal and is never joined. A forked child gets a thread of its own, and the
+//! watches that it inherited do nothing.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+use std::{fmt, process, ptr, thread};
+
+use super::poller::{Alarm, Interest, Poller};
+use crate::{Error, Result};
+
+/// When a callback runs next: once its descriptor is ready or its time has come, whichever is first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    interest: Interest,
+    until: Option<Instant>,
+}
+
+impl Wait {
+    /// Not until [`Watch::set`] says otherwise.
+    pub const PARKED: Self = Self::on(Interest::empty());
+    /// When the descriptor is readable.
+    pub const READABLE: Self = Self::on(Interest::READ);
+    /// When the descriptor is writable.
+    pub const WRITABLE: Self = Self::on(Interest::WRITE);
+
+    /// When the descriptor is ready for any of `interest`.
+    pub const fn on(interest: Interest) -> Self {
+        Self { interest, until: None }
+    }
+
+    /// At `time`, whatever the descriptor does.
+    pub const fn until(time: Instant) -> Self {
+        Self::PARKED.or_until(time)
+    }
+
+    /// The same, but no later than `time`.
+    pub const fn or_until(self, time: Instant) -> Self {
+        Self { until: Some(time), ..self }
+    }
+}
+
+/// A callback on the background thread.
+///
+/// The callback is told what its descriptor is ready for (nothing, if its time came). It returns what to wait
+/// for next, or `None` to retire, which drops it and the descriptor. It may be woken for nothing, and it must
+/// not block. Do not drop or [`set`](Self::set) a watch while holding a lock that its callback takes.
+#[must_use = "dropping a watch stops it"]
+pub struct Watch {
+    thread: &'static Thread,
+    /// `None` once detached.
+    entry: Option<Arc<Entry>>,
+}
+
+impl Watch {
+    /// Watches `fd`, and keeps it open meanwhile. Pass an `Arc` to share it with the callback.
+    ///
+    /// # Errors
+    /// If the thread cannot start, or `fd` is watched already or cannot be polled.
+    pub fn new(
+        fd: impl AsFd + Send + 'static,
+        wait: Wait,
+        callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
+    ) -> Result<Self> {
+        Self::start(Job { fd: Some(Box::new(fd)), wait: Wait::PARKED, callback: Box::new(callback) }, wait)
+    }
+
+    /// A watch with no descriptor.
+    ///
+    /// # Errors
+    /// If the thread cannot start.
+    pub fn timer(wait: Wait, mut callback: impl FnMut() -> Option<Wait> + Send + 'static) -> Result<Self> {
+        Self::start(Job { fd: None, wait: Wait::PARKED, callback: Box::new(move |_| callback()) }, wait)
+    }
+
+    fn start(job: Job, wait: Wait) -> Result<Self> {
+        let thread = Thread::get()?;
+        let entry = {
+            let mut table = lock(&thread.table);
+            table.last_key += 1;
+            let entry =
+                Arc::new(Entry { key: table.last_key, dropped: false.into(), job: Mutex::new(Some(job)) });
+            table.entries.insert(entry.key, entry.clone());
+            entry
+        };
+        let watch = Self { thread, entry: Some(entry.clone()) };
+        if let Some(job) = &mut *lock(&entry.job) {
+            if let Some(fd) = &job.fd {
+                thread.poller.add(fd.as_fd(), entry.key, wait.interest | Interest::ONCE)?;
+            }
+            thread.schedule(entry.key, job, wait);
+        }
+        Ok(watch)
+    }
+
+    /// Replaces what the callback last asked to wait for, unless it has retired. From inside the callback
+    /// itself it does nothing.
+    pub fn set(&self, wait: Wait) {
+        if let Some(entry) = &self.entry
+            && self.thread.is_ours()
+            && RUNNING.get() != entry.key
+            && let Some(job) = &mut *lock(&entry.job)
+        {
+            self.thread.rearm(entry.key, job, wait);
+        }
+    }
+
+    /// Leaves the callback to run until it retires.
+    pub fn detach(mut self) {
+        self.entry = None;
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let Some(entry) = self.entry.take() else { return };
+        if !self.thread.is_ours() {
+            // The parent's thread may have been in the middle of it at the fork.
+            mem::forget(entry);
+        } else if RUNNING.get() == entry.key {
+            // Relaxed: `Thread::run` reads it on this same thread.
+            entry.dropped.store(true, Ordering::Relaxed);
+        } else {
+            self.thread.retire(&entry, lock(&entry.job));
+        }
+    }
+}
+
+impl fmt::Debug for Watch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Watch").finish_non_exhaustive()
+    }
+}
+
+/// A flag that goes up when a descriptor is readable, so that looking costs no system call.
+///
+/// The flag lags the descriptor by the thread's wake-up. An owner that sleeps on the descriptor itself
+/// therefore calls [`raise`](Self::raise) before it sleeps, and so looks for itself on waking.
+#[derive(Debug)]
+pub struct Attention {
+    raised: Arc<AtomicBool>,
+    watch: Watch,
+}
+
+impl Attention {
+    /// Watches a duplicate of `fd`.
+    ///
+    /// # Errors
+    /// If the thread cannot start, or the process is out of descriptors.
+    pub fn new(fd: impl AsFd) -> Result<Self> {
+        let fd = fd.as_fd().try_clone_to_owned();
+        let fd = fd.map_err(|cause| Error::os("cannot duplicate a descriptor", cause))?;
+        let raised = Arc::new(AtomicBool::new(false));
+        let flag = raised.clone();
+        let watch = Watch::new(fd, Wait::READABLE, move |_| {
+            flag.store(true, Ordering::Relaxed);
+            Some(Wait::PARKED)
+        })?;
+        Ok(Self { raised, watch })
+    }
+
+    /// Whether the descriptor may be readable. It stays true until [`rearm`](Self::rearm).
+    #[inline(always)]
+    pub fn is_raised(&self) -> bool {
+        // Relaxed: the flag publishes nothing. It only says that the kernel is worth asking.
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    /// Raises the flag now.
+    #[inline]
+    pub fn raise(&self) {
+        self.raised.store(true, Ordering::Relaxed);
+    }
+
+    /// Lowers the flag, at the cost of one system call. It goes up again if the descriptor is still readable.
+    pub fn rearm(&self) {
+        // The watch's lock orders this before the store of any callback that `set` lets run.
+        self.raised.store(false, Ordering::Relaxed);
+        self.watch.set(Wait::READABLE);
+    }
+}
+
+struct Job {
+    fd: Option<Box<dyn AsFd + Send>>,
+    wait: Wait,
+    callback: Box<dyn FnMut(Interest) -> Option<Wait> + Send>,
+}
+
+struct Entry {
+    key: u64,
+    /// The callback dropped its own watch.
+    dropped: AtomicBool,
+    /// Locked while the callback runs, and before `Thread::table`. `None` once retired.
+    job: Mutex<Option<Job>>,
+}
+
+#[derive(Default)]
+struct Table {
+    last_key: u64,
+    entries: HashMap<u64, Arc<Entry>>,
+    timers: BTreeSet<(Instant, u64)>,
+}
+
+/// The locks are the standard library's, which keep no process-wide state that a fork could leave locked.
+struct Thread {
+    pid: u32,
+    poller: Poller,
+    alarm: Alarm,
+    table: Mutex<Table>,
+    started: Mutex<bool>,
+}
+
+/// The key of the alarm, and of no entry.
+const ALARM: u64 = 0;
+
+thread_local! {
+    /// The entry whose callback this thread is in.
+    static RUNNING: Cell<u64> = const { Cell::new(ALARM) };
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Thread {
+    /// This process's thread, started if need be.
+    fn get() -> Result<&'static Self> {
+        static CURRENT: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            // Acquire: pairs with the Release of the exchange below.
+            let current = CURRENT.load(Ordering::Acquire);
+            // SAFETY: what `CURRENT` points to is never freed.
+            if let Some(thread) = unsafe { current.as_ref() }.filter(|thread| thread.is_ours()) {
+                return thread.start().map(|()| thread);
+            }
+            let (poller, alarm) = (Poller::new()?, Alarm::new()?);
+            poller.add(&alarm, ALARM, Interest::READ)?;
+            let fresh =
+                Self { pid: process::id(), poller, alarm, table: <_>::default(), started: false.into() };
+            let fresh = Box::into_raw(Box::new(fresh));
+            if CURRENT.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
+                // SAFETY: it came from `Box::into_raw` just now, and nobody else has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    fn is_ours(&self) -> bool {
+        self.pid == process::id()
+    }
+
+    fn start(&'static self) -> Result<()> {
+        let mut started = lock(&self.started);
+        if !*started {
+            let builder = thread::Builder::new().name("rucx".into());
+            with_signals_blocked(|| builder.spawn(|| self.serve()))
+                .map_err(|cause| Error::os("cannot start the background thread", cause))?;
+            *started = true;
+        }
+        Ok(())
+    }
+
+    fn serve(&self) {
+        loop {
+            let served = self.poller.wait(None, |key, ready| match key {
+                ALARM => self.run_timers(),
+                key => self.run(key, ready),
+            });
+            if let Err(error) = served {
+                return tracing::error!("the background thread has stopped: {error}");
+            }
+        }
+    }
+
+    fn run_timers(&self) {
+        let mut due = Vec::new();
+        let (mut table, now) = (lock(&self.table), Instant::now());
+        while table.timers.first().is_some_and(|&(time, _)| time <= now) {
+            due.extend(table.timers.pop_first());
+        }
+        self.alarm.set(table.timers.first().map(|&(time, _)| time));
+        drop(table);
+        due.into_iter().for_each(|(_, key)| self.run(key, Interest::empty()));
+    }
+
+    fn run(&self, key: u64, ready: Interest) {
+        let Some(entry) = lock(&self.table).entries.get(&key).cloned() else { return };
+        let mut slot = lock(&entry.job);
+        let Some(job) = &mut *slot else { return };
+        let ready = ready & job.wait.interest;
+        if ready.is_empty() && job.wait.until.is_none_or(|time| time > Instant::now()) {
+            return;
+        }
+        RUNNING.set(key);
+        // One callback's panic must not stop all the others.
+        let next = catch_unwind(AssertUnwindSafe(|| (job.callback)(ready))).unwrap_or(None);
+        RUNNING.set(ALARM);
+        match next {
+            Some(wait) if !entry.dropped.load(Ordering::Relaxed) => self.rearm(key, job, wait),
+            _ => self.retire(&entry, slot),
+        }
+    }
+
+    /// A descriptor that is no longer wanted stays armed, and `run` ignores its one report.
+    fn rearm(&self, key: u64, job: &mut Job, wait: Wait) {
+        if let Some(fd) = &job.fd
+            && !wait.interest.is_empty()
+            && let Err(error) = self.poller.modify(fd.as_fd(), key, wait.interest | Interest::ONCE)
+        {
+            tracing::error!("a background watch has stopped: {error}");
+        }
+        self.schedule(key, job, wait);
+    }
+
+    fn schedule(&self, key: u64, job: &mut Job, wait: Wait) {
+        if let Some(time) = mem::replace(&mut job.wait, wait).until {
+            lock(&self.table).timers.remove(&(time, key));
+        }
+        if let Some(time) = wait.until {
+            let mut table = lock(&self.table);
+            table.timers.insert((time, key));
+            if table.timers.first() == Some(&(time, key)) {
+                self.alarm.set(Some(time));
+            }
+        }
+    }
+
+    fn retire(&self, entry: &Entry, mut slot: MutexGuard<'_, Option<Job>>) {
+        let Some(mut job) = slot.take() else { return };
+        if let Some(fd) = &job.fd {
+            self.poller.remove(fd.as_fd());
+        }
+        self.schedule(entry.key, &mut job, Wait::PARKED);
+        lock(&self.table).entries.remove(&entry.key);
+        // The callback may own its own watch, whose drop takes this lock.
+        drop(slot);
+        drop(job);
+    }
+}
+
+/// A thread inherits its maker's mask, so one made in `body` can never take the application's signals.
+fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` fills `all` before it is read, and `before` has room for a mask.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = body();
+    // SAFETY: the call above filled `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
+}
+
+#[cfg(test)]
+mod tests;
