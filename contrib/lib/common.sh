@@ -1,0 +1,110 @@
+# shellcheck shell=bash
+# What the project's scripts share: where things are, and how to get what the machine lacks.
+#
+# Each `need_*` function does nothing when its need is already met. System packages come from
+# apt; everything else goes under $cache, which may be deleted at any time.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=${RUCX_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rucx}
+# shellcheck disable=SC2034  # for the scripts that source this one
+target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+# Debian leaves these out of an ordinary user's path, and `ip` and `modprobe` live there.
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+# Prints the calling script's opening comment, and exits with the given status.
+usage() {
+    sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&$(($1 == 0 ? 1 : 2))
+    exit "$1"
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        die "sudo is not installed, so run this as root: $*"
+    fi
+}
+
+# Runs a command while no other of these scripts is installing anything.
+exclusively() {
+    mkdir -p "$cache"
+    (
+        flock 9
+        "$@"
+    ) 9>"$cache/lock"
+}
+
+apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@" >&2; }
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        say "this is not Debian: assuming that its counterparts of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ ^installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+    say "installing ${missing[*]}"
+    # One unreachable source fails the update, though the others may hold all that we want.
+    apt_get update || say "some package lists could not be updated"
+    apt_get install -y --no-install-recommends "${missing[@]}" || die "cannot install ${missing[*]}"
+}
+
+# Gets what a build needs: without arguments for all of rucx, with `no-ib` for all but InfiniBand.
+need_compilers() {
+    command -v cargo >/dev/null || die "cargo is not installed: install Rust 1.95 or later with rustup"
+    need_packages gcc libc6-dev binutils
+    [[ ${1-} == no-ib ]] || need_packages g++ make cmake libclang-dev pkg-config libibverbs-dev
+}
+
+# Makes the conda-forge environment $cache/NAME from the packages that follow the name.
+need_conda() {
+    local prefix=$cache/$1
+    shift
+    [[ $(cat "$prefix/.complete" 2>/dev/null) != "$*" ]] || return 0
+    command -v micromamba >/dev/null ||
+        die "micromamba is needed to install $* from conda-forge. It is one static program:" \
+            "follow \"Micromamba Installation\" in the Mamba manual, and put it on PATH."
+    say "installing $* into $prefix"
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --root-prefix "$cache/mamba" --prefix "$prefix" \
+        --override-channels --channel conda-forge "$@" >&2 || die "cannot install $* from conda-forge"
+    echo "$*" >"$prefix/.complete"
+}
+
+# Exports RUCX_UCX_PREFIX, where the UCX 1.22 that tests compare against is installed.
+need_ucx() {
+    if [[ -z ${RUCX_UCX_PREFIX-} ]]; then
+        exclusively need_conda ucx-1.22 ucx=1.22
+        RUCX_UCX_PREFIX=$cache/ucx-1.22
+    fi
+    [[ -f $RUCX_UCX_PREFIX/include/ucp/api/ucp.h ]] ||
+        die "RUCX_UCX_PREFIX=$RUCX_UCX_PREFIX has no include/ucp/api/ucp.h: unset it, or point it at UCX 1.22"
+    export RUCX_UCX_PREFIX
+}
+
+# Makes the Python environment $cache/NAME; what follows the name goes to `pip install`.
+need_venv() {
+    local prefix=$cache/$1
+    shift
+    [[ $(cat "$prefix/.complete" 2>/dev/null) != "$*" ]] || return 0
+    need_packages python3-venv
+    say "installing $* into $prefix"
+    # The system's own Python: one from a version manager may vanish, or bring its own libraries.
+    { /usr/bin/python3 -m venv --clear "$prefix" && "$prefix/bin/pip" install --quiet "$@" >&2; } ||
+        die "cannot install $* with pip"
+    echo "$*" >"$prefix/.complete"
+}
