@@ -1,1 +1,23 @@
-//! What the tests share.
+//! What the tests of rucx share.
+//!
+//! | Module | Gives a test |
+//! |---|---|
+//! | [`child`] | Part of itself in another process, with a channel to it |
+//! | [`wait`] | Waits that end, and that leave the CPU to others |
+//! | [`pattern`] | Seeded payloads |
+//! | [`netns`] | Network namespaces of its own, joined by veth pairs |
+//! | [`seccomp`] | A kernel that refuses some system calls |
+//! | [`usage`] | Counts of descriptors, memory, mappings and allocations |
+//! | [`transport`] | The device that each transport is tested on |
+
+mod channel;
+pub mod child;
+pub mod netns;
+pub mod pattern;
+pub mod seccomp;
+pub mod transport;
+pub mod usage;
+pub mod wait;
+
+pub use channel::{Channel, Wire};
+pub use child::Child;

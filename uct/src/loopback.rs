@@ -1,3 +1,307 @@
-//! From a worker to itself.
+//! From a worker to itself: the transport `self`, on the device `memory`.
+//!
+//! Posts fill one batch while the other is being polled, so a round ends however much is sent during it.
+#![allow(unsafe_code)]
 
-pub(crate) type LoopbackIface = crate::absent::Absent;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use ucs::slots::Slots;
+use ucs::sys::host;
+use ucs::{Error, Result, Status};
+
+use crate::any::Kind;
+use crate::{
+    AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING,
+    Md, MdAttr, Post, Remote, Resource, Token, Transport,
+};
+
+/// The name of the only device.
+pub(crate) const DEVICE: &str = "memory";
+const MAX_SEND: usize = 8192;
+const BATCH_BYTES: usize = 16 * MAX_SEND;
+const BATCH_MESSAGES: usize = 4096;
+const SECRET_LEN: usize = 16;
+
+/// The domain of the `self` transport. It needs no registration.
+pub fn domain() -> Arc<dyn Md> {
+    Arc::new(LoopbackMd(MdAttr { name: Transport::Loopback.name().into(), ..MdAttr::default() }))
+}
+
+struct LoopbackMd(MdAttr);
+
+impl Md for LoopbackMd {
+    fn attr(&self) -> &MdAttr {
+        &self.0
+    }
+
+    fn resources(&self) -> Vec<Resource> {
+        vec![Resource { transport: Transport::Loopback, device: DEVICE.into() }]
+    }
+
+    fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
+        if !self.resources().contains(resource) {
+            let story = format!("the domain self has no {} on {}", resource.transport, resource.device);
+            return Err(Error::new(Status::NoDevice, story));
+        }
+        Ok(AnyIface(Kind::Loopback(Box::new(LoopbackIface::new(params)))))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Open,
+    PeerClosed,
+    Closed,
+}
+
+/// One end of a connection.
+struct End {
+    peer: EpId,
+    state: State,
+    /// It answered `Full`, and is owed a `Writable`.
+    blocked: bool,
+}
+
+enum Item {
+    Message(Range<usize>),
+    Accepted(Box<[u8]>),
+    Writable,
+    Ended,
+}
+
+/// The events of one round, and the bytes of its messages.
+struct Batch {
+    items: Vec<(EpId, Item)>,
+    bytes: Box<[u8]>,
+    used: usize,
+}
+
+impl Batch {
+    fn new() -> Self {
+        Self { items: Vec::new(), bytes: vec![0; BATCH_BYTES].into(), used: 0 }
+    }
+}
+
+pub(crate) struct LoopbackIface {
+    caps: Caps,
+    secret: [u8; SECRET_LEN],
+    wakeup: bool,
+    ends: Slots<End>,
+    filling: Batch,
+    draining: Batch,
+    /// How many of `draining`'s items have been seen; `None` between rounds.
+    cursor: Option<usize>,
+    reset: Error,
+}
+
+impl LoopbackIface {
+    fn new(params: &IfaceParams) -> Self {
+        let costs = Costs {
+            latency: 0.0,
+            overhead: 5.0,
+            copy_bandwidth: 10.0,
+            zcopy_overhead: 5.0,
+            zcopy_bandwidth: 20.0,
+        };
+        let caps = Caps {
+            transport: Transport::Loopback,
+            device: DEVICE.into(),
+            features: Features::RMA,
+            max_send: MAX_SEND,
+            max_zcopy: 0,
+            max_rma: usize::MAX,
+            max_unregistered: usize::MAX,
+            costs,
+        };
+        let story = "self on memory: the peer, which is this worker, closed its end of the connection";
+        Self {
+            caps,
+            secret: host::secret(),
+            wakeup: params.wakeup,
+            ends: Slots::default(),
+            filling: Batch::new(),
+            draining: Batch::new(),
+            cursor: None,
+            reset: Error::new(Status::ConnectionReset, story),
+        }
+    }
+
+    /// Starts a round, unless there would be nothing in it.
+    #[inline]
+    fn start_round(&mut self) -> Option<usize> {
+        if self.filling.items.is_empty() {
+            return None;
+        }
+        self.draining.items.clear();
+        self.draining.used = 0;
+        mem::swap(&mut self.filling, &mut self.draining);
+        Some(0)
+    }
+}
+
+impl Iface for LoopbackIface {
+    type Ep<'a> = LoopbackEp<'a>;
+
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.secret.to_vec()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Distance> {
+        if address.len() != SECRET_LEN {
+            Err(Error::new(Status::InvalidAddress, "not an address of the self transport"))
+        } else if address != self.secret {
+            Err(Error::new(Status::Unreachable, "another worker"))
+        } else {
+            Ok(Distance::Host)
+        }
+    }
+
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        self.reach(address)?;
+        if greeting.len() > MAX_GREETING {
+            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        let end = |peer| End { peer, state: State::Open, blocked: false };
+        let connecting = EpId(self.ends.insert(end(EpId(self.ends.next_id()))));
+        let accepted = EpId(self.ends.insert(end(connecting)));
+        self.ends[connecting.0].peer = accepted;
+        self.filling.items.push((accepted, Item::Accepted(greeting.into())));
+        Ok(connecting)
+    }
+
+    #[inline]
+    fn ep(&mut self, id: EpId) -> LoopbackEp<'_> {
+        LoopbackEp { iface: self, id }
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        let mut cursor = self.cursor.take().or_else(|| self.start_round())?;
+        loop {
+            let &(ep, ref item) = self.draining.items.get(cursor)?;
+            cursor += 1;
+            let Some(end) = self.ends.get_mut(ep.0) else { continue };
+            let event = match item {
+                Item::Message(_) | Item::Writable if end.state == State::Closed => continue,
+                Item::Message(at) => Event::Message { ep, data: &self.draining.bytes[at.clone()], rest: 0 },
+                Item::Accepted(greeting) => Event::Accepted { ep, greeting },
+                Item::Writable => {
+                    end.blocked = false;
+                    Event::Writable { ep }
+                }
+                Item::Ended => {
+                    let error = (end.state != State::Closed).then_some(&self.reset);
+                    self.ends.remove(ep.0);
+                    Event::Ended { ep, error }
+                }
+            };
+            self.cursor = Some(cursor);
+            return Some(event);
+        }
+    }
+
+    fn arm(&mut self) -> Result<Arm> {
+        if !self.wakeup {
+            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+        }
+        let unseen = self.cursor.is_some_and(|cursor| cursor < self.draining.items.len());
+        Ok(if unseen || !self.filling.items.is_empty() { Arm::Busy } else { Arm::Armed })
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+pub(crate) struct LoopbackEp<'a> {
+    iface: &'a mut LoopbackIface,
+    id: EpId,
+}
+
+impl LoopbackEp<'_> {
+    /// The other end, or `None` if it has closed.
+    #[inline]
+    fn peer(&self) -> Result<Option<EpId>, Status> {
+        match self.iface.ends.get(self.id.0) {
+            Some(End { state: State::Open, peer, .. }) => Ok(Some(*peer)),
+            Some(End { state: State::PeerClosed, .. }) => Ok(None),
+            _ => Err(Status::NotConnected),
+        }
+    }
+
+    #[cold]
+    fn block(&mut self) -> Post {
+        if !mem::replace(&mut self.iface.ends[self.id.0].blocked, true) {
+            self.iface.filling.items.push((self.id, Item::Writable));
+        }
+        Post::Full
+    }
+
+    /// # Safety
+    /// As for [`ptr::copy`].
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<Post, Status> {
+        if self.peer()?.is_none() {
+            return Ok(Post::Full);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy(from, to, len) };
+        Ok(Post::Done)
+    }
+}
+
+impl Ep for LoopbackEp<'_> {
+    #[inline]
+    fn send(
+        &mut self,
+        max_len: usize,
+        _: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        let peer = self.peer()?;
+        if max_len > MAX_SEND {
+            return Err(Status::InvalidParam);
+        }
+        let Some(peer) = peer else { return Ok(Post::Full) };
+        let batch = &mut self.iface.filling;
+        let start = batch.used;
+        if start + max_len > BATCH_BYTES || batch.items.len() >= BATCH_MESSAGES {
+            return Ok(self.block());
+        }
+        let len = pack(&mut batch.bytes[start..start + max_len]).min(max_len);
+        batch.used = (start + len).next_multiple_of(size_of::<u64>());
+        batch.items.push((peer, Item::Message(start..start + len)));
+        Ok(Post::Done)
+    }
+
+    unsafe fn put(&mut self, source: Local<'_>, target: Remote, _: Token) -> Result<Post, Status> {
+        // SAFETY: the source is readable, and the peer, which is this process, has offered the target.
+        unsafe { self.copy(source.span.as_ptr(), target.address as *mut u8, source.span.len()) }
+    }
+
+    unsafe fn get(&mut self, target: Local<'_>, source: Remote, _: Token) -> Result<Post, Status> {
+        // SAFETY: the target is writable, and the peer, which is this process, has offered the source.
+        unsafe { self.copy(source.address as *const u8, target.span.as_ptr(), target.span.len()) }
+    }
+
+    fn flush(&mut self, _: Token) -> Result<Post, Status> {
+        Ok(if self.peer()?.is_some() { Post::Done } else { Post::Full })
+    }
+
+    fn close(&mut self) {
+        let LoopbackIface { ends, filling, .. } = self.iface;
+        let Some(end) = ends.get_mut(self.id.0) else { return };
+        let peer = end.peer;
+        if mem::replace(&mut end.state, State::Closed) == State::Open {
+            ends[peer.0].state = State::PeerClosed;
+            filling.items.extend([(self.id, Item::Ended), (peer, Item::Ended)]);
+        }
+    }
+}

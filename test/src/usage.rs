@@ -1,0 +1,84 @@
+//! What this process holds. Tests share a process, so count in a [`Child`](crate::Child).
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::fs;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// How many descriptors are open.
+pub fn descriptors() -> usize {
+    let the_listing_itself = 1;
+    fs::read_dir("/proc/self/fd").expect("/proc").count() - the_listing_itself
+}
+
+/// How many threads are running.
+pub fn threads() -> usize {
+    fs::read_dir("/proc/self/task").expect("/proc").count()
+}
+
+/// How many mappings there are.
+pub fn mappings() -> usize {
+    fs::read_to_string("/proc/self/maps").expect("/proc").lines().count()
+}
+
+/// How many bytes are resident.
+pub fn rss() -> usize {
+    let statm = fs::read_to_string("/proc/self/statm").expect("/proc");
+    let pages: usize = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).expect("a page count");
+    pages * rustix::param::page_size()
+}
+
+/// The CPU time that all threads have used.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("a time that is not negative")
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// The system's allocator, counting. A test binary installs it with `#[global_allocator]`.
+#[derive(Debug)]
+pub struct CountingAllocator;
+
+// SAFETY: every call goes to `System` unchanged.
+unsafe impl GlobalAlloc for CountingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+/// How many times this thread allocates during `body`.
+///
+/// # Panics
+/// If [`CountingAllocator`] is not the global allocator.
+pub fn allocations(body: impl FnOnce()) -> u64 {
+    let unproved = ALLOCATIONS.get();
+    drop(std::hint::black_box(Box::new(0)));
+    let before = ALLOCATIONS.get();
+    assert!(before > unproved, "CountingAllocator is not the global allocator");
+    body();
+    ALLOCATIONS.get() - before
+}
