@@ -1,6 +1,8 @@
 //! The services under rucx's transports and protocols. Nothing here knows about networks.
 
+pub mod config;
 mod error;
+pub mod log;
 pub mod mem;
 pub mod slots;
 mod status;

@@ -3,6 +3,7 @@
 pub mod background;
 pub mod cma;
 pub mod host;
+pub(crate) mod image;
 pub mod memfd;
 pub mod pidfd;
 pub mod poller;

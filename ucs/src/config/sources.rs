@@ -1,0 +1,152 @@
+//! Where settings come from, and which of them wins.
+//!
+//! A later source wins over an earlier one. Only the winner's value is read, so a variable can mend a
+//! bad line in a file that the user cannot edit.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use super::table::bad_value;
+use super::{Finding, Origin, Problem, Report, Table, file, names};
+use crate::{Error, Result};
+
+/// Fills `table` from the [sources of this process](Sources::of_process). Call [`Report::log`] once
+/// logging is set up.
+///
+/// # Errors
+/// A bad value, or a file that cannot be understood. The message names the variable, or the file and line.
+#[doc(alias = "ucp_config_read")]
+pub fn load(table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
+    Sources::of_process()?.apply(table, prefix)
+}
+
+/// One `NAME=value`.
+#[derive(Clone, Debug)]
+pub(super) struct Setting {
+    pub variable: String,
+    pub text: String,
+    pub origin: Origin,
+    /// Why it does not count, whatever it names.
+    pub void: Option<Problem>,
+}
+
+/// Settings from files and variables, in rising order of precedence.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    settings: Vec<Setting>,
+}
+
+impl Sources {
+    /// The [`files`](Self::files) that can be read, and then the environment.
+    ///
+    /// # Errors
+    /// A file that cannot be understood.
+    pub fn of_process() -> Result<Self> {
+        let mut sources = Self::default();
+        for path in Self::files() {
+            match fs::read(&path) {
+                Ok(bytes) => sources.settings.extend(file::read(&path, &bytes)?),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound || !path.exists() => {}
+                Err(cause) => tracing::warn!("{} is ignored: {cause}", path.display()),
+            }
+        }
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Ok(sources.with_variables(env::vars_os().map(|(name, text)| (lossy(name), lossy(text)))))
+    }
+
+    /// Where `ucx.conf` is looked for, in rising order of precedence: `/etc/ucx`, `../etc/ucx` from the
+    /// directory of the library or program, the home directory, `UCX_CONFIG_DIR`, and the current
+    /// directory. A set-user-id program reads only the first.
+    pub fn files() -> Vec<PathBuf> {
+        let mut directories = vec![PathBuf::from("/etc/ucx")];
+        if !crate::sys::image::is_privileged() {
+            let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+            let image = crate::sys::image::path();
+            directories.extend(image.and_then(|path| Some(path.parent()?.parent()?.join("etc/ucx"))));
+            directories.extend(variable("HOME"));
+            directories.extend(variable("UCX_CONFIG_DIR"));
+            directories.push(".".into());
+        }
+        directories.into_iter().map(|directory| directory.join("ucx.conf")).collect()
+    }
+
+    /// Adds the file at `path`, over what is there.
+    ///
+    /// # Errors
+    /// It cannot be read or understood.
+    pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes =
+            fs::read(path).map_err(|cause| Error::os(format!("cannot read {}", path.display()), cause))?;
+        self.settings.extend(file::read(path, &bytes)?);
+        Ok(self)
+    }
+
+    /// Adds environment variables, over what is there.
+    pub fn with_variables(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        for (variable, text) in variables {
+            let (variable, origin) = (variable.into(), Origin::Environment);
+            if variable.contains("UCX_") {
+                self.settings.push(Setting { variable, text: text.into(), origin, void: None });
+            }
+        }
+        self
+    }
+
+    /// Sets the options of `table`. With the `prefix` `MPI`, both `MPI_UCX_NAME` and `UCX_MPI_NAME` set
+    /// `NAME`, and win over a `UCX_NAME` of the same kind of source. Any variable wins over any file.
+    ///
+    /// # Errors
+    /// A bad value. The message names the variable, its file and line, and what it takes.
+    pub fn apply(&self, table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
+        let entries = table.entries();
+        let mut heads = vec!["UCX_".to_owned()];
+        if let Some(prefix) = prefix.filter(|prefix| !prefix.is_empty()) {
+            heads.extend([format!("UCX_{prefix}_"), format!("{prefix}_UCX_")]);
+        }
+
+        let mut report = Report::default();
+        let mut winners = BTreeMap::new();
+        for setting in &self.settings {
+            let names = || {
+                let stripped = heads.iter().map(|head| setting.variable.strip_prefix(head));
+                stripped.enumerate().filter_map(|(rank, name)| Some((rank, name?)))
+            };
+            let option = names().find_map(|(rank, name)| {
+                entries.iter().find(|entry| entry.name == name).map(|entry| (rank, entry.name))
+            });
+            let problem = match (option, &setting.void, names().next_back()) {
+                (Some((rank, name)), None, _) => {
+                    let rank = (setting.origin == Origin::Environment, rank);
+                    if winners.get(name).is_none_or(|&(best, _)| best <= rank) {
+                        winners.insert(name, (rank, setting));
+                    }
+                    continue;
+                }
+                (Some(_), Some(problem), _) => problem.clone(),
+                (None, _, None | Some((_, "CONFIG_DIR"))) => continue,
+                (None, _, Some((_, name))) if names::is_in_ucx(name) => Problem::OnlyInUcx,
+                (None, _, Some((_, name))) => Problem::Unknown { nearest: names::nearest(name, &entries) },
+            };
+            let (variable, origin) = (setting.variable.clone(), setting.origin.clone());
+            report.findings.push(Finding { variable, origin, problem });
+        }
+
+        for (name, (_, setting)) in &winners {
+            table.assign(name, &setting.text).map_err(|syntax| {
+                let error = bad_value(&setting.variable, &setting.text, &syntax);
+                if setting.origin == Origin::Environment { error } else { error.context(&setting.origin) }
+            })?;
+        }
+        for entry in table.entries() {
+            if let Some((_, setting)) = winners.get(entry.name) {
+                report.loaded.insert(entry.name, (setting.origin.clone(), entry.value));
+            }
+        }
+        Ok(report)
+    }
+}

@@ -1,0 +1,130 @@
+//! Shows rucx's `tracing` events on standard error, for programs that have no subscriber of their own.
+//!
+//! One event is one `write`, so the lines of several threads or ranks never mix.
+
+use std::fmt::{self, Write as _};
+use std::io;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::SystemTime;
+
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Metadata, Subscriber, span};
+
+crate::choice! {
+    /// How much to log. Each level includes those before it.
+    #[derive(Default, PartialOrd, Ord)]
+    #[doc(alias = "ucs_log_level_t")]
+    pub enum Level {
+        /// Nothing: rucx returns its failures and never aborts.
+        Fatal = "fatal",
+        /// Failures that no call can return.
+        Error = "error",
+        /// What the user should mend.
+        #[default]
+        Warn = "warn" | "warning" | "diag",
+        /// Which devices and transports were chosen.
+        Info = "info",
+        /// Connections, fallbacks and their reasons.
+        Debug = "debug",
+        /// Every message. Release builds leave these out.
+        Trace = "trace" | "req" | "data" | "async" | "func" | "poll",
+    }
+}
+
+const FILTERS: [LevelFilter; 6] = [
+    LevelFilter::OFF,
+    LevelFilter::ERROR,
+    LevelFilter::WARN,
+    LevelFilter::INFO,
+    LevelFilter::DEBUG,
+    LevelFilter::TRACE,
+];
+
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+
+/// Sends rucx's events up to `level` to standard error, unless the program has a global subscriber
+/// already. Calling it again changes the level.
+///
+/// It takes the one global subscriber's place, so it is for programs to call, not for Rust libraries.
+pub fn init(level: Level) {
+    LEVEL.store(level as u8, Ordering::Relaxed);
+    if tracing::subscriber::set_global_default(Stderr).is_err() {
+        tracing::callsite::rebuild_interest_cache();
+    }
+}
+
+/// Makes bytes from a peer safe to show: one line of at most 512 characters before escaping, with no
+/// control characters.
+pub fn escape(text: impl AsRef<[u8]>) -> String {
+    const LONGEST: usize = 512;
+    let text = String::from_utf8_lossy(text.as_ref());
+    let mut rest = text.chars();
+    let mut shown = String::new();
+    for c in rest.by_ref().take(LONGEST) {
+        if matches!(c, '"' | '\'') { shown.push(c) } else { shown.extend(c.escape_debug()) }
+    }
+    if rest.next().is_some() {
+        shown.push_str("...");
+    }
+    shown
+}
+
+struct Stderr;
+
+fn filter() -> LevelFilter {
+    FILTERS[usize::from(LEVEL.load(Ordering::Relaxed))]
+}
+
+fn is_ours(target: &str) -> bool {
+    matches!(target.split([':', '_']).next(), Some("ucs" | "uct" | "ucp" | "ucx" | "rucx"))
+}
+
+fn line(event: &Event<'_>) -> String {
+    let (mut message, mut fields) = (String::new(), String::new());
+    event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+        let _ = match field.name() {
+            "message" => write!(message, "{value:?}"),
+            name => write!(fields, " {name}={value:?}"),
+        };
+    });
+    let text = (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ");
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    format!(
+        "[{}.{:06}] [{}:{}] rucx {:<5} {}: {text}\n",
+        now.as_secs(),
+        now.subsec_micros(),
+        crate::sys::host::name(),
+        std::process::id(),
+        event.metadata().level(),
+        event.metadata().target(),
+    )
+}
+
+impl Subscriber for Stderr {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && *metadata.level() <= filter() && is_ours(metadata.target())
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(filter())
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        // Not through `Stderr`'s lock, which another thread may have held when the process forked.
+        let line = line(event);
+        let _ = rustix::io::retry_on_intr(|| rustix::io::write(io::stderr(), line.as_bytes()));
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}
