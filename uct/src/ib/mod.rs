@@ -1,4 +1,29 @@
-//! InfiniBand and RoCE.
+//! InfiniBand and RoCE, through libibverbs.
+#![allow(dead_code, unused_imports)]
 
+mod address;
+mod buffers;
+mod completions;
+mod datagram;
+mod domain;
+mod memlock;
+mod options;
+mod port;
 pub(crate) mod rc;
 pub(crate) mod ud;
+mod verbs;
+
+use std::sync::Arc;
+
+use ucs::Result;
+
+pub use self::options::{OnDemand, Options, PathMtu, RoceVersion};
+use crate::{Md, Transport};
+
+/// A domain for each of this machine's devices that has a wanted resource.
+pub(crate) fn domains(
+    options: &Options,
+    wanted: &dyn Fn(Transport, &str) -> bool,
+) -> Result<Vec<Arc<dyn Md>>> {
+    domain::open_all(&verbs::Installed::system()?, options, wanted)
+}

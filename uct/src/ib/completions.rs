@@ -1,0 +1,122 @@
+//! The one way in which both transports read a completion queue, sleep on it, and explain its failures.
+//!
+//! Completions go from the device's queue into one fixed batch, and from there straight to their transport.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+
+use super::port::Port;
+use super::verbs::abi::*;
+use super::verbs::{Completion, Cq, Device};
+use crate::Arm;
+
+/// A completion queue, and the batch last taken from it.
+pub(crate) struct Completions {
+    cq: Arc<Cq>,
+    batch: [Completion; Self::BATCH],
+    next: usize,
+    len: usize,
+}
+
+impl Completions {
+    /// The most completions in one round.
+    pub const BATCH: usize = 16;
+
+    /// Every work request that is posted to the queue can complete, signalled or not, so `depth` counts them all.
+    pub fn new(device: &Arc<Device>, depth: u32, wakeup: bool) -> Result<Self> {
+        Ok(Self { cq: Cq::new(device, depth, wakeup)?, batch: Default::default(), next: 0, len: 0 })
+    }
+
+    pub fn cq(&self) -> &Arc<Cq> {
+        &self.cq
+    }
+
+    /// Takes a new batch, unless some of the last is left. True if that has certainly emptied the queue.
+    #[inline]
+    pub fn fill(&mut self) -> bool {
+        if self.next < self.len {
+            return false;
+        }
+        (self.next, self.len) = (0, self.cq.poll(&mut self.batch));
+        self.len < Self::BATCH
+    }
+
+    /// The next completion of the batch.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Completion> {
+        let completion = *self.batch[..self.len].get(self.next)?;
+        self.next += 1;
+        Some(completion)
+    }
+
+    /// The descriptor to sleep on. `None` without `wakeup`.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.cq.fd()
+    }
+
+    /// Prepares to sleep. It is `Busy` if there is a completion to [`pop`](Self::pop) already.
+    pub fn arm(&mut self) -> Result<Arm> {
+        if self.fd().is_none() {
+            return Err(Error::new(Status::Unsupported, "the interface was opened without wakeup"));
+        }
+        self.cq.arm().map_err(|cause| Error::os("cannot arm a completion queue", cause))?;
+        // What was added before the queue was armed wakes nobody.
+        self.fill();
+        Ok(if self.next < self.len { Arm::Busy } else { Arm::Armed })
+    }
+}
+
+/// The story of a completion that failed on `port`, in traffic with `peer` (its host and address).
+#[cold]
+pub(crate) fn story(port: &Port, peer: impl fmt::Display, completion: &Completion) -> Error {
+    let (status, what, cause) = match completion.status() {
+        IBV_WC_RETRY_EXC_ERR if !port.is_up() => {
+            (Status::ConnectionReset, "transport retries exceeded", "the local port is down")
+        }
+        IBV_WC_RETRY_EXC_ERR => (
+            Status::ConnectionReset,
+            "transport retries exceeded",
+            "the peer has exited or was killed, or the network drops its packets",
+        ),
+        IBV_WC_RNR_RETRY_EXC_ERR => {
+            (Status::PeerTimeout, "receiver-not-ready retries exceeded", "the peer has no receive buffers")
+        }
+        IBV_WC_REM_ACCESS_ERR => (
+            Status::InvalidAddress,
+            "remote access error",
+            "the peer has unmapped that memory, or the key does not give this right over this range",
+        ),
+        IBV_WC_REM_INV_REQ_ERR => (
+            Status::InvalidAddress,
+            "remote invalid request",
+            "the peer's device does not allow this operation, length or alignment",
+        ),
+        IBV_WC_REM_OP_ERR => {
+            (Status::Io, "remote operation error", "the peer's device could not reach its own memory")
+        }
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => (
+            Status::InvalidAddress,
+            "local protection error",
+            "the local buffer is not registered with the right that this needs, or has been unmapped",
+        ),
+        IBV_WC_LOC_LEN_ERR => {
+            (Status::Io, "local length error", "a message is longer than its buffer or the port allows")
+        }
+        IBV_WC_LOC_QP_OP_ERR => (Status::Io, "local operation error", "the device refused a work request"),
+        IBV_WC_BAD_RESP_ERR => {
+            (Status::Io, "bad response", "the peer's device answered with the wrong kind of packet")
+        }
+        IBV_WC_WR_FLUSH_ERR => {
+            (Status::ConnectionReset, "work request flushed", "the queue pair had already failed")
+        }
+        IBV_WC_FATAL_ERR => (Status::Io, "fatal error", "the device has failed; see the kernel's log"),
+        _ => (Status::Io, "unexpected status", "a fault in the device or its driver"),
+    };
+    let (name, number, vendor) = (&port.name, completion.status(), completion.vendor_code());
+    let story =
+        format!("{name} to {peer}: {what} (status {number}, vendor code {vendor:#x}); likely cause: {cause}");
+    Error::new(status, story).with_vendor_code(vendor)
+}

@@ -1,0 +1,240 @@
+//! A datagram queue pair with its receive buffers and its send slots. Nothing here is reliable.
+//!
+//! Sends are numbered by tickets, and finish in that order. Fewer than half of the slots are ever left
+//! without a signalled send behind them, so a full queue always frees itself.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ucs::{Error, Result};
+
+use super::buffers::Slab;
+use super::port::Port;
+use super::verbs::{Ah, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
+
+/// The same for all our queue pairs: it keeps out other programs' datagrams, and is no secret.
+const QKEY: u32 = 0x7275_6378;
+/// Every datagram is received behind room for a global route header.
+const GRH_LEN: usize = 40;
+/// Marks the id of a send.
+const SEND: u64 = 1 << 63;
+
+/// A peer's datagram queue pair.
+#[derive(Clone)]
+pub(crate) struct Destination {
+    pub route: Arc<Ah>,
+    pub qp: u32,
+}
+
+/// A datagram that has arrived. It holds a receive buffer until [`DatagramQp::release`].
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Datagram {
+    /// The number of the queue pair that sent it.
+    pub source_qp: u32,
+    slot: usize,
+    len: usize,
+}
+
+/// How large a [`DatagramQp`] is. Its completion queue needs room for `sends + receives`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DatagramSizes {
+    pub sends: u32,
+    pub receives: u32,
+    /// The most bytes that one send copies.
+    pub head_len: usize,
+}
+
+/// Totals of what was asked of a device.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PostCounts {
+    pub work_requests: u64,
+    pub doorbells: u64,
+    pub signalled: u64,
+}
+
+impl PostCounts {
+    /// As [`Iface::counters`](crate::Iface::counters) gives them.
+    pub fn named(self) -> Vec<(&'static str, u64)> {
+        vec![
+            ("work_requests", self.work_requests),
+            ("doorbells", self.doorbells),
+            ("signalled", self.signalled),
+        ]
+    }
+}
+
+/// A datagram queue pair. It comes first, so that it is destroyed before what it uses.
+pub(crate) struct DatagramQp {
+    qp: Qp,
+    sizes: DatagramSizes,
+    heads: Slab,
+    /// The route of each send from ticket `finished` on, posted or not.
+    routes: VecDeque<Arc<Ah>>,
+    finished: u64,
+    unposted: Vec<Work>,
+    unsignalled: usize,
+    receives: Slab,
+    released: Vec<Receive>,
+    pub counts: PostCounts,
+}
+
+impl DatagramQp {
+    /// A queue pair with all its receives posted. `sizes` must be within the device's limits.
+    pub fn new(port: &Port, cq: &Arc<Cq>, sizes: DatagramSizes) -> Result<Self> {
+        let DatagramSizes { sends, receives, head_len } = sizes;
+        let mut this = Self {
+            qp: Qp::datagram(
+                cq,
+                QpSizes { sends, receives, inline: 128 },
+                port.number,
+                port.pkey_index,
+                QKEY,
+            )?,
+            sizes,
+            heads: Slab::new(&port.device, head_len, sends as usize)?,
+            routes: VecDeque::new(),
+            finished: 0,
+            unposted: Vec::new(),
+            unsignalled: 0,
+            // A datagram that is too long for its buffer would break the queue pair.
+            receives: Slab::new(&port.device, GRH_LEN + port.link_mtu, receives as usize)?,
+            released: Vec::new(),
+            counts: PostCounts::default(),
+        };
+        (0..receives as usize).for_each(|slot| this.release_slot(slot));
+        this.refill().map(|()| this)
+    }
+
+    /// The number that peers send to.
+    pub fn number(&self) -> u32 {
+        self.qp.number
+    }
+
+    /// How many more sends can be pushed.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.sizes.sends as usize - self.routes.len()
+    }
+
+    /// The device is done with every send whose ticket is below this.
+    #[inline]
+    pub fn finished(&self) -> u64 {
+        self.finished
+    }
+
+    /// Queues a datagram of the parts of `head`, which are copied, for the next [`ring`](Self::ring).
+    /// Returns its ticket, or `None` without room. It must fit the path's MTU.
+    #[inline]
+    pub fn push(&mut self, to: &Destination, head: &[&[u8]]) -> Option<u64> {
+        // SAFETY: there is no payload.
+        unsafe { self.push_with(to, head, Sge::default()) }
+    }
+
+    /// The same, followed by `payload`, which is not copied. Both together need a device that takes two pieces.
+    ///
+    /// # Safety
+    /// The payload stays readable and registered until its ticket has finished, or `self` is dropped.
+    #[inline]
+    pub unsafe fn push_with(&mut self, to: &Destination, head: &[&[u8]], payload: Sge) -> Option<u64> {
+        if self.room() == 0 {
+            return None;
+        }
+        let ticket = self.finished + self.routes.len() as u64;
+        let buffer = self.heads.buffer((ticket % u64::from(self.sizes.sends)) as usize);
+        // SAFETY: the send that last used this slot has finished.
+        let (bytes, mut len) = (unsafe { buffer.span.as_mut_slice() }, 0);
+        for part in head {
+            bytes[len..len + part.len()].copy_from_slice(part);
+            len += part.len();
+        }
+        let mut work = Work::datagram(&to.route, to.qp, QKEY).with(buffer.piece(len)).with(payload);
+        work.set_id(SEND | ticket);
+        work.inline_up_to(self.qp.max_inline);
+        self.unposted.push(work);
+        self.routes.push_back(to.route.clone());
+        Some(ticket)
+    }
+
+    /// Posts what was pushed, with one doorbell. With `signal`, a completion will say that all of it finished.
+    ///
+    /// # Errors
+    /// If the device refuses, after which the queue pair is of no use.
+    #[inline]
+    pub fn ring(&mut self, signal: bool) -> Result<()> {
+        let count = self.unposted.len();
+        let Some(last) = self.unposted.last_mut() else { return Ok(()) };
+        self.unsignalled += count;
+        if signal || self.unsignalled >= self.sizes.sends as usize / 2 {
+            last.signal();
+            self.unsignalled = 0;
+            self.counts.signalled += 1;
+        }
+        self.counts.work_requests += count as u64;
+        self.counts.doorbells += 1;
+        // SAFETY: heads and routes are kept until their tickets finish, and payloads by the caller.
+        let posted = unsafe { self.qp.post(&mut self.unposted) };
+        self.unposted.clear();
+        posted.map_err(|cause| Error::os("cannot post a datagram", cause))
+    }
+
+    /// Accounts for one of this queue pair's completions, and gives the datagram if it is an arrival.
+    /// A send that failed has finished, like one that the network lost, and later sends work.
+    #[inline]
+    pub fn complete(&mut self, completion: &Completion) -> Option<Datagram> {
+        if completion.id() & SEND != 0 {
+            let finished = (completion.id() & !SEND) + 1;
+            self.routes.drain(..finished.saturating_sub(self.finished) as usize);
+            self.finished = self.finished.max(finished);
+            if !completion.succeeded() && !completion.was_flushed() {
+                // If even this fails, the failures of later sends report it.
+                let _ = self.qp.resume();
+            }
+            return None;
+        }
+        let slot = completion.id() as usize;
+        if completion.succeeded() {
+            let len = completion.received().saturating_sub(GRH_LEN);
+            return Some(Datagram { source_qp: completion.source_qp(), slot, len });
+        }
+        // A queue pair that has failed would flush the buffer again at once, for ever.
+        if !completion.was_flushed() {
+            self.release_slot(slot);
+        }
+        None
+    }
+
+    #[inline]
+    pub fn bytes(&self, datagram: &Datagram) -> &[u8] {
+        // SAFETY: the buffer is not posted while its `Datagram` exists.
+        unsafe { self.receives.buffer(datagram.slot).span.slice(GRH_LEN, datagram.len).as_slice() }
+    }
+
+    /// Hands a datagram's buffer to the next [`refill`](Self::refill).
+    #[inline]
+    pub fn release(&mut self, datagram: Datagram) {
+        self.release_slot(datagram.slot);
+    }
+
+    #[inline]
+    fn release_slot(&mut self, slot: usize) {
+        let buffer = self.receives.buffer(slot);
+        self.released.push(Receive::new(slot as u64, Sge::new(buffer.span, buffer.key)));
+    }
+
+    /// Posts the released buffers again, as one chain.
+    ///
+    /// # Errors
+    /// As for [`ring`](Self::ring).
+    #[inline]
+    pub fn refill(&mut self) -> Result<()> {
+        if self.released.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: nothing reads a released buffer, and the slab outlives the queue pair.
+        let posted = unsafe { self.qp.post_receives(&mut self.released) };
+        self.released.clear();
+        posted.map_err(|cause| Error::os("cannot post receives for datagrams", cause))
+    }
+}

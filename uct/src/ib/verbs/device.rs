@@ -1,0 +1,217 @@
+//! An open device with its one protection domain, and what it says about itself.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::mem::offset_of;
+use std::sync::{Arc, Weak};
+use std::{io, ptr};
+
+use ucs::{Error, Result, Status};
+
+use super::abi::*;
+use super::events::{Events, Listener};
+use super::handle::{Handle, check};
+use super::library::Library;
+
+/// The devices that a library knows, not yet opened.
+pub(crate) struct Installed {
+    library: &'static Library,
+    /// Ends with null.
+    list: *mut *mut ibv_device,
+}
+
+impl Installed {
+    /// This machine's devices.
+    pub fn system() -> Result<Self> {
+        let library = Library::system()?;
+        // SAFETY: none of these verbs asks anything of its caller, and the list is this library's.
+        unsafe {
+            let list = (library.ibv_get_device_list)(ptr::null_mut());
+            if list.is_null() {
+                return Err(Error::new(Status::NoDevice, "the kernel has no RDMA drivers loaded"));
+            }
+            // Before Linux 5.12, a fork can part a process from the pages that its device has pinned.
+            if !(*list).is_null() && (library.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
+                (library.ibv_fork_init)();
+            }
+            Ok(Self::new(library, list))
+        }
+    }
+
+    /// # Safety
+    /// `list` ends with null, and `library` can open its devices and free it.
+    pub unsafe fn new(library: &'static Library, list: *mut *mut ibv_device) -> Self {
+        Self { library, list }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        // SAFETY: there is at least the null.
+        unsafe { (*self.list).is_null() }
+    }
+
+    /// Opens, one by one, the InfiniBand and RoCE devices whose names `wanted` accepts.
+    pub fn open(&self, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Result<Arc<Device>>> {
+        // SAFETY: the list is read no further than its null.
+        let devices = (0..).map(|index| unsafe { *self.list.add(index) }).take_while(|raw| !raw.is_null());
+        devices.filter_map(move |raw| {
+            // SAFETY: a listed device lives as long as the list, and its name ends with a zero.
+            let (name, transport) = unsafe { (CStr::from_ptr((*raw).name.as_ptr()), (*raw).transport_type) };
+            let name = name.to_string_lossy();
+            (transport == IBV_TRANSPORT_IB && wanted(&name)).then(|| Device::open(self.library, raw, &name))
+        })
+    }
+}
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`. Open devices outlive their list.
+        unsafe { (self.library.ibv_free_device_list)(self.list) };
+    }
+}
+
+/// What a device can do.
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    pub firmware: String,
+    pub ports: u8,
+    pub queue_pairs: u32,
+    /// Work requests in one queue of a queue pair.
+    pub queue_depth: u32,
+    pub cq_depth: u32,
+    /// 0 without shared receive queues.
+    pub srq_depth: u32,
+    /// Pieces of memory in one work request.
+    pub pieces: u32,
+    /// Reads and atomic operations that a queue pair can have outstanding, in each direction.
+    pub reads: u8,
+    pub atomics: bool,
+    pub region_len: u64,
+    /// Whether memory that is paged on demand serves every send, put and get of every transport.
+    pub on_demand: bool,
+    /// Whether it serves atomic operations too.
+    pub on_demand_atomics: bool,
+    /// Whether one such registration can cover the whole address space.
+    pub implicit: bool,
+}
+
+impl From<ibv_device_attr_ex> for Limits {
+    fn from(ibv_device_attr_ex { orig_attr: device, odp_caps, .. }: ibv_device_attr_ex) -> Self {
+        let has = |flags: u32, wanted: u32| flags & wanted == wanted;
+        let (general, [rc, _, ud]) = (odp_caps.general_caps as u32, odp_caps.per_transport_caps);
+        let on_demand = has(general, IBV_ODP_SUPPORT)
+            && has(rc, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ)
+            && has(ud, IBV_ODP_SUPPORT_SEND);
+        Self {
+            firmware: device
+                .fw_ver
+                .iter()
+                .map(|&byte| char::from(byte as u8))
+                .take_while(|&c| c != '\0')
+                .collect(),
+            ports: device.phys_port_cnt,
+            queue_pairs: device.max_qp,
+            queue_depth: device.max_qp_wr,
+            cq_depth: device.max_cqe,
+            srq_depth: if device.max_srq == 0 { 0 } else { device.max_srq_wr },
+            pieces: device.max_sge,
+            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(u8::MAX.into()) as u8,
+            atomics: device.atomic_cap != IBV_ATOMIC_NONE,
+            region_len: device.max_mr_size,
+            on_demand,
+            on_demand_atomics: on_demand && has(rc, IBV_ODP_SUPPORT_ATOMIC),
+            implicit: on_demand && has(general, IBV_ODP_SUPPORT_IMPLICIT),
+        }
+    }
+}
+
+/// An open device. Fields are dropped in order, which is the order that verbs requires.
+pub(crate) struct Device {
+    pub name: String,
+    pub limits: Limits,
+    pub(super) library: &'static Library,
+    events: Events,
+    pub(super) pd: Handle<ibv_pd>,
+    pub(super) context: Arc<Handle<ibv_context>>,
+}
+
+impl Device {
+    fn open(library: &'static Library, raw: *mut ibv_device, name: &str) -> Result<Arc<Self>> {
+        let failed =
+            |cause| Error::os(format_args!("cannot open {name}"), cause).with_status(Status::NoDevice);
+        // SAFETY: `raw` is in a live list of this library's, and each object is paired with its destructor.
+        let (context, pd) = unsafe {
+            let context =
+                Handle::new((library.ibv_open_device)(raw), library.ibv_close_device).map_err(failed)?;
+            let pd =
+                Handle::new((library.ibv_alloc_pd)(context.raw()), library.ibv_dealloc_pd).map_err(failed)?;
+            (Arc::new(context), pd)
+        };
+        let limits = query(library, &context).map_err(failed)?.into();
+        let events = Events::start(library, context.clone(), name)?;
+        Ok(Arc::new(Self { name: name.into(), limits, library, events, pd, context }))
+    }
+
+    /// Tells `listener` of each asynchronous event for as long as it lives.
+    pub fn subscribe(&self, listener: Weak<dyn Listener>) {
+        self.events.subscribe(listener);
+    }
+
+    /// The present state of `port`, counted from 1.
+    pub fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
+        let mut attributes = ibv_port_attr::default();
+        // SAFETY: the exported function writes the first version of the struct, which ours covers.
+        check(unsafe { (self.library.ibv_query_port)(self.context.raw(), port, &mut attributes) })?;
+        Ok(attributes)
+    }
+
+    /// An entry of a port's GID table, unless it is empty.
+    pub fn gid(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
+        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+        // SAFETY: the call is told the entry's size.
+        let code = unsafe {
+            (self.library._ibv_query_gid_ex)(
+                self.context.raw(),
+                port.into(),
+                index.into(),
+                &mut entry,
+                0,
+                size,
+            )
+        };
+        (code == 0 && entry.gid.0 != [0; 16]).then_some(entry)
+    }
+
+    /// An entry of a port's P_Key table, unless it is empty.
+    pub fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut pkey = 0;
+        // SAFETY: it writes one big-endian word.
+        let code =
+            unsafe { (self.library.ibv_query_pkey)(self.context.raw(), port, index.into(), &mut pkey) };
+        Some(u16::from_be(pkey)).filter(|pkey| code == 0 && pkey & 0x7fff != 0)
+    }
+
+    /// The provider's functions for the data path.
+    pub(super) fn operations(&self) -> ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change.
+        unsafe { (*self.context.raw()).ops }
+    }
+}
+
+/// `ibv_query_device_ex`, which the header defines inline.
+fn query(library: &Library, context: &Handle<ibv_context>) -> io::Result<ibv_device_attr_ex> {
+    let (context, mut attributes) = (context.raw(), ibv_device_attr_ex::default());
+    // SAFETY: `abi_compat` says whether `sz` lies before the context, and `sz` whether the function does.
+    unsafe {
+        let extended =
+            context.wrapping_byte_sub(offset_of!(ExtendedContext, context)).cast::<ExtendedContext>();
+        if (*context).abi_compat == EXTENDED
+            && context.cast::<usize>().sub(1).read() >= size_of::<ExtendedContext>()
+            && let Some(query) = (*extended).query_device_ex
+            && query(context, ptr::null(), &mut attributes, size_of::<ibv_device_attr_ex>()) == 0
+        {
+            return Ok(attributes);
+        }
+        attributes = ibv_device_attr_ex::default();
+        check((library.ibv_query_device)(context, &mut attributes.orig_attr)).map(|()| attributes)
+    }
+}
