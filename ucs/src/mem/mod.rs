@@ -2,8 +2,11 @@
 
 mod access;
 mod gate;
+mod pool;
+pub mod protection;
 mod span;
 
 pub use access::Access;
 pub use gate::{Gate, Pass};
+pub use pool::{Pool, PoolParams};
 pub use span::{MemoryType, Span, copy};

@@ -4,6 +4,7 @@ pub mod background;
 pub mod cma;
 pub mod host;
 pub(crate) mod image;
+pub(crate) mod maps;
 pub mod memfd;
 pub mod pidfd;
 pub mod poller;
