@@ -4,6 +4,7 @@ pub mod config;
 mod error;
 pub mod log;
 pub mod mem;
+pub mod rcache;
 pub mod slots;
 mod status;
 pub mod sys;

@@ -8,3 +8,4 @@ pub(crate) mod maps;
 pub mod memfd;
 pub mod pidfd;
 pub mod poller;
+pub(crate) mod uffd;
