@@ -1,1 +1,219 @@
 //! Meeting a peer by socket address.
+//!
+//! A call carries one blob each way, a request and its reply; data then flows on other transports. The
+//! background thread moves the blobs, and only a sound request ever reaches the owner. A call lasts until
+//! either side hangs up, so each side also learns when the other has gone.
+
+mod call;
+mod wire;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucs::slots::{SlotId, Slots};
+use ucs::{Error, Result, Status};
+
+use self::call::{Call, Mail, Stage};
+use crate::Arm;
+use crate::tcp::net::{Door, Link, Mailbox, Roster, Tuning};
+
+/// The longest request or reply.
+pub const MAX_BLOB: usize = 16 << 10;
+
+/// Requests are rejected while so many events wait for the owner to poll.
+const MAX_UNPOLLED: usize = 4096;
+
+/// Names a listener of one [`Cm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ListenerId(SlotId);
+
+/// Names a call of one [`Cm`], made or received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CallId(SlotId);
+
+/// One thing that happened.
+#[derive(Debug)]
+pub enum CmEvent {
+    /// A client asks to connect, and waits for [`Cm::accept`] or [`Cm::reject`].
+    Request {
+        /// Where it arrived.
+        listener: ListenerId,
+        /// The new call.
+        call: CallId,
+        /// What the client gave to [`Cm::connect`].
+        request: Vec<u8>,
+    },
+    /// The server accepted our request.
+    Accepted {
+        /// The call.
+        call: CallId,
+        /// What the server gave to [`Cm::accept`].
+        reply: Vec<u8>,
+    },
+    /// The call is over, and its id is stale.
+    Ended {
+        /// The call.
+        call: CallId,
+        /// `Rejected` if the server said no, `NotConnected` if nobody listens, `ConnectionReset` if the other
+        /// side hung up or died, `Unreachable` if no route leads there, and `PeerTimeout` if the link broke.
+        error: Error,
+    },
+}
+
+struct Listener {
+    address: SocketAddr,
+    door: Door,
+}
+
+/// The listeners and calls of one worker. Dropping it hangs up every call.
+#[doc(alias = "uct_cm_h")]
+pub struct Cm {
+    mailbox: Arc<Mailbox<Mail>>,
+    roster: Arc<Roster>,
+    listeners: Slots<Listener>,
+    calls: Slots<Call>,
+}
+
+impl Cm {
+    /// A manager whose calls end once the other host has been silent for `peer_timeout`.
+    ///
+    /// # Errors
+    /// If the process is out of descriptors.
+    pub fn new(peer_timeout: Duration) -> Result<Self> {
+        let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(peer_timeout));
+        Ok(Self { mailbox, roster, listeners: Slots::default(), calls: Slots::default() })
+    }
+
+    /// Listens at `address`. Port 0 asks for any free port.
+    ///
+    /// # Errors
+    /// `Busy` if the port is taken, and `InvalidAddress` if the address is not this host's.
+    pub fn listen(&mut self, address: SocketAddr) -> Result<ListenerId> {
+        let socket = Link::listen(address, Tuning::default())?;
+        let (address, mailbox) = (socket.address, self.mailbox.clone());
+        let listener = ListenerId(self.listeners.next_id());
+        let door = Door::open(vec![socket], &wire::REQUEST, self.roster.timeout(), move |link, request| {
+            if mailbox.len() < MAX_UNPOLLED {
+                mailbox.post(Mail::Request { listener, link, request: request.to_vec() });
+            } else {
+                wire::reject(&link);
+            }
+        })?;
+        Ok(ListenerId(self.listeners.insert(Listener { address, door })))
+    }
+
+    /// Where a listener is, with the port that it got.
+    pub fn local_addr(&self, listener: ListenerId) -> Option<SocketAddr> {
+        self.listeners.get(listener.0).map(|listener| listener.address)
+    }
+
+    /// Stops listening, and rejects the requests that have not been polled. Calls that have been go on.
+    pub fn unlisten(&mut self, listener: ListenerId) {
+        let Some(Listener { door, .. }) = self.listeners.remove(listener.0) else { return };
+        door.close();
+        self.mailbox.edit(|queue| {
+            queue.retain(|mail| match mail {
+                Mail::Request { listener: at, link, .. } if *at == listener => {
+                    wire::reject(link);
+                    false
+                }
+                _ => true,
+            });
+        });
+    }
+
+    /// Sends `request` to the listener at `to`, with no need to poll. `Accepted` or `Ended` follows.
+    ///
+    /// # Errors
+    /// `ExceedsLimit` for a request over [`MAX_BLOB`], or if no socket can be made at `from`.
+    pub fn connect(&mut self, to: SocketAddr, from: Option<SocketAddr>, request: &[u8]) -> Result<CallId> {
+        let request = wire::REQUEST.close(request)?;
+        let link = Arc::new(Link::toward(to, from, Tuning::default())?);
+        self.roster.enrol(&link, None)?;
+        let id = CallId(self.calls.next_id());
+        let call = Call::dial(id, link, request, self.roster.timeout(), &self.mailbox)?;
+        Ok(CallId(self.calls.insert(call)))
+    }
+
+    /// A call's local and remote addresses.
+    pub fn addresses(&self, call: CallId) -> Option<(SocketAddr, SocketAddr)> {
+        let link = &self.calls.get(call.0)?.link;
+        Some((link.local_address()?, link.address))
+    }
+
+    /// Answers a request with `reply`. If the client has gone meanwhile, `Ended` follows.
+    ///
+    /// # Errors
+    /// `NotConnected` if the call has ended, `InvalidParam` if it awaits no answer from us, and
+    /// `ExceedsLimit` for a reply over [`MAX_BLOB`].
+    pub fn accept(&mut self, call: CallId, reply: &[u8]) -> Result<()> {
+        match self.calls.get_mut(call.0) {
+            Some(call) if call.stage == Stage::Asked => call.answer(wire::acceptance(reply)?),
+            Some(_) => Err(Error::new(Status::InvalidParam, "the call has no request to accept")),
+            None => Err(Error::new(Status::NotConnected, "the call has ended")),
+        }
+    }
+
+    /// Refuses a request, and frees the call. On any other call it hangs up.
+    pub fn reject(&mut self, call: CallId) {
+        if let Some(call) = self.calls.remove(call.0).filter(|call| call.stage == Stage::Asked) {
+            wire::reject(&call.link);
+        }
+    }
+
+    /// Frees a call, which has no more events. A reply that was accepted still gets out.
+    pub fn hang_up(&mut self, call: CallId) {
+        self.calls.remove(call.0);
+    }
+
+    /// The next event. With none, it costs one load.
+    #[inline]
+    pub fn poll(&mut self) -> Option<CmEvent> {
+        if self.mailbox.has_mail() { self.next_event() } else { None }
+    }
+
+    /// Prepares to sleep on [`fd`](Self::fd).
+    pub fn arm(&mut self) -> Arm {
+        if self.mailbox.len() == 0 { Arm::Armed } else { Arm::Busy }
+    }
+
+    /// The descriptor to sleep on. It is readable while there is something to poll.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.mailbox.as_fd()
+    }
+
+    #[cold]
+    fn next_event(&mut self) -> Option<CmEvent> {
+        loop {
+            let event = match self.mailbox.edit(VecDeque::pop_front)? {
+                Mail::Request { listener, link, request } => self.receive(listener, link, request),
+                Mail::Outcome { call, outcome } => self.conclude(call, outcome),
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+    }
+
+    fn receive(&mut self, listener: ListenerId, link: Link, request: Vec<u8>) -> Option<CmEvent> {
+        let (call, link) = (CallId(self.calls.next_id()), Arc::new(link));
+        let received = self.roster.enrol(&link, None).and_then(|()| Call::receive(call, link, &self.mailbox));
+        self.calls
+            .insert(received.inspect_err(|error| tracing::warn!("a request is dropped: {error}")).ok()?);
+        Some(CmEvent::Request { listener, call, request })
+    }
+
+    fn conclude(&mut self, call: CallId, outcome: Result<Vec<u8>>) -> Option<CmEvent> {
+        let state = self.calls.get_mut(call.0)?;
+        Some(match outcome.and_then(|reply| state.hold(call, &self.mailbox).map(|()| reply)) {
+            Ok(reply) => CmEvent::Accepted { call, reply },
+            Err(error) => {
+                self.calls.remove(call.0);
+                CmEvent::Ended { call, error }
+            }
+        })
+    }
+}

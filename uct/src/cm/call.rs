@@ -1,0 +1,96 @@
+//! One call, from either side.
+//!
+//! The background thread always watches its socket, for the answer or for the end, and reports by mail.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use ucs::sys::background::{Wait, Watch};
+use ucs::{Error, Result};
+
+use super::{CallId, ListenerId, wire};
+use crate::tcp::net::{Dial, Link, Mailbox, Outgoing};
+
+pub(super) enum Mail {
+    Request {
+        listener: ListenerId,
+        link: Link,
+        request: Vec<u8>,
+    },
+    /// The reply to our request, or the end of any call.
+    Outcome {
+        call: CallId,
+        outcome: Result<Vec<u8>>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// We made the call.
+    Asking,
+    /// The owner has the request, and owes an answer.
+    Asked,
+    Answered,
+}
+
+pub(super) struct Call {
+    watch: Option<Watch>,
+    pub link: Arc<Link>,
+    pub stage: Stage,
+}
+
+impl Call {
+    pub fn dial(
+        id: CallId,
+        link: Arc<Link>,
+        request: Vec<u8>,
+        connect_within: Duration,
+        mailbox: &Arc<Mailbox<Mail>>,
+    ) -> Result<Self> {
+        // The answer is the application's to give, and may take any time.
+        let (question, answer, answer_within) = (request, &wire::ANSWER, None);
+        let dial = Dial { link: link.clone(), question, answer, connect_within, answer_within };
+        let (socket, mailbox) = (link.clone(), mailbox.clone());
+        let watch = dial.start(move |answer| {
+            mailbox.post(Mail::Outcome { call: id, outcome: wire::reply(&socket, answer) })
+        })?;
+        Ok(Self { watch, link, stage: Stage::Asking })
+    }
+
+    pub fn receive(id: CallId, link: Arc<Link>, mailbox: &Arc<Mailbox<Mail>>) -> Result<Self> {
+        let mut call = Self { watch: None, link, stage: Stage::Asked };
+        call.hold(id, mailbox).map(|()| call)
+    }
+
+    /// Waits for the end, now that the other side has said all that it may.
+    pub fn hold(&mut self, id: CallId, mailbox: &Arc<Mailbox<Mail>>) -> Result<()> {
+        // A descriptor has one watch at a time.
+        self.watch = None;
+        let (link, mailbox) = (self.link.clone(), mailbox.clone());
+        self.watch = Some(Watch::new(self.link.clone(), Wait::READABLE, move |_| {
+            let cause = match link.read(&mut [0]) {
+                Ok(0) => return Some(Wait::READABLE),
+                Ok(_) => Errno::PROTO,
+                Err(cause) => cause,
+            };
+            mailbox.post(Mail::Outcome { call: id, outcome: Err(link.explain(cause)) });
+            None
+        })?);
+        Ok(())
+    }
+
+    /// Sends `answer`, which goes on even if the call is dropped. A failed write shows as the call's end.
+    pub fn answer(&mut self, answer: Vec<u8>) -> Result<()> {
+        self.stage = Stage::Answered;
+        let (link, mut answer) = (self.link.clone(), Outgoing::new(answer));
+        let mut write = move || (answer.write(&link) == Ok(false)).then_some(Wait::WRITABLE);
+        if let Some(wait) = write() {
+            let fd = self.link.as_fd().try_clone_to_owned();
+            let fd = fd.map_err(|cause| Error::os("cannot send a connection reply", cause))?;
+            Watch::new(fd, wait, move |_| write())?.detach();
+        }
+        Ok(())
+    }
+}

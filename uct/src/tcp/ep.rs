@@ -1,0 +1,81 @@
+//! Posts on one connection: the limits and states that [`Ep`] speaks of are checked here.
+#![allow(unsafe_code)]
+
+use ucs::Status;
+
+use super::desk::Desk;
+use super::frame::{MAX_FRAME, MAX_SEND};
+use super::table::{Connection, Table};
+use crate::{Caps, Ep, EpId, Local, Post, Token};
+
+pub(crate) struct TcpEp<'a> {
+    pub(super) table: &'a mut Table,
+    pub(super) desk: &'a mut Desk,
+    pub(super) id: EpId,
+}
+
+impl TcpEp<'_> {
+    /// The answer of a connection that is not open.
+    #[cold]
+    fn refuse(&mut self) -> Result<Post, Status> {
+        match self.table.slots.get_mut(self.id.0) {
+            Some(Connection::Calling(call)) => {
+                call.owes_writable = true;
+                Ok(Post::Full)
+            }
+            Some(Connection::Failed(_)) => Ok(Post::Full),
+            _ => Err(Status::NotConnected),
+        }
+    }
+}
+
+impl Ep for TcpEp<'_> {
+    #[inline]
+    fn send(
+        &mut self,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        if max_len > MAX_SEND {
+            return Err(Status::InvalidParam);
+        }
+        let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
+        let post = stream.sender.send(&stream.wire, self.desk, max_len, token, pack);
+        stream.touch(self.desk);
+        Ok(post)
+    }
+
+    unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
+        if header.len() > Caps::MAX_HEADER || payload.span.len() > MAX_FRAME - header.len() {
+            return Err(Status::InvalidParam);
+        }
+        let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
+        // SAFETY: the caller's promise.
+        let post = unsafe { stream.sender.send_zcopy(&stream.wire, self.desk, header, payload, token) };
+        stream.touch(self.desk);
+        Ok(post)
+    }
+
+    unsafe fn receive_rest(&mut self, target: Local<'_>, token: Token) -> Result<Post, Status> {
+        let stream = self.table.stream(self.id).ok_or(Status::NotConnected)?;
+        // SAFETY: the caller's promise.
+        let post = unsafe { stream.receiver.receive_rest(&stream.wire, self.desk, target, token) };
+        stream.touch(self.desk);
+        post
+    }
+
+    fn flush(&mut self, token: Token) -> Result<Post, Status> {
+        let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
+        // A completion that is still on the desk may be this connection's, and has to come first.
+        if stream.is_settled() && !self.desk.has_completions() {
+            return Ok(Post::Done);
+        }
+        stream.flush(self.desk, token);
+        Ok(Post::InFlight)
+    }
+
+    fn close(&mut self) {
+        self.table.close(self.desk, self.id);
+    }
+}

@@ -1,0 +1,177 @@
+//! How two interfaces meet: the caller's hello, and the welcome that answers it.
+//!
+//! The background thread does both sides. A hello without this interface's secret gets no answer, and the
+//! owner never hears of it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use ucs::sys::background::Watch;
+use ucs::sys::host::{self, Locality};
+use ucs::{Error, Result, Status};
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::Options;
+use super::address::{Address, Route, Secret};
+use super::device::Device;
+use super::net::{Dial, Door, Link, Mailbox, Roster, Tuning, Unanswered};
+use crate::seal::Seal;
+use crate::{EpId, IfaceParams, MAX_GREETING};
+
+const HELLO: Seal = Seal {
+    name: "TCP hello",
+    magic: *b"th",
+    version: 1,
+    max_body: (size_of::<Hello>() + MAX_GREETING) as u16,
+};
+const WELCOME: Seal = Seal { name: "TCP welcome", magic: *b"tw", version: 1, max_body: 0 };
+
+/// A kernel that accepts for a stopped peer looks like a stranger that never answers,
+/// so a welcome is awaited for so many timeouts.
+const WELCOME_TIMEOUTS: u32 = 10;
+
+/// The greeting follows it.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Hello {
+    secret: Secret,
+    probe_period: U16,
+}
+
+pub(super) enum Mail {
+    Arrived { link: Arc<Link>, greeting: Vec<u8> },
+    Answered { id: EpId, outcome: Result<(), Unanswered> },
+}
+
+/// A connection that is not up yet.
+pub(super) struct Call {
+    _watch: Option<Watch>,
+    link: Arc<Link>,
+    plan: Plan,
+    pub owes_writable: bool,
+}
+
+#[derive(Clone)]
+struct Plan {
+    hello: Vec<u8>,
+    probe_period: u16,
+    /// Those not yet tried, the best last.
+    routes: Vec<Route>,
+}
+
+impl Call {
+    /// Stops the background thread's part, and gives the socket.
+    pub fn into_link(self) -> Arc<Link> {
+        self.link
+    }
+
+    fn explain(&self, why: Unanswered) -> Error {
+        let story = match why {
+            Unanswered::Unconnected(Errno::CONNREFUSED) => {
+                "nothing listens there: the peer has gone, or a firewall refuses".into()
+            }
+            Unanswered::Unconnected(Errno::TIMEDOUT) => {
+                "no answer: its host is down, or a firewall drops the packets".into()
+            }
+            Unanswered::Unconnected(cause) => cause.to_string(),
+            Unanswered::Dropped(Errno::TIMEDOUT) => "what listens there does not answer".into(),
+            Unanswered::Dropped(_) => "what listens there is not the peer: the address is stale".to_string(),
+        };
+        Error::new(Status::Unreachable, format!("cannot connect to {}: {story}", self.link.address))
+    }
+}
+
+/// An interface's listeners, and its means of calling others.
+pub(super) struct Switchboard {
+    _door: Door,
+    pub mailbox: Arc<Mailbox<Mail>>,
+    pub address: Address,
+    device: Device,
+    roster: Arc<Roster>,
+    tuning: Tuning,
+}
+
+impl Switchboard {
+    pub fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
+        let (listeners, device) = device.listen(options)?;
+        let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(params.peer_timeout));
+        let sockets = listeners.iter().map(|listener| listener.address).collect();
+        let address = Address::new(host::secret(), Locality::here(), roster.probe_period(), sockets);
+        let host = Host { secret: address.secret(), roster: roster.clone(), mailbox: mailbox.clone() };
+        let door =
+            Door::open(listeners, &HELLO, roster.timeout(), move |link, hello| _ = host.admit(link, hello))?;
+        Ok(Self { _door: door, mailbox, address, device, roster, tuning: options.tuning() })
+    }
+
+    /// The ways to `peer`: at least one, the best first.
+    pub fn routes(&self, peer: &Address) -> Result<Vec<Route>> {
+        self.address.routes(&self.device, peer)
+    }
+
+    /// Starts to call `peer`. The outcome comes by mail, under `id`.
+    pub fn call(&self, id: EpId, peer: &Address, greeting: &[u8]) -> Result<Call> {
+        if greeting.len() > MAX_GREETING {
+            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        let hello = Hello { secret: peer.secret(), probe_period: self.roster.probe_period().into() };
+        let hello = HELLO.close(&[hello.as_bytes(), greeting].concat())?;
+        let mut routes = self.routes(peer)?;
+        routes.reverse();
+        self.dial(id, Plan { hello, probe_period: peer.probe_period(), routes })
+    }
+
+    /// Tries the next route of a call that went unanswered, or says why it has failed.
+    pub fn call_again(&self, id: EpId, call: &Call, why: Unanswered) -> Result<Call> {
+        let next = self.dial(id, call.plan.clone()).map_err(|_| call.explain(why))?;
+        Ok(Call { owes_writable: call.owes_writable, ..next })
+    }
+
+    fn dial(&self, id: EpId, mut plan: Plan) -> Result<Call> {
+        let link = loop {
+            let route = plan.routes.pop().ok_or(Status::Unreachable)?;
+            match Link::toward(route.to, Some(SocketAddr::new(route.from, 0)), self.tuning) {
+                Err(_) if !plan.routes.is_empty() => {}
+                link => break Arc::new(link?),
+            }
+        };
+        self.roster.enrol(&link, Some(plan.probe_period))?;
+        let dial = Dial {
+            link: link.clone(),
+            question: plan.hello.clone(),
+            answer: &WELCOME,
+            connect_within: self.roster.timeout(),
+            answer_within: Some(self.roster.timeout() * WELCOME_TIMEOUTS),
+        };
+        let mailbox = self.mailbox.clone();
+        let watch =
+            dial.start(move |outcome| mailbox.post(Mail::Answered { id, outcome: outcome.map(drop) }))?;
+        Ok(Call { _watch: watch, link, plan, owes_writable: false })
+    }
+}
+
+/// The answering side, on the background thread.
+struct Host {
+    secret: Secret,
+    roster: Arc<Roster>,
+    mailbox: Arc<Mailbox<Mail>>,
+}
+
+impl Host {
+    fn admit(&self, link: Link, hello: &[u8]) -> Option<()> {
+        let (hello, greeting) = Hello::ref_from_prefix(hello).ok()?;
+        // One comparison of the whole, whose time says nothing of how much was right.
+        if u128::from_ne_bytes(hello.secret) ^ u128::from_ne_bytes(self.secret) != 0 {
+            tracing::debug!("{} does not know this interface's secret", link.address);
+            return None;
+        }
+        let link = Arc::new(link);
+        self.roster.enrol(&link, Some(hello.probe_period.get())).ok()?;
+        let welcome = WELCOME.close(&[]).ok()?;
+        // A new socket always has room for it.
+        (link.write(&welcome) == Ok(welcome.len()))
+            .then(|| self.mailbox.post(Mail::Arrived { link, greeting: greeting.to_vec() }))
+    }
+}

@@ -1,0 +1,242 @@
+//! A TCP interface: rounds of polling, and sleep.
+//!
+//! A round starts with all its reads, and then gives out the notes that were on the desk by then, so it is
+//! bounded whatever the owner posts meanwhile. Held sends are written when a round starts or ends.
+
+use std::os::fd::BorrowedFd;
+use std::process;
+
+use rustix::io::Errno;
+use ucs::sys::poller::Interest;
+use ucs::{Error, Result, Status};
+
+use super::Options;
+use super::address::Address;
+use super::desk::{Desk, Note};
+use super::device::Device;
+use super::ep::TcpEp;
+use super::frame::{Frame, MAX_FRAME, MAX_SEND, TooLong};
+use super::handshake::Switchboard;
+use super::radar::Radar;
+use super::table::{Connection, Table};
+use crate::{Arm, Caps, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
+
+pub(crate) struct TcpIface {
+    /// There may be something to do even with no alert from the radar.
+    is_awake: bool,
+    /// How many notes this round has yet to give out; `None` between rounds.
+    due: Option<usize>,
+    desk: Desk,
+    table: Table,
+    ready: Vec<(EpId, Interest)>,
+    switchboard: Switchboard,
+    /// What the last event borrows.
+    greeting: Vec<u8>,
+    error: Option<Error>,
+    caps: Caps,
+    wakeup: bool,
+    maker: u32,
+}
+
+impl TcpIface {
+    pub(super) fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
+        let switchboard = Switchboard::open(device, options, params)?;
+        Ok(Self {
+            is_awake: false,
+            due: None,
+            desk: Desk::new(Radar::new(&switchboard.mailbox)?),
+            table: Table::default(),
+            ready: Vec::new(),
+            switchboard,
+            greeting: Vec::new(),
+            error: None,
+            caps: Caps {
+                transport: Transport::Tcp,
+                device: device.name.clone(),
+                features: Features::PLACEMENT,
+                max_send: MAX_SEND,
+                max_zcopy: MAX_FRAME,
+                max_rma: 0,
+                max_unregistered: 0,
+                costs: device.costs(),
+            },
+            wakeup: params.wakeup,
+            maker: process::id(),
+        })
+    }
+
+    #[inline]
+    fn end_burst(&mut self) {
+        let desk = &mut self.desk;
+        desk.burst += 1;
+        while let Some(id) = desk.held.pop() {
+            if let Some(stream) = self.table.stream(id) {
+                stream.sender.release(&stream.wire, desk);
+                stream.touch(desk);
+            }
+        }
+    }
+
+    fn start_round(&mut self) -> usize {
+        self.is_awake = true;
+        self.end_burst();
+        let desk = &mut self.desk;
+        if desk.radar.sweep(&mut self.ready) {
+            self.table.read_mail(&self.switchboard, desk);
+        }
+        for (id, ready) in self.ready.drain(..) {
+            let Some(stream) = self.table.stream(id) else { continue };
+            if let Err(error) = stream.serve(desk, ready) {
+                self.table.fail(desk, id, error);
+            } else if desk.radar.has_cooled(&stream.seat) {
+                stream.cool(desk);
+            }
+        }
+        desk.notes.len()
+    }
+
+    fn end_round(&mut self) {
+        self.due = None;
+        self.end_burst();
+        self.is_awake = !self.desk.notes.is_empty() || self.desk.radar.is_busy();
+        if !self.is_awake {
+            self.desk.inboxes.trim();
+            self.desk.outboxes.trim();
+        }
+    }
+
+    #[inline(never)]
+    fn next_event(&mut self) -> Option<Event<'_>> {
+        let mut due = self.due.unwrap_or_else(|| self.start_round());
+        while let Some(&note) = self.desk.notes.front().filter(|_| due > 0) {
+            let frame = if let Note::Readable(id) = note { self.next_frame(id) } else { None };
+            // A note of messages stays while more may follow.
+            if frame.as_ref().is_none_or(|frame| frame.rest > 0) {
+                self.desk.notes.pop_front();
+                due -= 1;
+            }
+            self.due = Some(due);
+            match (note, frame) {
+                (Note::Readable(ep), Some(Frame { data, rest })) => {
+                    let data = self.table.stream(ep)?.receiver.bytes(data);
+                    return Some(Event::Message { ep, data, rest });
+                }
+                (Note::Completed(token, result), _) => {
+                    return Some(Event::Completed { token, result: result.map(|()| 0) });
+                }
+                (Note::Writable(ep), _) if self.table.stream(ep).is_some() => {
+                    return Some(Event::Writable { ep });
+                }
+                (Note::Accepted(ep), _) => {
+                    self.greeting = self.table.greetings.pop_front().unwrap_or_default();
+                    return Some(Event::Accepted { ep, greeting: &self.greeting });
+                }
+                (Note::Ended(ep), _) => return Some(self.bury(ep)),
+                (Note::Readable(_) | Note::Writable(_), _) => {}
+            }
+        }
+        self.end_round();
+        None
+    }
+
+    #[inline]
+    fn next_frame(&mut self, id: EpId) -> Option<Frame> {
+        let stream = self.table.stream(id)?;
+        match stream.receiver.next(&mut self.desk) {
+            Ok(frame) => frame,
+            Err(TooLong) => {
+                let error = stream.wire.link.explain(Errno::PROTO);
+                self.table.fail(&mut self.desk, id, error);
+                None
+            }
+        }
+    }
+
+    #[cold]
+    fn bury(&mut self, ep: EpId) -> Event<'_> {
+        self.error = match self.table.slots.remove(ep.0) {
+            Some(Connection::Failed(error)) => {
+                Some(error.context(format_args!("tcp on {}", self.caps.device)))
+            }
+            _ => None,
+        };
+        Event::Ended { ep, error: self.error.as_ref() }
+    }
+}
+
+impl Iface for TcpIface {
+    type Ep<'a> = TcpEp<'a>;
+
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.switchboard.address.pack()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Distance> {
+        Ok(self.switchboard.routes(&Address::unpack(address)?)?[0].distance)
+    }
+
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        self.table.call(&self.switchboard, &Address::unpack(address)?, greeting)
+    }
+
+    #[inline(always)]
+    fn ep(&mut self, id: EpId) -> TcpEp<'_> {
+        self.is_awake = true;
+        TcpEp { table: &mut self.table, desk: &mut self.desk, id }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        if self.is_awake || self.desk.radar.is_alerted() { self.next_event() } else { None }
+    }
+
+    fn arm(&mut self) -> Result<Arm> {
+        if !self.wakeup {
+            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+        }
+        self.is_awake = true;
+        self.end_burst();
+        if !self.desk.notes.is_empty() {
+            return Ok(Arm::Busy);
+        }
+        self.due = None;
+        for id in self.desk.radar.hot() {
+            if let Some(stream) = self.table.stream(id) {
+                stream.cool(&mut self.desk);
+            }
+        }
+        Ok(if self.desk.radar.arm()? { Arm::Armed } else { Arm::Busy })
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.desk.radar.fd())
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let Desk { counters, radar, .. } = &self.desk;
+        vec![
+            ("messages_sent", counters.sent),
+            ("messages_received", counters.received),
+            ("placed_bytes", counters.placed_bytes),
+            ("send_calls", counters.writes),
+            ("recv_calls", counters.reads),
+            ("epoll_waits", radar.waits),
+            ("epoll_changes", radar.changes),
+            ("system_calls", counters.writes + counters.reads + radar.waits + radar.changes),
+        ]
+    }
+}
+
+impl Drop for TcpIface {
+    fn drop(&mut self) {
+        // A forked child shares the sockets and the epoll set with its parent, and must not touch them.
+        if self.maker == process::id() {
+            let ids: Vec<_> = self.table.slots.iter().map(|(id, _)| EpId(id)).collect();
+            ids.into_iter().for_each(|id| self.table.close(&mut self.desk, id));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The answering side of a handshake: accept, and hear one blob.
+//!
+//! Only a connection that has sent a sound blob gets further. The others are bounded in number and in time,
+//! and the oldest makes way for a newcomer, so that they can never keep a real peer out.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use ucs::sys::background::{Wait, Watch};
+use ucs::sys::poller::{Interest, Poller};
+use ucs::{Error, Result};
+
+use super::blob::Incoming;
+use super::{Link, lock};
+use crate::seal::Seal;
+
+/// The most connections whose blob has not all come.
+const MAX_UNFINISHED: usize = 128;
+/// How long accepting rests when the process has no descriptor or memory to spare.
+const REST: Duration = Duration::from_millis(50);
+
+/// Listening sockets that the background thread serves until this is dropped.
+pub(crate) struct Door {
+    _watch: Watch,
+    porter: Arc<Mutex<Porter>>,
+}
+
+impl Door {
+    /// `admit` gets each connection that sends a blob of kind `seal` within `patience`, with the blob's body.
+    pub fn open(
+        listeners: Vec<Link>,
+        seal: &'static Seal,
+        patience: Duration,
+        admit: impl FnMut(Link, &[u8]) + Send + 'static,
+    ) -> Result<Self> {
+        let poller = Arc::new(Poller::new()?);
+        for listener in &listeners {
+            poller.add(listener, LISTENERS, Interest::READ)?;
+        }
+        let porter = Arc::new(Mutex::new(Porter {
+            poller: poller.clone(),
+            listeners,
+            seal,
+            patience,
+            admit: Box::new(admit),
+            unfinished: VecDeque::new(),
+            last_key: LISTENERS,
+            rest_until: None,
+            has_warned: false,
+        }));
+        let shared = porter.clone();
+        let watch = Watch::new(poller, Wait::READABLE, move |_| Some(lock(&shared).serve()))?;
+        Ok(Self { _watch: watch, porter })
+    }
+
+    /// Admits those who have knocked already, and stops listening.
+    pub fn close(self) {
+        let Self { _watch: watch, porter } = self;
+        drop(watch);
+        lock(&porter).serve();
+    }
+}
+
+/// The key of every listener. Those of visitors count up from it.
+const LISTENERS: u64 = 0;
+
+type Admit = Box<dyn FnMut(Link, &[u8]) + Send>;
+
+struct Visitor {
+    key: u64,
+    link: Link,
+    blob: Incoming,
+    deadline: Instant,
+}
+
+struct Porter {
+    poller: Arc<Poller>,
+    listeners: Vec<Link>,
+    seal: &'static Seal,
+    patience: Duration,
+    admit: Admit,
+    /// Oldest first, and so in order of key and of deadline.
+    unfinished: VecDeque<Visitor>,
+    last_key: u64,
+    rest_until: Option<Instant>,
+    has_warned: bool,
+}
+
+impl Porter {
+    fn serve(&mut self) -> Wait {
+        let now = Instant::now();
+        if self.rest_until.take_if(|until| *until <= now).is_some() {
+            self.watch_listeners(Interest::READ);
+        }
+        // The set is level-triggered, so what a failed wait misses is reported by the next.
+        let _ = self.poller.clone().wait(Some(Duration::ZERO), |key, _| match key {
+            LISTENERS => (0..self.listeners.len()).for_each(|listener| self.accept(listener)),
+            key => self.hear(key),
+        });
+        while self.unfinished.front().is_some_and(|visitor| visitor.deadline <= now) {
+            self.dismiss_oldest();
+        }
+        let deadline = self.unfinished.front().map(|visitor| visitor.deadline);
+        deadline
+            .into_iter()
+            .chain(self.rest_until)
+            .min()
+            .map_or(Wait::READABLE, |at| Wait::READABLE.or_until(at))
+    }
+
+    fn accept(&mut self, listener: usize) {
+        for _ in 0..Poller::BATCH {
+            let cause = match self.listeners[listener].accept() {
+                Ok(link) => {
+                    self.greet(link);
+                    continue;
+                }
+                Err(cause) => cause,
+            };
+            match Errno::from_io_error(&cause) {
+                Some(Errno::AGAIN) => return,
+                Some(Errno::CONNABORTED | Errno::INTR) => {}
+                Some(Errno::MFILE | Errno::NFILE) if self.dismiss_oldest() => return,
+                _ => {
+                    let at = self.listeners[listener].address;
+                    return self.rest(&Error::os(format_args!("cannot accept connections on {at}"), cause));
+                }
+            }
+        }
+    }
+
+    fn greet(&mut self, link: Link) {
+        let mut blob = Incoming::new(self.seal);
+        match blob.read(&link) {
+            Ok(Some(body)) => (self.admit)(link, body),
+            Ok(None) => {
+                if self.unfinished.len() == MAX_UNFINISHED {
+                    self.dismiss_oldest();
+                }
+                self.last_key += 1;
+                let (key, deadline) = (self.last_key, Instant::now() + self.patience);
+                if self.poller.add(&link, key, Interest::READ).is_ok() {
+                    self.unfinished.push_back(Visitor { key, link, blob, deadline });
+                }
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn hear(&mut self, key: u64) {
+        let Ok(at) = self.unfinished.binary_search_by_key(&key, |visitor| visitor.key) else { return };
+        let Some(mut visitor) = self.unfinished.remove(at) else { return };
+        match visitor.blob.read(&visitor.link).transpose() {
+            None => self.unfinished.insert(at, visitor),
+            Some(outcome) => {
+                self.poller.remove(&visitor.link);
+                if let Ok(body) = outcome {
+                    (self.admit)(visitor.link, body);
+                }
+            }
+        }
+    }
+
+    fn dismiss_oldest(&mut self) -> bool {
+        self.unfinished.pop_front().inspect(|visitor| self.poller.remove(&visitor.link)).is_some()
+    }
+
+    /// Leaves newcomers in the kernel's queue for a while, since asking again at once would only spin.
+    fn rest(&mut self, why: &Error) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("{why}");
+        }
+        self.rest_until = Some(Instant::now() + REST);
+        self.watch_listeners(Interest::empty());
+    }
+
+    fn watch_listeners(&self, interest: Interest) {
+        for listener in &self.listeners {
+            // It cannot fail for a descriptor that is in the set.
+            let _ = self.poller.modify(listener, LISTENERS, interest);
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! One TCP socket, and the system calls on it.
+//!
+//! No call blocks or raises `SIGPIPE`. A socket ends when the process that made it drops it, whatever
+//! forked children hold a copy; a child that drops its copy leaves the connection alone.
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{io, mem, process};
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
+use socket2::{Domain, Socket, Type};
+use ucs::mem::Span;
+use ucs::{Error, Result, Status};
+
+/// What a read or a write came to: a number of bytes, 0 if it would have blocked, or the end.
+/// The peer's orderly close reads as `ECONNRESET`.
+pub(crate) type Moved = Result<usize, Errno>;
+
+/// Settings that a socket needs before it connects or listens. Accepted sockets inherit them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tuning {
+    pub send_buffer: Option<usize>,
+    pub receive_buffer: Option<usize>,
+}
+
+impl Tuning {
+    fn socket(self, ip: IpAddr) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address((ip, 0).into()), Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_nodelay(true)?;
+        self.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size))?;
+        self.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(size))?;
+        if ip.is_loopback() {
+            // Loopback has no congestion to control, and a pacing algorithm would only slow it down.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
+        Ok(socket)
+    }
+}
+
+/// What the kernel knows of a connection's health.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Vitals {
+    /// Segments of any kind from the peer, modulo 2^32. Always 0 on a kernel that does not count.
+    pub heard: u32,
+    /// Bytes that the peer's kernel has taken.
+    pub acknowledged: u64,
+    /// Whether written bytes are still on their way to the peer's kernel.
+    pub is_delivering: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    fd: OwnedFd,
+    /// The other end; for a listener, its own address.
+    pub address: SocketAddr,
+    maker: u32,
+    given_up: AtomicBool,
+}
+
+impl Link {
+    fn new(socket: Socket, address: SocketAddr) -> Self {
+        Self { fd: socket.into(), address, maker: process::id(), given_up: false.into() }
+    }
+
+    pub fn listen(at: SocketAddr, tuning: Tuning) -> Result<Self> {
+        /// Clients speak first, so the kernel holds back a connection that has said nothing for so long.
+        const DEFER_SECONDS: i32 = 3;
+        let listen = || -> io::Result<Self> {
+            let socket = tuning.socket(at.ip())?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&at.into())?;
+            socket.listen(i32::MAX)?;
+            set_hint(&socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, DEFER_SECONDS);
+            let bound = socket.local_addr()?.as_socket().unwrap_or(at);
+            Ok(Self::new(socket, bound))
+        };
+        listen().map_err(|cause| Error::os(format_args!("cannot listen on {at}"), cause))
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let listener = socket2::SockRef::from(&self.fd);
+        let (socket, peer) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        Ok(Self::new(socket, peer.as_socket().unwrap_or(self.address)))
+    }
+
+    /// A socket that is ready to [`connect`](Self::connect) to `to`.
+    pub fn toward(to: SocketAddr, from: Option<SocketAddr>, tuning: Tuning) -> Result<Self> {
+        let socket = tuning.socket(to.ip());
+        let socket =
+            socket.map_err(|cause| Error::os(format_args!("cannot open a socket to {to}"), cause))?;
+        if let Some(from) = from {
+            // Choosing the port only at connect lets connections to different peers share one.
+            set_hint(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+            set_hint(&socket, libc::SOL_SOCKET, libc::SO_REUSEADDR, (from.port() != 0).into());
+            let bound = socket.bind(&from.into());
+            bound.map_err(|cause| Error::os(format_args!("cannot connect from {from}"), cause))?;
+        }
+        Ok(Self::new(socket, to))
+    }
+
+    /// Starts to connect. Writes move nothing until it has.
+    pub fn connect(&self) -> Result<(), Errno> {
+        match rustix::net::connect(&self.fd, &self.address) {
+            Err(Errno::INPROGRESS | Errno::INTR) => Ok(()),
+            result => result,
+        }
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        rustix::net::getsockname(&self.fd).ok()?.try_into().ok()
+    }
+
+    /// Whether this process made the socket, rather than inheriting it.
+    pub fn is_ours(&self) -> bool {
+        self.maker == process::id()
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> Moved {
+        written(rustix::net::send(&self.fd, bytes, SendFlags::NOSIGNAL))
+    }
+
+    /// `room` is not empty.
+    #[inline]
+    pub fn read(&self, room: &mut [u8]) -> Moved {
+        read(rustix::net::recv(&self.fd, room, RecvFlags::empty()).map(|(len, _)| len))
+    }
+
+    /// Drops some of what has arrived.
+    pub fn discard(&self) -> Moved {
+        // SAFETY: with `MSG_TRUNC` a TCP socket stores nothing.
+        let len = unsafe { libc::recv(self.fd.as_raw_fd(), std::ptr::null_mut(), 1 << 24, libc::MSG_TRUNC) };
+        read(outcome(len))
+    }
+
+    /// # Safety
+    /// The spans are readable.
+    pub unsafe fn write_spans(&self, spans: &[Span]) -> Moved {
+        // SAFETY: the caller's promise.
+        written(outcome(unsafe { libc::sendmsg(self.fd.as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL) }))
+    }
+
+    /// # Safety
+    /// The spans are writable, and nothing else touches them.
+    pub unsafe fn read_spans(&self, spans: &[Span]) -> Moved {
+        // SAFETY: the caller's promise. The kernel does not write the list itself.
+        read(outcome(unsafe { libc::recvmsg(self.fd.as_raw_fd(), &mut message(spans), 0) }))
+    }
+
+    pub fn has_unread(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.fd).is_ok_and(|len| len > 0)
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        /// Linux's `struct tcp_info`, as far as is needed.
+        #[derive(Default)]
+        #[repr(C)]
+        struct Info {
+            state: u8,
+            _to_unacked: [u8; 23],
+            unacked: u32,
+            _to_bytes_acked: [u32; 23],
+            bytes_acked: u64,
+            _to_segs_in: [u32; 3],
+            segs_in: u32,
+            notsent_bytes: u32,
+        }
+        const SYN_SENT: u8 = 2;
+        const CLOSE: u8 = 7;
+        let (mut info, mut len) = (Info::default(), size_of::<Info>() as libc::socklen_t);
+        let fd = self.fd.as_raw_fd();
+        // SAFETY: `info` has `len` bytes, and any bytes are valid for it. A failure leaves it zero.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+        let is_queued = info.unacked > 0 || info.notsent_bytes > 0;
+        Vitals {
+            heard: info.segs_in,
+            acknowledged: info.bytes_acked,
+            is_delivering: is_queued && !matches!(info.state, SYN_SENT | CLOSE) && !self.is_given_up(),
+        }
+    }
+
+    /// Has the kernel probe an idle connection each `period`, and end it after `probes` go unanswered.
+    pub fn keep_alive(&self, period: Duration, probes: u32) -> Result<(), Errno> {
+        sockopt::set_tcp_keepidle(&self.fd, period)?;
+        sockopt::set_tcp_keepintvl(&self.fd, period)?;
+        sockopt::set_tcp_keepcnt(&self.fd, probes)?;
+        sockopt::set_socket_keepalive(&self.fd, true)
+    }
+
+    pub fn shut(&self, how: Shutdown) {
+        // It fails only if the connection has ended already.
+        let _ = rustix::net::shutdown(&self.fd, how);
+    }
+
+    /// Ends a connection whose peer has gone silent. Its owner then reads the end.
+    pub fn give_up(&self) {
+        // Release: pairs with the Acquire in `is_given_up`.
+        self.given_up.store(true, Ordering::Release);
+        let _ = sockopt::set_socket_linger(&self.fd, Some(Duration::ZERO));
+        self.shut(Shutdown::Both);
+    }
+
+    fn is_given_up(&self) -> bool {
+        // Acquire: pairs with the Release in `give_up`.
+        self.given_up.load(Ordering::Acquire)
+    }
+
+    /// The story of a working connection that ended with `cause`. It is never `Unreachable`.
+    #[cold]
+    pub fn explain(&self, cause: Errno) -> Error {
+        let peer = self.address;
+        let (status, story) = match if self.is_given_up() { Errno::TIMEDOUT } else { cause } {
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN | Errno::NETDOWN => {
+                (Status::PeerTimeout, format!("{peer} stopped answering: its host or the link is down"))
+            }
+            Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED => (
+                Status::ConnectionReset,
+                format!("{peer} ended the connection: the peer closed it, exited or was killed"),
+            ),
+            Errno::PROTO => (Status::Io, format!("{peer} sent bytes that are not of our protocol")),
+            _ => (Status::Io, format!("the connection to {peer} failed: {cause}")),
+        };
+        Error::new(status, story).with_vendor_code(cause.raw_os_error().unsigned_abs())
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            self.shut(Shutdown::Both);
+        }
+    }
+}
+
+/// Sets an option that the socket works without.
+fn set_hint(socket: &Socket, level: i32, name: i32, value: i32) {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: `value` has `len` bytes.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) };
+}
+
+fn message(spans: &[Span]) -> libc::msghdr {
+    // SAFETY: zeros are a message with no address and no data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    message.msg_iov = spans.as_ptr().cast_mut().cast();
+    message.msg_iovlen = spans.len() as _;
+    message
+}
+
+fn outcome(len: isize) -> Result<usize, Errno> {
+    len.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+#[inline]
+fn written(result: Result<usize, Errno>) -> Moved {
+    match result {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        result => result,
+    }
+}
+
+#[inline]
+fn read(result: Result<usize, Errno>) -> Moved {
+    match result {
+        Ok(0) => Err(Errno::CONNRESET),
+        result => written(result),
+    }
+}

@@ -1,0 +1,25 @@
+//! Sockets, and what the background thread does with them. Interfaces and [`cm`](crate::cm) share it.
+//!
+//! Nothing here waits for an owner to poll: results are left in a [`Mailbox`].
+
+mod blob;
+mod dial;
+mod door;
+mod linger;
+mod link;
+mod liveness;
+mod mailbox;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use blob::Outgoing;
+pub(crate) use dial::{Dial, Unanswered};
+pub(crate) use door::Door;
+pub(crate) use linger::linger;
+pub(crate) use link::{Link, Tuning};
+pub(crate) use liveness::Roster;
+pub(crate) use mailbox::Mailbox;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,177 @@
+//! What a connection has taken and not yet written.
+//!
+//! Bytes leave in the order in which they were posted, and a post completes only once its last byte has left.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use smallvec::SmallVec;
+use ucs::Status;
+use ucs::mem::{Gate, Span};
+
+use crate::tcp::frame::{BUFFER, PREFIX, prefix};
+use crate::tcp::net::Link;
+use crate::{Local, Token};
+
+/// The most zero-copy payloads that wait at once. One write takes them all.
+const MAX_PAYLOADS: usize = 64;
+/// What is sent in place of a payload whose gate has closed.
+static ZEROS: [u8; 64 << 10] = [0; _];
+
+/// What remains of a zero-copy payload.
+struct Payload {
+    /// It follows the buffer's bytes up to here.
+    after: usize,
+    span: Span,
+    gate: Option<Arc<Gate>>,
+    /// The stream's length at its end.
+    end: u64,
+}
+
+/// A post that is complete once the stream is `end` bytes long.
+struct Mark {
+    end: u64,
+    token: Token,
+    result: Result<(), Status>,
+}
+
+pub(in crate::tcp) struct Outbox {
+    /// Prefixes, headers and copied messages. Those in `start..end` are waiting.
+    buffer: Box<[u8]>,
+    start: usize,
+    end: usize,
+    payloads: VecDeque<Payload>,
+    marks: VecDeque<Mark>,
+    taken: u64,
+    written: u64,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        let (payloads, marks) = Default::default();
+        Self { buffer: vec![0; BUFFER].into(), start: 0, end: 0, payloads, marks, taken: 0, written: 0 }
+    }
+}
+
+impl Outbox {
+    /// How many bytes are waiting.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        (self.taken - self.written) as usize
+    }
+
+    /// Whether it can take a frame of which `copied` bytes are copied.
+    #[inline]
+    pub fn fits(&self, copied: usize) -> bool {
+        self.end + PREFIX + copied <= BUFFER && self.payloads.len() < MAX_PAYLOADS
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) {
+        let (head, body) = self.buffer[self.end..][..PREFIX + max_len].split_at_mut(PREFIX);
+        let len = pack(body).min(max_len);
+        head.copy_from_slice(&prefix(len));
+        self.end += PREFIX + len;
+        self.taken += (PREFIX + len) as u64;
+    }
+
+    /// # Safety
+    /// The payload stays readable until it has been written or the outbox is cleared, or its gate closes.
+    pub unsafe fn push_zcopy(&mut self, header: &[u8], payload: Local<'_>) {
+        let (head, body) = self.buffer[self.end..][..PREFIX + header.len()].split_at_mut(PREFIX);
+        head.copy_from_slice(&prefix(header.len() + payload.span.len()));
+        body.copy_from_slice(header);
+        self.end += PREFIX + header.len();
+        self.taken += (PREFIX + header.len() + payload.span.len()) as u64;
+        if !payload.span.is_empty() {
+            let gate = payload.gate.cloned();
+            self.payloads.push_back(Payload { after: self.end, span: payload.span, gate, end: self.taken });
+        }
+    }
+
+    /// Has `token` complete once everything taken so far has been written.
+    #[inline]
+    pub fn mark(&mut self, token: Token) {
+        if token != Token::NONE {
+            self.marks.push_back(Mark { end: self.taken, token, result: Ok(()) });
+        }
+    }
+
+    /// Writes as much as one system call takes.
+    #[inline]
+    pub fn write(&mut self, link: &Link) -> Result<(), Errno> {
+        if self.payloads.is_empty() {
+            let len = link.write(&self.buffer[self.start..self.end])?;
+            self.start += len;
+            self.written += len as u64;
+        } else {
+            let len = self.write_gathered(link)?;
+            self.advance(len);
+        }
+        if self.backlog() == 0 {
+            (self.start, self.end) = (0, 0);
+        }
+        Ok(())
+    }
+
+    fn write_gathered(&mut self, link: &Link) -> Result<usize, Errno> {
+        let mut spans = SmallVec::<[Span; 2 * MAX_PAYLOADS + 1]>::new();
+        let mut passes = SmallVec::<[_; MAX_PAYLOADS]>::new();
+        let (mut from, mut to) = (self.start, self.end);
+        for payload in &self.payloads {
+            spans.push(Span::of(&self.buffer[from..payload.after]));
+            from = payload.after;
+            match payload.gate.as_deref().map(Gate::enter) {
+                Some(None) => {
+                    if let Some(mark) = self.marks.iter_mut().find(|mark| mark.end == payload.end) {
+                        mark.result = Err(Status::InvalidAddress);
+                    }
+                    spans.push(Span::of(&ZEROS[..payload.span.len().min(ZEROS.len())]));
+                    to = from;
+                    break;
+                }
+                pass => passes.extend(pass),
+            }
+            spans.push(payload.span);
+        }
+        spans.push(Span::of(&self.buffer[from..to]));
+        // SAFETY: each span is our own, or a payload that `push_zcopy` was promised and whose gate is held.
+        unsafe { link.write_spans(&spans) }
+    }
+
+    fn advance(&mut self, mut len: usize) {
+        self.written += len as u64;
+        while let Some(payload) = self.payloads.front_mut() {
+            let copied = len.min(payload.after - self.start);
+            let direct = (len - copied).min(payload.span.len());
+            self.start += copied;
+            len -= copied + direct;
+            payload.span = payload.span.slice(direct, payload.span.len() - direct);
+            if !payload.span.is_empty() {
+                return;
+            }
+            self.payloads.pop_front();
+        }
+        self.start += len;
+    }
+
+    /// The next post whose bytes have all been written.
+    #[inline]
+    pub fn completed(&mut self) -> Option<(Token, Result<(), Status>)> {
+        self.marks.pop_front_if(|mark| mark.end <= self.written).map(|mark| (mark.token, mark.result))
+    }
+
+    /// The waiting bytes that can be sent with no caller's buffer: those before the first payload.
+    pub fn tail(&self) -> &[u8] {
+        &self.buffer[self.start..self.payloads.front().map_or(self.end, |payload| payload.after)]
+    }
+
+    /// Forgets what is waiting, and gives the posts that will never complete.
+    pub fn clear(&mut self) -> impl Iterator<Item = Token> {
+        self.payloads.clear();
+        (self.start, self.end, self.written) = (0, 0, self.taken);
+        self.marks.drain(..).map(|mark| mark.token)
+    }
+}

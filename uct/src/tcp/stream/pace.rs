@@ -1,0 +1,65 @@
+//! Whether a send is written at once or held to share a write with those that follow.
+//!
+//! The first send of a burst never waits. Holding a later one pays only if another joins it, so a caller
+//! whose held sends keep leaving alone is soon held only once in hundreds.
+
+const FIRST_RESPITE: u16 = 4;
+const LONGEST_RESPITE: u16 = 512;
+
+#[derive(Debug, Default)]
+pub(super) struct Pace {
+    /// The burst of the last send.
+    burst: u64,
+    /// Sends held in this burst.
+    held: u32,
+    /// How many more sends are written at once, though they are not the first of their burst.
+    direct: u16,
+    /// What `direct` was last set to.
+    respite: u16,
+}
+
+impl Pace {
+    /// Counts a send made in `burst`, and says whether to hold it.
+    #[inline(always)]
+    pub fn holds(&mut self, burst: u64) -> bool {
+        if self.burst != burst {
+            self.burst = burst;
+            self.learn();
+            false
+        } else if self.direct > 0 {
+            self.direct -= 1;
+            false
+        } else {
+            self.held = self.held.saturating_add(1);
+            true
+        }
+    }
+
+    #[inline]
+    fn learn(&mut self) {
+        match std::mem::take(&mut self.held) {
+            0 => {}
+            1 => {
+                self.respite = (self.respite * 4).clamp(FIRST_RESPITE, LONGEST_RESPITE);
+                self.direct = self.respite;
+            }
+            _ => self.respite = 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caller_who_waits_for_each_send_is_rarely_held_and_bursts_are_batched_again_later() {
+        let (mut pace, mut burst) = (Pace::default(), 1);
+        for _ in 0..10_000 {
+            burst += u64::from(pace.holds(burst));
+        }
+        assert!(burst < 30, "{burst}");
+        let mut held = |burst| (0..64).filter(|_| pace.holds(burst)).count();
+        assert_eq!((100..110).map(&mut held).collect::<Vec<_>>().last(), Some(&63));
+    }
+}

@@ -1,0 +1,112 @@
+//! An interface's connections, and their passage from calling to gone.
+//!
+//! A connection stops being open exactly once. Its `Ended` note is queued then, behind the completions of
+//! its posts, and its slot is freed when the owner polls that note.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use ucs::slots::Slots;
+use ucs::{Error, Result};
+
+use super::address::Address;
+use super::desk::{Desk, Note};
+use super::handshake::{Call, Mail, Switchboard};
+use super::net::{Link, Unanswered};
+use super::stream::Stream;
+use crate::EpId;
+
+pub(super) enum Connection {
+    Open(Stream),
+    Calling(Box<Call>),
+    Failed(Error),
+    Closed,
+}
+
+// An endpoint with no traffic is this, its socket and its line in the roster.
+const _: () = assert!(size_of::<Connection>() <= 128);
+
+#[derive(Default)]
+pub(super) struct Table {
+    pub slots: Slots<Connection>,
+    /// One for each `Note::Accepted`, in the same order.
+    pub greetings: VecDeque<Vec<u8>>,
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn stream(&mut self, id: EpId) -> Option<&mut Stream> {
+        match self.slots.get_mut(id.0) {
+            Some(Connection::Open(stream)) => Some(stream),
+            _ => None,
+        }
+    }
+
+    pub fn call(&mut self, switchboard: &Switchboard, peer: &Address, greeting: &[u8]) -> Result<EpId> {
+        let call = switchboard.call(EpId(self.slots.next_id()), peer, greeting)?;
+        Ok(EpId(self.slots.insert(Connection::Calling(Box::new(call)))))
+    }
+
+    #[cold]
+    pub fn read_mail(&mut self, switchboard: &Switchboard, desk: &mut Desk) {
+        for mail in switchboard.mailbox.edit(mem::take) {
+            match mail {
+                Mail::Arrived { link, greeting } => self.accept(desk, link, greeting),
+                Mail::Answered { id, outcome: Ok(()) } => self.open(desk, id),
+                Mail::Answered { id, outcome: Err(why) } => self.call_again(switchboard, desk, id, why),
+            }
+        }
+    }
+
+    fn accept(&mut self, desk: &mut Desk, link: Arc<Link>, greeting: Vec<u8>) {
+        let id = EpId(self.slots.next_id());
+        match Stream::new(id, link, desk) {
+            Ok(stream) => {
+                self.slots.insert(Connection::Open(stream));
+                self.greetings.push_back(greeting);
+                desk.notes.push_back(Note::Accepted(id));
+            }
+            Err(error) => tracing::warn!("a peer's connection is dropped: {error}"),
+        }
+    }
+
+    fn open(&mut self, desk: &mut Desk, id: EpId) {
+        let Some(slot) = self.slots.get_mut(id.0) else { return };
+        let Connection::Calling(call) = mem::replace(slot, Connection::Closed) else { return };
+        if call.owes_writable {
+            desk.notes.push_back(Note::Writable(id));
+        }
+        match Stream::new(id, call.into_link(), desk) {
+            Ok(stream) => *slot = Connection::Open(stream),
+            Err(error) => self.fail(desk, id, error),
+        }
+    }
+
+    fn call_again(&mut self, switchboard: &Switchboard, desk: &mut Desk, id: EpId, why: Unanswered) {
+        let Some(Connection::Calling(call)) = self.slots.get_mut(id.0) else { return };
+        match switchboard.call_again(id, call, why) {
+            Ok(next) => **call = next,
+            Err(error) => self.fail(desk, id, error),
+        }
+    }
+
+    /// Ends a connection that is open or calling.
+    #[cold]
+    pub fn fail(&mut self, desk: &mut Desk, id: EpId, error: Error) {
+        let status = error.status();
+        if let Connection::Open(stream) = mem::replace(&mut self.slots[id.0], Connection::Failed(error)) {
+            stream.abandon(desk, status);
+        }
+        desk.notes.push_back(Note::Ended(id));
+    }
+
+    pub fn close(&mut self, desk: &mut Desk, id: EpId) {
+        match self.slots.get_mut(id.0).map(|slot| mem::replace(slot, Connection::Closed)) {
+            Some(Connection::Open(stream)) => stream.close(desk),
+            Some(Connection::Calling(_)) => {}
+            Some(Connection::Failed(_) | Connection::Closed) | None => return,
+        }
+        desk.notes.push_back(Note::Ended(id));
+    }
+}
