@@ -1,0 +1,176 @@
+//! `UCX_TLS`: which transports may be used.
+//!
+//! Every list that UCX takes is taken, and selects the nearest that rucx has.
+
+use std::fmt;
+
+use ucs::config::Value;
+
+use crate::Transport;
+
+bitflags::bitflags! {
+    /// The transports of UCX that one of ours stands for.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    struct Parts: u16 {
+        const SELF = 1;
+        const POSIX = 1 << 1;
+        const SYSV = 1 << 2;
+        const CMA = 1 << 3;
+        const TCP = 1 << 4;
+        const RC_VERBS = 1 << 5;
+        const RC_MLX5 = 1 << 6;
+        const UD_VERBS = 1 << 7;
+        const UD_MLX5 = 1 << 8;
+
+        const MM = Self::POSIX.bits() | Self::SYSV.bits();
+        const RC = Self::RC_VERBS.bits() | Self::RC_MLX5.bits();
+        const UD = Self::UD_VERBS.bits() | Self::UD_MLX5.bits();
+    }
+}
+
+/// Transports and aliases of UCX that have no counterpart here.
+const ONLY_IN_UCX: &str = "knem xpmem dc dc_x dc_mlx5 gga gga_mlx5 srd rc_gda cm rdmacm sockcm cuda cuda_copy \
+    cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr ugni ugni_rdma \
+    ugni_smsg ugni_udt";
+
+impl Parts {
+    /// What one item of the list stands for.
+    fn named(item: &str) -> Option<Self> {
+        let item = item.strip_prefix('\\').unwrap_or(item);
+        if let Some(name) = item.strip_suffix(":aux") {
+            return Self::named(name).map(|_| Self::empty());
+        }
+        Some(match item {
+            "all" => Self::all(),
+            "self" => Self::SELF,
+            "sm" | "shm" => Self::MM | Self::CMA,
+            "mm" => Self::MM,
+            "posix" => Self::POSIX,
+            "sysv" => Self::SYSV,
+            "cma" => Self::CMA,
+            "tcp" => Self::TCP,
+            "ib" => Self::RC | Self::UD,
+            "rc" => Self::RC,
+            "rc_v" | "rc_verbs" => Self::RC_VERBS,
+            "rc_x" | "rc_mlx5" => Self::RC_MLX5,
+            "ud" => Self::UD,
+            "ud_v" | "ud_verbs" => Self::UD_VERBS,
+            "ud_x" | "ud_mlx5" => Self::UD_MLX5,
+            _ => return ONLY_IN_UCX.split_whitespace().any(|name| name == item).then_some(Self::empty()),
+        })
+    }
+
+    fn of(transport: Transport) -> Self {
+        match transport {
+            Transport::Loopback => Self::SELF,
+            Transport::Shm => Self::MM,
+            Transport::Tcp => Self::TCP,
+            Transport::Rc => Self::RC,
+            Transport::Ud => Self::UD,
+            Transport::Sim => Self::empty(),
+        }
+    }
+}
+
+/// The value of `UCX_TLS`. Make one with [`Value::parse`], or collect it from [`Transport`]s.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    text: String,
+    parts: Parts,
+}
+
+impl Tls {
+    /// Whether `transport` may carry data.
+    pub fn allows(&self, transport: Transport) -> bool {
+        self.parts.intersects(Parts::of(transport))
+    }
+
+    /// Whether shared memory may use cross-memory attach.
+    pub fn allows_cma(&self) -> bool {
+        self.parts.contains(Parts::CMA)
+    }
+
+    /// Why `transport` is not allowed, and what to change.
+    pub(super) fn why_not(&self, transport: Transport) -> String {
+        let name = match transport {
+            Transport::Shm => "sm",
+            Transport::Rc => "rc",
+            Transport::Ud => "ud",
+            other => other.name(),
+        };
+        if self.text.starts_with('^') {
+            format!("left out by UCX_TLS={self} (take it off that list to allow it)")
+        } else {
+            format!("left out by UCX_TLS={self} (add {name} to allow it)")
+        }
+    }
+}
+
+impl Value for Tls {
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        let (excluded, items) = super::split_list(&text)?;
+        let named: Parts = items.iter().map(|item| Parts::named(item)).collect::<Option<_>>()?;
+        // Asking for an mlx5 transport selects the verbs one, but shutting one out leaves the verbs one be.
+        let parts = if excluded { !named - Parts::RC_MLX5 - Parts::UD_MLX5 } else { named };
+        Some(Self { text: super::join_list(excluded, &items), parts })
+    }
+
+    fn print(&self) -> String {
+        self.text.clone()
+    }
+
+    fn syntax() -> String {
+        "all, or a list of self, sm, tcp, rc, ud, ib and UCX's other names for transports; a ^ before the list \
+         excludes them"
+            .into()
+    }
+}
+
+impl FromIterator<Transport> for Tls {
+    fn from_iter<I: IntoIterator<Item = Transport>>(transports: I) -> Self {
+        let real = transports.into_iter().filter(|transport| Transport::REAL.contains(transport));
+        let names: Vec<_> = real.map(Transport::name).collect();
+        Self::parse(&names.join(",")).unwrap_or(Self { text: "^all".into(), parts: Parts::empty() })
+    }
+}
+
+impl fmt::Display for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+
+    #[rstest]
+    #[case("all", "self shm tcp rc_verbs ud_verbs cma")]
+    #[case("SM, self", "self shm cma")]
+    #[case("posix,tcp", "shm tcp")]
+    #[case("sysv,cma", "shm cma")]
+    #[case("rc_x,ud:aux", "rc_verbs")]
+    #[case("ib,cuda,knem,dc", "rc_verbs ud_verbs")]
+    #[case("\\ud_verbs,", "ud_verbs")]
+    #[case("^ib,sm", "self tcp")]
+    #[case("^cma,rc_verbs", "self shm tcp ud_verbs")]
+    #[case("^posix,rc_mlx5,ud:aux,tcp", "self shm rc_verbs ud_verbs cma")]
+    fn a_list_selects_what_it_would_in_ucx(#[case] text: &str, #[case] expected: &str) {
+        let tls = Tls::parse(text).unwrap();
+        let allowed = Transport::REAL.iter().filter(|&&transport| tls.allows(transport));
+        let names: Vec<_> =
+            allowed.map(|allowed| allowed.name()).chain(tls.allows_cma().then_some("cma")).collect();
+        assert_eq!(names.join(" "), expected);
+        assert_eq!(Tls::parse(&tls.print()), Some(tls));
+    }
+
+    #[rstest]
+    fn a_misspelt_or_empty_list_is_refused(
+        #[values("tpc", "sm,^tcp", "rc:axu", "", "^", "sm tcp")] text: &str,
+    ) {
+        assert_eq!(Tls::parse(text), None);
+    }
+}
