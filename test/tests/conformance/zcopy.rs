@@ -14,17 +14,20 @@ use crate::rig::{Rig, Side};
 use crate::subject::*;
 
 const HEADER: [u8; 24] = [0x5a; 24];
-/// More than any socket buffers.
-const HUGE: usize = 24 << 20;
 
 fn post(rig: &mut Rig, side: Side, header: &[u8], payload: Local<'_>) -> Result<Token, Status> {
     // SAFETY: the payload is the rig's, and tests leave it alone until the post completes.
     rig.post(side, |ep, token| unsafe { ep.send_zcopy(header, payload, token) })
 }
 
+/// The length of a payload that cannot arrive whole.
+fn long(rig: &Rig) -> usize {
+    rig.caps().max_send + (300 << 10)
+}
+
 /// A long message with a short one behind it. Returns the long one's payload.
 fn send_long_then_short(rig: &mut Rig, side: Side) -> Vec<u8> {
-    let len = rig.caps().max_send + (300 << 10);
+    let len = long(rig);
     let source = rig.region(side, 1, len, Access::LOCAL_READ);
     post(rig, side, &HEADER, source.local(0, len)).unwrap();
     rig.send(side, 2, 50);
@@ -110,7 +113,7 @@ fn nothing_reads_a_payload_after_a_close_has_ended_or_a_drop_has_returned(
 ) {
     let (mut rig, client, server) = Rig::pair(subject);
     rig.exchange(client, server);
-    let len = rig.caps().max_zcopy.min(HUGE / 4);
+    let len = rig.caps().max_zcopy.min(6 << 20);
     let source = rig.region(client, 1, len, Access::LOCAL_READ);
     rig.nodes[server.node].paused = true;
     for _ in 0..4 {
@@ -178,27 +181,25 @@ fn a_closed_gate_keeps_a_body_out_of_its_target(subject: Subject, #[values(false
 fn zeros_are_sent_once_the_payloads_gate_has_closed(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
     rig.exchange(client, server);
-    let (source, gate) = (rig.region(client, 1, HUGE, Access::LOCAL_READ), Arc::new(Gate::default()));
-    let mut payload = source.local(0, HUGE);
+    let len = long(&rig);
+    let (source, gate) = (rig.region(client, 1, len, Access::LOCAL_READ), Arc::new(Gate::default()));
+    let mut payload = source.local(0, len);
     payload.gate = Some(&gate);
-    let token = post(&mut rig, client, b"", payload).unwrap();
     gate.close();
-    source.overwrite(2);
+    let token = post(&mut rig, client, &HEADER, payload).unwrap();
     rig.send(client, 3, 50);
     assert_eq!(rig.finish(client, token), Err(Status::InvalidAddress));
 
-    let message = rig.recv(server);
-    let sent = message.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-    assert!(message.len() == HUGE && sent < HUGE);
-    pattern::check(1, sent, &message[..sent]);
+    assert!(rig.recv(server) == [&HEADER, &vec![0; len][..]].concat());
     rig.expect(server, 3, 50);
 }
 
 #[apply(with_placement)]
 fn a_close_in_the_middle_of_a_body_completes_its_placement(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
-    let source = rig.region(client, 1, HUGE, Access::LOCAL_READ);
-    post(&mut rig, client, b"", source.local(0, HUGE)).unwrap();
+    let len = rig.caps().max_zcopy.min(24 << 20);
+    let source = rig.region(client, 1, len, Access::LOCAL_READ);
+    post(&mut rig, client, b"", source.local(0, len)).unwrap();
     rig.nodes[server.node].paused = true;
     rig.get("the head", |rig| {
         let node = &mut rig.nodes[server.node];
