@@ -108,3 +108,33 @@ need_venv() {
         die "cannot install $* with pip"
     echo "$*" >"$prefix/.complete"
 }
+
+mpi4py_version=4.1.2
+
+# Sets $python, which has the Python linters and test tools. Pinned, so that a run is repeatable.
+need_python() {
+    exclusively need_venv python ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 "mpi4py==$mpi4py_version"
+    # shellcheck disable=SC2034  # for the scripts that source this one
+    python=$cache/python/bin/python
+}
+
+# Builds the libraries and tools into $target/checked. With the examples, cargo picks the features
+# that it does for `cargo test --workspace`, so nothing is compiled twice.
+build_checked() {
+    need_compilers
+    (cd "$root" && cargo build --locked --profile checked --workspace --lib --bins --examples)
+}
+
+# Builds what is installed into $target/release. $1 is `ib`, or `no-ib` to leave InfiniBand out.
+build_release() {
+    need_compilers "$1"
+    local options=(-p rucx-tools -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct)
+    [[ $1 == ib ]] || options+=(--no-default-features)
+    (cd "$root" && cargo build --locked --release "${options[@]}")
+}
+
+# Lays out bin/, lib/ and include/ from the build folder $1 under the prefix $2.
+lay_out() {
+    "$root/ucp/capi/stage" "$1" "$2"
+    install -D -m 755 -t "$2/bin" "$1/ucx_info" "$1/ucx_perftest" "$root/contrib/rucx-run"
+}

@@ -1,0 +1,53 @@
+"""The programs in programs/, each of which checks every byte that it moves."""
+
+from pathlib import Path
+
+import pytest
+from harness import (
+    BUILT,
+    GUEST_TRANSPORTS,
+    HERE,
+    HOST_TRANSPORTS,
+    MPICH,
+    OPEN_MPI,
+    Command,
+    Mpi,
+    only,
+    open_mpi_launcher,
+    run_mpi,
+)
+
+ON_VERBS = [pytest.param(transport, marks=pytest.mark.guest) for transport in GUEST_TRANSPORTS]
+
+
+@pytest.mark.parametrize("transport", [*HOST_TRANSPORTS, *ON_VERBS])
+@pytest.mark.parametrize("mpi", [OPEN_MPI, MPICH], ids=lambda mpi: mpi.name)
+def test_threads_send_put_and_get_at_once(mpi: Mpi, transport: str, tmp_path: Path) -> None:
+    job = run_mpi(mpi.launcher, [BUILT / f"threads.{mpi.name}"], only(transport), tmp_path)
+    job.assert_carried(transport, at_least=2 * job.verified_bytes())
+
+
+@pytest.mark.parametrize("transport", HOST_TRANSPORTS)
+def test_openshmem_puts_gets_and_atomics(transport: str, tmp_path: Path) -> None:
+    job = run_mpi(open_mpi_launcher("oshrun"), [BUILT / "shmem"], only(transport), tmp_path)
+    job.assert_carried(transport, at_least=2 * job.verified_bytes())
+
+
+def test_all_to_all_uses_shm_within_a_host_and_tcp_between(tmp_path: Path) -> None:
+    two_hosts = HERE / "two-hosts"
+    launcher: Command = [
+        two_hosts,
+        *open_mpi_launcher("mpirun.openmpi", interface="veth0"),
+        *("--mca", "plm_rsh_agent", f"{two_hosts} --on", "--host", "10.78.0.1:2,10.78.0.2:2"),
+        # This algorithm sends each block once, straight to its owner, so the counts are known.
+        *("--mca", "coll", "basic,libnbc"),
+    ]
+    settings = {"UCX_TLS": "all", "UCX_NET_DEVICES": "veth0"}
+    job = run_mpi(launcher, [BUILT / "alltoall"], settings, tmp_path, ranks=4)
+
+    # Each rank has one neighbour on its own host and two on the other.
+    per_peer = job.verified_bytes()
+    for rank in job.processes:
+        for counts in (rank.sent, rank.received):
+            assert counts["shm"] == pytest.approx(per_peer, rel=0.05)
+            assert counts["tcp"] == pytest.approx(2 * per_peer, rel=0.05)
