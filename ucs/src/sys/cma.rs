@@ -1,1 +1,121 @@
-//! Cross-memory attach.
+//! Cross-memory attach: copies between this process's memory and another's, made by the kernel.
+//!
+//! A bad address on either side is an error, never a signal. A copy that fails may have moved some bytes.
+#![allow(unsafe_code)]
+
+use std::ffi::c_long;
+use std::{fs, io};
+
+use rustix::process::{PTracer, set_ptracer};
+
+use crate::mem::Span;
+
+/// Why a copy stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The kernel, a security module or a seccomp filter does not allow it. Holds the `errno`.
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Refused(i32),
+    /// The process, or at least its main thread, has exited.
+    #[error("no such process")]
+    Gone,
+    /// A page on one side or the other is not mapped, or lacks the right.
+    #[error("bad address")]
+    BadAddress,
+    /// The kernel is out of memory.
+    #[error("out of memory")]
+    NoMemory,
+}
+
+/// Fills `target` from address `source` of process `pid`.
+///
+/// # Errors
+/// If not every byte was copied.
+///
+/// # Safety
+/// Whatever is mapped at `target` may be overwritten.
+#[doc(alias = "process_vm_readv")]
+pub unsafe fn read(pid: u32, source: u64, target: Span) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { copy(libc::SYS_process_vm_readv, pid, target, source) }
+}
+
+/// Copies `source` to address `target` of process `pid`.
+///
+/// # Errors
+/// If not every byte was copied.
+///
+/// # Safety
+/// That process, which may be this one, has offered the bytes at `target`.
+#[doc(alias = "process_vm_writev")]
+pub unsafe fn write(pid: u32, source: Span, target: u64) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { copy(libc::SYS_process_vm_writev, pid, source, target) }
+}
+
+/// One call moves at most 2 GiB, and stops short before a bad page, which the next call then reports.
+unsafe fn copy(call: c_long, pid: u32, mut local: Span, mut remote: u64) -> Result<(), Fault> {
+    while !local.is_empty() {
+        let far = Span::new(std::ptr::without_provenance_mut(remote as usize), local.len());
+        let (pid, count, flags) = (c_long::from(pid), 1_usize, 0_usize);
+        // SAFETY: a span is laid out as an `iovec`; the caller answers for the bytes that are written.
+        let moved =
+            unsafe { libc::syscall(call, pid, &raw const local, count, &raw const far, count, flags) };
+        match usize::try_from(moved) {
+            Ok(0) => return Err(Fault::BadAddress),
+            Ok(moved) => {
+                local = local.slice(moved, local.len() - moved);
+                remote += moved as u64;
+            }
+            Err(_) => match io::Error::last_os_error().raw_os_error().unwrap_or(0) {
+                libc::EINTR => {}
+                libc::ESRCH => return Err(Fault::Gone),
+                libc::EFAULT => return Err(Fault::BadAddress),
+                libc::ENOMEM => return Err(Fault::NoMemory),
+                errno => return Err(Fault::Refused(errno)),
+            },
+        }
+    }
+    Ok(())
+}
+
+/// Where Yama lets only ancestors attach (`ptrace_scope` 1), lets any process of the same user attach to
+/// this one, debuggers included. Under any other policy it does nothing.
+pub fn allow_siblings() {
+    if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "1")
+        && let Err(cause) = set_ptracer(PTracer::Any)
+    {
+        tracing::debug!("cannot allow cross-memory attach under Yama: {cause}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::memfd::Mapping;
+
+    #[test]
+    fn bytes_move_in_both_directions() {
+        let (pid, from, mut via, mut to) = (std::process::id(), [7; 100], [0; 100], [0; 100]);
+        // SAFETY: the arrays are ours, and equally long.
+        unsafe {
+            read(pid, Span::of(&from).address() as u64, Span::of_mut(&mut via)).unwrap();
+            write(pid, Span::of(&via), Span::of_mut(&mut to).address() as u64).unwrap();
+        }
+        assert_eq!(to, from);
+    }
+
+    #[test]
+    fn a_copy_that_runs_into_a_bad_page_fails() {
+        let page = rustix::param::page_size();
+        let (source, mut target) = (Mapping::anonymous(2 * page).unwrap(), vec![0; 2 * page]);
+        let second = source.span().slice(page, page).as_ptr();
+        // SAFETY: the page is ours and unused, and so is the target.
+        let copied = unsafe {
+            rustix::mm::mprotect(second.cast(), page, rustix::mm::MprotectFlags::empty()).unwrap();
+            read(std::process::id(), source.span().address() as u64, Span::of_mut(&mut target))
+        };
+        assert_eq!(copied, Err(Fault::BadAddress));
+    }
+}

@@ -1,3 +1,113 @@
-//! Shared memory.
+//! Between processes of one host: the transport `shm`, on the device `memory`.
+//!
+//! Each connection has unnamed shared memory with one ring for each direction, and a Unix socket that
+//! carries the memory at the start and, after that, only wake-ups and the news of an end. A message makes no
+//! system call. Puts and gets use cross-memory attach, and a peer that is polling copies part of a long one.
+//!
+//! A peer that knows the interface's secret is trusted not to be malicious, though it may die at any point.
 
-pub(crate) type ShmIface = crate::absent::Absent;
+mod address;
+mod channel;
+mod copier;
+mod dial;
+mod doorbell;
+mod ep;
+mod hub;
+mod iface;
+mod inbox;
+mod job;
+mod link;
+mod links;
+mod lobby;
+mod ring;
+mod segment;
+mod socket;
+
+use std::sync::Arc;
+
+pub(crate) use iface::ShmIface;
+use ucs::config::Size;
+use ucs::{Error, Result, Status};
+
+use self::segment::Segment;
+use crate::any::Kind;
+use crate::{AnyIface, IfaceParams, Md, MdAttr, Resource, Transport};
+
+/// The name of the only device.
+const DEVICE: &str = "memory";
+
+ucs::options! {
+    /// The options of shared memory.
+    pub struct Options {
+        /// The size of each of a connection's two rings, from 64K to 1G, rounded up to a power of two.
+        /// The side that connects chooses it. Only the pages that traffic has passed through take memory.
+        pub ring_size: Size = ("SHM_RING_SIZE", "256K"),
+        /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
+        /// cores share the work. With "inf", the side that starts a transfer copies all of it.
+        pub split_threshold: Size = ("SHM_SPLIT_THRESH", "64K"),
+        /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
+        /// cross-memory transfers between siblings need. Their debuggers can then attach too.
+        pub allow_attach: bool = ("SHM_ALLOW_ATTACH", "y"),
+    }
+}
+
+/// The options, checked.
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    ring_size: usize,
+    split_threshold: usize,
+    allow_attach: bool,
+    cma: bool,
+}
+
+/// The domain of shared memory, if it is wanted. Without `cma`, its interfaces have no put or get.
+pub(crate) fn domains(
+    options: &Options,
+    wanted: &dyn Fn(Transport, &str) -> bool,
+    cma: bool,
+) -> Result<Vec<Arc<dyn Md>>> {
+    if !wanted(Transport::Shm, DEVICE) {
+        return Ok(Vec::new());
+    }
+    if !Segment::RING_SIZES.contains(&options.ring_size.0) {
+        let (least, most) = (Size(*Segment::RING_SIZES.start()), Size(*Segment::RING_SIZES.end()));
+        let story = format!("UCX_SHM_RING_SIZE is {}, and takes {least} to {most}", options.ring_size);
+        return Err(Error::new(Status::InvalidParam, story));
+    }
+    let settings = Settings {
+        ring_size: options.ring_size.0.next_power_of_two(),
+        split_threshold: options.split_threshold.0,
+        allow_attach: options.allow_attach,
+        cma,
+    };
+    let details = vec![
+        ("ring size", Size(settings.ring_size).to_string()),
+        ("cross-memory attach", if cma { "tried for each peer" } else { "off" }.into()),
+    ];
+    let attr = MdAttr { name: Transport::Shm.name().into(), details, ..MdAttr::default() };
+    Ok(vec![Arc::new(ShmMd { attr, settings })])
+}
+
+struct ShmMd {
+    attr: MdAttr,
+    settings: Settings,
+}
+
+impl Md for ShmMd {
+    fn attr(&self) -> &MdAttr {
+        &self.attr
+    }
+
+    fn resources(&self) -> Vec<Resource> {
+        vec![Resource { transport: Transport::Shm, device: DEVICE.into() }]
+    }
+
+    fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
+        if !self.resources().contains(resource) {
+            let story = format!("the domain shm has no {} on {}", resource.transport, resource.device);
+            return Err(Error::new(Status::NoDevice, story));
+        }
+        let iface = ShmIface::new(self.settings, params).map_err(|error| error.context("cannot open shm"))?;
+        Ok(AnyIface(Kind::Shm(Box::new(iface))))
+    }
+}

@@ -1,0 +1,184 @@
+//! One connection's ways of reaching its peer: the outgoing ring, the bells, and the peer's private memory.
+//!
+//! No byte of the peer's is written once it has seen its own close through, and no bytes count as read
+//! unless the peer was open and alive after the last of them.
+#![allow(unsafe_code)]
+
+use std::ptr;
+use std::sync::atomic::{Ordering, fence};
+
+use ucs::Status;
+use ucs::mem::Span;
+use ucs::sys::cma::{self, Fault};
+
+use super::address::Habits;
+use super::doorbell::Button;
+use super::hub::{Counters, Tether};
+use super::job::{Transfer, Way};
+use super::ring::{Bell, Consumer, Producer};
+use super::segment::{Ring, Segment};
+use super::socket::Note;
+
+/// A shorter transfer would be over before a sleeping peer had woken to help.
+const WORTH_WAKING: usize = 4 << 20;
+
+/// What has been learned about one way of cross-memory attach.
+#[derive(Clone, Copy, PartialEq)]
+enum Probe {
+    Untried,
+    Works,
+    Refused,
+}
+
+pub(super) struct Channel {
+    pub(super) producer: Producer<Ring>,
+    pub(super) segment: Segment,
+    /// `None` while dialling, and once the peer has let go.
+    pub(super) tether: Option<Tether>,
+    pub(super) button: Option<Box<Button>>,
+    habits: Habits,
+    probes: [Probe; 2],
+}
+
+impl Channel {
+    /// A channel to a peer with `habits`, from an interface that has `cma` or not.
+    pub(super) fn new(segment: Segment, habits: Habits, cma: bool) -> Self {
+        // SAFETY: the producer is kept beside the segment.
+        let producer = Producer::new(unsafe { segment.outgoing() }, segment.ring_size(), habits.sleeps());
+        let probe = if cma && habits.cma() { Probe::Untried } else { Probe::Refused };
+        Self { producer, segment, tether: None, button: None, habits, probes: [probe; 2] }
+    }
+
+    /// The reader of the incoming ring, from its start.
+    ///
+    /// # Safety
+    /// It is not used once the channel has been dropped.
+    pub(super) unsafe fn consumer(&self) -> Consumer<Ring> {
+        // SAFETY: the caller's promise.
+        Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.habits.sleeps())
+    }
+
+    /// Tells the peer to look at the ring, after a `publish` that asked for it.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn ring(&self, counters: &mut Counters) {
+        let needs_socket = match (self.producer.take_bell(), &self.button) {
+            (Bell::Hot, _) => false,
+            (Bell::Cold, Some(button)) => {
+                counters.page_doorbells += 1;
+                button.press()
+            }
+            _ => true,
+        };
+        if needs_socket && !self.notify(Note::Record, counters) {
+            self.producer.return_bell();
+        }
+    }
+
+    pub(super) fn notify(&self, note: Note, counters: &mut Counters) -> bool {
+        counters.socket_doorbells += 1;
+        self.tether.as_ref().is_some_and(|tether| tether.socket.notify(note).is_ok())
+    }
+
+    /// Asks the peer to help with the job of `len` bytes that has just been opened.
+    pub(super) fn invite(&mut self, len: usize, counters: &mut Counters) {
+        if (len >= WORTH_WAKING || self.producer.bell() != Bell::Asleep)
+            && self.producer.has_room(0)
+            && self.segment.ours().job.invite()
+            && self.producer.publish_marker()
+        {
+            self.ring(counters);
+        }
+    }
+
+    /// Copies a chunk of the peer's job, and answers whether it did. A chunk that fails is handed back,
+    /// for the peer to copy or to find the fault itself.
+    pub(super) fn help(&mut self, counters: &mut Counters) -> bool {
+        let open = self.segment.theirs().job.claims().is_open();
+        let Some(pid) = (open && self.probes != [Probe::Refused; 2]).then(|| self.live_pid()).flatten()
+        else {
+            return false;
+        };
+        let Some(held) = self.segment.theirs().job.claim_back() else { return false };
+        // SAFETY: we offered our bytes to the peer, and it keeps its own until the chunk is settled.
+        let copied = unsafe { self.attach(pid, held.transfer) }.is_ok();
+        counters.helped_bytes += if copied { held.transfer.len as u64 } else { 0 };
+        self.segment.theirs().job.settle(held, copied);
+        self.wake_waiter(counters);
+        copied
+    }
+
+    pub(super) fn is_refused(&self, way: Way) -> bool {
+        self.probes[way as usize] == Probe::Refused
+    }
+
+    /// Makes a transfer of this side's own.
+    ///
+    /// # Safety
+    /// As for [`Ep::put`](crate::Ep::put) or [`Ep::get`](crate::Ep::get).
+    pub(super) unsafe fn copy(&mut self, transfer: Transfer, counters: &mut Counters) -> Result<(), Status> {
+        let gone = Status::ConnectionReset;
+        let outcome = match transfer.way {
+            Way::Get => {
+                let pid = self.tether.as_ref().ok_or(gone)?.pid();
+                // SAFETY: the caller's promise. Reading a process that has taken over the id does no harm.
+                let outcome = unsafe { self.attach(pid, transfer) };
+                // Pairs with the fence in `Control::close`: bytes changed after a close show the close.
+                fence(Ordering::SeqCst);
+                self.live_pid().map_or(Err(gone), |_| outcome)
+            }
+            Way::Put => {
+                self.segment.ours().set_writing(true);
+                // SAFETY: the caller's promise, and a peer that closes from now on waits for us.
+                let outcome = self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, transfer) });
+                self.segment.ours().set_writing(false);
+                self.wake_waiter(counters);
+                outcome
+            }
+        };
+        outcome.inspect(|()| counters.copied_bytes += transfer.len as u64)
+    }
+
+    /// The peer's process id, unless it has closed or died.
+    fn live_pid(&self) -> Option<u32> {
+        self.tether
+            .as_ref()
+            .filter(|tether| !self.segment.theirs().is_closed() && !tether.is_cut())
+            .map(Tether::pid)
+    }
+
+    fn wake_waiter(&self, counters: &mut Counters) {
+        if self.habits.sleeps() && self.segment.take_waiter() {
+            self.notify(Note::Wake, counters);
+        }
+    }
+
+    /// # Safety
+    /// The bytes that `transfer` writes may be written.
+    unsafe fn attach(&mut self, pid: u32, transfer: Transfer) -> Result<(), Status> {
+        let local = Span::new(ptr::with_exposed_provenance_mut(transfer.local as usize), transfer.len);
+        let probe = &mut self.probes[transfer.way as usize];
+        let outcome = match transfer.way {
+            _ if *probe == Probe::Refused => return Err(Status::Unsupported),
+            // SAFETY: the caller's promise.
+            Way::Get => unsafe { cma::read(pid, transfer.remote, local) },
+            // SAFETY: the caller's promise.
+            Way::Put => unsafe { cma::write(pid, local, transfer.remote) },
+        };
+        match outcome {
+            Ok(()) => {
+                *probe = Probe::Works;
+                Ok(())
+            }
+            Err(Fault::BadAddress) => Err(Status::InvalidAddress),
+            Err(Fault::NoMemory) => Err(Status::NoMemory),
+            // Where it never worked, the process may be living on without its main thread.
+            Err(Fault::Gone) if *probe == Probe::Works => Err(Status::ConnectionReset),
+            Err(fault) => {
+                tracing::debug!("cannot attach to process {pid} ({fault}), so data goes through the ring");
+                *probe = Probe::Refused;
+                Err(Status::Unsupported)
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The posts of one endpoint.
+//!
+//! A link that cannot take messages keeps its producer stalled, so the one test that a send makes for room
+//! also stands for every test of the link's state.
+#![allow(unsafe_code)]
+
+use ucs::Status;
+
+use super::job::{self, Transfer, Way};
+use super::link::Link;
+use super::links::Links;
+use super::ring::MAX_MESSAGE;
+use crate::{Ep, EpId, Local, Post, Remote, Token};
+
+pub(crate) struct ShmEp<'a> {
+    links: &'a mut Links,
+    id: EpId,
+}
+
+impl<'a> ShmEp<'a> {
+    #[inline(always)]
+    pub(super) fn new(links: &'a mut Links, id: EpId) -> Self {
+        Self { links, id }
+    }
+
+    /// # Safety
+    /// As for [`Ep::put`] or [`Ep::get`].
+    unsafe fn transfer(
+        &mut self,
+        way: Way,
+        local: Local<'_>,
+        remote: Remote,
+        token: Token,
+    ) -> Result<Post, Status> {
+        let (local, len) = (local.span.as_ptr().expose_provenance() as u64, local.span.len());
+        let transfer = Transfer { way, local, remote: remote.address, len };
+        let post = self.links.with(self.id, |link, hub, _| match link.is_open()? {
+            _ if link.channel.is_refused(way) => Err(Status::Unsupported),
+            _ if len > job::MAX_LEN => Err(Status::InvalidParam),
+            false => Ok(block(link, 0)),
+            // SAFETY: the caller's promise.
+            true => Ok(unsafe {
+                link.copier.get_or_insert_default().post(transfer, token, &mut link.channel, hub)
+            }),
+        });
+        post.unwrap_or(Err(Status::NotConnected))
+    }
+}
+
+/// Answers whether `len` bytes can now be reserved on `id`. If not, the link owes a `Writable`.
+#[cold]
+#[inline(never)]
+fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<bool, Status> {
+    let room = links.with(id, |link, _, _| {
+        let open = link.is_open()?;
+        if len > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        }
+        if open && !link.is_fenced() {
+            link.channel.producer.refresh();
+        }
+        let found = link.channel.producer.reserve(len).is_some();
+        if !found {
+            let _ = block(link, len);
+        }
+        Ok(found)
+    });
+    room.unwrap_or(Err(Status::NotConnected))
+}
+
+fn block(link: &mut Link, len: usize) -> Post {
+    link.blocked = Some(link.blocked.map_or(len as u32, |earlier| earlier.min(len as u32)));
+    Post::Full
+}
+
+impl Ep for ShmEp<'_> {
+    #[inline(always)]
+    fn send(
+        &mut self,
+        max_len: usize,
+        _: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        loop {
+            if let Some(Link { channel, .. }) = self.links.table.get_mut(self.id.0)
+                && let Some(offset) = channel.producer.reserve(max_len)
+            {
+                // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
+                let len = pack(unsafe { &mut *channel.producer.memory.payload(offset, max_len) });
+                assert!(len <= max_len, "packed more than there was room for");
+                if channel.producer.publish(len) {
+                    channel.ring(&mut self.links.hub.counters);
+                }
+                return Ok(Post::Done);
+            }
+            if !find_room(self.links, self.id, max_len)? {
+                return Ok(Post::Full);
+            }
+        }
+    }
+
+    unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(Way::Put, source, target, token) }
+    }
+
+    unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(Way::Get, target, source, token) }
+    }
+
+    fn fence(&mut self) {
+        self.links.with(self.id, |link, _, _| {
+            if let Some(copier) = link.copier.as_mut().filter(|copier| !copier.is_idle()) {
+                copier.fence();
+                link.channel.producer.stall();
+            }
+        });
+    }
+
+    fn flush(&mut self, token: Token) -> Result<Post, Status> {
+        let post = self.links.with(self.id, |link, hub, _| {
+            Ok(match (link.is_open()?, &mut link.copier) {
+                (false, _) => block(link, 0),
+                // A completion that is queued but not yet told counts as still to come.
+                (true, Some(copier)) if !copier.is_idle() || !hub.notices.is_empty() => {
+                    copier.flush(token);
+                    Post::InFlight
+                }
+                (true, _) => Post::Done,
+            })
+        });
+        post.unwrap_or(Err(Status::NotConnected))
+    }
+
+    fn close(&mut self) {
+        self.links.with(self.id, |link, _, inbox| link.close(inbox));
+    }
+}

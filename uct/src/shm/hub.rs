@@ -1,0 +1,178 @@
+//! What an interface's connections share: the poller, the peer processes, and the events still to be told.
+//!
+//! Each peer process is watched by one descriptor, however many connections lead to it. The socket alone
+//! would not do, since a forked child's copy keeps it open when the peer dies.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::Shutdown;
+use ucs::slots::SlotId;
+use ucs::sys::pidfd::Pidfd;
+use ucs::sys::poller::{Interest, Poller};
+use ucs::{Result, Status};
+
+use super::Settings;
+use super::socket::Socket;
+use crate::{EpId, Token};
+
+/// What a descriptor in the poller belongs to.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Source {
+    Lobby,
+    Process(u32),
+    Link(EpId),
+}
+
+impl Source {
+    /// No process has id 0, and an endpoint's generation is never 0.
+    pub(super) fn key(self) -> u64 {
+        match self {
+            Self::Lobby => 0,
+            Self::Process(pid) => pid.into(),
+            Self::Link(ep) => ep.0.to_bits(),
+        }
+    }
+
+    pub(super) fn from_key(key: u64) -> Self {
+        match u32::try_from(key) {
+            Ok(0) => Self::Lobby,
+            Ok(pid) => Self::Process(pid),
+            Err(_) => Self::Link(EpId(SlotId::from_bits(key))),
+        }
+    }
+}
+
+/// An event other than a message.
+pub(super) enum Notice {
+    Accepted(EpId, Box<[u8]>),
+    Completed(Token, Result<(), Status>),
+    Writable(EpId),
+    Ended(EpId),
+}
+
+/// Totals since the interface was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counters {
+    /// Packets that told a peer to poll.
+    pub(super) socket_doorbells: u64,
+    /// Bits set in peers' doorbell pages.
+    pub(super) page_doorbells: u64,
+    /// Of this side's own puts and gets.
+    pub(super) copied_bytes: u64,
+    /// Of peers' puts and gets.
+    pub(super) helped_bytes: u64,
+    /// Connections that were dropped without a valid hello.
+    pub(super) strays: u64,
+}
+
+enum Life {
+    Watched(Pidfd),
+    /// It is this process, or the kernel has no such descriptors. Only the socket tells of its end.
+    Unwatched,
+    Over,
+}
+
+struct Process {
+    pid: u32,
+    life: Life,
+}
+
+impl Process {
+    fn has_exited(&self) -> bool {
+        match &self.life {
+            Life::Watched(pidfd) => pidfd.has_exited(),
+            Life::Unwatched => false,
+            Life::Over => true,
+        }
+    }
+}
+
+/// A hold on a peer process. Give it back to [`Hub::release`].
+pub(super) struct Peer(Arc<Process>);
+
+/// A connection's socket and the process behind it. Give it back to [`Hub::untie`].
+pub(super) struct Tether {
+    pub(super) socket: Socket,
+    pub(super) peer: Peer,
+}
+
+impl Tether {
+    pub(super) fn pid(&self) -> u32 {
+        self.peer.0.pid
+    }
+
+    /// Whether the process had gone before it could be watched, so that the poller will not report it.
+    pub(super) fn is_stillborn(&self) -> bool {
+        matches!(self.peer.0.life, Life::Over)
+    }
+
+    /// Asks the kernel whether the peer has closed or died. If not, its id has been its own all along.
+    pub(super) fn is_cut(&self) -> bool {
+        let hang_up = || PollFd::new(&self.socket, PollFlags::RDHUP);
+        let any = |fds: &mut [PollFd<'_>]| {
+            rustix::io::retry_on_intr(|| poll(fds, Some(&Timespec::default()))).is_ok_and(|ready| ready > 0)
+        };
+        match &self.peer.0.life {
+            Life::Watched(pidfd) => any(&mut [hang_up(), PollFd::new(pidfd, PollFlags::IN)]),
+            Life::Unwatched => any(&mut [hang_up()]),
+            Life::Over => true,
+        }
+    }
+}
+
+pub(super) struct Hub {
+    pub(super) settings: Settings,
+    pub(super) poller: Poller,
+    pub(super) notices: VecDeque<Notice>,
+    pub(super) counters: Counters,
+    /// The latest process with each id.
+    processes: HashMap<u32, Arc<Process>>,
+}
+
+impl Hub {
+    pub(super) fn new(settings: Settings) -> Result<Self> {
+        let (notices, counters, processes) = Default::default();
+        Ok(Self { settings, poller: Poller::new()?, notices, counters, processes })
+    }
+
+    /// Watches process `pid`, which is at the other end of `socket`.
+    pub(super) fn hold(&mut self, socket: &Socket, pid: u32) -> Result<Peer> {
+        if let Some(process) = self.processes.get(&pid).filter(|process| !process.has_exited()) {
+            return Ok(Peer(process.clone()));
+        }
+        let life = match (pid != std::process::id()).then(|| Pidfd::of_peer(socket, pid)) {
+            Some(Ok(pidfd)) => {
+                self.poller.add(&pidfd, Source::Process(pid).key(), Interest::READ | Interest::ONCE)?;
+                Life::Watched(pidfd)
+            }
+            Some(Err(error)) => match error.status() {
+                Status::ConnectionReset => Life::Over,
+                Status::Unsupported => Life::Unwatched,
+                _ => return Err(error),
+            },
+            None => Life::Unwatched,
+        };
+        let process = Arc::new(Process { pid, life });
+        self.processes.insert(pid, process.clone());
+        Ok(Peer(process))
+    }
+
+    pub(super) fn release(&mut self, Peer(process): Peer) {
+        let listed = self.processes.get(&process.pid).is_some_and(|latest| Arc::ptr_eq(latest, &process));
+        if listed && Arc::strong_count(&process) == 2 {
+            self.processes.remove(&process.pid);
+        }
+        if let Some(Process { life: Life::Watched(pidfd), .. }) = Arc::into_inner(process) {
+            self.poller.remove(pidfd);
+        }
+    }
+
+    pub(super) fn untie(&mut self, tether: Tether) {
+        self.poller.remove(&tether.socket);
+        tether.socket.shut(Shutdown::Both);
+        self.release(tether.peer);
+    }
+}

@@ -1,0 +1,221 @@
+//! The interface: its rounds, and the events that they give.
+//!
+//! A round does its cold work, tells the notices that were queued by then, and reads the hot rings. So an
+//! endpoint's `Accepted` comes before its messages. A round with no cold work only loads a few flags.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use ucs::sys::background::Attention;
+use ucs::sys::cma;
+use ucs::{Error, Result, Status};
+
+use super::doorbell::Doorbell;
+use super::ep::ShmEp;
+use super::hub::Notice;
+use super::inbox::Step;
+use super::links::Links;
+use super::{DEVICE, Settings, job, ring};
+use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
+
+const COSTS: Costs = Costs {
+    latency: 100.0,
+    overhead: 10.0,
+    copy_bandwidth: 10.0,
+    zcopy_overhead: 1500.0,
+    zcopy_bandwidth: 12.0,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Rings,
+    Between,
+    Notices,
+}
+
+pub(crate) struct ShmIface {
+    phase: Phase,
+    /// Rounds so far. Each time that it wraps is a tick.
+    rounds: u8,
+    /// How many notices this round has still to tell.
+    due: usize,
+    attention: Attention,
+    links: Links,
+    caps: Caps,
+    /// What the last `Accepted` and the last `Ended` borrow.
+    greeting: Box<[u8]>,
+    error: Option<Error>,
+}
+
+impl ShmIface {
+    pub(super) fn new(settings: Settings, params: &IfaceParams) -> Result<Self> {
+        if settings.cma && settings.allow_attach {
+            cma::allow_siblings();
+        }
+        let (features, max_rma) =
+            if settings.cma { (Features::RMA, job::MAX_LEN) } else { (Features::empty(), 0) };
+        let caps = Caps {
+            transport: Transport::Shm,
+            device: DEVICE.into(),
+            features,
+            max_send: ring::MAX_MESSAGE,
+            max_zcopy: 0,
+            max_rma,
+            max_unregistered: max_rma,
+            costs: COSTS,
+        };
+        let links = Links::new(settings, params)?;
+        let attention = Attention::new(&links.hub.poller)?;
+        Ok(Self {
+            phase: Phase::Between,
+            rounds: 0,
+            due: 0,
+            attention,
+            links,
+            caps,
+            greeting: [].into(),
+            error: None,
+        })
+    }
+
+    /// Counts a new round, and answers whether it can go straight to the rings.
+    #[inline(always)]
+    fn starts_quietly(&mut self) -> bool {
+        self.rounds = self.rounds.wrapping_add(1);
+        self.rounds != 0
+            && !self.links.pending
+            && !self.attention.is_raised()
+            && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung)
+    }
+
+    /// Does the round's cold work if it has not been done, and answers whether a notice is due.
+    #[cold]
+    #[inline(never)]
+    fn has_notice(&mut self) -> bool {
+        if self.phase == Phase::Between {
+            if self.attention.is_raised() && self.links.listen() {
+                self.attention.rearm();
+            }
+            self.links.answer_doorbell();
+            if self.rounds == 0 {
+                self.links.tick();
+            }
+            if self.links.pending {
+                self.links.advance();
+            }
+            self.due = self.links.hub.notices.len();
+        }
+        self.phase = if self.due > 0 { Phase::Notices } else { Phase::Rings };
+        self.due > 0
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn tell(&mut self) -> Event<'_> {
+        self.due -= 1;
+        match self.links.hub.notices.pop_front().expect("as many notices as were counted") {
+            Notice::Completed(token, outcome) => Event::Completed { token, result: outcome.map(|()| 0) },
+            Notice::Writable(ep) => Event::Writable { ep },
+            Notice::Accepted(ep, greeting) => {
+                self.greeting = greeting;
+                Event::Accepted { ep, greeting: &self.greeting }
+            }
+            Notice::Ended(ep) => {
+                self.error = self.links.table.remove(ep.0).and_then(|link| link.error);
+                Event::Ended { ep, error: self.error.as_ref() }
+            }
+        }
+    }
+}
+
+impl Iface for ShmIface {
+    type Ep<'a> = ShmEp<'a>;
+
+    #[inline]
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.links.address().pack()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Distance> {
+        self.links.address().reach(address).map(|_| Distance::Host)
+    }
+
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        if greeting.len() > MAX_GREETING {
+            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        let to = self.links.address().reach(address)?;
+        self.links.connect(to, greeting)
+    }
+
+    #[inline(always)]
+    fn ep(&mut self, id: EpId) -> ShmEp<'_> {
+        ShmEp::new(&mut self.links, id)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        if self.phase != Phase::Rings {
+            if self.phase == Phase::Between && self.starts_quietly() {
+                self.phase = Phase::Rings;
+            } else if self.has_notice() {
+                return Some(self.tell());
+            }
+        }
+        loop {
+            match self.links.inbox.step() {
+                Step::Message(ep, data) => {
+                    // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
+                    return Some(Event::Message { ep, data: unsafe { &*data }, rest: 0 });
+                }
+                Step::Tend => self.links.tend(),
+                Step::End => {
+                    self.phase = Phase::Between;
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Result<Arm> {
+        if !self.links.address().habits.sleeps() {
+            return Err(Error::new(Status::Unsupported, "the shm interface was opened without wake-up"));
+        }
+        let notices = self.links.hub.notices.len();
+        let armed = self.links.listen() && self.links.arm();
+        // The next round looks at the sockets without waiting for the background thread to see them.
+        self.attention.raise();
+        if armed || self.links.hub.notices.len() > notices {
+            // What woke the owner, or has just been accepted, must not wait behind the rest of an old round.
+            self.phase = Phase::Between;
+            self.links.inbox.rewind();
+        }
+        Ok(if armed { Arm::Armed } else { Arm::Busy })
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.links.hub.poller.as_fd())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.links.deadline()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let counters = self.links.hub.counters;
+        vec![
+            ("socket_doorbells", counters.socket_doorbells),
+            ("page_doorbells", counters.page_doorbells),
+            ("copied_bytes", counters.copied_bytes),
+            ("helped_bytes", counters.helped_bytes),
+            ("strays", counters.strays),
+            ("hot_rings", self.links.inbox.hot_rings() as u64),
+        ]
+    }
+}

@@ -1,0 +1,217 @@
+//! The rings that an interface reads, and which of them it polls.
+//!
+//! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
+//! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
+//! tick after its bell is set, and a slow sweep of the cold rings finds even a record that was later than that.
+
+use std::sync::atomic::{Ordering, fence};
+
+use super::ring::{Bell, Consumer, Record};
+use super::segment::Ring;
+use crate::EpId;
+
+/// The most messages that one ring gives in a round.
+const BUDGET: u32 = 64;
+/// With more hot rings than this, polling them costs more than their doorbells would.
+const CROWD: usize = 16;
+/// How many ticks a ring must be idle before its bell is set: in a crowd, and otherwise.
+const IDLE_TICKS: (u8, u8) = (2, 16);
+
+struct Reader {
+    consumer: Consumer<Ring>,
+    ep: EpId,
+    /// The low bits of its position at the last tick.
+    seen: u32,
+    idle_ticks: u8,
+    /// Its bell was set at the last tick.
+    cooling: bool,
+}
+
+/// A step of a round.
+pub(super) enum Step {
+    /// The bytes stay as they are until the next step.
+    Message(EpId, *const [u8]),
+    /// Call [`Inbox::tend`].
+    Tend,
+    End,
+}
+
+/// What a ring's endpoint must see to.
+pub(super) enum Errand {
+    WakeProducer,
+    Marker,
+    Damaged,
+}
+
+pub(super) struct Inbox {
+    /// The hot ones come first. A ring that has never had a record is not here.
+    readers: Vec<Reader>,
+    hot: usize,
+    /// Where each endpoint's reader is, by the endpoint's index.
+    places: Vec<Option<u32>>,
+    /// The reader that the round has come to, and how many more messages it may give.
+    turn: usize,
+    budget: u32,
+    sweeps: usize,
+}
+
+impl Inbox {
+    pub(super) fn new() -> Self {
+        Self { readers: Vec::new(), hot: 0, places: Vec::new(), turn: 0, budget: BUDGET, sweeps: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn step(&mut self) -> Step {
+        while self.turn < self.hot {
+            let Reader { consumer, ep, .. } = &mut self.readers[self.turn];
+            if consumer.owes_report() {
+                std::hint::cold_path();
+                return Step::Tend;
+            }
+            match consumer.peek() {
+                Some(Record::Message { offset, len }) if self.budget > 0 => {
+                    self.budget -= 1;
+                    consumer.skip(len);
+                    return Step::Message(*ep, consumer.memory.payload(offset, len));
+                }
+                Some(Record::Marker | Record::Damaged) if self.budget > 0 => {
+                    std::hint::cold_path();
+                    return Step::Tend;
+                }
+                _ => (self.turn, self.budget) = (self.turn + 1, BUDGET),
+            }
+        }
+        self.turn = 0;
+        Step::End
+    }
+
+    /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.
+    pub(super) fn tend(&mut self) -> Option<(EpId, Errand)> {
+        let Reader { consumer, ep, .. } = &mut self.readers[self.turn];
+        if consumer.owes_report() {
+            consumer.report().then_some((*ep, Errand::WakeProducer))
+        } else if consumer.peek() == Some(Record::Marker) {
+            self.budget -= 1;
+            consumer.skip(0);
+            Some((*ep, Errand::Marker))
+        } else {
+            Some((*ep, Errand::Damaged))
+        }
+    }
+
+    /// Gives up the rest of the round.
+    pub(super) fn rewind(&mut self) {
+        (self.turn, self.budget) = (0, BUDGET);
+    }
+
+    /// Makes `ep`'s ring hot. `first_use` gives its consumer if it is not here yet.
+    pub(super) fn heat(&mut self, ep: EpId, first_use: impl FnOnce() -> Consumer<Ring>) {
+        if self.place(ep.index()).is_none() {
+            self.places.resize(self.places.len().max(ep.index() + 1), None);
+            self.places[ep.index()] = Some(self.readers.len() as u32);
+            self.readers.push(Reader { consumer: first_use(), ep, seen: 0, idle_ticks: 0, cooling: false });
+        }
+        self.heat_index(ep.index());
+    }
+
+    /// Makes hot the ring of each endpoint whose index is `first` plus a multiple of `stride`.
+    pub(super) fn heat_every(&mut self, first: usize, stride: usize) {
+        (first..self.places.len()).step_by(stride).for_each(|index| self.heat_index(index));
+    }
+
+    fn heat_index(&mut self, index: usize) {
+        let Some(place) = self.place(index) else { return };
+        (self.readers[place].idle_ticks, self.readers[place].cooling) = (0, false);
+        if place >= self.hot {
+            self.swap(place, self.hot);
+            self.hot += 1;
+        }
+    }
+
+    pub(super) fn remove(&mut self, ep: EpId) {
+        let Some(mut place) = self.place(ep.index()) else { return };
+        if place < self.hot {
+            // The ring that takes its place may miss this round. A round that is over leaves a full budget.
+            place = self.cool(place);
+            self.budget = if self.turn >= place { BUDGET } else { self.budget };
+        }
+        self.swap(place, self.readers.len() - 1);
+        self.readers.pop();
+        self.places[ep.index()] = None;
+    }
+
+    /// Whether `ep`'s ring, if it is here, has nothing more to give.
+    pub(super) fn is_drained(&self, ep: EpId) -> bool {
+        self.place(ep.index()).is_none_or(|place| self.readers[place].consumer.peek().is_none())
+    }
+
+    /// Looks at one cold ring. Call it now and then, between rounds.
+    pub(super) fn sweep(&mut self) {
+        self.sweeps = self.sweeps.wrapping_add(1);
+        let cold = &self.readers[self.hot..];
+        if let Some(reader) = self.sweeps.checked_rem(cold.len()).map(|turn| &cold[turn])
+            && reader.consumer.peek().is_some()
+        {
+            self.heat_index(reader.ep.index());
+        }
+    }
+
+    /// Ages the hot rings, and calls `cooling` for each whose bell it sets. Call it between rounds.
+    pub(super) fn tick(&mut self, mut cooling: impl FnMut(EpId)) {
+        let patience = if self.hot > CROWD { IDLE_TICKS.0 } else { IDLE_TICKS.1 };
+        for place in (0..self.hot).rev() {
+            let reader = &mut self.readers[place];
+            let position = reader.consumer.position() as u32;
+            if position != reader.seen || reader.consumer.peek().is_some() {
+                (reader.seen, reader.idle_ticks, reader.cooling) = (position, 0, false);
+            } else if reader.cooling {
+                self.cool(place);
+            } else if reader.idle_ticks < patience {
+                reader.idle_ticks += 1;
+            } else {
+                reader.cooling = true;
+                reader.consumer.set_bell(Bell::Cold);
+                // Pairs with the fence in `Producer::seal`, where there is one; the next tick peeks.
+                fence(Ordering::SeqCst);
+                cooling(reader.ep);
+            }
+        }
+    }
+
+    /// Whether a round would find nothing to do in the rings.
+    pub(super) fn is_idle(&self) -> bool {
+        self.readers[..self.hot]
+            .iter()
+            .all(|reader| reader.consumer.peek().is_none() && !reader.consumer.owes_report())
+    }
+
+    /// Asks each hot ring's producer to write to its socket, and answers whether it is safe to sleep.
+    pub(super) fn arm(&self) -> bool {
+        self.readers[..self.hot].iter().for_each(|reader| reader.consumer.set_bell(Bell::Asleep));
+        // Pairs with the fence in `Producer::seal`.
+        fence(Ordering::SeqCst);
+        self.is_idle()
+    }
+
+    pub(super) fn hot_rings(&self) -> usize {
+        self.hot
+    }
+
+    fn place(&self, index: usize) -> Option<usize> {
+        self.places.get(index)?.map(|place| place as usize)
+    }
+
+    /// Makes the hot reader at `place` cold, and returns its new place.
+    fn cool(&mut self, place: usize) -> usize {
+        self.hot -= 1;
+        self.swap(place, self.hot);
+        self.hot
+    }
+
+    fn swap(&mut self, first: usize, second: usize) {
+        self.readers.swap(first, second);
+        for place in [first, second] {
+            self.places[self.readers[place].ep.index()] = Some(place as u32);
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! A ring of records from one producer to one consumer, and how each side wakes the other.
+//!
+//! A record starts on a cache line with an 8-byte header: a stamp of its position, and its length. The
+//! consumer finds a record by its stamp alone and never writes the lines, so the producer sees to it that
+//! *the word after the newest record never holds the stamp of its position*. A record that starts before the
+//! ring's end runs on into slack behind it, and the next starts a new lap. All-zero memory is an empty ring.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+#[cfg(all(test, loom))]
+mod loom_model;
+
+/// The longest message: a 32 KiB fragment and its header.
+pub(super) const MAX_MESSAGE: usize = (32 << 10) + crate::Caps::MAX_HEADER;
+/// How far a record can run past the ring's end.
+pub(super) const SLACK: usize = record_len(MAX_MESSAGE);
+
+const LINE: usize = 64;
+const HEADER: usize = size_of::<u64>();
+/// The length in the header of a marker, which has no payload and is not for the transport's user.
+const MARKER: usize = u32::MAX as usize;
+/// The consumer reports its position this many times a lap.
+const REPORTS: usize = 8;
+
+/// Whether a ring of `capacity` has room for the longest message once all in it has been consumed.
+pub(super) const fn is_large_enough(capacity: usize) -> bool {
+    capacity - capacity / REPORTS >= SLACK + LINE
+}
+
+const fn record_len(payload: usize) -> usize {
+    (HEADER + payload + LINE - 1) & !(LINE - 1)
+}
+
+/// Never 0, since positions are multiples of a line.
+const fn stamp(position: u64) -> u32 {
+    !(position as u32)
+}
+
+/// A word that both sides see.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Word {
+    /// The first word of the line at this offset, which is below the capacity.
+    Header(usize),
+    /// A position before which the consumer needs nothing any more.
+    Consumed,
+    /// A [`Bell`].
+    Bell,
+    /// Not 0 while the producer may be asleep and wants to hear of what the consumer does.
+    Waiter,
+}
+
+/// Where a ring lives: shared pages, or a model of them.
+pub(super) trait Memory {
+    fn load(&self, word: Word, order: Ordering) -> u64;
+    fn store(&self, word: Word, value: u64, order: Ordering);
+    fn swap(&self, word: Word, value: u64, order: Ordering) -> u64;
+    /// A sequentially consistent fence.
+    fn fence(&self);
+}
+
+/// What the producer must do for a record to be noticed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Bell {
+    /// Write to the socket: the consumer has never looked at this ring.
+    Unused = 0,
+    /// Nothing: the consumer is polling, or has been told to.
+    Hot = 1,
+    /// Ring the consumer's doorbell page, or failing that write to the socket.
+    Cold = 2,
+    /// Write to the socket: the consumer may be asleep.
+    Asleep = 3,
+}
+
+impl Bell {
+    fn from_word(word: u64) -> Self {
+        [Self::Hot, Self::Cold, Self::Asleep]
+            .into_iter()
+            .find(|&bell| bell as u64 == word)
+            .unwrap_or(Self::Unused)
+    }
+}
+
+/// One side's place in a ring.
+#[derive(Debug)]
+struct Cursor {
+    /// Bytes since the start, with every lap counting as the capacity.
+    position: u64,
+    /// The capacity, which is a power of two, less one.
+    mask: usize,
+}
+
+impl Cursor {
+    fn new(capacity: usize) -> Self {
+        assert!(capacity.is_power_of_two() && capacity >= 2 * LINE);
+        Self { position: 0, mask: capacity - 1 }
+    }
+
+    #[inline(always)]
+    fn offset(&self) -> usize {
+        self.position as usize & self.mask
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, payload: usize) {
+        let lap_end = (self.position | self.mask as u64) + 1;
+        self.position = lap_end.min(self.position + record_len(payload) as u64);
+    }
+}
+
+/// The writing side.
+#[derive(Debug)]
+pub(super) struct Producer<M> {
+    pub(super) memory: M,
+    cursor: Cursor,
+    /// A payload is known to fit if its length plus the position is below this.
+    limit: u64,
+    consumer_sleeps: bool,
+}
+
+impl<M: Memory> Producer<M> {
+    /// It starts [stalled](Self::stall), and touches no memory yet.
+    pub(super) fn new(memory: M, capacity: usize, consumer_sleeps: bool) -> Self {
+        Self { memory, cursor: Cursor::new(capacity), limit: 0, consumer_sleeps }
+    }
+
+    /// Where a payload of `len` bytes goes, if the last [`refresh`](Self::refresh) left room for it.
+    #[inline(always)]
+    pub(super) fn reserve(&self, len: usize) -> Option<usize> {
+        (len <= MAX_MESSAGE && self.cursor.position + (len as u64) < self.limit)
+            .then(|| self.cursor.offset() + HEADER)
+    }
+
+    /// Learns how much room there is now.
+    pub(super) fn refresh(&mut self) {
+        self.limit = self.current_limit();
+    }
+
+    /// Makes `reserve` fail until the next `refresh`.
+    pub(super) fn stall(&mut self) {
+        self.limit = 0;
+    }
+
+    /// Whether a refresh would find room for `len` bytes.
+    pub(super) fn has_room(&self, len: usize) -> bool {
+        self.cursor.position + (len as u64) < self.current_limit()
+    }
+
+    /// It keeps one line free behind the record, for `seal` to inspect.
+    fn current_limit(&self) -> u64 {
+        // Acquire: pairs with the Release in `Consumer::report`.
+        let consumed = self.memory.load(Word::Consumed, Acquire).min(self.cursor.position);
+        consumed + (self.cursor.mask + 2 - LINE - HEADER) as u64
+    }
+
+    /// Whether anything was ever published.
+    pub(super) fn is_used(&self) -> bool {
+        self.cursor.position > 0
+    }
+
+    /// Publishes the first `len` of the reserved bytes. If it answers true, [take the bell](Self::take_bell).
+    #[inline(always)]
+    #[must_use]
+    pub(super) fn publish(&mut self, len: usize) -> bool {
+        self.seal(len, len)
+    }
+
+    /// Publishes a marker, stalled or not, given room for 0 bytes. It answers as `publish` does.
+    #[must_use]
+    pub(super) fn publish_marker(&mut self) -> bool {
+        self.seal(0, MARKER)
+    }
+
+    #[inline(always)]
+    fn seal(&mut self, payload: usize, stated_len: usize) -> bool {
+        let (here, header) =
+            (self.cursor.offset(), (stated_len as u64) << 32 | stamp(self.cursor.position) as u64);
+        self.cursor.skip(payload);
+        // Only reading the next line leaves it in the consumer's cache, where it will be polled.
+        let next = Word::Header(self.cursor.offset());
+        if self.memory.load(next, Relaxed) as u32 == stamp(self.cursor.position) {
+            std::hint::cold_path();
+            self.memory.store(next, 0, Relaxed);
+        }
+        // Release: pairs with the Acquire in `Consumer::peek`.
+        self.memory.store(Word::Header(here), header, Release);
+        if self.consumer_sleeps {
+            // Pairs with the fence after `Consumer::set_bell`: we see the bell, or it sees the record.
+            self.memory.fence();
+        } else {
+            // The processor may still miss a bell that is being set. The inbox looks again for that reason.
+            compiler_fence(SeqCst);
+        }
+        self.memory.load(Word::Bell, Relaxed) != Bell::Hot as u64
+    }
+
+    /// What a record would need now.
+    pub(super) fn bell(&self) -> Bell {
+        Bell::from_word(self.memory.load(Word::Bell, Relaxed))
+    }
+
+    /// What the records published so far need. The caller must do it: later ones will need nothing.
+    pub(super) fn take_bell(&self) -> Bell {
+        Bell::from_word(self.memory.swap(Word::Bell, Bell::Hot as u64, Relaxed))
+    }
+
+    /// Undoes `take_bell`, so that the next record tries again.
+    pub(super) fn return_bell(&self) {
+        self.memory.store(Word::Bell, Bell::Unused as u64, Relaxed);
+    }
+
+    /// Asks to be woken by the consumer's next step. Look again for room before sleeping.
+    pub(super) fn expect_wake(&self) {
+        self.memory.store(Word::Waiter, 1, Relaxed);
+        // Pairs with the fence in `take_waiter`: it sees the request, or we see what it did.
+        self.memory.fence();
+    }
+}
+
+/// Whether the producer must be woken to see what the consumer's side has just stored.
+pub(super) fn take_waiter(memory: &impl Memory) -> bool {
+    // Pairs with the fence in `Producer::expect_wake`.
+    memory.fence();
+    memory.load(Word::Waiter, Relaxed) != 0 && memory.swap(Word::Waiter, 0, Relaxed) != 0
+}
+
+/// What is next in a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Record {
+    /// A message of at most [`MAX_MESSAGE`] bytes.
+    Message {
+        offset: usize,
+        len: usize,
+    },
+    Marker,
+    /// A header that no producer writes.
+    Damaged,
+}
+
+/// The reading side.
+#[derive(Debug)]
+pub(super) struct Consumer<M> {
+    pub(super) memory: M,
+    cursor: Cursor,
+    report_at: u64,
+    producer_sleeps: bool,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub(super) fn new(memory: M, capacity: usize, producer_sleeps: bool) -> Self {
+        Self {
+            memory,
+            cursor: Cursor::new(capacity),
+            report_at: (capacity / REPORTS) as u64,
+            producer_sleeps,
+        }
+    }
+
+    /// It grows with each record consumed.
+    pub(super) fn position(&self) -> u64 {
+        self.cursor.position
+    }
+
+    /// The oldest record that has not been skipped.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<Record> {
+        let offset = self.cursor.offset();
+        // Acquire: pairs with the Release in `Producer::seal`.
+        let header = self.memory.load(Word::Header(offset), Acquire);
+        (header as u32 == stamp(self.cursor.position)).then(|| match (header >> 32) as usize {
+            len @ ..=MAX_MESSAGE => Record::Message { offset: offset + HEADER, len },
+            MARKER => Record::Marker,
+            _ => Record::Damaged,
+        })
+    }
+
+    /// Moves past the record just seen, whose `len` bytes stay as they are until the next `report`.
+    #[inline(always)]
+    pub(super) fn skip(&mut self, len: usize) {
+        self.cursor.skip(len);
+    }
+
+    /// Whether the producer may be kept waiting unless [`report`](Self::report) is called.
+    #[inline(always)]
+    pub(super) fn owes_report(&self) -> bool {
+        self.cursor.position >= self.report_at
+    }
+
+    /// Gives back the records that were skipped, and answers whether the producer must be woken.
+    #[must_use]
+    pub(super) fn report(&mut self) -> bool {
+        self.report_at = self.cursor.position + ((self.cursor.mask + 1) / REPORTS) as u64;
+        // Release: pairs with the Acquire in `Producer::current_limit`.
+        self.memory.store(Word::Consumed, self.cursor.position, Release);
+        self.producer_sleeps && take_waiter(&self.memory)
+    }
+
+    /// Asks to be told of the next record. Fence and peek before relying on it.
+    pub(super) fn set_bell(&self, bell: Bell) {
+        self.memory.store(Word::Bell, bell as u64, Relaxed);
+    }
+}

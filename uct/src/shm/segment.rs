@@ -1,0 +1,194 @@
+//! The layout of a connection's shared memory: control words, then a ring for each direction.
+//!
+//! All zeros is the state of a new connection, so no page is touched, or takes memory, before it is used.
+#![allow(unsafe_code)]
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use crossbeam_utils::CachePadded;
+use ucs::sys::memfd::{Mapping, Memfd};
+use ucs::{Error, Result, Status};
+
+use super::job::Job;
+use super::ring::{self, Memory, Word};
+
+/// The unit of the layout. Nothing relies on it being the size of a page.
+const PAGE: usize = 4096;
+
+/// The words that go with one side's ring and transfers. Those used by different paths share no line.
+#[repr(C)]
+pub(super) struct Control {
+    /// The producer loads it for each message, and it seldom changes.
+    bell: CachePadded<AtomicU64>,
+    consumed: CachePadded<AtomicU64>,
+    waiter: CachePadded<AtomicU64>,
+    /// Not 0 once this side has closed.
+    closed: CachePadded<AtomicU64>,
+    /// Not 0 while this side may be writing the other's private memory for a put of its own.
+    writing: CachePadded<AtomicU64>,
+    /// The transfer that this side has started.
+    pub(super) job: Job,
+}
+
+const _: () =
+    assert!(2 * size_of::<Control>() <= PAGE && ring::is_large_enough(*Segment::RING_SIZES.start()));
+
+/// A side that closes sets `closed` and then loads the other's `writing`; a side that writes does the
+/// reverse. All four are SeqCst, so the writer sees the close or the closer sees the write.
+impl Control {
+    pub(super) fn close(&self) {
+        self.closed.store(1, Ordering::SeqCst);
+        // Whatever the owner then does to its buffers comes after the flag, for a get that is reading them.
+        fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst) != 0
+    }
+
+    pub(super) fn set_writing(&self, writing: bool) {
+        self.writing.store(writing.into(), Ordering::SeqCst);
+    }
+
+    pub(super) fn is_writing(&self) -> bool {
+        self.writing.load(Ordering::SeqCst) != 0
+    }
+}
+
+/// Which end of the connection this process holds.
+#[derive(Clone, Copy, Debug)]
+enum Side {
+    Connector = 0,
+    Acceptor = 1,
+}
+
+/// A connection's shared memory, as one side sees it.
+#[derive(Debug)]
+pub(super) struct Segment {
+    mapping: Mapping,
+    ring_size: u32,
+    side: Side,
+}
+
+impl Segment {
+    pub(super) const RING_SIZES: RangeInclusive<usize> = 64 << 10..=1 << 30;
+
+    /// The memory of a new connection, and the descriptor to pass to the acceptor.
+    pub(super) fn create(ring_size: usize) -> Result<(Self, Memfd)> {
+        let memfd = Memfd::new("rucx-rings", Self::ring_offset(ring_size, 2))?;
+        Ok((Self::map(&memfd, ring_size, Side::Connector)?, memfd))
+    }
+
+    /// The memory that a connector passed.
+    pub(super) fn attach(memfd: &Memfd, ring_size: usize) -> Result<Self> {
+        Self::map(memfd, ring_size, Side::Acceptor)
+    }
+
+    fn map(memfd: &Memfd, ring_size: usize, side: Side) -> Result<Self> {
+        if !Self::RING_SIZES.contains(&ring_size) || !ring_size.is_power_of_two() {
+            return Err(Error::new(Status::InvalidParam, format!("{ring_size} bytes is not a ring's size")));
+        }
+        let mapping = memfd.map(0, Self::ring_offset(ring_size, 2), true)?;
+        Ok(Self { mapping, ring_size: ring_size as u32, side })
+    }
+
+    fn ring_offset(ring_size: usize, index: usize) -> usize {
+        PAGE + index * (ring_size + ring::SLACK.next_multiple_of(PAGE))
+    }
+
+    pub(super) fn ring_size(&self) -> usize {
+        self.ring_size as usize
+    }
+
+    pub(super) fn ours(&self) -> &Control {
+        self.control(self.side as usize)
+    }
+
+    pub(super) fn theirs(&self) -> &Control {
+        self.control(1 - self.side as usize)
+    }
+
+    /// The ring that this side writes.
+    ///
+    /// # Safety
+    /// It is not used once the segment has been dropped, and only with this segment's ring size.
+    pub(super) unsafe fn outgoing(&self) -> Ring {
+        self.ring(self.side as usize)
+    }
+
+    /// The ring that this side reads.
+    ///
+    /// # Safety
+    /// As for [`outgoing`](Self::outgoing).
+    pub(super) unsafe fn incoming(&self) -> Ring {
+        self.ring(1 - self.side as usize)
+    }
+
+    /// Whether the other side must be woken to see what this side has just stored.
+    pub(super) fn take_waiter(&self) -> bool {
+        ring::take_waiter(&self.ring(1 - self.side as usize))
+    }
+
+    fn control(&self, index: usize) -> &Control {
+        // SAFETY: the first page holds two, aligned; they are atomic words, for which any bits will do.
+        unsafe { &*self.mapping.span().as_ptr().cast::<Control>().add(index) }
+    }
+
+    fn ring(&self, index: usize) -> Ring {
+        let lines = self.mapping.span().as_ptr().wrapping_add(Self::ring_offset(self.ring_size(), index));
+        Ring { lines, control: self.control(index) }
+    }
+}
+
+/// One ring of a [`Segment`].
+#[derive(Debug)]
+pub(super) struct Ring {
+    lines: *mut u8,
+    control: *const Control,
+}
+
+// SAFETY: it points into shared pages, which belong to no thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// The payload that a producer or consumer has placed at `offset`.
+    #[inline(always)]
+    pub(super) fn payload(&self, offset: usize, len: usize) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.lines.wrapping_add(offset), len)
+    }
+
+    #[inline(always)]
+    fn word(&self, word: Word) -> &AtomicU64 {
+        // SAFETY: the segment is still mapped, and a header's offset is a multiple of a line inside the ring.
+        unsafe {
+            match word {
+                Word::Header(offset) => AtomicU64::from_ptr(self.lines.add(offset).cast()),
+                Word::Consumed => &(*self.control).consumed,
+                Word::Bell => &(*self.control).bell,
+                Word::Waiter => &(*self.control).waiter,
+            }
+        }
+    }
+}
+
+impl Memory for Ring {
+    #[inline(always)]
+    fn load(&self, word: Word, order: Ordering) -> u64 {
+        self.word(word).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, word: Word, value: u64, order: Ordering) {
+        self.word(word).store(value, order);
+    }
+
+    fn swap(&self, word: Word, value: u64, order: Ordering) -> u64 {
+        self.word(word).swap(value, order)
+    }
+
+    #[inline(always)]
+    fn fence(&self) {
+        fence(Ordering::SeqCst);
+    }
+}
