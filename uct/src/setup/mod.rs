@@ -15,7 +15,7 @@ pub use devices::NetDevices;
 pub use tls::Tls;
 use ucs::{Error, Result, Status};
 
-use crate::{Md, Transport, loopback, tcp};
+use crate::{Md, Transport, loopback, shm, tcp};
 
 ucs::options! {
     /// Which transports and devices to use, and how.
@@ -26,6 +26,8 @@ ucs::options! {
         pub tls: Tls = ("TLS", "all"),
         /// The network devices to use, such as eth0 or mlx5_0:1. A ^ before the list means all but these.
         pub net_devices: NetDevices = ("NET_DEVICES", "all"),
+        /// Shared memory.
+        pub shm: shm::Options,
         /// TCP.
         pub tcp: tcp::Options,
         /// InfiniBand and RoCE.
@@ -57,7 +59,7 @@ impl fmt::Debug for Discovery {
 pub fn discover(options: &Options) -> Result<Discovery> {
     let mut search = Search { options, found: Discovery { domains: Vec::new(), missing: Vec::new() } };
     search.family(&[Transport::Loopback], |_| Ok(vec![loopback::domain()]));
-    search.family(&[Transport::Shm], |_| Ok(Vec::new()));
+    search.family(&[Transport::Shm], |wanted| shm::domains(&options.shm, wanted, options.tls.allows_cma()));
     search.family(&[Transport::Tcp], |wanted| tcp::domains(&options.tcp, wanted));
     #[cfg(feature = "ib")]
     search.family(&[Transport::Rc, Transport::Ud], |wanted| crate::ib::domains(&options.ib, wanted));
