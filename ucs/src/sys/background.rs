@@ -348,7 +348,7 @@ impl Thread {
 }
 
 /// A thread inherits its maker's mask, so one made in `body` can never take the application's signals.
-fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
+pub(crate) fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` fills `all` before it is read, and `before` has room for a mask.
     unsafe {

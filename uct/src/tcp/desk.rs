@@ -36,6 +36,8 @@ pub(super) struct Desk {
     pub held: Vec<EpId>,
     /// Changes whenever the owner starts or ends a round.
     pub burst: u64,
+    /// The owner armed, and has not polled since.
+    pub is_armed: bool,
     pub inboxes: Spares<Inbox>,
     pub outboxes: Spares<Outbox>,
     pub radar: Radar,
@@ -45,7 +47,7 @@ pub(super) struct Desk {
 impl Desk {
     pub fn new(radar: Radar) -> Self {
         let (notes, held, inboxes, outboxes, counters) = Default::default();
-        Self { notes, held, burst: 1, inboxes, outboxes, radar, counters }
+        Self { notes, held, burst: 1, is_armed: false, inboxes, outboxes, radar, counters }
     }
 
     pub fn has_completions(&self) -> bool {

@@ -5,12 +5,14 @@ use ucs::Status;
 
 use super::desk::Desk;
 use super::frame::{MAX_FRAME, MAX_SEND};
+use super::handshake::{Mail, Switchboard};
 use super::table::{Connection, Table};
 use crate::{Caps, Ep, EpId, Local, Post, Token};
 
 pub(crate) struct TcpEp<'a> {
     pub(super) table: &'a mut Table,
     pub(super) desk: &'a mut Desk,
+    pub(super) switchboard: &'a Switchboard,
     pub(super) id: EpId,
 }
 
@@ -25,6 +27,17 @@ impl TcpEp<'_> {
             }
             Some(Connection::Failed(_)) => Ok(Post::Full),
             _ => Err(Status::NotConnected),
+        }
+    }
+}
+
+/// A post made after arming may leave work for the next round, and whoever sleeps has to wake for it.
+impl Drop for TcpEp<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.desk.is_armed && !(self.desk.held.is_empty() && self.desk.notes.is_empty()) {
+            self.desk.is_armed = false;
+            self.switchboard.mailbox.post(Mail::Nudge);
         }
     }
 }

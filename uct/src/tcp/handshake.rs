@@ -41,8 +41,16 @@ struct Hello {
 }
 
 pub(super) enum Mail {
-    Arrived { link: Arc<Link>, greeting: Vec<u8> },
-    Answered { id: EpId, outcome: Result<(), Unanswered> },
+    /// Only makes the descriptor readable.
+    Nudge,
+    Arrived {
+        link: Arc<Link>,
+        greeting: Vec<u8>,
+    },
+    Answered {
+        id: EpId,
+        outcome: Result<(), Unanswered>,
+    },
 }
 
 /// A connection that is not up yet.

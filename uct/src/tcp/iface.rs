@@ -81,6 +81,7 @@ impl TcpIface {
         self.is_awake = true;
         self.end_burst();
         let desk = &mut self.desk;
+        desk.is_armed = false;
         if desk.radar.sweep(&mut self.ready) {
             self.table.read_mail(&self.switchboard, desk);
         }
@@ -186,7 +187,7 @@ impl Iface for TcpIface {
     #[inline(always)]
     fn ep(&mut self, id: EpId) -> TcpEp<'_> {
         self.is_awake = true;
-        TcpEp { table: &mut self.table, desk: &mut self.desk, id }
+        TcpEp { table: &mut self.table, desk: &mut self.desk, switchboard: &self.switchboard, id }
     }
 
     #[inline(always)]
@@ -209,7 +210,8 @@ impl Iface for TcpIface {
                 stream.cool(&mut self.desk);
             }
         }
-        Ok(if self.desk.radar.arm()? { Arm::Armed } else { Arm::Busy })
+        self.desk.is_armed = self.desk.radar.arm()?;
+        Ok(if self.desk.is_armed { Arm::Armed } else { Arm::Busy })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {

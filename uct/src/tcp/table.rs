@@ -50,8 +50,10 @@ impl Table {
 
     #[cold]
     pub fn read_mail(&mut self, switchboard: &Switchboard, desk: &mut Desk) {
-        for mail in switchboard.mailbox.edit(mem::take) {
+        let mailbox = &switchboard.mailbox;
+        for mail in (0..mailbox.len()).map_while(|_| mailbox.edit(VecDeque::pop_front)) {
             match mail {
+                Mail::Nudge => {}
                 Mail::Arrived { link, greeting } => self.accept(desk, link, greeting),
                 Mail::Answered { id, outcome: Ok(()) } => self.open(desk, id),
                 Mail::Answered { id, outcome: Err(why) } => self.call_again(switchboard, desk, id, why),

@@ -1,0 +1,121 @@
+//! Nothing that was reported sent is lost, however the sender leaves.
+
+use std::time::Duration;
+
+use rstest::rstest;
+use rucx_test::{Child, wait};
+use ucs::Status;
+use uct::{Ep, Iface, Post};
+
+use crate::peer::Peer;
+
+#[rstest]
+fn a_full_socket_with_unread_input_is_delivered_after(#[values("close", "drop")] leaving: &str) {
+    let (mut client, mut server) = (Peer::new(), Peer::new());
+    let (ep, back) = (client.connect(&server.iface.address()), server.accept());
+    let count = client.fill(ep);
+    assert_eq!(server.send(back, 1, b"never read"), Post::Done);
+    if leaving == "close" {
+        client.iface.ep(ep).close();
+        client.until("the end", |client| !client.ended.is_empty());
+        assert!(client.ended[0].is_none() && client.completed.len() == 1 && client.messages.is_empty());
+    } else {
+        drop(client);
+    }
+    let _ = server.iface.arm();
+    assert_eq!(server.send(back, 1, b"after the close"), Post::Done);
+    server.drain(count);
+    assert_eq!(server.failure().status(), Status::ConnectionReset);
+}
+
+#[test]
+fn a_full_socket_is_delivered_though_its_process_has_exited_before_the_peer_reads() {
+    let mut server = Peer::new();
+    let mut client = Child::spawn(server.iface.address(), |address, parent| {
+        let mut client = Peer::new();
+        let ep = client.connect(&address);
+        parent.send(&client.fill(ep));
+    });
+    let count = client.recv();
+    client.join();
+    server.drain(count);
+}
+
+#[rstest]
+fn a_process_that_exits_with_unread_input_waits_for_a_peer_that_is_reading(
+    #[values(true, false)] drops: bool,
+) {
+    let mut server = Peer::new();
+    let mut client = Child::spawn((server.iface.address(), drops), |(address, drops), parent| {
+        let mut client = Peer::new();
+        let ep = client.connect(&address);
+        parent.send(&client.fill(ep));
+        parent.recv::<()>();
+        if !drops {
+            std::process::exit(0);
+        }
+    });
+    let back = server.accept();
+    let count = client.recv();
+    assert_eq!(server.send(back, 1, b"never read"), Post::Done);
+    client.send(&());
+    std::thread::sleep(Duration::from_millis(50));
+    server.drain(count);
+    client.join();
+}
+
+#[test]
+fn a_write_error_loses_nothing_that_had_arrived_and_raises_no_signal() {
+    Child::spawn((), |(), _| {
+        // SAFETY: it only restores the default, which ends the process.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        let (mut client, mut server) = (Peer::new(), Peer::new());
+        let (ep, back) = (client.connect(&server.iface.address()), server.accept());
+        assert_eq!(client.send(ep, 1, b"last words"), Post::Done);
+        drop(client);
+        // Arming writes what is held, and reads nothing.
+        wait::until("a write to fail", || {
+            let _ = server.iface.arm();
+            server.send(back, 1, b"anyone?") == Post::Full
+        });
+        assert_eq!(server.failure().status(), Status::ConnectionReset);
+        assert_eq!(server.messages, [b"last words"]);
+        assert_eq!(server.completed.last(), Some(&(1, Err(Status::ConnectionReset))));
+    })
+    .join();
+}
+
+#[rstest]
+fn a_forked_child_neither_ends_a_connection_nor_keeps_it_open(#[values(true, false)] drops: bool) {
+    Child::spawn(drops, |drops, _| {
+        let (mut client, mut server, ep) = Peer::pair();
+        // SAFETY: the child uses only the allocator, which glibc keeps usable, and this library.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            if drops {
+                drop((client, server));
+                let (mut client, mut server, ep) = Peer::pair();
+                let _ = client.send(ep, 1, b"own");
+                assert_eq!(server.receive(1), [b"own"]);
+            } else {
+                let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+                std::thread::sleep(wait::DEADLINE * 2);
+            }
+            std::process::exit(0);
+        }
+        let mut status = -1;
+        if drops {
+            // SAFETY: `status` is writable.
+            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        }
+        assert_eq!(client.send(ep, 1, b"still here"), Post::Done);
+        assert_eq!(server.receive(1), [b"still here"]);
+        drop(client);
+        assert_eq!(server.failure().status(), Status::ConnectionReset);
+        if !drops {
+            // SAFETY: it is our own child, and `status` is writable.
+            unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, &mut status, 0)) };
+        }
+    })
+    .join();
+}
