@@ -3,7 +3,6 @@
 //! One event is one `write`, so the lines of several threads or ranks never mix.
 
 use std::fmt::{self, Write as _};
-use std::io;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
@@ -111,9 +110,7 @@ impl Subscriber for Stderr {
     }
 
     fn event(&self, event: &Event<'_>) {
-        // Not through `Stderr`'s lock, which another thread may have held when the process forked.
-        let line = line(event);
-        let _ = rustix::io::retry_on_intr(|| rustix::io::write(io::stderr(), line.as_bytes()));
+        crate::sys::stderr::write(&line(event));
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -4,7 +4,6 @@
 //! allocator's included. So the thread never allocates, frees, locks, logs or handles a signal.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 use std::{io, ptr, thread};
 
@@ -12,6 +11,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::journal::Journal;
 use super::patience::Patience;
+use crate::sys::background::with_signals_blocked;
 use crate::sys::uffd::{Change, Userfaultfd};
 use crate::{Error, Result, Status};
 
@@ -165,18 +165,5 @@ fn anchor() -> io::Result<&'static AtomicPtr<Monitor>> {
             mm::munmap(page, LEN)?;
         }
         Ok(&*published?.map_or_else(|winner| winner, |_| page.cast()))
-    }
-}
-
-/// Runs `spawn` so that the thread it starts inherits a full signal mask.
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        spawned
     }
 }

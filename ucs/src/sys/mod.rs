@@ -8,4 +8,5 @@ pub(crate) mod maps;
 pub mod memfd;
 pub mod pidfd;
 pub mod poller;
+pub(crate) mod stderr;
 pub(crate) mod uffd;

@@ -1,0 +1,202 @@
+//! The registered block pool.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use rstest::rstest;
+use ucs::config::Table;
+use ucs::mem::{Block, BlockOptions, BlockPool, RegionSource, Span};
+use ucs::{Error, Result, Status};
+
+use crate::support::{Pages, page};
+
+#[derive(Default)]
+struct Ledger {
+    made: AtomicUsize,
+    live: AtomicUsize,
+    refuse: AtomicBool,
+}
+
+struct Source(Arc<Ledger>);
+
+struct Region {
+    key: usize,
+    memory: Pages,
+    ledger: Arc<Ledger>,
+}
+
+// SAFETY: each region is a fresh private mapping.
+unsafe impl RegionSource for Source {
+    type Region = Region;
+
+    fn allocate(&self, len: usize) -> Result<(Span, Region)> {
+        if self.0.refuse.load(Relaxed) {
+            return Err(Error::new(Status::NoMemory, "refused"));
+        }
+        self.0.live.fetch_add(1, Relaxed);
+        let memory = Pages::new(len.div_ceil(page()));
+        Ok((memory.0, Region { key: self.0.made.fetch_add(1, Relaxed), memory, ledger: Arc::clone(&self.0) }))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.ledger.live.fetch_sub(1, Relaxed);
+    }
+}
+
+fn options(settings: &[(&str, &str)]) -> BlockOptions {
+    let mut options = BlockOptions::default();
+    settings.iter().for_each(|(name, text)| options.set(&format!("BLOCK_POOL_{name}"), text).unwrap());
+    options
+}
+
+fn pool(settings: &[(&str, &str)]) -> (BlockPool<Source>, Arc<Ledger>) {
+    let ledger = Arc::default();
+    (BlockPool::new(Source(Arc::clone(&ledger)), &options(settings)).unwrap(), ledger)
+}
+
+/// Regions of 16 blocks, two at most, and 8 blocks for each thread.
+const SMALL: [(&str, &str); 4] =
+    [("SIZES", "4k"), ("REGION_SIZE", "64k"), ("MAX_SIZE", "128k"), ("THREAD_CACHE", "32k")];
+
+fn take(pool: &BlockPool<Source>, count: usize) -> Vec<Block<Region>> {
+    (0..count).map(|_| pool.allocate(4096).unwrap()).collect()
+}
+
+/// Blocks of the first size: in use, cached and free.
+fn counts(pool: &BlockPool<Source>) -> [usize; 3] {
+    let state = pool.state()[0];
+    [state.in_use, state.cached, state.free]
+}
+
+#[test]
+fn a_block_comes_from_the_smallest_size_that_holds_it() {
+    let (pool, ledger) = pool(&[]);
+    for (len, capacity) in
+        [(0, 8 << 10), (8192, 8 << 10), (8193, 64 << 10), (65537, 2 << 20), (2 << 20, 2 << 20)]
+    {
+        let mut block = pool.allocate(len).unwrap();
+        assert_eq!((block.len(), block.capacity()), (len, capacity));
+        block.resize(capacity);
+        block[capacity - 1] = 1;
+    }
+    assert_eq!(ledger.made.load(Relaxed), 3);
+    let error = pool.allocate((2 << 20) + 1).unwrap_err();
+    assert_eq!(error.to_string(), "no block holds 2097153 bytes: the largest in UCX_BLOCK_POOL_SIZES is 2M");
+}
+
+#[test]
+fn any_address_maps_to_its_regions_key_and_a_foreign_one_is_an_error() {
+    let (pool, _) = pool(&SMALL);
+    for (index, block) in take(&pool, 32).iter().enumerate() {
+        let inside = Span::of(&block[100..]);
+        let (region, offset) = pool.region_of(inside).unwrap();
+        assert_eq!((region.key, block.region().key), (index / 16, index / 16));
+        assert_eq!(region.memory.0.address() + offset, inside.address());
+        assert!(pool.region_of(Span::new(inside.as_ptr(), 64 << 10)).is_err());
+    }
+    let error = pool.region_of(Span::of(&[0; 8])).err().unwrap();
+    assert_eq!(error.status(), Status::InvalidAddress);
+    assert!(error.to_string().ends_with("are not from this block pool"));
+}
+
+#[test]
+fn exhaustion_and_a_refused_region_are_errors_that_pass() {
+    let (pool, ledger) = pool(&SMALL);
+    ledger.refuse.store(true, Relaxed);
+    assert_eq!(pool.allocate(1).unwrap_err().to_string(), "cannot add 64K to the block pool: refused");
+    ledger.refuse.store(false, Relaxed);
+
+    let mut blocks = take(&pool, 32);
+    let error = pool.allocate(1).unwrap_err();
+    assert_eq!(error.status(), Status::NoResource);
+    assert!(
+        error.to_string().contains("32 are in use") && error.to_string().contains("UCX_BLOCK_POOL_MAX_SIZE")
+    );
+    let address = blocks.pop().unwrap().as_ptr();
+    assert_eq!(pool.allocate(1).unwrap().as_ptr(), address);
+    assert_eq!(ledger.made.load(Relaxed), 2);
+    assert_eq!(
+        pool.to_string(),
+        "    size  regions   in use   cached     free\n      4K        2       31        1        0\n\
+         registered 128K of at most 128K"
+    );
+}
+
+#[rstest]
+#[case("SIZES", "", "SIZES is empty")]
+#[case("SIZES", "0,8k", "SIZES is 0,8K: each size must be a multiple of 64")]
+#[case("SIZES", "100", "SIZES is 100: each size must be a multiple of 64")]
+#[case("SIZES", "64k,8k", "SIZES is 64K,8K: each size must be larger")]
+#[case("SIZES", "8k,8k", "SIZES is 8K,8K: each size must be larger")]
+#[case("REGION_SIZE", "1m", "REGION_SIZE is 1M")]
+#[case("REGION_SIZE", "inf", "REGION_SIZE is inf")]
+#[case("MAX_SIZE", "1m", "MAX_SIZE is 1M")]
+#[case("BUCKETS", "0", "BUCKETS is 0")]
+fn a_bad_setting_is_an_error_that_names_it(#[case] name: &str, #[case] text: &str, #[case] story: &str) {
+    let error = BlockPool::new(Source(Arc::default()), &options(&[(name, text)])).unwrap_err();
+    assert!(error.to_string().starts_with(&format!("UCX_BLOCK_POOL_{story}")), "{error}");
+}
+
+#[test]
+fn a_thread_gives_back_half_when_full_and_all_when_it_ends() {
+    let (pool, _) = pool(&SMALL);
+    thread::scope(|scope| {
+        let work = scope.spawn(|| {
+            let mut blocks = take(&pool, 16);
+            blocks.truncate(8);
+            assert_eq!(counts(&pool), [8, 8, 0]);
+            blocks.pop();
+            assert_eq!(counts(&pool), [7, 5, 4]);
+        });
+        work.join().unwrap();
+    });
+    assert_eq!(counts(&pool), [0, 0, 16]);
+    assert_eq!((take(&pool, 16).len(), pool.state()[0].regions), (16, 1));
+}
+
+#[test]
+fn regions_outlive_the_pool_for_a_block_but_not_for_an_idle_threads_cache() {
+    let (pool, ledger) = pool(&SMALL);
+    let (to_idler, work) = mpsc::sync_channel::<Vec<Block<Region>>>(0);
+    let idler = thread::spawn(move || work.into_iter().for_each(drop));
+    to_idler.send(take(&pool, 4)).unwrap();
+    to_idler.send(Vec::new()).unwrap();
+    let mut last = pool.allocate(8).unwrap();
+    drop(pool);
+    last.copy_from_slice(b"still ok");
+    assert_eq!(ledger.live.load(Relaxed), 1);
+    drop(last);
+    assert_eq!(ledger.live.load(Relaxed), 0);
+    drop(to_idler);
+    idler.join().unwrap();
+}
+
+#[rstest]
+fn threads_that_trade_blocks_never_share_one_and_leave_nothing(#[values("0", "4k", "32k")] cache: &str) {
+    for _ in 0..20 {
+        let (pool, ledger) = pool(&[("SIZES", "4k,8k"), ("REGION_SIZE", "64k"), ("THREAD_CACHE", cache)]);
+        let pool = Arc::new(pool);
+        let spawn_pair = |pair: usize| {
+            let (pool, (sender, receiver)) = (Arc::clone(&pool), mpsc::sync_channel(50));
+            let producer = thread::spawn(move || {
+                for token in pair * 1000..pair * 1000 + 300 {
+                    let mut block = pool.allocate(if token % 3 == 0 { 8192 } else { 8 }).unwrap();
+                    block[..8].copy_from_slice(&token.to_ne_bytes());
+                    drop(pool.allocate(8).unwrap());
+                    sender.send((token, block)).unwrap();
+                }
+            });
+            let check = |(token, block): (usize, Block<Region>)| assert_eq!(block[..8], token.to_ne_bytes());
+            [producer, thread::spawn(move || receiver.into_iter().for_each(check))]
+        };
+        let threads: Vec<_> = (0..3).flat_map(spawn_pair).collect();
+        // The last producer closes the pool while the consumers still free blocks.
+        drop(pool);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(ledger.live.load(Relaxed), 0);
+    }
+}

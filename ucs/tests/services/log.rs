@@ -1,0 +1,51 @@
+//! Logging to standard error.
+
+use ucs::log::{self, Level};
+
+use crate::support::in_child;
+
+#[test]
+fn our_events_up_to_the_level_are_one_line_each() {
+    let body = || {
+        for level in [Level::Fatal, Level::Warn, Level::Info] {
+            log::init(level);
+            tracing::info!(target: "uct::tcp", port = 7, "first\n  second");
+            tracing::warn!(target: "ucp", "{level:?}");
+            tracing::error!(target: "hyper", "not ours");
+        }
+    };
+    let Some(output) = in_child(|_| (), body) else { return };
+    let text = String::from_utf8(output.stderr).unwrap();
+    let lines: Vec<_> = text.lines().map(|line| line.split_once("] rucx ").unwrap().1).collect();
+    assert_eq!(lines, ["WARN  ucp: Warn", "INFO  uct::tcp: first | second port=7", "WARN  ucp: Info"]);
+}
+
+#[test]
+fn a_programs_own_subscriber_is_not_displaced() {
+    let body = || {
+        tracing::subscriber::set_global_default(tracing::subscriber::NoSubscriber::new()).unwrap();
+        log::init(Level::Debug);
+        tracing::error!(target: "ucp", "for the program's subscriber");
+    };
+    let Some(output) = in_child(|_| (), body) else { return };
+    assert_eq!(output.stderr, b"");
+}
+
+#[test]
+fn a_closed_pipe_does_not_kill_the_program() {
+    let closed_pipe = |command: &mut std::process::Command| _ = command.stderr(std::io::pipe().unwrap().1);
+    in_child(closed_pipe, || {
+        // SAFETY: it restores what a C program starts with.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        log::init(Level::Warn);
+        tracing::warn!(target: "ucp", "nobody reads this");
+    });
+}
+
+#[test]
+fn a_peers_text_cannot_forge_a_line_or_steer_the_terminal() {
+    assert_eq!(log::escape("nœud-1 \"a\""), "nœud-1 \"a\"");
+    assert_eq!(log::escape(b"a\nb\x1b[2J\xff"), "a\\nb\\u{1b}[2J\u{fffd}");
+    assert_eq!(log::escape("\u{202e}"), "\\u{202e}");
+    assert_eq!(log::escape("x".repeat(513)), "x".repeat(512) + "...");
+}
