@@ -5,6 +5,10 @@
 //! heap, stacks, `MAP_PRIVATE | MAP_ANONYMOUS`) can be watched. Files, shared memory, `MAP_HUGETLB` and
 //! mappings that belong to another userfaultfd are registered anew for each request.
 //!
+//! Watching splits no mapping, however many regions lie in it. But the kernel does not join new memory to a
+//! watched neighbour, so each later `brk` or `mmap` that is sent from may count as one more. Past a quarter
+//! of `vm.max_map_count`, new mappings go uncached.
+//!
 //! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`. A program
 //! that does either to memory it has sent from calls [`memory_unmapped`].
 //!

@@ -39,11 +39,20 @@ impl Watched {
             // Truncating the file, from any process, replaces the pages and sends no event.
             return Err(Error::new(Status::Unsupported, "it is shared memory or a file"));
         }
-        let whole = covering[0].range.start..covering[covering.len() - 1].range.end;
+        let mut whole = covering[0].range.start..covering[covering.len() - 1].range.end;
         if self.mappings.lock().len() >= self.limit {
             return Err(Error::new(Status::ExceedsLimit, "a quarter of vm.max_map_count is watched already"));
         }
         watch(whole.clone())?;
+        // Allocators grow a heap into the inaccessible mapping after it. Unless that is watched too, each
+        // step becomes a mapping of its own.
+        if let Ok([next]) = maps::covering(whole.end..whole.end + 1).as_deref()
+            && next.anonymous
+            && !(next.readable || next.writable)
+            && watch(next.range.clone()).is_ok()
+        {
+            whole.end = next.range.end;
+        }
         let mut mappings = self.mappings.lock();
         mappings.punch(&whole);
         mappings.insert(whole, ());

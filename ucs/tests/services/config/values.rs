@@ -63,9 +63,9 @@ proptest! {
 
     #[test]
     fn whatever_is_accepted_prints_as_itself(text in "[-+]?[0-9.ex]{0,22} ?[a-zµİ]{0,3}|\\PC{0,6}") {
-        Size::parse(&text).map(round_trips);
-        Duration::parse(&text).map(round_trips);
-        u32::parse(&text).map(round_trips);
-        f64::parse(&text).map(round_trips);
+        Size::parse(&text).into_iter().for_each(round_trips);
+        Duration::parse(&text).into_iter().for_each(round_trips);
+        u32::parse(&text).into_iter().for_each(round_trips);
+        f64::parse(&text).into_iter().for_each(round_trips);
     }
 }

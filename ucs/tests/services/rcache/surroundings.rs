@@ -34,6 +34,21 @@ fn watching_100_000_regions_leaves_the_count_of_mappings_flat() {
 }
 
 #[test]
+fn watching_a_heap_as_it_grows_leaves_the_count_of_mappings_flat() {
+    alone(|| {
+        let (cache, before) = (cache(), mappings());
+        let allocate = |_| {
+            let buffer = vec![1_u8; 200];
+            get(&cache, Span::of(&buffer), READ);
+            buffer
+        };
+        let buffers: Vec<_> = (0..100_000).map(allocate).collect();
+        assert_eq!(cache.counters().regions, buffers.len());
+        assert!(mappings() <= before + 16, "from {before} to {}", mappings());
+    });
+}
+
+#[test]
 fn files_and_shared_memory_work_uncached() {
     let cache = cache();
     let file = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
