@@ -111,10 +111,10 @@ impl BufferPool {
         self.slabs.len() * Self::GROWTH - self.free.len()
     }
 
-    /// How many can be out at once, as far as is known.
+    /// False if [`take`](Self::take) would certainly give nothing.
     #[inline]
-    pub fn limit(&self) -> usize {
-        self.max_slabs.max(1) * Self::GROWTH
+    pub fn can_take(&self) -> bool {
+        !self.free.is_empty() || self.slabs.len() < self.max_slabs
     }
 
     #[cold]

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use ucs::Result;
 
 pub use self::options::{OnDemand, Options, PathMtu, RoceVersion};
+pub use self::rc::Options as RcOptions;
 use crate::{Md, Transport};
 
 /// A domain for each of this machine's devices that has a wanted resource.

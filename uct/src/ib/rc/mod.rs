@@ -1,3 +1,28 @@
-//! Reliable connections.
+//! `rc_verbs`: one reliable queue pair for each endpoint.
+//!
+//! | Part | Job | Thread |
+//! |---|---|---|
+//! | `handshake`, `retries`, `factory`, `connector` | Connect queue pairs, over datagrams | Background |
+//! | `mailbox` | Hands connections and the device's events to the owner | Both |
+//! | `receive` | The shared receive queue and its buffers | Both |
+//! | `credits`, `packet` | Flow control, and the format of what is sent | Owner |
+//! | `send_queue`, `post` | Turn posts into work requests, and completions into events | Owner |
+//! | `endpoint`, `table`, `iface` | An endpoint's life, all the endpoints, and the round of polling | Owner |
 
-pub(crate) type RcIface = crate::absent::Absent;
+mod connector;
+mod credits;
+mod endpoint;
+mod factory;
+mod handshake;
+mod iface;
+mod mailbox;
+mod options;
+mod packet;
+mod post;
+mod receive;
+mod retries;
+mod send_queue;
+mod table;
+
+pub(crate) use iface::RcIface;
+pub use options::Options;

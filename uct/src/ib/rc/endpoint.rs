@@ -1,0 +1,347 @@
+//! One endpoint's life, from its handshake to its end.
+//!
+//! Every way out goes through halting the queue pair and then waiting for one last request to be flushed. By
+//! then the device has let go of every buffer, and each packet that arrived is ahead in the completion queue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ucs::slots::SlotId;
+use ucs::{Error, Status};
+
+use super::credits::Credits;
+use super::handshake::Peer;
+use super::mailbox::Established;
+use super::packet::{Header, Kind};
+use super::send_queue::{Class, Failure, SendQueue, Sender};
+use crate::ib::completions::story;
+use crate::ib::port::Port;
+use crate::ib::verbs::Completion;
+
+/// After a peer's goodbye, how long to wait for acknowledgements that it may have overtaken.
+const GRACE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Our handshake, which has this number, is not over. There is no link.
+    Calling(u64),
+    /// Accepted, but the peer's queue pair may not be ready.
+    Answering,
+    Open,
+    /// Our goodbye is on its way behind everything that was posted.
+    Closing,
+    /// The peer has said goodbye, and some of our posts may yet be acknowledged.
+    Parting,
+    /// The queue pair is in the error state. `marked` once the last request has been posted.
+    Halted { marked: bool },
+    /// Only its last event is left.
+    Over,
+}
+
+/// What endpoints ask of their interface.
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// To be tended at the start of the next round.
+    pub due: Vec<SlotId>,
+    /// To be tended when there is room in what all endpoints share: for users' posts, and for our own.
+    pub starved: [VecDeque<SlotId>; 2],
+    /// To be halted at these times.
+    pub parting: VecDeque<(Instant, SlotId)>,
+    /// Counts rounds.
+    pub round: u32,
+}
+
+/// What an endpoint may touch outside itself.
+pub(super) struct Common {
+    pub sender: Sender,
+    pub agenda: Agenda,
+    pub port: Arc<Port>,
+}
+
+pub(super) struct Link {
+    pub queue: SendQueue,
+    pub credits: Credits,
+}
+
+impl From<Established> for Link {
+    fn from(Established { qp, credits }: Established) -> Self {
+        Self { queue: SendQueue::new(qp), credits }
+    }
+}
+
+/// An endpoint's place on the [`Agenda`].
+pub(super) struct Listing {
+    pub id: SlotId,
+    pub due: bool,
+    pub starved: [bool; 2],
+}
+
+impl Listing {
+    #[inline]
+    pub fn tend_soon(&mut self, agenda: &mut Agenda) {
+        if !std::mem::replace(&mut self.due, true) {
+            agenda.due.push(self.id);
+        }
+    }
+
+    pub fn starve(&mut self, class: Class, agenda: &mut Agenda) {
+        if !std::mem::replace(&mut self.starved[class as usize], true) {
+            agenda.starved[class as usize].push_back(self.id);
+        }
+    }
+
+    /// Whether `queue` can take a request. If not, the endpoint will be tended when that may have changed.
+    #[inline]
+    pub fn find_room(&mut self, queue: &SendQueue, class: Class, common: &mut Common) -> bool {
+        if !queue.has_room(class, &common.sender) {
+            return false;
+        }
+        let room = common.sender.has_room(class);
+        if !room {
+            self.starve(class, &mut common.agenda);
+        }
+        room
+    }
+}
+
+pub(super) struct Endpoint {
+    pub phase: Phase,
+    pub link: Option<Link>,
+    pub listing: Listing,
+    /// Its owner has closed it.
+    pub closed: bool,
+    /// A post has answered `Full`.
+    pub blocked: bool,
+    /// The round of the last post, and how many that round has had.
+    pub burst: (u32, u32),
+    /// The device will take no more receive buffers for it.
+    pub drained: bool,
+    /// Whether the peer's device has shown life since the last tick.
+    heard: bool,
+    must_probe: bool,
+    /// Why it is ending, and whether that is more than a guess.
+    error: Option<(Error, bool)>,
+    peer: Peer,
+}
+
+impl Endpoint {
+    pub fn new(id: SlotId, peer: Peer, phase: Phase, link: Option<Link>) -> Self {
+        Self {
+            phase,
+            link,
+            listing: Listing { id, due: false, starved: [false; 2] },
+            closed: false,
+            blocked: false,
+            burst: (0, 0),
+            drained: false,
+            heard: true,
+            must_probe: false,
+            error: None,
+            peer,
+        }
+    }
+
+    /// What its `Ended` event says.
+    pub fn verdict(&mut self) -> Option<Error> {
+        self.error.take().filter(|_| !self.closed).map(|(error, _)| error)
+    }
+
+    /// How its unfinished posts fail.
+    pub fn failure_status(&self) -> Status {
+        if self.closed { Status::Canceled } else { Status::ConnectionReset }
+    }
+
+    /// Both queue pairs are ready.
+    pub fn open(&mut self, agenda: &mut Agenda) {
+        if matches!(self.phase, Phase::Calling(_) | Phase::Answering) {
+            self.phase = Phase::Open;
+            self.listing.tend_soon(agenda);
+        }
+    }
+
+    /// Probes the peer if it has been silent since the last tick.
+    pub fn tick(&mut self, agenda: &mut Agenda) {
+        if !std::mem::take(&mut self.heard) && self.phase == Phase::Open {
+            self.must_probe = true;
+            self.listing.tend_soon(agenda);
+        }
+    }
+
+    /// Acts on a packet's header. False if its messages are to be dropped.
+    #[inline]
+    pub fn receive(&mut self, word: Option<u32>, common: &mut Common) -> bool {
+        self.heard = true;
+        if self.phase == Phase::Answering {
+            self.open(&mut common.agenda);
+        }
+        let Some(link) = &mut self.link else { return false };
+        let Some(header) = word.and_then(Header::from_word).filter(|header| link.credits.receive(header.credits).is_ok())
+        else {
+            self.reject(common);
+            return false;
+        };
+        if self.blocked && header.credits > 0 {
+            self.listing.tend_soon(&mut common.agenda);
+        }
+        if header.kind == Kind::Goodbye {
+            self.part(common);
+        }
+        header.kind == Kind::Messages
+    }
+
+    /// Notes that all the messages of a packet have been read.
+    #[inline]
+    pub fn consume(&mut self, common: &mut Common) {
+        let Some(link) = &mut self.link else { return };
+        if link.credits.consume().is_err() {
+            self.reject(common);
+        } else if link.credits.must_repay() {
+            self.listing.tend_soon(&mut common.agenda);
+        }
+    }
+
+    /// Ends it because of a packet that no sound peer sends.
+    #[cold]
+    pub fn reject(&mut self, common: &mut Common) {
+        self.fail_because("the peer sent a malformed packet, or one that it had no credit for", true, common);
+    }
+
+    #[cold]
+    fn part(&mut self, common: &mut Common) {
+        self.blame(self.reset("the peer closed the connection", &common.port), true);
+        if matches!(self.phase, Phase::Open | Phase::Closing) {
+            self.phase = Phase::Parting;
+            common.agenda.parting.push_back((Instant::now() + GRACE, self.listing.id));
+            self.listing.tend_soon(&mut common.agenda);
+        }
+    }
+
+    /// Acts on the completion of one of its own requests.
+    #[inline]
+    pub fn complete(&mut self, completion: &Completion, common: &mut Common) {
+        self.heard = true;
+        let failure = (!completion.succeeded()).then(|| self.fail_by(completion, common));
+        if let Some(link) = &mut self.link {
+            link.queue.ledger.retire(completion.id(), failure, &mut common.sender);
+            if self.blocked || self.must_probe || self.phase != Phase::Open || link.credits.must_repay() || self.closed {
+                self.listing.tend_soon(&mut common.agenda);
+            }
+        }
+    }
+
+    /// Ends it because of a failed completion, and says how the posts that this retires end.
+    #[cold]
+    pub fn fail_by(&mut self, completion: &Completion, common: &mut Common) -> Failure {
+        let flushed = completion.was_flushed();
+        if !flushed || self.error.is_none() && !self.closed {
+            self.blame(story(&common.port, &self.peer, completion), !flushed);
+        }
+        self.halt(common);
+        let others = self.failure_status();
+        let cause = self.error.as_ref().filter(|_| !self.closed).map_or(others, |(error, _)| error.status());
+        Failure { last: if flushed { others } else { cause }, earlier: flushed.then_some(others), flush: cause }
+    }
+
+    /// Ends it with a story that goes on from the two ends' names. It stands only if nothing `certain` comes.
+    #[cold]
+    pub fn fail_because(&mut self, why: &str, certain: bool, common: &mut Common) {
+        self.blame(self.reset(why, &common.port), certain);
+        self.halt(common);
+    }
+
+    fn reset(&self, why: &str, port: &Port) -> Error {
+        Error::new(Status::ConnectionReset, format!("{} to {}: {why}", port.name, self.peer))
+    }
+
+    /// Records why it is ending. The first certain cause stands.
+    pub fn blame(&mut self, error: Error, certain: bool) {
+        if self.error.as_ref().is_none_or(|&(_, was_certain)| certain && !was_certain) {
+            self.error = Some((error, certain));
+        }
+    }
+
+    /// Blames `error`, of which the whole interface has died.
+    pub fn blame_interface(&mut self, error: &Error, port: &Port) {
+        let status = if self.link.is_some() { error.status() } else { Status::Unreachable };
+        self.blame(error.clone().context(format_args!("{} to {}", port.name, self.peer)).with_status(status), true);
+    }
+
+    /// Stops the queue pair, if it is not stopped yet.
+    pub fn halt(&mut self, common: &mut Common) {
+        let status = self.failure_status();
+        if let Some(link) = &mut self.link
+            && !matches!(self.phase, Phase::Halted { .. } | Phase::Over)
+        {
+            link.queue.drop_chain(status, &mut common.sender);
+            if let Err(error) = link.queue.qp.halt() {
+                // Then the last request cannot be posted either, and the queue pair is destroyed.
+                tracing::debug!("{error}");
+            }
+            self.phase = Phase::Halted { marked: false };
+            self.listing.tend_soon(&mut common.agenda);
+        }
+    }
+
+    /// Posts what is chained. False if the device refused, which ends the endpoint.
+    #[inline]
+    pub fn ring(&mut self, common: &mut Common) -> bool {
+        let Some(Err(cause)) = self.link.as_mut().map(|link| link.queue.ring(&mut common.sender)) else { return true };
+        let doing = format!("{} to {}: cannot post a work request", common.port.name, self.peer);
+        self.blame(Error::os(doing, cause).with_status(Status::Io), true);
+        self.halt(common);
+        false
+    }
+
+    /// Does whatever is owed and can be done now.
+    pub fn tend(&mut self, common: &mut Common) -> Outcome {
+        let Some(Link { queue, credits }) = &mut self.link else { return Outcome::Nothing };
+        let mut room = |queue: &SendQueue, common: &mut Common| self.listing.find_room(queue, Class::Control, common);
+        match self.phase {
+            Phase::Open if self.closed => {
+                if room(queue, common) {
+                    queue.fence();
+                    queue.push_header(Header { kind: Kind::Goodbye, credits: 0 }.to_word(), &mut common.sender);
+                    queue.signal();
+                    self.phase = Phase::Closing;
+                }
+                self.ring(common);
+            }
+            Phase::Open => {
+                if credits.must_repay() && room(queue, common) {
+                    queue.push_header(Header { kind: Kind::Credits, credits: credits.repay() }.to_word(), &mut common.sender);
+                }
+                // A signalled request that is outstanding is a probe already.
+                self.must_probe &= queue.ledger.is_empty() || !queue.can_signal_last();
+                if self.must_probe && room(queue, common) {
+                    queue.push_probe(&mut common.sender);
+                    self.must_probe = false;
+                }
+                if self.ring(common) && std::mem::take(&mut self.blocked) {
+                    return Outcome::Writable;
+                }
+            }
+            Phase::Closing if queue.ledger.is_empty() => self.halt(common),
+            Phase::Parting if !queue.ledger.is_awaited() => self.halt(common),
+            Phase::Halted { marked: false } if room(queue, common) => {
+                queue.push_probe(&mut common.sender);
+                self.phase = Phase::Halted { marked: true };
+                if queue.ring(&mut common.sender).is_err() {
+                    return Outcome::Over;
+                }
+            }
+            Phase::Halted { marked: true } if queue.ledger.is_empty() => return Outcome::Over,
+            _ => {}
+        }
+        Outcome::Nothing
+    }
+}
+
+/// What the interface must do after tending an endpoint.
+#[must_use]
+pub(super) enum Outcome {
+    Nothing,
+    Writable,
+    /// End it. If any of its requests are left, its queue pair must be destroyed first.
+    Over,
+}

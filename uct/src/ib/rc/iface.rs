@@ -1,0 +1,373 @@
+//! The interface: its rounds of polling, its sleep, and its last effort to deliver when it is dropped.
+//!
+//! A round first does what endpoints have asked for and takes one batch of completions, and then only hands out
+//! events. While there is no mail, it takes no lock and reads no clock.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ucs::mem::Span;
+use ucs::slots::SlotId;
+use ucs::sys::background::{Wait, Watch};
+use ucs::sys::poller::{Interest, Poller, Signal};
+use ucs::{Error, Result, Status};
+
+use super::connector::Connector;
+use super::endpoint::{Common, Endpoint, Phase};
+use super::factory::Factory;
+use super::handshake::Peer;
+use super::mailbox::Mailbox;
+use super::options::{Options, Sizes, Timing};
+use super::packet::{self, MAX_MESSAGE, MAX_PACKET};
+use super::post::RcEp;
+use super::receive::ReceiveQueue;
+use super::send_queue::{Notice, SEND, Sender};
+use super::table::Table;
+use crate::ib::buffers::BufferPool;
+use crate::ib::completions::Completions;
+use crate::ib::port::Port;
+use crate::ib::verbs::{Completion, Process, Receive};
+use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
+
+/// The most events in a round, besides its messages.
+const MAX_NOTICES: u32 = 1024;
+/// How long a drop waits for its goodbyes to be acknowledged, once all else has been.
+const FAREWELL: Duration = Duration::from_millis(200);
+
+/// A packet whose messages are being handed out.
+struct Reading {
+    ep: SlotId,
+    buffer: u64,
+    rest: Span,
+}
+
+/// Reliable connections on one port.
+pub(crate) struct RcIface {
+    /// First, so that the background thread has let go before anything else is dropped.
+    connector: Connector,
+    pub(super) table: Table,
+    pub(super) caps: Caps,
+    completions: Completions,
+    /// How many more notices this round may hand out, or `None` between rounds.
+    round: Option<u32>,
+    reading: Option<Reading>,
+    /// Receive buffers to post again.
+    spent: Vec<Receive>,
+    /// The last notice, which its event borrows from.
+    announced: Option<Notice>,
+    timing: Timing,
+    next_tick: Option<Instant>,
+    /// Raises the mailbox's flag at `next_tick`.
+    timer: Watch,
+    /// The completion channel and the mailbox's signal.
+    poller: Option<Poller>,
+    maker: Process,
+}
+
+impl RcIface {
+    pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
+        let (device, sizes, timing) = (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
+        let completions = Completions::new(device, sizes.send_total + sizes.receives, params.wakeup)?;
+        let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
+        let signal = params.wakeup.then(Signal::new).transpose()?;
+        let mailbox = Arc::new(Mailbox::new(signal, [completions.cq().id(), receives.srq.id()]));
+        device.subscribe(Arc::<Mailbox>::downgrade(&mailbox));
+        let mut poller = None;
+        if let (Some(channel), Some(signal)) = (completions.fd(), &mailbox.signal) {
+            let poller = poller.insert(Poller::new()?);
+            poller.add(channel, 0, Interest::READ)?;
+            poller.add(signal, 0, Interest::READ)?;
+        }
+        let pool = BufferPool::new(device, MAX_PACKET, sizes.send_total as usize)?;
+        let sender = Sender { notices: Default::default(), pool, sizes, outstanding: 0, counts: Default::default() };
+        let common = Common { sender, agenda: Default::default(), port: port.clone() };
+        let factory = Factory { port: port.clone(), cq: completions.cq().clone(), receives: receives.clone(), sizes, timing };
+        let flag = mailbox.clone();
+        Ok(Self {
+            timer: Watch::timer(Wait::PARKED, move || {
+                flag.raise();
+                Some(Wait::PARKED)
+            })?,
+            connector: Connector::start(factory, mailbox.clone())?,
+            table: Table::new(common, mailbox, receives),
+            caps: caps(port),
+            completions,
+            round: None,
+            reading: None,
+            spent: Vec::new(),
+            announced: None,
+            timing,
+            next_tick: None,
+            poller,
+            maker: Process::current(),
+        })
+    }
+
+    pub(super) fn close(&mut self, id: SlotId) {
+        let Some(ep) = self.table.endpoints.get_mut(id).filter(|ep| !ep.closed) else { return };
+        ep.closed = true;
+        match ep.phase {
+            Phase::Calling(call) if self.connector.withdraw(call) => self.table.end(id),
+            // Its goodbye must go out even if the owner never polls again.
+            Phase::Calling(_) => {
+                self.table.read_mail();
+                self.table.tend(id);
+            }
+            _ => self.table.tend(id),
+        }
+    }
+
+    #[inline]
+    fn begin_round(&mut self) {
+        self.round = Some(MAX_NOTICES);
+        let agenda = &mut self.table.common.agenda;
+        agenda.round = agenda.round.wrapping_add(1);
+        if !self.spent.is_empty() {
+            self.repost();
+        }
+        if self.table.mailbox.is_raised() || !self.table.common.agenda.parting.is_empty() {
+            self.attend();
+        }
+        if self.table.has_work() {
+            self.table.work();
+        }
+        if self.completions.fill() {
+            self.table.bury();
+        }
+    }
+
+    fn repost(&mut self) {
+        // SAFETY: the events that borrowed these buffers are gone, since `self` is borrowed again.
+        if let Err(cause) = unsafe { self.table.receives.post(&mut self.spent) } {
+            self.table.broken.get_or_insert(Error::os("cannot post receive buffers", cause));
+            self.table.end_all();
+        }
+        self.spent.clear();
+    }
+
+    /// Reads the mail and the clock.
+    #[cold]
+    fn attend(&mut self) {
+        self.table.mailbox.lower();
+        self.table.read_mail();
+        let now = Instant::now();
+        self.table.finish_parting(now);
+        if self.next_tick.take_if(|tick| *tick <= now).is_some() {
+            self.table.tick();
+        }
+        if self.next_tick.is_none() && !self.table.is_idle() {
+            self.timer.set(Wait::until(*self.next_tick.insert(now + self.timing.tick())));
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: &Completion) {
+        let id = self.table.find(completion.qp());
+        let Table { endpoints, common, receives, .. } = &mut self.table;
+        let ep = id.and_then(|id| endpoints.get_mut(id));
+        if completion.id() & SEND != 0 {
+            return ep.into_iter().for_each(|ep| ep.complete(completion, common));
+        }
+        if let Some(ep) = ep {
+            if !completion.succeeded() {
+                ep.fail_by(completion, common);
+            } else if ep.receive(completion.immediate(), common)
+                && let Some(rest) = receives.buffer(completion.id()).span.get(0, completion.received())
+            {
+                self.reading = Some(Reading { ep: ep.listing.id, buffer: completion.id(), rest });
+                return;
+            }
+        }
+        self.spent.push(receives.request(completion.id()));
+    }
+
+    /// The next message of the packet being read. After the last, it lets go of the packet.
+    #[inline]
+    fn read(&mut self) -> Option<(SlotId, Span)> {
+        let reading = self.reading.as_mut()?;
+        let Table { endpoints, common, receives, .. } = &mut self.table;
+        if let Some(ep) = endpoints.get_mut(reading.ep).filter(|ep| !ep.closed) {
+            // SAFETY: the device has finished with the buffer, and it is not posted again before it is spent.
+            match packet::split(unsafe { reading.rest.as_slice() }) {
+                Some((message, rest)) => {
+                    reading.rest = Span::of(rest);
+                    return Some((reading.ep, Span::of(message)));
+                }
+                None if reading.rest.is_empty() => ep.consume(common),
+                None => ep.reject(common),
+            }
+        }
+        self.spent.push(receives.request(reading.buffer));
+        self.reading = None;
+        None
+    }
+
+    #[inline]
+    fn announce(&mut self, notice: Notice) -> Event<'_> {
+        match notice {
+            Notice::Completed(token, result) => return Event::Completed { token, result },
+            Notice::Ended(id, _) => _ = self.table.endpoints.remove(id),
+            _ => {}
+        }
+        match &*self.announced.insert(notice) {
+            &Notice::Completed(token, result) => Event::Completed { token, result },
+            &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
+            Notice::Accepted(id, greeting) => Event::Accepted { ep: EpId(*id), greeting },
+            Notice::Ended(id, error) => Event::Ended { ep: EpId(*id), error: error.as_ref() },
+        }
+    }
+}
+
+fn caps(port: &Port) -> Caps {
+    let limits = &port.device.limits;
+    let mut features = Features::empty();
+    features.set(Features::RMA | Features::CHECKED_RMA, limits.reads > 0);
+    features.set(Features::ATOMIC, limits.reads > 0 && limits.atomics);
+    Caps {
+        transport: Transport::Rc,
+        device: port.name.clone(),
+        features,
+        max_send: MAX_MESSAGE,
+        max_zcopy: if limits.pieces >= 2 { MAX_MESSAGE } else { 0 },
+        max_rma: port.max_transfer,
+        max_unregistered: MAX_MESSAGE.min(port.max_transfer),
+        costs: Costs {
+            latency: 1000.0,
+            overhead: 75.0,
+            // The copy at each end takes its turn with the wire.
+            copy_bandwidth: 1.0 / (1.0 / port.bandwidth + 1.0 / 10.0),
+            zcopy_overhead: 150.0,
+            zcopy_bandwidth: port.bandwidth,
+        },
+    }
+}
+
+impl Iface for RcIface {
+    type Ep<'a> = RcEp<'a>;
+
+    #[inline]
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.connector.own.to_address()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Distance> {
+        self.table.common.port.reach(&Peer::from_address(address)?.contact.port)
+    }
+
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        if greeting.len() > MAX_GREETING {
+            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        let peer = Peer::from_address(address)?;
+        if let Some(obstacle) = self.table.common.port.address.obstacle(&peer.contact.port) {
+            return Err(Error::new(Status::Unreachable, obstacle));
+        }
+        if let Some(error) = &self.table.broken {
+            return Err(error.clone().context(&self.caps.device));
+        }
+        let id = self.table.endpoints.next_id();
+        let call = self.connector.call(id, &peer, greeting)?;
+        Ok(EpId(self.table.endpoints.insert(Endpoint::new(id, peer, Phase::Calling(call), None))))
+    }
+
+    #[inline]
+    fn ep(&mut self, id: EpId) -> RcEp<'_> {
+        RcEp { iface: self, id: id.0 }
+    }
+
+    fn poll(&mut self) -> Option<Event<'_>> {
+        if self.round.is_none() {
+            self.begin_round();
+        }
+        loop {
+            if !self.table.common.sender.notices.is_empty() {
+                self.round = self.round?.checked_sub(1);
+                self.round?;
+                let notice = self.table.common.sender.notices.pop_front()?;
+                return Some(self.announce(notice));
+            }
+            if let Some((ep, message)) = self.read() {
+                // SAFETY: its buffer is posted again only by a later call, when the event is gone.
+                return Some(Event::Message { ep: EpId(ep), data: unsafe { message.as_slice() }, rest: 0 });
+            }
+            let Some(completion) = self.completions.pop() else {
+                self.round = None;
+                return None;
+            };
+            self.complete(&completion);
+        }
+    }
+
+    fn arm(&mut self) -> Result<Arm> {
+        let armed = self.completions.arm()?;
+        // Whatever is left of this round can start the next, which then looks at the device and the clock.
+        self.round = None;
+        let Table { mailbox, common, .. } = &self.table;
+        mailbox.raise();
+        mailbox.signal.iter().for_each(|signal| _ = signal.clear());
+        let unread = self.reading.as_ref().is_some_and(|reading| !reading.rest.is_empty());
+        if armed == Arm::Busy || unread || !common.sender.notices.is_empty() || !mailbox.is_empty() {
+            return Ok(Arm::Busy);
+        }
+        // Peers may be waiting for the buffers and credits that this frees.
+        self.read();
+        if !self.spent.is_empty() {
+            self.repost();
+        }
+        self.table.work();
+        Ok(if self.table.has_work() || !self.table.common.sender.notices.is_empty() { Arm::Busy } else { Arm::Armed })
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.poller.as_ref().map(AsFd::as_fd)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.next_tick.into_iter().chain(self.table.common.agenda.parting.front().map(|&(time, _)| time)).min()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let mut counters = self.table.common.sender.counts.named();
+        counters.push(("receive_buffers", self.table.receives.len() as u64));
+        counters
+    }
+}
+
+impl Drop for RcIface {
+    /// Closes every endpoint, and waits until the peers' devices have what was posted.
+    fn drop(&mut self) {
+        if !self.maker.is_current() {
+            return;
+        }
+        let start = Instant::now();
+        let mut last_busy = start;
+        for turn in 0_u32.. {
+            let open: Vec<_> = self.table.endpoints.iter().filter(|(_, ep)| !ep.closed).map(|(id, _)| id).collect();
+            open.into_iter().for_each(|id| self.close(id));
+            while self.poll().is_some() {}
+            let now = Instant::now();
+            let mut links = self.table.endpoints.iter().filter_map(|(_, ep)| ep.link.as_ref());
+            if links.any(|link| link.queue.ledger.has_transfers()) {
+                last_busy = now;
+            }
+            if self.table.endpoints.is_empty() || now > last_busy + FAREWELL {
+                break;
+            } else if now > start + self.timing.peer_timeout {
+                tracing::warn!("{} is closing with messages that a peer has not taken", self.caps.device);
+                break;
+            } else if turn < 100 {
+                thread::yield_now();
+            } else {
+                thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+}

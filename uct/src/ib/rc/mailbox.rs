@@ -1,0 +1,110 @@
+//! What the background thread has for an interface's owner. Seeing that there is nothing takes one load.
+//!
+//! Mail is read in the order in which it was posted.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hashbrown::HashSet;
+use parking_lot::Mutex;
+use ucs::slots::SlotId;
+use ucs::sys::poller::Signal;
+use ucs::{Error, Result};
+
+use super::credits::Credits;
+use super::handshake::Peer;
+use crate::ib::verbs::{AsyncEvent, Listener, Qp};
+
+/// A queue pair that is connected.
+pub(super) struct Established {
+    pub qp: Qp,
+    pub credits: Credits,
+}
+
+pub(super) enum Mail {
+    /// How the owner's own `connect` turned out.
+    Called(SlotId, Result<Established>),
+    /// A peer has connected. It is posted before any packet can arrive.
+    Accepted(Established, Peer, Box<[u8]>),
+    /// The peer of this accepted queue pair can receive.
+    Ready(u32),
+    /// This queue pair will carry nothing more, for this reason.
+    Failed(u32, &'static str),
+    /// This queue pair has failed or was halted, and takes no more receive buffers.
+    Drained(u32),
+    /// Nothing works any more.
+    Broken(Error),
+}
+
+pub(super) struct Mailbox {
+    raised: AtomicBool,
+    mail: Mutex<Vec<Mail>>,
+    /// Raised with each piece of mail, if the owner may sleep.
+    pub signal: Option<Signal>,
+    /// The interface's queue pairs, and its two shared queues: the events of all others are not for it.
+    qps: Mutex<HashSet<u32>>,
+    queues: [usize; 2],
+}
+
+impl Mailbox {
+    pub fn new(signal: Option<Signal>, queues: [usize; 2]) -> Self {
+        Self { raised: false.into(), mail: Mutex::default(), signal, qps: Mutex::default(), queues }
+    }
+
+    pub fn post(&self, mail: Mail) {
+        self.mail.lock().push(mail);
+        self.raise();
+        if let Some(signal) = &self.signal {
+            signal.raise();
+        }
+    }
+
+    /// Makes the owner look at its mail and its clock when it next polls, without waking it.
+    pub fn raise(&self) {
+        // Relaxed, here and below: the lock publishes the mail. The flag only says that it is worth taking.
+        self.raised.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.mail.lock().is_empty()
+    }
+
+    /// Takes the mail, and leaves the flag as it is.
+    pub fn take(&self) -> Vec<Mail> {
+        std::mem::take(&mut self.mail.lock())
+    }
+
+    /// Call it before [`take`](Self::take) and before reading the clock.
+    pub fn lower(&self) {
+        self.raised.store(false, Ordering::Relaxed);
+    }
+
+    /// Starts to pass on the device's events about `qp`.
+    pub fn follow(&self, qp: &Qp) {
+        self.qps.lock().insert(qp.number);
+    }
+
+    /// Destroys a queue pair that was followed.
+    pub fn destroy(&self, qp: Qp) {
+        self.qps.lock().remove(&qp.number);
+    }
+}
+
+impl Listener for Mailbox {
+    fn notify(&self, event: AsyncEvent) {
+        let broken = |story| Mail::Broken(Error::new(ucs::Status::Io, story));
+        let ours = |qp| self.qps.lock().contains(&qp);
+        self.post(match event {
+            AsyncEvent::QpFailed(qp, why) if ours(qp) => Mail::Failed(qp, why),
+            AsyncEvent::QpDrained(qp) if ours(qp) => Mail::Drained(qp),
+            AsyncEvent::QueueFailed(id) if self.queues.contains(&id) => broken("the device reported a fatal queue error"),
+            AsyncEvent::DeviceFailed => broken("the device has failed; see the kernel's log"),
+            // A port may come back before the retries run out, and if it does not, they report it.
+            _ => return,
+        });
+    }
+}

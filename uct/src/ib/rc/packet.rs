@@ -1,0 +1,81 @@
+//! What one verbs send carries: a header in its immediate word, and messages that each follow their length.
+//!
+//! No bytes from a peer can make the reader go outside the packet.
+
+use crate::Caps;
+
+/// The longest message: 8 KiB of payload, and a header.
+pub(super) const MAX_MESSAGE: usize = 8192 + Caps::MAX_HEADER;
+/// The bytes before each message.
+pub(super) const PREFIX: usize = size_of::<u16>();
+/// The longest packet, and so the size of every buffer.
+pub(super) const MAX_PACKET: usize = PREFIX + MAX_MESSAGE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// One or more messages. Only this kind costs a credit.
+    Messages = 1,
+    /// Nothing but its header.
+    Credits = 2,
+    /// The sender has closed, and nothing follows.
+    Goodbye = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub kind: Kind,
+    /// Credits that go back to the packet's receiver.
+    pub credits: u16,
+}
+
+impl Header {
+    #[inline]
+    pub fn to_word(self) -> u32 {
+        (self.kind as u32) << 16 | u32::from(self.credits)
+    }
+
+    #[inline]
+    pub fn from_word(word: u32) -> Option<Self> {
+        let kind = match word >> 16 {
+            1 => Kind::Messages,
+            2 => Kind::Credits,
+            3 => Kind::Goodbye,
+            _ => return None,
+        };
+        Some(Self { kind, credits: word as u16 })
+    }
+}
+
+/// What goes before a message of `len` bytes, which is at most [`MAX_MESSAGE`].
+#[inline]
+pub(super) fn prefix(len: usize) -> [u8; PREFIX] {
+    (len as u16).to_le_bytes()
+}
+
+/// The first message of `packet` and what follows it, or `None` if it is cut short.
+#[inline]
+pub(super) fn split(packet: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (len, rest) = packet.split_first_chunk()?;
+    rest.split_at_checked(u16::from_le_bytes(*len).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_that_is_cut_short_gives_no_message() {
+        let packet = [&prefix(3)[..], b"abc", &prefix(0)].concat();
+        assert_eq!(split(&packet), Some((&b"abc"[..], &prefix(0)[..])));
+        assert!((0..5).all(|len| split(&packet[..len]).is_none()));
+    }
+
+    #[test]
+    fn only_known_kinds_are_headers() {
+        for kind in [Kind::Messages, Kind::Credits, Kind::Goodbye] {
+            let header = Header { kind, credits: 0xfffe };
+            assert_eq!(Header::from_word(header.to_word()), Some(header));
+        }
+        assert_eq!([0, 4 << 16, u32::MAX].map(Header::from_word), [None; 3]);
+    }
+}

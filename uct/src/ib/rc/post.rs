@@ -1,0 +1,286 @@
+//! A user's posts on one endpoint.
+//!
+//! A post that answers `Done` is with the device, which needs no more help to deliver it. The first few posts
+//! between two polls go out at once. Later ones are chained, and stay `InFlight` until their doorbell is rung.
+#![allow(unsafe_code)]
+
+use ucs::Status;
+use ucs::mem::{Span, copy};
+use ucs::slots::SlotId;
+
+use super::RcIface;
+use super::endpoint::{Common, Endpoint, Link, Phase};
+use super::packet::{self, Header, Kind, MAX_MESSAGE, PREFIX};
+use super::send_queue::{Class, Entry, Purpose, SendQueue, Sender};
+use crate::ib::buffers::Buffer;
+use crate::ib::verbs::{Sge, Work};
+use crate::{Atomic, Caps, Ep, Features, Local, Post, Remote, Token};
+
+/// The most work requests that wait for one doorbell.
+const MAX_CHAIN: usize = 8;
+
+/// A view of one endpoint.
+pub(crate) struct RcEp<'a> {
+    pub(super) iface: &'a mut RcIface,
+    pub(super) id: SlotId,
+}
+
+/// An endpoint that has not been closed, and what it posts with.
+struct Poster<'a> {
+    ep: &'a mut Endpoint,
+    common: &'a mut Common,
+    caps: &'a Caps,
+}
+
+/// Room for one request, which must now be used.
+struct Room<'a> {
+    link: &'a mut Link,
+    sender: &'a mut Sender,
+}
+
+impl Room<'_> {
+    /// A send that pays one credit.
+    #[inline]
+    fn packet(&mut self) -> Work {
+        Work::send(Header { kind: Kind::Messages, credits: self.link.credits.spend() }.to_word())
+    }
+
+    /// # Safety
+    /// As for [`SendQueue::push`].
+    #[inline]
+    unsafe fn push(&mut self, work: Work, purpose: Purpose, token: Token, buffer: Option<Buffer>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.link.queue.push(work, Entry { purpose, token, buffer }, self.sender) };
+    }
+}
+
+impl Poster<'_> {
+    #[inline]
+    fn queue(&mut self) -> Option<&mut SendQueue> {
+        self.ep.link.as_mut().filter(|_| self.ep.phase == Phase::Open).map(|link| &mut link.queue)
+    }
+
+    /// Room for a request, with a credit if it is a `packet`. Without, `Writable` or `Ended` will follow.
+    #[inline]
+    fn room(&mut self, packet: bool) -> Option<Room<'_>> {
+        let Endpoint { phase, link, listing, blocked, .. } = &mut *self.ep;
+        if let (Phase::Open, Some(link)) = (*phase, link)
+            && (!packet || link.credits.can_send())
+            && listing.find_room(&link.queue, Class::User, self.common)
+        {
+            return Some(Room { link, sender: &mut self.common.sender });
+        }
+        *blocked = true;
+        None
+    }
+
+    /// The same, and a buffer.
+    #[inline]
+    fn room_and_buffer(&mut self, packet: bool) -> Option<(Room<'_>, Buffer)> {
+        self.room(packet)?;
+        let Some(buffer) = self.common.sender.pool.take() else {
+            self.ep.blocked = true;
+            self.ep.listing.starve(Class::User, &mut self.common.agenda);
+            return None;
+        };
+        Some((Room { link: self.ep.link.as_mut()?, sender: &mut self.common.sender }, buffer))
+    }
+
+    /// Counts a post, and says whether it should wait in the chain for others.
+    #[inline]
+    fn defers(&mut self, token: Token) -> bool {
+        let (round, (last_round, posts)) = (self.common.agenda.round, self.ep.burst);
+        let earlier = if round == last_round { posts } else { 0 };
+        self.ep.burst = (round, earlier.saturating_add(1));
+        // Without a token, nobody would poll to see it off.
+        let defers = earlier >= self.common.sender.sizes.burst
+            && token != Token::NONE
+            && self.queue().is_some_and(|queue| queue.chained() < MAX_CHAIN);
+        if defers {
+            self.ep.listing.tend_soon(&mut self.common.agenda);
+        }
+        defers
+    }
+
+    /// Finishes a post whose bytes have been copied into the chain.
+    #[inline]
+    fn finish_copied(&mut self, token: Token) -> Post {
+        if self.defers(token) {
+            self.queue().into_iter().for_each(|queue| queue.gather(token));
+        } else if self.ep.ring(self.common) {
+            return Post::Done;
+        } else {
+            self.common.sender.complete(token, Err(Status::Io));
+        }
+        Post::InFlight
+    }
+
+    /// Finishes a post whose token completes with its request.
+    #[inline]
+    fn finish(&mut self, token: Token) -> Post {
+        if !self.defers(token) {
+            self.ep.ring(self.common);
+        }
+        Post::InFlight
+    }
+
+    /// Checks a put or get. Returns the key to use, or `None` to go through a buffer.
+    fn check_transfer(&self, local: &Local<'_>) -> Result<Option<u32>, Status> {
+        let limit = if local.key.is_some() { self.caps.max_rma } else { self.caps.max_unregistered };
+        if !self.caps.features.contains(Features::RMA) {
+            Err(Status::Unsupported)
+        } else if local.span.len() > limit {
+            Err(Status::InvalidParam)
+        } else {
+            Ok(local.key)
+        }
+    }
+}
+
+/// Has `pack` write a message of up to `max_len` bytes at the start of `room`. Returns the bytes used.
+///
+/// # Safety
+/// `room` is part of a send buffer that the device has not been given.
+#[inline(always)]
+unsafe fn write_message(room: Span, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) -> usize {
+    // SAFETY: the caller's promise.
+    let (prefix, body) = unsafe { room.as_mut_slice() }.split_at_mut(PREFIX);
+    let len = pack(&mut body[..max_len]).min(max_len);
+    prefix.copy_from_slice(&packet::prefix(len));
+    PREFIX + len
+}
+
+impl RcEp<'_> {
+    #[inline]
+    fn poster(&mut self) -> Result<Poster<'_>, Status> {
+        let RcIface { table, caps, .. } = &mut *self.iface;
+        let ep = table.endpoints.get_mut(self.id).filter(|ep| !ep.closed).ok_or(Status::NotConnected)?;
+        Ok(Poster { ep, common: &mut table.common, caps })
+    }
+}
+
+impl Ep for RcEp<'_> {
+    #[inline]
+    fn send(&mut self, max_len: usize, token: Token, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        if max_len > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        }
+        if let Some(queue) = poster.queue().filter(|queue| queue.tail().len() >= PREFIX + max_len) {
+            // SAFETY: a tail belongs to a request that is only chained.
+            queue.extend(unsafe { write_message(queue.tail(), max_len, pack) });
+        } else {
+            let Some((mut room, buffer)) = poster.room_and_buffer(true) else { return Ok(Post::Full) };
+            // SAFETY: the buffer is fresh from the pool.
+            let len = unsafe { write_message(buffer.span, max_len, pack) };
+            let work = room.packet().with(buffer.piece(len));
+            // SAFETY: its memory is its buffer.
+            unsafe { room.push(work, Purpose::Transfer, Token::NONE, Some(buffer)) };
+            room.link.queue.leave_open(buffer, len);
+        }
+        Ok(poster.finish_copied(token))
+    }
+
+    unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        let len = header.len().saturating_add(payload.span.len());
+        if poster.caps.max_zcopy == 0 {
+            return Err(Status::Unsupported);
+        }
+        let key = payload.key.or(payload.span.is_empty().then_some(0));
+        let Some(key) = key.filter(|_| header.len() <= Caps::MAX_HEADER && len <= MAX_MESSAGE) else {
+            return Err(Status::InvalidParam);
+        };
+        let Some((mut room, buffer)) = poster.room_and_buffer(true) else { return Ok(Post::Full) };
+        // SAFETY: the buffer is fresh from the pool.
+        let (prefix, rest) = unsafe { buffer.span.as_mut_slice() }.split_at_mut(PREFIX);
+        prefix.copy_from_slice(&packet::prefix(len));
+        rest[..header.len()].copy_from_slice(header);
+        let work = room.packet().with(buffer.piece(PREFIX + header.len())).with(Sge::new(payload.span, key));
+        // SAFETY: the header is in its buffer, and the caller keeps the payload until `token` completes.
+        unsafe { room.push(work, Purpose::Transfer, token, Some(buffer)) };
+        Ok(poster.finish(token))
+    }
+
+    unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        let (len, key) = (source.span.len(), poster.check_transfer(&source)?);
+        if let Some(key) = key.filter(|_| len > poster.common.sender.sizes.inline as usize) {
+            let Some(mut room) = poster.room(false) else { return Ok(Post::Full) };
+            // SAFETY: the caller keeps the source until `token` completes.
+            unsafe { room.push(Work::write(target).with(Sge::new(source.span, key)), Purpose::Transfer, token, None) };
+            return Ok(poster.finish(token));
+        }
+        let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
+        // SAFETY: the source is readable, and no longer than the buffer, which is then the request's memory.
+        unsafe {
+            copy(source.span.as_ptr(), buffer.span.as_ptr(), len);
+            room.push(Work::write(target).with(buffer.piece(len)), Purpose::Transfer, Token::NONE, Some(buffer));
+        }
+        Ok(poster.finish_copied(token))
+    }
+
+    unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        if let Some(key) = poster.check_transfer(&target)? {
+            let Some(mut room) = poster.room(false) else { return Ok(Post::Full) };
+            // SAFETY: the caller keeps the target until `token` completes.
+            unsafe { room.push(Work::read(source).with(Sge::new(target.span, key)), Purpose::Transfer, token, None) };
+        } else {
+            let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
+            let work = Work::read(source).with(buffer.piece(target.span.len()));
+            // SAFETY: its memory is its buffer, and the caller keeps the target until `token` completes.
+            unsafe { room.push(work, Purpose::CopyTo(target.span), token, Some(buffer)) };
+        }
+        Ok(poster.finish(token))
+    }
+
+    fn atomic(&mut self, operation: Atomic, target: Remote, token: Token) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        if !poster.caps.features.contains(Features::ATOMIC) {
+            return Err(Status::Unsupported);
+        } else if !target.address.is_multiple_of(size_of::<u64>() as u64) {
+            return Err(Status::InvalidParam);
+        }
+        let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
+        let work = Work::atomic(operation, target).with(buffer.piece(size_of::<u64>()));
+        // SAFETY: its memory is its buffer.
+        unsafe { room.push(work, Purpose::Fetch, token, Some(buffer)) };
+        Ok(poster.finish(token))
+    }
+
+    fn fence(&mut self) {
+        if let Ok(mut poster) = self.poster() {
+            poster.queue().into_iter().for_each(SendQueue::fence);
+        }
+    }
+
+    fn flush(&mut self, token: Token) -> Result<Post, Status> {
+        let mut poster = self.poster()?;
+        let unused = matches!(poster.ep.phase, Phase::Calling(_) | Phase::Answering);
+        if unused || poster.queue().is_some_and(|queue| !queue.ledger.has_transfers()) {
+            // Completions that have not been polled yet must come first.
+            if poster.common.sender.notices.is_empty() {
+                return Ok(Post::Done);
+            }
+            poster.common.sender.complete(token, Ok(0));
+            return Ok(Post::InFlight);
+        }
+        if !poster.queue().is_some_and(|queue| queue.can_signal_last()) {
+            let Some(room) = poster.room(false) else { return Ok(Post::Full) };
+            room.link.queue.push_probe(room.sender);
+        }
+        if let Some(queue) = poster.queue() {
+            queue.ledger.add_flush(token);
+            if queue.chained() > 0 {
+                queue.signal();
+            }
+        }
+        poster.ep.ring(poster.common);
+        Ok(Post::InFlight)
+    }
+
+    fn close(&mut self) {
+        self.iface.close(self.id);
+    }
+}

@@ -1,0 +1,113 @@
+//! When to repeat unanswered datagrams, and when to give up. It does no I/O and reads no clock.
+//!
+//! Each entry is either removed by its owner, or reported as expired exactly once.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+
+struct Entry<T> {
+    value: T,
+    due: Instant,
+    pause: Duration,
+    /// When its patience started.
+    since: Instant,
+}
+
+/// What is due.
+pub(super) enum Due<'a, T> {
+    /// Send it, for the first time or again.
+    Send(&'a T),
+    /// It has been removed.
+    Expired(u64, T),
+}
+
+/// Things that wait for an answer, each under a number.
+pub(super) struct Retries<T> {
+    entries: HashMap<u64, Entry<T>>,
+    schedule: BTreeSet<(Instant, u64)>,
+    patience: Duration,
+}
+
+impl<T> Retries<T> {
+    pub fn new(patience: Duration) -> Self {
+        Self { entries: HashMap::new(), schedule: BTreeSet::new(), patience }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn contains(&self, key: u64) -> bool {
+        self.entries.contains_key(&key)
+    }
+
+    /// Adds `value` under a new key. It is due at once.
+    pub fn insert(&mut self, key: u64, value: T, now: Instant) {
+        self.entries.insert(key, Entry { value, due: now, pause: FIRST_PAUSE, since: now });
+        self.schedule.insert((now, key));
+    }
+
+    pub fn remove(&mut self, key: u64) -> Option<T> {
+        let entry = self.entries.remove(&key)?;
+        self.schedule.remove(&(entry.due, key));
+        Some(entry.value)
+    }
+
+    /// When something is next due.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.schedule.first().map(|&(due, _)| due)
+    }
+
+    /// The next thing that is due. `heard` tells when an entry's peer last answered another one: a peer that is
+    /// working through a backlog is not given up on.
+    pub fn due(&mut self, now: Instant, heard: impl FnOnce(&T) -> Option<Instant>) -> Option<Due<'_, T>> {
+        let &(due, key) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
+        let entry = &self.entries[&key];
+        let end = entry.since.max(heard(&entry.value).unwrap_or(entry.since)) + self.patience;
+        if now >= end {
+            return self.remove(key).map(|value| Due::Expired(key, value));
+        }
+        let entry = self.entries.get_mut(&key)?;
+        self.schedule.remove(&(due, key));
+        // The key is random, so it spreads out the retries of a burst.
+        entry.due = end.min(now + entry.pause + entry.pause * u32::from(key as u8) / 512);
+        entry.pause = (entry.pause * 2).min(self.patience / 16).min(Duration::from_secs(1));
+        self.schedule.insert((entry.due, key));
+        Some(Due::Send(&entry.value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How often one entry is sent, and how long it lasts, if its peer was last heard after `heard`.
+    fn run(heard: Option<Duration>) -> (u32, Duration) {
+        let (start, mut retries, mut sends) = (Instant::now(), Retries::new(Duration::from_secs(4)), 0);
+        retries.insert(0, (), start);
+        loop {
+            let now = retries.deadline().unwrap();
+            match retries.due(now, |()| heard.map(|after| start + after)).unwrap() {
+                Due::Send(()) => sends += 1,
+                Due::Expired(..) => {
+                    assert_eq!((retries.len(), retries.deadline()), (0, None));
+                    return (sends, now - start);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_entry_is_repeated_with_back_off_until_its_patience_ends() {
+        assert_eq!(run(None), (19, Duration::from_secs(4)));
+    }
+
+    #[test]
+    fn patience_starts_again_when_the_peer_answers_another_entry() {
+        assert_eq!(run(Some(Duration::from_secs(3))).1, Duration::from_secs(7));
+    }
+}

@@ -1,0 +1,210 @@
+//! All the endpoints of an interface, found by id or by queue pair, and tended only when they ask to be.
+//!
+//! A queue pair outlives its endpoint until the receive buffers that it took are back, since destroying it
+//! would throw their completions away.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use hashbrown::HashMap;
+use ucs::Error;
+use ucs::slots::{SlotId, Slots};
+
+use super::endpoint::{Common, Endpoint, Link, Outcome, Phase};
+use super::mailbox::{Mail, Mailbox};
+use super::receive::ReceiveQueue;
+use super::send_queue::{Class, Notice, SendQueue};
+use crate::ib::completions::Completions;
+use crate::ib::verbs::Qp;
+
+/// Ticks after which a queue pair is taken to be drained, on devices that do not say.
+const TICKS_TO_DRAIN: u8 = 2;
+
+/// The queue pairs come first, so that they are destroyed before the buffers that they use.
+pub(super) struct Table {
+    pub endpoints: Slots<Endpoint>,
+    /// Queue pairs of ended endpoints that may still hold a receive buffer, with their age in ticks.
+    draining: HashMap<u32, (Qp, u8)>,
+    /// Those whose last completions are in the queue. They go once it has been found empty.
+    drained: Vec<Qp>,
+    by_qp: HashMap<u32, SlotId>,
+    pub common: Common,
+    /// Why nothing works any more.
+    pub broken: Option<Error>,
+    pub mailbox: Arc<Mailbox>,
+    pub receives: Arc<ReceiveQueue>,
+}
+
+impl Table {
+    pub fn new(common: Common, mailbox: Arc<Mailbox>, receives: Arc<ReceiveQueue>) -> Self {
+        let (endpoints, draining, drained, by_qp) = Default::default();
+        Self { endpoints, draining, drained, by_qp, common, broken: None, mailbox, receives }
+    }
+
+    /// Whether anything needs ticks.
+    pub fn is_idle(&self) -> bool {
+        self.endpoints.is_empty() && self.draining.is_empty() && self.drained.is_empty()
+    }
+
+    /// The endpoint of queue pair `qp`, even if its mail has not been read yet.
+    #[inline]
+    pub fn find(&mut self, qp: u32) -> Option<SlotId> {
+        self.by_qp.get(&qp).copied().or_else(|| {
+            self.read_mail();
+            self.by_qp.get(&qp).copied()
+        })
+    }
+
+    #[cold]
+    pub fn read_mail(&mut self) {
+        for mail in self.mailbox.take() {
+            self.read(mail);
+        }
+        if self.broken.is_some() {
+            self.end_all();
+        }
+    }
+
+    fn read(&mut self, mail: Mail) {
+        let Self { endpoints, by_qp, common, .. } = self;
+        match mail {
+            Mail::Called(id, outcome) => match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
+                (Some(ep), Ok(established)) => {
+                    by_qp.insert(established.qp.number, id);
+                    ep.link = Some(established.into());
+                    ep.open(&mut common.agenda);
+                }
+                (Some(ep), Err(error)) => {
+                    ep.blame(error, true);
+                    self.end(id);
+                }
+                (None, _) => {}
+            },
+            Mail::Accepted(established, peer, greeting) => {
+                let id = endpoints.next_id();
+                by_qp.insert(established.qp.number, id);
+                endpoints.insert(Endpoint::new(id, peer, Phase::Answering, Some(established.into())));
+                common.sender.notices.push_back(Notice::Accepted(id, greeting));
+            }
+            Mail::Ready(qp) => {
+                if let Some(&id) = by_qp.get(&qp) {
+                    endpoints[id].open(&mut common.agenda);
+                }
+            }
+            Mail::Failed(qp, why) => {
+                if let Some(&id) = by_qp.get(&qp) {
+                    endpoints[id].fail_because(why, false, common);
+                }
+            }
+            Mail::Drained(qp) => {
+                if let Some(&id) = by_qp.get(&qp) {
+                    endpoints[id].drained = true;
+                    endpoints[id].fail_because("the queue pair went into the error state", false, common);
+                }
+                self.drained.extend(self.draining.remove(&qp).map(|(qp, _)| qp));
+            }
+            Mail::Broken(error) => _ = self.broken.get_or_insert(error),
+        }
+    }
+
+    /// Ends every endpoint, without help from the device, because the interface is broken.
+    pub fn end_all(&mut self) {
+        let Some(error) = self.broken.clone() else { return };
+        let ids: Vec<_> = self.endpoints.iter().filter(|(_, ep)| ep.phase != Phase::Over).map(|(id, _)| id).collect();
+        for id in ids {
+            self.endpoints[id].blame_interface(&error, &self.common.port);
+            self.end(id);
+        }
+    }
+
+    /// Takes an endpoint's queue pair away, fails what is left of its posts, and announces its end.
+    pub fn end(&mut self, id: SlotId) {
+        let (ep, sender) = (&mut self.endpoints[id], &mut self.common.sender);
+        let (status, phase) = (ep.failure_status(), std::mem::replace(&mut ep.phase, Phase::Over));
+        if let Some(Link { mut queue, credits }) = ep.link.take() {
+            queue.drop_chain(status, sender);
+            let SendQueue { qp, mut ledger, .. } = queue;
+            self.by_qp.remove(&qp.number);
+            self.receives.release(credits.window());
+            if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
+                self.mailbox.destroy(qp);
+                ledger.abandon(status, sender);
+            } else if ep.drained {
+                self.drained.push(qp);
+            } else {
+                self.draining.insert(qp.number, (qp, 0));
+            }
+        }
+        sender.notices.push_back(Notice::Ended(id, ep.verdict()));
+    }
+
+    /// Whether [`work`](Self::work) has something to do now.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.common.agenda.due.is_empty() || self.can_feed(Class::Control) || self.can_feed(Class::User)
+    }
+
+    #[inline]
+    fn can_feed(&self, class: Class) -> bool {
+        let Common { sender, agenda, .. } = &self.common;
+        !agenda.starved[class as usize].is_empty() && sender.has_room(class) && (class == Class::Control || sender.pool.can_take())
+    }
+
+    /// Tends the endpoints that are due, and the next few that were starved.
+    pub fn work(&mut self) {
+        for class in [Class::Control, Class::User] {
+            for _ in 0..Completions::BATCH {
+                if self.can_feed(class)
+                    && let Some(id) = self.common.agenda.starved[class as usize].pop_front()
+                    && let Some(ep) = self.endpoints.get_mut(id)
+                {
+                    ep.listing.starved[class as usize] = false;
+                    self.tend(id);
+                }
+            }
+        }
+        while let Some(id) = self.common.agenda.due.pop() {
+            if let Some(ep) = self.endpoints.get_mut(id) {
+                ep.listing.due = false;
+                self.tend(id);
+            }
+        }
+    }
+
+    pub fn tend(&mut self, id: SlotId) {
+        match self.endpoints[id].tend(&mut self.common) {
+            Outcome::Nothing => {}
+            Outcome::Writable => self.common.sender.notices.push_back(Notice::Writable(id)),
+            Outcome::Over => self.end(id),
+        }
+    }
+
+    /// Halts the endpoints whose peers said goodbye long enough ago.
+    pub fn finish_parting(&mut self, now: Instant) {
+        while let Some(&(time, id)) = self.common.agenda.parting.front() {
+            match self.endpoints.get_mut(id).filter(|ep| ep.phase == Phase::Parting) {
+                Some(_) if time > now => return,
+                Some(ep) => ep.halt(&mut self.common),
+                None => {}
+            }
+            self.common.agenda.parting.pop_front();
+        }
+    }
+
+    pub fn tick(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, ep)| ep.tick(&mut self.common.agenda));
+        let old = self.draining.extract_if(|_, (_, age)| {
+            *age += 1;
+            *age >= TICKS_TO_DRAIN
+        });
+        self.drained.extend(old.map(|(_, (qp, _))| qp));
+    }
+
+    /// Call it when the completion queue has just been emptied.
+    #[inline]
+    pub fn bury(&mut self) {
+        while let Some(qp) = self.drained.pop() {
+            self.mailbox.destroy(qp);
+        }
+    }
+}
