@@ -57,8 +57,9 @@ impl Slab {
         };
         let mapping = Mapping(Span::new(start.map_err(|cause| Error::os(doing(), cause))?.cast(), len));
         // SAFETY: the memory is ours, and outlives the registration.
-        let mr = unsafe { Mr::new(device, mapping.0, IBV_ACCESS_LOCAL_WRITE) };
-        Ok(Self { mr: mr.map_err(|cause| memlock::explain(Error::os(doing(), cause)))?, mapping, buffer_len })
+        let register = || unsafe { Mr::new(device, mapping.0, IBV_ACCESS_LOCAL_WRITE) };
+        let mr = memlock::persist(len, || register().map_err(|cause| Error::os(doing(), cause)))?;
+        Ok(Self { mr, mapping, buffer_len })
     }
 
     /// # Panics

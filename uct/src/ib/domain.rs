@@ -1,13 +1,20 @@
 //! One device as a memory domain, with a resource for each transport on each of its active ports.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
+use ucs::mem::Span;
 use ucs::{Error, Result, Status};
 
 use super::Options;
 use super::port::Port;
+use super::rc::RcIface;
+use super::registrar::Registrar;
 use super::verbs::{Device, Installed};
-use crate::{AnyIface, IfaceParams, Md, MdAttr, Resource, Transport};
+use crate::any::Kind;
+use crate::{
+    AnyIface, IfaceParams, Md, MdAttr, MdCounters, RegisterRequest, Registration, Resource, Transport,
+};
 
 const TRANSPORTS: [Transport; 2] = [Transport::Rc, Transport::Ud];
 
@@ -18,10 +25,9 @@ pub(super) fn open_all(
     wanted: &dyn Fn(Transport, &str) -> bool,
 ) -> Result<Vec<Arc<dyn Md>>> {
     let (mut domains, mut obstacles) = (Vec::<Arc<dyn Md>>::new(), Vec::new());
-    // A device's ports are known only once it is open, so this asks about more than any device has.
-    let any_port =
-        |name: &str| (1..=8).any(|port| TRANSPORTS.iter().any(|&t| wanted(t, &format!("{name}:{port}"))));
-    for device in installed.open(any_port) {
+    let mut found = false;
+    for device in installed.open() {
+        found = true;
         match device.and_then(|device| Domain::new(&device, options, wanted, &mut obstacles)) {
             Ok(Some(domain)) => domains.push(Arc::new(domain)),
             Ok(None) => {}
@@ -29,11 +35,9 @@ pub(super) fn open_all(
         }
     }
     obstacles.iter().for_each(|obstacle| tracing::debug!("{obstacle}"));
-    match (&domains[..], &obstacles[..]) {
-        ([], []) if installed.is_empty() => {
-            Err(Error::new(Status::NoDevice, "there is no InfiniBand or RoCE device"))
-        }
-        ([], [_, ..]) => Err(Error::new(Status::NoDevice, obstacles.join("; "))),
+    match (found, &domains[..], &obstacles[..]) {
+        (false, ..) => Err(Error::new(Status::NoDevice, "there is no InfiniBand or RoCE device")),
+        (_, [], [_, ..]) => Err(Error::new(Status::NoDevice, obstacles.join("; "))),
         _ => Ok(domains),
     }
 }
@@ -41,6 +45,7 @@ pub(super) fn open_all(
 struct Domain {
     attr: MdAttr,
     resources: Vec<(Transport, Arc<Port>)>,
+    registrar: Arc<Registrar>,
     options: Options,
 }
 
@@ -75,9 +80,23 @@ impl Domain {
         if resources.is_empty() {
             return Ok(None);
         }
-        let attr =
-            MdAttr { name: device.name.clone(), needs_registration: true, registration_cost: 0.0, details };
-        Ok(Some(Self { attr, resources, options: options.clone() }))
+        let (registrar, limits) = (Registrar::new(device, options)?, &device.limits);
+        details.extend([
+            ("firmware", limits.firmware.clone()),
+            (
+                "queue pairs",
+                format!("up to {}, of up to {} requests", limits.queue_pairs, limits.queue_depth),
+            ),
+            ("device atomics", if limits.atomics { "64-bit" } else { "none" }.into()),
+        ]);
+        details.extend(registrar.details());
+        let attr = MdAttr {
+            name: device.name.clone(),
+            needs_registration: true,
+            registration_cost: registrar.cost(),
+            details,
+        };
+        Ok(Some(Self { attr, resources, registrar, options: options.clone() }))
     }
 }
 
@@ -95,7 +114,24 @@ impl Md for Domain {
 
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         let Resource { transport, device } = resource;
-        let _ = (params, &self.options);
-        Err(Error::new(Status::NoDevice, format!("{} has no {transport} on {device}", self.attr.name)))
+        let found = self.resources.iter().find(|(has, port)| has == transport && port.name == *device);
+        Ok(AnyIface(match found {
+            Some((Transport::Rc, port)) => Kind::Rc(Box::new(RcIface::open(port, &self.options.rc, params)?)),
+            _ => {
+                return Err(Error::new(
+                    Status::NoDevice,
+                    format!("{} has no {transport} on {device}", self.attr.name),
+                ));
+            }
+        }))
+    }
+
+    unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.register(span, request) }
+    }
+
+    fn counters(&self) -> MdCounters {
+        self.registrar.counters()
     }
 }

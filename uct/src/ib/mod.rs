@@ -8,8 +8,10 @@ mod datagram;
 mod domain;
 mod memlock;
 mod options;
+mod pin;
 mod port;
 pub(crate) mod rc;
+mod registrar;
 pub(crate) mod ud;
 mod verbs;
 

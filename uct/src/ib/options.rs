@@ -31,6 +31,8 @@ ucs::options! {
         pub chunk_threshold: Size = ("IB_REG_MT_THRESH", "4G"),
         /// The size of those chunks. It is raised where there would be more than 64.
         pub chunk_len: Size = ("IB_REG_MT_CHUNK", "1G"),
+        /// The registration cache.
+        pub rcache: ucs::rcache::Options,
         /// Reliable connections.
         pub rc: super::RcOptions,
     }

@@ -105,7 +105,8 @@ impl Connector {
     pub fn call(&self, ep: SlotId, peer: &Peer, greeting: &[u8]) -> Result<u64> {
         let to = destination(&self.factory.port, &peer.contact)?;
         let (half, call, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
-        let request = Message { step: Step::Request, call, from: self.own.clone(), terms: half.terms, greeting };
+        let request =
+            Message { step: Step::Request, call, from: self.own.clone(), terms: half.terms, greeting };
         let request = Letter { to, datagram: request.encode(&peer.contact.secret) };
         self.exchange.lock().calls.insert(call, Call { request, ep, peer: peer.clone(), half }, now);
         self.watch.set(Wait::READABLE.or_until(now));
@@ -206,11 +207,17 @@ impl Exchange {
     /// Handles a request.
     fn answer(&mut self, request: Message<'_>, now: Instant) {
         let Message { call, from, terms, greeting, .. } = request;
-        if self.answers.len() >= MAX_ANSWERING || self.answers.contains(call) || self.answered.0.contains(&call) {
+        if self.answers.len() >= MAX_ANSWERING
+            || self.answers.contains(call)
+            || self.answered.0.contains(&call)
+        {
             return;
         }
         let Ok(to) = destination(&self.factory.port, &from.contact) else { return };
-        let joined = self.factory.make().and_then(|half| Ok((half.terms, self.factory.join(half, &from.contact, terms)?)));
+        let joined = self
+            .factory
+            .make()
+            .and_then(|half| Ok((half.terms, self.factory.join(half, &from.contact, terms)?)));
         match joined {
             Ok((terms, established)) => {
                 let reply = self.letter(to, &from, Step::Reply, call, terms);

@@ -59,7 +59,8 @@ impl Credits {
     /// Takes the credits that a packet carried.
     #[inline]
     pub fn receive(&mut self, credits: u16) -> Result<(), Violation> {
-        self.available = self.available.checked_add(credits).filter(|&sum| sum <= self.allowed).ok_or(Violation)?;
+        self.available =
+            self.available.checked_add(credits).filter(|&sum| sum <= self.allowed).ok_or(Violation)?;
         Ok(())
     }
 

@@ -34,7 +34,9 @@ pub(super) enum Phase {
     /// The peer has said goodbye, and some of our posts may yet be acknowledged.
     Parting,
     /// The queue pair is in the error state. `marked` once the last request has been posted.
-    Halted { marked: bool },
+    Halted {
+        marked: bool,
+    },
     /// Only its last event is left.
     Over,
 }
@@ -176,7 +178,8 @@ impl Endpoint {
             self.open(&mut common.agenda);
         }
         let Some(link) = &mut self.link else { return false };
-        let Some(header) = word.and_then(Header::from_word).filter(|header| link.credits.receive(header.credits).is_ok())
+        let Some(header) =
+            word.and_then(Header::from_word).filter(|header| link.credits.receive(header.credits).is_ok())
         else {
             self.reject(common);
             return false;
@@ -224,7 +227,12 @@ impl Endpoint {
         let failure = (!completion.succeeded()).then(|| self.fail_by(completion, common));
         if let Some(link) = &mut self.link {
             link.queue.ledger.retire(completion.id(), failure, &mut common.sender);
-            if self.blocked || self.must_probe || self.phase != Phase::Open || link.credits.must_repay() || self.closed {
+            if self.blocked
+                || self.must_probe
+                || self.phase != Phase::Open
+                || link.credits.must_repay()
+                || self.closed
+            {
                 self.listing.tend_soon(&mut common.agenda);
             }
         }
@@ -240,7 +248,11 @@ impl Endpoint {
         self.halt(common);
         let others = self.failure_status();
         let cause = self.error.as_ref().filter(|_| !self.closed).map_or(others, |(error, _)| error.status());
-        Failure { last: if flushed { others } else { cause }, earlier: flushed.then_some(others), flush: cause }
+        Failure {
+            last: if flushed { others } else { cause },
+            earlier: flushed.then_some(others),
+            flush: cause,
+        }
     }
 
     /// Ends it with a story that goes on from the two ends' names. It stands only if nothing `certain` comes.
@@ -264,7 +276,10 @@ impl Endpoint {
     /// Blames `error`, of which the whole interface has died.
     pub fn blame_interface(&mut self, error: &Error, port: &Port) {
         let status = if self.link.is_some() { error.status() } else { Status::Unreachable };
-        self.blame(error.clone().context(format_args!("{} to {}", port.name, self.peer)).with_status(status), true);
+        self.blame(
+            error.clone().context(format_args!("{} to {}", port.name, self.peer)).with_status(status),
+            true,
+        );
     }
 
     /// Stops the queue pair, if it is not stopped yet.
@@ -286,7 +301,9 @@ impl Endpoint {
     /// Posts what is chained. False if the device refused, which ends the endpoint.
     #[inline]
     pub fn ring(&mut self, common: &mut Common) -> bool {
-        let Some(Err(cause)) = self.link.as_mut().map(|link| link.queue.ring(&mut common.sender)) else { return true };
+        let Some(Err(cause)) = self.link.as_mut().map(|link| link.queue.ring(&mut common.sender)) else {
+            return true;
+        };
         let doing = format!("{} to {}: cannot post a work request", common.port.name, self.peer);
         self.blame(Error::os(doing, cause).with_status(Status::Io), true);
         self.halt(common);
@@ -296,12 +313,16 @@ impl Endpoint {
     /// Does whatever is owed and can be done now.
     pub fn tend(&mut self, common: &mut Common) -> Outcome {
         let Some(Link { queue, credits }) = &mut self.link else { return Outcome::Nothing };
-        let mut room = |queue: &SendQueue, common: &mut Common| self.listing.find_room(queue, Class::Control, common);
+        let mut room =
+            |queue: &SendQueue, common: &mut Common| self.listing.find_room(queue, Class::Control, common);
         match self.phase {
             Phase::Open if self.closed => {
                 if room(queue, common) {
                     queue.fence();
-                    queue.push_header(Header { kind: Kind::Goodbye, credits: 0 }.to_word(), &mut common.sender);
+                    queue.push_header(
+                        Header { kind: Kind::Goodbye, credits: 0 }.to_word(),
+                        &mut common.sender,
+                    );
                     queue.signal();
                     self.phase = Phase::Closing;
                 }
@@ -309,7 +330,10 @@ impl Endpoint {
             }
             Phase::Open => {
                 if credits.must_repay() && room(queue, common) {
-                    queue.push_header(Header { kind: Kind::Credits, credits: credits.repay() }.to_word(), &mut common.sender);
+                    queue.push_header(
+                        Header { kind: Kind::Credits, credits: credits.repay() }.to_word(),
+                        &mut common.sender,
+                    );
                 }
                 // A signalled request that is outstanding is a probe already.
                 self.must_probe &= queue.ledger.is_empty() || !queue.can_signal_last();

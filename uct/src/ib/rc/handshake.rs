@@ -18,7 +18,8 @@ pub(super) const MAX_DATAGRAM: usize = 256;
 const MAX_HOST: usize = 64;
 
 const ADDRESS: Seal = Seal { name: "rc_verbs address", magic: *b"ra", version: 1, max_body: 128 };
-const HANDSHAKE: Seal = Seal { name: "rc_verbs handshake", magic: *b"rh", version: 1, max_body: MAX_BODY as u16 };
+const HANDSHAKE: Seal =
+    Seal { name: "rc_verbs handshake", magic: *b"rh", version: 1, max_body: MAX_BODY as u16 };
 const MAX_BODY: usize = MAX_DATAGRAM - size_of::<Secret>() - Seal::HEADER_LEN;
 const _: () = assert!(size_of::<Fixed>() + MAX_GREETING <= MAX_BODY);
 
@@ -49,7 +50,9 @@ impl Peer {
     }
 
     pub fn to_address(&self) -> Vec<u8> {
-        ADDRESS.close(&[self.contact.as_bytes(), self.host.as_bytes()].concat()).expect("a host's name is cut to fit")
+        ADDRESS
+            .close(&[self.contact.as_bytes(), self.host.as_bytes()].concat())
+            .expect("a host's name is cut to fit")
     }
 
     pub fn from_address(address: &[u8]) -> Result<Self> {
@@ -65,7 +68,9 @@ impl fmt::Display for Peer {
 }
 
 /// What one end brings to a connection.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
 #[repr(C)]
 pub(super) struct Terms {
     pub qp: U32,
@@ -117,7 +122,13 @@ impl<'a> Message<'a> {
     /// The datagram for the interface whose secret is `to`. The host's name gets whatever room is left.
     pub fn encode(&self, to: &Secret) -> Vec<u8> {
         let Self { step, call, ref from, terms, greeting } = *self;
-        let fixed = Fixed { step: step as u8, greeting_len: greeting.len() as u8, call: call.into(), from: from.contact, terms };
+        let fixed = Fixed {
+            step: step as u8,
+            greeting_len: greeting.len() as u8,
+            call: call.into(),
+            from: from.contact,
+            terms,
+        };
         let mut body = [fixed.as_bytes(), greeting, from.host.as_bytes()].concat();
         body.truncate(MAX_BODY);
         [&to[..], &HANDSHAKE.close(&body).expect("it was cut to fit")].concat()
@@ -134,7 +145,13 @@ impl<'a> Message<'a> {
         let (greeting, host) = rest.split_at_checked(fixed.greeting_len.into())?;
         let steps = [Step::Request, Step::Reply, Step::Ready, Step::Refuse, Step::Withdraw];
         let (step, from) = (*steps.get(usize::from(fixed.step))?, Peer::new(fixed.from, host));
-        (greeting.len() <= MAX_GREETING).then_some(Self { step, call: fixed.call.get(), from, terms: fixed.terms, greeting })
+        (greeting.len() <= MAX_GREETING).then_some(Self {
+            step,
+            call: fixed.call.get(),
+            from,
+            terms: fixed.terms,
+            greeting,
+        })
     }
 }
 
@@ -148,7 +165,13 @@ mod tests {
 
     fn request<'a>(host: &[u8], greeting: &'a [u8]) -> Message<'a> {
         let from = Peer::new(Contact::new_zeroed(), host);
-        Message { step: Step::Request, call: 9, from, terms: Terms { reads: 4, ..Terms::default() }, greeting }
+        Message {
+            step: Step::Request,
+            call: 9,
+            from,
+            terms: Terms { reads: 4, ..Terms::default() },
+            greeting,
+        }
     }
 
     #[test]

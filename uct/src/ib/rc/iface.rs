@@ -28,6 +28,7 @@ use super::send_queue::{Notice, SEND, Sender};
 use super::table::Table;
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
+use crate::ib::memlock;
 use crate::ib::port::Port;
 use crate::ib::verbs::{Completion, Process, Receive};
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
@@ -69,7 +70,8 @@ pub(crate) struct RcIface {
 
 impl RcIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
-        let (device, sizes, timing) = (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
+        let (device, sizes, timing) =
+            (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
         let completions = Completions::new(device, sizes.send_total + sizes.receives, params.wakeup)?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
         let signal = params.wakeup.then(Signal::new).transpose()?;
@@ -82,9 +84,16 @@ impl RcIface {
             poller.add(signal, 0, Interest::READ)?;
         }
         let pool = BufferPool::new(device, MAX_PACKET, sizes.send_total as usize)?;
-        let sender = Sender { notices: Default::default(), pool, sizes, outstanding: 0, counts: Default::default() };
+        let sender =
+            Sender { notices: Default::default(), pool, sizes, outstanding: 0, counts: Default::default() };
         let common = Common { sender, agenda: Default::default(), port: port.clone() };
-        let factory = Factory { port: port.clone(), cq: completions.cq().clone(), receives: receives.clone(), sizes, timing };
+        let factory = Factory {
+            port: port.clone(),
+            cq: completions.cq().clone(),
+            receives: receives.clone(),
+            sizes,
+            timing,
+        };
         let flag = mailbox.clone();
         Ok(Self {
             timer: Watch::timer(Wait::PARKED, move || {
@@ -112,7 +121,7 @@ impl RcIface {
         match ep.phase {
             Phase::Calling(call) if self.connector.withdraw(call) => self.table.end(id),
             // Its goodbye must go out even if the owner never polls again.
-            Phase::Calling(_) => {
+            Phase::Calling(_) | Phase::Answering => {
                 self.table.read_mail();
                 self.table.tend(id);
             }
@@ -157,6 +166,7 @@ impl RcIface {
         self.table.finish_parting(now);
         if self.next_tick.take_if(|tick| *tick <= now).is_some() {
             self.table.tick();
+            memlock::release_stale();
         }
         if self.next_tick.is_none() && !self.table.is_idle() {
             self.timer.set(Wait::until(*self.next_tick.insert(now + self.timing.tick())));
@@ -323,7 +333,11 @@ impl Iface for RcIface {
             self.repost();
         }
         self.table.work();
-        Ok(if self.table.has_work() || !self.table.common.sender.notices.is_empty() { Arm::Busy } else { Arm::Armed })
+        Ok(if self.table.has_work() || !self.table.common.sender.notices.is_empty() {
+            Arm::Busy
+        } else {
+            Arm::Armed
+        })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -331,7 +345,10 @@ impl Iface for RcIface {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.next_tick.into_iter().chain(self.table.common.agenda.parting.front().map(|&(time, _)| time)).min()
+        self.next_tick
+            .into_iter()
+            .chain(self.table.common.agenda.parting.front().map(|&(time, _)| time))
+            .min()
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -350,7 +367,8 @@ impl Drop for RcIface {
         let start = Instant::now();
         let mut last_busy = start;
         for turn in 0_u32.. {
-            let open: Vec<_> = self.table.endpoints.iter().filter(|(_, ep)| !ep.closed).map(|(id, _)| id).collect();
+            let open: Vec<_> =
+                self.table.endpoints.iter().filter(|(_, ep)| !ep.closed).map(|(id, _)| id).collect();
             open.into_iter().for_each(|id| self.close(id));
             while self.poll().is_some() {}
             let now = Instant::now();

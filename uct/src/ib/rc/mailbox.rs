@@ -101,7 +101,9 @@ impl Listener for Mailbox {
         self.post(match event {
             AsyncEvent::QpFailed(qp, why) if ours(qp) => Mail::Failed(qp, why),
             AsyncEvent::QpDrained(qp) if ours(qp) => Mail::Drained(qp),
-            AsyncEvent::QueueFailed(id) if self.queues.contains(&id) => broken("the device reported a fatal queue error"),
+            AsyncEvent::QueueFailed(id) if self.queues.contains(&id) => {
+                broken("the device reported a fatal queue error")
+            }
             AsyncEvent::DeviceFailed => broken("the device has failed; see the kernel's log"),
             // A port may come back before the retries run out, and if it does not, they report it.
             _ => return,

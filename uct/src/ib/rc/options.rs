@@ -51,7 +51,8 @@ impl Sizes {
         let send_total = fit(options.send_total, limits.cq_depth - receives);
         let send_queue = fit(options.send_queue_len, limits.queue_depth.min(send_total));
         if receives.min(send_queue) < Self::LEAST {
-            let story = format!("{} has queues of under {} entries, too short for rc_verbs", port.name, Self::LEAST);
+            let story =
+                format!("{} has queues of under {} entries, too short for rc_verbs", port.name, Self::LEAST);
             return Err(Error::new(Status::Unsupported, story));
         }
         let inline = options.inline.0.min(1024) as u32;
@@ -68,7 +69,9 @@ pub(super) struct Timing {
 
 impl Timing {
     pub fn new(peer_timeout: Duration) -> Self {
-        Self { peer_timeout: peer_timeout.clamp(Duration::from_millis(20), Duration::from_secs(24 * 60 * 60)) }
+        Self {
+            peer_timeout: peer_timeout.clamp(Duration::from_millis(20), Duration::from_secs(24 * 60 * 60)),
+        }
     }
 
     /// An endpoint that hears nothing from one tick to the next is probed.

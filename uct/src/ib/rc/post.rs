@@ -161,7 +161,12 @@ impl RcEp<'_> {
 
 impl Ep for RcEp<'_> {
     #[inline]
-    fn send(&mut self, max_len: usize, token: Token, pack: impl FnOnce(&mut [u8]) -> usize) -> Result<Post, Status> {
+    fn send(
+        &mut self,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
         let mut poster = self.poster()?;
         if max_len > MAX_MESSAGE {
             return Err(Status::InvalidParam);
@@ -208,14 +213,26 @@ impl Ep for RcEp<'_> {
         if let Some(key) = key.filter(|_| len > poster.common.sender.sizes.inline as usize) {
             let Some(mut room) = poster.room(false) else { return Ok(Post::Full) };
             // SAFETY: the caller keeps the source until `token` completes.
-            unsafe { room.push(Work::write(target).with(Sge::new(source.span, key)), Purpose::Transfer, token, None) };
+            unsafe {
+                room.push(
+                    Work::write(target).with(Sge::new(source.span, key)),
+                    Purpose::Transfer,
+                    token,
+                    None,
+                )
+            };
             return Ok(poster.finish(token));
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
         // SAFETY: the source is readable, and no longer than the buffer, which is then the request's memory.
         unsafe {
             copy(source.span.as_ptr(), buffer.span.as_ptr(), len);
-            room.push(Work::write(target).with(buffer.piece(len)), Purpose::Transfer, Token::NONE, Some(buffer));
+            room.push(
+                Work::write(target).with(buffer.piece(len)),
+                Purpose::Transfer,
+                Token::NONE,
+                Some(buffer),
+            );
         }
         Ok(poster.finish_copied(token))
     }
@@ -225,7 +242,9 @@ impl Ep for RcEp<'_> {
         if let Some(key) = poster.check_transfer(&target)? {
             let Some(mut room) = poster.room(false) else { return Ok(Post::Full) };
             // SAFETY: the caller keeps the target until `token` completes.
-            unsafe { room.push(Work::read(source).with(Sge::new(target.span, key)), Purpose::Transfer, token, None) };
+            unsafe {
+                room.push(Work::read(source).with(Sge::new(target.span, key)), Purpose::Transfer, token, None)
+            };
         } else {
             let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
             let work = Work::read(source).with(buffer.piece(target.span.len()));
@@ -258,7 +277,9 @@ impl Ep for RcEp<'_> {
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
         let mut poster = self.poster()?;
         let unused = matches!(poster.ep.phase, Phase::Calling(_) | Phase::Answering);
-        if unused || poster.queue().is_some_and(|queue| !queue.ledger.has_transfers()) {
+        if unused
+            || poster.queue().is_some_and(|queue| !queue.ledger.has_transfers() && !queue.ledger.is_awaited())
+        {
             // Completions that have not been polled yet must come first.
             if poster.common.sender.notices.is_empty() {
                 return Ok(Post::Done);

@@ -58,7 +58,8 @@ impl ReceiveQueue {
     /// Makes room for one more peer, and returns its window.
     pub fn promise(&self) -> u16 {
         let mut growth = self.growth.lock();
-        let window = |growth: &Growth| usize::from(self.window).clamp(1, (growth.max_slabs << self.slab_bits) / 4);
+        let window =
+            |growth: &Growth| usize::from(self.window).clamp(1, (growth.max_slabs << self.slab_bits) / 4);
         let needed = |growth: &Growth| growth.promised + window(growth) + usize::from(Credits::UNCOUNTED);
         while growth.slabs < growth.max_slabs && growth.slabs << self.slab_bits < needed(&growth) {
             match self.add_slab(growth.slabs) {
@@ -95,7 +96,8 @@ impl ReceiveQueue {
     /// The buffer that a receive's completion names.
     #[inline]
     pub fn buffer(&self, id: u64) -> Buffer {
-        let slab = self.slabs[(id >> self.slab_bits) as usize].get().expect("only a slab that exists is posted");
+        let slab =
+            self.slabs[(id >> self.slab_bits) as usize].get().expect("only a slab that exists is posted");
         slab.buffer(id as usize & ((1 << self.slab_bits) - 1))
     }
 

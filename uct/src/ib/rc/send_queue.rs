@@ -122,7 +122,16 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(qp: Qp) -> Self {
         let (ledger, chain, gathered) = Default::default();
-        Self { qp, ledger, chain, tail: Span::EMPTY, gathered, unsignalled: 0, must_signal: false, must_fence: false }
+        Self {
+            qp,
+            ledger,
+            chain,
+            tail: Span::EMPTY,
+            gathered,
+            unsignalled: 0,
+            must_signal: false,
+            must_fence: false,
+        }
     }
 
     #[inline]

@@ -68,18 +68,20 @@ impl Table {
     fn read(&mut self, mail: Mail) {
         let Self { endpoints, by_qp, common, .. } = self;
         match mail {
-            Mail::Called(id, outcome) => match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
-                (Some(ep), Ok(established)) => {
-                    by_qp.insert(established.qp.number, id);
-                    ep.link = Some(established.into());
-                    ep.open(&mut common.agenda);
+            Mail::Called(id, outcome) => {
+                match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
+                    (Some(ep), Ok(established)) => {
+                        by_qp.insert(established.qp.number, id);
+                        ep.link = Some(established.into());
+                        ep.open(&mut common.agenda);
+                    }
+                    (Some(ep), Err(error)) => {
+                        ep.blame(error, true);
+                        self.end(id);
+                    }
+                    (None, _) => {}
                 }
-                (Some(ep), Err(error)) => {
-                    ep.blame(error, true);
-                    self.end(id);
-                }
-                (None, _) => {}
-            },
+            }
             Mail::Accepted(established, peer, greeting) => {
                 let id = endpoints.next_id();
                 by_qp.insert(established.qp.number, id);
@@ -110,7 +112,8 @@ impl Table {
     /// Ends every endpoint, without help from the device, because the interface is broken.
     pub fn end_all(&mut self) {
         let Some(error) = self.broken.clone() else { return };
-        let ids: Vec<_> = self.endpoints.iter().filter(|(_, ep)| ep.phase != Phase::Over).map(|(id, _)| id).collect();
+        let ids: Vec<_> =
+            self.endpoints.iter().filter(|(_, ep)| ep.phase != Phase::Over).map(|(id, _)| id).collect();
         for id in ids {
             self.endpoints[id].blame_interface(&error, &self.common.port);
             self.end(id);
@@ -147,7 +150,9 @@ impl Table {
     #[inline]
     fn can_feed(&self, class: Class) -> bool {
         let Common { sender, agenda, .. } = &self.common;
-        !agenda.starved[class as usize].is_empty() && sender.has_room(class) && (class == Class::Control || sender.pool.can_take())
+        !agenda.starved[class as usize].is_empty()
+            && sender.has_room(class)
+            && (class == Class::Control || sender.pool.can_take())
     }
 
     /// Tends the endpoints that are due, and the next few that were starved.

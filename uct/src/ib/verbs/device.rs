@@ -44,20 +44,15 @@ impl Installed {
         Self { library, list }
     }
 
-    pub fn is_empty(&self) -> bool {
-        // SAFETY: there is at least the null.
-        unsafe { (*self.list).is_null() }
-    }
-
-    /// Opens, one by one, the InfiniBand and RoCE devices whose names `wanted` accepts.
-    pub fn open(&self, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Result<Arc<Device>>> {
+    /// Opens, one by one, those that speak InfiniBand or RoCE.
+    pub fn open(&self) -> impl Iterator<Item = Result<Arc<Device>>> {
         // SAFETY: the list is read no further than its null.
         let devices = (0..).map(|index| unsafe { *self.list.add(index) }).take_while(|raw| !raw.is_null());
         devices.filter_map(move |raw| {
             // SAFETY: a listed device lives as long as the list, and its name ends with a zero.
             let (name, transport) = unsafe { (CStr::from_ptr((*raw).name.as_ptr()), (*raw).transport_type) };
             let name = name.to_string_lossy();
-            (transport == IBV_TRANSPORT_IB && wanted(&name)).then(|| Device::open(self.library, raw, &name))
+            (transport == IBV_TRANSPORT_IB).then(|| Device::open(self.library, raw, &name))
         })
     }
 }
