@@ -208,14 +208,15 @@ impl Iface for ShmIface {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let counters = self.links.hub.counters;
+        let (counters, (heated, cooled)) = (self.links.hub.counters, self.links.inbox.changes());
         vec![
             ("socket_doorbells", counters.socket_doorbells),
             ("page_doorbells", counters.page_doorbells),
             ("copied_bytes", counters.copied_bytes),
             ("helped_bytes", counters.helped_bytes),
             ("strays", counters.strays),
-            ("hot_rings", self.links.inbox.hot_rings() as u64),
+            ("rings_heated", heated),
+            ("rings_cooled", cooled),
         ]
     }
 }

@@ -53,11 +53,20 @@ pub(super) struct Inbox {
     turn: usize,
     budget: u32,
     sweeps: usize,
+    cooled: u64,
 }
 
 impl Inbox {
     pub(super) fn new() -> Self {
-        Self { readers: Vec::new(), hot: 0, places: Vec::new(), turn: 0, budget: BUDGET, sweeps: 0 }
+        Self {
+            readers: Vec::new(),
+            hot: 0,
+            places: Vec::new(),
+            turn: 0,
+            budget: BUDGET,
+            sweeps: 0,
+            cooled: 0,
+        }
     }
 
     #[inline(always)]
@@ -193,8 +202,9 @@ impl Inbox {
         self.is_idle()
     }
 
-    pub(super) fn hot_rings(&self) -> usize {
-        self.hot
+    /// How many times a ring has become hot, and how many times one has stopped being so.
+    pub(super) fn changes(&self) -> (u64, u64) {
+        (self.cooled + self.hot as u64, self.cooled)
     }
 
     fn place(&self, index: usize) -> Option<usize> {
@@ -204,6 +214,7 @@ impl Inbox {
     /// Makes the hot reader at `place` cold, and returns its new place.
     fn cool(&mut self, place: usize) -> usize {
         self.hot -= 1;
+        self.cooled += 1;
         self.swap(place, self.hot);
         self.hot
     }

@@ -26,7 +26,7 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
-use ucs::config::Size;
+use ucs::config::{Size, Value};
 use ucs::{Error, Result, Status};
 
 use self::segment::Segment;
@@ -39,9 +39,9 @@ const DEVICE: &str = "memory";
 ucs::options! {
     /// The options of shared memory.
     pub struct Options {
-        /// The size of each of a connection's two rings, from 64K to 1G, rounded up to a power of two.
+        /// The size of each of a connection's two rings, rounded up to a power of two.
         /// The side that connects chooses it. Only the pages that traffic has passed through take memory.
-        pub ring_size: Size = ("SHM_RING_SIZE", "256K"),
+        pub ring_size: RingSize = ("SHM_RING_SIZE", "256K"),
         /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
         /// cores share the work. With "inf", the side that starts a transfer copies all of it.
         pub split_threshold: Size = ("SHM_SPLIT_THRESH", "64K"),
@@ -51,7 +51,37 @@ ucs::options! {
     }
 }
 
-/// The options, checked.
+/// The size of a ring: a power of two from 64 KiB to 1 GiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingSize(usize);
+
+impl RingSize {
+    /// `bytes`, rounded up to a power of two, if they are within the limits.
+    pub fn new(bytes: usize) -> Option<Self> {
+        Segment::RING_SIZES.contains(&bytes).then(|| Self(bytes.next_power_of_two()))
+    }
+
+    /// The number of bytes.
+    pub fn bytes(self) -> usize {
+        self.0
+    }
+}
+
+impl Value for RingSize {
+    fn parse(text: &str) -> Option<Self> {
+        Self::new(Size::parse(text)?.0)
+    }
+
+    fn print(&self) -> String {
+        Size(self.0).print()
+    }
+
+    fn syntax() -> String {
+        format!("a size from {} to {}", Size(*Segment::RING_SIZES.start()), Size(*Segment::RING_SIZES.end()))
+    }
+}
+
+/// What an interface needs of the options.
 #[derive(Clone, Copy, Debug)]
 struct Settings {
     ring_size: usize,
@@ -69,13 +99,8 @@ pub(crate) fn domains(
     if !wanted(Transport::Shm, DEVICE) {
         return Ok(Vec::new());
     }
-    if !Segment::RING_SIZES.contains(&options.ring_size.0) {
-        let (least, most) = (Size(*Segment::RING_SIZES.start()), Size(*Segment::RING_SIZES.end()));
-        let story = format!("UCX_SHM_RING_SIZE is {}, and takes {least} to {most}", options.ring_size);
-        return Err(Error::new(Status::InvalidParam, story));
-    }
     let settings = Settings {
-        ring_size: options.ring_size.0.next_power_of_two(),
+        ring_size: options.ring_size.0,
         split_threshold: options.split_threshold.0,
         allow_attach: options.allow_attach,
         cma,

@@ -1,0 +1,11 @@
+//! Shared memory between real processes: what the conformance suite cannot ask of every transport.
+#![allow(unsafe_code)]
+
+mod attach;
+mod cold;
+mod deaths;
+mod node;
+mod resources;
+mod sleep;
+mod split;
+mod strays;
