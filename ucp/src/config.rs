@@ -1,0 +1,133 @@
+//! Every option of the library: ucp's own, and below them the transports'.
+
+use std::time::Duration;
+
+use ucs::Result;
+use ucs::config::{Auto, Size, Table, Value};
+use ucs::log::Level;
+
+ucs::choice! {
+    /// How the body of a rendezvous message moves.
+    pub enum RendezvousScheme {
+        /// Whichever costs least.
+        Auto = "auto",
+        /// The receiver reads the sender's memory.
+        Get = "get_zcopy" | "get" | "get_ppln" | "rkey_ptr",
+        /// The sender writes the receiver's memory.
+        Put = "put_zcopy" | "put" | "put_ppln",
+        /// The sender sends it in pieces.
+        Copy = "am" | "copy",
+    }
+}
+
+/// The size from which messages use rendezvous, within a host and between hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RendezvousThreshold {
+    /// Within a host.
+    pub intra: Auto<Size>,
+    /// Between hosts.
+    pub inter: Auto<Size>,
+}
+
+impl From<Auto<Size>> for RendezvousThreshold {
+    fn from(size: Auto<Size>) -> Self {
+        Self { intra: size, inter: size }
+    }
+}
+
+impl Value for RendezvousThreshold {
+    fn parse(text: &str) -> Option<Self> {
+        let (mut intra, mut inter, mut both) = (None, None, Auto::Auto);
+        for item in text.split(',') {
+            match item.split_once(':') {
+                None => both = Value::parse(item.trim())?,
+                Some((scope, size)) => match scope.trim().to_ascii_lowercase().as_str() {
+                    "intra" => intra = Some(Value::parse(size.trim())?),
+                    "inter" => inter = Some(Value::parse(size.trim())?),
+                    _ => return None,
+                },
+            }
+        }
+        Some(Self { intra: intra.unwrap_or(both), inter: inter.unwrap_or(both) })
+    }
+
+    fn print(&self) -> String {
+        if self.intra == self.inter {
+            self.intra.print()
+        } else {
+            format!("intra:{},inter:{}", self.intra.print(), self.inter.print())
+        }
+    }
+
+    fn syntax() -> String {
+        format!("{}; or intra:SIZE,inter:SIZE", <Auto<Size>>::syntax())
+    }
+}
+
+ucs::options! {
+    /// The settings of a [`Context`](crate::Context). [`Config::default`] ignores the environment.
+    pub struct Config {
+        /// The least severe messages that C programs and the tools print.
+        pub log_level: Level = ("LOG_LEVEL", "warn"),
+        /// The size from which messages wait for their receive and then move without being buffered.
+        pub rendezvous_threshold: RendezvousThreshold = ("RNDV_THRESH", "auto"),
+        /// How the body of such a message moves. A scheme that a transport lacks falls back to am.
+        pub rendezvous_scheme: RendezvousScheme = ("RNDV_SCHEME", "auto"),
+        /// The size from which a network transport sends straight from the user's memory.
+        pub zcopy_threshold: Auto<Size> = ("ZCOPY_THRESH", "auto"),
+        /// How many payload bytes one peer endpoint may have waiting here for a receive, for tags and for
+        /// streams each. Past that, its sends wait for their receive.
+        pub unexpected_budget: Size = ("UNEXPECTED_BUDGET", "16m"),
+        /// How many endpoints a worker has, or expects, before it prefers ud_verbs to rc_verbs.
+        pub rc_max_endpoints: usize = ("RC_VERBS_MAX_NUM_EPS", "256"),
+        /// How long a peer may go without answering before it counts as dead.
+        pub peer_timeout: Duration = ("PEER_TIMEOUT", "30s"),
+        /// Whether to print each new endpoint's transport, and the protocol for each size with the reason.
+        pub proto_info: Auto<bool> = ("PROTO_INFO", "n"),
+        /// Where each worker appends a line of JSON with its traffic when it is destroyed:
+        /// stderr, or file:PATH, in which %p stands for the process id.
+        pub stats_dest: String = ("STATS_DEST", ""),
+        /// The settings of pools of registered blocks.
+        pub blocks: ucs::mem::BlockOptions,
+        /// The transports' settings.
+        pub transports: uct::setup::Options,
+    }
+}
+
+impl Config {
+    /// The defaults, overridden by `ucx.conf` files and then by `UCX_*` variables.
+    /// A misspelt variable is logged as a warning.
+    ///
+    /// # Errors
+    /// A bad value; the message names the variable and what it takes.
+    #[doc(alias = "ucp_config_read")]
+    pub fn from_env() -> Result<Self> {
+        let mut config = Self::default();
+        ucs::config::load(&mut config, None)?.log();
+        Ok(config)
+    }
+
+    /// Sets one option by its variable's name, as in `with("TLS", "sm,self")`.
+    ///
+    /// # Errors
+    /// An unknown name or a bad value.
+    #[doc(alias = "ucp_config_modify")]
+    pub fn with(mut self, name: &str, value: &str) -> Result<Self> {
+        self.set(name, value)?;
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rendezvous_threshold_can_differ_within_and_between_hosts() {
+        let threshold = Config::default().with("RNDV_THRESH", "4k, Inter:1m").unwrap().rendezvous_threshold;
+        assert_eq!((threshold.intra, threshold.inter), (Auto::Fixed(Size(4096)), Auto::Fixed(Size(1 << 20))));
+        assert_eq!(RendezvousThreshold::parse(&threshold.print()), Some(threshold));
+        assert_eq!(RendezvousThreshold::parse("intro:4k"), None);
+    }
+}

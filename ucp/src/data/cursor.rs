@@ -1,0 +1,212 @@
+//! A position in the user's data.
+//!
+//! A cursor exists only for memory that was promised to the engine, and never leaves its first `len` bytes.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+use ucs::Status;
+use ucs::mem::{Span, copy};
+
+use super::{Pack, Unpack};
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Contiguous(*mut u8),
+    /// The span that holds the next byte, and how far into it that is.
+    Scattered {
+        span: *const Span,
+        skip: usize,
+    },
+    Packed(NonNull<dyn Pack>),
+    Unpacked(NonNull<dyn Unpack>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor {
+    shape: Shape,
+    len: usize,
+    /// Bytes read or written so far. Those that a full sink dropped count too.
+    offset: usize,
+}
+
+// SAFETY: whoever promised the memory to an engine promised it to whichever thread has the engine.
+unsafe impl Send for Cursor {}
+
+impl Cursor {
+    pub const EMPTY: Self = Self::new(Shape::Contiguous(ptr::null_mut()), 0);
+
+    #[inline]
+    pub(super) const fn new(shape: Shape, len: usize) -> Self {
+        Self { shape, len, offset: 0 }
+    }
+
+    /// A cursor on memory of the engine's own, or of a region.
+    ///
+    /// # Safety
+    /// The memory is valid whenever the cursor is used.
+    pub unsafe fn over(span: Span) -> Self {
+        Self::new(Shape::Contiguous(span.as_ptr()), span.len())
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.len.saturating_sub(self.offset)
+    }
+
+    /// The bytes still to come, if the data is contiguous.
+    #[inline]
+    pub fn rest(&self) -> Option<Span> {
+        match self.shape {
+            Shape::Contiguous(start) => Some(Span::new(start.wrapping_add(self.offset), self.remaining())),
+            _ => None,
+        }
+    }
+
+    /// Passes over contiguous bytes that a transport moves.
+    #[inline]
+    pub fn skip(&mut self, count: usize) {
+        debug_assert!(self.rest().is_some());
+        self.offset += count;
+    }
+
+    /// Goes back to the start of contiguous data.
+    pub fn rewind(&mut self) {
+        debug_assert!(self.rest().is_some());
+        self.offset = 0;
+    }
+
+    /// Ends the data at `len`, if it is longer.
+    pub fn limit(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Copies the bytes still to come into the front of `out`, if the data is contiguous, and stays where it is.
+    #[inline(always)]
+    pub fn copy_contiguous(&self, out: &mut [u8]) {
+        if let Some(rest) = self.rest() {
+            // SAFETY: the bytes are promised memory that is not the transport's, and both sides are long enough.
+            unsafe { copy(rest.as_ptr(), out.as_mut_ptr(), rest.len().min(out.len())) };
+        }
+    }
+
+    /// Copies the next bytes into `out`, and returns how many. Only a callback may stop short.
+    #[inline(always)]
+    pub fn read(&mut self, out: &mut [u8]) -> Result<usize, Status> {
+        let mut count = out.len().min(self.remaining());
+        match self.shape {
+            // SAFETY: `count` bytes remain, in promised memory that is not the transport's.
+            Shape::Contiguous(start) => unsafe {
+                copy(start.wrapping_add(self.offset), out.as_mut_ptr(), count)
+            },
+            _ => count = self.read_pieces(&mut out[..count])?,
+        }
+        self.offset += count;
+        Ok(count)
+    }
+
+    /// Copies in as much of `bytes` as fits. After an error, all further bytes are dropped.
+    #[inline(always)]
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Status> {
+        let count = bytes.len().min(self.remaining());
+        let mut result = Ok(());
+        match self.shape {
+            // SAFETY: `count` bytes remain, in promised memory that is not the transport's.
+            Shape::Contiguous(start) => unsafe {
+                copy(bytes.as_ptr(), start.wrapping_add(self.offset), count)
+            },
+            _ => result = self.write_pieces(&bytes[..count]),
+        }
+        self.offset += bytes.len();
+        result
+    }
+
+    #[inline(never)]
+    fn read_pieces(&mut self, out: &mut [u8]) -> Result<usize, Status> {
+        let Shape::Packed(mut pack) = self.shape else {
+            // SAFETY: each piece is promised memory, and `at + piece.len()` is within `out`.
+            self.walk(out.len(), |piece, at| unsafe {
+                copy(piece.as_ptr(), out[at..].as_mut_ptr(), piece.len())
+            });
+            return Ok(out.len());
+        };
+        if out.is_empty() {
+            return Ok(0);
+        }
+        // What the transport's memory last held may be another peer's message.
+        out.fill(0);
+        // SAFETY: the value is promised, and nothing else uses it meanwhile.
+        let count = unsafe { pack.as_mut() }.pack(self.offset, out)?;
+        if (1..=out.len()).contains(&count) { Ok(count) } else { Err(Status::InvalidParam) }
+    }
+
+    #[inline(never)]
+    fn write_pieces(&mut self, bytes: &[u8]) -> Result<(), Status> {
+        let Shape::Unpacked(mut unpack) = self.shape else {
+            // SAFETY: each piece is promised memory, and `at + piece.len()` is within `bytes`.
+            self.walk(bytes.len(), |piece, at| unsafe {
+                copy(bytes[at..].as_ptr(), piece.as_ptr(), piece.len())
+            });
+            return Ok(());
+        };
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the value is promised, and nothing else uses it meanwhile.
+        unsafe { unpack.as_mut() }.unpack(self.offset, bytes).inspect_err(|_| self.len = 0)
+    }
+
+    /// Gives `each` the pieces of the next `count` scattered bytes, and how many came before each.
+    fn walk(&mut self, count: usize, mut each: impl FnMut(Span, usize)) {
+        let Shape::Scattered { span, skip } = &mut self.shape else {
+            unreachable!("sources and sinks never swap")
+        };
+        let mut done = 0;
+        while done < count {
+            // SAFETY: bytes remain, so the promised list has not ended.
+            let current = unsafe { **span };
+            let len = (current.len() - *skip).min(count - done);
+            each(current.slice(*skip, len), done);
+            done += len;
+            *skip += len;
+            if *skip == current.len() {
+                (*span, *skip) = (span.wrapping_add(1), 0);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::raw::{Sink, Source, Span};
+
+    #[test]
+    fn pieces_of_any_size_cross_spans_and_skip_empty_ones() {
+        let bytes: Vec<u8> = (0..20).collect();
+        for piece in 1..=21 {
+            let (mut first, mut second) = ([0; 7], [0; 11]);
+            let from = [Span::of(&bytes[..3]), Span::EMPTY, Span::of(&bytes[3..]), Span::EMPTY];
+            let to = [Span::EMPTY, Span::of_mut(&mut first), Span::of_mut(&mut second)];
+            // SAFETY: the lists and their bytes outlive the cursors.
+            let (mut source, mut sink) =
+                unsafe { (Source::scattered(&from).cursor, Sink::scattered(&to).cursor) };
+            while source.remaining() > 0 {
+                let mut buffer = vec![0; piece];
+                let count = source.read(&mut buffer).unwrap();
+                sink.write(&buffer[..count]).unwrap();
+            }
+            assert_eq!([&first[..], &second].concat(), bytes[..18]);
+            assert_eq!(sink.offset(), 20);
+        }
+    }
+}

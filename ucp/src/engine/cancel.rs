@@ -1,0 +1,47 @@
+//! Taking an operation back.
+//!
+//! It completes all the same: with `Canceled` if the peer has seen nothing of it or has given it back unmatched,
+//! and otherwise as it would have.
+
+use ucs::Status;
+
+use super::OpId;
+use super::ledger::Ledger;
+use super::op::Awaits;
+use super::work::{Queue, Work};
+use crate::proto::credit;
+use crate::stream;
+use crate::tag::Matcher;
+use crate::wire::Header;
+
+pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
+    let Some(op) = ledger.ops.get_mut(id.0) else { return };
+    let Some(endpoint) = ledger.endpoints.get_mut(op.endpoint) else {
+        if matcher.posted.remove(id) {
+            op.len = 0;
+            ledger.abort(id, Status::Canceled);
+        }
+        return;
+    };
+    let (to, untouched) = (op.endpoint, op.data.offset() == 0);
+    let unsent = |work: &Work| match *work {
+        Work::Eager { op, first: Some(_), .. } | Work::Offer { op, .. } => op == id,
+        Work::Stream { op } => op == id && untouched,
+        _ => false,
+    };
+    let removed = [Queue::Ordered, Queue::Stream].into_iter().find_map(|queue| {
+        let queue = endpoint.queue(queue);
+        queue.remove(queue.iter().rposition(unsent)?)
+    });
+    if let Some(Work::Eager { first: Some(Header::TagFirst { .. }), .. }) = removed {
+        endpoint.credit.available += credit::price(op.len);
+    }
+    if removed.is_some() || stream::unpost(endpoint, id) {
+        ledger.abort(id, Status::Canceled);
+        ledger.endpoints.wake(to);
+    } else if op.awaits != Awaits::Nothing && std::mem::take(&mut op.withdrawable) {
+        // Behind the message itself, which may still be going out in pieces.
+        let header = Header::Withdraw { tag: op.tag, op: id.to_bits() };
+        ledger.endpoints.push(to, Queue::Ordered, Work::Say { header, op: OpId::NONE });
+    }
+}

@@ -1,0 +1,236 @@
+//! The loop that polls transports, and gives each event to the part that it concerns.
+//!
+//! An event borrows its transport, so it is first acted on as far as the ledger allows. Whatever needs a transport
+//! follows once the borrow is over, and before the next event.
+#![allow(unsafe_code)]
+
+use ucs::mem::Span;
+use ucs::{Error, Status};
+use uct::{Ep, EpId, Event, Iface, Local, Post};
+
+use super::OpId;
+use super::endpoint::Holder;
+use super::inbound::Receiver;
+use super::ledger::{Errand, Ledger};
+use super::port::{Lane, Port};
+use super::report::Totals;
+use super::work::Sender;
+use crate::am::Inbox;
+use crate::rma;
+use crate::tag::Matcher;
+use crate::wire::Header;
+use crate::wire::greeting::Greeting;
+use crate::wireup::calls::{self, Calls};
+use crate::wireup::closing::Closer;
+use crate::wireup::pairing::Pairing;
+
+/// What an event leaves to be done with its transport.
+enum Sequel {
+    None,
+    Place { lane: Lane, op: OpId, span: Span },
+    Accepted { ep: EpId, greeting: Option<Greeting> },
+    Ended { ep: EpId, error: Option<Error> },
+}
+
+/// The parts of an engine.
+pub(super) struct Driver {
+    /// First, so that transports let go of memory before operations do.
+    pub ports: Vec<Port>,
+    pub ledger: Ledger,
+    pub matcher: Matcher,
+    pub inbox: Inbox,
+    pub pairing: Pairing,
+    pub calls: Calls,
+    pub totals: Totals,
+    /// Whether a transport holds back a message that no operation waits for.
+    pub held_back: bool,
+}
+
+impl Driver {
+    pub fn closer(&mut self) -> Closer<'_> {
+        let Self { ledger, ports, pairing, calls, totals, .. } = self;
+        Closer { ledger, ports, pairing, calls, totals }
+    }
+
+    #[inline(always)]
+    pub fn progress(&mut self) -> usize {
+        let mut events = 0;
+        for port in 0..self.ports.len() {
+            events += self.poll(port);
+        }
+        if self.held_back || self.calls.cm.is_some() {
+            events += self.progress_rest();
+        }
+        events
+    }
+
+    #[inline(never)]
+    fn progress_rest(&mut self) -> usize {
+        let mut events = 0;
+        if self.calls.cm.is_some() {
+            events += calls::poll(&mut self.closer());
+            self.settle();
+        }
+        // The caller may have all that it waited for, and not come back. Another round sends the answers on.
+        if std::mem::take(&mut self.held_back) {
+            events += (0..self.ports.len()).map(|port| self.poll(port) + self.poll(port)).sum::<usize>();
+        }
+        events
+    }
+
+    /// Closes every transport, and ends every endpoint and operation.
+    pub fn shut_down(&mut self) {
+        self.settle();
+        let live: Vec<_> =
+            self.ledger.endpoints.iter().filter(|(_, it)| !it.wiring.ended).map(|(id, _)| id).collect();
+        live.iter().for_each(|&id| self.totals.add(&self.ledger.endpoints[id], &self.ports));
+        self.ports.clear();
+        for id in live {
+            let endpoint = &mut self.ledger.endpoints[id];
+            endpoint.fail(Status::Canceled.into());
+            endpoint.holder = Holder::Released;
+            self.closer().end(id);
+        }
+        self.ledger.errands.clear();
+        (self.matcher, self.calls) = Default::default();
+        let left: Vec<_> = self.ledger.ops.iter().map(|(id, _)| OpId(id)).collect();
+        left.into_iter().for_each(|op| self.ledger.abort(op, Status::Canceled));
+        let destination = &self.ledger.context.config().stats_dest;
+        if !destination.is_empty() {
+            self.totals.publish(destination);
+        }
+    }
+
+    /// Runs one round of a port, or the first part of one.
+    #[inline(always)]
+    fn poll(&mut self, index: usize) -> usize {
+        let mut events = 0;
+        loop {
+            let Self { ports, ledger, matcher, inbox, .. } = self;
+            let Port { iface, owners, .. } = &mut ports[index];
+            let Some(event) = iface.poll() else { return events };
+            events += 1;
+            let expecting = !matcher.posted.is_empty();
+            if let Event::Message { ep, data, rest: 0 } = event
+                && let Some((tag, payload)) = Header::read_short_tag(data)
+                && let Some((from, _)) = owners.get(ep)
+                && ledger.endpoints[from].wiring.is_receptive()
+            {
+                matcher.arrive(ledger, from, tag, payload);
+            } else {
+                let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
+                if !matches!(sequel, Sequel::None) {
+                    self.follow(index as u8, sequel);
+                }
+            }
+            self.settle();
+            // With the last receive matched and its owner waiting to hear, further messages could only be
+            // buffered. They are better left with the transport until more receives have been posted.
+            if expecting && self.matcher.posted.is_empty() && !self.ledger.notices.is_empty() {
+                return events;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn follow(&mut self, port: u8, sequel: Sequel) {
+        match sequel {
+            Sequel::None => {}
+            Sequel::Place { lane, op, span } => {
+                let mut target = Local::new(span, None);
+                target.gate = self.ledger.ops[op.0].served_memory().map(|memory| &memory.gate);
+                // SAFETY: the span is the operation's, which has a hold for this post, or is behind the gate.
+                match unsafe { lane.open(&mut self.ports).receive_rest(target, op.token()) } {
+                    Ok(Post::InFlight) => {}
+                    Ok(Post::Done) => self.ledger.release(op, Ok(())),
+                    Ok(Post::Full) => self.ledger.release(op, Err(Status::Io)),
+                    Err(status) => self.ledger.release(op, Err(status)),
+                }
+            }
+            Sequel::Accepted { ep, greeting } => {
+                if let Some(id) = self.pairing.accept(&mut self.ledger, &mut self.ports, port, ep, greeting) {
+                    self.calls.hang_up(&mut self.ledger.endpoints[id]);
+                }
+            }
+            Sequel::Ended { ep, error } => self.closer().lane_ended(port, ep, error),
+        }
+    }
+
+    /// Does all that has been queued and can be done now.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        if self.ledger.endpoints.any_due() || !self.ledger.errands.is_empty() {
+            self.work();
+        }
+    }
+
+    #[inline(never)]
+    fn work(&mut self) {
+        loop {
+            if let Some(errand) = self.ledger.errands.pop_front() {
+                self.run(errand);
+            } else if let Some(id) = self.ledger.endpoints.next_due() {
+                let endpoint = &self.ledger.endpoints[id];
+                if let Some(lane) = endpoint.lane.filter(|_| !endpoint.wiring.ended) {
+                    let mut sender = Sender {
+                        ledger: &mut self.ledger,
+                        ports: &mut self.ports,
+                        endpoint: id,
+                        lane,
+                        held_back: false,
+                    };
+                    sender.pump();
+                    self.held_back |= sender.held_back;
+                }
+                self.closer().tidy(id);
+            } else {
+                return;
+            }
+        }
+    }
+
+    #[cold]
+    fn run(&mut self, errand: Errand) {
+        let Self { ledger, matcher, inbox, ports, pairing, .. } = self;
+        match errand {
+            Errand::Replay { from, lane, message } => {
+                if ledger.endpoints.alive(from).is_ok() {
+                    Receiver { ledger, matcher, inbox }.dispatch(from, lane, &message, 0);
+                }
+            }
+            Errand::Relay { op, domain } => match pairing.own_device(ledger, ports, domain) {
+                Ok(endpoint) => rma::device::start(ledger, op, endpoint),
+                Err(status) => ledger.abort(op, status),
+            },
+            Errand::Break(id) => self.closer().abort(id, Status::Io.into()),
+        }
+    }
+}
+
+/// Acts on an event as far as can be done without its transport.
+#[inline(never)]
+fn take(event: Event<'_>, owners: &super::port::Owners, mut receiver: Receiver<'_>) -> Sequel {
+    match event {
+        Event::Message { ep, data, rest } => {
+            if let Some((from, lane)) = owners.get(ep)
+                && let Some((op, span)) = receiver.dispatch(from, lane, data, rest)
+            {
+                return Sequel::Place { lane, op, span };
+            }
+        }
+        Event::Completed { token, result } => {
+            receiver.ledger.post_completed(OpId::from_bits(token.0), result)
+        }
+        Event::Writable { ep } => {
+            if let Some((id, _)) = owners.get(ep) {
+                receiver.ledger.endpoints.wake(id);
+            }
+        }
+        Event::Accepted { ep, greeting } => {
+            return Sequel::Accepted { ep, greeting: Greeting::parse(greeting) };
+        }
+        Event::Ended { ep, error } => return Sequel::Ended { ep, error: error.cloned() },
+        _ => {}
+    }
+    Sequel::None
+}

@@ -1,0 +1,239 @@
+//! One end of a pair of endpoints: its lanes, its queues and each protocol's state.
+//!
+//! All that an endpoint sends goes on one lane, so it arrives in order. It receives on any of its lanes.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use ucs::slots::{SlotId, Slots};
+use ucs::{Error, Status};
+
+use super::port::{Lane, Port};
+use super::report::EndpointCounters;
+use super::work::{Queue, Work};
+use crate::proto::assembly::Assembly;
+use crate::proto::cost::Plan;
+use crate::proto::credit::Credit;
+use crate::rma::flush::Accesses;
+use crate::stream::Stream;
+use crate::wire::greeting::Identity;
+use crate::wireup::Wiring;
+
+/// Names an endpoint of one engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EndpointId(SlotId);
+
+impl EndpointId {
+    /// Names no endpoint.
+    pub const NONE: Self = Self::from_bits(0);
+
+    /// The id as a number.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0.to_bits()
+    }
+
+    /// The id with these bits.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(SlotId::from_bits(bits))
+    }
+
+    /// A small number that no other live endpoint of the engine has.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0.index()
+    }
+}
+
+/// Whether the user has a handle to an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Holder {
+    /// The peer made it, and the next connect to that peer claims it.
+    Nobody,
+    User,
+    /// The user has closed it. It lasts until the peer is done with it too.
+    Released,
+}
+
+pub(crate) struct Endpoint {
+    /// A message shorter than this, header and all, may go straight to the lane. It is 0 while that would
+    /// overtake something, and until the lane has taken a post.
+    pub short_below: usize,
+    /// The lane that it sends on.
+    pub lane: Option<Lane>,
+    /// Whether that lane stays within the host.
+    pub nearby: bool,
+    /// How many operations are bound to it.
+    pub ops: u32,
+    pub credit: Credit,
+    pub counters: EndpointCounters,
+    pub accesses: Accesses,
+    pub assembly: Option<Assembly>,
+    pub stream: Option<Box<Stream>>,
+    pub queues: [VecDeque<Work>; Queue::ALL.len()],
+    /// Whether it is in [`Endpoints::due`].
+    due: bool,
+    pub peer: Identity,
+    pub holder: Holder,
+    /// Whether an active message has offered it for replies.
+    pub lent: bool,
+    /// Why it takes no more operations.
+    pub error: Option<Error>,
+    pub wiring: Wiring,
+}
+
+// An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
+const _: () = assert!(size_of::<Endpoint>() <= 640);
+
+impl Endpoint {
+    pub fn new(peer: Identity, holder: Holder, wiring: Wiring) -> Self {
+        Self {
+            short_below: 0,
+            lane: None,
+            nearby: false,
+            ops: 0,
+            credit: Credit::new(peer.budget as usize),
+            counters: EndpointCounters::default(),
+            accesses: Accesses::default(),
+            assembly: None,
+            stream: None,
+            queues: Default::default(),
+            due: false,
+            peer,
+            holder,
+            lent: false,
+            error: None,
+            wiring,
+        }
+    }
+
+    /// The sizes at which its protocols change.
+    pub fn plan<'a>(&self, ports: &'a [Port]) -> &'a Plan {
+        self.lane.map_or(&Plan::UNCONNECTED, |lane| &lane.traits(ports).plan)
+    }
+
+    pub fn queue(&mut self, queue: Queue) -> &mut VecDeque<Work> {
+        &mut self.queues[queue as usize]
+    }
+
+    /// Whether nothing is under way in either direction.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.ops == 0 && self.queues.iter().all(VecDeque::is_empty)
+    }
+
+    /// Stops it from taking operations. The first reason stands.
+    pub fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+        self.short_below = 0;
+    }
+}
+
+/// An engine's endpoints, and which of them have something to do.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    slots: Slots<Endpoint>,
+    due: VecDeque<EndpointId>,
+}
+
+impl Endpoints {
+    pub fn insert(&mut self, endpoint: Endpoint) -> EndpointId {
+        EndpointId(self.slots.insert(endpoint))
+    }
+
+    pub fn remove(&mut self, id: EndpointId) -> Option<Endpoint> {
+        self.slots.remove(id.0)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: EndpointId) -> Option<&Endpoint> {
+        self.slots.get(id.0)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
+        self.slots.get_mut(id.0)
+    }
+
+    /// The endpoint, if it takes new operations.
+    #[inline(always)]
+    pub fn open(&mut self, id: EndpointId) -> Result<&mut Endpoint, Status> {
+        let endpoint = self.get_mut(id).ok_or(Status::NotConnected)?;
+        match &endpoint.error {
+            None => Ok(endpoint),
+            Some(error) => Err(error.status()),
+        }
+    }
+
+    /// The endpoint, if work queued on it will either be done or be failed by its end.
+    pub fn alive(&mut self, id: EndpointId) -> Result<&mut Endpoint, Status> {
+        let endpoint = self.get_mut(id).ok_or(Status::ConnectionReset)?;
+        match &endpoint.error {
+            Some(error) if endpoint.wiring.ended => Err(error.status()),
+            _ => Ok(endpoint),
+        }
+    }
+
+    /// Queues `work`, unless the endpoint has ended.
+    pub fn push(&mut self, id: EndpointId, queue: Queue, work: Work) {
+        if let Ok(endpoint) = self.alive(id) {
+            endpoint.queue(queue).push_back(work);
+            endpoint.short_below = 0;
+            self.wake(id);
+        }
+    }
+
+    /// Has the endpoint's queues looked at.
+    pub fn wake(&mut self, id: EndpointId) {
+        if let Some(endpoint) = self.slots.get_mut(id.0).filter(|endpoint| !endpoint.due) {
+            endpoint.due = true;
+            self.due.push_back(id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn any_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub fn next_due(&mut self) -> Option<EndpointId> {
+        std::iter::from_fn(|| self.due.pop_front())
+            .find(|id| self.slots.get_mut(id.0).map(|it| it.due = false).is_some())
+    }
+
+    /// Counts an operation out. Queued work may have waited for it, and so may closing or changing lanes.
+    #[inline]
+    pub fn op_ended(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.get_mut(id) else { return };
+        endpoint.ops -= 1;
+        let awaited = endpoint.queues.iter().any(|queue| matches!(queue.front(), Some(Work::Await { .. })));
+        if awaited || (endpoint.ops == 0 && endpoint.wiring.waits_for_idle(endpoint.holder)) {
+            self.wake(id);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (EndpointId, &Endpoint)> {
+        self.slots.iter().map(|(id, endpoint)| (EndpointId(id), endpoint))
+    }
+}
+
+impl Index<EndpointId> for Endpoints {
+    type Output = Endpoint;
+
+    #[inline(always)]
+    fn index(&self, id: EndpointId) -> &Endpoint {
+        &self.slots[id.0]
+    }
+}
+
+impl IndexMut<EndpointId> for Endpoints {
+    #[inline(always)]
+    fn index_mut(&mut self, id: EndpointId) -> &mut Endpoint {
+        &mut self.slots[id.0]
+    }
+}

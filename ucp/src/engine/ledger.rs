@@ -1,0 +1,257 @@
+//! The operations and endpoints of one worker, and what they have led to.
+//!
+//! Protocols act on this alone while a transport is borrowed. What they want sent waits in an endpoint's queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::slots::Slots;
+
+use super::endpoint::Endpoints;
+use super::notice::{Completion, Notice, Posted};
+use super::op::{Awaits, Op, Pinned, Then};
+use super::port::Lane;
+use super::work::{Queue, Work};
+use super::{EndpointId, OpId};
+use crate::proto::rndv;
+use crate::wire::Header;
+use crate::{Context, Region, rma};
+
+/// A job that needs more of the engine than the ledger.
+pub(crate) enum Errand {
+    /// Dispatch a message that could not be when it arrived.
+    Replay { from: EndpointId, lane: Lane, message: Vec<u8> },
+    /// Run an atomic operation through this worker's own device in that domain.
+    Relay { op: OpId, domain: u8 },
+    /// Close the lanes of an endpoint that has been given an error.
+    Break(EndpointId),
+}
+
+pub(crate) struct Ledger {
+    pub ops: Slots<Op>,
+    pub endpoints: Endpoints,
+    pub notices: VecDeque<Notice>,
+    pub errands: VecDeque<Errand>,
+    /// Counts the worker's fences.
+    pub fences: u32,
+    pub context: Context,
+}
+
+impl Ledger {
+    pub fn new(context: Context) -> Self {
+        Self {
+            ops: Slots::default(),
+            endpoints: Endpoints::default(),
+            notices: VecDeque::new(),
+            errands: VecDeque::new(),
+            fences: 0,
+            context,
+        }
+    }
+
+    /// The id that the next operation gets.
+    #[inline(always)]
+    pub fn next_op(&self) -> OpId {
+        OpId(self.ops.next_id())
+    }
+
+    /// Adds an operation, whose data the caller says is in `region`.
+    #[inline(always)]
+    pub fn insert(&mut self, op: Op, region: Option<&Region>) -> OpId {
+        let id = OpId(self.ops.insert(op));
+        if let Some(region) = region {
+            self.pin(id, region);
+        }
+        id
+    }
+
+    fn pin(&mut self, id: OpId, region: &Region) {
+        let op = &mut self.ops[id.0];
+        if let Some(memory) = op.data.rest().and_then(|span| region.memory_holding(span, &self.context)) {
+            op.pinned = Some(Box::new(Pinned { registration: None, memory: Some(memory) }));
+        }
+    }
+
+    /// Makes an operation one of `endpoint`'s, so that it fails when that does.
+    #[inline]
+    pub fn bind(&mut self, id: OpId, endpoint: EndpointId) {
+        self.ops[id.0].endpoint = endpoint;
+        if let Some(endpoint) = self.endpoints.get_mut(endpoint) {
+            endpoint.ops += 1;
+        }
+    }
+
+    /// Binds a new operation to `endpoint`, and passes its hold to `work`.
+    pub fn start(&mut self, id: OpId, endpoint: EndpointId, queue: Queue, work: Work) {
+        self.bind(id, endpoint);
+        self.endpoints.push(endpoint, queue, work);
+    }
+
+    /// Queues more work for an operation, with a hold of its own.
+    ///
+    /// # Errors
+    /// Why the operation's endpoint is no longer there to do it.
+    pub fn follow_up(&mut self, id: OpId, queue: Queue, work: Work) -> Result<(), Status> {
+        let op = &mut self.ops[id.0];
+        self.endpoints.alive(op.endpoint)?;
+        op.holds += 1;
+        self.endpoints.push(op.endpoint, queue, work);
+        Ok(())
+    }
+
+    /// Queues a message that no operation waits for, if the endpoint is still there.
+    pub fn reply(&mut self, to: EndpointId, header: Header) {
+        self.endpoints.push(to, Queue::Control, Work::Say { header, op: OpId::NONE });
+    }
+
+    /// The operation that a message from `from` names, if it awaits one of `expected`.
+    pub fn awaiting(&mut self, from: EndpointId, bits: u64, expected: &[Awaits]) -> Option<(OpId, &mut Op)> {
+        let id = OpId::from_bits(bits);
+        self.ops
+            .get_mut(id.0)
+            .filter(|op| op.endpoint == from && expected.contains(&op.awaits))
+            .map(|op| (id, op))
+    }
+
+    /// Drops one hold.
+    #[inline]
+    pub fn release(&mut self, id: OpId, result: Result<(), Status>) {
+        self.ops[id.0].holds -= 1;
+        self.settle(id, result);
+    }
+
+    /// Notes that the peer has nothing more to say about an operation.
+    pub fn heard(&mut self, id: OpId, result: Result<(), Status>) {
+        self.ops[id.0].awaits = Awaits::Nothing;
+        self.settle(id, result);
+    }
+
+    /// Takes a transport's word that a post is over.
+    pub fn post_completed(&mut self, id: OpId, result: Result<u64, Status>) {
+        let op = &mut self.ops[id.0];
+        if let (Then::Device(_), Ok(value)) = (&op.then, result) {
+            op.tag = value;
+        }
+        // The transport knows only that we closed the lane; the endpoint knows why.
+        let cause = || self.endpoints.get(op.endpoint)?.error.as_ref().map(ucs::Error::status);
+        let result = result
+            .map_err(|status| if status == Status::Canceled { cause().unwrap_or(status) } else { status });
+        self.release(id, result.map(drop));
+    }
+
+    /// Fails the operations of an endpoint whose lanes have all ended, so that no transport holds any.
+    pub fn abort_all(&mut self, endpoint: EndpointId, status: Status) {
+        if self.endpoints[endpoint].ops > 0 {
+            let theirs = self.ops.iter().filter(|(_, op)| op.endpoint == endpoint).map(|(id, _)| OpId(id));
+            theirs.collect::<Vec<_>>().into_iter().for_each(|id| self.abort(id, status));
+        }
+    }
+
+    /// Ends an operation that no queue or transport holds any longer, whatever it awaits.
+    pub fn abort(&mut self, id: OpId, status: Status) {
+        let Some(op) = self.ops.get_mut(id.0) else { return };
+        (op.holds, op.awaits) = (0, Awaits::Nothing);
+        self.settle(id, Err(status));
+    }
+
+    /// What a post that started operation `id` answers.
+    pub fn outcome(&mut self, id: OpId) -> Posted {
+        if self.ops.get(id.0).is_some() {
+            return Posted::Pending(id);
+        }
+        let is_its = |notice: &Notice| matches!(notice, Notice::Completed(completion) if completion.op == id);
+        match self.notices.iter().rposition(is_its).and_then(|position| self.notices.remove(position)) {
+            Some(Notice::Completed(completion)) => Posted::Done(completion),
+            _ => unreachable!("a user's operation ends with a notice"),
+        }
+    }
+
+    #[inline]
+    fn settle(&mut self, id: OpId, result: Result<(), Status>) {
+        let op = &mut self.ops[id.0];
+        if let Err(status) = result
+            && !matches!(op.then, Then::CompleteRegardless)
+        {
+            op.fail(status);
+        }
+        if op.holds == 0 && op.awaits == Awaits::Nothing {
+            self.advance(id);
+        }
+    }
+
+    /// Takes an operation to its next stage, and ends it if that leaves nothing to wait for.
+    fn advance(&mut self, id: OpId) {
+        let op = &mut self.ops[id.0];
+        let (endpoint, result) = (op.endpoint, op.result);
+        let then = std::mem::replace(&mut op.then, Then::Complete);
+        match then {
+            Then::Complete | Then::CompleteRegardless => return self.complete(id),
+            Then::Vanish => {}
+            Then::Acknowledge { to } => return self.acknowledge(id, Header::done(to, Ok(()))),
+            Then::Fetched { to } => return rndv::fetched(self, id, to),
+            Then::Stored { to } => return rndv::stored(self, id, to),
+            Then::Dispatch(spilled) if result.is_ok() => {
+                self.errands.push_back(Errand::Replay {
+                    from: endpoint,
+                    lane: spilled.0,
+                    message: spilled.1,
+                });
+            }
+            Then::Dispatch(_) => {}
+            Then::Landed => rma::target::note_failure(self, endpoint, result),
+            Then::Served { to: 0 } => {}
+            Then::Served { to } => self.reply(endpoint, Header::done(to, result)),
+            Then::Device(atomic) => return rma::device::returned(self, id, atomic),
+            Then::Flushed { accesses, waiter } => return rma::flush::flushed(self, id, accesses, waiter),
+        }
+        self.retire(id);
+    }
+
+    /// Completes an operation once its last word to the peer is on its way, so that the peer does not wait for
+    /// this side to be polled again.
+    pub fn acknowledge(&mut self, id: OpId, header: Header) {
+        self.ops[id.0].then = Then::CompleteRegardless;
+        if self.follow_up(id, Queue::Control, Work::Say { header, op: id }).is_err() {
+            self.complete(id);
+        }
+    }
+
+    /// Ends an operation and tells the user.
+    pub fn complete(&mut self, id: OpId) {
+        let Op { cookie, endpoint, tag, len, result, data, .. } = self.ops[id.0];
+        self.notices.push_back(Notice::Completed(Completion::received(
+            cookie,
+            id,
+            endpoint,
+            tag,
+            len,
+            result,
+            data.len(),
+        )));
+        self.retire(id);
+    }
+
+    /// Ends an operation.
+    pub fn retire(&mut self, id: OpId) {
+        self.endpoints.op_ended(self.ops[id.0].endpoint);
+        self.retire_unbound(id);
+    }
+
+    /// Ends an operation that has no endpoint.
+    #[inline(always)]
+    pub fn retire_unbound(&mut self, id: OpId) {
+        if let Some(pinned) = self.ops.remove(id.0).and_then(|op| op.pinned) {
+            self.unpin(*pinned);
+        }
+    }
+
+    /// A region's last holder runs the user's destructor, which must not happen in here.
+    #[cold]
+    fn unpin(&mut self, pinned: Pinned) {
+        drop(pinned.registration);
+        if let Some(memory) = pinned.memory.and_then(Arc::into_inner) {
+            self.notices.push_back(Notice::Released(Box::new(memory)));
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What an endpoint has yet to send, and the loop that sends it.
+//!
+//! Each queue is first in, first out. Control messages go before everything else, and no queue waits for another
+//! except behind them, so an answer is never stuck behind the operation that waits for it.
+
+use ucs::Status;
+use uct::{Ep, Post};
+
+use super::ledger::Ledger;
+use super::port::{Lane, Port};
+use super::{EndpointId, OpId};
+use crate::proto::rndv::{self, Exposed};
+use crate::proto::transfer::{self, Transfer};
+use crate::proto::{eager, pieces};
+use crate::rma::initiator::Direct;
+use crate::wire::Header;
+use crate::{rma, stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    /// Answers, and other short messages of the engine's own.
+    Control,
+    /// The user's stream sends, which can wait for credit.
+    Stream,
+    /// The user's other operations.
+    Ordered,
+    /// Data that the peer has asked for, and data that we read from it.
+    Bulk,
+}
+
+impl Queue {
+    pub const ALL: [Self; 4] = [Self::Control, Self::Stream, Self::Ordered, Self::Bulk];
+}
+
+pub(crate) enum Work {
+    /// A message with no payload. `op` may be none.
+    Say { header: Header, op: OpId },
+    /// The old value that the peer's atomic operation `to` fetched.
+    Value { to: u64, value: u64, width: u8 },
+    /// An eager message. `first` is the header of its first piece, and `prefix` follows that.
+    Eager { op: OpId, first: Option<Header>, prefix: Box<[u8]> },
+    /// The envelope of a rendezvous message, with `prefix` after it.
+    Offer { op: OpId, header: Header, prefix: Box<[u8]> },
+    /// The receiver's answer to the offer `to`.
+    Pull { op: OpId, to: u64, exposed: Exposed },
+    /// The sender's answer to the receive `to`.
+    Push { op: OpId, to: u64, exposed: Exposed },
+    /// The bytes that the peer's operation `to` asked for.
+    Data { op: OpId, to: u64 },
+    /// Puts or gets that the transport does.
+    Transfer { op: OpId, transfer: Transfer },
+    /// A put that messages carry.
+    Put { op: OpId, region: u64, offset: u64 },
+    /// An access to mapped memory that had to wait for a fence.
+    Direct { op: OpId, access: Box<Direct> },
+    /// One try of an atomic operation that a device runs.
+    Device { op: OpId },
+    /// A flush of the lane, or of the one that the endpoint sends on.
+    Drain { op: OpId, lane: Option<Lane> },
+    /// The answer to the peer's flush `to`.
+    Flushed { to: u64 },
+    /// A stream send.
+    Stream { op: OpId },
+    /// Blocks its queue for as long as `op` lives, and does not hold it.
+    Await { op: OpId },
+    /// Goes on in the lane that the peer made.
+    Switch,
+}
+
+/// How far a piece of work got.
+pub(crate) enum Step {
+    /// It is over, and its hold is to be dropped with this result.
+    Over(Result<(), Status>),
+    /// It has more to send, and can go on at once.
+    More,
+    /// It cannot go on until the endpoint is woken.
+    Stuck,
+}
+
+/// What work needs to be done.
+pub(crate) struct Sender<'a> {
+    pub ledger: &'a mut Ledger,
+    pub ports: &'a mut [Port],
+    pub endpoint: EndpointId,
+    pub lane: Lane,
+    /// Set when a transport holds back a message that no operation waits for, until its next round.
+    pub held_back: bool,
+}
+
+impl Sender<'_> {
+    /// Takes a transport's answer to a post for `op`, which may be none. A post that was taken is over as work.
+    pub fn posted(&mut self, op: OpId, post: Result<Post, Status>) -> Step {
+        match post {
+            Ok(Post::Full) | Err(Status::NotConnected) => return Step::Stuck,
+            Err(status) => return Step::Over(Err(status)),
+            Ok(Post::Done) => {}
+            Ok(Post::InFlight) => match self.ledger.ops.get_mut(op.0) {
+                Some(op) => op.holds += 1,
+                None => self.held_back = true,
+            },
+        }
+        self.ledger.endpoints[self.endpoint].wiring.connected();
+        Step::Over(Ok(()))
+    }
+
+    /// Sends `header` and then each of `parts`, as one message.
+    pub fn say(&mut self, op: OpId, header: Header, parts: &[&[u8]]) -> Step {
+        let len = header.len() + parts.iter().map(|part| part.len()).sum::<usize>();
+        let post = self.lane.open(self.ports).send(len, op.token(), |out| {
+            let mut room = header.write(out);
+            for part in parts {
+                room.split_off_mut(..part.len()).expect("room for each part").copy_from_slice(part);
+            }
+            len
+        });
+        self.posted(op, post)
+    }
+
+    /// Does as much of the endpoint's work as can be done now.
+    pub fn pump(&mut self) {
+        for queue in Queue::ALL {
+            if !self.pump_queue(queue) && queue == Queue::Control {
+                return;
+            }
+        }
+        let endpoint = &mut self.ledger.endpoints[self.endpoint];
+        let clear = endpoint.queue(Queue::Control).is_empty() && endpoint.queue(Queue::Ordered).is_empty();
+        if clear && endpoint.error.is_none() && endpoint.wiring.is_connected() {
+            endpoint.short_below = self.lane.traits(self.ports).plan.short_below;
+        }
+    }
+
+    /// Says whether the queue is empty now.
+    fn pump_queue(&mut self, queue: Queue) -> bool {
+        while let Some(mut work) = self.ledger.endpoints[self.endpoint].queue(queue).pop_front() {
+            loop {
+                match self.step(&mut work) {
+                    Step::More => {}
+                    Step::Stuck => {
+                        self.ledger.endpoints[self.endpoint].queue(queue).push_front(work);
+                        return false;
+                    }
+                    Step::Over(result) => {
+                        if let Some(op) = work.held_op() {
+                            self.ledger.release(op, result);
+                        }
+                        break;
+                    }
+                }
+            }
+        }
+        true
+    }
+
+    fn step(&mut self, work: &mut Work) -> Step {
+        match work {
+            Work::Say { header, op } => self.say(*op, *header, &[]),
+            Work::Value { to, value, width } => self.say(
+                OpId::NONE,
+                Header::Data { to: *to, last: 1 },
+                &[&value.to_le_bytes()[..usize::from(*width)]],
+            ),
+            Work::Eager { op, first, prefix } => eager::send(self, *op, first, prefix),
+            Work::Offer { op, header, prefix } => rndv::offer(self, *op, *header, prefix),
+            Work::Pull { op, to, exposed } => rndv::pull(self, *op, *to, exposed),
+            Work::Push { op, to, exposed } => rndv::push(self, *op, *to, exposed),
+            Work::Data { op, to } => pieces::send_data(self, *op, *to),
+            Work::Transfer { op, transfer } => transfer::post(self, *op, transfer),
+            Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
+            Work::Direct { op, access } => rma::initiator::run_queued(self, *op, access),
+            Work::Device { op } => rma::device::post(self, *op),
+            Work::Drain { op, lane } => {
+                let post = lane.unwrap_or(self.lane).open(self.ports).flush(op.token());
+                self.posted(*op, post)
+            }
+            Work::Flushed { to } => rma::target::answer_flush(self, *to),
+            Work::Stream { op } => stream::send(self, *op),
+            Work::Await { op } if self.ledger.ops.get(op.0).is_some() => Step::Stuck,
+            Work::Await { .. } => Step::Over(Ok(())),
+            Work::Switch => {
+                self.lane = crate::wireup::merge::switch(&mut self.ledger.endpoints[self.endpoint])
+                    .unwrap_or(self.lane);
+                Step::Over(Ok(()))
+            }
+        }
+    }
+}
+
+/// Makes the queued work of an endpoint independent of a `former` lane that never connected.
+///
+/// Nothing has been sent, so a rendezvous only has to register again. An access that was meant for that lane's
+/// device fails, as it would have had there been no other route.
+pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId, former: Lane) {
+    let queue = ledger.endpoints[id].queue(Queue::Ordered);
+    let mut stranded = Vec::new();
+    queue.retain(|work| {
+        let for_device = matches!(work, Work::Device { .. })
+            || matches!(work, Work::Transfer { transfer, .. } if transfer.lane == former);
+        stranded.extend(work.held_op().filter(|_| for_device));
+        !for_device
+    });
+    for op in queue.iter().filter_map(Work::held_op) {
+        if let Some(pinned) = &mut ledger.ops[op.0].pinned {
+            pinned.registration = None;
+        }
+    }
+    stranded.into_iter().for_each(|op| ledger.release(op, Err(Status::Unreachable)));
+}
+
+impl Work {
+    /// The operation that it has a hold on.
+    pub fn held_op(&self) -> Option<OpId> {
+        match *self {
+            Self::Say { op, .. }
+            | Self::Eager { op, .. }
+            | Self::Offer { op, .. }
+            | Self::Pull { op, .. }
+            | Self::Push { op, .. }
+            | Self::Data { op, .. }
+            | Self::Transfer { op, .. }
+            | Self::Put { op, .. }
+            | Self::Direct { op, .. }
+            | Self::Device { op }
+            | Self::Drain { op, .. }
+            | Self::Stream { op } => Some(op).filter(|&op| op != OpId::NONE),
+            Self::Value { .. } | Self::Flushed { .. } | Self::Await { .. } | Self::Switch => None,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Making regions: where the pages come from, and which rights they get.
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+
+use ucs::mem::{Access, Span, protection};
+use ucs::sys::memfd::Mapping;
+use ucs::{Error, Result, Status};
+use uct::{RegisterFlags, RegisterRequest, Registration};
+
+use super::region::Backing;
+use super::shared::SharedMemory;
+use super::{Memory, Region};
+use crate::Context;
+use crate::context::random_id;
+
+/// How to map memory.
+#[derive(Clone, Copy, Debug, Default)]
+#[doc(alias = "ucp_mem_map_params_t")]
+#[must_use]
+pub struct MapOptions {
+    access: Option<Access>,
+    flags: RegisterFlags,
+    device_atomics: bool,
+    address: Option<usize>,
+}
+
+impl MapOptions {
+    /// Every right that the pages allow, ordered writes, and atomics on CPUs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Exactly these rights. Mapping fails if the pages do not allow them.
+    pub fn access(self, access: Access) -> Self {
+        Self { access: Some(access), ..self }
+    }
+
+    /// Lets a device land writes out of order, which can be faster. A fence then costs a flush.
+    pub fn relaxed_ordering(mut self, relaxed: bool) -> Self {
+        self.flags.set(RegisterFlags::RELAXED_ORDERING, relaxed);
+        self
+    }
+
+    /// Pins no pages until they are touched, where the device can.
+    pub fn on_demand(mut self, on_demand: bool) -> Self {
+        self.flags.set(RegisterFlags::ON_DEMAND, on_demand);
+        self
+    }
+
+    /// Has a device run the region's atomic operations, which are then 64 bits wide only. Peers with a
+    /// connection to the device need no help from this process; all others' operations go through it too.
+    pub fn device_atomics(self, device_atomics: bool) -> Self {
+        Self { device_atomics, ..self }
+    }
+
+    /// Makes [`Context::allocate`] use this page-aligned address, or fail if anything is there.
+    pub fn at(self, address: usize) -> Self {
+        Self { address: Some(address), ..self }
+    }
+}
+
+impl Context {
+    /// A region of `len` new, zeroed bytes. Peers on this host reach it with plain loads and stores.
+    ///
+    /// # Errors
+    /// If the memory, or the address asked for, cannot be had.
+    #[doc(alias = "UCP_MEM_MAP_ALLOCATE")]
+    pub fn allocate(&self, len: usize, options: MapOptions) -> Result<Region> {
+        let (id, access) = (random_id(), options.access.unwrap_or(Access::all()));
+        let (span, backing) = if len == 0 {
+            (Span::EMPTY, Backing::Borrowed)
+        } else if access.intersects(Access::REMOTE) || options.address.is_some() {
+            let shared = SharedMemory::new(id, len, options.address)?;
+            (shared.span(), Backing::Shared(shared))
+        } else {
+            let mapping = Mapping::anonymous(len)?;
+            (mapping.span(), Backing::Owned { _owner: Box::new(mapping) })
+        };
+        self.region(id, span, access, backing, options)
+    }
+
+    /// A region over the bytes of `buffer`, which is dropped after the region and its last transfer.
+    ///
+    /// # Errors
+    /// As for [`map_raw`](Self::map_raw).
+    #[doc(alias = "ucp_mem_map")]
+    pub fn map(
+        &self,
+        buffer: impl AsMut<[u8]> + Send + Sync + 'static,
+        options: MapOptions,
+    ) -> Result<Region> {
+        self.map_owned(buffer, |buffer| Span::of_mut(buffer.as_mut()), Access::all(), options)
+    }
+
+    /// A region that nobody writes, over the bytes of `buffer`, such as a read-only file mapping.
+    ///
+    /// # Errors
+    /// `InvalidParam` if `options` asks for a right to write.
+    pub fn map_read_only(
+        &self,
+        buffer: impl AsRef<[u8]> + Send + Sync + 'static,
+        options: MapOptions,
+    ) -> Result<Region> {
+        self.map_owned(buffer, |buffer| Span::of(buffer.as_ref()), Access::WRITING.complement(), options)
+    }
+
+    /// A region over memory that stays the caller's.
+    ///
+    /// # Errors
+    /// `InvalidAddress` if some of it is not mapped; `InvalidParam` for rights that its pages do not allow.
+    ///
+    /// # Safety
+    /// Until the region is dropped and the transfers that name it are over, the pages stay mapped with their
+    /// protection, and may be read and written as the rights allow.
+    pub unsafe fn map_raw(&self, span: Span, options: MapOptions) -> Result<Region> {
+        let allowed = if span.is_empty() { Access::all() } else { protection::allowed(span)? };
+        self.region(random_id(), span, rights(span, allowed, options)?, Backing::Borrowed, options)
+    }
+
+    fn map_owned<B: Send + Sync + 'static>(
+        &self,
+        buffer: B,
+        span_of: impl FnOnce(&mut B) -> Span,
+        allowed: Access,
+        options: MapOptions,
+    ) -> Result<Region> {
+        // The bytes may be inside the value, so it moves to its last place first. Unlike a `Box`,
+        // a `Vec` can then move without invalidating pointers into it.
+        let mut owner = vec![buffer];
+        let span = span_of(&mut owner[0]);
+        let backing = Backing::Owned { _owner: Box::new(owner) };
+        self.region(random_id(), span, rights(span, allowed, options)?, backing, options)
+    }
+
+    fn region(
+        &self,
+        id: u64,
+        span: Span,
+        access: Access,
+        backing: Backing,
+        options: MapOptions,
+    ) -> Result<Region> {
+        let flags = options.flags | RegisterFlags::EXACT;
+        let mut request = RegisterRequest::new(access - Access::REMOTE, flags);
+        if access.contains(Access::LOCAL_READ) {
+            // A rendezvous offer lets its receiver read. The key for that is not one that `pack_key` gives out.
+            request.desired = Access::REMOTE_READ;
+        }
+        let local =
+            if request.required.is_empty() { Vec::new() } else { register_everywhere(self, span, request) };
+        let memory = Memory {
+            id,
+            span,
+            access,
+            gate: Default::default(),
+            local,
+            device_atomics: OnceLock::new(),
+            backing,
+        };
+        let region = Region::new(self, memory, flags);
+        if options.device_atomics {
+            if !access.contains(Access::REMOTE_ATOMIC) {
+                return Err(Error::new(
+                    Status::InvalidParam,
+                    "cannot use device atomics without Access::REMOTE_ATOMIC",
+                ));
+            }
+            region.use_device_atomics()?;
+        }
+        Ok(region)
+    }
+}
+
+/// The rights asked for, or all that are allowed.
+fn rights(span: Span, allowed: Access, options: MapOptions) -> Result<Access> {
+    let access = options.access.unwrap_or(allowed);
+    if allowed.contains(access) {
+        return Ok(access);
+    }
+    let state = if allowed.is_empty() { "inaccessible" } else { "read-only" };
+    let story = format!(
+        "cannot map {} bytes at {:p} with {:?}: the pages are {state}; ask for fewer rights",
+        span.len(),
+        span.as_ptr(),
+        access - allowed
+    );
+    Err(Error::new(Status::InvalidParam, story))
+}
+
+/// A registration of a region's `span` in each domain that needs one and grants it.
+pub(super) fn register_everywhere(
+    context: &Context,
+    span: Span,
+    request: RegisterRequest,
+) -> Vec<Option<Registration>> {
+    let register = |md: &dyn uct::Md| {
+        // SAFETY: the region keeps the pages for as long as the registration, which has no right that they lack.
+        unsafe { md.register(span, request) }
+            .inspect_err(|error| {
+                tracing::debug!("{} will copy a region that it cannot register: {error}", md.attr().name)
+            })
+            .ok()
+    };
+    let needed = |md: &dyn uct::Md| md.attr().needs_registration && !span.is_empty();
+    context.0.domains.iter().map(|md| needed(&**md).then(|| register(&**md)).flatten()).collect()
+}

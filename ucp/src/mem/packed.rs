@@ -1,0 +1,115 @@
+//! A region's key as it travels.
+
+use ucs::Result;
+use ucs::mem::Access;
+use uct::Key;
+use uct::seal::Seal;
+
+use super::shared::Whereabouts;
+use crate::wire::{Field, VERSION};
+
+pub(super) const SEAL: Seal = Seal { name: "remote key", magic: *b"rK", version: VERSION, max_body: 8192 };
+
+/// Stands for "none" where a domain's position is expected.
+const NO_DOMAIN: u8 = u8::MAX;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PackedKey {
+    pub context: u64,
+    /// Random, so that it cannot be guessed.
+    pub region: u64,
+    pub base: u64,
+    pub len: u64,
+    pub access: Access,
+    /// Whether a device may let writes land out of order.
+    pub relaxed_ordering: bool,
+    /// The owner's domain whose device runs the region's atomic operations, or none where CPUs do.
+    pub atomic_domain: Option<u8>,
+    pub(super) shared: Option<Whereabouts>,
+    /// For each of the owner's domains that has it registered.
+    pub keys: Vec<(u8, Key)>,
+}
+
+impl PackedKey {
+    pub(super) fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut body = Vec::new();
+        body.extend([self.context, self.region, self.base, self.len].into_iter().flat_map(u64::to_le_bytes));
+        body.extend([
+            ucs::mem::MemoryType::Host as u8,
+            self.access.bits(),
+            self.relaxed_ordering.into(),
+            self.atomic_domain.unwrap_or(NO_DOMAIN),
+        ]);
+        let Whereabouts { pid, fd } = self.shared.unwrap_or(Whereabouts { pid: 0, fd: 0 });
+        body.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
+        for (domain, key) in &self.keys {
+            body.push(*domain);
+            key.pack(&mut body);
+        }
+        SEAL.close(&body)
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::parse_body(SEAL.open(bytes)?).ok_or_else(|| SEAL.invalid("it is malformed"))
+    }
+
+    fn parse_body(mut body: &[u8]) -> Option<Self> {
+        let body = &mut body;
+        let (context, region, base, len) =
+            (u64::take(body)?, u64::take(body)?, u64::take(body)?, u64::take(body)?);
+        base.checked_add(len)?;
+        if u8::take(body)? != ucs::mem::MemoryType::Host as u8 {
+            return None;
+        }
+        let mut key = Self {
+            context,
+            region,
+            base,
+            len,
+            access: Access::from_bits(u8::take(body)?)?,
+            relaxed_ordering: u8::take(body)? != 0,
+            atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
+            shared: Some(Whereabouts { pid: u32::take(body)?, fd: u32::take(body)? })
+                .filter(|at| at.pid != 0),
+            keys: Vec::new(),
+        };
+        while let Some(domain) = u8::take(body) {
+            key.keys.push((domain, Key::unpack(body)?));
+        }
+        Some(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_key_reads_back_whole_and_never_with_a_flipped_bit(
+            region: u64, base: u32, len: u32, word: u32, bit: prop::sample::Index,
+        ) {
+            let key = PackedKey {
+                context: 1,
+                region,
+                base: base.into(),
+                len: len.into(),
+                access: Access::REMOTE,
+                relaxed_ordering: true,
+                atomic_domain: Some(2),
+                shared: Some(Whereabouts { pid: 3, fd: 4 }),
+                keys: vec![(2, Key::whole(word))],
+            };
+            let mut bytes = key.to_bytes().unwrap();
+            prop_assert_eq!(PackedKey::parse(&bytes).unwrap(), key);
+            let bit = bit.index(bytes.len() * 8);
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            prop_assert!(PackedKey::parse(&bytes).is_err());
+        }
+    }
+}

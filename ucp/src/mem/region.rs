@@ -1,0 +1,271 @@
+//! Memory that has been mapped, and the table in which peers' requests find it.
+//!
+//! Once the last handle is dropped no peer touches the memory, while this process's own transfers keep
+//! it and its local keys alive until they end.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use dashmap::DashMap;
+use ucs::mem::{Access, Gate, Span};
+use ucs::{Error, Result, Status};
+use uct::{RegisterFlags, RegisterRequest, Registration};
+
+use super::packed::PackedKey;
+use super::shared::SharedMemory;
+use super::{AtomicOp, AtomicRequest, Word};
+use crate::Context;
+
+/// A context's regions, by id. An entry that is borrowed keeps its region from being unmapped, as the gate does.
+pub(crate) type Regions = DashMap<u64, Arc<Memory>, hashbrown::DefaultHashBuilder>;
+
+/// What a region's pages belong to.
+pub(super) enum Backing {
+    /// The user, who promised that they stay.
+    Borrowed,
+    Owned {
+        _owner: Box<dyn Any + Send + Sync>,
+    },
+    Shared(SharedMemory),
+}
+
+/// The part of a region that transfers hold.
+pub(crate) struct Memory {
+    pub id: u64,
+    pub span: Span,
+    pub access: Access,
+    /// Stands before each access that the engine makes for a peer.
+    pub gate: Arc<Gate>,
+    /// For this process's operations, by domain.
+    pub local: Vec<Option<Registration>>,
+    /// Where a device runs the atomic operations: its domain, and the key there.
+    pub device_atomics: OnceLock<(u8, uct::Key)>,
+    /// Dropped after the registrations.
+    pub(super) backing: Backing,
+}
+
+impl Memory {
+    /// The bytes at `offset`, if they are inside and there is this right over them.
+    #[inline]
+    pub fn range(&self, offset: u64, len: u64, right: Access) -> Result<Span, Status> {
+        let span = self.span.get(offset as usize, len as usize).ok_or(Status::OutOfRange)?;
+        if self.access.contains(right) { Ok(span) } else { Err(Status::InvalidAddress) }
+    }
+}
+
+/// Mapped memory: registered once for this process's transfers, and open to peers that have its key.
+///
+/// A peer may write it at any time, so it gives out no slices, only copies. Clones share one region,
+/// which is unmapped when the last is dropped.
+#[derive(Clone)]
+#[doc(alias = "ucp_mem_h", alias = "ucp_mem_unmap")]
+pub struct Region(Arc<Handle>);
+
+struct Handle {
+    /// The registrations behind the keys that peers get, made when the first key is packed.
+    remote: OnceLock<Vec<(u8, Registration)>>,
+    flags: RegisterFlags,
+    memory: Arc<Memory>,
+    context: Context,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.context.0.regions.remove(&self.memory.id);
+        self.memory.gate.close();
+        if let Backing::Shared(shared) = &self.memory.backing {
+            shared.revoke();
+        }
+    }
+}
+
+impl Region {
+    pub(super) fn new(context: &Context, memory: Memory, flags: RegisterFlags) -> Self {
+        let memory = Arc::new(memory);
+        context.0.regions.insert(memory.id, memory.clone());
+        Self(Arc::new(Handle { remote: OnceLock::new(), flags, memory, context: context.clone() }))
+    }
+
+    /// The memory, if it is `context`'s and holds all of `span`.
+    pub(crate) fn memory_holding(&self, span: Span, context: &Context) -> Option<Arc<Memory>> {
+        (Arc::ptr_eq(&self.0.context.0, &context.0) && self.span().contains(span))
+            .then(|| self.0.memory.clone())
+    }
+
+    /// Where it is.
+    #[doc(alias = "ucp_mem_query")]
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.0.memory.span
+    }
+
+    /// Its length.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.span().len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.span().is_empty()
+    }
+
+    /// The rights over it.
+    pub fn access(&self) -> Access {
+        self.0.memory.access
+    }
+
+    /// The bytes that a peer unpacks into a [`RemoteKey`](crate::RemoteKey). Whoever has them has the rights.
+    ///
+    /// # Errors
+    /// `ExceedsLimit` with so many devices that the key would be over 8 KiB.
+    #[doc(alias = "ucp_rkey_pack", alias = "ucp_memh_pack")]
+    pub fn pack_key(&self) -> Result<Vec<u8>> {
+        let (memory, remote) = (&self.0.memory, self.remote_registrations());
+        let key = PackedKey {
+            context: self.0.context.0.id,
+            region: memory.id,
+            base: memory.span.address() as u64,
+            len: memory.span.len() as u64,
+            access: memory.access & Access::REMOTE,
+            relaxed_ordering: remote.iter().any(|(_, registration)| registration.relaxed_ordering),
+            atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),
+            shared: if let Backing::Shared(shared) = &memory.backing {
+                Some(shared.whereabouts())
+            } else {
+                None
+            },
+            keys: remote
+                .iter()
+                .map(|(domain, registration)| (*domain, registration.remote_key.clone()))
+                .collect(),
+        };
+        key.to_bytes()
+    }
+
+    /// Hands the region's atomic operations to the first device that takes them.
+    pub(super) fn use_device_atomics(&self) -> Result<()> {
+        let domains = &self.0.context.0.domains;
+        let capable =
+            |domain: u8| domains[usize::from(domain)].resources().iter().any(|it| it.transport.has_atomics());
+        let (domain, registration) =
+            self.register_remote(true).iter().find(|(domain, _)| capable(*domain)).ok_or_else(|| {
+                Error::new(
+                    Status::Unsupported,
+                    "cannot use device atomics: no device has them, or none took the memory",
+                )
+            })?;
+        self.0.memory.device_atomics.get_or_init(|| (*domain, registration.remote_key.clone()));
+        Ok(())
+    }
+
+    fn remote_registrations(&self) -> &[(u8, Registration)] {
+        self.register_remote(false)
+    }
+
+    /// A domain that refuses is left out, and messages carry its peers' accesses instead.
+    fn register_remote(&self, with_atomics: bool) -> &[(u8, Registration)] {
+        self.0.remote.get_or_init(|| {
+            let mut rights = self.access() & Access::REMOTE;
+            if !with_atomics {
+                rights.remove(Access::REMOTE_ATOMIC);
+            }
+            if rights.is_empty() {
+                return Vec::new();
+            }
+            let request = RegisterRequest::new(rights, self.0.flags);
+            let registrations = super::map::register_everywhere(&self.0.context, self.span(), request);
+            (0..)
+                .zip(registrations)
+                .filter_map(|(domain, registration)| Some((domain, registration?)))
+                .collect()
+        })
+    }
+
+    /// Copies the bytes at `offset` into `out`. Bytes that a peer writes meanwhile may be old or new.
+    ///
+    /// # Errors
+    /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_READ`].
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let span = self.local_range(offset, out.len(), Access::LOCAL_READ)?;
+        // SAFETY: the range is mapped and readable, and `out` is not part of it.
+        unsafe { ucs::mem::copy(span.as_ptr(), out.as_mut_ptr(), out.len()) };
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    ///
+    /// # Errors
+    /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_WRITE`].
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let span = self.local_range(offset, bytes.len(), Access::LOCAL_WRITE)?;
+        // SAFETY: the range is mapped and writable, and `bytes` is not part of it.
+        unsafe { ucs::mem::copy(bytes.as_ptr(), span.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Reads the aligned word at `offset` whole. What its writer put before a fence is then visible too.
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read), and `InvalidParam` if it is not aligned.
+    #[inline]
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        let word = self.word(offset, size_of::<u64>(), Access::LOCAL_READ)?;
+        // SAFETY: the word is mapped and aligned, and a relaxed load is allowed on read-only pages.
+        let value = unsafe { &*word.cast::<AtomicU64>() }.load(Ordering::Relaxed);
+        // Acquire: pairs with the Release before each put to a mapped region.
+        std::sync::atomic::fence(Ordering::Acquire);
+        Ok(value)
+    }
+
+    /// Runs `op` on the aligned word at `offset`, atomically with peers' operations, and returns the old value.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write); `InvalidParam` if it is not aligned; `Unsupported` where a device runs the
+    /// region's atomics, since a CPU's would not be atomic with those: use an endpoint to this worker instead.
+    pub fn atomic<W: Word>(&self, offset: usize, op: AtomicOp<W>) -> Result<W> {
+        if self.0.memory.device_atomics.get().is_some() {
+            return Err(Error::new(
+                Status::Unsupported,
+                "a device runs this region's atomics; go through an endpoint",
+            ));
+        }
+        let word = self.word(offset, size_of::<W>(), Access::LOCAL_WRITE)?;
+        // SAFETY: the word is mapped, writable and aligned.
+        Ok(W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) }))
+    }
+
+    #[inline]
+    fn word(&self, offset: usize, width: usize, right: Access) -> Result<*mut u8> {
+        let word = self.local_range(offset, width, right)?;
+        if word.address().is_multiple_of(width) {
+            Ok(word.as_ptr())
+        } else {
+            Err(Error::new(Status::InvalidParam, format!("offset {offset} is not aligned to {width} bytes")))
+        }
+    }
+
+    #[inline]
+    fn local_range(&self, offset: usize, len: usize, right: Access) -> Result<Span> {
+        self.0.memory.range(offset as u64, len as u64, right).map_err(|status| {
+            Error::new(
+                status,
+                format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}"),
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("len", &self.len())
+            .field("access", &self.access())
+            .finish_non_exhaustive()
+    }
+}

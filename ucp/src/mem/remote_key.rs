@@ -1,0 +1,110 @@
+//! A peer's region, as seen from here.
+//!
+//! Bounds and rights are checked here before anything is posted, because a device that refuses an access
+//! breaks the connection. The owner checks again.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::mem::{Access, Span};
+use ucs::{Result, Status};
+
+use super::packed::{PackedKey, SEAL};
+use super::shared::View;
+use crate::raw::HEADER_LEN;
+
+/// The right to reach a peer's [`Region`](crate::Region). Clones share one key.
+#[derive(Clone)]
+#[doc(alias = "ucp_rkey_h")]
+pub struct RemoteKey(pub(crate) Arc<KeyInner>);
+
+pub(crate) struct KeyInner {
+    pub packed: PackedKey,
+    /// The region, mapped into this process.
+    pub view: Option<View>,
+}
+
+impl RemoteKey {
+    /// Reads a packed key. With `nearby`, the owner is on this host, and its memory is mapped here if it can be.
+    pub(crate) fn unpack(bytes: &[u8], nearby: bool) -> Result<Self> {
+        let packed = PackedKey::parse(bytes)?;
+        let writable = packed.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let view = packed.shared.filter(|_| nearby).and_then(|at| {
+            View::attach(at, packed.region, packed.len as usize, writable)
+                .inspect_err(|error| {
+                    tracing::debug!("cannot map a peer's region, so messages will carry it: {error}")
+                })
+                .ok()
+        });
+        Ok(Self(Arc::new(KeyInner { packed, view })))
+    }
+
+    /// The length of the packed key that starts with `header`.
+    ///
+    /// # Errors
+    /// `InvalidAddress` if these bytes are not the start of a key.
+    pub fn packed_len(header: &[u8; HEADER_LEN]) -> Result<usize> {
+        SEAL.stated_len(header)
+    }
+
+    /// Where the region starts in its owner's memory.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.0.packed.base
+    }
+
+    /// The region's length.
+    pub fn len(&self) -> usize {
+        self.0.packed.len as usize
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the key allows.
+    pub fn access(&self) -> Access {
+        self.0.packed.access
+    }
+
+    /// A number that keys share only if they name the same region.
+    #[doc(alias = "ucp_rkey_compare")]
+    pub fn id(&self) -> u64 {
+        self.0.packed.region
+    }
+
+    /// Where the region is in this process, for as long as the key lives: only for memory that the library
+    /// allocated on this host. The pages are writable only if the key allows writing.
+    #[doc(alias = "ucp_rkey_ptr")]
+    pub fn mapped(&self) -> Option<Span> {
+        self.0.view.as_ref().map(View::data)
+    }
+}
+
+impl KeyInner {
+    #[inline]
+    pub fn check(&self, offset: u64, len: usize, right: Access) -> Result<(), Status> {
+        if offset > self.packed.len || len as u64 > self.packed.len - offset {
+            Err(Status::OutOfRange)
+        } else if !self.packed.access.contains(right) {
+            Err(Status::InvalidAddress)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The key for the owner's domain at this position.
+    pub fn device_key(&self, domain: u8) -> Option<&uct::Key> {
+        self.packed.keys.iter().find(|(position, _)| *position == domain).map(|(_, key)| key)
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteKey")
+            .field("len", &self.len())
+            .field("access", &self.access())
+            .finish_non_exhaustive()
+    }
+}

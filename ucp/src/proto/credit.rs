@@ -1,0 +1,89 @@
+//! The bound on payload that waits for a receive.
+//!
+//! A sender starts with the receiver's budget, spends it on eager payload, and offers what it cannot afford.
+//! Envelopes cost nothing, so a later message can always be matched before an earlier one.
+
+use crate::engine::EndpointId;
+use crate::engine::endpoint::Endpoint;
+use crate::engine::ledger::Ledger;
+use crate::tag::INLINE_LEN;
+use crate::wire::Header;
+use crate::wireup::closing;
+
+/// Credit goes back in lumps of one part in this many of the budget.
+pub(crate) const RETURN_FRACTION: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Credit {
+    /// What this side may still send.
+    pub available: usize,
+    /// What this side has received and not yet given back.
+    owed: usize,
+    /// What this side has in buffers.
+    pub buffered: usize,
+}
+
+impl Credit {
+    pub fn new(peer_budget: usize) -> Self {
+        Self { available: peer_budget, owed: 0, buffered: 0 }
+    }
+}
+
+/// What a tagged payload of `len` bytes costs.
+#[inline(always)]
+pub(crate) fn price(len: usize) -> usize {
+    if len > INLINE_LEN { len } else { 0 }
+}
+
+/// Pays for a payload, if the endpoint can.
+#[inline(always)]
+pub(crate) fn spend(endpoint: &mut Endpoint, len: usize) -> bool {
+    endpoint.credit.available.checked_sub(price(len)).map(|left| endpoint.credit.available = left).is_some()
+}
+
+/// Notes a payload that went straight to its receive.
+#[inline(always)]
+pub(crate) fn passed_through(ledger: &mut Ledger, from: EndpointId, len: usize) {
+    let endpoint = &mut ledger.endpoints[from];
+    endpoint.counters.count_received(len);
+    if price(len) > 0 {
+        owe(ledger, from, len);
+    }
+}
+
+/// Notes a payload that has to wait in a buffer. A peer that overdraws loses its endpoint.
+pub(crate) fn buffered(ledger: &mut Ledger, from: EndpointId, len: usize) {
+    let endpoint = &mut ledger.endpoints[from];
+    endpoint.counters.count_received(len);
+    endpoint.credit.buffered = endpoint.credit.buffered.saturating_add(price(len));
+    if endpoint.credit.buffered > ledger.context.config().unexpected_budget.0 {
+        closing::violated(ledger, from, "more data than it had credit for");
+    }
+}
+
+/// Notes that a buffered payload is gone.
+pub(crate) fn released(ledger: &mut Ledger, from: EndpointId, len: usize) {
+    if let Some(endpoint) = ledger.endpoints.get_mut(from).filter(|_| price(len) > 0) {
+        endpoint.credit.buffered -= len;
+        owe(ledger, from, len);
+    }
+}
+
+#[inline]
+fn owe(ledger: &mut Ledger, to: EndpointId, len: usize) {
+    let credit = &mut ledger.endpoints[to].credit;
+    credit.owed = credit.owed.saturating_add(len);
+    if credit.owed >= ledger.context.config().unexpected_budget.0 / RETURN_FRACTION {
+        let tag = std::mem::take(&mut credit.owed) as u64;
+        ledger.reply(to, Header::Credit { tag, stream: 0 });
+    }
+}
+
+pub(crate) fn returned(ledger: &mut Ledger, from: EndpointId, tag: usize, stream: usize) {
+    let endpoint = &mut ledger.endpoints[from];
+    endpoint.credit.available = endpoint.credit.available.saturating_add(tag);
+    if let Some(state) = endpoint.stream.as_mut().filter(|_| stream > 0) {
+        state.unreturned = state.unreturned.saturating_sub(stream);
+        ledger.endpoints.wake(from);
+    }
+}

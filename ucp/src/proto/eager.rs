@@ -1,0 +1,84 @@
+//! Sending a message without waiting for its receive: in one go if it is short, and otherwise in pieces.
+
+use uct::{Ep, Post};
+
+use super::pieces::{self, Wrapping};
+use crate::Protocol;
+use crate::data::Cursor;
+use crate::engine::ledger::Ledger;
+use crate::engine::notice::{Completion, Posted};
+use crate::engine::op::Op;
+use crate::engine::port::Port;
+use crate::engine::work::{Sender, Step};
+use crate::engine::{EndpointId, OpId};
+use crate::wire::Header;
+
+/// A message that may be short enough to go straight into the transport.
+pub(crate) struct Short<'a> {
+    pub header: Header,
+    /// Bytes between the header and the data.
+    pub prefix: &'a [u8],
+    pub data: Cursor,
+    /// The credit that it takes.
+    pub price: usize,
+    /// What to count it as.
+    pub protocol: Protocol,
+}
+
+/// The path of most messages: no queue, and no operation unless the transport holds the message back.
+/// `None` if the message cannot go this way now, in which case nothing was done.
+#[inline(always)]
+pub(crate) fn try_short(
+    ledger: &mut Ledger,
+    ports: &mut [Port],
+    to: EndpointId,
+    short: Short<'_>,
+    cookie: u64,
+) -> Option<Posted> {
+    let Short { header, prefix, data, price, protocol } = short;
+    let id = ledger.next_op();
+    let endpoint = ledger.endpoints.get_mut(to)?;
+    let (span, lane) = (data.rest()?, endpoint.lane?);
+    let len = span.len().saturating_add(header.len() + prefix.len());
+    if len >= endpoint.short_below || price > endpoint.credit.available {
+        return None;
+    }
+    let post = lane.open(ports).send(
+        len,
+        id.token(),
+        #[inline(always)]
+        |out| {
+            let (before, after) = header.write(out).split_at_mut(prefix.len());
+            before.copy_from_slice(prefix);
+            data.copy_contiguous(after);
+            len
+        },
+    );
+    let posted = match post.ok()? {
+        Post::Done => Posted::Done(Completion::immediate(cookie, to, span.len())),
+        Post::InFlight => Posted::Pending(id),
+        Post::Full => return None,
+    };
+    endpoint.credit.available -= price;
+    endpoint.counters.count(protocol, span.len());
+    if let Posted::Pending(_) = posted {
+        track(ledger, to, Op::new(cookie, data));
+    }
+    Some(posted)
+}
+
+#[inline(never)]
+fn track(ledger: &mut Ledger, endpoint: EndpointId, op: Op) {
+    let id = ledger.insert(op, None);
+    ledger.bind(id, endpoint);
+}
+
+/// Sends the next piece of an eager message.
+pub(crate) fn send(sender: &mut Sender<'_>, op: OpId, first: &mut Option<Header>, prefix: &[u8]) -> Step {
+    let (header, prefix) = first.map_or((Header::More {}, &[][..]), |header| (header, prefix));
+    let step = pieces::send(sender, op, Wrapping { prefix, ..Wrapping::plain(|_| header) });
+    if !matches!(step, Step::Stuck) {
+        *first = None;
+    }
+    step
+}

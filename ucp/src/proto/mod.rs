@@ -1,0 +1,9 @@
+//! How a message's bytes get across: at once, or once they are asked for.
+
+pub(crate) mod assembly;
+pub(crate) mod cost;
+pub(crate) mod credit;
+pub(crate) mod eager;
+pub(crate) mod pieces;
+pub(crate) mod rndv;
+pub(crate) mod transfer;

@@ -1,0 +1,188 @@
+//! Rendezvous: the sender offers a message, and its bytes move once a receive has matched it.
+//!
+//! ```text
+//! get    Offer(address) ->   the receiver reads      <- Done
+//! put    Offer ->   <- Accept(address)   the sender writes   Done ->
+//! copy   Offer ->   <- Accept            Data, Data, ... ->
+//! ```
+//!
+//! Get and put turn into copy whenever memory cannot be registered or reached.
+
+use ucs::Status;
+use ucs::mem::Access;
+use uct::{Features, Key, RegisterFlags};
+
+use super::transfer::{Direction, Transfer};
+use crate::Protocol;
+use crate::engine::inbound::Violation;
+use crate::engine::ledger::Ledger;
+use crate::engine::op::{Awaits, Op, Then};
+use crate::engine::port::{Lane, Traits};
+use crate::engine::work::{Queue, Sender, Step, Work};
+use crate::engine::{EndpointId, OpId};
+use crate::wire::Header;
+
+/// Memory that a peer has opened to one transfer.
+#[derive(Default)]
+pub(crate) struct Exposed {
+    /// Or 0 if it has opened none.
+    address: u64,
+    key: Option<Box<Key>>,
+}
+
+/// Reads what an offer or an acceptance that came on `lane` exposes.
+pub(crate) fn exposed(
+    ledger: &mut Ledger,
+    from: EndpointId,
+    lane: Lane,
+    address: u64,
+    mut key: &[u8],
+) -> Result<Exposed, Violation> {
+    // Keys are good in the domain of the lane that they came on.
+    ledger.endpoints[from].wiring.keyed_lane = Some(lane);
+    if key.is_empty() {
+        return Ok(Exposed { address, key: None });
+    }
+    Ok(Exposed { address, key: Some(Box::new(Key::unpack(&mut key).ok_or(Violation("a malformed key"))?)) })
+}
+
+/// Opens `op`'s data to the peer, if it can be, and returns its address and packed key.
+fn expose(traits: &Traits, op: &mut Op, rights: Access) -> (u64, Vec<u8>) {
+    let mut key = Vec::new();
+    if op.registration().is_none() && !traits.register(op, rights, RegisterFlags::RELAXED_ORDERING) {
+        return (0, key);
+    }
+    if let Some(registration) = op.registration() {
+        registration.remote_key.pack(&mut key);
+    }
+    (op.data.rest().map_or(0, |span| span.address() as u64), key)
+}
+
+/// The transfer that reaches `exposed`, if the transport can do it on `id`'s data.
+fn reach(sender: &mut Sender<'_>, id: OpId, direction: Direction, exposed: &mut Exposed) -> Option<Transfer> {
+    let lane = sender.ledger.endpoints[sender.endpoint].wiring.keyed_lane.filter(|_| exposed.address != 0)?;
+    let (traits, op) = (lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
+    let address = std::mem::take(&mut exposed.address);
+    let rights = if direction == Direction::Get { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+    let bounced = op.data.rest().is_some_and(|rest| (1..=traits.caps.max_unregistered).contains(&rest.len()));
+    let usable = traits.has(Features::RMA)
+        && (bounced || traits.register(op, rights, RegisterFlags::RELAXED_ORDERING));
+    usable.then(|| Transfer { direction, lane, address, key: exposed.key.take() })
+}
+
+/// Sends a message's envelope.
+pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefix: &[u8]) -> Step {
+    let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
+    let mut key = Vec::new();
+    if let Header::TagOffer { address, .. } | Header::AmOffer { address, .. } = &mut header
+        && traits.plan.rendezvous_protocol(op.data.len()) == Protocol::RendezvousGet
+    {
+        (*address, key) = expose(traits, op, Access::LOCAL_READ | Access::REMOTE_READ);
+    }
+    sender.say(id, header, &[prefix, &key])
+}
+
+/// Has the receive `id` answer the offer `to`.
+pub(crate) fn matched(ledger: &mut Ledger, id: OpId, to: u64, exposed: Exposed) -> Result<(), Status> {
+    let op = &mut ledger.ops[id.0];
+    op.data.limit(op.len);
+    op.then = Then::Complete;
+    let endpoint = op.endpoint;
+    ledger.follow_up(id, Queue::Control, Work::Pull { op: id, to, exposed })?;
+    ledger.endpoints[endpoint].counters.received_messages += 1;
+    Ok(())
+}
+
+/// Reads the offered bytes, or asks for them.
+pub(crate) fn pull(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exposed) -> Step {
+    if let Some(transfer) = reach(sender, id, Direction::Get, exposed) {
+        sender.ledger.ops[id.0].then = Then::Fetched { to };
+        return Step::Over(sender.ledger.follow_up(id, Queue::Bulk, Work::Transfer { op: id, transfer }));
+    }
+    let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
+    let (address, key) = match traits.plan.rendezvous_protocol(op.len) {
+        Protocol::RendezvousPut => expose(traits, op, Access::LOCAL_WRITE | Access::REMOTE_WRITE),
+        _ => (0, Vec::new()),
+    };
+    op.awaits = if address == 0 { Awaits::Data } else { Awaits::Written };
+    let header = Header::Accept { to, op: id.to_bits(), len: op.data.len() as u64, address };
+    sender.say(id, header, &[&key])
+}
+
+/// Goes on once the transport has read the bytes of the offer `to`, or failed to.
+pub(crate) fn fetched(ledger: &mut Ledger, id: OpId, to: u64) {
+    let op = &mut ledger.ops[id.0];
+    let (endpoint, len, result) = (op.endpoint, op.data.len(), op.result);
+    if result == Err(Status::Unsupported) {
+        return retry(ledger, id, Queue::Control, Work::Pull { op: id, to, exposed: Exposed::default() });
+    }
+    if let (Some(endpoint), Ok(())) = (ledger.endpoints.get_mut(endpoint), result) {
+        endpoint.counters.received_bytes += len as u64;
+    }
+    ledger.acknowledge(id, Header::done(to, result));
+}
+
+/// Takes the peer's request, from its operation `op`, for the first `len` bytes of the offer `to`.
+pub(crate) fn accepted(
+    ledger: &mut Ledger,
+    from: EndpointId,
+    to: u64,
+    op: u64,
+    len: usize,
+    exposed: Exposed,
+) -> Result<(), Violation> {
+    let (id, offer) =
+        ledger.awaiting(from, to, &[Awaits::Answer]).ok_or(Violation("an answer to no offer"))?;
+    if len > offer.data.len() {
+        return Err(Violation("a request for more than was offered"));
+    }
+    offer.data.limit(len);
+    (offer.len, offer.withdrawable) = (len, false);
+    let queued = ledger.follow_up(id, Queue::Bulk, Work::Push { op: id, to: op, exposed });
+    ledger.heard(id, queued);
+    Ok(())
+}
+
+/// Writes the bytes that the receive `to` asked for, or sends them.
+pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exposed) -> Step {
+    let transfer = reach(sender, id, Direction::Put, exposed);
+    let ledger = &mut *sender.ledger;
+    let Some(transfer) = transfer else {
+        ledger.endpoints[sender.endpoint].counters.count(Protocol::RendezvousCopy, ledger.ops[id.0].len);
+        return Step::Over(ledger.follow_up(id, Queue::Bulk, Work::Data { op: id, to }));
+    };
+    ledger.ops[id.0].then = Then::Stored { to };
+    let drain = Work::Drain { op: id, lane: Some(transfer.lane) };
+    let queued = ledger.follow_up(id, Queue::Bulk, Work::Transfer { op: id, transfer });
+    Step::Over(queued.and_then(|()| ledger.follow_up(id, Queue::Bulk, drain)))
+}
+
+/// Goes on once the transport has written the bytes of the receive `to`, or failed to.
+pub(crate) fn stored(ledger: &mut Ledger, id: OpId, to: u64) {
+    let Op { endpoint, len, result, .. } = ledger.ops[id.0];
+    if result == Err(Status::Unsupported) {
+        return retry(ledger, id, Queue::Bulk, Work::Push { op: id, to, exposed: Exposed::default() });
+    }
+    if let (Some(endpoint), Ok(())) = (ledger.endpoints.get_mut(endpoint), result) {
+        endpoint.counters.count(Protocol::RendezvousPut, len);
+    }
+    // The receive is not complete without this word, so the send is not either.
+    if let Err(status) =
+        ledger.follow_up(id, Queue::Control, Work::Say { header: Header::done(to, result), op: id })
+    {
+        ledger.abort(id, status);
+    }
+}
+
+/// Starts the data afresh in another way, after the transport has found that it cannot reach the peer's memory.
+fn retry(ledger: &mut Ledger, id: OpId, queue: Queue, work: Work) {
+    let op = &mut ledger.ops[id.0];
+    op.result = Ok(());
+    op.data.rewind();
+    if let Some(pinned) = &mut op.pinned {
+        pinned.registration = None;
+    }
+    if let Err(status) = ledger.follow_up(id, queue, work) {
+        ledger.abort(id, status);
+    }
+}

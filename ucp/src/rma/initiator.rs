@@ -1,0 +1,245 @@
+//! Posting a put, a get or an atomic operation: checking it, and picking its path.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::mem::{Access, Span};
+use uct::{Features, RegisterFlags, Remote};
+
+use super::device::DeviceAtomic;
+use super::flush::{self, Paths};
+use crate::data::Cursor;
+use crate::engine::ledger::Ledger;
+use crate::engine::notice::{Completion, Posted};
+use crate::engine::op::{Awaits, Op, Then};
+use crate::engine::port::Port;
+use crate::engine::work::{Queue, Sender, Step, Work};
+use crate::engine::{EndpointId, OpId};
+use crate::mem::{AtomicRequest, KeyInner};
+use crate::proto::eager::{self, Short};
+use crate::proto::pieces::{self, Wrapping};
+use crate::proto::transfer::{Direction, Transfer};
+use crate::wire::Header;
+use crate::{Protocol, Region, RemoteKey};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Action {
+    Put,
+    Get,
+    /// Fetches the old value if there is room for it.
+    Atomic(AtomicRequest),
+}
+
+/// One access, as the user asked for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub to: EndpointId,
+    pub key: &'a RemoteKey,
+    pub offset: u64,
+    pub action: Action,
+    pub data: Cursor,
+    pub region: Option<&'a Region>,
+    pub cookie: u64,
+}
+
+/// An access to mapped memory that waits in a queue.
+pub(crate) struct Direct {
+    key: Arc<KeyInner>,
+    offset: u64,
+    action: Action,
+}
+
+impl Action {
+    /// The bytes of the region that it touches.
+    #[inline(always)]
+    fn len(self, data: &Cursor) -> usize {
+        if let Self::Atomic(request) = self { request.width } else { data.len() }
+    }
+}
+
+impl Request<'_> {
+    #[inline(always)]
+    fn check(&self) -> Result<(), Status> {
+        let key = &self.key.0;
+        let right = match self.action {
+            Action::Put => Access::REMOTE_WRITE,
+            Action::Get => Access::REMOTE_READ,
+            Action::Atomic(_) => Access::REMOTE_ATOMIC,
+        };
+        key.check(self.offset, self.action.len(&self.data), right)?;
+        match self.action {
+            Action::Atomic(AtomicRequest { width, .. })
+                if !(key.packed.base + self.offset).is_multiple_of(width as u64) =>
+            {
+                Err(Status::InvalidParam)
+            }
+            Action::Atomic(AtomicRequest { width, .. }) if ![0, width].contains(&self.data.len()) => {
+                Err(Status::InvalidParam)
+            }
+            Action::Atomic(AtomicRequest { width: 4, .. }) if key.packed.atomic_domain.is_some() => {
+                Err(Status::Unsupported)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn runs_on_device(&self) -> bool {
+        matches!(self.action, Action::Atomic(_)) && self.key.0.packed.atomic_domain.is_some()
+    }
+}
+
+/// Does an access at once if it can, and otherwise queues it; then `Pending` may already be over.
+#[inline(always)]
+pub(crate) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Result<Posted, Status> {
+    let Request { to, key, offset, action, mut data, cookie, .. } = request;
+    request.check()?;
+    let endpoint = ledger.endpoints.open(to)?;
+    if endpoint.peer.context != key.0.packed.context && endpoint.lane.is_some() {
+        return Err(Status::InvalidParam);
+    }
+    let len = action.len(&data);
+    if len == 0 {
+        return Ok(Posted::Done(Completion::immediate(cookie, to, 0)));
+    }
+    if key.0.view.is_none() || !endpoint.nearby || data.rest().is_none() || request.runs_on_device() {
+        return Ok(post_remote(ledger, ports, request));
+    }
+    endpoint.counters.count(Protocol::DirectAccess, len);
+    flush::admit(ledger, to, Paths::empty());
+    if ledger.endpoints[to].accesses.barriers > 0 {
+        return Ok(Posted::Pending(queue_direct(ledger, request)));
+    }
+    run_direct(&key.0, offset, action, &mut data)?;
+    Ok(Posted::Done(Completion::immediate(cookie, to, data.len())))
+}
+
+/// Does an access that has been checked, with contiguous `data`, on the key's mapping.
+#[inline(always)]
+fn run_direct(key: &KeyInner, offset: u64, action: Action, data: &mut Cursor) -> Result<(), Status> {
+    let view =
+        key.view.as_ref().filter(|view| view.holds(key.packed.region)).ok_or(Status::InvalidAddress)?;
+    let local = data.rest().unwrap_or(Span::EMPTY);
+    let remote = view.data().get(offset as usize, action.len(data)).ok_or(Status::OutOfRange)?;
+    // SAFETY: the view is mapped with the key's rights, which were checked, as was an atomic word's alignment.
+    // The local bytes are promised, and lie in another mapping.
+    unsafe {
+        match action {
+            Action::Put => ucs::mem::copy(local.as_ptr(), remote.as_ptr(), local.len()),
+            Action::Get => ucs::mem::copy(remote.as_ptr(), local.as_ptr(), local.len()),
+            Action::Atomic(request) if remote.address().is_multiple_of(request.width) => {
+                let old = request.run(remote.as_ptr());
+                data.write(&old.to_le_bytes()[..request.width])?;
+            }
+            Action::Atomic(_) => return Err(Status::InvalidParam),
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn queue_direct(ledger: &mut Ledger, request: Request<'_>) -> OpId {
+    let Request { to, key, offset, action, data, region, cookie } = request;
+    let op = ledger.insert(Op::new(cookie, data), region);
+    ledger.endpoints[to].accesses.barriers += 1;
+    ledger.start(
+        op,
+        to,
+        Queue::Ordered,
+        Work::Direct { op, access: Box::new(Direct { key: key.0.clone(), offset, action }) },
+    );
+    op
+}
+
+pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> Step {
+    sender.ledger.endpoints[sender.endpoint].accesses.barriers -= 1;
+    let result = run_direct(&access.key, access.offset, access.action, &mut sender.ledger.ops[op.0].data);
+    flush::order_direct_accesses();
+    Step::Over(result)
+}
+
+#[inline(never)]
+fn post_remote(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Posted {
+    match post_to_device(ledger, ports, request) {
+        Some(op) => Posted::Pending(op),
+        None => post_as_messages(ledger, ports, request),
+    }
+}
+
+fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> Option<OpId> {
+    let Request { to, key, offset, action, data, region, cookie } = request;
+    let lane = ledger.endpoints[to].lane.filter(|lane| lane.traits(ports).has(Features::CHECKED_RMA))?;
+    let (traits, packed) = (lane.traits(ports), &key.0.packed);
+    let (device_key, address) = (key.0.device_key(lane.peer_domain)?, packed.base + offset);
+    let (direction, rights, path) = match action {
+        Action::Put if packed.relaxed_ordering => (Direction::Put, Access::LOCAL_READ, Paths::DEVICE_OTHER),
+        Action::Put => (Direction::Put, Access::LOCAL_READ, Paths::DEVICE_WRITE),
+        Action::Get => (Direction::Get, Access::LOCAL_WRITE, Paths::DEVICE_OTHER),
+        Action::Atomic(atomic)
+            if packed.atomic_domain == Some(lane.peer_domain) && traits.has(Features::ATOMIC) =>
+        {
+            let atomic = DeviceAtomic::new(atomic, Remote { address, key: device_key.at(address)?.0 }, None);
+            flush::admit(ledger, to, Paths::DEVICE_OTHER);
+            ledger.endpoints[to].counters.count(Protocol::DeviceAccess, size_of::<u64>());
+            let op =
+                ledger.insert(Op { then: Then::Device(Box::new(atomic)), ..Op::new(cookie, data) }, None);
+            super::device::start(ledger, op, to);
+            return Some(op);
+        }
+        Action::Atomic(_) => return None,
+    };
+    data.rest()?;
+    let op = ledger.insert(Op::new(cookie, data), region);
+    if data.len() > traits.caps.max_unregistered
+        && !traits.register(&mut ledger.ops[op.0], rights, RegisterFlags::empty())
+    {
+        ledger.retire_unbound(op);
+        return None;
+    }
+    flush::admit(ledger, to, path);
+    ledger.endpoints[to].counters.count(Protocol::DeviceAccess, data.len());
+    let transfer = Transfer { direction, lane, address, key: Some(Box::new(device_key.clone())) };
+    ledger.start(op, to, Queue::Ordered, Work::Transfer { op, transfer });
+    Some(op)
+}
+
+fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Posted {
+    let Request { to, key, offset, action, data, cookie, .. } = request;
+    let later = matches!(action, Action::Get) || request.runs_on_device();
+    flush::admit(ledger, to, if later { Paths::MESSAGE_LATER } else { Paths::MESSAGE });
+    let (op, region, protocol) = (ledger.next_op(), key.id(), Protocol::EmulatedAccess);
+    let awaits =
+        if data.len() == 0 || matches!(action, Action::Put) { Awaits::Nothing } else { Awaits::Data };
+    let asker = if awaits == Awaits::Data { op.to_bits() } else { 0 };
+    let work = match action {
+        Action::Put => {
+            let short =
+                Short { header: Header::Put { region, offset }, prefix: &[], data, price: 0, protocol };
+            if let Some(posted) = eager::try_short(ledger, ports, to, short, cookie) {
+                return posted;
+            }
+            Work::Put { op, region, offset }
+        }
+        Action::Get => {
+            Work::Say { header: Header::Get { op: asker, region, offset, len: data.len() as u64 }, op }
+        }
+        Action::Atomic(atomic) => {
+            let ((code, operand, expected), width) = (atomic.to_fields(), atomic.width as u8);
+            Work::Say {
+                header: Header::Atomic { op: asker, region, offset, code, width, operand, expected },
+                op,
+            }
+        }
+    };
+    ledger.endpoints[to].counters.count(protocol, action.len(&data));
+    ledger.insert(Op { awaits, ..Op::new(cookie, data) }, request.region);
+    ledger.start(op, to, Queue::Ordered, work);
+    Posted::Pending(op)
+}
+
+/// Sends the next piece of a put that starts at `offset`.
+pub(crate) fn send_put(sender: &mut Sender<'_>, op: OpId, region: u64, offset: u64) -> Step {
+    let offset = offset + sender.ledger.ops[op.0].data.offset() as u64;
+    pieces::send(sender, op, Wrapping::plain(|_| Header::Put { region, offset }))
+}

@@ -1,0 +1,9 @@
+//! One-sided operations: put, get and atomics on a peer's region.
+//!
+//! Each takes the first of three paths that is open: loads and stores where the region is mapped here, the
+//! device where it checks keys itself, and otherwise messages to the owner's worker, which checks them.
+
+pub(crate) mod device;
+pub(crate) mod flush;
+pub(crate) mod initiator;
+pub(crate) mod target;

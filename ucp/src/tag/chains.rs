@@ -1,0 +1,92 @@
+//! First-in, first-out lists of slot indices, from which any member can leave in constant time.
+
+use std::hash::Hash;
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+
+const NONE: u32 = u32::MAX;
+
+/// The two ends of a list, or the two neighbours of a member.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Pair {
+    back: u32,
+    forth: u32,
+}
+
+impl Default for Pair {
+    fn default() -> Self {
+        Self { back: NONE, forth: NONE }
+    }
+}
+
+impl Pair {
+    /// The first member of a list, or the one after a member.
+    #[inline]
+    pub fn next(self) -> Option<usize> {
+        (self.forth != NONE).then_some(self.forth as usize)
+    }
+}
+
+/// The neighbours of each index, which is in at most one list.
+#[derive(Default)]
+pub(super) struct Links(Vec<Pair>);
+
+impl Links {
+    #[inline]
+    pub fn push(&mut self, ends: &mut Pair, index: usize) {
+        if index >= self.0.len() {
+            self.0.resize(index + 1, Pair::default());
+        }
+        self.0[index] = Pair { back: ends.back, forth: NONE };
+        self.neighbour(ends, ends.back).forth = index as u32;
+        ends.back = index as u32;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, ends: &mut Pair, index: usize) {
+        let Pair { back, forth } = self.0[index];
+        self.neighbour(ends, back).forth = forth;
+        self.neighbour(ends, forth).back = back;
+    }
+
+    pub fn iter(&self, ends: Pair) -> impl Iterator<Item = usize> {
+        std::iter::successors(ends.next(), |&index| self.0[index].next())
+    }
+
+    /// The list is a ring, with its ends standing where no member does.
+    #[inline]
+    fn neighbour<'a>(&'a mut self, ends: &'a mut Pair, index: u32) -> &'a mut Pair {
+        if index == NONE { ends } else { &mut self.0[index as usize] }
+    }
+}
+
+/// One list for each key.
+pub(super) struct Chains<K> {
+    ends: HashMap<K, Pair>,
+    links: Links,
+}
+
+impl<K> Default for Chains<K> {
+    fn default() -> Self {
+        Self { ends: HashMap::new(), links: Links::default() }
+    }
+}
+
+impl<K: Hash + Eq> Chains<K> {
+    pub fn push(&mut self, key: K, index: usize) {
+        self.links.push(self.ends.entry(key).or_default(), index);
+    }
+
+    pub fn remove(&mut self, key: K, index: usize) {
+        let Entry::Occupied(mut ends) = self.ends.entry(key) else { unreachable!("a member has a list") };
+        self.links.remove(ends.get_mut(), index);
+        if ends.get().next().is_none() {
+            ends.remove();
+        }
+    }
+
+    pub fn iter(&self, key: K) -> impl Iterator<Item = usize> {
+        self.links.iter(self.ends.get(&key).copied().unwrap_or_default())
+    }
+}

@@ -1,0 +1,174 @@
+//! Tagged messages: where receives and arrivals meet.
+//!
+//! A message is matched when its envelope arrives, or if it is buffered, when its last piece has. No later
+//! message of its sender can come between, so each sender's messages match in the order sent.
+
+mod chains;
+mod posted;
+pub(crate) mod send;
+mod unexpected;
+
+use posted::Posted;
+use ucs::Status;
+pub use unexpected::MessageId;
+use unexpected::Unexpected;
+pub(crate) use unexpected::{Arrival, Body};
+
+use crate::data::Sink;
+use crate::engine::ledger::Ledger;
+use crate::engine::notice::{self, Completion, Notice};
+use crate::engine::op::{Op, Then};
+use crate::engine::{EndpointId, OpId};
+use crate::proto::{credit, rndv};
+use crate::wire::Header;
+
+/// A payload up to this long is kept in its envelope, and takes no credit.
+pub(crate) const INLINE_LEN: usize = 32;
+
+/// How many entries a search looks at before it turns to an index.
+const SCAN_LIMIT: usize = 8;
+
+/// A message that a probe found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// The sender's tag.
+    pub tag: u64,
+    /// The message's length.
+    pub len: usize,
+    /// Where it came from.
+    pub endpoint: EndpointId,
+    /// For [`Engine::receive_message`](crate::raw::Engine::receive_message), if the probe claimed it.
+    pub message: MessageId,
+}
+
+#[derive(Default)]
+pub(crate) struct Matcher {
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+}
+
+impl Matcher {
+    /// Takes a whole message whose sender waits for nothing, and says whether a receive was posted for it.
+    #[inline(always)]
+    pub fn arrive(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, payload: &[u8]) -> bool {
+        let Some(id) = self.posted.take(tag) else {
+            self.keep_copy(ledger, from, tag, payload);
+            return false;
+        };
+        let op = &mut ledger.ops[id.0];
+        let written = op.data.write(payload);
+        let completion =
+            Completion::received(op.cookie, id, from, tag, payload.len(), written, op.data.len());
+        ledger.retire_unbound(id);
+        ledger.notices.push_back(Notice::Completed(completion));
+        credit::passed_through(ledger, from, payload.len());
+        true
+    }
+
+    #[inline(never)]
+    fn keep_copy(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, payload: &[u8]) {
+        let body = if payload.len() <= INLINE_LEN {
+            let mut inline = [0; INLINE_LEN];
+            inline[..payload.len()].copy_from_slice(payload);
+            Body::Inline(inline)
+        } else {
+            Body::Buffered(payload.to_vec())
+        };
+        credit::buffered(ledger, from, payload.len());
+        self.unexpected.push(Arrival { tag, from, len: payload.len(), sender_op: 0, body });
+    }
+
+    /// Takes an offer, or a message that has been buffered whole.
+    pub fn arrive_owned(&mut self, ledger: &mut Ledger, arrival: Arrival) {
+        match self.posted.take(arrival.tag) {
+            Some(op) => start(ledger, op, arrival),
+            None => self.unexpected.push(arrival),
+        }
+    }
+
+    pub fn probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
+        let message = self.unexpected.find(tag, mask)?;
+        if claim {
+            self.unexpected.unlist(message);
+        }
+        let arrival = self.unexpected.get(message)?;
+        Some(Probed { tag: arrival.tag, len: arrival.len, endpoint: arrival.from, message })
+    }
+
+    /// Drops a message that its sender has taken back, unless a receive or a probe has it already.
+    pub fn withdraw(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, op: u64) {
+        if let Some(id) = self.unexpected.find_where(tag, !0, |it| it.from == from && it.sender_op == op) {
+            self.discard(ledger, id, Err(Status::Canceled));
+        }
+    }
+
+    /// Drops a message unread. A sender that waits completes with `verdict`.
+    pub fn discard(&mut self, ledger: &mut Ledger, id: MessageId, verdict: Result<(), Status>) {
+        let Some(arrival) = self.unexpected.take(id) else { return };
+        if !matches!(arrival.body, Body::Offered(_)) {
+            credit::released(ledger, arrival.from, arrival.len);
+        }
+        if arrival.sender_op != 0 {
+            ledger.reply(arrival.from, Header::done(arrival.sender_op, verdict));
+        }
+    }
+}
+
+/// Receives `arrival` into `sink`: at once if its bytes are here and its sender waits for nothing.
+pub(crate) fn receive(
+    ledger: &mut Ledger,
+    arrival: Arrival,
+    mut sink: Sink<'_>,
+    cookie: u64,
+) -> notice::Posted {
+    if let Some(bytes) = arrival.bytes().filter(|_| arrival.sender_op == 0) {
+        let written = sink.cursor.write(bytes);
+        credit::released(ledger, arrival.from, arrival.len);
+        let Arrival { from, tag, len, .. } = arrival;
+        return notice::Posted::Done(Completion::received(
+            cookie,
+            OpId::NONE,
+            from,
+            tag,
+            len,
+            written,
+            sink.cursor.len(),
+        ));
+    }
+    let op = ledger.insert(Op::new(cookie, sink.cursor), sink.region);
+    start(ledger, op, arrival);
+    notice::Posted::Pending(op)
+}
+
+/// Gives the receive `id` its envelope. It keeps its hold.
+pub(crate) fn assign(ledger: &mut Ledger, id: OpId, from: EndpointId, tag: u64, len: usize, sender_op: u64) {
+    let op = &mut ledger.ops[id.0];
+    (op.tag, op.len) = (tag, len);
+    if sender_op != 0 {
+        op.then = Then::Acknowledge { to: sender_op };
+    }
+    ledger.bind(id, from);
+}
+
+fn start(ledger: &mut Ledger, id: OpId, arrival: Arrival) {
+    assign(ledger, id, arrival.from, arrival.tag, arrival.len, arrival.sender_op);
+    let result = match arrival.body {
+        Body::Offered(exposed) => rndv::matched(ledger, id, arrival.sender_op, exposed),
+        _ => {
+            credit::released(ledger, arrival.from, arrival.len);
+            ledger.ops[id.0].data.write(arrival.bytes().unwrap_or_default())
+        }
+    };
+    ledger.release(id, result);
+}
+
+impl Arrival {
+    fn bytes(&self) -> Option<&[u8]> {
+        match &self.body {
+            Body::Inline(bytes) => Some(&bytes[..self.len]),
+            Body::Buffered(bytes) => Some(bytes),
+            Body::Offered(_) => None,
+        }
+    }
+}

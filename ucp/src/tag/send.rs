@@ -1,0 +1,39 @@
+//! Sending a tagged message: straight into the transport if it is short, and otherwise by a protocol.
+
+use ucs::Status;
+
+use crate::Protocol;
+use crate::data::Source;
+use crate::engine::ledger::Ledger;
+use crate::engine::op::{Awaits, Op};
+use crate::engine::port::Port;
+use crate::engine::work::{Queue, Work};
+use crate::engine::{EndpointId, OpId};
+use crate::proto::credit;
+use crate::wire::Header;
+
+/// Queues a send of any size. `synchronous` ones complete only once a receive has matched them.
+pub(crate) fn queue(
+    ledger: &mut Ledger,
+    ports: &[Port],
+    to: EndpointId,
+    (tag, synchronous): (u64, bool),
+    source: Source<'_>,
+    cookie: u64,
+) -> Result<OpId, Status> {
+    let (len, id) = (source.cursor.len(), ledger.next_op());
+    let endpoint = ledger.endpoints.open(to)?;
+    let eager = len < endpoint.plan(ports).rendezvous_from && credit::spend(endpoint, len);
+    let (awaits, work) = if eager {
+        endpoint.counters.count(Protocol::Eager, len);
+        let first = Header::TagFirst { tag, len: len as u64, op: if synchronous { id.to_bits() } else { 0 } };
+        let awaits = if synchronous { Awaits::Done } else { Awaits::Nothing };
+        (awaits, Work::Eager { op: id, first: Some(first), prefix: Box::default() })
+    } else {
+        let header = Header::TagOffer { tag, len: len as u64, op: id.to_bits(), address: 0 };
+        (Awaits::Answer, Work::Offer { op: id, header, prefix: Box::default() })
+    };
+    ledger.insert(Op { tag, awaits, withdrawable: true, ..Op::new(cookie, source.cursor) }, source.region);
+    ledger.start(id, to, Queue::Ordered, work);
+    Ok(id)
+}

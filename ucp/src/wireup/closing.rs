@@ -1,0 +1,190 @@
+//! How endpoints end.
+//!
+//! An endpoint ends when its last lane has, and only then do its operations fail: until then a transport may still
+//! touch their memory, and messages that the peer was told had been sent may still arrive.
+//!
+//! A pair made by address lasts until neither user holds it. One made through a listener ends with either.
+
+use ucs::{Error, Status};
+use uct::{Ep, EpId};
+
+use super::calls::Calls;
+use super::pairing::Pairing;
+use super::{UNNUMBERED, merge};
+use crate::data::Cursor;
+use crate::engine::endpoint::Holder;
+use crate::engine::ledger::{Errand, Ledger};
+use crate::engine::notice::{Completion, Notice, Posted};
+use crate::engine::op::{Op, Waiter};
+use crate::engine::port::Port;
+use crate::engine::report::Totals;
+use crate::engine::{CloseMode, EndpointId, OpId};
+use crate::rma::flush;
+use crate::stream;
+use crate::wire::Header;
+
+/// Gives up on a peer that has sent `what`.
+#[cold]
+pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
+    let endpoint = &mut ledger.endpoints[from];
+    let error = Error::new(Status::Io, format!("{} broke the protocol: it sent {what}", endpoint.peer));
+    tracing::warn!("{error}");
+    endpoint.fail(error);
+    endpoint.wiring.deaf = true;
+    ledger.errands.push_back(Errand::Break(from));
+}
+
+pub(crate) fn peer_left(ledger: &mut Ledger, from: EndpointId) {
+    ledger.endpoints[from].wiring.peer_left = true;
+    stream::fail_receives(ledger, from, Status::ConnectionReset);
+    ledger.endpoints.wake(from);
+}
+
+/// All that the end of an endpoint touches.
+pub(crate) struct Closer<'a> {
+    pub ledger: &'a mut Ledger,
+    pub ports: &'a mut [Port],
+    pub pairing: &'a mut Pairing,
+    pub calls: &'a mut Calls,
+    pub totals: &'a mut Totals,
+}
+
+impl Closer<'_> {
+    /// Takes the user's handle back. `Pending` may already be over.
+    pub fn close(&mut self, id: EndpointId, mode: CloseMode, cookie: u64) -> Result<Posted, Status> {
+        let endpoint = self.ledger.endpoints.get_mut(id).ok_or(Status::NotConnected)?;
+        endpoint.holder = Holder::Released;
+        stream::abandon(self.ledger, id);
+        let (endpoint, mut done) = (&self.ledger.endpoints[id], Completion::immediate(cookie, id, 0));
+        if endpoint.wiring.ended {
+            if mode == CloseMode::Flush && !endpoint.accesses.are_over() {
+                done.result = self.ledger.endpoints.open(id).map(drop);
+            }
+            self.remove(id);
+            return Ok(Posted::Done(done));
+        }
+        if mode == CloseMode::Flush {
+            let flushed = flush::is_flushed(endpoint);
+            flush::order_direct_accesses();
+            self.ledger.endpoints.wake(id);
+            return Ok(if flushed {
+                Posted::Done(done)
+            } else {
+                Posted::Pending(flush::start(self.ledger, id, Waiter::User, cookie))
+            });
+        }
+        if endpoint.wiring.closer != OpId::NONE {
+            return Err(Status::NotConnected);
+        }
+        let op = self.ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
+        self.ledger.endpoints[id].wiring.closer = op;
+        self.abort(id, Status::Canceled.into());
+        Ok(Posted::Pending(op))
+    }
+
+    /// Takes the next step of an endpoint whose queues have just been looked at.
+    pub fn tidy(&mut self, id: EndpointId) {
+        let endpoint = &mut self.ledger.endpoints[id];
+        merge::close_left_lane(endpoint, self.ports);
+        if !endpoint.wiring.waits_for_idle(endpoint.holder) || !endpoint.is_idle() || endpoint.error.is_some()
+        {
+            return;
+        }
+        let unread = stream::backlog(endpoint) > 0;
+        let wiring = &mut endpoint.wiring;
+        match endpoint.holder {
+            Holder::Released if wiring.peer_left || (wiring.said_bye && wiring.number & UNNUMBERED != 0) => {
+                self.abort(id, Status::NotConnected.into());
+            }
+            Holder::Released if !wiring.said_bye => {
+                wiring.said_bye = true;
+                self.ledger.reply(id, Header::Bye {});
+            }
+            Holder::Nobody if wiring.peer_left && !unread => self.abort(id, Status::NotConnected.into()),
+            Holder::Released => {}
+            Holder::User | Holder::Nobody => merge::start(self.ledger, id),
+        }
+    }
+
+    /// Fails an endpoint, and closes all its lanes.
+    pub fn abort(&mut self, id: EndpointId, error: Error) {
+        let Some(endpoint) = self.ledger.endpoints.get_mut(id).filter(|endpoint| !endpoint.wiring.ended)
+        else {
+            return;
+        };
+        endpoint.fail(error);
+        endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).close());
+        self.end_if_laneless(id);
+    }
+
+    /// Takes a transport's word that a lane has ended.
+    pub fn lane_ended(&mut self, port: u8, ep: EpId, error: Option<Error>) {
+        let Some((id, lane)) = self.ports[usize::from(port)].owners.remove(ep) else { return };
+        let endpoint = &mut self.ledger.endpoints[id];
+        let was_left = merge::was_left(endpoint, lane);
+        let wiring = &mut endpoint.wiring;
+        let was_dialed = wiring.dialed.take_if(|dialed| *dialed == lane).is_some();
+        wiring.accepted.take_if(|accepted| *accepted == lane);
+        if was_left && wiring.lanes().next().is_some() {
+            return;
+        }
+        let error = match error {
+            Some(error)
+                if error.status() == Status::Unreachable && was_dialed && endpoint.error.is_none() =>
+            {
+                let Err(error) = self.pairing.redial(self.ledger, self.ports, id, lane, error) else {
+                    return;
+                };
+                error
+            }
+            _ if wiring.peer_left => {
+                Error::new(Status::ConnectionReset, format!("{} has closed the endpoint", endpoint.peer))
+            }
+            Some(error) => error.context(format!("lost {}", endpoint.peer)),
+            None => Status::Canceled.into(),
+        };
+        let endpoint = &mut self.ledger.endpoints[id];
+        endpoint.fail(error);
+        // The peer sends on the lane that it made, so that one is left to run dry; the peer will end it.
+        if let Some(dialed) = endpoint.wiring.dialed {
+            dialed.open(self.ports).close();
+        }
+        self.end_if_laneless(id);
+    }
+
+    fn end_if_laneless(&mut self, id: EndpointId) {
+        self.pairing.forget(self.ledger, id);
+        if self.ledger.endpoints[id].wiring.lanes().next().is_none() {
+            self.end(id);
+        }
+    }
+
+    /// Ends an endpoint that has failed, and whose memory no transport touches any more.
+    pub fn end(&mut self, id: EndpointId) {
+        let endpoint = &mut self.ledger.endpoints[id];
+        let error = endpoint.error.clone().expect("an endpoint fails before it ends");
+        self.totals.add(endpoint, self.ports);
+        (endpoint.wiring.ended, endpoint.wiring.moving, endpoint.wiring.routes) =
+            (true, merge::Move::No, None);
+        (endpoint.queues, endpoint.assembly) = Default::default();
+        self.calls.hang_up(endpoint);
+        let (closer, holder) = (std::mem::replace(&mut endpoint.wiring.closer, OpId::NONE), endpoint.holder);
+        stream::fail_receives(self.ledger, id, error.status());
+        self.ledger.abort_all(id, error.status());
+        if closer != OpId::NONE {
+            self.ledger.release(closer, Ok(()));
+        }
+        if holder == Holder::User {
+            tracing::debug!("{error}");
+            self.ledger.notices.push_back(Notice::EndpointFailed { endpoint: id, error });
+        } else {
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: EndpointId) {
+        if self.ledger.endpoints.remove(id).is_some_and(|endpoint| endpoint.lent) {
+            self.ledger.notices.push_back(Notice::EndpointGone { endpoint: id });
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Making and ending endpoints, and giving them lanes.
+//!
+//! Connecting never waits for the peer. The nth endpoint that one worker makes to another pairs with the nth
+//! that the other makes to it, whichever comes first and also if they cross.
+
+pub(crate) mod calls;
+pub(crate) mod closing;
+pub(crate) mod merge;
+pub(crate) mod pairing;
+mod route;
+
+use std::net::SocketAddr;
+
+use uct::cm::CallId;
+
+use crate::engine::OpId;
+use crate::engine::endpoint::Holder;
+use crate::engine::port::Lane;
+use merge::Move;
+use route::Routes;
+
+/// Set in the number of a pair that is not the nth of anything, but has a random number of its own.
+const UNNUMBERED: u64 = 1 << 63;
+
+/// The two ends of a call: ours, then the peer's.
+type Sockets = Box<(SocketAddr, SocketAddr)>;
+
+/// An endpoint's lanes, and how far it is in making or ending them.
+pub(crate) struct Wiring {
+    /// The pair's number.
+    number: u64,
+    /// The lane that this side made, until it has ended.
+    dialed: Option<Lane>,
+    /// The lane that the peer made, until it has ended.
+    accepted: Option<Lane>,
+    /// The lane on which the peer's offers come, and so in whose domain their keys are good.
+    pub keyed_lane: Option<Lane>,
+    /// What to try if the dialed lane never connects.
+    routes: Option<Box<Routes>>,
+    /// Whether a lane has taken a post.
+    connected: bool,
+    moving: Move,
+    /// The call that it is waiting on, if it goes through a listener.
+    call: Option<CallId>,
+    pub sockets: Option<Sockets>,
+    said_bye: bool,
+    pub peer_left: bool,
+    /// Whether the peer has broken the protocol, so that nothing more of it is believed.
+    pub deaf: bool,
+    /// Whether its last lane has ended.
+    pub ended: bool,
+    /// A forced close, which is held until then.
+    closer: OpId,
+}
+
+impl Wiring {
+    fn new(number: u64) -> Self {
+        Self {
+            number,
+            dialed: None,
+            accepted: None,
+            keyed_lane: None,
+            routes: None,
+            connected: false,
+            moving: Move::No,
+            call: None,
+            sockets: None,
+            said_bye: false,
+            peer_left: false,
+            deaf: false,
+            ended: false,
+            closer: OpId::NONE,
+        }
+    }
+
+    #[inline]
+    pub fn connected(&mut self) {
+        if !self.connected {
+            (self.connected, self.routes) = (true, None);
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.connected
+    }
+
+    /// Whether something is to happen once the endpoint has nothing under way.
+    #[inline]
+    pub fn waits_for_idle(&self, holder: Holder) -> bool {
+        holder == Holder::Released
+            || (holder == Holder::Nobody && self.peer_left)
+            || matches!(self.moving, Move::Wanted)
+    }
+
+    /// Where a message that came on `lane` has to wait, if it has to.
+    #[inline(always)]
+    pub fn held_for(&mut self, lane: Lane) -> Option<&mut Vec<Vec<u8>>> {
+        match &mut self.moving {
+            Move::Holding(held) if held.0 == lane => Some(&mut held.1),
+            _ => None,
+        }
+    }
+
+    /// Whether every message that comes can be acted on at once.
+    #[inline(always)]
+    pub fn is_receptive(&self) -> bool {
+        !self.deaf && !matches!(self.moving, Move::Holding(_))
+    }
+
+    fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+        [self.dialed, self.accepted].into_iter().flatten()
+    }
+}
