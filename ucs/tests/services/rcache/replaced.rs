@@ -149,8 +149,9 @@ fn a_neighbour_replaced_during_a_merge_is_not_cached() {
         let neighbour = memory.pages(0, 1);
         let meanwhile = move || {
             if ARMED.swap(false, Relaxed) {
-                replace(neighbour, Way::MapFixed);
-                // SAFETY: the page was just mapped.
+                // The hook, because its change is in the journal by the time it returns.
+                replace(neighbour, Way::Hook);
+                // SAFETY: nothing borrows the page.
                 unsafe { neighbour.as_mut_slice() }.fill(1);
             }
         };
