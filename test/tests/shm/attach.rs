@@ -150,9 +150,6 @@ fn five_gibibytes_arrive() {
     let (_peer, _) = Node::new().join(&node.iface.address());
     let ep = node.accept();
     let token = node.start(ep, Way::Get, target, source.address() as u64);
-    while !node.results.contains_key(&token) {
-        node.round();
-    }
     assert_eq!((node.finish(token), node.counter("copied_bytes")), (Ok(()), LEN as u64));
     pattern::check(2, MIB, end(target));
     for span in [source, target] {

@@ -6,7 +6,7 @@ use rstest::rstest;
 use rucx_test::{Channel, Child, pattern, wait};
 use ucs::Status;
 use ucs::mem::Span;
-use uct::{Ep, EpId, Iface, Post};
+use uct::{Arm, Ep, EpId, Iface, Post};
 
 use crate::node::{MIB, Node, Way, host, offer};
 
@@ -135,6 +135,43 @@ fn a_close_waits_for_a_stopped_writer_until_it_dies() {
         assert!(node.end(ep).is_none());
         waited
     });
+}
+
+#[rstest]
+fn a_get_waits_for_the_chunk_of_a_stopped_helper(#[values(false, true)] killed: bool) {
+    const LEN: usize = 32 * MIB;
+    let (mut bytes, mut node) = (vec![0; LEN], Node::sleepy());
+    let (mut child, ep) = node.spawn(|address, parent| {
+        let mut bytes = pattern::bytes(1, LEN);
+        let (mut node, _) = Node::new().join(&address);
+        parent.send(&offer(&mut bytes));
+        node.serve::<()>(parent);
+    });
+    let address = child.recv();
+    // A stop may find the helper between chunks, and then the get completes without it.
+    let token = wait::get("a helper to be stopped with a chunk", || {
+        bytes.fill(0);
+        let token = node.start(ep, Way::Get, Span::of_mut(&mut bytes), address);
+        std::thread::sleep(Duration::from_millis(1));
+        child.stop();
+        while node.iface.arm().unwrap() == Arm::Busy {
+            node.round();
+        }
+        if node.results.contains_key(&token) {
+            child.resume();
+            return None;
+        }
+        Some(token)
+    });
+    if killed {
+        child.kill();
+        assert_eq!(node.finish(token), Err(Status::ConnectionReset));
+    } else {
+        child.resume();
+        assert!(node.is_readable(wait::DEADLINE));
+        assert_eq!(node.finish(token), Ok(()));
+        pattern::check(1, LEN, &bytes);
+    }
 }
 
 #[test]
