@@ -114,8 +114,8 @@ impl Copier {
             }
             self.queue.pop_front();
             // The owner hears of what is complete before the next long copy, since the peer may be waiting.
-            if matches!(self.queue.front(), Some(Op::Copy(next, _)) if is_job(next, hub) && self.aborted.is_none())
-            {
+            let long = matches!(self.queue.front(), Some(Op::Copy(next, _)) if is_job(next, hub));
+            if long && self.aborted.is_none() {
                 return;
             }
         }

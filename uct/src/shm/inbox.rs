@@ -2,7 +2,7 @@
 //!
 //! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
 //! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
-//! tick after its bell is set, and a slow sweep of the cold rings finds even a record that was later than that.
+//! tick after its bell is set, and a slow sweep of the cold rings finds any record that was later still.
 
 use std::sync::atomic::{Ordering, fence};
 

@@ -258,7 +258,7 @@ mod tests {
             held.into_iter().for_each(|chunk| job.settle(chunk, false));
             copied.extend(std::iter::from_fn(front));
             copied.sort_unstable();
-            let end = copied.iter().try_fold(0, |end, &(start, len)| (start == end).then_some(end + len as u64));
+            let end = copied.iter().try_fold(0, |end, &(at, len)| (at == end).then_some(end + len as u64));
             prop_assert_eq!(end, Some(len as u64));
         }
     }

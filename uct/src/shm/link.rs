@@ -98,7 +98,7 @@ impl Link {
         if let Stage::Dialing(dial) = &self.stage { Some(dial.retry_at) } else { None }
     }
 
-    /// Asks the peer to write to the socket when there is more to do, and answers whether it is safe to sleep.
+    /// Asks the peer to write to the socket when there is more to do, and answers whether to sleep.
     pub(super) fn arm(&self) -> bool {
         match self.stage {
             Stage::Dialing(_) | Stage::Over => true,

@@ -193,7 +193,7 @@ impl Links {
         });
     }
 
-    /// Asks peers to write to their sockets when there is more to do, and answers whether it is safe to sleep.
+    /// Asks peers to write to their sockets when there is more to do, and answers whether to sleep.
     pub(super) fn arm(&self) -> bool {
         self.hub.notices.is_empty()
             && self.inbox.is_idle()
