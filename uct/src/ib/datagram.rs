@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ucs::{Error, Result};
 
+use super::address::{Link, PortAddress};
 use super::buffers::Slab;
 use super::port::Port;
 use super::verbs::{Ah, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
@@ -33,6 +34,7 @@ pub(crate) struct Destination {
 pub(crate) struct Datagram {
     /// The number of the queue pair that sent it.
     pub source_qp: u32,
+    source_lid: u16,
     slot: usize,
     len: usize,
 }
@@ -77,6 +79,7 @@ pub(crate) struct DatagramQp {
     unsignalled: usize,
     receives: Slab,
     released: Vec<Receive>,
+    halted: bool,
     pub counts: PostCounts,
 }
 
@@ -101,6 +104,7 @@ impl DatagramQp {
             // A datagram that is too long for its buffer would break the queue pair.
             receives: Slab::new(&port.device, GRH_LEN + port.link_mtu, receives as usize)?,
             released: Vec::new(),
+            halted: false,
             counts: PostCounts::default(),
         };
         (0..receives as usize).for_each(|slot| this.release_slot(slot));
@@ -115,7 +119,7 @@ impl DatagramQp {
     /// How many more sends can be pushed.
     #[inline]
     pub fn room(&self) -> usize {
-        self.sizes.sends as usize - self.routes.len()
+        if self.halted { 0 } else { self.sizes.sends as usize - self.routes.len() }
     }
 
     /// The device is done with every send whose ticket is below this.
@@ -187,7 +191,7 @@ impl DatagramQp {
             let finished = (completion.id() & !SEND) + 1;
             self.routes.drain(..finished.saturating_sub(self.finished) as usize);
             self.finished = self.finished.max(finished);
-            if !completion.succeeded() && !completion.was_flushed() {
+            if !completion.succeeded() && !completion.was_flushed() && !self.halted {
                 // If even this fails, the failures of later sends report it.
                 let _ = self.qp.resume();
             }
@@ -196,7 +200,12 @@ impl DatagramQp {
         let slot = completion.id() as usize;
         if completion.succeeded() {
             let len = completion.received().saturating_sub(GRH_LEN);
-            return Some(Datagram { source_qp: completion.source_qp(), slot, len });
+            return Some(Datagram {
+                source_qp: completion.source_qp(),
+                source_lid: completion.source_lid(),
+                slot,
+                len,
+            });
         }
         // A queue pair that has failed would flush the buffer again at once, for ever.
         if !completion.was_flushed() {
@@ -209,6 +218,28 @@ impl DatagramQp {
     pub fn bytes(&self, datagram: &Datagram) -> &[u8] {
         // SAFETY: the buffer is not posted while its `Datagram` exists.
         unsafe { self.receives.buffer(datagram.slot).span.slice(GRH_LEN, datagram.len).as_slice() }
+    }
+
+    /// Whether the network's own headers say that `datagram` came from `port`.
+    #[inline]
+    pub fn came_from(&self, datagram: &Datagram, port: &PortAddress) -> bool {
+        // SAFETY: as in `bytes`.
+        let header = unsafe { self.receives.buffer(datagram.slot).span.slice(0, GRH_LEN).as_slice() };
+        match port.link() {
+            Some(Link::InfiniBand) => datagram.source_lid == port.lid.get(),
+            // An IPv4 header takes the second half of the room.
+            Some(Link::RoceV2) if port.ip().is_ipv4() => header[32..36] == port.gid[12..],
+            _ => header[8..24] == port.gid,
+        }
+    }
+
+    /// Stops for good, so that every ticket has finished. Datagrams that are held stay readable.
+    pub fn halt(&mut self) {
+        // Only a device that has died refuses, and that reads nothing either.
+        let _ = self.qp.reset();
+        self.finished += self.routes.drain(..).len() as u64;
+        self.unposted.clear();
+        self.halted = true;
     }
 
     /// Hands a datagram's buffer to the next [`refill`](Self::refill).
@@ -229,7 +260,7 @@ impl DatagramQp {
     /// As for [`ring`](Self::ring).
     #[inline]
     pub fn refill(&mut self) -> Result<()> {
-        if self.released.is_empty() {
+        if self.released.is_empty() || self.halted {
             return Ok(());
         }
         // SAFETY: nothing reads a released buffer, and the slab outlives the queue pair.

@@ -6,6 +6,8 @@ mod buffers;
 mod completions;
 mod datagram;
 mod domain;
+#[cfg(feature = "sim")]
+pub mod fake;
 mod memlock;
 mod options;
 mod pin;

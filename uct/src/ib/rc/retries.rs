@@ -66,7 +66,9 @@ impl<T> Retries<T> {
     /// working through a backlog is not given up on.
     pub fn due(&mut self, now: Instant, heard: impl FnOnce(&T) -> Option<Instant>) -> Option<Due<'_, T>> {
         let &(due, key) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
-        let entry = &self.entries[&key];
+        let entry = self.entries.get_mut(&key)?;
+        // Time in which this process did not run says nothing about the peer.
+        entry.since += now - due;
         let end = entry.since.max(heard(&entry.value).unwrap_or(entry.since)) + self.patience;
         if now >= end {
             return self.remove(key).map(|value| Due::Expired(key, value));
@@ -104,6 +106,13 @@ mod tests {
     #[test]
     fn an_entry_is_repeated_with_back_off_until_its_patience_ends() {
         assert_eq!(run(None), (19, Duration::from_secs(4)));
+    }
+
+    #[test]
+    fn a_turn_that_comes_late_uses_up_no_patience() {
+        let (start, mut retries) = (Instant::now(), Retries::new(Duration::from_secs(4)));
+        retries.insert(0, (), start);
+        assert!(matches!(retries.due(start + Duration::from_secs(60), |()| None), Some(Due::Send(()))));
     }
 
     #[test]

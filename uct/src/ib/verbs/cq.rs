@@ -67,6 +67,12 @@ impl Completion {
     pub fn source_qp(&self) -> u32 {
         self.0.src_qp
     }
+
+    /// On InfiniBand, the LID that a received datagram came from.
+    #[inline]
+    pub fn source_lid(&self) -> u16 {
+        self.0.slid
+    }
 }
 
 struct Channel {

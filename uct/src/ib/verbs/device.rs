@@ -11,7 +11,7 @@ use ucs::{Error, Result, Status};
 use super::abi::*;
 use super::events::{Events, Listener};
 use super::handle::{Handle, check};
-use super::library::Library;
+use super::library::{self, Library};
 
 /// The devices that a library knows, not yet opened.
 pub(crate) struct Installed {
@@ -23,16 +23,16 @@ pub(crate) struct Installed {
 impl Installed {
     /// This machine's devices.
     pub fn system() -> Result<Self> {
-        let library = Library::system()?;
+        let (machine, library) = library::system()?;
         // SAFETY: none of these verbs asks anything of its caller, and the list is this library's.
         unsafe {
-            let list = (library.ibv_get_device_list)(ptr::null_mut());
+            let list = (machine.ibv_get_device_list)(ptr::null_mut());
             if list.is_null() {
                 return Err(Error::new(Status::NoDevice, "the kernel has no RDMA drivers loaded"));
             }
             // Before Linux 5.12, a fork can part a process from the pages that its device has pinned.
-            if !(*list).is_null() && (library.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
-                (library.ibv_fork_init)();
+            if !(*list).is_null() && (machine.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
+                (machine.ibv_fork_init)();
             }
             Ok(Self::new(library, list))
         }

@@ -10,14 +10,14 @@ use ucs::{Error, Result, Status};
 
 use super::abi::*;
 
-macro_rules! library {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        /// An implementation of verbs. The calls of the data path are in each context's own table.
-        pub(crate) struct Library {
+macro_rules! functions {
+    ($(#[$doc:meta])* $table:ident: $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        $(#[$doc])*
+        pub(crate) struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
-        impl Library {
+        impl $table {
             fn resolve(file: &libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is that of the function's declaration in `verbs.h`.
                 unsafe { Ok(Self { $($name: *file.get(concat!(stringify!($name), "\0").as_bytes())?,)* }) }
@@ -26,10 +26,17 @@ macro_rules! library {
     };
 }
 
-library! {
+functions! {
+    /// The verbs that are about the whole machine.
+    Machine:
     fn ibv_is_fork_initialized() -> u32;
     fn ibv_fork_init() -> c_int;
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+}
+
+functions! {
+    /// The verbs that act on an object. Those of the data path are in each context's own table.
+    Library:
     fn ibv_free_device_list(*mut *mut ibv_device);
     fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     fn ibv_close_device(*mut ibv_context) -> c_int;
@@ -58,23 +65,22 @@ library! {
     fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
 }
 
-impl Library {
-    /// This machine's libibverbs.
-    pub(super) fn system() -> Result<&'static Self> {
-        static SYSTEM: OnceLock<Result<Library>> = OnceLock::new();
-        SYSTEM.get_or_init(|| Self::load("libibverbs.so.1")).as_ref().map_err(Error::clone)
-    }
+/// This machine's libibverbs.
+pub(super) fn system() -> Result<&'static (Machine, Library)> {
+    static SYSTEM: OnceLock<Result<(Machine, Library)>> = OnceLock::new();
+    SYSTEM.get_or_init(|| load("libibverbs.so.1")).as_ref().map_err(Error::clone)
+}
 
-    fn load(name: &str) -> Result<Self> {
-        let missing = |story| Error::new(Status::NoDevice, story);
-        // SAFETY: loading libibverbs runs only its own initialisers.
-        let file = unsafe { libloading::Library::new(name) }
-            .map_err(|cause| missing(format!("libibverbs is not installed ({cause})")))?;
-        let library = Self::resolve(&file)
-            .map_err(|cause| missing(format!("libibverbs is older than rdma-core 35 ({cause})")))?;
-        std::mem::forget(file);
-        Ok(library)
-    }
+fn load(name: &str) -> Result<(Machine, Library)> {
+    let missing = |story| Error::new(Status::NoDevice, story);
+    // SAFETY: loading libibverbs runs only its own initialisers.
+    let file = unsafe { libloading::Library::new(name) }
+        .map_err(|cause| missing(format!("libibverbs is not installed ({cause})")))?;
+    let functions = Machine::resolve(&file)
+        .and_then(|machine| Ok((machine, Library::resolve(&file)?)))
+        .map_err(|cause| missing(format!("libibverbs is older than rdma-core 35 ({cause})")))?;
+    std::mem::forget(file);
+    Ok(functions)
 }
 
 #[cfg(test)]
@@ -83,9 +89,9 @@ mod tests {
 
     #[test]
     fn a_missing_or_unfit_library_is_an_error_that_says_which() {
-        let story = |name| Library::load(name).err().unwrap().to_string();
+        let story = |name| load(name).err().unwrap().to_string();
         assert!(story("libibverbs.so.absent").starts_with("libibverbs is not installed"));
         assert!(story("libc.so.6").starts_with("libibverbs is older"));
-        Library::system().unwrap();
+        system().unwrap();
     }
 }

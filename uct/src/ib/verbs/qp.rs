@@ -95,8 +95,9 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// How often a packet is sent before its connection fails.
-    pub const TRIES: u8 = 8;
+    /// How often a packet is sent before its connection fails. The field allows one more, but Soft-RoCE takes
+    /// that to mean for ever.
+    pub const TRIES: u8 = 7;
     /// As a count of retries while the receiver is not ready, 7 means for ever.
     const FOR_EVER: u8 = 7;
     /// The code for a pause of 0.64 ms between those retries.
@@ -210,6 +211,11 @@ impl Qp {
     /// Stops all traffic. Work that is outstanding, or is posted later, completes as flushed.
     pub fn halt(&self) -> Result<()> {
         self.modify(IBV_QPS_ERR, ibv_qp_attr::default(), 0)
+    }
+
+    /// Stops all traffic and forgets all work, without completions.
+    pub fn reset(&self) -> Result<()> {
+        self.modify(IBV_QPS_RESET, ibv_qp_attr::default(), 0)
     }
 
     /// Lets a datagram queue pair send again after a failed send.
