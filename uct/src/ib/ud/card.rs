@@ -1,0 +1,169 @@
+//! The protocol's device on real verbs: one datagram queue pair, its send buffers and its address handles.
+//!
+//! A chain with a body in it ends in a signalled send, so a ticket that someone waits for always finishes.
+#![allow(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use ucs::{Error, Result, Status};
+
+use super::Options;
+use super::device::{Buffer, Device, Ticket};
+use super::wire::{MAX_MESSAGE, MIN_MTU, Origin};
+use crate::ib::address::PortAddress;
+use crate::ib::buffers::BufferPool;
+use crate::ib::completions::Completions;
+use crate::ib::datagram::{Datagram, DatagramQp, DatagramSizes, Destination};
+use crate::ib::port::Port;
+use crate::ib::verbs::{Ah, Sge};
+
+/// One address handle for each port, however many queue pairs and connections lie behind it.
+#[derive(Default)]
+struct Routes {
+    handles: HashMap<PortAddress, Arc<Ah>>,
+    /// How many were in use when those that were not were last destroyed.
+    in_use: usize,
+    made: u64,
+}
+
+impl Routes {
+    /// This many are kept even if no connection uses them.
+    const SPARE: usize = 256;
+
+    fn get(&mut self, port: &Port, peer: &PortAddress) -> Result<Arc<Ah>> {
+        if let Some(handle) = self.handles.get(peer) {
+            return Ok(handle.clone());
+        } else if self.handles.len() >= 2 * self.in_use + Self::SPARE {
+            self.handles.retain(|_, handle| Arc::strong_count(handle) > 1);
+            self.in_use = self.handles.len();
+        }
+        let handle = port.route(peer)?;
+        self.made += 1;
+        self.handles.insert(*peer, handle.clone());
+        Ok(handle)
+    }
+}
+
+/// The queue pair comes first, so that it is destroyed before what it reads.
+pub(super) struct Card {
+    pub qp: DatagramQp,
+    pub completions: Completions,
+    pool: BufferPool,
+    routes: Routes,
+    port: Arc<Port>,
+    /// Something with a body was pushed since the last doorbell.
+    signal: bool,
+    halted: bool,
+}
+
+impl Card {
+    pub fn open(port: &Arc<Port>, options: &Options) -> Result<Self> {
+        let limits = &port.device.limits;
+        if limits.pieces < 2 {
+            let story = format!("{} cannot send a header and a payload from two places", port.name);
+            return Err(Error::new(Status::Unsupported, story));
+        }
+        // A round's messages hold their receive buffers, and as many again should stay posted.
+        let least = 2 * Completions::BATCH as u32;
+        let depth = |wanted: u32| wanted.max(least).min(limits.queue_depth).min(limits.cq_depth / 2);
+        let (sends, receives) = (depth(options.send_queue), depth(options.receive_queue));
+        let completions = Completions::new(&port.device, sends + receives, true)?;
+        Ok(Self {
+            qp: DatagramQp::new(
+                port,
+                completions.cq(),
+                DatagramSizes { sends, receives, head_len: MIN_MTU },
+            )?,
+            completions,
+            pool: BufferPool::new(&port.device, MAX_MESSAGE, options.send_buffers)?,
+            routes: Routes::default(),
+            port: port.clone(),
+            signal: false,
+            halted: false,
+        })
+    }
+
+    /// Posts what was pushed, with one doorbell.
+    #[inline]
+    pub fn ring(&mut self) -> Result<()> {
+        self.qp.ring(mem::take(&mut self.signal))
+    }
+
+    /// Stops the queue pair for good, which finishes every ticket.
+    pub fn halt(&mut self) {
+        self.halted = true;
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        [self.qp.counts.named(), vec![("address_handles", self.routes.made)]].concat()
+    }
+}
+
+impl Device for Card {
+    type Route = Destination;
+    type Datagram = Datagram;
+
+    fn name(&self) -> &str {
+        &self.port.name
+    }
+
+    fn is_up(&self) -> bool {
+        self.port.is_up()
+    }
+
+    fn route(&mut self, peer: &Origin) -> Result<(Destination, usize)> {
+        if let Some(obstacle) = self.port.address.obstacle(&peer.port) {
+            return Err(Error::new(Status::Unreachable, obstacle));
+        }
+        let route = self.routes.get(&self.port, &peer.port)?;
+        Ok((Destination { route, qp: peer.qp.get() }, self.port.path_mtu(&peer.port)))
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.qp.room() > 0 && !self.halted
+    }
+
+    #[inline]
+    unsafe fn push(&mut self, to: &Destination, head: [&[u8]; 2], body: Option<Buffer>) -> Ticket {
+        let Some(body) = body else {
+            self.qp.push(to, &head);
+            return 0;
+        };
+        self.signal = true;
+        // SAFETY: the caller's promise.
+        unsafe { self.qp.push_with(to, &head, Sge::new(body.span, body.key)) }.map_or(0, |ticket| ticket + 1)
+    }
+
+    #[inline]
+    fn finished(&self) -> Ticket {
+        self.qp.finished()
+    }
+
+    #[inline]
+    fn take_buffer(&mut self) -> Option<Buffer> {
+        self.pool.take()
+    }
+
+    #[inline]
+    fn give_buffer(&mut self, buffer: Buffer) {
+        self.pool.give(buffer);
+    }
+
+    #[inline]
+    fn bytes<'a>(&'a self, datagram: &'a Datagram) -> &'a [u8] {
+        self.qp.bytes(datagram)
+    }
+
+    #[inline]
+    fn came_from(&self, datagram: &Datagram, peer: &Origin) -> bool {
+        datagram.source_qp == peer.qp.get()
+    }
+
+    #[inline]
+    fn release(&mut self, datagram: Datagram) {
+        self.qp.release(datagram);
+    }
+}

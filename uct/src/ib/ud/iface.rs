@@ -1,0 +1,288 @@
+//! The interface and its endpoints: limits, rounds, and when to ring the doorbell.
+//!
+//! The first send after a poll goes out at once. Later ones are chained behind one doorbell, and stay in
+//! flight until it rings, so their sender comes back to poll.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucs::mem::Span;
+use ucs::sys::host;
+use ucs::{Error, Result, Status};
+
+use super::Options;
+use super::card::Card;
+use super::device::{Buffer, Device};
+use super::driver::{Core, Driver};
+use super::loss::Lossy;
+use super::protocol::{Engine, Notice, Payload, Time, Timing};
+use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
+use crate::ib::datagram::Datagram;
+use crate::ib::port::Port;
+use crate::{
+    Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING, Post,
+    Token, Transport,
+};
+
+/// The most messages behind one doorbell.
+const CHAIN: u32 = 32;
+/// With nothing happening, the clock is read once in this many rounds.
+const ROUNDS_PER_LOOK: u32 = 64;
+
+pub(crate) struct UdIface {
+    driver: Driver,
+    caps: Caps,
+    address: Vec<u8>,
+    port: Arc<Port>,
+    /// How many more events this round may have; `None` between rounds.
+    budget: Option<usize>,
+    rounds: u32,
+    /// How many messages wait for the doorbell; `None` if none was sent since the last poll.
+    chained: Option<u32>,
+    /// The last event, which the caller borrows.
+    current: Option<Notice<Datagram>>,
+}
+
+impl UdIface {
+    pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
+        if !(0.0..1.0).contains(&options.drop_rate) {
+            let story =
+                format!("UCX_UD_DROP_RATE cannot be {}: it takes from 0 to below 1", options.drop_rate);
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        let card = Card::open(port, options)?;
+        let origin = Origin { port: port.address, qp: card.qp.number().into() };
+        let address = Address { origin, secret: host::secret(), host: host::name().into() };
+        // Far beyond any run, yet safe to add to.
+        let nanos = |time: Duration| time.as_nanos().min((Time::MAX / 8).into()) as Time;
+        let timing =
+            Timing { timeout: nanos(params.peer_timeout).max(1_000_000), min_wait: nanos(options.min_wait) };
+        let device = Lossy::new(card, options.drop_rate, u64::from_ne_bytes(host::secret()));
+        let engine = Engine::new(device, address.clone(), timing, u128::from_ne_bytes(host::secret()));
+        Ok(Self {
+            driver: Driver::start(engine, port, params.wakeup, params.peer_timeout)?,
+            caps: caps(port),
+            address: address.pack(),
+            port: port.clone(),
+            budget: None,
+            rounds: 0,
+            chained: None,
+            current: None,
+        })
+    }
+
+    /// Runs `act` at the present time, and sends at once what it calls for.
+    fn at_once<T>(&mut self, act: impl FnOnce(&mut Core) -> T) -> T {
+        let mut core = self.driver.lock();
+        core.read_clock();
+        let outcome = act(&mut core);
+        core.transmit();
+        drop(core);
+        self.driver.posted();
+        outcome
+    }
+
+    /// Takes the round's next notice, and says where a message's bytes are.
+    #[inline]
+    fn advance(&mut self) -> Option<Span> {
+        let mut core = self.driver.lock();
+        if let Some(notice) = self.current.take() {
+            core.engine.recycle(notice);
+        }
+        let budget = self.budget.take().unwrap_or_else(|| {
+            (self.rounds, self.chained) = (self.rounds.wrapping_add(1), None);
+            core.pump(self.rounds.is_multiple_of(ROUNDS_PER_LOOK) || self.driver.has_ticked(), true);
+            core.engine.notices()
+        });
+        self.current = if budget > 0 { core.engine.next_notice() } else { None };
+        let Some(notice) = &self.current else {
+            // What the owner sent in answer to this round's events must not wait for its next visit.
+            if self.chained.take().is_some_and(|chained| chained > 0) {
+                core.transmit();
+            }
+            return None;
+        };
+        self.budget = Some(budget - 1);
+        Some(match notice {
+            Notice::Message { payload: Payload::Held(datagram), .. } => {
+                Span::of(&core.card().bytes(datagram)[HEADER_LEN..])
+            }
+            _ => Span::EMPTY,
+        })
+    }
+}
+
+fn caps(port: &Port) -> Caps {
+    // A whole number of full packets, so that a stream of the longest messages wastes none.
+    let mtu = port.address.mtu();
+    let max_send = (mtu - HEADER_LEN) * (MAX_MESSAGE / mtu);
+    // The receiver copies each packet out of its buffer, and a zero-copy send waits for an acknowledgement.
+    let costs = Costs {
+        latency: 1100.0,
+        overhead: 100.0,
+        copy_bandwidth: port.bandwidth.min(4.0),
+        zcopy_overhead: 400.0,
+        zcopy_bandwidth: (port.bandwidth * 0.9).min(7.0),
+    };
+    Caps {
+        transport: Transport::Ud,
+        device: port.name.clone(),
+        features: Features::empty(),
+        max_send,
+        max_zcopy: max_send,
+        max_rma: 0,
+        max_unregistered: 0,
+        costs,
+    }
+}
+
+impl Iface for UdIface {
+    type Ep<'a> = UdEp<'a>;
+
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Distance> {
+        self.port.reach(&Address::unpack(address)?.origin.port)
+    }
+
+    fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        let address = Address::unpack(address)?;
+        if greeting.len() > MAX_GREETING {
+            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+            return Err(Error::new(Status::InvalidParam, story));
+        }
+        self.at_once(|core| match core.failure.clone() {
+            Some(failure) => Err(failure.context(core.card().name())),
+            None => core.engine.connect(address, greeting).map(EpId),
+        })
+    }
+
+    #[inline]
+    fn ep(&mut self, id: EpId) -> UdEp<'_> {
+        UdEp { iface: self, id }
+    }
+
+    fn poll(&mut self) -> Option<Event<'_>> {
+        let held = self.advance();
+        self.driver.polled();
+        let held = held?;
+        Some(match self.current.as_ref()? {
+            Notice::Message { id, payload, .. } => {
+                let data = match payload {
+                    // SAFETY: the buffer is not posted again until the next poll has released its datagram.
+                    Payload::Held(_) => unsafe { held.as_slice() },
+                    Payload::Copied(bytes) => bytes,
+                };
+                Event::Message { ep: EpId(*id), data, rest: 0 }
+            }
+            &Notice::Completed(token, result) => Event::Completed { token, result },
+            &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
+            Notice::Accepted(id, greeting) => Event::Accepted { ep: EpId(*id), greeting },
+            Notice::Ended(id, error) => Event::Ended { ep: EpId(*id), error: error.as_ref() },
+        })
+    }
+
+    fn arm(&mut self) -> Result<Arm> {
+        // A wake-up must find a new round, and not the empty end of an old one.
+        (self.budget, self.chained) = (None, None);
+        self.driver.arm()
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.driver.signal().map(AsFd::as_fd)
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let mut core = self.driver.lock();
+        let (mut counters, counts) = (core.card().counters(), core.engine.counts());
+        counters.extend([
+            ("retransmits", counts.retransmits),
+            ("acks", counts.acks),
+            ("probes", counts.probes),
+            ("duplicates", counts.duplicates),
+            ("stale_packets", counts.stale),
+            ("invalid_packets", counts.invalid),
+            ("dropped_on_purpose", core.engine.device().dropped),
+        ]);
+        counters
+    }
+}
+
+pub(crate) struct UdEp<'a> {
+    iface: &'a mut UdIface,
+    id: EpId,
+}
+
+impl UdEp<'_> {
+    /// Whether the next message rings the doorbell. One that asks for no completion cannot wait for a poll.
+    #[inline]
+    fn rings(&self, token: Token) -> bool {
+        token == Token::NONE || self.iface.chained.is_none_or(|chained| chained + 1 >= CHAIN)
+    }
+
+    #[inline]
+    fn post(
+        &mut self,
+        rings: bool,
+        post: impl FnOnce(&mut Core) -> Result<Post, Status>,
+    ) -> Result<Post, Status> {
+        let UdIface { driver, chained, .. } = self.iface;
+        let mut core = driver.lock();
+        let answer = post(&mut core)?;
+        if rings || answer == Post::Full {
+            core.read_clock();
+            core.transmit();
+            *chained = Some(0);
+        } else {
+            *chained = chained.map(|chained| chained + 1);
+        }
+        drop(core);
+        driver.posted();
+        Ok(answer)
+    }
+}
+
+impl Ep for UdEp<'_> {
+    #[inline]
+    fn send(
+        &mut self,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        if max_len > self.iface.caps.max_send {
+            return Err(Status::InvalidParam);
+        }
+        let (id, rings) = (self.id.0, self.rings(token));
+        let token = if rings { Token::NONE } else { token };
+        let answer = self.post(rings, |core| core.engine.send(id, max_len, token, pack))?;
+        Ok(if rings && answer == Post::InFlight { Post::Done } else { answer })
+    }
+
+    unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
+        let Local { span, key, .. } = payload;
+        let fits = header.len() <= Caps::MAX_HEADER && span.len() <= self.iface.caps.max_zcopy - header.len();
+        let key = key.or(span.is_empty().then_some(0)).filter(|_| fits).ok_or(Status::InvalidParam)?;
+        let id = self.id.0;
+        // SAFETY: the caller's promise.
+        self.post(self.rings(token), |core| unsafe {
+            core.engine.send_zcopy(id, header, Buffer { span, key }, token)
+        })
+    }
+
+    fn flush(&mut self, token: Token) -> Result<Post, Status> {
+        self.iface.at_once(|core| core.engine.flush(self.id.0, token))
+    }
+
+    fn close(&mut self) {
+        self.iface.at_once(|core| core.engine.close(self.id.0));
+    }
+}

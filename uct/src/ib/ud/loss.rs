@@ -1,0 +1,86 @@
+//! A device that wraps another and drops some of what it is asked to send, for `UCX_UD_DROP_RATE`.
+#![allow(unsafe_code)]
+
+use ucs::Result;
+
+use super::device::{Buffer, Device, Ticket};
+use super::wire::Origin;
+
+pub(super) struct Lossy<D> {
+    pub inner: D,
+    rate: f64,
+    random: fastrand::Rng,
+    offered: u64,
+    pub dropped: u64,
+}
+
+impl<D> Lossy<D> {
+    /// At a `rate` of 0 it changes nothing.
+    pub fn new(inner: D, rate: f64, seed: u64) -> Self {
+        Self { inner, rate, random: fastrand::Rng::with_seed(seed), offered: 0, dropped: 0 }
+    }
+}
+
+impl<D> Drop for Lossy<D> {
+    fn drop(&mut self) {
+        if self.rate > 0.0 {
+            tracing::info!("ud_verbs: dropped {} of {} datagrams on purpose", self.dropped, self.offered);
+        }
+    }
+}
+
+impl<D: Device> Device for Lossy<D> {
+    type Route = D::Route;
+    type Datagram = D::Datagram;
+
+    #[inline]
+    unsafe fn push(&mut self, to: &D::Route, head: [&[u8]; 2], body: Option<Buffer>) -> Ticket {
+        self.offered += 1;
+        if self.rate > 0.0 && self.random.f64() < self.rate {
+            self.dropped += 1;
+            return 0;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.push(to, head, body) }
+    }
+
+    fn name(&self) -> &str {
+        self.inner.name()
+    }
+
+    fn is_up(&self) -> bool {
+        self.inner.is_up()
+    }
+
+    fn route(&mut self, peer: &Origin) -> Result<(D::Route, usize)> {
+        self.inner.route(peer)
+    }
+
+    fn has_room(&self) -> bool {
+        self.inner.has_room()
+    }
+
+    fn finished(&self) -> Ticket {
+        self.inner.finished()
+    }
+
+    fn take_buffer(&mut self) -> Option<Buffer> {
+        self.inner.take_buffer()
+    }
+
+    fn give_buffer(&mut self, buffer: Buffer) {
+        self.inner.give_buffer(buffer);
+    }
+
+    fn bytes<'a>(&'a self, datagram: &'a D::Datagram) -> &'a [u8] {
+        self.inner.bytes(datagram)
+    }
+
+    fn came_from(&self, datagram: &D::Datagram, peer: &Origin) -> bool {
+        self.inner.came_from(datagram, peer)
+    }
+
+    fn release(&mut self, datagram: D::Datagram) {
+        self.inner.release(datagram);
+    }
+}

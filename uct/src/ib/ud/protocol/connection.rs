@@ -1,0 +1,420 @@
+//! One end of one connection: what each packet and each timeout does to it, and what it sends next.
+//!
+//! It sends only in [`Connection::transmit`], so one acknowledgement covers a whole batch of arrivals, and
+//! rides on data whenever there is some.
+#![allow(unsafe_code)]
+
+use std::mem;
+
+use ucs::slots::SlotId;
+use ucs::{Error, Status};
+use zerocopy::IntoBytes;
+
+use super::liveness::Liveness;
+use super::notices::{Notice, Payload};
+use super::phase::{CLOSE_TRIES, Cause, Phase};
+use super::reorder::{Overlong, Place, Reorder};
+use super::window::{Segment, Source, Turn, Window};
+use super::{Context, Time};
+use crate::Token;
+use crate::ib::ud::device::Device;
+use crate::ib::ud::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, Name, Origin, Packet};
+
+/// The other end.
+pub(super) struct Peer<R> {
+    pub origin: Origin,
+    pub host: Box<str>,
+    pub route: R,
+    /// Unknown until the handshake has given it.
+    pub name: Name,
+    /// The most bytes of a message in one packet.
+    pub room: u16,
+}
+
+/// What is being timed for a sample of the round trip.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timed {
+    Nothing,
+    Packet(u64),
+    Probe(u32),
+    Hello,
+}
+
+pub(super) struct Connection<R> {
+    id: SlotId,
+    pub epoch: u64,
+    pub peer: Peer<R>,
+    pub phase: Phase,
+    pub window: Window,
+    pub reorder: Reorder,
+    liveness: Liveness,
+    timed: (Timed, Time),
+    /// When a message last went out.
+    used: Time,
+    /// The hello, welcome, probe or close of its phase is due.
+    owes_control: bool,
+    /// The owner has closed it.
+    pub closed: bool,
+    /// It answered `Full`, and is owed a `Writable`.
+    pub blocked: bool,
+    /// It is in the queue for the device, and in that for buffers.
+    pub queued: bool,
+    pub starved: bool,
+    /// The time under which it is among the timers.
+    pub alarm: Time,
+}
+
+impl<R> Connection<R> {
+    pub fn new(id: SlotId, epoch: u64, peer: Peer<R>, phase: Phase, now: Time) -> Self {
+        Self {
+            id,
+            epoch,
+            peer,
+            phase,
+            window: Window::new(),
+            reorder: Reorder::new(),
+            liveness: Liveness::new(now),
+            timed: (Timed::Nothing, 0),
+            used: now,
+            owes_control: true,
+            closed: false,
+            blocked: false,
+            queued: false,
+            starved: false,
+            alarm: Time::MAX,
+        }
+    }
+
+    /// Whether it takes a message of `len` bytes now.
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        let room = usize::from(self.peer.room);
+        self.phase == Phase::Open && self.window.has_room(if len <= room { 1 } else { len.div_ceil(room) })
+    }
+
+    /// Tells an owner that was refused that there is room for any message again.
+    #[inline]
+    pub fn unblock<D: Device>(&mut self, cx: &mut Context<D>) {
+        if self.blocked && !self.starved && self.has_room(MAX_MESSAGE) {
+            self.blocked = false;
+            cx.notices.ready.push_back(Notice::Writable(self.id));
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, message: Segment) {
+        self.window.push(message, self.peer.room.into());
+    }
+
+    /// The peer's hello has come again.
+    pub fn greeted_again(&mut self, now: Time) {
+        if let Phase::Accepting(_) = self.phase {
+            self.owes_control = true;
+            self.liveness.heard(now);
+        }
+    }
+
+    /// Takes a packet that bears this end's epoch. Returns the datagram, unless a message now holds it.
+    #[inline]
+    pub fn receive<D: Device<Route = R>>(
+        &mut self,
+        (header, packet): (Header, Packet),
+        datagram: D::Datagram,
+        cx: &mut Context<D>,
+    ) -> Option<D::Datagram> {
+        match (&mut self.phase, &packet) {
+            (Phase::Connecting(_), &Packet::Welcome(name)) => {
+                self.welcomed(name, cx);
+                return Some(datagram);
+            }
+            (Phase::Connecting(_) | Phase::Over, _) | (_, Packet::Welcome(_) | Packet::Hello(_)) => {
+                cx.counts.stale += 1;
+                return Some(datagram);
+            }
+            (Phase::Accepting(greeting), _) => {
+                cx.notices.ready.push_back(Notice::Accepted(self.id, mem::take(greeting).into()));
+                (self.phase, self.owes_control) = (Phase::Open, false);
+            }
+            _ => {}
+        }
+        self.liveness.heard(cx.now);
+        self.take_acknowledgement(&header, &packet, cx);
+        match packet {
+            Packet::Data => return self.take_data(&header, datagram, cx),
+            Packet::Probe => self.reorder.probed(header.seq.get()),
+            Packet::Close => {
+                // If there is no room, the peer tries again, and then does without.
+                if cx.device.has_room() {
+                    self.send_control(Kind::Closed, 0, 0, &[], cx);
+                }
+                self.fail(Cause::PeerClosed, cx);
+            }
+            Packet::Closed if self.phase == Phase::Closing => self.end(None, cx),
+            _ => {}
+        }
+        Some(datagram)
+    }
+
+    #[cold]
+    fn welcomed<D: Device>(&mut self, name: Name, cx: &mut Context<D>) {
+        self.sample(cx.now);
+        (self.peer.name, self.phase) = (name, Phase::Open);
+        self.liveness.heard(cx.now);
+        self.liveness.restart(cx.now);
+        // The peer's owner hears of the connection when this question arrives.
+        self.ask(cx.now);
+        self.unblock(cx);
+    }
+
+    #[inline]
+    fn take_acknowledgement<D: Device>(&mut self, header: &Header, packet: &Packet, cx: &mut Context<D>) {
+        let Some(mut news) = self.window.acknowledge(header.ack.get(), header.credit.get(), &mut cx.notices)
+        else {
+            cx.counts.stale += u64::from(matches!(packet, Packet::Ack(_)));
+            return;
+        };
+        let echo = header.has(Header::ECHO).then_some(header.seq.get());
+        match (self.timed.0, echo) {
+            (Timed::Packet(seq), None) if seq < self.window.acked() => self.sample(cx.now),
+            (Timed::Probe(stamp), Some(echo)) if stamp == echo => self.sample(cx.now),
+            // The answer that was being timed is lost.
+            (_, Some(_)) => self.timed.0 = Timed::Nothing,
+            _ => {}
+        }
+        if let Packet::Ack(sack) = packet {
+            news |= (echo.is_some() || !sack.is_empty()) && self.window.select(sack, echo);
+        }
+        if self.phase != Phase::Closing && (news || !self.is_waiting()) {
+            self.liveness.restart(cx.now);
+        }
+        self.unblock(cx);
+        self.close_if_drained(cx.now);
+    }
+
+    fn sample(&mut self, now: Time) {
+        if mem::replace(&mut self.timed.0, Timed::Nothing) != Timed::Nothing {
+            self.liveness.rtt.sample(now - self.timed.1);
+        }
+    }
+
+    #[inline]
+    fn take_data<D: Device>(
+        &mut self,
+        header: &Header,
+        datagram: D::Datagram,
+        cx: &mut Context<D>,
+    ) -> Option<D::Datagram> {
+        let (more, bytes) = (header.has(Header::MORE), &cx.device.bytes(&datagram)[HEADER_LEN..]);
+        let (mut assembled, mut datagram) = match self.reorder.place(header) {
+            Place::Next if cx.may_hold && self.reorder.take_whole(more) => {
+                let payload = Payload::Held(datagram);
+                cx.notices.ready.push_back(Notice::Message { id: self.id, packets: 1, payload });
+                (Ok(None), None)
+            }
+            Place::Next => (self.reorder.append(more, bytes, || cx.notices.spare()), Some(datagram)),
+            Place::Early(seq) => {
+                self.reorder.keep(seq, more, bytes);
+                return Some(datagram);
+            }
+            Place::Duplicate => {
+                cx.counts.duplicates += 1;
+                return Some(datagram);
+            }
+            Place::Outside => {
+                cx.counts.invalid += 1;
+                return Some(datagram);
+            }
+        };
+        loop {
+            match assembled {
+                Ok(Some((bytes, packets))) => {
+                    let payload = Payload::Copied(bytes);
+                    cx.notices.ready.push_back(Notice::Message { id: self.id, packets, payload });
+                }
+                Ok(None) => {}
+                Err(Overlong) => {
+                    self.fail(Cause::Overlong, cx);
+                    return datagram;
+                }
+            }
+            let Some((more, bytes)) = self.reorder.take_early() else { return datagram.take() };
+            assembled = self.reorder.append(more, &bytes, || cx.notices.spare());
+        }
+    }
+
+    /// Whether [`transmit`](Self::transmit) has anything to send.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        let owes = self.owes_control || self.reorder.owes_ack() || self.window.needs_probe();
+        (owes || self.window.has_turn()) && self.phase != Phase::Over
+    }
+
+    /// Sends what is due, as far as the device has room.
+    #[inline]
+    pub fn transmit<D: Device<Route = R>>(&mut self, cx: &mut Context<D>) {
+        while cx.device.has_room() && self.send_data(cx) {}
+        if (self.owes_control || self.window.needs_probe()) && cx.device.has_room() {
+            self.send_question(cx);
+        }
+        if self.reorder.owes_ack() && cx.device.has_room() {
+            let (sack, echo) = self.reorder.report();
+            let flags = if echo.is_some() { Header::ECHO } else { 0 };
+            self.send_control(Kind::Ack, flags, echo.unwrap_or(0), sack.as_bytes(), cx);
+            cx.counts.acks += 1;
+        }
+    }
+
+    #[inline]
+    fn send_data<D: Device<Route = R>>(&mut self, cx: &mut Context<D>) -> bool {
+        let oldest = self.window.acked();
+        let Some(Turn { segment, seq, again, ack_now }) = self.window.turn() else { return false };
+        let flags = if segment.more { Header::MORE } else { 0 } | if ack_now { Header::ACK_NOW } else { 0 };
+        let mut header = header(Kind::Data, flags, self.peer.name, seq as u32);
+        self.reorder.stamp(&mut header);
+        let head = [header.as_bytes(), &segment.head[..segment.head_len.into()]];
+        // SAFETY: the window gives the body back only once this ticket has finished.
+        segment.ticket = segment.ticket.max(unsafe { cx.device.push(&self.peer.route, head, segment.body) });
+
+        if segment.token != Token::NONE && !matches!(segment.source, Source::Caller) {
+            let token = mem::replace(&mut segment.token, Token::NONE);
+            cx.notices.ready.push_back(Notice::Completed(token, Ok(0)));
+        }
+        if again {
+            // An acknowledgement could now be of either copy, or have waited for this one.
+            self.timed.0 = Timed::Nothing;
+            cx.counts.retransmits += 1;
+        } else if ack_now && self.timed.0 == Timed::Nothing {
+            self.timed = (Timed::Packet(seq), cx.now);
+        }
+        if seq == oldest {
+            self.liveness.restart(cx.now);
+        }
+        self.used = cx.now;
+        true
+    }
+
+    fn send_question<D: Device<Route = R>>(&mut self, cx: &mut Context<D>) {
+        self.owes_control = false;
+        let own = Name { index: (self.id.index() as u32).into(), epoch: self.epoch.into() };
+        match &self.phase {
+            Phase::Connecting(hello) => {
+                self.timed = (if self.liveness.tries == 0 { Timed::Hello } else { Timed::Nothing }, cx.now);
+                let header = header(Kind::Hello, 0, own, 0);
+                // SAFETY: there is no body.
+                unsafe { cx.device.push(&self.peer.route, [header.as_bytes(), hello], None) };
+            }
+            Phase::Accepting(_) => self.send_control(Kind::Welcome, 0, 0, own.as_bytes(), cx),
+            Phase::Closing => self.send_control(Kind::Close, 0, 0, &[], cx),
+            Phase::Open | Phase::Draining => {
+                let stamp = self.window.probe();
+                // An earlier question keeps its turn, or a round trip longer than the wait would never be measured.
+                if self.timed.0 == Timed::Nothing {
+                    self.timed = (Timed::Probe(stamp), cx.now);
+                }
+                self.send_control(Kind::Probe, 0, stamp, &[], cx);
+                cx.counts.probes += 1;
+            }
+            Phase::Over => {}
+        }
+    }
+
+    fn send_control<D>(&mut self, kind: Kind, flags: u8, seq: u32, rest: &[u8], cx: &mut Context<D>)
+    where
+        D: Device<Route = R>,
+    {
+        let mut header = header(kind, flags, self.peer.name, seq);
+        self.reorder.stamp(&mut header);
+        // SAFETY: there is no body.
+        unsafe { cx.device.push(&self.peer.route, [header.as_bytes(), rest], None) };
+    }
+
+    /// Whether the peer owes us a handshake, an acknowledgement or credit.
+    #[inline]
+    fn is_waiting(&self) -> bool {
+        self.phase != Phase::Open || self.window.is_outstanding() || (self.blocked && !self.starved)
+    }
+
+    /// When [`expire`](Self::expire) is next due.
+    #[inline]
+    pub fn deadline<D: Device>(&self, cx: &Context<D>) -> Time {
+        match self.phase {
+            Phase::Over => Time::MAX,
+            Phase::Accepting(_) => self.liveness.expiry(&cx.timing),
+            _ => self.liveness.deadline(self.is_waiting(), &cx.timing),
+        }
+    }
+
+    /// Does what the time calls for. False if this end was never confirmed, and is to be forgotten.
+    pub fn expire<D: Device>(&mut self, cx: &mut Context<D>) -> bool {
+        if cx.now - self.used >= cx.timing.keepalive() / 2 {
+            self.window.rest();
+            self.reorder.rest();
+        }
+        let dead = self.liveness.is_dead(cx.now, &cx.timing);
+        match self.phase {
+            _ if cx.now < self.deadline(cx) => {}
+            Phase::Accepting(_) => return false,
+            Phase::Connecting(_) if dead => self.fail(Cause::NoAnswer, cx),
+            Phase::Closing if self.liveness.tries >= CLOSE_TRIES => self.end(None, cx),
+            _ if dead => self.fail(Cause::Silence, cx),
+            _ => self.ask(cx.now),
+        }
+        true
+    }
+
+    fn ask(&mut self, now: Time) {
+        self.owes_control = true;
+        self.liveness.asked(now);
+    }
+
+    pub fn close<D: Device>(&mut self, cx: &mut Context<D>) {
+        self.closed = true;
+        match self.phase {
+            Phase::Connecting(_) => self.end(None, cx),
+            Phase::Open | Phase::Accepting(_) => {
+                self.phase = Phase::Draining;
+                self.window.hurry();
+                self.close_if_drained(cx.now);
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn close_if_drained(&mut self, now: Time) {
+        if self.phase == Phase::Draining && self.window.is_empty() {
+            self.phase = Phase::Closing;
+            self.liveness.restart(now);
+            self.ask(now);
+        }
+    }
+
+    #[cold]
+    fn fail<D: Device>(&mut self, cause: Cause, cx: &mut Context<D>) {
+        let (status, what, likely) = cause.explain();
+        let silent = matches!(cause, Cause::NoAnswer | Cause::Silence);
+        let likely = if silent && !cx.device.is_up() { "the local port is down" } else { likely };
+        self.abort(&Error::new(status, format!("{what}; likely cause: {likely}")), cx);
+    }
+
+    /// Ends the connection with `error`, whose story gets the names of both ends.
+    #[cold]
+    pub fn abort<D: Device>(&mut self, error: &Error, cx: &mut Context<D>) {
+        let Peer { host, origin, .. } = &self.peer;
+        let error = error.clone().context(format_args!("{} to {host} ({origin})", cx.device.name()));
+        self.end(Some(error), cx);
+    }
+
+    fn end<D: Device>(&mut self, error: Option<Error>, cx: &mut Context<D>) {
+        if mem::replace(&mut self.phase, Phase::Over) != Phase::Over {
+            let status = error.as_ref().filter(|_| !self.closed).map_or(Status::Canceled, Error::status);
+            self.window.abandon(status, &mut cx.notices);
+            cx.notices.after(self.window.ticket(), Notice::Ended(self.id, error));
+        }
+    }
+}
+
+#[inline]
+fn header(kind: Kind, flags: u8, name: Name, seq: u32) -> Header {
+    Header { kind: kind as u8, flags, name, seq: seq.into(), ..Header::default() }
+}

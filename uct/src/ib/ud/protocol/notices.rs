@@ -1,0 +1,91 @@
+//! What the owner has yet to hear, in order.
+//!
+//! A buffer goes back, to the pool or in a completion, only once the device has finished reading it: an
+//! acknowledgement alone does not prove that, since a second copy may still be in the send queue.
+
+use std::collections::VecDeque;
+
+use ucs::slots::SlotId;
+use ucs::{Error, Status};
+
+use crate::Token;
+use crate::ib::ud::device::{Buffer, Device, Ticket};
+
+/// The bytes of a message.
+pub(in crate::ib::ud) enum Payload<G> {
+    /// They follow the header of this datagram.
+    Held(G),
+    Copied(Vec<u8>),
+}
+
+/// An [`Event`](crate::Event) that owns its bytes.
+pub(in crate::ib::ud) enum Notice<G> {
+    Message { id: SlotId, packets: u32, payload: Payload<G> },
+    Completed(Token, Result<u64, Status>),
+    Writable(SlotId),
+    Accepted(SlotId, Vec<u8>),
+    Ended(SlotId, Option<Error>),
+}
+
+enum Settling<G> {
+    Notice(Notice<G>),
+    Buffer(Buffer),
+}
+
+pub(super) struct Notices<G> {
+    pub ready: VecDeque<Notice<G>>,
+    settling: VecDeque<(Ticket, Settling<G>)>,
+    /// Emptied payloads, so that reassembly does not allocate.
+    spares: Vec<Vec<u8>>,
+}
+
+impl<G> Notices<G> {
+    const SPARES: usize = 32;
+
+    pub fn new() -> Self {
+        Self { ready: VecDeque::new(), settling: VecDeque::new(), spares: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ready.is_empty() && self.settling.is_empty()
+    }
+
+    /// Gives `notice` once `ticket` has finished, and after everything that was put off before it.
+    #[inline]
+    pub fn after(&mut self, ticket: Ticket, notice: Notice<G>) {
+        self.settling.push_back((ticket, Settling::Notice(notice)));
+    }
+
+    #[inline]
+    pub fn free_after(&mut self, ticket: Ticket, buffer: Buffer) {
+        self.settling.push_back((ticket, Settling::Buffer(buffer)));
+    }
+
+    /// Lets go of what `device` has finished with, and says whether that gave it a buffer back.
+    #[inline]
+    pub fn settle(&mut self, device: &mut impl Device) -> bool {
+        let mut freed = false;
+        while let Some((_, item)) = self.settling.pop_front_if(|(ticket, _)| *ticket <= device.finished()) {
+            match item {
+                Settling::Notice(notice) => self.ready.push_back(notice),
+                Settling::Buffer(buffer) => {
+                    device.give_buffer(buffer);
+                    freed = true;
+                }
+            }
+        }
+        freed
+    }
+
+    /// An empty vector, which may have room already.
+    pub fn spare(&mut self) -> Vec<u8> {
+        self.spares.pop().unwrap_or_default()
+    }
+
+    pub fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if self.spares.len() < Self::SPARES {
+            bytes.clear();
+            self.spares.push(bytes);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The receiving half of a connection: packets back into order, and into messages.
+//!
+//! It holds no more than a window of packets that the owner has not read, and gives each message once.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::Sack;
+use super::sequence::{FIRST, WINDOW, widen};
+use crate::ib::ud::wire::{Header, MAX_MESSAGE};
+
+/// What a data packet is to its receiver.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Next,
+    /// It has overtaken another.
+    Early(u64),
+    Duplicate,
+    /// It is beyond the credit that was given.
+    Outside,
+}
+
+/// A message is longer than any sender's limit.
+#[derive(Debug)]
+pub(super) struct Overlong;
+
+pub(super) struct Reorder {
+    expected: u64,
+    /// The owner has read the packets below this, and the peer knows that of those below that.
+    read: u64,
+    announced: u64,
+    /// Each with whether another continues its message.
+    early: BTreeMap<u64, (bool, Vec<u8>)>,
+    /// The start of a message, and how many packets made it.
+    partial: Vec<u8>,
+    partial_packets: u32,
+    /// The peer is waiting to hear from us.
+    owes_ack: bool,
+    /// The stamp of the probe to answer.
+    echo: Option<u32>,
+}
+
+impl Reorder {
+    pub fn new() -> Self {
+        let (early, partial) = Default::default();
+        let (expected, read, announced) = (FIRST, FIRST, FIRST);
+        Self { expected, read, announced, early, partial, partial_packets: 0, owes_ack: false, echo: None }
+    }
+
+    /// Judges a data packet. Anything out of the ordinary is acknowledged at once.
+    #[inline]
+    pub fn place(&mut self, header: &Header) -> Place {
+        let seq = widen(header.seq.get(), self.expected);
+        let place = if seq >= self.read + WINDOW {
+            Place::Outside
+        } else if seq == self.expected {
+            Place::Next
+        } else if seq < self.expected || self.early.contains_key(&seq) {
+            Place::Duplicate
+        } else {
+            Place::Early(seq)
+        };
+        self.owes_ack |= header.has(Header::ACK_NOW) || place != Place::Next || !self.early.is_empty();
+        place
+    }
+
+    pub fn keep(&mut self, seq: u64, more: bool, bytes: &[u8]) {
+        self.early.insert(seq, (more, bytes.into()));
+    }
+
+    /// The next packet, if it came early.
+    #[inline]
+    pub fn take_early(&mut self) -> Option<(bool, Vec<u8>)> {
+        Some(self.early.first_entry().filter(|first| *first.key() == self.expected)?.remove())
+    }
+
+    /// Takes the next packet if it is a whole message, which the caller then delivers as it is.
+    #[inline]
+    pub fn take_whole(&mut self, more: bool) -> bool {
+        let whole = !more && self.partial_packets == 0;
+        self.expected += u64::from(whole);
+        whole
+    }
+
+    /// Takes the next packet, and gives the message that it finishes and the number of its packets.
+    pub fn append(
+        &mut self,
+        more: bool,
+        bytes: &[u8],
+        spare: impl FnOnce() -> Vec<u8>,
+    ) -> Result<Option<(Vec<u8>, u32)>, Overlong> {
+        if self.partial.len() + bytes.len() > MAX_MESSAGE {
+            return Err(Overlong);
+        } else if self.partial_packets == 0 {
+            self.partial = spare();
+        }
+        self.partial.extend_from_slice(bytes);
+        self.partial_packets += 1;
+        self.expected += 1;
+        Ok((!more).then(|| (mem::take(&mut self.partial), mem::take(&mut self.partial_packets))))
+    }
+
+    /// The owner has read a message of this many packets, which earns the peer credit.
+    #[inline]
+    pub fn consume(&mut self, packets: u32) {
+        self.read += u64::from(packets);
+        self.owes_ack |= self.read - self.announced >= WINDOW / 2;
+    }
+
+    pub fn probed(&mut self, stamp: u32) {
+        (self.owes_ack, self.echo) = (true, Some(stamp));
+    }
+
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.owes_ack
+    }
+
+    /// Puts the acknowledgement and the credit in a header. That settles what is owed, unless there is more
+    /// to say than a header holds.
+    #[inline]
+    pub fn stamp(&mut self, header: &mut Header) {
+        header.ack.set(self.expected as u32);
+        header.credit.set((self.read + WINDOW - self.expected) as u16);
+        self.announced = self.read;
+        self.owes_ack &= self.echo.is_some() || !self.early.is_empty();
+    }
+
+    /// The rest of a full acknowledgement: what came early, and the probe that it answers.
+    pub fn report(&mut self) -> (Sack, Option<u32>) {
+        self.owes_ack = false;
+        (self.early.keys().map(|seq| seq - self.expected).collect(), self.echo.take())
+    }
+
+    /// Frees the memory of a receiver that is not in use.
+    pub fn rest(&mut self) {
+        if self.early.is_empty() {
+            self.early = BTreeMap::new();
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Fragmentation, credit, buffers, and how few acknowledgements it takes.
+
+use rstest::rstest;
+
+use super::world::*;
+use crate::ib::ud::protocol::sequence::WINDOW;
+use crate::ib::ud::wire::{HEADER_LEN, Kind, MAX_MESSAGE};
+
+#[rstest]
+fn a_message_goes_in_as_few_packets_as_its_path_allows(
+    #[values(256, 1024, 4096)] mtu: usize,
+    #[values(false, true)] zcopy: bool,
+) {
+    let mut world = World::new(1);
+    world.mtu = mtu;
+    let (from, to) = (world.add(), world.add());
+    let client = world.connect(from, to, b"");
+    world.run(MILLI);
+    let (server, room) = ((to, world.nodes[to].accepted[0].0), mtu - HEADER_LEN);
+    for len in [0, 1, 64, 65, room - 1, room, room + 1, MAX_MESSAGE - 1, MAX_MESSAGE] {
+        world.trace = Some(Vec::new());
+        let send = if zcopy { World::send_zcopy } else { World::send };
+        send(&mut world, client, &message(7, len)).unwrap();
+        world.run(MILLI);
+        assert_eq!(world.log(server).messages.last(), Some(&message(7, len)));
+        assert_eq!(world.count(Kind::Data), len.div_ceil(room).max(1));
+    }
+    assert_eq!(world.engine(from).device().buffers_out(), 0);
+}
+
+#[test]
+fn a_ping_pong_sends_nothing_but_its_messages() {
+    let (mut world, client, server) = World::pair();
+    for turn in 1..=500 {
+        for (from, to) in [(client, server), (server, client)] {
+            world.send(from, b"ball").unwrap();
+            world.until(|world| world.log(to).messages.len() == turn);
+        }
+    }
+    assert_eq!((world.count(Kind::Data), world.trace.unwrap().len()), (1000, 1000));
+}
+
+#[test]
+fn a_stream_needs_an_acknowledgement_for_dozens_of_packets_and_repeats_none() {
+    let (mut world, client, server) = World::pair();
+    world.stream(client, 10_000, 8);
+    world.expect(server, 10_000, 8);
+    assert_eq!(world.count(Kind::Data), 10_000);
+    assert!(world.count(Kind::Ack) + world.count(Kind::Probe) < 10_000 / 32);
+}
+
+#[test]
+fn a_zero_copy_send_and_a_flush_complete_in_one_round_trip() {
+    let (mut world, client, _) = World::pair();
+    let sent = world.send_zcopy(client, &message(0, 3000)).unwrap();
+    world.run(world.latency);
+    assert!(world.nodes[0].results.is_empty());
+    world.run(2 * world.latency);
+    assert_eq!(world.nodes[0].results[&sent], Ok(0));
+
+    world.send(client, b"unhurried").unwrap();
+    world.run(MICRO);
+    let flush = world.flush(client).unwrap();
+    world.run(3 * world.latency);
+    assert_eq!(world.nodes[0].results[&flush], Ok(0));
+}
+
+#[test]
+fn an_owner_that_does_not_read_holds_one_window_and_is_asked_ever_less_often() {
+    let (mut world, client, server) = World::pair();
+    world.nodes[server.0].reading = false;
+    let mut taken = 0;
+    for _ in 0..20 {
+        while world.send(client, &message(taken, 8)).is_some() {
+            taken += 1;
+        }
+        world.run(TIMEOUT / 4);
+    }
+    assert_eq!(taken, WINDOW);
+    assert!(world.log(client).ended.is_none() && world.count(Kind::Probe) < 150);
+
+    world.nodes[server.0].reading = true;
+    world.engine(server.0);
+    world.run(3 * world.latency);
+    assert!(!world.log(client).blocked);
+    world.expect(server, WINDOW, 8);
+}
+
+#[test]
+fn with_one_send_buffer_and_a_short_queue_both_directions_still_flow() {
+    let (mut world, client, server) = World::pair();
+    for node in [0, 1] {
+        let nic = world.engine(node).device();
+        (nic.max_buffers, nic.depth) = (1, 2);
+    }
+    world.send(server, &message(0, 500)).unwrap();
+    assert_eq!(world.send(server, &message(1, 500)), None);
+    world.stream(client, 50, MAX_MESSAGE);
+    world.expect(server, 50, MAX_MESSAGE);
+    world.expect(client, 1, 500);
+    assert!(!world.log(server).blocked);
+}

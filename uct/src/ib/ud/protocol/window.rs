@@ -1,0 +1,306 @@
+//! The sending half of a connection: packets from their post until their acknowledgement.
+//!
+//! A message is taken only within the peer's credit, so it can always be delivered without the peer's owner.
+//! A packet is sent again only on evidence: something that was sent after it has arrived, and it has not.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use ucs::Status;
+
+use super::Sack;
+use super::congestion::Congestion;
+use super::notices::{Notice, Notices};
+use super::sequence::{FIRST, WINDOW, widen};
+use crate::ib::ud::device::{Buffer, Ticket};
+use crate::{Caps, Token};
+
+/// How many later packets may overtake one before it counts as lost.
+const REORDERING: u64 = 3;
+
+/// The bytes of a message that are kept in the window itself.
+pub(super) type Head = [u8; Caps::MAX_HEADER];
+
+/// A message, or the part of one that goes in one packet.
+pub(super) struct Segment {
+    pub head: Head,
+    pub head_len: u8,
+    pub body: Option<Buffer>,
+    /// The next segment continues this message.
+    pub more: bool,
+    pub source: Source,
+    pub token: Token,
+    fate: Fate,
+    /// The stamp of its latest transmission.
+    stamp: u64,
+    pub ticket: Ticket,
+}
+
+/// Whose memory a message's body is in.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// Nobody's that this segment answers for. Its token completes when it is first sent.
+    None,
+    /// This buffer of the pool. Its token completes in the same way.
+    Pool(Buffer),
+    /// The caller's. Its token completes when it is acknowledged.
+    Caller,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Unknown,
+    Lost,
+    Arrived,
+}
+
+impl Segment {
+    #[inline]
+    pub fn new(head: Head, head_len: usize, body: Option<Buffer>, source: Source, token: Token) -> Self {
+        let head_len = head_len as u8;
+        Self { head, head_len, body, more: false, source, token, fate: Fate::Unknown, stamp: 0, ticket: 0 }
+    }
+}
+
+/// The next packet to send.
+pub(super) struct Turn<'a> {
+    pub segment: &'a mut Segment,
+    pub seq: u64,
+    pub again: bool,
+    pub ack_now: bool,
+}
+
+pub(super) struct Window {
+    /// The packets from `acked` on.
+    queue: VecDeque<Segment>,
+    acked: u64,
+    /// Those below this have been sent at least once.
+    sent: u64,
+    /// The peer has room for those below this.
+    credit: u64,
+    /// Someone waits for the acknowledgement of those below this, and it has been asked for below that.
+    wanted: u64,
+    asked: u64,
+    /// How many in the queue have each fate.
+    lost: u32,
+    arrived: u32,
+    /// Counts transmissions and probes.
+    stamp: u64,
+    /// The latest ticket of any packet that has left the queue.
+    ticket: Ticket,
+    flushes: VecDeque<(u64, Token)>,
+    congestion: Congestion,
+}
+
+impl Window {
+    pub fn new() -> Self {
+        Self {
+            queue: VecDeque::new(),
+            acked: FIRST,
+            sent: FIRST,
+            credit: FIRST + WINDOW,
+            wanted: FIRST,
+            asked: FIRST,
+            lost: 0,
+            arrived: 0,
+            stamp: FIRST,
+            ticket: 0,
+            flushes: VecDeque::new(),
+            congestion: Congestion::new(),
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Whether a packet that was sent has yet to be acknowledged.
+    #[inline]
+    pub fn is_outstanding(&self) -> bool {
+        self.sent > self.acked
+    }
+
+    #[inline]
+    pub fn acked(&self) -> u64 {
+        self.acked
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    #[inline]
+    fn end(&self) -> u64 {
+        self.acked + self.queue.len() as u64
+    }
+
+    /// Whether it takes a message of this many packets.
+    #[inline]
+    pub fn has_room(&self, packets: usize) -> bool {
+        self.end() + packets as u64 <= self.credit
+            && self.queue.len() as u64 - u64::from(self.arrived) < self.congestion.limit()
+    }
+
+    /// Takes a message, and cuts it into packets of `room` bytes, which is more than any head.
+    #[inline]
+    pub fn push(&mut self, mut message: Segment, room: usize) {
+        while let Some(body) =
+            message.body.filter(|body| usize::from(message.head_len) + body.span.len() > room)
+        {
+            let head_len = usize::from(mem::take(&mut message.head_len));
+            let piece = |at, len| Some(Buffer { span: body.span.slice(at, len), ..body });
+            let cut = room - head_len;
+            let front = Segment::new(message.head, head_len, piece(0, cut), Source::None, Token::NONE);
+            self.queue.push_back(Segment { more: true, ..front });
+            message.body = piece(cut, body.span.len() - cut);
+        }
+        let awaited = matches!(message.source, Source::Caller);
+        self.queue.push_back(message);
+        if awaited {
+            self.hurry();
+        }
+    }
+
+    /// Asks for everything so far to be acknowledged promptly.
+    pub fn hurry(&mut self) {
+        self.wanted = self.end();
+    }
+
+    /// Completes `token` once everything so far has been acknowledged.
+    pub fn flush<G>(&mut self, token: Token, notices: &mut Notices<G>) {
+        self.flushes.push_back((self.end(), token));
+        self.hurry();
+        self.finish_flushes(Ok(0), notices);
+    }
+
+    #[inline]
+    fn flying(&self) -> u64 {
+        self.sent - self.acked - u64::from(self.lost + self.arrived)
+    }
+
+    /// Whether [`turn`](Self::turn) would give a packet.
+    #[inline]
+    pub fn has_turn(&self) -> bool {
+        (self.lost > 0 || self.sent < self.end()) && self.flying() < self.congestion.limit()
+    }
+
+    /// The next packet, which counts as sent: the oldest that is lost, or else a new one.
+    #[inline]
+    pub fn turn(&mut self) -> Option<Turn<'_>> {
+        if !self.has_turn() {
+            return None;
+        }
+        let again = self.lost > 0;
+        let seq = if again {
+            self.lost -= 1;
+            self.acked + self.queue.iter().position(|segment| segment.fate == Fate::Lost)? as u64
+        } else {
+            self.sent += 1;
+            self.sent - 1
+        };
+        let (limit, unasked) = (self.congestion.limit(), self.asked.max(self.acked));
+        let awaited = self.sent == self.end() && self.wanted > unasked;
+        let ack_now = again || awaited || self.sent - unasked >= limit / 4 || self.flying() >= limit;
+        if ack_now && !again {
+            self.asked = self.sent;
+        }
+        self.stamp += 1;
+        let segment = &mut self.queue[(seq - self.acked) as usize];
+        (segment.fate, segment.stamp) = (Fate::Unknown, self.stamp);
+        Some(Turn { segment, seq, again, ack_now })
+    }
+
+    /// Whether someone waits for an acknowledgement that no packet, sent or to come, asks for.
+    #[inline]
+    pub fn needs_probe(&self) -> bool {
+        self.wanted > self.asked.max(self.acked) && self.sent == self.end()
+    }
+
+    /// The stamp for a probe, whose answer will show what was lost of all that has been sent so far.
+    pub fn probe(&mut self) -> u32 {
+        self.asked = self.sent;
+        self.stamp += 1;
+        self.stamp as u32
+    }
+
+    /// Takes an acknowledgement, and says whether it was news. `None` if it is older than the last, or
+    /// acknowledges what was never sent.
+    #[inline]
+    pub fn acknowledge<G>(&mut self, ack: u32, credit: u16, notices: &mut Notices<G>) -> Option<bool> {
+        let ack = Some(widen(ack, self.acked)).filter(|ack| (self.acked..=self.sent).contains(ack))?;
+        let (count, credit) = (ack - self.acked, ack + WINDOW.min(credit.into()));
+        let news = count > 0 || credit > self.credit;
+        self.credit = self.credit.max(credit);
+        if count > 0 {
+            self.congestion.acknowledged(count as u32);
+            self.retire(count as usize, Ok(0), notices);
+        }
+        Some(news)
+    }
+
+    /// Takes what came with the latest acknowledgement: `sack`, and the stamp of the probe that it answers.
+    /// Says whether that was news.
+    pub fn select(&mut self, sack: &Sack, echo: Option<u32>) -> bool {
+        let before = (self.lost, self.arrived);
+        let echo = echo.map(|echo| widen(echo, self.stamp)).filter(|&echo| echo <= self.stamp);
+        let mut horizon = echo.unwrap_or(0);
+        let sent = ..(self.sent - self.acked) as usize;
+        // The first is missing, or it would have been acknowledged.
+        for (_, segment) in self.queue.range_mut(sent).enumerate().skip(1).filter(|(at, _)| sack.has(*at)) {
+            horizon = horizon.max(segment.stamp + 1 - REORDERING);
+            let fate = mem::replace(&mut segment.fate, Fate::Arrived);
+            self.lost -= u32::from(fate == Fate::Lost);
+            self.arrived += u32::from(fate != Fate::Arrived);
+        }
+        for (seq, segment) in (self.acked..).zip(self.queue.range_mut(sent)) {
+            // A peer that has gone back on its word for the first packet gets that again too.
+            let doubted = segment.fate == Fate::Arrived && seq == self.acked;
+            if (segment.fate == Fate::Unknown || doubted) && segment.stamp < horizon {
+                segment.fate = Fate::Lost;
+                (self.lost, self.arrived) = (self.lost + 1, self.arrived - u32::from(doubted));
+                self.congestion.lost(seq, self.sent);
+            }
+        }
+        (self.lost, self.arrived) != before
+    }
+
+    /// Gives up on everything, whose posts fail with `status`.
+    pub fn abandon<G>(&mut self, status: Status, notices: &mut Notices<G>) {
+        self.retire(self.queue.len(), Err(status), notices);
+        (self.sent, self.asked) = (self.acked, self.acked);
+    }
+
+    #[inline]
+    fn retire<G>(&mut self, count: usize, result: Result<u64, Status>, notices: &mut Notices<G>) {
+        for segment in self.queue.drain(..count) {
+            self.lost -= u32::from(segment.fate == Fate::Lost);
+            self.arrived -= u32::from(segment.fate == Fate::Arrived);
+            self.ticket = self.ticket.max(segment.ticket);
+            if let Source::Pool(buffer) = segment.source {
+                notices.free_after(self.ticket, buffer);
+            }
+            if segment.token != Token::NONE {
+                notices.after(self.ticket, Notice::Completed(segment.token, result));
+            }
+        }
+        self.acked += count as u64;
+        self.finish_flushes(result, notices);
+    }
+
+    #[inline]
+    fn finish_flushes<G>(&mut self, result: Result<u64, Status>, notices: &mut Notices<G>) {
+        while let Some((_, token)) = self.flushes.pop_front_if(|(end, _)| *end <= self.acked) {
+            if token != Token::NONE {
+                notices.after(self.ticket, Notice::Completed(token, result));
+            }
+        }
+    }
+
+    /// Frees the memory of a window that is not in use.
+    pub fn rest(&mut self) {
+        if self.is_empty() {
+            (self.queue, self.flushes) = Default::default();
+        }
+    }
+}
