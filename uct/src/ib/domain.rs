@@ -10,6 +10,7 @@ use super::Options;
 use super::port::Port;
 use super::rc::RcIface;
 use super::registrar::Registrar;
+use super::ud::UdIface;
 use super::verbs::{Device, Installed};
 use crate::any::Kind;
 use crate::{
@@ -117,6 +118,7 @@ impl Md for Domain {
         let found = self.resources.iter().find(|(has, port)| has == transport && port.name == *device);
         Ok(AnyIface(match found {
             Some((Transport::Rc, port)) => Kind::Rc(Box::new(RcIface::open(port, &self.options.rc, params)?)),
+            Some((Transport::Ud, port)) => Kind::Ud(Box::new(UdIface::open(port, &self.options.ud, params)?)),
             _ => {
                 return Err(Error::new(
                     Status::NoDevice,

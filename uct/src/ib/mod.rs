@@ -1,5 +1,4 @@
 //! InfiniBand and RoCE, through libibverbs.
-#![allow(dead_code, unused_imports)]
 
 mod address;
 mod buffers;
@@ -23,6 +22,7 @@ use ucs::Result;
 
 pub use self::options::{OnDemand, Options, PathMtu, RoceVersion};
 pub use self::rc::Options as RcOptions;
+pub use self::ud::Options as UdOptions;
 use crate::{Md, Transport};
 
 /// A domain for each of this machine's devices that has a wanted resource.

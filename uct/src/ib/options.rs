@@ -35,6 +35,8 @@ ucs::options! {
         pub rcache: ucs::rcache::Options,
         /// Reliable connections.
         pub rc: super::RcOptions,
+        /// Datagrams.
+        pub ud: super::UdOptions,
     }
 }
 

@@ -55,7 +55,6 @@ pub(super) struct Card {
     port: Arc<Port>,
     /// Something with a body was pushed since the last doorbell.
     signal: bool,
-    halted: bool,
 }
 
 impl Card {
@@ -81,7 +80,6 @@ impl Card {
             routes: Routes::default(),
             port: port.clone(),
             signal: false,
-            halted: false,
         })
     }
 
@@ -89,11 +87,6 @@ impl Card {
     #[inline]
     pub fn ring(&mut self) -> Result<()> {
         self.qp.ring(mem::take(&mut self.signal))
-    }
-
-    /// Stops the queue pair for good, which finishes every ticket.
-    pub fn halt(&mut self) {
-        self.halted = true;
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -123,7 +116,7 @@ impl Device for Card {
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.qp.room() > 0 && !self.halted
+        self.qp.room() > 0
     }
 
     #[inline]
@@ -159,7 +152,7 @@ impl Device for Card {
 
     #[inline]
     fn came_from(&self, datagram: &Datagram, peer: &Origin) -> bool {
-        datagram.source_qp == peer.qp.get()
+        datagram.source_qp == peer.qp.get() && self.qp.came_from(datagram, &peer.port)
     }
 
     #[inline]

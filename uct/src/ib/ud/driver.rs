@@ -91,7 +91,7 @@ impl Core {
     #[cold]
     fn fail(&mut self, error: Error) {
         let error = self.failure.get_or_insert(error.with_status(Status::Io)).clone();
-        self.card().halt();
+        self.card().qp.halt();
         self.engine.abort_all(&error);
         self.engine.transmit();
     }
