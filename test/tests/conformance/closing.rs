@@ -26,7 +26,7 @@ fn a_close_ends_quietly_here_and_as_a_reset_there(subject: Subject, #[values(fal
     assert!(rig.ended(closer).is_none());
     let error = rig.ended(peer).expect("an error");
     assert_eq!(error.status(), Status::ConnectionReset, "{error}");
-    let caps = rig.caps();
+    let caps = rig.nodes[peer.node].iface.caps();
     assert!(
         [&caps.device, caps.transport.name()].iter().any(|name| error.to_string().contains(name)),
         "{error}"

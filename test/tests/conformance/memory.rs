@@ -6,7 +6,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use ucs::mem::Span;
-use uct::{Access, Md, RegisterFlags, RegisterRequest, Registration};
+use uct::{Access, Md, RegisterFlags, RegisterRequest, Registration, Transport};
 
 use crate::rig::Rig;
 use crate::subject::*;
@@ -48,7 +48,8 @@ fn on_read_only_pages_a_desired_right_to_write_is_dropped_and_a_required_one_fai
     let reading = Access::LOCAL_READ | Access::REMOTE_READ;
     let granted = register(md, span, reading, Access::WRITING).unwrap().granted;
     let writing = register(md, span, Access::LOCAL_WRITE, Access::empty());
-    assert_eq!(md.attr().needs_registration, matches!(subject, Rc | Ud | UdLossy | SimVerbs));
+    let verbs = matches!(subject.transport(), Transport::Rc | Transport::Ud) || subject == SimVerbs;
+    assert_eq!(md.attr().needs_registration, verbs);
     if md.attr().needs_registration {
         assert_eq!(granted, reading);
         assert!(writing.is_err());

@@ -6,14 +6,13 @@ use rucx_test::pattern;
 use rucx_test::wait::{self, Patience};
 use ucs::mem::Span;
 use ucs::{Error, Status};
-use uct::sim::Network;
 use uct::{
     Access, AnyEp, Caps, Ep, EpId, Iface, IfaceParams, Local, Post, RegisterFlags, RegisterRequest,
     Registration, Remote, Token,
 };
 
 use crate::node::{Log, Node};
-use crate::subject::Subject;
+use crate::subject::{Fabrics, Subject};
 
 /// The peer timeout of tests in which a peer goes away.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -59,7 +58,7 @@ pub struct Rig {
     pub nodes: Vec<Node>,
     pub subject: Subject,
     pub params: IfaceParams,
-    network: Network,
+    fabrics: Fabrics,
     /// After the nodes, so that it outlives their posts.
     memory: Vec<Vec<u64>>,
 }
@@ -67,8 +66,8 @@ pub struct Rig {
 impl Rig {
     /// No interfaces yet.
     pub fn new(subject: Subject) -> Self {
-        let (params, network) = (IfaceParams::default(), Network::new(1));
-        Self { nodes: Vec::new(), subject, params, network, memory: Vec::new() }
+        let (params, fabrics) = (IfaceParams::default(), Fabrics::new());
+        Self { nodes: Vec::new(), subject, params, fabrics, memory: Vec::new() }
     }
 
     pub fn impatient(subject: Subject) -> Self {
@@ -95,7 +94,7 @@ impl Rig {
     }
 
     pub fn open(&mut self) -> usize {
-        let (md, resource) = self.subject.domain(&self.network);
+        let (md, resource) = self.subject.domain(&mut self.fabrics);
         self.nodes.push(Node::new(md.open_iface(&resource, &self.params).unwrap(), md));
         self.nodes.len() - 1
     }
@@ -267,7 +266,9 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        assert!(std::thread::panicking() || self.network.violations().is_empty());
+        self.nodes.clear();
+        let violations = self.fabrics.violations();
+        assert!(violations.is_empty() || std::thread::panicking(), "{violations:#?}");
     }
 }
 

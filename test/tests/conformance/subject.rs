@@ -6,8 +6,9 @@ use rstest::rstest;
 use rstest_reuse::{apply, template};
 use rucx_test::{Wire, transport};
 use ucs::config::Table;
+use uct::ib::fake::{Card, Fabric};
 use uct::sim::{Network, Profile};
-use uct::{Caps, Features, Iface, Md, Resource, Transport};
+use uct::{Caps, Features, Iface, Md, Resource, Transport, ib};
 
 use crate::rig::Rig;
 pub use Subject::*;
@@ -23,31 +24,81 @@ pub enum Subject {
     Ud,
     /// With 5% of datagrams dropped.
     UdLossy,
+    /// RC and UD on the strict fake of verbs, over InfiniBand.
+    FakeRc,
+    FakeUd,
+    /// Over RoCE with an MTU of 1024, and 5% of datagrams dropped.
+    FakeUdLossy,
     SimStream,
     SimShared,
     SimVerbs,
 }
 
+/// What joins the subjects that are not real.
+pub struct Fabrics {
+    network: Network,
+    fake: Fabric,
+    cards: u8,
+}
+
+impl Fabrics {
+    pub fn new() -> Self {
+        Self { network: Network::new(1), fake: Fabric::new(), cards: 0 }
+    }
+
+    /// The rules of either that have been broken.
+    pub fn violations(&self) -> Vec<String> {
+        [self.network.violations(), self.fake.violations()].concat()
+    }
+
+    fn plug(&mut self, lossy: bool) -> Arc<dyn Md> {
+        self.cards += 1;
+        let (name, mut options) = (format!("fake{}", self.cards), ib::Options::default());
+        options.ud.drop_rate = if lossy { 0.05 } else { 0.0 };
+        let card = if lossy {
+            Card::roce(&name, [192, 0, 2, self.cards].into())
+        } else {
+            Card::infiniband(&name, self.cards.into())
+        };
+        self.fake.host(&[card], &options).unwrap().remove(0)
+    }
+}
+
 impl Subject {
-    const ALL: [Self; 10] = [Loopback, Shm, ShmCopying, Tcp, Rc, Ud, UdLossy, SimStream, SimShared, SimVerbs];
+    const ALL: [Self; 13] = [
+        Loopback,
+        Shm,
+        ShmCopying,
+        Tcp,
+        Rc,
+        Ud,
+        UdLossy,
+        FakeRc,
+        FakeUd,
+        FakeUdLossy,
+        SimStream,
+        SimShared,
+        SimVerbs,
+    ];
 
     pub fn transport(self) -> Transport {
         match self {
             Loopback => Transport::Loopback,
             Shm | ShmCopying => Transport::Shm,
             Tcp => Transport::Tcp,
-            Rc => Transport::Rc,
-            Ud | UdLossy => Transport::Ud,
+            Rc | FakeRc => Transport::Rc,
+            Ud | UdLossy | FakeUd | FakeUdLossy => Transport::Ud,
             SimStream | SimShared | SimVerbs => Transport::Sim,
         }
     }
 
-    /// A new domain, as a new process would open. A simulated one is on `network`.
-    pub fn domain(self, network: &Network) -> (Arc<dyn Md>, Resource) {
-        let profile = match self {
-            SimStream => Profile::stream(),
-            SimShared => Profile::shared(),
-            SimVerbs => Profile::verbs(),
+    /// A new domain, as a new process would open.
+    pub fn domain(self, fabrics: &mut Fabrics) -> (Arc<dyn Md>, Resource) {
+        let domain = match self {
+            SimStream => fabrics.network.domain(Profile::stream()),
+            SimShared => fabrics.network.domain(Profile::shared()),
+            SimVerbs => fabrics.network.domain(Profile::verbs()),
+            FakeRc | FakeUd | FakeUdLossy => fabrics.plug(self == FakeUdLossy),
             _ => {
                 let mut options = transport::options(self.transport());
                 match self {
@@ -58,9 +109,8 @@ impl Subject {
                 return transport::domain(&options);
             }
         };
-        let domain = network.domain(profile);
-        let resource = domain.resources().remove(0);
-        (domain, resource)
+        let resource = domain.resources().into_iter().find(|resource| resource.transport == self.transport());
+        (domain, resource.unwrap())
     }
 }
 
@@ -77,7 +127,21 @@ impl Wire for Subject {
 #[template]
 #[rstest]
 fn every_transport(
-    #[values(Loopback, Shm, ShmCopying, Tcp, Rc, Ud, UdLossy, SimStream, SimShared, SimVerbs)]
+    #[values(
+        Loopback,
+        Shm,
+        ShmCopying,
+        Tcp,
+        Rc,
+        Ud,
+        UdLossy,
+        FakeRc,
+        FakeUd,
+        FakeUdLossy,
+        SimStream,
+        SimShared,
+        SimVerbs
+    )]
     subject: Subject,
 ) {
 }
@@ -85,7 +149,9 @@ fn every_transport(
 /// Those that join two interfaces.
 #[template]
 #[rstest]
-fn between_interfaces(#[values(Shm, Tcp, Rc, Ud, UdLossy, SimStream, SimShared, SimVerbs)] subject: Subject) {
+fn between_interfaces(
+    #[values(Shm, Tcp, Rc, Ud, UdLossy, FakeRc, FakeUd, FakeUdLossy, SimStream, SimShared, SimVerbs)] subject: Subject,
+) {
 }
 
 #[template]
@@ -94,7 +160,10 @@ fn between_processes(#[values(Shm, Tcp, Rc, Ud, UdLossy)] subject: Subject) {}
 
 #[template]
 #[rstest]
-fn with_zcopy(#[values(Tcp, Rc, Ud, UdLossy, SimStream, SimVerbs)] subject: Subject) {}
+fn with_zcopy(
+    #[values(Tcp, Rc, Ud, UdLossy, FakeRc, FakeUd, FakeUdLossy, SimStream, SimVerbs)] subject: Subject,
+) {
+}
 
 #[template]
 #[rstest]
@@ -102,12 +171,12 @@ fn with_placement(#[values(Tcp, SimStream)] subject: Subject) {}
 
 #[template]
 #[rstest]
-fn with_rma(#[values(Loopback, Shm, Rc, SimShared, SimVerbs)] subject: Subject) {}
+fn with_rma(#[values(Loopback, Shm, Rc, FakeRc, SimShared, SimVerbs)] subject: Subject) {}
 
 /// These also have atomics.
 #[template]
 #[rstest]
-fn with_checked_rma(#[values(Rc, SimVerbs)] subject: Subject) {}
+fn with_checked_rma(#[values(Rc, FakeRc, SimVerbs)] subject: Subject) {}
 
 #[apply(every_transport)]
 fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: Subject) {
@@ -116,8 +185,8 @@ fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: 
     let features = match subject {
         Loopback | Shm | SimShared => Features::RMA,
         Tcp | SimStream => Features::PLACEMENT,
-        Rc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
-        ShmCopying | Ud | UdLossy => Features::empty(),
+        Rc | FakeRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
+        ShmCopying | Ud | UdLossy | FakeUd | FakeUdLossy => Features::empty(),
     };
     assert_eq!(caps.features, features);
     assert_eq!(caps.max_zcopy > 0, !matches!(subject, Loopback | Shm | ShmCopying | SimShared));
@@ -125,8 +194,8 @@ fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: 
     assert!(caps.max_rma > 0 || !features.contains(Features::RMA));
     assert!(caps.max_send >= Caps::MIN_SEND);
 
-    let resource = rig.nodes[node].md.resources().remove(0);
-    assert_eq!((caps.transport, &caps.device), (subject.transport(), &resource.device));
+    assert_eq!(caps.transport, subject.transport());
+    assert!(rig.nodes[node].md.resources().iter().any(|resource| resource.device == caps.device));
     assert!(caps.costs.latency >= 0.0 && caps.costs.overhead > 0.0 && caps.costs.copy_bandwidth > 0.0);
     assert!(caps.costs.zcopy_bandwidth > 0.0 || (caps.max_zcopy == 0 && !features.contains(Features::RMA)));
 }

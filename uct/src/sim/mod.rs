@@ -24,6 +24,8 @@ mod end;
 mod iface;
 mod keys;
 mod profile;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod world;
 

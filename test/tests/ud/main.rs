@@ -1,0 +1,9 @@
+//! What `ud_verbs` does beyond the contracts: on the strict fake of verbs, and on Soft-RoCE in the guest.
+#![allow(unsafe_code)]
+
+mod fake;
+mod guest;
+#[expect(dead_code, reason = "placement is not a part of UD")]
+#[path = "../conformance/node.rs"]
+mod node;
+mod talk;
