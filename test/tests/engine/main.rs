@@ -1,0 +1,48 @@
+//! Whole engines on every transport: protocols, matching, endpoints and one-sided operations.
+#![allow(unsafe_code)]
+
+mod active;
+mod endpoints;
+mod matching;
+mod one_sided;
+mod protocols;
+mod rig;
+mod simulation;
+mod streams;
+
+use rstest_reuse::template;
+
+/// Runs a test on every transport, and on each kind of simulated one.
+#[template]
+#[rstest]
+fn everywhere(
+    #[values(
+        Fabric::Loopback,
+        Fabric::Shm,
+        Fabric::Tcp,
+        Fabric::Rc,
+        Fabric::Ud,
+        Fabric::SimStream,
+        Fabric::SimShared,
+        Fabric::SimVerbs
+    )]
+    fabric: Fabric,
+) {
+}
+
+/// Runs a test on every transport that can join two workers.
+#[template]
+#[rstest]
+fn between_workers(
+    #[values(
+        Fabric::Shm,
+        Fabric::Tcp,
+        Fabric::Rc,
+        Fabric::Ud,
+        Fabric::SimStream,
+        Fabric::SimShared,
+        Fabric::SimVerbs
+    )]
+    fabric: Fabric,
+) {
+}

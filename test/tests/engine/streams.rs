@@ -1,0 +1,92 @@
+//! Streams.
+
+use rstest::rstest;
+use rstest_reuse::apply;
+use rucx_test::pattern;
+use ucp::Status;
+use ucp::raw::CloseMode;
+
+use crate::between_workers;
+use crate::rig::{A, B, Buffer, Fabric, Rig, Shape, op};
+
+const WAIT_ALL: usize = usize::MAX;
+
+#[apply(between_workers)]
+fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) {
+    let (mut rig, near) = Rig::connected(fabric, &[("UNEXPECTED_BUDGET", "100000")]);
+    let far = rig.connect(B, A);
+    let whole = pattern::bytes(4, 600_000);
+    let mut rest = &whole[..];
+    let cuts = [
+        (1, Shape::Contiguous),
+        (0, Shape::Contiguous),
+        (70_000, Shape::Callbacks),
+        (29_999, Shape::Scattered),
+        (500_000, Shape::Contiguous),
+    ];
+    let mut outs = cuts.map(|(len, shape)| Buffer::of(rest.split_off(..len).unwrap().to_vec(), shape));
+    let sends = outs.each_mut().map(|out| rig.engine(A).stream_send(near, out.source(), 0).unwrap());
+    rig.until("a full backlog", |rig| rig.engine(B).endpoint_info(far).unwrap().unexpected_bytes == 100_000);
+    rig.catch_up(near);
+    assert_eq!(
+        (rig.node(A).outcome(sends[4]), rig.engine(B).readable_streams().collect()),
+        (None, vec![far])
+    );
+    let mut received = rig.engine(B).stream_take(far).unwrap();
+    for (len, unit) in [(7, WAIT_ALL), (250_000, WAIT_ALL)].into_iter().chain(std::iter::repeat((40_000, 1)))
+    {
+        let mut room = Buffer::room(len);
+        let receive = rig.engine(B).stream_receive(far, room.sink(), unit, 0);
+        let got = rig.finish(B, receive).len;
+        assert!(got == len || (unit == 1 && got > 0));
+        received.extend(&room.bytes()[..got]);
+        if received.len() == whole.len() {
+            break;
+        }
+    }
+    assert!(received == whole);
+    sends.into_iter().for_each(|send| _ = rig.finish(A, Ok(send)));
+}
+
+#[apply(between_workers)]
+fn a_receive_waits_for_whole_elements_and_ends_with_the_peers_close(fabric: Fabric) {
+    let (mut rig, near) = Rig::connected(fabric, &[]);
+    let far = rig.connect(B, A);
+    let (mut out, mut room) = (Buffer::pattern(1, 6), Buffer::room(100));
+    let receive = rig.engine(B).stream_receive(far, room.sink(), 4, 0).unwrap();
+    for _ in 0..3 {
+        let send = rig.engine(A).stream_send(near, out.source(), 0);
+        rig.finish(A, send);
+    }
+    let close = rig.engine(A).close(near, CloseMode::Flush, 0);
+    rig.finish(A, close);
+    assert_eq!(rig.finish(B, Ok(receive)).len, 12);
+    let receive = rig.engine(B).stream_receive(far, room.sink(), WAIT_ALL, 0).unwrap();
+    let last = rig.wait(B, receive);
+    assert_eq!((last.result, last.len), (Err(Status::ConnectionReset), 6));
+    assert!(rig.engine(B).endpoint_info(far).unwrap().peer_closed);
+}
+
+#[apply(between_workers)]
+fn the_nth_endpoints_of_two_workers_are_a_pair(fabric: Fabric, #[values(true, false)] crossing: bool) {
+    let mut rig = Rig::new(fabric, &[]);
+    let near = [(); 3].map(|()| rig.connect(A, B));
+    if !crossing {
+        rig.until("the lanes", |rig| rig.engine(B).load().endpoints == 3);
+    }
+    let far = [(); 3].map(|()| rig.connect(B, A));
+    for (index, (near, far)) in near.into_iter().zip(far).enumerate() {
+        for (from, source, to, sink) in [(A, near, B, far), (B, far, A, near)] {
+            let (mut out, mut room) = (Buffer::pattern(index as u64, 16), Buffer::room(16));
+            let send = rig.engine(from).stream_send(source, out.source(), 0);
+            let receive = rig.engine(to).stream_receive(sink, room.sink(), WAIT_ALL, 0);
+            rig.finish(to, receive);
+            rig.finish(from, send);
+            assert_eq!(room.bytes(), out.bytes());
+        }
+    }
+    let mut room = Buffer::room(1);
+    let receive = rig.engine(A).stream_receive(near[0], room.sink(), 1, 0).unwrap();
+    rig.engine(A).cancel(op(receive));
+    assert_eq!(rig.wait(A, receive).result, Err(Status::Canceled));
+}
