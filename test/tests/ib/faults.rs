@@ -1,0 +1,145 @@
+//! Lost handshakes, dead links and failing devices, on the fake.
+
+use rucx_test::wait;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use ucs::Status;
+use ucs::mem::Access;
+use uct::ib::fake::Card;
+use uct::{Arm, Ep, Iface, Local, RegisterFlags};
+
+use crate::node::{Strict, assert_says, local, register, remote};
+use crate::pages::Pages;
+
+#[test]
+fn each_call_makes_one_connection_though_datagrams_are_lost() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[("RC_FC_WND_SIZE", "4")]);
+    fabric.lose_datagrams(0.2);
+    let eps = Vec::from_iter((0..100).map(|_| a.iface.connect(&b.iface.address(), b"").unwrap()));
+    for seed in 0..100 {
+        let ep = b.accept();
+        b.send(ep, seed, 8);
+    }
+    a.get("a message on each", |a| (a.messages.len() == 100).then_some(()));
+    assert!(eps.iter().all(|&ep| a.messages.iter().any(|&(from, _)| from == ep)));
+    assert_eq!(fabric.paths().len(), 200);
+}
+
+#[test]
+fn a_peer_that_is_out_of_queue_pairs_refuses_and_then_recovers() {
+    let fabric = Strict::default();
+    let mut small = Card::infiniband("b", 2);
+    small.max_qp = 2;
+    let (mut a, mut b) = (fabric.node(Card::infiniband("a", 1), &[]), fabric.node(small, &[]));
+    let (first, accepted) = a.link(&mut b);
+    let second = a.iface.connect(&b.iface.address(), b"").unwrap();
+    let error = a.failure(second);
+    assert_eq!(error.status(), Status::Unreachable);
+    assert_says(&error, &["a:1 cannot connect to", "LID 2", "could not make a queue pair"]);
+
+    let objects = fabric.objects();
+    a.iface.ep(first).close();
+    assert_says(&b.failure(accepted), &["the peer closed"]);
+    wait::until("both queue pairs to go", || {
+        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        fabric.objects() <= objects - 2
+    });
+    a.link(&mut b);
+}
+
+#[test]
+fn an_idle_endpoint_ends_when_its_link_does_and_each_end_tells_what_it_knows() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let (ours, theirs) = a.link(&mut b);
+    fabric.set_port("a", 1, false);
+    let (here, there, host) = (a.failure(ours), b.failure(theirs), ucs::sys::host::name());
+    assert_eq!((here.status(), here.vendor_code()), (Status::ConnectionReset, 0x81));
+    assert_says(&here, &["a:1 to", &host, "LID 2", "vendor code 0x81", "the local port is down"]);
+    assert_says(&there, &["b:1 to", "LID 1", "the network drops its packets"]);
+
+    fabric.set_port("a", 1, true);
+    a.link(&mut b);
+}
+
+#[test]
+fn a_port_that_comes_back_at_once_ends_nothing() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let (ours, theirs) = a.link(&mut b);
+    [false, true].into_iter().for_each(|up| fabric.set_port("a", 1, up));
+    a.link(&mut b);
+    a.send(ours, 3, 100);
+    b.expect(theirs, 3, 100);
+}
+
+#[test]
+fn a_fatal_queue_pair_event_wakes_a_sleeper_and_ends_only_its_endpoint() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let [(doomed, _), (spared, theirs)] = [a.link(&mut b), a.link(&mut b)];
+    a.get("nothing to do", |a| (a.iface.arm().unwrap() == Arm::Armed).then_some(()));
+    fabric.break_queue_pair("a");
+    let patience = Timespec::try_from(wait::DEADLINE).unwrap();
+    assert_eq!(poll(&mut [PollFd::new(&a.iface.fd().unwrap(), PollFlags::IN)], Some(&patience)), Ok(1));
+    assert_says(&a.failure(doomed), &["a:1 to", "fatal queue pair error"]);
+    a.send(spared, 3, 100);
+    b.expect(theirs, 3, 100);
+}
+
+#[test]
+fn a_dead_device_fails_every_post_though_it_completes_none() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let ((ep, _), pages) = (a.link(&mut b), Pages::new(1, 4096));
+    let registration = register(&*a.md, pages.0, Access::LOCAL_READ, RegisterFlags::EXACT).unwrap();
+    fabric.hold(true);
+    // SAFETY: the pages outlive the post.
+    let send = a.post(ep, |ep, token| unsafe { ep.send_zcopy(b"", local(pages.0, &registration), token) });
+    let flush = a.post(ep, |ep, token| ep.flush(token));
+    fabric.break_card("a");
+    assert_says(&a.failure(ep), &["a:1 to", "the device has failed"]);
+    assert_eq!([send, flush].map(|token| a.results[&token]), [Err(Status::ConnectionReset); 2]);
+    assert_says(&a.iface.connect(&b.iface.address(), b"").unwrap_err(), &["the device has failed"]);
+    fabric.hold(false);
+}
+
+#[test]
+fn a_copied_put_without_the_right_fails_the_next_flush_and_both_ends_say_why() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let ((ours, theirs), pages) = (a.link(&mut b), Pages::new(1, 4096));
+    let registration = register(&*b.md, pages.0, Access::REMOTE_READ, RegisterFlags::EXACT).unwrap();
+    let source = Local::new(ucs::mem::Span::of(b"intruder"), None);
+    fabric.hold(true);
+    // SAFETY: the source is static.
+    assert_eq!(
+        a.run(ours, |ep, token| unsafe { ep.put(source, remote(pages.0, &registration), token) }),
+        Ok(0)
+    );
+    let flush = a.post(ours, |ep, token| ep.flush(token));
+    fabric.hold(false);
+    assert_eq!(a.finish(flush), Err(Status::InvalidAddress));
+    assert_says(&a.failure(ours), &["remote access error", "the key does not give this right"]);
+    assert_says(&b.failure(theirs), &["the peer tried to reach memory"]);
+    pages.check(1);
+}
+
+#[test]
+fn endpoints_that_come_and_go_leave_no_object_and_lose_no_receive_buffer() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[("RC_RX_QUEUE_LEN", "16")]);
+    let objects = fabric.objects();
+    for _ in 0..100 {
+        let (ours, theirs) = a.link(&mut b);
+        // These are still in the completion queue when their endpoint is closed.
+        (0..3).for_each(|seed| b.send(theirs, seed, 8));
+        a.iface.ep(ours).close();
+        assert!(a.get("Ended", |a| a.ended.remove(&ours)).is_none());
+        b.failure(theirs);
+    }
+    wait::until("the queue pairs to go", || {
+        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        fabric.objects() <= objects
+    });
+}

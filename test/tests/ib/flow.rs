@@ -1,0 +1,194 @@
+//! Credits, batching and small devices, on the fake, which fails any queue that overflows.
+
+use rstest::rstest;
+use rucx_test::{pattern, wait};
+use ucs::Status;
+use ucs::mem::Access;
+use uct::ib::fake::Card;
+use uct::{Atomic, Ep, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
+
+use crate::node::{Node, Strict, assert_says, local, message, register, remote};
+use crate::pages::Pages;
+
+fn small(name: &str, lid: u16) -> Card {
+    let mut card = Card::infiniband(name, lid);
+    (card.max_qp_wr, card.max_srq_wr, card.max_cqe, card.max_inline, card.max_rd_atomic) =
+        (16, 16, 48, 20, 1);
+    card
+}
+
+/// Work requests, doorbells and signalled sends that `body` costs.
+fn cost(node: &mut Node, body: impl FnOnce(&mut Node)) -> [u64; 3] {
+    let read = |node: &Node| ["work_requests", "doorbells", "signalled"].map(|name| node.counter(name));
+    let before = read(node);
+    body(node);
+    let after = read(node);
+    [0, 1, 2].map(|index| after[index] - before[index])
+}
+
+/// Two nodes that are too patient to probe each other during a test.
+fn quiet_pair(fabric: &Strict, settings: &[(&str, &str)]) -> (Node, Node) {
+    let open = |name, lid| {
+        Node::open_with(fabric.domain(Card::infiniband(name, lid), settings), 0, wait::DEADLINE * 60)
+    };
+    (open("a", 1), open("b", 2))
+}
+
+#[test]
+fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_32() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = quiet_pair(&fabric, &[]);
+    let (ours, theirs) = a.link(&mut b);
+    let spent = cost(&mut a, |a| {
+        for seed in 0..320 {
+            a.send(ours, seed, 8);
+            b.expect(theirs, seed, 8);
+            b.send(theirs, seed, 8);
+            a.expect(ours, seed, 8);
+        }
+    });
+    assert_eq!(spent, [320, 320, 10]);
+}
+
+#[rstest]
+#[case::by_default("8", 9)]
+#[case::unless_that_is_turned_off("inf", 100)]
+fn a_burst_shares_a_packet(#[case] burst: &str, #[case] requests: u64) {
+    let fabric = Strict::default();
+    let (mut a, mut b) = quiet_pair(&fabric, &[("RC_TX_BURST", burst)]);
+    let (ours, theirs) = a.link(&mut b);
+    let spent = cost(&mut a, |a| {
+        let tokens = Vec::from_iter((0..100).map(|seed| a.post(ours, message(seed, 8))));
+        tokens.into_iter().for_each(|token| assert_eq!(a.finish(token), Ok(0)));
+    });
+    assert_eq!(spent[..2], [requests; 2]);
+    (0..100).for_each(|seed| b.expect(theirs, seed, 8));
+}
+
+#[test]
+fn a_chain_of_puts_shares_a_doorbell_and_a_signal() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = quiet_pair(&fabric, &[("RC_TX_BURST", "0")]);
+    let ep = a.iface.connect(&b.iface.address(), b"").unwrap();
+    a.send(ep, 0, 8);
+    b.accept();
+    let (source, target) = (Pages::new(1, 16 * 4096), Pages::new(2, 16 * 4096));
+    let from = register(&*a.md, source.0, Access::LOCAL_READ, RegisterFlags::EXACT).unwrap();
+    let to = register(&*b.md, target.0, Access::REMOTE_WRITE, RegisterFlags::EXACT).unwrap();
+    let spent = cost(&mut a, |a| {
+        let put = |index: usize| {
+            let [source, target] = [source.0, target.0].map(|span| span.slice(index * 4096, 4096));
+            // SAFETY: the pages outlive the post.
+            a.post(ep, |ep, token| unsafe { ep.put(local(source, &from), remote(target, &to), token) })
+        };
+        Vec::from_iter((0..16).map(put)).into_iter().for_each(|token| assert_eq!(a.finish(token), Ok(0)));
+    });
+    assert_eq!(spent, [16, 2, 2]);
+    target.check(1);
+}
+
+#[test]
+fn a_send_without_a_token_goes_out_at_once_with_all_before_it() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let (ours, theirs) = a.link(&mut b);
+    (0..20).for_each(|seed| _ = a.post(ours, message(seed, 8)));
+    assert_eq!(message(20, 8)(&mut a.iface.ep(ours), Token::NONE), Ok(Post::Done));
+    (0..=20).for_each(|seed| b.expect(theirs, seed, 8));
+}
+
+#[test]
+fn a_flood_at_a_receiver_that_never_polls_leaves_room_for_other_peers() {
+    let fabric = Strict::default();
+    let mut receiver = fabric.node(Card::infiniband("receiver", 9), &[]);
+    let (mut greedy, mut modest) = fabric.pair(&[("RC_TX_BURST", "inf")]);
+    let (flooded, _) = greedy.link(&mut receiver);
+    let mut sent = 0;
+    while greedy.try_post(flooded, message(sent, 8000)).is_some() {
+        greedy.round();
+        sent += 1;
+    }
+    assert_eq!(sent, 128);
+
+    // A flush completes only once the peer's device has taken everything.
+    let ep = modest.iface.connect(&receiver.iface.address(), b"").unwrap();
+    (0..128).for_each(|seed| modest.send(ep, seed, 8000));
+    assert_eq!(modest.run(ep, |ep, token| ep.flush(token)), Ok(0));
+    receiver.get("all messages", |receiver| (receiver.messages.len() == 256).then_some(()));
+}
+
+#[rstest]
+#[case::small_queues(small("a", 1), small("b", 2), None)]
+#[case::no_more_memory_to_pin(Card::infiniband("a", 1), Card::infiniband("b", 2), Some(0))]
+fn many_endpoints_all_get_their_messages_through_with(
+    #[case] ours: Card,
+    #[case] theirs: Card,
+    #[case] pinned: Option<usize>,
+) {
+    const EACH: u64 = 60;
+    let fabric = Strict::default();
+    let (mut a, mut b) = (fabric.node(ours, &[]), fabric.node(theirs, &[]));
+    pinned.into_iter().for_each(|bytes| fabric.limit_pinned(bytes));
+    let links = Vec::from_iter((0..40).map(|_| {
+        let link = a.link(&mut b);
+        b.round();
+        link
+    }));
+    let (mut sent, mut received) = (vec![[0; 2]; links.len()], vec![[0; 2]; links.len()]);
+    let (mut random, len) = (fastrand::Rng::with_seed(1), |seed: u64| seed as usize * 997 % 8000);
+    wait::until("every message", || {
+        // A stalled fabric makes every request of every endpoint outstanding at once.
+        fabric.hold(random.u8(..4) == 0);
+        for (side, node) in [&mut a, &mut b].into_iter().enumerate() {
+            let eps = Vec::from_iter(links.iter().map(|&(ours, theirs)| [ours, theirs][side]));
+            for (&ep, sent) in eps.iter().zip(&mut sent) {
+                while sent[side] < EACH && node.try_post(ep, message(sent[side], len(sent[side]))).is_some() {
+                    sent[side] += 1;
+                }
+            }
+            (0..random.u8(..6)).for_each(|_| node.round());
+            for (ep, data) in node.messages.drain(..) {
+                let next = &mut received[eps.iter().position(|&other| other == ep).unwrap()][side];
+                pattern::check(*next, len(*next), &data);
+                *next += 1;
+            }
+            assert!(node.ended.is_empty(), "{:?}", node.ended);
+        }
+        received.iter().all(|&counts| counts == [EACH; 2])
+    });
+    fabric.hold(false);
+    links.iter().for_each(|&(ours, _)| a.iface.ep(ours).close());
+    wait::until("every endpoint to end", || {
+        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        a.ended.len() + b.ended.len() == 2 * links.len()
+    });
+}
+
+#[test]
+fn the_caps_leave_out_what_the_device_lacks() {
+    let fabric = Strict::default();
+    let mut plain = small("a", 1);
+    (plain.max_sge, plain.atomics, plain.max_inline, plain.ports[0].max_message) = (1, false, 0, 1 << 16);
+    let (mut a, mut b) = (fabric.node(plain, &[]), fabric.node(Card::infiniband("b", 2), &[]));
+    let caps = a.iface.caps();
+    assert_eq!(
+        (caps.features, caps.max_zcopy, caps.max_rma),
+        (Features::RMA | Features::CHECKED_RMA, 0, 1 << 16)
+    );
+    let ((ep, _), pages) = (a.link(&mut b), Pages::new(1, 1 << 16));
+    let registration = register(&*b.md, pages.0, Access::REMOTE_READ, RegisterFlags::EXACT).unwrap();
+    let source = remote(pages.0, &registration);
+    pattern::check(1, 1 << 16, &a.read(ep, source, 1 << 16).unwrap());
+    assert_eq!(a.iface.ep(ep).atomic(Atomic::Add(1), source, Token(1)), Err(Status::Unsupported));
+}
+
+#[test]
+fn a_device_that_is_too_small_says_so() {
+    let fabric = Strict::default();
+    let (mut tiny, mut no_srq) = (small("tiny", 1), small("no_srq", 2));
+    (tiny.max_qp_wr, no_srq.max_srq_wr) = (4, 0);
+    let domains = fabric.domains(&[tiny, no_srq], &[]).unwrap();
+    let error = domains[0].open_iface(&domains[0].resources()[0], &IfaceParams::default()).err().unwrap();
+    assert_says(&error, &["tiny:1", "too short for rc_verbs"]);
+    assert!(domains[1].resources().iter().all(|resource| resource.transport != Transport::Rc));
+}

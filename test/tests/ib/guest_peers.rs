@@ -1,0 +1,85 @@
+//! Peers that are stopped, killed or forked, on the kernel's own verbs.
+
+use rucx_test::{Channel, Child, pattern, wait};
+use ucs::Status;
+use ucs::mem::Access;
+use uct::{EpId, Iface, RegisterFlags, Remote};
+
+use crate::node::{Node, TIMEOUT, assert_says, message, register, remote, soft_roce};
+use crate::pages::Pages;
+
+const LEN: usize = 1 << 18;
+
+/// Connects, offers memory to read, and polls no more until it is told how many messages to expect.
+fn offer(address: Vec<u8>, parent: &mut Channel) {
+    let (mut node, pages) = (Node::open(soft_roce()), Pages::new(1, LEN));
+    let ep = node.iface.connect(&address, b"").unwrap();
+    node.send(ep, 0, 8);
+    let registration = register(&*node.md, pages.0, Access::REMOTE_READ, RegisterFlags::EXACT).unwrap();
+    let Remote { address, key } = remote(pages.0, &registration);
+    parent.send(&(address, key));
+    (0..parent.recv::<u64>()).for_each(|seed| node.expect(ep, seed, 4000));
+}
+
+fn spawn() -> (Node, EpId, Child, Remote) {
+    let mut node = Node::open(soft_roce());
+    let mut child = Child::spawn(node.iface.address(), offer);
+    let ep = node.accept();
+    node.expect(ep, 0, 8);
+    let (address, key) = child.recv();
+    (node, ep, child, Remote { address, key })
+}
+
+#[test]
+fn a_peer_that_is_stopped_past_the_timeout_can_be_read_and_loses_none_of_a_flood() {
+    let (mut node, ep, mut child, source) = spawn();
+    child.stop();
+    let mut tokens = Vec::new();
+    wait::keep(TIMEOUT * 3 / 2, || {
+        tokens.extend(node.try_post(ep, message(tokens.len() as u64, 4000)));
+        node.round();
+    });
+    pattern::check(1, LEN, &node.read(ep, source, LEN).unwrap());
+    assert!(tokens.len() <= 2 * 128 && tokens.iter().all(|token| node.results[token].is_ok()));
+    child.resume();
+    child.send(&(tokens.len() as u64));
+    child.join();
+}
+
+#[test]
+fn a_read_from_a_killed_peer_fails_with_a_story() {
+    let (mut node, ep, mut child, source) = spawn();
+    child.kill();
+    assert_eq!(node.read(ep, source, LEN), Err(Status::ConnectionReset));
+    assert_says(
+        &node.failure(ep),
+        &["rxe0:1 to", &ucs::sys::host::name(), "GID 10.", "exited or was killed"],
+    );
+}
+
+/// In a process of its own, so that no other test's thread holds a lock at the fork.
+#[test]
+fn a_forked_child_drops_what_it_inherited_and_makes_its_own_without_harm_to_its_parent() {
+    Child::spawn((), |(), _| {
+        let (mut a, mut b, pages) = (Node::open(soft_roce()), Node::open(soft_roce()), Pages::new(1, LEN));
+        let (ours, theirs) = a.link(&mut b);
+        let registration = register(&*b.md, pages.0, Access::REMOTE_READ, RegisterFlags::empty()).unwrap();
+        // SAFETY: the child only drops and opens interfaces, and leaves by `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop((a, b, registration));
+            Node::open(soft_roce()).link(&mut Node::open(soft_roce()));
+            // SAFETY: it never returns.
+            unsafe { libc::_exit(0) };
+        }
+        let mut status = -1;
+        // SAFETY: it is our own child.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        pages.fill(2);
+        pattern::check(2, LEN, &a.read(ours, remote(pages.0, &registration), LEN).unwrap());
+        b.send(theirs, 3, 8000);
+        a.expect(ours, 3, 8000);
+        a.link(&mut b);
+    })
+    .join();
+}

@@ -1,0 +1,12 @@
+//! What is particular to InfiniBand and RoCE. The `guest` modules run on Soft-RoCE, and the others on the fake.
+#![allow(unsafe_code)]
+
+mod addressing;
+mod faults;
+mod flow;
+mod guest_memory;
+mod guest_peers;
+mod linking;
+mod node;
+mod pages;
+mod registration;
