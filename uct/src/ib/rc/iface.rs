@@ -47,8 +47,10 @@ struct Reading {
 
 /// Reliable connections on one port.
 pub(crate) struct RcIface {
-    /// First, so that the background thread has let go before anything else is dropped.
+    /// These two come first, so that the background thread has let go before anything else is dropped.
     connector: Connector,
+    /// Raises the mailbox's flag at `next_tick`.
+    timer: Watch,
     pub(super) table: Table,
     pub(super) caps: Caps,
     completions: Completions,
@@ -61,8 +63,6 @@ pub(crate) struct RcIface {
     announced: Option<Notice>,
     timing: Timing,
     next_tick: Option<Instant>,
-    /// Raises the mailbox's flag at `next_tick`.
-    timer: Watch,
     /// The completion channel and the mailbox's signal.
     poller: Option<Poller>,
     maker: Process,

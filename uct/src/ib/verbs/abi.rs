@@ -1,8 +1,8 @@
 //! The part of libibverbs' binary interface that we use, under its C names.
 //!
 //! A test has the C compiler check every offset, size and constant here against `<infiniband/verbs.h>`.
-//! A field whose name starts with `_` stands for some that we never touch. A struct marked `prefix` goes on
-//! past its last field here, so only the library may allocate it, unless the call is told its size.
+//! A field whose name starts with `_` stands for some that we never touch. A struct marked `prefix` may go on
+//! past its last field here: either the library allocates it, or the call writes no more than we declare.
 #![allow(non_camel_case_types, unsafe_code)]
 #![allow(dead_code, reason = "some fields and constants are read only by the library, or by its fake")]
 
