@@ -55,7 +55,7 @@ pub type ucp_request_init_callback_t = Option<unsafe extern "C" fn(request: *mut
 /// Undoes that, when the worker is destroyed.
 pub type ucp_request_cleanup_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;
 
-/// What `ucp_init` takes. Only `features` is required.
+/// What `ucp_init` takes.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ucp_params_t {

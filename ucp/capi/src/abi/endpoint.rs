@@ -30,7 +30,7 @@ c_enums! {
     enum ucp_ep_params_flags_field {
         /// Connect to the listener at `sockaddr`.
         UCP_EP_PARAMS_FLAGS_CLIENT_SERVER = 1 << 0,
-        /// Of two endpoints from a worker to itself, each receives the other's stream.
+        /// No effect.
         UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
         /// Tell the listener the worker's `client_id`.
         UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,

@@ -1,5 +1,12 @@
 //! Handles, whose insides C never sees.
 
+use ucp::{Config as ucp_config, Region as ucp_mem, RemoteKey as ucp_rkey};
+
+use crate::context::Context as ucp_context;
+use crate::endpoint::Endpoint as ucp_ep;
+use crate::listener::{Caller as ucp_conn_request, Listener as ucp_listener};
+use crate::worker::Worker as ucp_worker;
+
 /// The room for a name, its final zero included.
 pub const UCP_ENTITY_NAME_MAX: usize = 32;
 
@@ -37,11 +44,3 @@ pub type ucp_tag_message_h = *mut ucp_recv_desc;
 pub enum ucp_address {}
 /// Stands for a message's number.
 pub enum ucp_recv_desc {}
-pub enum ucp_config {}
-pub enum ucp_context {}
-pub enum ucp_worker {}
-pub enum ucp_ep {}
-pub enum ucp_listener {}
-pub enum ucp_conn_request {}
-pub enum ucp_mem {}
-pub enum ucp_rkey {}

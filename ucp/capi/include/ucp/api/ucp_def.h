@@ -96,7 +96,7 @@ typedef void (*ucp_request_init_callback_t)(void *request);
 /* Undoes that, when the worker is destroyed. */
 typedef void (*ucp_request_cleanup_callback_t)(void *request);
 
-/* What `ucp_init` takes. Only `features` is required. */
+/* What `ucp_init` takes. */
 typedef struct ucp_params {
     uint64_t field_mask;
     /* Bits of `ucp_feature`. */
@@ -251,7 +251,7 @@ enum ucp_ep_params_field {
 enum ucp_ep_params_flags_field {
     /* Connect to the listener at `sockaddr`. */
     UCP_EP_PARAMS_FLAGS_CLIENT_SERVER = 1 << 0,
-    /* Of two endpoints from a worker to itself, each receives the other's stream. */
+    /* No effect. */
     UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
     /* Tell the listener the worker's `client_id`. */
     UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2

@@ -1,0 +1,102 @@
+//! Active messages.
+
+use ucp::raw::AmFlags;
+
+use crate::abi::*;
+use crate::boundary::{explain, field, guard, invalid, refuse};
+use crate::datatype::array;
+use crate::handlers::{Handler, Lent};
+use crate::operation::{Operation, Started};
+use crate::request::{Kind, Outcome};
+
+/// Sets or removes the handler of an id up to 65,535. Messages with no handler are dropped with a warning.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: ucp_worker_h,
+    param: *const ucp_am_handler_param_t,
+) -> ucs_status_t {
+    explain("ucp_worker_set_am_recv_handler", || {
+        let id = field!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID).and_then(|id| u16::try_from(id).ok());
+        let id = id.ok_or_else(|| invalid("an id up to 65535 is needed"))?;
+        let handler =
+            field!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or_else(|| invalid("no cb is given"))?;
+        let arg = field!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(std::ptr::null_mut());
+        (*worker).enter().handlers().set(id, handler.map(Handler::Newer), arg);
+        Ok(())
+    })
+}
+
+#[inline(always)]
+fn send_flags(flags: u32) -> AmFlags {
+    let pairs = [
+        (UCP_AM_SEND_FLAG_REPLY, AmFlags::REPLY),
+        (UCP_AM_SEND_FLAG_EAGER, AmFlags::EAGER),
+        (UCP_AM_SEND_FLAG_RNDV, AmFlags::RENDEZVOUS),
+    ];
+    pairs.into_iter().filter(|(bit, _)| flags & bit != 0).map(|(_, flag)| flag).collect()
+}
+
+/// Sends an active message. The header is copied, and is no longer than the worker's `max_am_header`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param));
+    let flags = send_flags(send.params.flags());
+    send.reading(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| {
+            let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
+            post.may_wait()?;
+            worker
+                .engine()
+                .am_send(to, id, array(header.cast(), header_length), post.source(), flags, post.cookie)
+                .map(Into::into)
+        },
+    )
+}
+
+/// Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.
+/// That uses `data_desc` up.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_recv_data_nbx(
+    worker: ucp_worker_h,
+    data_desc: *mut c_void,
+    buffer: *mut c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::AmReceive, &*worker, param).writing(buffer, count).run_apart(|worker, post| {
+        let loan = worker
+            .loans()
+            .end(data_desc)
+            .ok_or_else(|| refuse("its descriptor is not one that is on loan"))?;
+        match loan.lent {
+            Lent::Bytes(bytes) => {
+                Ok(Started::Done(Outcome::local(post.buffer.fill(bytes.as_slice()), bytes.len())))
+            }
+            Lent::Offer(offer) => {
+                worker.engine().receive_message(offer, post.sink(), post.cookie).map(Into::into)
+            }
+        }
+    })
+}
+
+/// Gives back data that a handler kept. Data that is still with its sender is dropped, and its send succeeds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
+    guard(|| {
+        let mut worker = (*worker).enter();
+        match worker.loans().end(data).map(|loan| loan.lent) {
+            Some(Lent::Offer(offer)) => worker.engine().discard(offer, Ok(())),
+            Some(Lent::Bytes(_)) => {}
+            None => tracing::error!("the data at {data:p} is released, but is not on loan from this worker"),
+        }
+    })
+}

@@ -1,0 +1,80 @@
+//! Taking connections at a socket address.
+
+use crate::abi::*;
+use crate::boundary::{explain, field, fill, guard, invalid, socket_address, socket_storage};
+use crate::listener::{Caller, Listener, OnCall};
+
+/// Listens at a socket address. Port 0 takes any free port, and one in use is `UCS_ERR_BUSY`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_create(
+    worker: ucp_worker_h,
+    params: *const ucp_listener_params_t,
+    listener_p: *mut ucp_listener_h,
+) -> ucs_status_t {
+    explain("ucp_listener_create", || {
+        let address = field!(params.sockaddr if UCP_LISTENER_PARAM_FIELD_SOCK_ADDR)
+            .ok_or_else(|| invalid("no socket address is given"))?;
+        let accept = field!(params.accept_handler if UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
+        let (on_call, arg) =
+            match (accept, field!(params.conn_handler if UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)) {
+                (Some(ucp_listener_accept_handler_t { cb: Some(cb), arg }), None) => {
+                    (OnCall::Accept(cb), arg)
+                }
+                (None, Some(ucp_listener_conn_handler_t { cb: Some(cb), arg })) => (OnCall::Ask(cb), arg),
+                _ => return Err(invalid("exactly one of accept_handler and conn_handler is needed")),
+            };
+        let mut entered = (*worker).enter();
+        let (id, address) = entered.engine().listen(socket_address(address)?)?;
+        *listener_p =
+            entered.listeners().add(Listener { worker: (&*worker).into(), id, address, on_call, arg });
+        Ok(())
+    })
+}
+
+/// Stops listening. Endpoints go on, and requests that the handler has been given can still be accepted.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
+    guard(|| {
+        let Listener { worker, id, .. } = *listener;
+        let mut worker = worker.as_ref().enter();
+        worker.engine().unlisten(id);
+        worker.listeners().remove(id);
+    })
+}
+
+/// Says where a listener listens.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_query(
+    listener: ucp_listener_h,
+    attr: *mut ucp_listener_attr_t,
+) -> ucs_status_t {
+    fill!(attr.sockaddr if UCP_LISTENER_ATTR_FIELD_SOCKADDR => socket_storage((*listener).address));
+    UCS_OK
+}
+
+/// Says who is calling. The id is 0 unless the client chose to send one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_conn_request_query(
+    conn_request: ucp_conn_request_h,
+    attr: *mut ucp_conn_request_attr_t,
+) -> ucs_status_t {
+    let request = &(*conn_request).request;
+    fill!(attr.client_address if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR => socket_storage(request.client_address));
+    fill!(attr.client_id if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID => request.client_id);
+    UCS_OK
+}
+
+/// Turns a client away, whose endpoint then fails with `UCS_ERR_REJECTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_listener_reject(
+    _listener: ucp_listener_h,
+    conn_request: ucp_conn_request_h,
+) -> ucs_status_t {
+    guard(|| {
+        let Caller { worker, request } = *conn_request;
+        let mut worker = worker.as_ref().enter();
+        worker.engine().reject(request.call);
+        worker.listeners().remove_caller(request.call);
+        UCS_OK
+    })
+}

@@ -1,0 +1,224 @@
+//! Put, get, atomic operations, fence and flush.
+
+use ucp::raw::{EndpointId, Engine, Posted, Sink, Span};
+use ucp::{AtomicOp, RemoteKey, Word};
+use ucs::Status;
+
+use crate::abi::*;
+use crate::boundary::{field, guard, refuse};
+use crate::compat::{ucp_ep_flush, ucp_put_nbi};
+use crate::datatype::{array, contiguous};
+use crate::operation::{Operation, Params, Started};
+use crate::request::{Kind, Outcome};
+
+/// A key, and the offset in its region of the owner's `address`. One before the start wraps round, out of range.
+#[inline(always)]
+unsafe fn locate<'a>(rkey: ucp_rkey_h, address: u64) -> Result<(&'a RemoteKey, u64), Status> {
+    let key = rkey.as_ref().ok_or_else(|| refuse("its remote key is null"))?;
+    Ok((key, address.wrapping_sub(key.address())))
+}
+
+/// Writes to a peer's memory. It is complete once the buffer may be reused, and has landed after a flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, put) = ((*ep).id, Operation::new(Kind::OneSided, (*ep).worker(), param));
+    if put.params.datatype() == UCP_DATATYPE_SGL {
+        return put_list(ep, buffer.cast(), count, param);
+    }
+    put.reading(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| {
+            if count == 0 {
+                return Ok(Started::Done(Outcome::local(Ok(()), 0)));
+            }
+            let (key, offset) = locate(rkey, remote_addr)?;
+            post.may_wait()?;
+            worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into)
+        },
+    )
+}
+
+/// Puts each piece by itself. The flush that follows stands for them all.
+#[cold]
+unsafe fn put_list(
+    ep: ucp_ep_h,
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    guard(|| match put_pieces(ep, local, count, Params::new(param)) {
+        Ok(()) => ucp_ep_flush_nbx(ep, param),
+        Err(status) => Operation::new(Kind::OneSided, (*ep).worker(), param).fail(status),
+    })
+}
+
+unsafe fn put_pieces(
+    ep: ucp_ep_h,
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    params: Params,
+) -> Result<(), Status> {
+    let remote = params.remote().cast::<ucp_dt_remote_sgl_t>();
+    let malformed =
+        || refuse("a put of a list needs local and remote lists with the same lengths, and no strides");
+    if remote.is_null()
+        || params.remote_count() != count
+        || (*local).field_mask & (UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES) != 0
+    {
+        return Err(malformed());
+    }
+    let buffers =
+        array(field!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).ok_or_else(malformed)?, count);
+    let lengths =
+        array(field!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS).ok_or_else(malformed)?, count);
+    let addresses = array(
+        field!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS).ok_or_else(malformed)?,
+        count,
+    );
+    let keys = array(field!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).ok_or_else(malformed)?, count);
+    if field!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS)
+        .is_some_and(|remote| array(remote, count) != lengths)
+    {
+        return Err(malformed());
+    }
+    for piece in 0..count {
+        if let Some(status) =
+            Status::from_code(ucp_put_nbi(ep, buffers[piece], lengths[piece], addresses[piece], keys[piece]))
+        {
+            // The failure tells the caller that its buffers are free, so the earlier pieces have to end first.
+            ucp_ep_flush(ep);
+            return Err(status);
+        }
+    }
+    Ok(())
+}
+
+/// Reads a peer's memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let to = (*ep).id;
+    Operation::new(Kind::OneSided, (*ep).worker(), param).writing(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| {
+            if count == 0 {
+                return Ok(Started::Done(Outcome::local(Ok(()), 0)));
+            }
+            let (key, offset) = locate(rkey, remote_addr)?;
+            post.may_wait()?;
+            worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into)
+        },
+    )
+}
+
+/// An atomic operation, apart from its width.
+struct Atomic<'a> {
+    opcode: ucp_atomic_op_t,
+    operand: *const c_void,
+    reply: *mut c_void,
+    place: (EndpointId, &'a RemoteKey, u64),
+}
+
+impl Atomic<'_> {
+    #[inline(always)]
+    unsafe fn post<W: Word>(self, engine: &mut Engine, cookie: u64) -> Result<Posted, Status> {
+        let (operand, reply) = (self.operand.cast::<W>().read_unaligned(), self.reply.cast::<W>());
+        let op = match self.opcode {
+            UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
+            UCP_ATOMIC_OP_AND => AtomicOp::And(operand),
+            UCP_ATOMIC_OP_OR => AtomicOp::Or(operand),
+            UCP_ATOMIC_OP_XOR => AtomicOp::Xor(operand),
+            UCP_ATOMIC_OP_SWAP => AtomicOp::Swap(operand),
+            UCP_ATOMIC_OP_CSWAP if !reply.is_null() => {
+                AtomicOp::CompareSwap { expected: operand, new: reply.read_unaligned() }
+            }
+            _ => return Err(refuse("its opcode is unknown, or is UCP_ATOMIC_OP_CSWAP with no reply buffer")),
+        };
+        let old = (!reply.is_null()).then(|| Sink::contiguous(Span::new(reply.cast(), size_of::<W>())));
+        let (to, key, offset) = self.place;
+        engine.atomic(to, key, offset, op, old, cookie)
+    }
+}
+
+/// Runs an atomic operation on one aligned word of a peer's, whose width of 4 or 8 is the datatype's. `buffer` holds
+/// the operand, and the old value goes to `reply_buffer` if there is one. `UCP_ATOMIC_OP_CSWAP` compares with
+/// `buffer`, and takes the new value from `reply_buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, operation) = ((*ep).id, Operation::new(Kind::OneSided, (*ep).worker(), param));
+    let (datatype, reply) = (operation.params.datatype(), operation.params.reply_buffer());
+    if count != 1 || ![contiguous(4), contiguous(8)].contains(&datatype) {
+        return guard(|| {
+            operation.fail(refuse("an atomic operation takes one contiguous element of 4 or 8 bytes"))
+        });
+    }
+    operation.run(
+        #[inline(always)]
+        move |worker, post| {
+            let (key, offset) = locate(rkey, remote_addr)?;
+            post.may_wait()?;
+            let (atomic, engine) =
+                (Atomic { opcode, operand: buffer, reply, place: (to, key, offset) }, worker.engine());
+            let posted = if datatype == contiguous(8) {
+                atomic.post::<u64>(engine, post.cookie)
+            } else {
+                atomic.post::<u32>(engine, post.cookie)
+            };
+            posted.map(Into::into)
+        },
+    )
+}
+
+/// Makes each endpoint's later one-sided operations take effect after its earlier ones.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+    guard(|| {
+        (*worker).enter().engine().fence();
+        UCS_OK
+    })
+}
+
+/// Completes once the endpoint's earlier one-sided operations are over at the peer. It fails if one of them did
+/// with no request to say so.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let id = (*ep).id;
+    Operation::new(Kind::Flush, (*ep).worker(), param).run(
+        #[inline(always)]
+        move |worker, post| worker.engine().flush(id, post.cookie).map(Into::into),
+    )
+}
+
+/// Flushes every endpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::Flush, &*worker, param)
+        .run_apart(|worker, post| Ok(worker.engine().flush_all(post.cookie).into()))
+}

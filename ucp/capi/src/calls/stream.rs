@@ -1,0 +1,98 @@
+//! Byte streams.
+
+use std::ptr;
+
+use ucp::raw::Posted;
+
+use crate::abi::*;
+use crate::boundary::{Answer, guard};
+use crate::operation::Operation;
+use crate::request::Kind;
+
+/// Appends to the endpoint's stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run_apart(|worker, post| {
+        post.may_wait()?;
+        worker.engine().stream_send((*ep).id, post.source(), post.cookie).map(Into::into)
+    })
+}
+
+/// Receives at least one whole element from the endpoint's stream, or with `UCP_STREAM_RECV_FLAG_WAITALL` all
+/// `count`. If it returns null, `length` holds the number of bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    length: *mut usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let receive = Operation::new(Kind::StreamReceive, (*ep).worker(), param);
+    let unit = match receive.params.datatype() {
+        _ if receive.params.flags() & UCP_STREAM_RECV_FLAG_WAITALL != 0 => usize::MAX,
+        datatype if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG => {
+            (datatype >> UCP_DATATYPE_SHIFT) as usize
+        }
+        _ => 1,
+    };
+    receive.writing(buffer, count).run_apart(|worker, post| {
+        let posted = worker.engine().stream_receive((*ep).id, post.sink(), unit, post.cookie)?;
+        if let (Posted::Done(done), false) = (posted, length.is_null()) {
+            length.write(done.len);
+        }
+        Ok(posted.into())
+    })
+}
+
+/// Lends out the bytes that have arrived on the endpoint's stream, or returns null if there are none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t {
+    guard(|| {
+        let mut worker = (*ep).worker().enter();
+        match worker.engine().stream_take((*ep).id) {
+            Ok(bytes) if bytes.is_empty() => ptr::null_mut(),
+            Ok(bytes) => {
+                length.write(bytes.len());
+                worker.loans().lend(bytes)
+            }
+            Err(status) => Answer::failure(status),
+        }
+    })
+}
+
+/// Gives those bytes back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
+    super::am::ucp_am_data_release(ptr::from_ref((*ep).worker()).cast_mut(), data);
+}
+
+/// Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_worker_poll(
+    worker: ucp_worker_h,
+    poll_eps: *mut ucp_stream_poll_ep_t,
+    max_eps: usize,
+    _flags: c_uint,
+) -> isize {
+    guard(|| {
+        let mut entered = (*worker).enter();
+        let readable: Vec<_> = entered.engine().readable_streams().take(max_eps).collect();
+        for (index, &id) in readable.iter().enumerate() {
+            let record = entered.endpoints().record(&*worker, id);
+            let entry = ucp_stream_poll_ep_t {
+                ep: record.handle(),
+                user_data: record.user_data,
+                flags: 0,
+                reserved: [0; 16],
+            };
+            poll_eps.add(index).write(entry);
+        }
+        readable.len() as isize
+    })
+}

@@ -1,0 +1,97 @@
+//! Tagged messages.
+
+use std::ptr;
+
+use ucp::raw::MessageId;
+
+use crate::abi::*;
+use crate::boundary::guard;
+use crate::operation::Operation;
+use crate::request::Kind;
+
+/// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let to = (*ep).id;
+    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| {
+            post.may_wait()?;
+            worker.engine().tag_send(to, tag, post.source(), post.cookie).map(Into::into)
+        },
+    )
+}
+
+/// Sends a message, and completes only once a receive has matched it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run_apart(|worker, post| {
+        post.may_wait()?;
+        worker.engine().tag_send_sync((*ep).id, tag, post.source(), post.cookie).map(Into::into)
+    })
+}
+
+/// Receives the first message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One that is too
+/// long fills the buffer and ends with `UCS_ERR_MESSAGE_TRUNCATED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| Ok(worker.engine().tag_receive(tag, tag_mask, post.sink(), post.cookie).into()),
+    )
+}
+
+/// Finds the message that a receive would get now, or returns null. With `remove`, only `ucp_tag_msg_recv_nbx`
+/// can receive it. It makes no progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
+    guard(|| {
+        let Some(found) = (*worker).enter().engine().tag_probe(tag, tag_mask, remove != 0) else {
+            return ptr::null_mut();
+        };
+        if !info.is_null() {
+            info.write(ucp_tag_recv_info_t { sender_tag: found.tag, length: found.len });
+        }
+        ptr::without_provenance_mut(found.message.to_bits() as usize)
+    })
+}
+
+/// Receives a message that a probe has removed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    message: ucp_tag_message_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let message = MessageId::from_bits(message.addr() as u64);
+    Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).run_apart(|worker, post| {
+        worker.engine().receive_message(message, post.sink(), post.cookie).map(Into::into)
+    })
+}

@@ -1,0 +1,233 @@
+//! From a buffer, a count and a `ucp_datatype_t` to what the engine reads or writes.
+//!
+//! A generic datatype's state is finished exactly once: when its [`Packer`] is dropped.
+
+use std::ptr::NonNull;
+use std::{ptr, slice};
+
+use ucp::raw::{Sink, Source, Span};
+use ucp::{Pack, Unpack};
+use ucs::Status;
+
+use crate::abi::*;
+use crate::boundary::refuse;
+
+/// `ucp_dt_make_contig`.
+pub const fn contiguous(size: usize) -> ucp_datatype_t {
+    (size as u64) << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG
+}
+
+/// The datatype of an operation that names none.
+pub const BYTES: ucp_datatype_t = contiguous(1);
+
+/// What a generic datatype's handle points to. Its alignment leaves the handle's low bits for the class.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+pub struct Generic {
+    pub ops: ucp_generic_dt_ops_t,
+    pub context: *mut c_void,
+}
+
+impl Generic {
+    pub fn into_datatype(self) -> ucp_datatype_t {
+        Box::into_raw(Box::new(self)).expose_provenance() as u64 | UCP_DATATYPE_GENERIC
+    }
+
+    /// What `datatype` points to, if it is generic.
+    pub fn of(datatype: ucp_datatype_t) -> Option<NonNull<Self>> {
+        let address = (datatype & !UCP_DATATYPE_CLASS_MASK) as usize;
+        NonNull::new(ptr::with_exposed_provenance_mut(address))
+            .filter(|_| datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
+    }
+}
+
+/// One operation's use of a generic datatype. It has its own copy of the callbacks, and so may outlive that.
+pub struct Packer {
+    ops: ucp_generic_dt_ops_t,
+    state: *mut c_void,
+    len: usize,
+}
+
+impl Pack for Packer {
+    fn packed_len(&self) -> usize {
+        self.len
+    }
+
+    fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
+        let pack = self.ops.pack.ok_or(Status::InvalidParam)?;
+        // SAFETY: the client's callback, on its own state, with room as stated.
+        match unsafe { pack(self.state, offset, out.as_mut_ptr().cast(), out.len()) } {
+            len if (1..=out.len()).contains(&len) => Ok(len),
+            len => Err(refuse(&format!("a datatype's pack wrote {len} bytes into room for {}", out.len()))),
+        }
+    }
+}
+
+impl Unpack for Packer {
+    fn capacity(&self) -> usize {
+        self.len
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
+        let unpack = self.ops.unpack.ok_or(Status::InvalidParam)?;
+        // SAFETY: the client's callback, on its own state.
+        match unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) } {
+            UCS_OK.. => Ok(()),
+            failure => Err(Status::from_code(failure).unwrap_or(Status::Io)),
+        }
+    }
+}
+
+impl Drop for Packer {
+    fn drop(&mut self) {
+        if let Some(finish) = self.ops.finish {
+            // SAFETY: the client's callback, on its own state, which nothing uses after this.
+            unsafe { finish(self.state) };
+        }
+    }
+}
+
+/// Which way the bytes go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Send,
+    Receive,
+}
+
+/// A client's buffer.
+#[derive(Clone, Copy)]
+pub enum Buffer {
+    Contiguous(Span),
+    Scattered(*const [Span]),
+    /// Owned: [`Buffer::packer`] passes it to whoever frees it when the operation ends.
+    Generic(NonNull<Packer>),
+}
+
+impl Buffer {
+    pub const EMPTY: Self = Self::Contiguous(Span::EMPTY);
+
+    /// `count` elements of `datatype` at `start`, if that is contiguous and their length fits.
+    #[inline(always)]
+    pub fn contiguous(start: *const c_void, count: usize, datatype: ucp_datatype_t) -> Option<Self> {
+        let len = count.checked_mul((datatype >> UCP_DATATYPE_SHIFT) as usize)?;
+        (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
+            .then_some(Self::Contiguous(Span::new(start.cast_mut().cast(), len)))
+    }
+
+    /// `count` elements of any `datatype` at `start`. A generic datatype's state starts here.
+    pub unsafe fn new(
+        start: *const c_void,
+        count: usize,
+        datatype: ucp_datatype_t,
+        way: Direction,
+    ) -> Result<Self, Status> {
+        const { assert!(size_of::<Span>() == size_of::<ucp_dt_iov_t>()) };
+        match datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_CONTIG => {
+                return Self::contiguous(start, count, datatype)
+                    .ok_or_else(|| refuse("its length overflows"));
+            }
+            UCP_DATATYPE_IOV if count == 0 => return Ok(Self::EMPTY),
+            UCP_DATATYPE_IOV => return Ok(Self::Scattered(ptr::slice_from_raw_parts(start.cast(), count))),
+            _ => {}
+        }
+        let generic =
+            Generic::of(datatype).ok_or_else(|| refuse("its datatype is not contiguous, iov or generic"))?;
+        // SAFETY: a live datatype, and the client's own callbacks on its own buffer.
+        unsafe {
+            let Generic { ops, context } = generic.read();
+            let missing = || refuse("its generic datatype lacks a callback");
+            let packed_size = ops.packed_size.ok_or_else(missing)?;
+            let state = match way {
+                Direction::Send => ops.start_pack.ok_or_else(missing)?(context, start, count),
+                Direction::Receive => ops.start_unpack.ok_or_else(missing)?(context, start.cast_mut(), count),
+            };
+            Ok(Self::Generic(Box::leak(Box::new(Packer { ops, state, len: packed_size(state) })).into()))
+        }
+    }
+
+    /// What must be given to [`finish`] once the engine is done with the buffer.
+    #[inline(always)]
+    pub fn packer(self) -> Option<NonNull<Packer>> {
+        if let Self::Generic(packer) = self { Some(packer) } else { None }
+    }
+
+    /// Its length once packed.
+    pub unsafe fn len(self) -> usize {
+        // SAFETY: the list is the caller's, and the packer has not been finished.
+        unsafe {
+            match self {
+                Self::Contiguous(span) => span.len(),
+                Self::Scattered(spans) => (*spans).iter().map(|span| span.len()).sum(),
+                Self::Generic(packer) => packer.as_ref().len,
+            }
+        }
+    }
+
+    /// Writes as much of `bytes` as fits, and fails with `Truncated` if that is not all.
+    pub unsafe fn fill(self, bytes: &[u8]) -> Result<(), Status> {
+        // SAFETY: the buffer is the caller's to be written, and is apart from `bytes`.
+        unsafe {
+            let mut fitting = &bytes[..bytes.len().min(self.len())];
+            let whole = if fitting.len() == bytes.len() { Ok(()) } else { Err(Status::Truncated) };
+            let spans = match &self {
+                Self::Contiguous(span) => slice::from_ref(span),
+                Self::Scattered(spans) => &**spans,
+                Self::Generic(packer) => return (*packer.as_ptr()).unpack(0, fitting).and(whole),
+            };
+            for span in spans {
+                let piece;
+                (piece, fitting) = fitting.split_at(span.len().min(fitting.len()));
+                ucs::mem::copy(piece.as_ptr(), span.as_ptr(), piece.len());
+            }
+            whole
+        }
+    }
+
+    /// The buffer, to be read.
+    #[inline(always)]
+    pub unsafe fn source(self, region: Option<&ucp::Region>) -> Source<'_> {
+        // SAFETY: the caller's promise is the one that the engine asks for, and the packer outlives the operation.
+        let source = unsafe {
+            match self {
+                Self::Contiguous(span) => Source::contiguous(span),
+                Self::Scattered(spans) => Source::scattered(&*spans),
+                Self::Generic(packer) => Source::packed(packer),
+            }
+        };
+        region.map_or(source, |region| source.in_region(region))
+    }
+
+    /// The buffer, to be written.
+    #[inline(always)]
+    pub unsafe fn sink(self, region: Option<&ucp::Region>) -> Sink<'_> {
+        // SAFETY: as for `source`.
+        let sink = unsafe {
+            match self {
+                Self::Contiguous(span) => Sink::contiguous(span),
+                Self::Scattered(spans) => Sink::scattered(&*spans),
+                Self::Generic(packer) => Sink::unpacked(packer),
+            }
+        };
+        region.map_or(sink, |region| sink.in_region(region))
+    }
+}
+
+/// Ends a generic datatype's state.
+///
+/// # Safety
+/// `packer` is from [`Buffer::packer`], and nothing uses it again.
+#[inline(always)]
+pub unsafe fn finish(packer: Option<NonNull<Packer>>) {
+    if let Some(packer) = packer {
+        std::hint::cold_path();
+        // SAFETY: `Buffer::new` leaked this box.
+        drop(unsafe { Box::from_raw(packer.as_ptr()) });
+    }
+}
+
+/// The `count` elements of a C array, which may be null if there are none.
+pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } }
+}

@@ -1,0 +1,85 @@
+//! What a `ucp_ep_h` points to, and a worker's table of them.
+//!
+//! An endpoint has one handle, whether the client made it or was lent it for replies. The handle lasts until the
+//! client closes it or destroys the worker, so using one whose peer has gone is an error and never a fault.
+
+use std::ptr::NonNull;
+
+use hashbrown::HashMap;
+use ucp::raw::EndpointId;
+use ucs::{Error, Status};
+
+use crate::abi::*;
+use crate::worker::{Entered, Worker};
+
+/// The handle. It never changes, so that posts read it with no lock.
+pub struct Endpoint {
+    pub id: EndpointId,
+    worker: NonNull<Worker>,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub unsafe fn worker<'a>(&self) -> &'a Worker {
+        // SAFETY: a handle is freed with its worker at the latest.
+        unsafe { self.worker.as_ref() }
+    }
+}
+
+/// A handle, and what the client has said about its endpoint.
+pub struct Record {
+    handle: NonNull<Endpoint>,
+    pub name: Option<String>,
+    pub user_data: *mut c_void,
+    pub on_error: Option<ucp_err_handler_t>,
+}
+
+impl Record {
+    pub fn handle(&self) -> ucp_ep_h {
+        self.handle.as_ptr()
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        // SAFETY: `Endpoints::record` leaked this box, and the client has given the handle up.
+        drop(unsafe { Box::from_raw(self.handle.as_ptr()) });
+    }
+}
+
+#[derive(Default)]
+pub struct Endpoints(HashMap<EndpointId, Record>);
+
+impl Endpoints {
+    /// The record of the endpoint `id` of `worker`, made if there is none.
+    pub fn record(&mut self, worker: &Worker, id: EndpointId) -> &mut Record {
+        self.0.entry(id).or_insert_with(|| Record {
+            handle: Box::leak(Box::new(Endpoint { id, worker: worker.into() })).into(),
+            name: None,
+            user_data: std::ptr::null_mut(),
+            on_error: None,
+        })
+    }
+
+    /// Frees the endpoint's handle.
+    pub fn remove(&mut self, id: EndpointId) {
+        self.0.remove(&id);
+    }
+}
+
+/// Tells the client that an endpoint has failed, unless it has closed that meanwhile.
+pub unsafe fn failed(worker: &mut Entered<'_>, id: EndpointId, error: &Error) {
+    let Some(record) = worker.endpoints().0.get(&id) else { return };
+    let (ep, handler) =
+        (record.handle(), record.on_error.and_then(|handler| Some((handler.cb?, handler.arg))));
+    // At the end of a job, peers that leave first are no news.
+    if handler.is_some() || error.status() == Status::ConnectionReset {
+        tracing::info!("{error}");
+    } else {
+        tracing::error!("{error}");
+    }
+    if let Some((callback, arg)) = handler {
+        // SAFETY: the client's callback, with no part of the worker borrowed.
+        unsafe { callback(arg, ep, error.status().code()) };
+    }
+}

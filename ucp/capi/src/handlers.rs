@@ -1,0 +1,163 @@
+//! Handing active messages to the client's handlers, and the data that the client has on loan.
+//!
+//! C names a loan by its data pointer alone. A loan ends once: when its handler returns without keeping it, or when
+//! the client receives or releases it, which it may do inside the handler whatever that then returns.
+
+use std::ptr;
+
+use hashbrown::HashMap;
+use ucp::raw::{ActiveMessage, AmPayload, MessageId, Span};
+use ucs::Status;
+
+use crate::abi::*;
+use crate::worker::Entered;
+
+#[derive(Clone, Copy)]
+pub enum Handler {
+    Newer(
+        unsafe extern "C" fn(
+            *mut c_void,
+            *const c_void,
+            usize,
+            *mut c_void,
+            usize,
+            *const ucp_am_recv_param_t,
+        ) -> ucs_status_t,
+    ),
+    Older(unsafe extern "C" fn(*mut c_void, *mut c_void, usize, ucp_ep_h, c_uint) -> ucs_status_t),
+}
+
+/// Each id's handler and its argument.
+#[derive(Default)]
+pub struct Handlers(Vec<Option<(Handler, *mut c_void)>>);
+
+impl Handlers {
+    pub fn set(&mut self, id: u16, handler: Option<Handler>, arg: *mut c_void) {
+        let id = usize::from(id);
+        self.0.resize(self.0.len().max(id + 1), None);
+        self.0[id] = handler.map(|handler| (handler, arg));
+    }
+}
+
+/// What a data pointer stands for.
+#[derive(Clone, Copy)]
+pub enum Lent {
+    Bytes(Span),
+    /// Data that is still with its sender.
+    Offer(MessageId),
+}
+
+/// A loan, and unless its handler is still running, the allocation that its pointer is in.
+pub struct Loan {
+    pub lent: Lent,
+    _storage: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Loans {
+    /// Those of the handlers that are running, innermost last. A loan that has ended is `None`.
+    running: Vec<(*mut c_void, Option<Lent>)>,
+    kept: HashMap<*mut c_void, Loan>,
+}
+
+impl Loans {
+    /// Lends out `bytes`, of which there is at least one.
+    pub fn lend(&mut self, mut bytes: Vec<u8>) -> *mut c_void {
+        let span = Span::new(bytes.as_mut_ptr(), bytes.len());
+        self.kept.insert(span.as_ptr().cast(), Loan { lent: Lent::Bytes(span), _storage: bytes });
+        span.as_ptr().cast()
+    }
+
+    /// Ends the loan of `data`, if there is one.
+    pub fn end(&mut self, data: *mut c_void) -> Option<Loan> {
+        match self.running.iter_mut().find(|(pointer, _)| *pointer == data) {
+            Some((_, lent)) => lent.take().map(|lent| Loan { lent, _storage: Vec::new() }),
+            None => self.kept.remove(&data),
+        }
+    }
+}
+
+/// Runs the handler of `message`.
+#[inline(always)]
+pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
+    let handler = worker.handlers().0.get(usize::from(message.id())).copied().flatten();
+    // Holds the data pointer where the message's own buffer cannot.
+    let mut storage = Vec::new();
+    let (data, lent, flag) = match (handler, message.payload()) {
+        (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
+            return refuse(worker, &message, handler.is_some());
+        }
+        (_, AmPayload::Arrived(bytes)) => {
+            let (mut start, alignment) = (bytes.as_ptr().cast_mut(), worker.worker.settings.am_alignment);
+            if start.addr() & (alignment - 1) != 0 {
+                (storage, start) = aligned_copy(bytes, alignment);
+            }
+            (start.cast(), Lent::Bytes(Span::new(start, bytes.len())), UCP_AM_RECV_ATTR_FLAG_DATA)
+        }
+        (_, AmPayload::Offered(offer)) => {
+            storage = vec![0];
+            (storage.as_mut_ptr().cast(), Lent::Offer(offer), UCP_AM_RECV_ATTR_FLAG_RNDV)
+        }
+    };
+    let mut param = ucp_am_recv_param_t { recv_attr: flag.into(), reply_ep: ptr::null_mut() };
+    if message.wants_reply() {
+        let owner = worker.worker;
+        param.recv_attr |= u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP);
+        param.reply_ep = worker.endpoints().record(owner, message.endpoint()).handle();
+    }
+
+    worker.loans().running.push((data, Some(lent)));
+    let (header, len) = (message.header(), message.len());
+    // SAFETY: the client's callback, with no part of the worker borrowed.
+    let answer = unsafe {
+        match handler {
+            Some((Handler::Newer(handler), arg)) => {
+                let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
+                handler(arg, start, header.len(), data, len, &param)
+            }
+            Some((Handler::Older(handler), arg)) => {
+                handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
+            }
+            None => UCS_OK,
+        }
+    };
+    match worker.loans().running.pop().and_then(|(_, lent)| lent) {
+        Some(lent) if answer == UCS_INPROGRESS => {
+            let storage = if storage.is_empty() { message.take_data() } else { storage };
+            worker.loans().kept.insert(data, Loan { lent, _storage: storage });
+        }
+        Some(Lent::Offer(offer)) => {
+            let verdict = if answer < UCS_OK {
+                Err(Status::from_code(answer).unwrap_or(Status::Rejected))
+            } else {
+                Ok(())
+            };
+            worker.engine().discard(offer, verdict);
+        }
+        Some(Lent::Bytes(_)) | None => {}
+    }
+    worker.engine().recycle(message);
+}
+
+#[cold]
+fn aligned_copy(bytes: &[u8], alignment: usize) -> (Vec<u8>, *mut u8) {
+    let mut storage = vec![0; bytes.len() + alignment];
+    let lead = storage.as_ptr().addr().wrapping_neg() % alignment;
+    storage[lead..][..bytes.len()].copy_from_slice(bytes);
+    let start = storage.as_mut_ptr().wrapping_add(lead);
+    (storage, start)
+}
+
+/// Drops a message that no handler can take.
+#[cold]
+fn refuse(worker: &mut Entered<'_>, message: &ActiveMessage, has_handler: bool) {
+    let why = if has_handler {
+        "a handler from ucp_worker_set_am_handler cannot fetch data; send with UCP_AM_SEND_FLAG_EAGER"
+    } else {
+        "it has no handler"
+    };
+    tracing::warn!("an active message with id {} is dropped: {why}", message.id());
+    if let AmPayload::Offered(offer) = message.payload() {
+        worker.engine().discard(offer, Err(Status::Rejected));
+    }
+}

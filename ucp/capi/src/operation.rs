@@ -1,0 +1,324 @@
+//! From an `_nbx` call's parameters to a post, and from the engine's answer to null, a request or a failure.
+//!
+//! The cookie is the address of the request that the operation would get, so one that ends at once takes none.
+
+use std::ptr::{self, NonNull};
+
+use ucp::Region;
+use ucp::raw::{OpId, Posted, Sink, Source};
+use ucs::Status;
+
+use crate::abi::*;
+use crate::boundary::{Answer, guard, refuse, report};
+use crate::datatype::{self, BYTES, Buffer, Direction, Packer};
+use crate::request::{Callback, Kind, Outcome, Owner, Request};
+use crate::worker::{Entered, Worker};
+
+/// A call's `ucp_request_param_t`. Only the fields that its mask names are ever read.
+#[derive(Clone, Copy)]
+pub struct Params {
+    fields: *const ucp_request_param_t,
+    mask: u32,
+}
+
+macro_rules! fields {
+    ($($name:ident: $type:ty = $($field:ident).+ if $bit:ident else $default:expr;)*) => {$(
+        #[inline(always)]
+        pub fn $name(self) -> $type {
+            // SAFETY: the promise made to `new`.
+            if self.has($bit) { unsafe { (*self.fields).$($field).+ } } else { $default }
+        }
+    )*};
+}
+
+impl Params {
+    /// # Safety
+    /// The fields that the mask names can be read for as long as the value is used.
+    #[inline(always)]
+    pub unsafe fn new(fields: *const ucp_request_param_t) -> Self {
+        // SAFETY: every version of the struct starts with its mask.
+        Self { fields, mask: unsafe { (*fields).op_attr_mask } }
+    }
+
+    /// Whether the mask has any of `bits`.
+    #[inline(always)]
+    pub fn has(self, bits: u32) -> bool {
+        self.mask & bits != 0
+    }
+
+    fields! {
+        flags: u32 = flags if UCP_OP_ATTR_FIELD_FLAGS else 0;
+        datatype: ucp_datatype_t = datatype if UCP_OP_ATTR_FIELD_DATATYPE else BYTES;
+        reply_buffer: *mut c_void = reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER else ptr::null_mut();
+        remote: *const c_void = remote if UCP_OP_ATTR_FIELD_REMOTE else ptr::null();
+        remote_count: usize = remote_count if UCP_OP_ATTR_FIELD_REMOTE_COUNT else 0;
+        memory_type: ucs_memory_type_t = memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_HOST;
+        memh: ucp_mem_h = memh if UCP_OP_ATTR_FIELD_MEMH else ptr::null_mut();
+        request: *mut c_void = request if UCP_OP_ATTR_FIELD_REQUEST else ptr::null_mut();
+        function: ucp_request_callback_t = cb if UCP_OP_ATTR_FIELD_CALLBACK else Callback::NONE.function;
+        user_data: *mut c_void = user_data if UCP_OP_ATTR_FIELD_USER_DATA else ptr::null_mut();
+        tag_info: *mut ucp_tag_recv_info_t = recv_info.tag_info if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut();
+        length: *mut usize = recv_info.length if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut();
+    }
+
+    #[inline(always)]
+    fn callback(self) -> Callback {
+        if self.has(UCP_OP_ATTR_FIELD_CALLBACK) {
+            Callback { function: self.function(), user_data: self.user_data() }
+        } else {
+            Callback::NONE
+        }
+    }
+}
+
+/// What became of a post that was taken.
+pub enum Started {
+    Done(Outcome),
+    Pending(OpId),
+}
+
+impl From<Posted> for Started {
+    #[inline(always)]
+    fn from(posted: Posted) -> Self {
+        match posted {
+            Posted::Done(completion) => Self::Done(completion.into()),
+            Posted::Pending(op) => Self::Pending(op),
+        }
+    }
+}
+
+/// What a post is given.
+#[derive(Clone, Copy)]
+pub struct Post<'a> {
+    pub buffer: Buffer,
+    region: Option<&'a Region>,
+    pub cookie: u64,
+    /// Whether the client forbade it to be left pending.
+    pub must_end: bool,
+}
+
+impl<'a> Post<'a> {
+    /// Refuses an operation that may be left pending, if the client forbade that.
+    #[inline(always)]
+    pub fn may_wait(self) -> Result<(), Status> {
+        if self.must_end { Err(Status::NoResource) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn source(self) -> Source<'a> {
+        // SAFETY: the caller's promise.
+        unsafe { self.buffer.source(self.region) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn sink(self) -> Sink<'a> {
+        // SAFETY: the caller's promise.
+        unsafe { self.buffer.sink(self.region) }
+    }
+}
+
+/// One `_nbx` call, apart from what the engine is to do.
+#[derive(Clone, Copy)]
+pub struct Operation<'a> {
+    pub worker: &'a Worker,
+    pub params: Params,
+    kind: Kind,
+    start: *const c_void,
+    count: usize,
+    way: Direction,
+}
+
+impl<'a> Operation<'a> {
+    /// An operation with no buffer.
+    #[inline(always)]
+    pub unsafe fn new(kind: Kind, worker: &'a Worker, params: *const ucp_request_param_t) -> Self {
+        // SAFETY: the caller's promise.
+        let params = unsafe { Params::new(params) };
+        Self { worker, params, kind, start: ptr::null(), count: 0, way: Direction::Send }
+    }
+
+    /// The same, reading `count` elements of the datatype in its parameters.
+    #[inline(always)]
+    pub fn reading(self, start: *const c_void, count: usize) -> Self {
+        Self { start, count, way: Direction::Send, ..self }
+    }
+
+    /// The same, writing them.
+    #[inline(always)]
+    pub fn writing(self, start: *mut c_void, count: usize) -> Self {
+        Self { start, count, way: Direction::Receive, ..self }
+    }
+
+    /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a worker that
+    /// needs no lock, and apart for all else.
+    #[inline(always)]
+    pub unsafe fn run(
+        self,
+        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
+    ) -> ucs_status_ptr_t {
+        const RARE: u32 =
+            UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        guard(
+            #[inline(always)]
+            || {
+                let plain = if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
+                    Buffer::contiguous(self.start, self.count, self.params.datatype())
+                        .filter(|_| !self.params.has(RARE))
+                } else {
+                    Buffer::contiguous(self.start, self.count, BYTES)
+                };
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match plain {
+                        Some(buffer) if !self.worker.is_shared() => {
+                            let plain = Post { buffer, region: None, cookie: 0, must_end: false };
+                            self.start(&mut self.worker.enter_unshared(), plain, post)
+                        }
+                        _ => self.run_apart(post),
+                    }
+                }
+            },
+        )
+    }
+
+    /// As [`run`](Self::run), with `post` compiled once.
+    #[inline(never)]
+    pub unsafe fn run_apart(
+        self,
+        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
+    ) -> ucs_status_ptr_t {
+        // SAFETY: the caller's promise.
+        guard(|| unsafe {
+            let mut worker = self.worker.enter();
+            match self.prepare() {
+                Ok(prepared) => self.start(&mut worker, prepared, post),
+                Err(status) => self.fail(status),
+            }
+        })
+    }
+
+    unsafe fn prepare<'r>(self) -> Result<Post<'r>, Status> {
+        if !matches!(self.params.memory_type(), UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) {
+            return Err(report(
+                self.kind.name(),
+                &ucs::Error::new(Status::Unsupported, "rucx moves only host memory"),
+            ));
+        }
+        let must_end = self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+        if must_end && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            return Err(refuse("it has both FORCE_IMM_CMPL and NO_IMM_CMPL"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let buffer = match self.kind {
+                Kind::Flush | Kind::Close => Buffer::EMPTY,
+                _ => Buffer::new(self.start, self.count, self.params.datatype(), self.way)?,
+            };
+            Ok(Post { buffer, region: self.params.memh().as_ref(), cookie: 0, must_end })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn start(
+        self,
+        worker: &mut Entered<'_>,
+        prepared: Post<'_>,
+        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
+    ) -> ucs_status_ptr_t {
+        let packer = prepared.buffer.packer();
+        // SAFETY: the caller's promise. The engine is done with the packer unless the operation is pending.
+        unsafe {
+            let request = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+                Ok(Request::before(self.params.request()))
+            } else {
+                worker.requests().peek()
+            };
+            let started = match request {
+                Ok(request) => post(worker, Post { cookie: Request::cookie(request), ..prepared })
+                    .map(|started| (request, started)),
+                Err(status) => Err(status),
+            };
+            match started {
+                Ok((request, Started::Pending(op))) => self.occupy(worker, request, op, packer),
+                Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+                    let handle = self.occupy(worker, request, OpId::NONE, packer);
+                    Request::complete(request, worker, outcome);
+                    handle
+                }
+                Ok((_, Started::Done(mut outcome))) => {
+                    datatype::finish(packer);
+                    if self.kind == Kind::Flush {
+                        outcome.result = worker.unheard().add_to(outcome);
+                    }
+                    self.end(outcome)
+                }
+                Err(status) => {
+                    datatype::finish(packer);
+                    if matches!(
+                        status,
+                        Status::InvalidParam
+                            | Status::OutOfRange
+                            | Status::InvalidAddress
+                            | Status::Unsupported
+                    ) {
+                        report(self.kind.name(), &status.into());
+                    }
+                    self.fail(status)
+                }
+            }
+        }
+    }
+
+    /// Makes `request`, which is the client's memory or the pool's next, that of the operation.
+    #[inline(always)]
+    unsafe fn occupy(
+        self,
+        worker: &mut Entered<'_>,
+        request: NonNull<Request>,
+        op: OpId,
+        packer: Option<NonNull<Packer>>,
+    ) -> ucs_status_ptr_t {
+        let owner = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            Owner::Client
+        } else {
+            let taken = worker.requests().get();
+            debug_assert!(taken == Ok(request), "a datatype's callback has used the worker");
+            Owner::Lent
+        };
+        // SAFETY: the header's room is ours, and whatever it held needs no drop.
+        unsafe {
+            request.write(Request::new(self.worker, self.kind, owner, op, self.params.callback(), packer))
+        };
+        Request::handle(request)
+    }
+
+    /// The answer for an operation that is over within its call, and so has no callback.
+    #[inline(always)]
+    unsafe fn end(self, outcome: Outcome) -> ucs_status_ptr_t {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+                // Open MPI polls its own request whatever the call returns.
+                Request::before(self.params.request()).write(Request::ended(self.worker, self.kind, outcome));
+            }
+            match self.kind {
+                Kind::TagReceive if !self.params.tag_info().is_null() => {
+                    self.params.tag_info().write(outcome.info)
+                }
+                Kind::AmReceive if !self.params.length().is_null() => {
+                    self.params.length().write(outcome.info.length)
+                }
+                _ => {}
+            }
+        }
+        outcome.result.map_or_else(Answer::failure, |()| ptr::null_mut())
+    }
+
+    /// The answer for an operation that did not start.
+    #[inline(always)]
+    pub unsafe fn fail(self, status: Status) -> ucs_status_ptr_t {
+        std::hint::cold_path();
+        // SAFETY: the caller's promise.
+        unsafe { self.end(Outcome::local(Err(status), 0)) }
+    }
+}
