@@ -61,7 +61,7 @@ fn a_burst_shares_a_packet(#[case] burst: &str, #[case] requests: u64) {
         let tokens = Vec::from_iter((0..100).map(|seed| a.post(ours, message(seed, 8))));
         tokens.into_iter().for_each(|token| assert_eq!(a.finish(token), Ok(0)));
     });
-    assert_eq!(spent[..2], [requests; 2]);
+    assert_eq!(spent, [requests, requests, requests / 32]);
     (0..100).for_each(|seed| b.expect(theirs, seed, 8));
 }
 

@@ -6,7 +6,6 @@ use std::process::Stdio;
 use rstest::rstest;
 use rucx_test::{Child, pattern};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{Advice, madvise};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::Status;
@@ -45,33 +44,43 @@ fn read_only_pages_are_sent_and_read_in_place_but_never_made_writable() {
     );
 }
 
+/// Hits are counted in a process of their own: the cache is bypassed while another thread is slow to unmap.
 #[test]
 fn a_thousand_sends_from_one_buffer_and_its_parts_register_it_once() {
-    let ((mut a, mut b), pages) = (pair(), Pages::new(1, 4096));
-    let (ours, theirs) = a.link(&mut b);
-    for round in 0..1000 {
-        send_in_place(&mut a, ours, pages.0.slice(0, 4096 - round));
-        b.expect(theirs, 1, 4096 - round);
-    }
-    assert_eq!((a.md.counters().registrations, a.md.counters().hits), (1, 999));
+    Child::spawn((), |(), _| {
+        let ((mut a, mut b), pages) = (pair(), Pages::new(1, 4096));
+        let (ours, theirs) = a.link(&mut b);
+        for round in 0..1000 {
+            send_in_place(&mut a, ours, pages.0.slice(0, 4096 - round));
+            b.expect(theirs, 1, 4096 - round);
+        }
+        assert_eq!((a.md.counters().registrations, a.md.counters().hits), (1, 999));
+    })
+    .join();
 }
 
 #[rstest]
-#[case::mapped_over(Pages::replace)]
-// SAFETY: the pages are the test's own.
-#[case::discarded(|pages: &Pages| unsafe { madvise(pages.0.as_ptr().cast(), pages.0.len(), Advice::LinuxDontNeed) }.unwrap())]
-fn the_new_bytes_arrive_from_a_buffer_that_was(#[case] replace: fn(&Pages)) {
-    let ((mut a, mut b), pages) = (pair(), Pages::new(0, 8192));
-    let (ours, theirs) = a.link(&mut b);
-    for seed in 1..=5 {
-        replace(&pages);
-        pages.fill(seed);
-        for _ in 0..2 {
-            send_in_place(&mut a, ours, pages.0);
-            b.expect(theirs, seed, 8192);
+#[case::mapped_over(true)]
+#[case::discarded(false)]
+fn the_new_bytes_arrive_from_a_buffer_that_was(#[case] mapped_over: bool) {
+    Child::spawn(mapped_over, |mapped_over, _| {
+        let ((mut a, mut b), pages) = (pair(), Pages::new(0, 8192));
+        let (ours, theirs) = a.link(&mut b);
+        for seed in 1..=5 {
+            if mapped_over {
+                pages.replace()
+            } else {
+                pages.discard()
+            }
+            pages.fill(seed);
+            for _ in 0..2 {
+                send_in_place(&mut a, ours, pages.0);
+                b.expect(theirs, seed, 8192);
+            }
         }
-    }
-    assert_eq!((a.md.counters().registrations, a.md.counters().hits), (5, 5));
+        assert_eq!((a.md.counters().registrations, a.md.counters().hits), (5, 5));
+    })
+    .join();
 }
 
 #[test]

@@ -1,9 +1,10 @@
-//! Peers that are stopped, killed or forked, on the kernel's own verbs.
+//! Peers that are slow, stopped, killed or forked, on the kernel's own verbs.
 
-use rucx_test::{Channel, Child, pattern, wait};
+use rucx_test::{Channel, Child, pattern, transport, wait};
 use ucs::Status;
+use ucs::config::Table;
 use ucs::mem::Access;
-use uct::{EpId, Iface, RegisterFlags, Remote};
+use uct::{Ep, EpId, Iface, RegisterFlags, Remote, Transport};
 
 use crate::node::{Node, TIMEOUT, assert_says, message, register, remote, soft_roce};
 use crate::pages::Pages;
@@ -82,4 +83,29 @@ fn a_forked_child_drops_what_it_inherited_and_makes_its_own_without_harm_to_its_
         a.link(&mut b);
     })
     .join();
+}
+
+#[test]
+fn senders_that_overfill_a_receive_queue_wait_past_the_timeout_and_lose_nothing() {
+    let mut options = transport::options(Transport::Rc);
+    options.set("RC_RX_QUEUE_LEN", "16").unwrap();
+    let (mut sender, mut receiver) = (Node::open(soft_roce()), Node::open(transport::domain(&options).0));
+    let links = [(); 5].map(|()| sender.link(&mut receiver));
+    // Five windows of four packets, less the credit that each link's first message still holds.
+    for (ep, _) in links {
+        (0..3).for_each(|seed| sender.send(ep, seed, 8000));
+    }
+    let late = sender.iface.connect(&receiver.iface.address(), b"").unwrap();
+    (0..4).for_each(|seed| sender.send(late, seed, 8000));
+    let flush = sender.post(late, |ep, token| ep.flush(token));
+    wait::keep(TIMEOUT * 3 / 2, || sender.round());
+    assert!(sender.ended.is_empty(), "{:?}", sender.ended);
+
+    receiver.get("every message", |receiver| (receiver.messages.len() == 19).then_some(()));
+    assert_eq!(sender.finish(flush), Ok(0));
+    assert_eq!(receiver.counter("receive_buffers"), 16);
+    for theirs in links.map(|(_, theirs)| theirs).into_iter().chain([receiver.accept()]) {
+        let messages = receiver.messages.iter().filter(|(ep, _)| *ep == theirs);
+        messages.zip(0..).for_each(|((_, data), seed)| pattern::check(seed, 8000, data));
+    }
 }

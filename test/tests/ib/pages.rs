@@ -3,7 +3,7 @@
 use std::ptr;
 
 use rucx_test::pattern;
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap_anonymous, mprotect, munmap};
 use ucs::mem::Span;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -39,6 +39,12 @@ impl Pages {
             )
         }
         .unwrap();
+    }
+
+    /// Has the kernel put fresh pages in their place.
+    pub fn discard(&self) {
+        // SAFETY: as above.
+        unsafe { madvise(self.0.as_ptr().cast(), self.0.len(), Advice::LinuxDontNeed) }.unwrap();
     }
 
     pub fn fill(&self, seed: u64) {
