@@ -112,11 +112,10 @@ fn a_copied_put_without_the_right_fails_the_next_flush_and_both_ends_say_why() {
     let registration = register(&*b.md, pages.0, Access::REMOTE_READ, RegisterFlags::EXACT).unwrap();
     let source = Local::new(ucs::mem::Span::of(b"intruder"), None);
     fabric.hold(true);
+    let target = remote(pages.0, &registration);
     // SAFETY: the source is static.
-    assert_eq!(
-        a.run(ours, |ep, token| unsafe { ep.put(source, remote(pages.0, &registration), token) }),
-        Ok(0)
-    );
+    let put = a.run(ours, |ep, token| unsafe { ep.put(source, target, token) });
+    assert_eq!(put, Ok(0));
     let flush = a.post(ours, |ep, token| ep.flush(token));
     fabric.hold(false);
     assert_eq!(a.finish(flush), Err(Status::InvalidAddress));
