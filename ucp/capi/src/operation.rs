@@ -254,15 +254,6 @@ impl<'a> Operation<'a> {
                 }
                 Err(status) => {
                     datatype::finish(packer);
-                    if matches!(
-                        status,
-                        Status::InvalidParam
-                            | Status::OutOfRange
-                            | Status::InvalidAddress
-                            | Status::Unsupported
-                    ) {
-                        report(self.kind.name(), &status.into());
-                    }
                     self.fail(status)
                 }
             }

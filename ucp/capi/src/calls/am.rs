@@ -1,6 +1,7 @@
 //! Active messages.
 
 use ucp::raw::AmFlags;
+use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::{explain, field, guard, invalid, refuse};
@@ -36,6 +37,17 @@ fn send_flags(flags: u32) -> AmFlags {
     pairs.into_iter().filter(|(bit, _)| flags & bit != 0).map(|(_, flag)| flag).collect()
 }
 
+/// Logs why the engine refused a send, unless it is that the endpoint has failed.
+#[cold]
+fn refused(status: Status) -> Status {
+    match status {
+        Status::InvalidParam => {
+            refuse("its header is over max_am_header, or it is both eager and rendezvous")
+        }
+        _ => status,
+    }
+}
+
 /// Sends an active message. The header is copied, and is no longer than the worker's `max_am_header`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_send_nbx(
@@ -58,6 +70,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
                 .engine()
                 .am_send(to, id, array(header.cast(), header_length), post.source(), flags, post.cookie)
                 .map(Into::into)
+                .map_err(refused)
         },
     )
 }

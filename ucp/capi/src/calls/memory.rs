@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use rustix::param::page_size;
 use ucp::raw::Span;
 use ucp::{Access, MapOptions, Region, RemoteKey};
 use ucs::config::{Size, Value};
@@ -20,11 +21,6 @@ fn rights(prot: c_uint) -> Access {
         (UCP_MEM_MAP_PROT_REMOTE_WRITE, Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
     ];
     bits.into_iter().filter(|(bit, _)| prot & bit != 0).map(|(_, access)| access).collect()
-}
-
-fn page_size() -> usize {
-    // SAFETY: it only reads a constant of the system.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 unsafe fn map(context: &Context, span: Span, flags: c_uint, mut access: Option<Access>) -> Result<Region> {

@@ -2,10 +2,10 @@
 
 use ucp::raw::{EndpointId, Engine, Posted, Sink, Span};
 use ucp::{AtomicOp, RemoteKey, Word};
-use ucs::Status;
+use ucs::{Error, Status};
 
 use crate::abi::*;
-use crate::boundary::{field, guard, refuse};
+use crate::boundary::{field, guard, refuse, report};
 use crate::compat::{ucp_ep_flush, ucp_put_nbi};
 use crate::datatype::{array, contiguous};
 use crate::operation::{Operation, Params, Started};
@@ -16,6 +16,18 @@ use crate::request::{Kind, Outcome};
 unsafe fn locate<'a>(rkey: ucp_rkey_h, address: u64) -> Result<(&'a RemoteKey, u64), Status> {
     let key = rkey.as_ref().ok_or_else(|| refuse("its remote key is null"))?;
     Ok((key, address.wrapping_sub(key.address())))
+}
+
+/// Logs why the engine refused an access, unless it is that the endpoint has failed.
+#[cold]
+fn refused(status: Status) -> Status {
+    let why = match status {
+        Status::OutOfRange => "it reaches outside the memory that its key names",
+        Status::InvalidAddress => "the memory is no longer mapped, or was mapped without that right",
+        Status::InvalidParam => "its key is another peer's, or it is an atomic on a word that is not aligned",
+        _ => return status,
+    };
+    report("a one-sided operation is refused", &Error::new(status, why))
 }
 
 /// Writes to a peer's memory. It is complete once the buffer may be reused, and has landed after a flush.
@@ -40,7 +52,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
             }
             let (key, offset) = locate(rkey, remote_addr)?;
             post.may_wait()?;
-            worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into)
+            worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into).map_err(refused)
         },
     )
 }
@@ -119,7 +131,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
             }
             let (key, offset) = locate(rkey, remote_addr)?;
             post.may_wait()?;
-            worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into)
+            worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into).map_err(refused)
         },
     )
 }
@@ -185,7 +197,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
             } else {
                 atomic.post::<u32>(engine, post.cookie)
             };
-            posted.map(Into::into)
+            posted.map(Into::into).map_err(refused)
         },
     )
 }
