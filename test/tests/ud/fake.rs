@@ -95,7 +95,7 @@ fn connections_to_one_port_share_an_address_handle_and_nothing_outlives_its_inte
 }
 
 #[test]
-fn lost_sends_are_repaired_while_neither_owner_polls() {
+fn lost_sends_are_repaired_though_their_sender_polls_no_more() {
     let fabric = Fabric::new();
     let mut client = try_plug(&fabric, card(1), &[("UD_DROP_RATE", "0.3")]).unwrap();
     let mut server = plug(&fabric, card(2));
