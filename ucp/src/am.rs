@@ -7,7 +7,7 @@ use std::fmt;
 use ucs::Status;
 
 use crate::Protocol;
-use crate::data::Source;
+use crate::data::{Cursor, Source};
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::Notice;
@@ -15,6 +15,7 @@ use crate::engine::op::{Awaits, Op};
 use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Work};
 use crate::engine::{EndpointId, OpId};
+use crate::proto::eager::Short;
 use crate::proto::{assembly, rndv};
 use crate::tag::{Arrival, Body, Matcher, MessageId};
 use crate::wire::Header;
@@ -22,7 +23,7 @@ use crate::wire::Header;
 /// What a transport's message has to hold besides the user's header: ours, and a key.
 const ENVELOPE_ROOM: usize = 384;
 /// Every transport carries a header this long.
-pub(crate) const LEAST_MAX_HEADER: usize = uct::Caps::MIN_SEND - ENVELOPE_ROOM;
+const LEAST_MAX_HEADER: usize = uct::Caps::MIN_SEND - ENVELOPE_ROOM;
 /// How many emptied messages are kept for reuse, and the most data that one keeps room for.
 const SPARES: (usize, usize) = (64, 64 << 10);
 /// The most room that is made for data on the sender's word alone.
@@ -213,10 +214,23 @@ pub(crate) struct Envelope<'a> {
     pub flags: AmFlags,
 }
 
-impl Envelope<'_> {
+impl<'a> Envelope<'a> {
+    /// The message as one that could go in one piece, unless its envelope rules that out.
+    #[inline(always)]
+    pub fn short(self, data: Cursor) -> Option<Short<'a>> {
+        let short = Short {
+            header: self.first(data.len()),
+            prefix: self.header,
+            data,
+            price: 0,
+            protocol: Protocol::Short,
+        };
+        (!self.flags.contains(AmFlags::RENDEZVOUS) && self.header.len() <= LEAST_MAX_HEADER).then_some(short)
+    }
+
     /// The header of the first piece of an eager message with `len` bytes of data.
     #[inline(always)]
-    pub fn first(self, len: usize) -> Header {
+    fn first(self, len: usize) -> Header {
         let reply = self.flags.contains(AmFlags::REPLY).into();
         Header::AmFirst { id: self.id, reply, header_len: self.header.len() as u32, len: len as u64 }
     }

@@ -165,7 +165,7 @@ fn consumed(ledger: &mut Ledger, from: EndpointId, len: usize) {
     stream.owed += len;
     if stream.owed >= lump {
         let stream = std::mem::take(&mut stream.owed) as u64;
-        ledger.reply(from, Header::Credit { tag: 0, stream });
+        ledger.reply(from, Header::Credit { tag: 0, stream, offers: 0 });
     }
 }
 

@@ -76,6 +76,12 @@ impl<T> Slots<T> {
         id
     }
 
+    /// Makes room for `additional` more values, and says whether there was memory for that.
+    pub fn try_reserve(&mut self, additional: usize) -> bool {
+        let new = additional.saturating_sub(self.vacant.len());
+        self.slots.try_reserve(new).is_ok() && self.vacant.try_reserve(self.len() + additional).is_ok()
+    }
+
     /// The value under `id`, unless it was removed.
     #[inline]
     pub fn get(&self, id: SlotId) -> Option<&T> {

@@ -157,13 +157,14 @@ fn a_listener_leads_to_the_best_transport_and_a_close_reaches_the_peer(
     let early = rig.engine(A).stream_send(near, out.source(), 0);
     let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
     assert_eq!((request.listener, request.client_id), (listener, 42));
-    let far = rig.engine(B).accept(request.call).unwrap();
+    let client = request.client_address;
+    let far = rig.engine(B).accept(request).unwrap();
     let receive = rig.engine(B).stream_receive(far, room.sink(), usize::MAX, 0);
     rig.finish(B, receive);
     rig.finish(A, early);
     assert_eq!(room.bytes(), out.bytes());
     assert_eq!([transport(&mut rig, A, near), transport(&mut rig, B, far)], [fabric.transport(); 2]);
-    assert_eq!(rig.engine(A).endpoint_info(near).unwrap().sockets, Some((request.client_address, address)));
+    assert_eq!(rig.engine(A).endpoint_info(near).unwrap().sockets, Some((client, address)));
     let close = rig.engine(A).close(near, CloseMode::Flush, 0);
     rig.finish(A, close);
     let (failed, error) = rig.get("word of the close", |rig| rig.node(B).failures.pop());
@@ -181,7 +182,7 @@ fn a_call_that_is_rejected_or_unanswered_fails_with_its_sends() {
         let send = rig.engine(A).tag_send(endpoint, 1, out.source(), 0).unwrap();
         if status == Status::Rejected {
             let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
-            rig.engine(B).reject(request.call);
+            drop(request);
             rig.engine(B).unlisten(listener);
         }
         assert_eq!(rig.wait(A, send).result, Err(status));
@@ -199,8 +200,8 @@ fn another_worker_can_accept_what_a_listener_heard() {
     let (_, address) = rig.engine(2).listen("127.0.0.1:0".parse().unwrap()).unwrap();
     let endpoint = rig.engine(A).call(address, None, 0).unwrap();
     let request = rig.get("the request", |rig| rig.node(2).requests.pop_front());
-    let [_, accepting, listening] = &mut rig.nodes[..] else { unreachable!() };
-    let far = accepting.engine.accept_from(&mut listening.engine, request.call).unwrap();
+    rig.nodes.pop();
+    let far = rig.engine(B).accept(request).unwrap();
     rig.catch_up(endpoint);
     assert_eq!(rig.engine(B).endpoint_info(far).unwrap().counters.received().messages, 1);
 }

@@ -132,6 +132,34 @@ fn past_the_budget_payload_waits_and_envelopes_still_flow(fabric: Fabric) {
     );
 }
 
+#[apply(everywhere)]
+fn a_tried_send_goes_whole_or_not_at_all(fabric: Fabric) {
+    let (mut rig, endpoint) = Rig::connected(fabric, THRESHOLD);
+    assert_eq!(rig.engine(A).try_tag_send(endpoint, 9, Buffer::room(200_000).source()), Ok(false));
+    for tag in 0..5 {
+        rig.until("room", |rig| {
+            rig.engine(A).try_tag_send(endpoint, tag, Buffer::pattern(tag, 100).source()).unwrap()
+        });
+    }
+    for tag in 0..5 {
+        let mut room = Buffer::room(100);
+        let receive = rig.engine(B).tag_receive(0, 0, room.sink(), 0);
+        assert_eq!(rig.finish(B, Ok(receive)).tag, tag);
+        pattern::check(tag, 100, room.bytes());
+    }
+    rig.catch_up(endpoint);
+    assert_eq!(rig.engine(B).tag_probe(0, 0, false), None);
+}
+
+#[rstest]
+fn offers_flow_however_many_wait(#[values(Fabric::Shm, Fabric::SimStream)] fabric: Fabric) {
+    let (mut rig, endpoint) = Rig::connected(fabric, &[("RNDV_THRESH", "0")]);
+    let mut out = Buffer::pattern(1, 100);
+    (0..5000).for_each(|tag| _ = rig.engine(A).tag_send(endpoint, tag, out.source(), 0));
+    rig.catch_up(endpoint);
+    assert_eq!(rig.engine(B).load().messages, 5000);
+}
+
 #[test]
 fn a_dump_says_what_each_side_waits_for() {
     let (mut rig, endpoint) = Rig::connected(Fabric::Shm, THRESHOLD);

@@ -54,6 +54,9 @@ impl Driver {
 
     #[inline(always)]
     pub fn progress(&mut self) -> usize {
+        if self.matcher.headroom.is_short() && self.is_starved() {
+            return 0;
+        }
         let mut events = 0;
         for port in 0..self.ports.len() {
             events += self.poll(port);
@@ -62,6 +65,13 @@ impl Driver {
             events += self.progress_rest();
         }
         events
+    }
+
+    #[cold]
+    fn is_starved(&mut self) -> bool {
+        self.matcher.headroom.recover(&mut self.ledger, &mut self.matcher.unexpected);
+        self.settle();
+        self.matcher.headroom.starved
     }
 
     #[inline(never)]
@@ -73,9 +83,15 @@ impl Driver {
         }
         // The caller may have all that it waited for, and not come back. Another round sends the answers on.
         if std::mem::take(&mut self.held_back) {
-            events += (0..self.ports.len()).map(|port| self.poll(port) + self.poll(port)).sum::<usize>();
+            events += (0..self.ports.len()).map(|port| self.poll_again(port)).sum::<usize>();
         }
         events
+    }
+
+    /// Has a port write what it holds back, which it does as a round starts or ends.
+    #[inline(never)]
+    pub fn poll_again(&mut self, port: usize) -> usize {
+        self.poll(port)
     }
 
     /// Closes every transport, and ends every endpoint and operation.
@@ -92,7 +108,7 @@ impl Driver {
             self.closer().end(id);
         }
         self.ledger.errands.clear();
-        (self.matcher, self.calls) = Default::default();
+        (self.matcher, self.calls) = (Matcher::new(0), Calls::default());
         let left: Vec<_> = self.ledger.ops.iter().map(|(id, _)| OpId(id)).collect();
         left.into_iter().for_each(|op| self.ledger.abort(op, Status::Canceled));
         let destination = &self.ledger.context.config().stats_dest;
@@ -126,7 +142,9 @@ impl Driver {
             self.settle();
             // With the last receive matched and its owner waiting to hear, further messages could only be
             // buffered. They are better left with the transport until more receives have been posted.
-            if expecting && self.matcher.posted.is_empty() && !self.ledger.notices.is_empty() {
+            if (expecting && self.matcher.posted.is_empty() && !self.ledger.notices.is_empty())
+                || self.matcher.headroom.starved
+            {
                 return events;
             }
         }

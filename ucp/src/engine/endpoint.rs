@@ -117,6 +117,11 @@ impl Endpoint {
         &mut self.queues[queue as usize]
     }
 
+    /// Whether a message sent now would overtake none that it has to follow.
+    pub fn has_clear_way(&self) -> bool {
+        [Queue::Control, Queue::Ordered].into_iter().all(|queue| self.queues[queue as usize].is_empty())
+    }
+
     /// Whether nothing is under way in either direction.
     #[inline]
     pub fn is_idle(&self) -> bool {

@@ -129,7 +129,7 @@ impl Receiver<'_> {
             }
             Header::TagOffer { tag, len, op, address } => {
                 let body = Body::Offered(rndv::exposed(ledger, from, lane, address, bytes)?);
-                matcher.arrive_owned(ledger, Arrival { tag, from, len: len as usize, sender_op: op, body });
+                matcher.offered(ledger, Arrival { tag, from, len: len as usize, sender_op: op, body });
             }
             Header::AmFirst { .. } | Header::AmOffer { .. } => {
                 return inbox.arrive(ledger, matcher, (from, lane), header, bytes);
@@ -143,7 +143,9 @@ impl Receiver<'_> {
             Header::Data { to, last } => return pieces::data_arrived(ledger, from, to, last != 0, payload),
             Header::Done { to, status } => done(ledger, from, to, Header::verdict(status))?,
             Header::Withdraw { tag, op } => matcher.withdraw(ledger, from, tag, op),
-            Header::Credit { tag, stream } => credit::returned(ledger, from, tag as usize, stream as usize),
+            Header::Credit { tag, stream, offers } => {
+                credit::returned(ledger, from, tag as usize, stream as usize, offers)
+            }
             Header::Stream {} => stream::arrive(ledger, from, bytes)?,
             Header::Put { region, offset } => {
                 return Ok(rma::target::put(ledger, from, region, offset, payload));

@@ -160,10 +160,15 @@ impl Ledger {
         if self.ops.get(id.0).is_some() {
             return Posted::Pending(id);
         }
+        Posted::Done(self.take_completion(id).expect("a user's operation ends with a notice"))
+    }
+
+    /// Takes the notice of an operation's end out of turn.
+    pub fn take_completion(&mut self, id: OpId) -> Option<Completion> {
         let is_its = |notice: &Notice| matches!(notice, Notice::Completed(completion) if completion.op == id);
         match self.notices.iter().rposition(is_its).and_then(|position| self.notices.remove(position)) {
-            Some(Notice::Completed(completion)) => Posted::Done(completion),
-            _ => unreachable!("a user's operation ends with a notice"),
+            Some(Notice::Completed(completion)) => Some(completion),
+            _ => None,
         }
     }
 

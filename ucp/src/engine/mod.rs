@@ -24,23 +24,21 @@ use op::{Op, Waiter};
 use report::Load;
 use sleep::{Sleep, Waker};
 use ucs::{Error, Result, Status};
-use uct::cm::{CallId, Cm, ListenerId};
-use uct::{Arm, Iface, Resource};
+use uct::cm::{Cm, ListenerId};
+use uct::{Arm, Iface, Post, Resource};
 
 use crate::am::{self, ActiveMessage, AmFlags, Envelope};
 use crate::data::{Cursor, Sink, Source};
 use crate::mem::AtomicRequest;
-use crate::proto::credit;
 use crate::proto::eager::{self, Short};
 use crate::rma::flush;
 use crate::rma::initiator::{self, Action, Request};
-use crate::tag::{self, MessageId, Probed};
-use crate::wire::Header;
+use crate::tag::{self, Matcher, MessageId, Probed};
 use crate::wire::address::Address;
 use crate::wire::greeting::Identity;
-use crate::wireup::calls;
+use crate::wireup::calls::{self, ConnectionRequest};
 use crate::wireup::pairing::Pairing;
-use crate::{AtomicOp, Context, EndpointInfo, Features, Protocol, RemoteKey, Word, stream};
+use crate::{AtomicOp, Context, EndpointInfo, Features, RemoteKey, Word, stream};
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,15 +72,17 @@ impl Engine {
         let (ports, missing) = port::open_all(context)?;
         let sleep = context.features().contains(Features::WAKEUP).then(|| Sleep::new(&ports)).transpose()?;
         let me = Identity {
-            worker: crate::context::random_id(),
+            worker: port::fingerprint(&ports),
             context: context.0.id,
             budget: context.config().unexpected_budget.0 as u64,
             host: ucs::sys::host::name().into(),
         };
+        let budget = context.config().unexpected_budget.0;
+        let largest = ports.iter().map(|port| port.traits.plan.rendezvous_from.min(budget)).max();
         let driver = Driver {
             ports,
             ledger: Ledger::new(context.clone()),
-            matcher: Default::default(),
+            matcher: Matcher::new(largest.unwrap_or(0)),
             inbox: Default::default(),
             pairing: Pairing::new(me, missing),
             calls: Default::default(),
@@ -120,6 +120,11 @@ impl Engine {
     #[inline(always)]
     pub fn next_notice(&mut self) -> Option<Notice> {
         self.driver.ledger.notices.pop_front()
+    }
+
+    /// Takes the completion of `op` out of turn, if it waits among the notices.
+    pub fn take_completion(&mut self, op: OpId) -> Option<Completion> {
+        self.driver.ledger.take_completion(op)
     }
 
     /// Whether [`next_notice`](Self::next_notice) has one.
@@ -240,33 +245,20 @@ impl Engine {
         Ok((listener, cm.local_addr(listener).unwrap_or(address)))
     }
 
-    /// Stops listening. Requests that have been noticed still have to be accepted or rejected.
+    /// Stops listening. Requests that have been noticed can still be accepted.
     pub fn unlisten(&mut self, listener: ListenerId) {
         if let Some(cm) = &mut self.driver.calls.cm {
             cm.unlisten(listener);
         }
     }
 
-    /// An endpoint to a client that waits at one of this engine's listeners.
+    /// An endpoint to a client that has called this engine's listener, or any other engine's.
     ///
     /// # Errors
-    /// `ConnectionReset` if the client has gone.
-    pub fn accept(&mut self, call: CallId) -> Result<EndpointId> {
-        calls::accept(&mut self.driver.closer(), call)
-    }
-
-    /// As [`accept`](Self::accept), for a client that waits at a listener of another engine, `listening`.
-    ///
-    /// # Errors
-    /// `ConnectionReset` if the client has gone.
-    pub fn accept_from(&mut self, listening: &mut Self, call: CallId) -> Result<EndpointId> {
+    /// If the process is out of descriptors. If the client has gone, the endpoint fails.
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
         self.cm()?;
-        calls::accept_from(&mut self.driver.closer(), &mut listening.driver.calls, call)
-    }
-
-    /// Turns a client away.
-    pub fn reject(&mut self, call: CallId) {
-        self.driver.calls.reject(call);
+        calls::accept(&mut self.driver.closer(), request)
     }
 
     fn cm(&mut self) -> Result<&mut Cm> {
@@ -312,13 +304,41 @@ impl Engine {
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        let (data, header) = (source.cursor, Header::Tag { tag });
-        let short =
-            Short { header, prefix: &[], data, price: credit::price(data.len()), protocol: Protocol::Short };
+        let short = Short::tagged(tag, source.cursor);
         match eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie) {
             Some(posted) => Ok(posted),
             None => self.queue_tagged(to, (tag, false), source, cookie),
         }
+    }
+
+    /// Sends a short contiguous message whole, if that can be done now, and says whether it was. No notice follows.
+    pub fn try_tag_send(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> Result<bool, Status> {
+        self.try_send(to, Short::tagged(tag, source.cursor))
+    }
+
+    /// As [`try_tag_send`](Self::try_tag_send), for an active message.
+    pub fn try_am_send(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        source: Source<'_>,
+        flags: AmFlags,
+    ) -> Result<bool, Status> {
+        Envelope { id, header, flags }
+            .short(source.cursor)
+            .map_or(Ok(false), |short| self.try_send(to, short))
+    }
+
+    fn try_send(&mut self, to: EndpointId, short: Short<'_>) -> Result<bool, Status> {
+        let Driver { ledger, ports, .. } = &mut self.driver;
+        Ok(match eager::try_copy(ledger, ports, to, short)? {
+            Some((lane, Post::InFlight)) => {
+                self.driver.poll_again(lane.port.into());
+                true
+            }
+            taken => taken.is_some(),
+        })
     }
 
     /// Sends a tagged message. It is complete only once a receive has matched it.
@@ -398,16 +418,8 @@ impl Engine {
         flags: AmFlags,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        let (envelope, data) = (Envelope { id, header, flags }, source.cursor);
-        let short = Short {
-            header: envelope.first(data.len()),
-            prefix: header,
-            data,
-            price: 0,
-            protocol: Protocol::Short,
-        };
-        if !flags.contains(AmFlags::RENDEZVOUS)
-            && header.len() <= am::LEAST_MAX_HEADER
+        let envelope = Envelope { id, header, flags };
+        if let Some(short) = envelope.short(source.cursor)
             && let Some(posted) =
                 eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie)
         {

@@ -1,13 +1,12 @@
 //! What the engine has to tell its owner.
 
 use std::any::Any;
-use std::net::SocketAddr;
 
 use ucs::{Error, Status};
-use uct::cm::{CallId, ListenerId};
 
 use super::{EndpointId, OpId};
 use crate::am::ActiveMessage;
+use crate::wireup::calls::ConnectionRequest;
 
 /// How an operation ended. The engine touches its memory no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,20 +58,6 @@ pub enum Posted {
     Done(Completion),
     /// A [`Notice::Completed`] follows.
     Pending(OpId),
-}
-
-/// A client that waits at a listener.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ConnectionRequest {
-    /// Where it waits.
-    pub listener: ListenerId,
-    /// For [`Engine::accept`](crate::raw::Engine::accept) or [`reject`](crate::raw::Engine::reject).
-    pub call: CallId,
-    /// Where it calls from.
-    pub client_address: SocketAddr,
-    /// The number that it chose to send.
-    pub client_id: u64,
 }
 
 /// Something that happened. Drop it, like act on it, only once the engine is no longer borrowed.

@@ -1,6 +1,7 @@
 //! An open interface, with what the engine knows about it and its lanes.
 #![allow(unsafe_code)]
 
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use ucs::mem::Access;
@@ -24,6 +25,11 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
+    /// Whether the same keys are good on both.
+    pub fn shares_domains(self, other: Self) -> bool {
+        (self.port, self.peer_domain) == (other.port, other.peer_domain)
+    }
+
     #[inline(always)]
     pub fn open(self, ports: &mut [Port]) -> AnyEp<'_> {
         ports[usize::from(self.port)].iface.ep(self.ep)
@@ -137,6 +143,14 @@ pub(crate) fn open_all(context: &Context) -> Result<(Vec<Port>, Vec<Reason>)> {
         return Err(Error::new(Status::NoDevice, format!("cannot open any transport:{}", reasons(&missing))));
     }
     Ok((ports, missing))
+}
+
+/// A number that no other set of ports has, since each address holds a random secret. It does not give those away,
+/// and on a simulated network it follows from the seed.
+pub(crate) fn fingerprint(ports: &[Port]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    ports.iter().for_each(|port| hasher.write(&port.iface.address()));
+    hasher.finish()
 }
 
 /// One indented line for each transport's reason.

@@ -124,8 +124,7 @@ impl Sender<'_> {
             }
         }
         let endpoint = &mut self.ledger.endpoints[self.endpoint];
-        let clear = endpoint.queue(Queue::Control).is_empty() && endpoint.queue(Queue::Ordered).is_empty();
-        if clear && endpoint.error.is_none() && endpoint.wiring.is_connected() {
+        if endpoint.has_clear_way() && endpoint.error.is_none() && endpoint.wiring.is_connected() {
             endpoint.short_below = self.lane.traits(self.ports).plan.short_below;
         }
     }
@@ -186,16 +185,15 @@ impl Sender<'_> {
     }
 }
 
-/// Makes the queued work of an endpoint independent of a `former` lane that never connected.
+/// Makes the queued work of an endpoint independent of the domains of a lane that never connected.
 ///
 /// Nothing has been sent, so a rendezvous only has to register again. An access that was meant for that lane's
 /// device fails, as it would have had there been no other route.
-pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId, former: Lane) {
+pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId) {
     let queue = ledger.endpoints[id].queue(Queue::Ordered);
     let mut stranded = Vec::new();
     queue.retain(|work| {
-        let for_device = matches!(work, Work::Device { .. })
-            || matches!(work, Work::Transfer { transfer, .. } if transfer.lane == former);
+        let for_device = matches!(work, Work::Device { .. } | Work::Transfer { .. });
         stranded.extend(work.held_op().filter(|_| for_device));
         !for_device
     });

@@ -104,7 +104,7 @@ pub(crate) fn piece(
         Target::Receive(op) => ledger.release(op, Ok(())),
         Target::Unmatched(message) => {
             let Unmatched { tag, sender_op, len, buffer } = *message;
-            matcher.unexpected.push(Arrival { tag, from, len, sender_op, body: Body::Buffered(buffer) });
+            matcher.keep(Arrival { tag, from, len, sender_op, body: Body::Buffered(buffer) });
         }
         Target::Active(message) => {
             ledger.endpoints[from].counters.count_received(message.len());

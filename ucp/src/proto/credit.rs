@@ -1,7 +1,7 @@
 //! The bound on payload that waits for a receive.
 //!
 //! A sender starts with the receiver's budget, spends it on eager payload, and offers what it cannot afford.
-//! Envelopes cost nothing, so a later message can always be matched before an earlier one.
+//! Envelopes flow whether or not they are received, so a later message can always be matched before an earlier one.
 
 use crate::engine::EndpointId;
 use crate::engine::endpoint::Endpoint;
@@ -13,6 +13,9 @@ use crate::wireup::closing;
 /// Credit goes back in lumps of one part in this many of the budget.
 pub(crate) const RETURN_FRACTION: usize = 4;
 
+/// Offers are allowed in lumps of this many, as they arrive and for as long as there is memory.
+pub(crate) const OFFER_LUMP: u32 = 1024;
+
 #[derive(Debug)]
 pub(crate) struct Credit {
     /// What this side may still send.
@@ -21,11 +24,15 @@ pub(crate) struct Credit {
     owed: usize,
     /// What this side has in buffers.
     pub buffered: usize,
+    /// How many more tagged offers this side may make.
+    pub offers: u32,
+    /// How many it has seen since it last allowed more.
+    pub offers_seen: u32,
 }
 
 impl Credit {
     pub fn new(peer_budget: usize) -> Self {
-        Self { available: peer_budget, owed: 0, buffered: 0 }
+        Self { available: peer_budget, owed: 0, buffered: 0, offers: 2 * OFFER_LUMP, offers_seen: 0 }
     }
 }
 
@@ -75,15 +82,16 @@ fn owe(ledger: &mut Ledger, to: EndpointId, len: usize) {
     credit.owed = credit.owed.saturating_add(len);
     if credit.owed >= ledger.context.config().unexpected_budget.0 / RETURN_FRACTION {
         let tag = std::mem::take(&mut credit.owed) as u64;
-        ledger.reply(to, Header::Credit { tag, stream: 0 });
+        ledger.reply(to, Header::Credit { tag, stream: 0, offers: 0 });
     }
 }
 
-pub(crate) fn returned(ledger: &mut Ledger, from: EndpointId, tag: usize, stream: usize) {
+pub(crate) fn returned(ledger: &mut Ledger, from: EndpointId, tag: usize, stream: usize, offers: u32) {
     let endpoint = &mut ledger.endpoints[from];
     endpoint.credit.available = endpoint.credit.available.saturating_add(tag);
-    if let Some(state) = endpoint.stream.as_mut().filter(|_| stream > 0) {
+    endpoint.credit.offers = endpoint.credit.offers.saturating_add(offers);
+    if let Some(state) = &mut endpoint.stream {
         state.unreturned = state.unreturned.saturating_sub(stream);
-        ledger.endpoints.wake(from);
     }
+    ledger.endpoints.wake(from);
 }

@@ -1,14 +1,16 @@
 //! Sending a message without waiting for its receive: in one go if it is short, and otherwise in pieces.
 
+use ucs::Status;
 use uct::{Ep, Post};
 
+use super::credit;
 use super::pieces::{self, Wrapping};
 use crate::Protocol;
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
-use crate::engine::op::Op;
-use crate::engine::port::Port;
+use crate::engine::op::{Op, Then};
+use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Sender, Step};
 use crate::engine::{EndpointId, OpId};
 use crate::wire::Header;
@@ -23,6 +25,45 @@ pub(crate) struct Short<'a> {
     pub price: usize,
     /// What to count it as.
     pub protocol: Protocol,
+}
+
+impl Short<'_> {
+    #[inline(always)]
+    pub fn tagged(tag: u64, data: Cursor) -> Self {
+        Self {
+            header: Header::Tag { tag },
+            prefix: &[],
+            data,
+            price: credit::price(data.len()),
+            protocol: Protocol::Short,
+        }
+    }
+}
+
+/// Hands a message to the lane if that takes it now, with no operation that the user hears of.
+pub(crate) fn try_copy(
+    ledger: &mut Ledger,
+    ports: &mut [Port],
+    to: EndpointId,
+    short: Short<'_>,
+) -> Result<Option<(Lane, Post)>, Status> {
+    let endpoint = ledger.endpoints.open(to)?;
+    let Some(lane) = endpoint.lane.filter(|_| endpoint.has_clear_way()) else { return Ok(None) };
+    // Only a post can show that a new lane is up.
+    let before = std::mem::replace(&mut endpoint.short_below, lane.traits(ports).plan.short_below);
+    let post = match try_short(ledger, ports, to, short, 0) {
+        Some(Posted::Done(_)) => Post::Done,
+        Some(Posted::Pending(op)) => {
+            ledger.ops[op.0].then = Then::Vanish;
+            Post::InFlight
+        }
+        None => {
+            ledger.endpoints[to].short_below = before;
+            return Ok(None);
+        }
+    };
+    ledger.endpoints[to].wiring.connected();
+    Ok(Some((lane, post)))
 }
 
 /// The path of most messages: no queue, and no operation unless the transport holds the message back.

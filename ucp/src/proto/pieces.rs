@@ -56,6 +56,14 @@ pub(crate) fn send(
     }
 }
 
+/// How much of `remaining` bytes goes into a piece with this much `room`.
+fn cut(remaining: usize, room: usize) -> usize {
+    /// No piece ends inside an element of a basic type, which MPICH cannot unpack in two parts.
+    const ELEMENT: usize = 32;
+
+    if remaining <= room || room < ELEMENT { remaining.min(room) } else { room / ELEMENT * ELEMENT }
+}
+
 /// The most that the next zero-copy send can take, if one pays.
 fn zero_copy_piece(traits: &Traits, op: &mut Op) -> Option<Local<'static>> {
     if op.data.remaining() < traits.plan.zcopy_from
@@ -78,7 +86,10 @@ fn send_in_place(
     wrapping: &Wrapping<'_, impl Fn(bool) -> Header>,
 ) -> Step {
     let op = &sender.ledger.ops[id.0];
-    let mut piece = Local::new(piece.span.slice(0, piece.span.len().min(wrapping.most)), piece.key);
+    let mut piece = Local::new(
+        piece.span.slice(0, cut(op.data.remaining(), piece.span.len()).min(wrapping.most)),
+        piece.key,
+    );
     piece.gate = op.served_memory().map(|memory| &memory.gate);
     let header = (wrapping.header)(piece.span.len() == op.data.remaining() && piece.gate.is_none());
     let mut bytes = [0; uct::Caps::MAX_HEADER];
@@ -102,12 +113,8 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
     let op = &mut sender.ledger.ops[id.0];
     let header_len = (wrapping.header)(false).len();
     let front = header_len + wrapping.prefix.len();
-    let len = op
-        .data
-        .remaining()
-        .min(wrapping.most)
-        .min(traits.plan.piece_len(op.data.len()))
-        .min(traits.caps.max_send - front);
+    let room = traits.plan.piece_len(op.data.len()).min(traits.caps.max_send - front);
+    let len = cut(op.data.remaining(), room).min(wrapping.most);
     let gate = op.served_memory().map(|memory| memory.gate.clone());
     let post = sender.lane.open(sender.ports).send((front + len).max(LEAST_ROOM), id.token(), |out| {
         let pass = gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose();

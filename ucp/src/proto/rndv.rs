@@ -67,11 +67,15 @@ fn reach(sender: &mut Sender<'_>, id: OpId, direction: Direction, exposed: &mut 
     let bounced = op.data.rest().is_some_and(|rest| (1..=traits.caps.max_unregistered).contains(&rest.len()));
     let usable = traits.has(Features::RMA)
         && (bounced || traits.register(op, rights, RegisterFlags::RELAXED_ORDERING));
-    usable.then(|| Transfer { direction, lane, address, key: exposed.key.take() })
+    usable.then(|| Transfer { direction, lane: Some(lane), address, key: exposed.key.take() })
 }
 
 /// Sends a message's envelope.
 pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefix: &[u8]) -> Step {
+    let price = u32::from(matches!(header, Header::TagOffer { .. }));
+    if sender.ledger.endpoints[sender.endpoint].credit.offers < price {
+        return Step::Stuck;
+    }
     let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
     let mut key = Vec::new();
     if let Header::TagOffer { address, .. } | Header::AmOffer { address, .. } = &mut header
@@ -79,7 +83,11 @@ pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefi
     {
         (*address, key) = expose(traits, op, Access::LOCAL_READ | Access::REMOTE_READ);
     }
-    sender.say(id, header, &[prefix, &key])
+    let step = sender.say(id, header, &[prefix, &key]);
+    if let Step::Over(Ok(())) = step {
+        sender.ledger.endpoints[sender.endpoint].credit.offers -= price;
+    }
+    step
 }
 
 /// Has the receive `id` answer the offer `to`.
@@ -152,7 +160,7 @@ pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exp
         return Step::Over(ledger.follow_up(id, Queue::Bulk, Work::Data { op: id, to }));
     };
     ledger.ops[id.0].then = Then::Stored { to };
-    let drain = Work::Drain { op: id, lane: Some(transfer.lane) };
+    let drain = Work::Drain { op: id, lane: transfer.lane };
     let queued = ledger.follow_up(id, Queue::Bulk, Work::Transfer { op: id, transfer });
     Step::Over(queued.and_then(|()| ledger.follow_up(id, Queue::Bulk, drain)))
 }

@@ -17,7 +17,8 @@ pub(crate) enum Direction {
 
 pub(crate) struct Transfer {
     pub direction: Direction,
-    pub lane: Lane,
+    /// Or none, for whichever the endpoint sends on.
+    pub lane: Option<Lane>,
     /// Where the data's first byte is in the peer.
     pub address: u64,
     /// Where the domain needs one.
@@ -44,11 +45,12 @@ pub(crate) fn post(sender: &mut Sender<'_>, id: OpId, transfer: &Transfer) -> St
     }
     let address = transfer.address.wrapping_add(op.data.offset() as u64);
     let remote = transfer.key.as_ref().map_or(Some((0, usize::MAX)), |key| key.at(address));
-    let most = transfer.lane.traits(sender.ports).caps.max_rma;
+    let lane = transfer.lane.unwrap_or(sender.lane);
+    let most = lane.traits(sender.ports).caps.max_rma;
     let Some((key, local)) = remote.and_then(|(key, run)| Some((key, local_run(op, run.min(most))?))) else {
         return Step::Over(Err(Status::InvalidAddress));
     };
-    let (mut ep, remote) = (transfer.lane.open(sender.ports), Remote { address, key });
+    let (mut ep, remote) = (lane.open(sender.ports), Remote { address, key });
     // SAFETY: the operation's memory and registration stay until the post has released its hold,
     // and the peer gave out the address.
     let post = unsafe {

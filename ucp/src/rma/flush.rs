@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 use ucs::Status;
 
 use crate::data::Cursor;
-use crate::engine::endpoint::Endpoint;
+use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::Ledger;
 use crate::engine::op::{Awaits, Op, Then, Waiter};
 use crate::engine::work::{Queue, Work};
@@ -159,8 +159,13 @@ pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie:
 /// Queues a flush of every endpoint. One that has ended with accesses in doubt fails it, once.
 pub(crate) fn start_all(ledger: &mut Ledger, cookie: u64) -> OpId {
     let parent = ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
+    // What an endpoint that nobody here sends on has under way is the peer's.
+    let is_busy = |it: &Endpoint| {
+        !it.accesses.are_over()
+            || (it.ops > 0 && it.holder != Holder::Released && (it.holder == Holder::User || it.lent))
+    };
     let busy: Vec<_> =
-        ledger.endpoints.iter().filter(|(_, endpoint)| !is_flushed(endpoint)).map(|(id, _)| id).collect();
+        ledger.endpoints.iter().filter(|(_, endpoint)| is_busy(endpoint)).map(|(id, _)| id).collect();
     for id in busy {
         match ledger.endpoints.alive(id) {
             Ok(_) => {

@@ -199,7 +199,7 @@ fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> 
     }
     flush::admit(ledger, to, path);
     ledger.endpoints[to].counters.count(Protocol::DeviceAccess, data.len());
-    let transfer = Transfer { direction, lane, address, key: Some(Box::new(device_key.clone())) };
+    let transfer = Transfer { direction, lane: None, address, key: Some(Box::new(device_key.clone())) };
     ledger.start(op, to, Queue::Ordered, Work::Transfer { op, transfer });
     Some(op)
 }

@@ -50,6 +50,11 @@ impl Links {
         self.neighbour(ends, forth).back = back;
     }
 
+    /// Makes room for the indices below `end`, and says whether there was memory for that.
+    pub fn try_reserve(&mut self, end: usize) -> bool {
+        self.0.try_reserve(end.saturating_sub(self.0.len())).is_ok()
+    }
+
     pub fn iter(&self, ends: Pair) -> impl Iterator<Item = usize> {
         std::iter::successors(ends.next(), |&index| self.0[index].next())
     }

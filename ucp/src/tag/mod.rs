@@ -4,10 +4,12 @@
 //! message of its sender can come between, so each sender's messages match in the order sent.
 
 mod chains;
+mod headroom;
 mod posted;
 pub(crate) mod send;
 mod unexpected;
 
+use headroom::Headroom;
 use posted::Posted;
 use ucs::Status;
 pub use unexpected::MessageId;
@@ -42,13 +44,29 @@ pub struct Probed {
     pub message: MessageId,
 }
 
-#[derive(Default)]
 pub(crate) struct Matcher {
     pub posted: Posted,
     pub unexpected: Unexpected,
+    pub headroom: Headroom,
 }
 
 impl Matcher {
+    /// `largest` is the longest message that is expected to be buffered.
+    pub fn new(largest: usize) -> Self {
+        Self {
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            headroom: Headroom::new(largest),
+        }
+    }
+
+    /// Keeps a message until its receive is posted.
+    pub fn keep(&mut self, arrival: Arrival) {
+        let len = arrival.bytes().map_or(0, <[u8]>::len);
+        self.unexpected.push(arrival);
+        self.headroom.spend(&mut self.unexpected, len);
+    }
+
     /// Takes a whole message whose sender waits for nothing, and says whether a receive was posted for it.
     #[inline(always)]
     pub fn arrive(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, payload: &[u8]) -> bool {
@@ -76,14 +94,15 @@ impl Matcher {
             Body::Buffered(payload.to_vec())
         };
         credit::buffered(ledger, from, payload.len());
-        self.unexpected.push(Arrival { tag, from, len: payload.len(), sender_op: 0, body });
+        self.keep(Arrival { tag, from, len: payload.len(), sender_op: 0, body });
     }
 
-    /// Takes an offer, or a message that has been buffered whole.
-    pub fn arrive_owned(&mut self, ledger: &mut Ledger, arrival: Arrival) {
+    /// Takes an offer.
+    pub fn offered(&mut self, ledger: &mut Ledger, arrival: Arrival) {
+        self.headroom.offered(ledger, &mut self.unexpected, arrival.from);
         match self.posted.take(arrival.tag) {
             Some(op) => start(ledger, op, arrival),
-            None => self.unexpected.push(arrival),
+            None => self.keep(arrival),
         }
     }
 

@@ -6,12 +6,15 @@
 use ucs::slots::{SlotId, Slots};
 
 use super::chains::{Chains, Links, Pair};
+use super::headroom::can_allocate;
 use super::{INLINE_LEN, SCAN_LIMIT};
 use crate::engine::EndpointId;
 use crate::proto::rndv::Exposed;
 
 /// The most masks with an index at once, which bounds the memory of each message.
 const MAX_INDICES: usize = 4;
+/// The most that an index needs for each message while it grows.
+const INDEX_ENTRY: usize = 80;
 
 /// A message that a probe has claimed, or the data of an active message, waiting to be received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,6 +82,15 @@ impl Unexpected {
         }
     }
 
+    /// Makes room for `additional` more messages, and says whether there was memory for that.
+    pub fn try_reserve(&mut self, additional: usize) -> bool {
+        let total = self.entries.len() + additional;
+        if !self.indices.is_empty() && !can_allocate(total * INDEX_ENTRY * self.indices.len()) {
+            self.indices.clear();
+        }
+        self.entries.try_reserve(additional) && self.links.try_reserve(total)
+    }
+
     /// Keeps a message that no receive can match.
     pub fn set_aside(&mut self, arrival: Arrival) -> MessageId {
         MessageId(self.entries.insert(Entry { arrival, listed: false }))
@@ -104,8 +116,13 @@ impl Unexpected {
         if let Some(id) = listed.by_ref().take(SCAN_LIMIT).find(fits) {
             return Some(MessageId(id));
         }
-        listed.next()?;
-        let position = self.indices.iter().position(|(indexed, _)| *indexed == mask).unwrap_or_else(|| {
+        let mut listed = listed.peekable();
+        listed.peek()?;
+        let position = self.indices.iter().position(|(indexed, _)| *indexed == mask);
+        if position.is_none() && !can_allocate(entries.len() * INDEX_ENTRY) {
+            return listed.find(fits).map(MessageId);
+        }
+        let position = position.unwrap_or_else(|| {
             let mut chains = Chains::default();
             self.links
                 .iter(self.order)

@@ -73,8 +73,8 @@ headers! {
     10 => Done { to: u64, status: i8 },
     /// Takes back a tagged message, if no receive has matched it.
     11 => Withdraw { tag: u64, op: u64 },
-    /// These many more payload bytes may be sent ahead of their receives.
-    12 => Credit { tag: u64, stream: u64 },
+    /// These many more payload bytes, and tagged offers, may be sent ahead of their receives.
+    12 => Credit { tag: u64, stream: u64, offers: u32 },
     /// The next bytes of the stream.
     13 => Stream {},
     /// Bytes for a region.

@@ -7,15 +7,15 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use ucs::{Error, Result, Status};
-use uct::cm::{CallId, Cm, CmEvent, ListenerId};
+use ucs::{Error, Result};
+use uct::cm::{CallId, Caller, Cm, CmEvent, ListenerId};
 
+use super::UNNUMBERED;
 use super::closing::Closer;
-use super::{Sockets, UNNUMBERED};
 use crate::context::random_id;
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
-use crate::engine::notice::{ConnectionRequest, Notice};
+use crate::engine::notice::Notice;
 use crate::proto::credit::Credit;
 use crate::wire::Field;
 use crate::wire::address::Address;
@@ -24,9 +24,21 @@ use crate::wire::greeting::Identity;
 /// How long a lane may take to show up after its client has hung up, as one does that sends and exits.
 const LANE_GRACE: Duration = Duration::from_millis(200);
 
+/// A client that waits at a listener. Any engine can [`accept`](crate::raw::Engine::accept) it, on any thread;
+/// dropping it rejects the client.
+#[derive(Debug)]
+pub struct ConnectionRequest {
+    /// Where it waits.
+    pub listener: ListenerId,
+    /// Where it calls from.
+    pub client_address: SocketAddr,
+    /// The number that it chose to send.
+    pub client_id: u64,
+    client: Identity,
+    caller: Caller,
+}
+
 enum Call {
-    /// The user has yet to accept or reject this client.
-    Ringing(Box<Address>),
     /// A client's endpoint waits for the answer.
     Calling(EndpointId),
     /// A server's endpoint waits for the client's lane.
@@ -38,7 +50,7 @@ pub(crate) struct Calls {
     /// Made on first use.
     pub cm: Option<Cm>,
     calls: HashMap<CallId, Call>,
-    /// Servers' endpoints that have no call left to wait on, in the order of their deadlines.
+    /// Servers' endpoints whose clients hung up before their lanes came, in the order of their deadlines.
     orphans: Vec<(Instant, EndpointId, Error)>,
 }
 
@@ -51,41 +63,10 @@ impl Calls {
         self.orphans.first().map(|(deadline, ..)| *deadline)
     }
 
-    pub fn reject(&mut self, call: CallId) {
-        if let Some(Call::Ringing(_)) = self.calls.get(&call) {
-            self.calls.remove(&call);
-            self.cm().reject(call);
-        }
-    }
-
     /// Ends the call that an endpoint came by, if it is still going.
     pub fn hang_up(&mut self, endpoint: &mut Endpoint) {
         if let Some(call) = endpoint.wiring.call.take().filter(|call| self.calls.remove(call).is_some()) {
             self.cm().hang_up(call);
-        }
-    }
-
-    /// Sends `reply` to a client that rings, and returns its address and the call's two ends.
-    fn answer(&mut self, call: CallId, reply: &[u8]) -> Result<(Box<Address>, Option<Sockets>)> {
-        let is_ringing = matches!(self.calls.get(&call), Some(Call::Ringing(_)));
-        let Some(Call::Ringing(client)) = is_ringing.then(|| self.calls.remove(&call)).flatten() else {
-            return Err(Error::new(
-                Status::ConnectionReset,
-                "cannot accept a client that has gone, or was answered before",
-            ));
-        };
-        let sockets = self.cm().addresses(call).map(Box::new);
-        self.cm().accept(call, reply)?;
-        Ok((client, sockets))
-    }
-
-    /// Fails an endpoint with `error` unless it has a lane after `patience`.
-    fn orphan(&mut self, id: EndpointId, patience: Duration, error: Error) {
-        if let Some(deadline) = Instant::now().checked_add(patience) {
-            self.orphans.insert(
-                self.orphans.partition_point(|(other, ..)| *other <= deadline),
-                (deadline, id, error),
-            );
         }
     }
 
@@ -122,29 +103,13 @@ pub(crate) fn call(
     Ok(id)
 }
 
-pub(crate) fn accept(closer: &mut Closer<'_>, call: CallId) -> Result<EndpointId> {
+pub(crate) fn accept(closer: &mut Closer<'_>, request: ConnectionRequest) -> Result<EndpointId> {
     let number = random_id() | UNNUMBERED;
     let reply = numbered_address(closer, number)?;
-    let (client, sockets) = closer.calls.answer(call, &reply)?;
-    let id = closer.pairing.add(closer.ledger, client.identity, Holder::User, number);
+    let call = closer.calls.cm().adopt(request.caller)?;
+    closer.calls.cm().accept(call, &reply)?;
+    let id = closer.pairing.add(closer.ledger, request.client, Holder::User, number);
     closer.calls.attach(&mut closer.ledger.endpoints[id], call, Call::Answered(id));
-    closer.ledger.endpoints[id].wiring.sockets = sockets;
-    Ok(id)
-}
-
-/// Accepts a call that came to another worker. This one cannot see the client hang up, and so gives it a deadline.
-pub(crate) fn accept_from(
-    closer: &mut Closer<'_>,
-    listening: &mut Calls,
-    call: CallId,
-) -> Result<EndpointId> {
-    let number = random_id() | UNNUMBERED;
-    let (client, sockets) = listening.answer(call, &numbered_address(closer, number)?)?;
-    listening.cm().hang_up(call);
-    let id = closer.pairing.add(closer.ledger, client.identity.clone(), Holder::User, number);
-    closer.ledger.endpoints[id].wiring.sockets = sockets;
-    let gone = Error::new(Status::ConnectionReset, format!("{} never opened its lane", client.identity));
-    closer.calls.orphan(id, closer.ledger.context.config().peer_timeout, gone);
     Ok(id)
 }
 
@@ -154,7 +119,7 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
     while let Some(event) = closer.calls.cm().poll() {
         events += 1;
         match event {
-            CmEvent::Request { listener, call, request } => ring(closer, listener, call, &request),
+            CmEvent::Request { listener, call, request } => _ = ring(closer, listener, call, &request),
             CmEvent::Accepted { call, reply } => {
                 if let Some(&Call::Calling(id)) = closer.calls.calls.get(&call)
                     && let Err(error) = answered(closer, call, id, &reply)
@@ -166,7 +131,9 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
                 Some(Call::Calling(id)) if closer.ledger.endpoints[id].lane.is_none() => {
                     closer.abort(id, error)
                 }
-                Some(Call::Answered(id)) => closer.calls.orphan(id, LANE_GRACE, error),
+                Some(Call::Answered(id)) => {
+                    closer.calls.orphans.push((Instant::now() + LANE_GRACE, id, error))
+                }
                 _ => {}
             },
         }
@@ -181,15 +148,13 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
     events
 }
 
-fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[u8]) {
-    match (parse_numbered_address(request), closer.calls.cm().addresses(call)) {
-        (Ok((client_id, client)), Some((_, client_address))) => {
-            closer.calls.calls.insert(call, Call::Ringing(Box::new(client)));
-            let request = ConnectionRequest { listener, call, client_address, client_id };
-            closer.ledger.notices.push_back(Notice::ConnectionRequest(Box::new(request)));
-        }
-        _ => closer.calls.cm().reject(call),
-    }
+fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[u8]) -> Option<()> {
+    let cm = closer.calls.cm();
+    let (addresses, caller) = (cm.addresses(call), cm.detach(call)?);
+    let ((client_id, client), (_, client_address)) = (parse_numbered_address(request).ok()?, addresses?);
+    let request = ConnectionRequest { listener, client_address, client_id, client: client.identity, caller };
+    closer.ledger.notices.push_back(Notice::ConnectionRequest(Box::new(request)));
+    Some(())
 }
 
 /// Gives a client's endpoint its peer and its lane.

@@ -205,7 +205,7 @@ impl Pairing {
         endpoint.wiring.accepted = Some(lane);
         match endpoint.lane {
             None => send_on(ledger, ports, id, lane),
-            Some(own) if own.port == port && !endpoint.nearby && self.me.worker > worker => {
+            Some(own) if own.shares_domains(lane) && !endpoint.nearby && self.me.worker > worker => {
                 endpoint.wiring.moving = merge::Move::Wanted;
                 ledger.endpoints.wake(id);
             }
@@ -219,8 +219,8 @@ fn send_on(ledger: &mut Ledger, ports: &[Port], id: EndpointId, lane: Lane) {
     let endpoint = &mut ledger.endpoints[id];
     let former = endpoint.lane.replace(lane);
     endpoint.nearby = lane.traits(ports).caps.transport.is_local();
-    if let Some(former) = former {
-        crate::engine::work::reroute(ledger, id, former);
+    if former.is_some_and(|former| !former.shares_domains(lane)) {
+        crate::engine::work::reroute(ledger, id);
     }
     ledger.endpoints.wake(id);
     if ledger.context.config().proto_info.fixed() == Some(true) {

@@ -63,6 +63,23 @@ pub enum CmEvent {
     },
 }
 
+/// A client that waits for an answer, apart from any [`Cm`]. Dropping it rejects the client.
+pub struct Caller(Option<Arc<Link>>);
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some(link) = &self.0 {
+            wire::reject(link);
+        }
+    }
+}
+
+impl std::fmt::Debug for Caller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Caller").field(&self.0.as_ref().map(|link| link.address)).finish()
+    }
+}
+
 struct Listener {
     address: SocketAddr,
     door: Door,
@@ -162,6 +179,23 @@ impl Cm {
         if let Some(call) = self.calls.remove(call.0).filter(|call| call.stage == Stage::Asked) {
             wire::reject(&call.link);
         }
+    }
+
+    /// Frees a call that awaits our answer, and returns its client for any manager to [`adopt`](Self::adopt).
+    pub fn detach(&mut self, call: CallId) -> Option<Caller> {
+        self.calls.get(call.0).filter(|call| call.stage == Stage::Asked)?;
+        self.calls.remove(call.0).map(|call| Caller(Some(call.link.clone())))
+    }
+
+    /// Makes a client a call of this manager's that awaits its answer.
+    ///
+    /// # Errors
+    /// If its socket cannot be watched.
+    pub fn adopt(&mut self, mut caller: Caller) -> Result<CallId> {
+        let link = caller.0.take().expect("a caller has its link until it is adopted");
+        self.roster.enrol(&link, None)?;
+        let call = Call::receive(CallId(self.calls.next_id()), link, &self.mailbox)?;
+        Ok(CallId(self.calls.insert(call)))
     }
 
     /// Frees a call, which has no more events. A reply that was accepted still gets out.
