@@ -115,6 +115,26 @@ macro_rules! fill {
 
 pub(crate) use {field, fill};
 
+/// Owns a value whose address C holds too, which a `Box` would not allow.
+pub struct Handle<T>(*mut T);
+
+impl<T> Handle<T> {
+    pub fn new(value: T) -> Self {
+        Self(Box::into_raw(Box::new(value)))
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.0
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        // SAFETY: `new` made this box, and C has given its address up.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
 /// The string at `start`, unless that is null.
 pub unsafe fn text<'a>(start: *const c_char) -> Option<Cow<'a, str>> {
     // SAFETY: the caller's promise.

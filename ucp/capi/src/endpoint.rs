@@ -10,6 +10,7 @@ use ucp::raw::EndpointId;
 use ucs::{Error, Status};
 
 use crate::abi::*;
+use crate::boundary::Handle;
 use crate::worker::{Entered, Worker};
 
 /// The handle. It never changes, so that posts read it with no lock.
@@ -28,23 +29,10 @@ impl Endpoint {
 
 /// A handle, and what the client has said about its endpoint.
 pub struct Record {
-    handle: NonNull<Endpoint>,
+    pub handle: Handle<Endpoint>,
     pub name: Option<String>,
     pub user_data: *mut c_void,
     pub on_error: Option<ucp_err_handler_t>,
-}
-
-impl Record {
-    pub fn handle(&self) -> ucp_ep_h {
-        self.handle.as_ptr()
-    }
-}
-
-impl Drop for Record {
-    fn drop(&mut self) {
-        // SAFETY: `Endpoints::record` leaked this box, and the client has given the handle up.
-        drop(unsafe { Box::from_raw(self.handle.as_ptr()) });
-    }
 }
 
 #[derive(Default)]
@@ -54,7 +42,7 @@ impl Endpoints {
     /// The record of the endpoint `id` of `worker`, made if there is none.
     pub fn record(&mut self, worker: &Worker, id: EndpointId) -> &mut Record {
         self.0.entry(id).or_insert_with(|| Record {
-            handle: Box::leak(Box::new(Endpoint { id, worker: worker.into() })).into(),
+            handle: Handle::new(Endpoint { id, worker: worker.into() }),
             name: None,
             user_data: std::ptr::null_mut(),
             on_error: None,
@@ -71,7 +59,7 @@ impl Endpoints {
 pub unsafe fn failed(worker: &mut Entered<'_>, id: EndpointId, error: &Error) {
     let Some(record) = worker.endpoints().0.get(&id) else { return };
     let (ep, handler) =
-        (record.handle(), record.on_error.and_then(|handler| Some((handler.cb?, handler.arg))));
+        (record.handle.as_ptr(), record.on_error.and_then(|handler| Some((handler.cb?, handler.arg))));
     // At the end of a job, peers that leave first are no news.
     if handler.is_some() || error.status() == Status::ConnectionReset {
         tracing::info!("{error}");

@@ -103,7 +103,7 @@ pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
     if message.wants_reply() {
         let owner = worker.worker;
         param.recv_attr |= u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP);
-        param.reply_ep = worker.endpoints().record(owner, message.endpoint()).handle();
+        param.reply_ep = worker.endpoints().record(owner, message.endpoint()).handle.as_ptr();
     }
 
     worker.loans().running.push((data, Some(lent)));

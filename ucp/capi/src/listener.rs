@@ -1,15 +1,16 @@
-//! What a `ucp_listener_h` and a `ucp_conn_request_h` point to.
+//! What a `ucp_listener_h` points to, and handing its clients over.
 //!
-//! Each is its worker's until the client destroys, accepts or rejects it, and is freed with the worker otherwise.
+//! A `ucp_conn_request_h` is the engine's request in a box. It belongs to C alone until that accepts or rejects
+//! it, which any thread can therefore do.
 
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
 use hashbrown::HashMap;
-use ucp::raw::{CallId, ConnectionRequest, ListenerId};
+use ucp::raw::{ConnectionRequest, ListenerId};
 
 use crate::abi::*;
-use crate::boundary::report;
+use crate::boundary::{Handle, report};
 use crate::worker::{Entered, Worker};
 
 /// Who hears of a client.
@@ -30,65 +31,19 @@ pub struct Listener {
     pub arg: *mut c_void,
 }
 
-/// A client that waits to be accepted or rejected.
-#[derive(Clone, Copy)]
-pub struct Caller {
-    pub worker: NonNull<Worker>,
-    pub request: ConnectionRequest,
-}
+/// A worker's listeners, which are freed with it.
+pub type Listeners = HashMap<ListenerId, Handle<Listener>>;
 
-/// A value at a fixed address that C holds too, which a `Box` would not allow.
-struct Handle<T>(NonNull<T>);
-
-impl<T> Handle<T> {
-    fn new(value: T) -> Self {
-        Self(Box::leak(Box::new(value)).into())
-    }
-}
-
-impl<T> Drop for Handle<T> {
-    fn drop(&mut self) {
-        // SAFETY: `new` leaked this box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-#[derive(Default)]
-pub struct Listeners {
-    listeners: HashMap<ListenerId, Handle<Listener>>,
-    callers: HashMap<CallId, Handle<Caller>>,
-}
-
-impl Listeners {
-    pub fn add(&mut self, listener: Listener) -> ucp_listener_h {
-        self.listeners.entry(listener.id).or_insert(Handle::new(listener)).0.as_ptr()
-    }
-
-    pub fn remove(&mut self, id: ListenerId) {
-        self.listeners.remove(&id);
-    }
-
-    pub fn remove_caller(&mut self, call: CallId) {
-        self.callers.remove(&call);
-    }
-}
-
-/// Tells the client of a listener that someone has called.
-pub unsafe fn called(worker: &mut Entered<'_>, request: ConnectionRequest) {
-    let Some(listener) = worker.listeners().listeners.get(&request.listener) else {
-        return worker.engine().reject(request.call);
-    };
+/// Tells a listener's owner that a client has called. If the listener has gone, that rejects the client.
+pub unsafe fn called(worker: &mut Entered<'_>, request: Box<ConnectionRequest>) {
+    let Some(listener) = worker.listeners().get(&request.listener) else { return };
     // SAFETY: the listener is live, and its callback runs with no part of the worker borrowed.
     unsafe {
-        let (Listener { on_call, arg, .. }, owner) = (listener.0.read(), worker.worker);
+        let (Listener { on_call, arg, .. }, owner) = (*listener.as_ptr(), worker.worker);
         match on_call {
-            OnCall::Ask(callback) => {
-                let caller = Handle::new(Caller { worker: owner.into(), request });
-                let handle = worker.listeners().callers.entry(request.call).or_insert(caller).0.as_ptr();
-                callback(handle, arg);
-            }
-            OnCall::Accept(callback) => match worker.engine().accept(request.call) {
-                Ok(id) => callback(worker.endpoints().record(owner, id).handle(), arg),
+            OnCall::Ask(callback) => callback(Box::into_raw(request), arg),
+            OnCall::Accept(callback) => match worker.engine().accept(*request) {
+                Ok(id) => callback(worker.endpoints().record(owner, id).handle.as_ptr(), arg),
                 Err(error) => _ = report("cannot accept a client", &error),
             },
         }

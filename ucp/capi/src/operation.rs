@@ -77,6 +77,13 @@ pub enum Started {
     Pending(OpId),
 }
 
+impl Started {
+    /// The end of a send that was tried, and may not wait.
+    pub fn if_sent(sent: bool) -> Result<Self, Status> {
+        if sent { Ok(Self::Done(Outcome::local(Ok(()), 0))) } else { Err(Status::NoResource) }
+    }
+}
+
 impl From<Posted> for Started {
     #[inline(always)]
     fn from(posted: Posted) -> Self {

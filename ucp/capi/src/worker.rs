@@ -126,7 +126,7 @@ impl Entered<'_> {
 
     /// Acts on each of the engine's notices, and returns how many there were.
     #[inline(always)]
-    pub unsafe fn deliver(&mut self) -> usize {
+    unsafe fn deliver(&mut self) -> usize {
         let mut count = 0;
         while let Some(notice) = self.engine().next_notice() {
             count += 1;
@@ -150,7 +150,7 @@ impl Entered<'_> {
         unsafe {
             match notice {
                 Notice::EndpointFailed { endpoint, error } => endpoint::failed(self, endpoint, &error),
-                Notice::ConnectionRequest(request) => listener::called(self, *request),
+                Notice::ConnectionRequest(request) => listener::called(self, request),
                 // A client may have kept a reply endpoint, so its handle outlives it.
                 _ => {}
             }

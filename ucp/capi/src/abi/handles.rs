@@ -1,10 +1,11 @@
 //! Handles, whose insides C never sees.
 
+use ucp::raw::ConnectionRequest as ucp_conn_request;
 use ucp::{Config as ucp_config, Region as ucp_mem, RemoteKey as ucp_rkey};
 
 use crate::context::Context as ucp_context;
 use crate::endpoint::Endpoint as ucp_ep;
-use crate::listener::{Caller as ucp_conn_request, Listener as ucp_listener};
+use crate::listener::Listener as ucp_listener;
 use crate::worker::Worker as ucp_worker;
 
 /// The room for a name, its final zero included.

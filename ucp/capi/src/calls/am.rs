@@ -65,12 +65,11 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         #[inline(always)]
         move |worker, post| {
             let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
-            post.may_wait()?;
-            worker
-                .engine()
-                .am_send(to, id, array(header.cast(), header_length), post.source(), flags, post.cookie)
-                .map(Into::into)
-                .map_err(refused)
+            let (engine, header) = (worker.engine(), array(header.cast(), header_length));
+            if post.must_end {
+                return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
+            }
+            engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
         },
     )
 }

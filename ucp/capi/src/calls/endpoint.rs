@@ -1,6 +1,7 @@
 //! Making, querying and closing an endpoint.
 
 use std::mem::offset_of;
+use std::ptr::NonNull;
 
 use ucp::EndpointInfo;
 use ucp::raw::{self, CloseMode, EndpointId};
@@ -12,21 +13,9 @@ use crate::boundary::{
     text,
 };
 use crate::endpoint::Endpoint;
-use crate::listener::Caller;
 use crate::operation::Operation;
 use crate::request::Kind;
 use crate::worker::Worker;
-
-unsafe fn accept(worker: &Worker, Caller { worker: listening, request }: Caller) -> Result<EndpointId> {
-    let listening = listening.as_ref();
-    let mut from = listening.enter();
-    from.listeners().remove_caller(request.call);
-    if std::ptr::eq(worker, listening) {
-        from.engine().accept(request.call)
-    } else {
-        worker.enter().engine().accept_from(from.engine(), request.call)
-    }
-}
 
 unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<EndpointId> {
     let flags = field!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
@@ -41,7 +30,8 @@ unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<End
             if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { worker.settings.client_id } else { 0 };
         worker.enter().engine().call(socket_address(server)?, from, client_id)
     } else if let Some(caller) = field!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST) {
-        accept(worker, *caller.as_ref().ok_or_else(|| invalid("conn_request is null"))?)
+        let caller = NonNull::new(caller).ok_or_else(|| invalid("conn_request is null"))?;
+        worker.enter().engine().accept(*Box::from_raw(caller.as_ptr()))
     } else {
         let address = address.ok_or_else(|| invalid("there is no address, sockaddr or conn_request"))?;
         worker.enter().engine().connect(sealed(address.cast(), raw::address_len)?)
@@ -57,7 +47,7 @@ pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_pa
     if let Some(name) = field!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|name| text(name)) {
         record.name = Some(name.into());
     }
-    record.handle()
+    record.handle.as_ptr()
 }
 
 /// Makes an endpoint, which takes operations at once: it never waits for the peer. A connection request is used

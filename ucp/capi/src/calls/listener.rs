@@ -1,8 +1,8 @@
 //! Taking connections at a socket address.
 
 use crate::abi::*;
-use crate::boundary::{explain, field, fill, guard, invalid, socket_address, socket_storage};
-use crate::listener::{Caller, Listener, OnCall};
+use crate::boundary::{Handle, explain, field, fill, guard, invalid, socket_address, socket_storage};
+use crate::listener::{Listener, OnCall};
 
 /// Listens at a socket address. Port 0 takes any free port, and one in use is `UCS_ERR_BUSY`.
 #[unsafe(no_mangle)]
@@ -25,20 +25,20 @@ pub unsafe extern "C" fn ucp_listener_create(
             };
         let mut entered = (*worker).enter();
         let (id, address) = entered.engine().listen(socket_address(address)?)?;
-        *listener_p =
-            entered.listeners().add(Listener { worker: (&*worker).into(), id, address, on_call, arg });
+        let listener = Handle::new(Listener { worker: (&*worker).into(), id, address, on_call, arg });
+        *listener_p = entered.listeners().entry(id).or_insert(listener).as_ptr();
         Ok(())
     })
 }
 
-/// Stops listening. Endpoints go on, and requests that the handler has been given can still be accepted.
+/// Stops listening. Endpoints go on, and requests that the handler was given must still be answered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     guard(|| {
         let Listener { worker, id, .. } = *listener;
         let mut worker = worker.as_ref().enter();
         worker.engine().unlisten(id);
-        worker.listeners().remove(id);
+        worker.listeners().remove(&id);
     })
 }
 
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn ucp_conn_request_query(
     conn_request: ucp_conn_request_h,
     attr: *mut ucp_conn_request_attr_t,
 ) -> ucs_status_t {
-    let request = &(*conn_request).request;
+    let request = &*conn_request;
     fill!(attr.client_address if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR => socket_storage(request.client_address));
     fill!(attr.client_id if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID => request.client_id);
     UCS_OK
@@ -71,10 +71,7 @@ pub unsafe extern "C" fn ucp_listener_reject(
     conn_request: ucp_conn_request_h,
 ) -> ucs_status_t {
     guard(|| {
-        let Caller { worker, request } = *conn_request;
-        let mut worker = worker.as_ref().enter();
-        worker.engine().reject(request.call);
-        worker.listeners().remove_caller(request.call);
+        drop(Box::from_raw(conn_request));
         UCS_OK
     })
 }

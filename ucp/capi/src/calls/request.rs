@@ -70,7 +70,9 @@ pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut
         if request.as_ref().status() == UCS_INPROGRESS {
             let op = request.as_ref().op();
             worker.engine().cancel(op);
-            worker.deliver();
+            if let Some(done) = worker.engine().take_completion(op) {
+                Request::complete(request, &mut worker, done.into());
+            }
         }
     })
 }

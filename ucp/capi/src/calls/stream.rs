@@ -86,7 +86,7 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
         for (index, &id) in readable.iter().enumerate() {
             let record = entered.endpoints().record(&*worker, id);
             let entry = ucp_stream_poll_ep_t {
-                ep: record.handle(),
+                ep: record.handle.as_ptr(),
                 user_data: record.user_data,
                 flags: 0,
                 reserved: [0; 16],

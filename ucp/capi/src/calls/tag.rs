@@ -6,7 +6,7 @@ use ucp::raw::MessageId;
 
 use crate::abi::*;
 use crate::boundary::guard;
-use crate::operation::Operation;
+use crate::operation::{Operation, Started};
 use crate::request::Kind;
 
 /// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
@@ -22,7 +22,9 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run(
         #[inline(always)]
         move |worker, post| {
-            post.may_wait()?;
+            if post.must_end {
+                return Started::if_sent(worker.engine().try_tag_send(to, tag, post.source())?);
+            }
             worker.engine().tag_send(to, tag, post.source(), post.cookie).map(Into::into)
         },
     )

@@ -120,7 +120,7 @@ ucs_status_t ucp_listener_create(
         const ucp_listener_params_t *params,
         ucp_listener_h *listener_p);
 
-/* Stops listening. Endpoints go on, and requests that the handler has been given can still be accepted. */
+/* Stops listening. Endpoints go on, and requests that the handler was given must still be answered. */
 void ucp_listener_destroy(ucp_listener_h listener);
 
 /* Says where a listener listens. */
