@@ -1,0 +1,97 @@
+//! Batch files: on each line a name, and then test options.
+//!
+//! A file reads the same however an editor saved it. A line is understood in one way or refused with its number.
+
+use std::fs;
+use std::path::Path;
+
+use clap::CommandFactory;
+use ucs::{Error, Result};
+
+use super::cli::TestArgs;
+use crate::console::{invalid, one_line, refuse};
+
+#[derive(Clone)]
+pub struct Line {
+    pub name: String,
+    pub options: Vec<String>,
+    /// The file and the line's number.
+    pub place: String,
+}
+
+pub fn read(path: &Path) -> Result<Vec<Line>> {
+    let file = path.display();
+    let bytes = fs::read(path).map_err(|cause| Error::os(format_args!("cannot read {file}"), cause))?;
+    let text = decode(&bytes).replace("\r\n", "\n");
+    let mut lines = Vec::new();
+    for (number, text) in (1..).zip(text.split(['\n', '\r'])) {
+        let place = format!("{file}:{number}");
+        if let Some((name, options)) = parse(text).map_err(|error| error.context(&place))? {
+            lines.push(Line { name, options, place });
+        }
+    }
+    if lines.is_empty() {
+        refuse!("{file} has no tests; a line is a name and then options, as in: small -t tag_lat -s 8");
+    }
+    Ok(lines)
+}
+
+/// UTF-16 if it has that byte-order mark, and otherwise UTF-8.
+pub fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+}
+
+/// The name and options of a line that is not blank or a comment.
+fn parse(line: &str) -> Result<Option<(String, Vec<String>)>> {
+    if line.contains('\0') {
+        refuse!("this is not text; save the file as UTF-8");
+    }
+    let line: String = line.chars().filter_map(plain).collect();
+    if line.trim_end().ends_with('\\') && !line.contains('#') {
+        refuse!("the line ends in a backslash; keep a test on one line");
+    }
+    let words = shlex::split(&line).ok_or_else(|| invalid("a quote is not closed"))?;
+    let Some((name, rest)) = words.split_first() else { return Ok(None) };
+    if name.starts_with('-') {
+        refuse!("a line starts with the test's name, and this one starts with {name}");
+    } else if name.contains(char::REPLACEMENT_CHARACTER) {
+        refuse!("the name {name} is not UTF-8; save the file as that");
+    }
+    let options = rejoin(rest);
+    let mut command = TestArgs::command().disable_help_flag(true).no_binary_name(true);
+    command.try_get_matches_from_mut(&options).map_err(|error| invalid(one_line(&error)))?;
+    Ok(Some((name.clone(), options)))
+}
+
+/// What a character stands for that word processors and web pages put in place of a plain one.
+fn plain(character: char) -> Option<char> {
+    match character {
+        '\u{feff}' | '\u{200b}' | '\u{1a}' => None,
+        '“' | '”' => Some('"'),
+        '‘' | '’' => Some('\''),
+        '–' | '−' => Some('-'),
+        space if space.is_whitespace() => Some(' '),
+        other => Some(other),
+    }
+}
+
+/// Mends what spaces have parted: `-s = 8`, `-s 8 KB` and `-D iov, contig`.
+fn rejoin(words: &[String]) -> Vec<String> {
+    const UNITS: [&str; 10] = ["b", "k", "kb", "kib", "m", "mb", "mib", "g", "gb", "gib"];
+    let mut joined: Vec<String> = Vec::new();
+    for word in words {
+        let is_unit = UNITS.iter().any(|unit| unit.eq_ignore_ascii_case(word));
+        match joined.last_mut() {
+            Some(last) if !word.starts_with('-') && last.ends_with(['=', ',']) => last.push_str(word),
+            Some(last) if word.starts_with(['=', ',']) => last.push_str(word),
+            Some(last) if is_unit && last.ends_with(|c: char| c.is_ascii_digit()) => last.push_str(word),
+            _ => joined.push(word.clone()),
+        }
+    }
+    joined
+}

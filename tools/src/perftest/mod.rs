@@ -1,0 +1,110 @@
+//! `ucx_perftest`: as a client it runs a plan of measurements, and as a server whatever its client sends.
+
+mod batch;
+mod catalog;
+mod cli;
+mod measure;
+mod plan;
+mod report;
+mod socket;
+mod spec;
+
+use std::process::ExitCode;
+
+use ucs::Result;
+
+use self::cli::Cli;
+use self::measure::{Bench, Side};
+use self::report::Reporter;
+use self::spec::Spec;
+use crate::console::{self, remark, say};
+use crate::control::Control;
+use crate::peer::{self, Peer};
+use crate::settings;
+
+/// Runs the program.
+pub fn main() -> ExitCode {
+    let cli: Cli = match console::parse() {
+        Ok(cli) => cli,
+        Err(code) => return code,
+    };
+    let outcome =
+        if cli.server.is_some() || cli.local && !cli.peer || cli.loopback { lead(&cli) } else { serve(&cli) };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) if cli.output.quiet || cli.peer => ExitCode::FAILURE,
+        Err(error) => {
+            remark(format_args!("ucx_perftest: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn bench(cli: &Cli) -> Result<Bench> {
+    let (mut config, report) = settings::load()?;
+    if !cli.peer {
+        report.log();
+    }
+    if cli.local || cli.loopback {
+        settings::stay_on_host(&mut config)?;
+    }
+    Bench::new(config, cli.cpus.clone())
+}
+
+fn lead(cli: &Cli) -> Result<()> {
+    let steps = plan::steps(cli)?;
+    let mut reporter = Reporter::new(cli, &steps)?;
+    let bench = bench(cli)?;
+    let (peer, mut control) = if let Some(server) = &cli.server {
+        (None, Some(socket::connect(server, cli)?))
+    } else if cli.local {
+        let (peer, control) = Peer::start(&peer_arguments(cli))?;
+        (Some(peer), Some(control))
+    } else {
+        (None, None)
+    };
+
+    let outcome = steps.iter().try_for_each(|step| {
+        reporter.begin(step);
+        let side = match &mut control {
+            Some(control) => control.outgoing.send(&Some(&step.spec)).map(|()| Side::Client(control))?,
+            None => Side::Both,
+        };
+        let measured = bench.run(&step.spec, side, &mut |thread, reading| reporter.interim(thread, reading));
+        let measured = measured.map_err(|error| match steps.len() {
+            1 => error,
+            _ => error.context(format_args!("{} at {} bytes", step.name(), step.spec.size())),
+        })?;
+        reporter.end(step, &measured.expect("the side that starts operations measures them"));
+        Ok(())
+    });
+    if let (Ok(()), Some(control)) = (&outcome, &mut control)
+        && control.outgoing.send(&None::<Spec>).is_ok()
+        && let Some(peer) = peer
+    {
+        peer.wait();
+    }
+    // What was measured before a failure is still reported.
+    outcome.and(reporter.finish())
+}
+
+/// The peer's threads take the CPUs that follow those of ours.
+fn peer_arguments(cli: &Cli) -> Vec<String> {
+    let mut arguments = vec!["--local".to_owned()];
+    if !cli.cpus.is_empty() {
+        let cpus = cli.cpus.iter().cycle().skip(cli.test.threads % cli.cpus.len()).take(cli.cpus.len());
+        arguments.push(format!("-c{}", Vec::from_iter(cpus.map(usize::to_string)).join(",")));
+    }
+    arguments
+}
+
+fn serve(cli: &Cli) -> Result<()> {
+    let bench = bench(cli)?;
+    let mut control: Control = if cli.peer { peer::parent()? } else { socket::accept(cli)? };
+    while let Some(mut spec) = control.incoming.receive::<Option<Spec>>()? {
+        spec.device = cli.test.device.clone().or(spec.device);
+        say!("{}", report::description(&spec));
+        bench.run(&spec, Side::Server(&mut control), &mut |_, _| {})?;
+    }
+    Ok(())
+}
