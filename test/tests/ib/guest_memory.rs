@@ -50,9 +50,22 @@ fn a_thousand_sends_from_one_buffer_and_its_parts_register_it_once() {
     Child::spawn((), |(), _| {
         let ((mut a, mut b), pages) = (pair(), Pages::new(1, 4096));
         let (ours, theirs) = a.link(&mut b);
-        for round in 0..1000 {
-            send_in_place(&mut a, ours, pages.0.slice(0, 4096 - round));
-            b.expect(theirs, 1, 4096 - round);
+        // In batches, since each round trip costs an emulated guest several context switches.
+        for lens in Vec::from_iter((25..1025).rev()).chunks(100) {
+            let mut post = |len| {
+                let span = pages.0.slice(0, len);
+                let registration = register(&*a.md, span, Access::LOCAL_READ, PLAIN).unwrap();
+                // SAFETY: the pages and the registration outlive the post.
+                let token = a
+                    .post(ours, |ep, token| unsafe { ep.send_zcopy(b"", local(span, &registration), token) });
+                b.round();
+                (token, registration)
+            };
+            for (token, _registration) in Vec::from_iter(lens.iter().map(|&len| post(len))) {
+                assert_eq!(a.finish(token), Ok(0));
+            }
+            lens.iter().for_each(|&len| b.expect(theirs, 1, len));
+            b.round();
         }
         assert_eq!((a.md.counters().registrations, a.md.counters().hits), (1, 999));
     })
