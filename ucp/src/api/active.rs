@@ -1,0 +1,245 @@
+//! Active messages: how they are addressed, and what their receiver gets.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use ucs::{Error, Result, Status};
+
+use super::hub::callbacks::{self, Route};
+use super::hub::state::State;
+use super::hub::{Hub, Topic};
+use super::post::Post;
+use crate::raw::{self, AmFlags, AmPayload};
+use crate::{Endpoint, EndpointId, Mode, Operation, Owned, ReceiveBuffer, Received, Request, Single};
+
+/// Says which of the receiver's handlers or inboxes an active message is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AmId(pub u16);
+
+/// All of an active message but its data. An [`AmId`] is an envelope with nothing else.
+///
+/// ```
+/// # use ucp::{AmId, Envelope};
+/// let envelope = Envelope::new(AmId(3)).header(b"get").with_reply();
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Envelope<'a> {
+    pub(super) id: AmId,
+    pub(super) header: &'a [u8],
+    pub(super) flags: AmFlags,
+}
+
+impl<'a> Envelope<'a> {
+    /// An envelope with no header. The size of the data decides whether that goes with it.
+    #[inline]
+    pub const fn new(id: AmId) -> Self {
+        Self { id, header: &[], flags: AmFlags::empty() }
+    }
+
+    /// Bytes that are copied at once, and always arrive with the message.
+    /// There may be up to [`Worker::max_active_header`](crate::Worker::max_active_header) of them.
+    #[inline]
+    pub const fn header(self, header: &'a [u8]) -> Self {
+        Self { header, ..self }
+    }
+
+    /// Gives the receiver an [endpoint to reply on](ActiveMessage::reply_endpoint).
+    #[inline]
+    pub const fn with_reply(self) -> Self {
+        Self { flags: self.flags.union(AmFlags::REPLY), ..self }
+    }
+
+    /// Sends the data with the message, whatever its size.
+    #[inline]
+    pub const fn eager(self) -> Self {
+        Self { flags: self.flags.difference(AmFlags::RENDEZVOUS).union(AmFlags::EAGER), ..self }
+    }
+
+    /// Keeps the data here until the receiver asks for it, whatever its size.
+    #[inline]
+    pub const fn rendezvous(self) -> Self {
+        Self { flags: self.flags.difference(AmFlags::EAGER).union(AmFlags::RENDEZVOUS), ..self }
+    }
+}
+
+impl From<AmId> for Envelope<'_> {
+    #[inline]
+    fn from(id: AmId) -> Self {
+        Self::new(id)
+    }
+}
+
+/// An active message that has arrived. It may be kept for as long as it is needed.
+///
+/// Long data stays with the sender until it is [received](Self::receive), or the message is dropped.
+pub struct ActiveMessage<M: Mode = Single> {
+    hub: Hub<M>,
+    /// Taken only by `drop`.
+    raw: Option<raw::ActiveMessage>,
+}
+
+impl<M: Mode> ActiveMessage<M> {
+    #[inline]
+    pub(super) fn new(hub: Hub<M>, raw: raw::ActiveMessage) -> Self {
+        Self { hub, raw: Some(raw) }
+    }
+
+    #[inline]
+    fn raw(&self) -> &raw::ActiveMessage {
+        self.raw.as_ref().expect("a message that has not been dropped")
+    }
+
+    /// The id that it was sent to.
+    #[inline]
+    pub fn id(&self) -> AmId {
+        AmId(self.raw().id())
+    }
+
+    /// The sender's header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        self.raw().header()
+    }
+
+    /// The length of its data.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.raw().len()
+    }
+
+    /// Whether it has no data.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its data, unless that is still with the sender.
+    #[inline]
+    pub fn data(&self) -> Option<&[u8]> {
+        match self.raw().payload() {
+            AmPayload::Arrived(bytes) => Some(bytes),
+            AmPayload::Offered(_) => None,
+        }
+    }
+
+    /// The endpoint that it came from.
+    #[inline]
+    pub fn sender(&self) -> EndpointId {
+        self.raw().endpoint()
+    }
+
+    /// The way back, if it was sent [`with_reply`](Envelope::with_reply).
+    /// See [`Worker::reply_endpoint`](crate::Worker::reply_endpoint).
+    #[inline]
+    pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
+        self.raw().wants_reply().then(|| Endpoint::borrowed(&self.hub, self.sender()))
+    }
+
+    /// Receives its data into `buffer`, wherever that is. Dropping the request loses the data.
+    #[doc(alias = "ucp_am_recv_data_nbx")]
+    pub fn receive<B: ReceiveBuffer + Owned>(self, buffer: B) -> Request<Received<B>, M> {
+        let post = Post { hub: &self.hub, operation: Operation::ActiveReceive, endpoint: self.sender() };
+        match self.raw().payload() {
+            AmPayload::Arrived(bytes) => post.fill(buffer, bytes),
+            AmPayload::Offered(offer) => {
+                post.write(buffer, |engine, sink, cookie| engine.receive_message(offer, sink, cookie))
+            }
+        }
+    }
+
+    /// Its data as a vector, with no copy if it has arrived. Dropping the future loses the data.
+    ///
+    /// # Errors
+    /// The receive's, or `NoMemory`.
+    pub async fn into_vec(mut self) -> Result<Vec<u8>> {
+        if let Some(raw) = self.raw.as_mut().filter(|raw| matches!(raw.payload(), AmPayload::Arrived(_))) {
+            return Ok(raw.take_data());
+        }
+        let buffer = super::tag::zeroed(self.len())?;
+        Ok(self.receive(buffer).await?.into_vec())
+    }
+}
+
+impl<M: Mode> Drop for ActiveMessage<M> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(raw) = self.raw.take() else { return };
+        self.hub.enter(|state| {
+            // The id of an offer that has been received is stale, and discards nothing.
+            if let AmPayload::Offered(offer) = raw.payload() {
+                state.engine.discard(offer, Ok(()));
+            }
+            state.engine.recycle(raw);
+        });
+    }
+}
+
+impl<M: Mode> fmt::Debug for ActiveMessage<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw().fmt(f)
+    }
+}
+
+/// Keeps the active messages with one id, in order and without limit, until they are asked for.
+pub struct Inbox<M: Mode = Single> {
+    hub: Hub<M>,
+    id: AmId,
+}
+
+impl<M: Mode> Inbox<M> {
+    pub(super) fn new(hub: &Hub<M>, id: AmId) -> Result<Self> {
+        set_route(hub, id, Route::Inbox(VecDeque::new()))?;
+        Ok(Self { hub: hub.clone(), id })
+    }
+
+    /// Waits for the next message. This is cancel safe.
+    ///
+    /// # Errors
+    /// `Canceled` once the worker has been shut down.
+    pub async fn next(&self) -> Result<ActiveMessage<M>> {
+        let next = |state: &mut State<M>| self.pop(state).map(Ok).or_else(|| state.closed().map(Err));
+        Ok(ActiveMessage::new(self.hub.clone(), self.hub.until(Topic::Inbox(self.id), next).await?))
+    }
+
+    /// The next message, if one is here. This makes no progress.
+    pub fn try_next(&self) -> Option<ActiveMessage<M>> {
+        Some(ActiveMessage::new(self.hub.clone(), self.hub.peek(|state| self.pop(state))?))
+    }
+
+    fn pop(&self, state: &mut State<M>) -> Option<raw::ActiveMessage> {
+        match state.callbacks.routes.get_mut(&self.id)? {
+            Route::Inbox(messages) => messages.pop_front(),
+            Route::Handler(_) => None,
+        }
+    }
+}
+
+impl<M: Mode> Drop for Inbox<M> {
+    fn drop(&mut self) {
+        self.hub.enter(|state| {
+            if let Some(Route::Inbox(messages)) = state.callbacks.routes.remove(&self.id) {
+                messages.into_iter().for_each(|message| callbacks::refuse(&mut state.engine, message));
+            }
+        });
+    }
+}
+
+impl<M: Mode> fmt::Debug for Inbox<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Inbox").field(&self.id).finish()
+    }
+}
+
+/// Sends the messages with `id` along `route`, in place of any handler.
+pub(super) fn set_route<M: Mode>(hub: &Hub<M>, id: AmId, route: Route<M>) -> Result<()> {
+    let mut spare = Some(route);
+    hub.peek(|state| {
+        if let Some(error) = state.closed() {
+            return Err(error);
+        } else if let Some(Route::Inbox(_)) = state.callbacks.routes.get(&id) {
+            return Err(Error::new(Status::AlreadyExists, format!("{id:?} has an inbox already")));
+        }
+        spare = spare.take().and_then(|route| state.callbacks.routes.insert(id, route));
+        Ok(())
+    })
+}

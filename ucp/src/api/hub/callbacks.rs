@@ -1,0 +1,176 @@
+//! The user's handlers, and what waits for them.
+//!
+//! They run one at a time, in the order of their events, on whichever thread made progress. What happens while one
+//! runs, even in a call that it makes, waits until it has returned.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+use ucs::{Error, Status};
+
+use super::{Chores, Hub};
+use crate::raw::{self, AmPayload, EndpointId, Engine};
+use crate::{ActiveMessage, AmId, Fits, Mode};
+
+/// A handler, which is `Send` unless its worker is not.
+pub(in crate::api) struct Confined<F: ?Sized>(Box<F>);
+
+// SAFETY: each constructor takes only what fits the mode, and the state of a `Single` worker stays on its thread.
+unsafe impl<F: ?Sized> Send for Confined<F> {}
+
+type MessageHandler<M> = Confined<dyn FnMut(ActiveMessage<M>)>;
+type ErrorHandler = Confined<dyn FnOnce(Error)>;
+
+/// Where the active messages with one id go.
+pub(in crate::api) enum Route<M: Mode> {
+    /// It is taken out while it runs.
+    Handler(Option<MessageHandler<M>>),
+    Inbox(VecDeque<raw::ActiveMessage>),
+}
+
+impl<M: Mode> Route<M> {
+    pub fn handler(handler: impl FnMut(ActiveMessage<M>) + Fits<M> + 'static) -> Self {
+        Self::Handler(Some(Confined(Box::new(handler))))
+    }
+}
+
+pub(in crate::api) fn error_handler<M: Mode>(
+    handler: impl FnOnce(Error) + Fits<M> + 'static,
+) -> ErrorHandler {
+    Confined(Box::new(handler))
+}
+
+enum Event {
+    Message(raw::ActiveMessage),
+    Failure(ErrorHandler, Error),
+}
+
+pub(in crate::api) struct Callbacks<M: Mode> {
+    pub routes: HashMap<AmId, Route<M>>,
+    pub error_handlers: HashMap<EndpointId, ErrorHandler>,
+    events: VecDeque<Event>,
+    is_running: bool,
+}
+
+impl<M: Mode> Default for Callbacks<M> {
+    fn default() -> Self {
+        Self {
+            routes: HashMap::new(),
+            error_handlers: HashMap::new(),
+            events: VecDeque::new(),
+            is_running: false,
+        }
+    }
+}
+
+impl<M: Mode> Callbacks<M> {
+    /// Whether this thread should [`run`] some. One that unwinds does not, as a second panic would abort.
+    #[inline(always)]
+    pub fn are_due(&self) -> bool {
+        !self.events.is_empty() && !self.is_running && !std::thread::panicking()
+    }
+
+    /// Takes a message that has arrived, and returns its id if it went to an inbox.
+    #[inline]
+    pub fn route(&mut self, engine: &mut Engine, message: raw::ActiveMessage) -> Option<AmId> {
+        let id = AmId(message.id());
+        match self.routes.get_mut(&id) {
+            Some(Route::Inbox(messages)) => {
+                messages.push_back(message);
+                return Some(id);
+            }
+            Some(Route::Handler(_)) => self.events.push_back(Event::Message(message)),
+            None => refuse(engine, message),
+        }
+        None
+    }
+
+    pub fn endpoint_failed(&mut self, endpoint: EndpointId, error: Error) {
+        if let Some(handler) = self.error_handlers.remove(&endpoint) {
+            self.events.push_back(Event::Failure(handler, error));
+        }
+    }
+
+    pub fn clear(&mut self, chores: &mut Chores) {
+        use std::mem::take;
+        chores.drop(Box::new((
+            take(&mut self.routes),
+            take(&mut self.error_handlers),
+            take(&mut self.events),
+        )));
+    }
+
+    /// The next call to make.
+    #[inline]
+    fn next(&mut self, engine: &mut Engine) -> Option<Call<M>> {
+        loop {
+            match self.events.pop_front()? {
+                Event::Failure(handler, error) => return Some(Call::Failure(handler, error)),
+                Event::Message(message) => match self.routes.get_mut(&AmId(message.id())) {
+                    Some(Route::Handler(slot)) => {
+                        return Some(Call::Message(slot.take().expect("no handler is running"), message));
+                    }
+                    _ => refuse(engine, message),
+                },
+            }
+        }
+    }
+}
+
+/// Drops a message that nobody listens for. A sender that waits hears so.
+#[cold]
+pub(in crate::api) fn refuse(engine: &mut Engine, message: raw::ActiveMessage) {
+    tracing::warn!("dropped an active message with id {}, which has no handler or inbox", message.id());
+    if let AmPayload::Offered(offer) = message.payload() {
+        engine.discard(offer, Err(Status::NoElement));
+    }
+}
+
+enum Call<M: Mode> {
+    Message(MessageHandler<M>, raw::ActiveMessage),
+    Failure(ErrorHandler, Error),
+}
+
+/// Makes the calls that are due, and returns how many.
+#[inline(never)]
+pub(super) fn run<M: Mode>(hub: &Hub<M>) -> usize {
+    let mut count = 0;
+    loop {
+        let call = hub.enter(|state| {
+            let callbacks = &mut state.callbacks;
+            let call = if callbacks.is_running { None } else { callbacks.next(&mut state.engine) };
+            callbacks.is_running |= call.is_some();
+            call
+        });
+        let Some(call) = call else { return count };
+        let mut running = Running { hub, handler: None };
+        match call {
+            Call::Failure(handler, error) => handler.0(error),
+            Call::Message(handler, message) => {
+                let (_, handler) = running.handler.insert((AmId(message.id()), handler));
+                handler.0(ActiveMessage::new(hub.clone(), message));
+            }
+        }
+        count += 1;
+    }
+}
+
+/// Ends a call, also one that panics: its handler goes back, unless it was replaced or removed meanwhile.
+struct Running<'a, M: Mode> {
+    hub: &'a Hub<M>,
+    handler: Option<(AmId, MessageHandler<M>)>,
+}
+
+impl<M: Mode> Drop for Running<'_, M> {
+    fn drop(&mut self) {
+        self.hub.enter(|state| {
+            state.callbacks.is_running = false;
+            if let Some((id, _)) = self.handler
+                && let Some(Route::Handler(slot @ None)) = state.callbacks.routes.get_mut(&id)
+            {
+                *slot = self.handler.take().map(|(_, handler)| handler);
+            }
+        });
+    }
+}

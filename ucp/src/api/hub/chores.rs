@@ -1,0 +1,74 @@
+//! Wakers to wake and values to drop, once the lock has been released.
+//!
+//! A chore never unwinds: its caller may have an operation in hand that nothing guards yet.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
+
+use crate::api::buffer::Erased;
+
+pub(super) enum Chore {
+    Wake(Waker),
+    Release(Erased),
+    Drop(Box<dyn Any + Send>),
+}
+
+impl Chore {
+    #[inline]
+    pub fn run(self) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| match self {
+            Self::Wake(waker) => waker.wake(),
+            Self::Release(buffer) => drop(buffer),
+            Self::Drop(value) => drop(value),
+        }));
+        if let Err(panic) = outcome {
+            tracing::error!("a waker or a buffer's destructor panicked");
+            std::mem::forget(panic);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(in crate::api) struct Chores(VecDeque<Chore>);
+
+impl Chores {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The oldest, and whether there are more.
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<(Chore, bool)> {
+        Some((self.0.pop_front()?, !self.is_empty()))
+    }
+
+    #[inline(always)]
+    pub fn wake(&mut self, waker: &mut Option<Waker>) {
+        if let Some(waker) = waker.take() {
+            self.0.push_back(Chore::Wake(waker));
+        }
+    }
+
+    /// Takes `waker` unless it is here already.
+    pub fn wake_once(&mut self, waker: &mut Option<Waker>) {
+        let is_here =
+            |new: &Waker| self.0.iter().any(|it| matches!(it, Chore::Wake(old) if old.will_wake(new)));
+        if !waker.as_ref().is_some_and(is_here) {
+            self.wake(waker);
+        }
+    }
+
+    #[inline]
+    pub fn release(&mut self, buffer: Option<Erased>) {
+        if let Some(buffer) = buffer {
+            self.0.push_back(Chore::Release(buffer));
+        }
+    }
+
+    pub fn drop(&mut self, value: Box<dyn Any + Send>) {
+        self.0.push_back(Chore::Drop(value));
+    }
+}

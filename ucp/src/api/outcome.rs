@@ -1,0 +1,180 @@
+//! What operations end with. A buffer is handed back whether they worked or not.
+
+use std::{fmt, io};
+
+use ucs::{Error, Status};
+
+use super::buffer::{Erased, Keepable, Parked};
+use super::report::Report;
+use crate::Tag;
+use crate::raw::EndpointId;
+
+/// What a [`Request`](crate::Request) gives when it works.
+///
+/// | Operation | Outcome | Failure |
+/// |---|---|---|
+/// | Send, put, get | Its buffer `B` | [`Failed<B>`] |
+/// | Receive | [`Received<B>`] | [`Failed<B>`] |
+/// | Atomic operation that fetches | `u32` or `u64` | [`Error`] |
+/// | Any other | `()` | [`Error`] |
+pub trait Outcome: Sized + Keeps {
+    /// What it gives when it fails.
+    type Failure: std::error::Error + Into<Error>;
+
+    #[doc(hidden)]
+    fn finish(kept: Self::Kept, report: Report) -> Result<Self, Self::Failure>;
+}
+
+pub trait Keeps {
+    /// What the request holds meanwhile.
+    type Kept;
+
+    fn erase(_kept: Self::Kept) -> Option<Erased> {
+        None
+    }
+}
+
+impl<B: Keepable> Keeps for B {
+    type Kept = Parked<B>;
+
+    #[inline]
+    fn erase(kept: Parked<B>) -> Option<Erased> {
+        Keepable::erase(kept)
+    }
+}
+
+impl<B: Keepable> Outcome for B {
+    type Failure = Failed<B>;
+
+    #[inline(always)]
+    fn finish(kept: Parked<B>, report: Report) -> Result<B, Failed<B>> {
+        Received::new(kept.into_inner(), report).map(|received| received.buffer)
+    }
+}
+
+impl<B: Keepable> Keeps for Received<B> {
+    type Kept = Parked<B>;
+
+    #[inline]
+    fn erase(kept: Parked<B>) -> Option<Erased> {
+        Keepable::erase(kept)
+    }
+}
+
+impl<B: Keepable> Outcome for Received<B> {
+    type Failure = Failed<B>;
+
+    #[inline(always)]
+    fn finish(kept: Parked<B>, report: Report) -> Result<Self, Failed<B>> {
+        Self::new(kept.into_inner(), report)
+    }
+}
+
+macro_rules! bufferless {
+    ($($outcome:ty: $convert:expr;)*) => {$(
+        impl Keeps for $outcome {
+            type Kept = ();
+        }
+
+        impl Outcome for $outcome {
+            type Failure = Error;
+
+            #[inline(always)]
+            fn finish((): (), report: Report) -> Result<Self, Error> {
+                report.error.map_or(Ok(report.value), Err).map($convert)
+            }
+        }
+    )*};
+}
+
+bufferless! {
+    (): drop;
+    u32: |value| value as u32;
+    u64: std::convert::identity;
+}
+
+/// A buffer that has received a message.
+#[derive(Debug)]
+#[doc(alias = "ucp_tag_recv_info_t")]
+#[non_exhaustive]
+pub struct Received<B> {
+    /// The buffer, as long as it was. The message is at its front.
+    pub buffer: B,
+    /// The message's length.
+    pub len: usize,
+    /// The sender's tag, if it was a tagged message.
+    pub tag: Tag,
+    /// The endpoint that it came from.
+    pub sender: EndpointId,
+}
+
+impl<B> Received<B> {
+    #[inline(always)]
+    pub(super) fn new(buffer: B, report: Report) -> Result<Self, Failed<B>> {
+        let Report { endpoint, value, len, error, .. } = report;
+        match error {
+            None => Ok(Self { buffer, len, tag: Tag(value), sender: endpoint }),
+            Some(error) => Err(Failed { error, buffer, len }),
+        }
+    }
+}
+
+impl<B: AsRef<[u8]>> Received<B> {
+    /// The message.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer.as_ref()[..self.len]
+    }
+}
+
+impl Received<Vec<u8>> {
+    /// The buffer, cut to the message.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        self.buffer.truncate(self.len);
+        self.buffer
+    }
+}
+
+/// An operation's error, and its buffer. `?` turns it into an [`Error`] or an [`io::Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, which nothing uses any more.
+    pub buffer: B,
+    /// The whole length of a message that was `Truncated`, or the bytes that a stream receive did get.
+    pub len: usize,
+}
+
+impl<B> Failed<B> {
+    /// The kind of failure.
+    pub fn status(&self) -> Status {
+        self.error.status()
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> From<Failed<B>> for io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error.into()
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}

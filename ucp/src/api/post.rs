@@ -1,0 +1,289 @@
+//! Starting an operation in each of its forms: on a buffer that it keeps, borrows or copies.
+//!
+//! This is where the promise of [`raw`](crate::raw) is kept. A [`Request`] gives up its buffer only once the operation
+//! is over, and a blocking call neither returns nor unwinds before that.
+#![allow(unsafe_code)]
+
+use ucs::{Error, Result, Status};
+
+use super::buffer::{Keepable, Origin, Parked, Readable, Writable};
+use super::hub::Hub;
+use super::hub::state::State;
+use super::hub::tickets::{Fate, Ticket, Tickets};
+use super::outcome::Keeps;
+use super::report::{Operation, Report, explain};
+use super::scope::Loan;
+use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
+use crate::{Mode, Outcome, Received, Request};
+
+/// How much `try_send` keeps waiting for one endpoint, and what a message counts for besides its bytes.
+const COPY_LIMIT: usize = 256 << 10;
+const COPY_OVERHEAD: usize = 128;
+
+type Answer = Result<Posted, Status>;
+
+/// A call to the engine that still lacks its source and its cookie.
+pub(super) trait Reads: FnOnce(&mut Engine, Source<'_>, u64) -> Answer {}
+impl<F: FnOnce(&mut Engine, Source<'_>, u64) -> Answer> Reads for F {}
+
+/// A call to the engine that still lacks its sink and its cookie.
+pub(super) trait Writes: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer {}
+impl<F: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer> Writes for F {}
+
+/// What became of a post.
+pub(super) enum Started {
+    Over(Report),
+    Pending(Ticket),
+}
+
+/// An operation that is about to start.
+pub(super) struct Post<'a, M: Mode> {
+    pub hub: &'a Hub<M>,
+    pub operation: Operation,
+    pub endpoint: EndpointId,
+}
+
+impl<M: Mode> Post<'_, M> {
+    /// An operation with no buffer.
+    #[inline(always)]
+    pub fn bare(self, call: impl FnOnce(&mut Engine, u64) -> Answer) -> Request<(), M> {
+        let started = self.start(None, |engine, _, cookie| call(engine, cookie));
+        Request::new(self.hub, (), started)
+    }
+
+    /// An atomic operation that fetches a `W`.
+    #[inline(always)]
+    pub fn fetch<W: Outcome + Keeps<Kept = ()>>(self, call: impl Writes) -> Request<W, M> {
+        let started = self.start(
+            None,
+            #[inline(always)]
+            |engine, tickets, cookie| {
+                let word = tickets.stage(&[0; size_of::<u64>()]).slice(0, size_of::<W>());
+                // SAFETY: staged bytes stay until the ticket is given back.
+                let mut posted = call(engine, unsafe { Sink::contiguous(word) }, cookie)?;
+                if let Posted::Done(completion) = &mut posted {
+                    completion.tag = tickets[tickets.next()].fetched();
+                }
+                Ok(posted)
+            },
+        );
+        Request::new(self.hub, (), started)
+    }
+
+    #[inline(always)]
+    pub fn read<B: Readable + Keepable>(self, buffer: B, call: impl Reads) -> Request<B, M> {
+        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
+        // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
+        let started = unsafe { self.start_reading(parked.get(), loan, call) };
+        Request::new(self.hub, parked, started)
+    }
+
+    #[inline(always)]
+    pub fn write<B, T>(self, buffer: B, call: impl Writes) -> Request<T, M>
+    where
+        B: Writable + Keepable,
+        T: Outcome + Keeps<Kept = Parked<B>>,
+    {
+        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
+        // SAFETY: as in `read`.
+        let started = unsafe { self.start_writing(parked.get(), loan, call) };
+        Request::new(self.hub, parked, started)
+    }
+
+    #[inline(always)]
+    pub fn read_blocking(self, mut buffer: impl Readable, call: impl Reads) -> Result<()> {
+        // SAFETY: `see_out` is not left before the operation is over.
+        let started = unsafe { self.start_reading(&mut buffer, None, call) };
+        self.see_out(started).result()
+    }
+
+    #[inline(always)]
+    pub fn write_blocking<B: Writable>(self, mut buffer: B, call: impl Writes) -> Result<Received<B>> {
+        // SAFETY: as in `read_blocking`.
+        let started = unsafe { self.start_writing(&mut buffer, None, call) };
+        let report = self.see_out(started);
+        Ok(Received::new(buffer, report)?)
+    }
+
+    /// Sends a copy of `bytes` that nobody waits for: `at_once` if it can, and otherwise unless too many wait.
+    #[inline(always)]
+    pub fn read_copy(
+        self,
+        bytes: &[u8],
+        at_once: impl FnOnce(&mut Engine, Source<'_>) -> Result<bool, Status>,
+        call: impl Reads,
+    ) -> Result<()> {
+        self.hub.enter(
+            #[inline(always)]
+            |state| {
+                // SAFETY: `at_once` is done with the bytes when it returns.
+                if at_once(&mut state.engine, unsafe { Source::contiguous(Span::of(bytes)) }) == Ok(true) {
+                    return Ok(());
+                }
+                let price = bytes.len() + COPY_OVERHEAD;
+                if state.copies.get(&self.endpoint).is_some_and(|waiting| waiting + price > COPY_LIMIT) {
+                    return Err(Status::NoResource.into());
+                }
+                // SAFETY: staged bytes stay until the ticket is given back.
+                let source = unsafe { Source::contiguous(state.tickets.stage(bytes)) };
+                let answer = call(&mut state.engine, source, state.tickets.next().0 as u64);
+                match self.record(state, None, answer) {
+                    Started::Over(report) => return report.result(),
+                    Started::Pending(ticket) => state.adopt(ticket, Fate::Copied(self.endpoint, price), None),
+                }
+                *state.copies.entry(self.endpoint).or_default() += price;
+                Ok(())
+            },
+        )
+    }
+
+    /// A receive of `bytes`, which are here already.
+    pub fn fill<B: Writable + Keepable>(self, mut buffer: B, bytes: &[u8]) -> Request<Received<B>, M> {
+        let Self { hub, operation, endpoint } = self;
+        // SAFETY: the sink is done with before the buffer is touched again.
+        let filled = unsafe { buffer.sink() }.and_then(|mut sink| {
+            let explain =
+                |status| hub.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()));
+            let fits = if bytes.len() > sink.cursor.len() { Err(Status::Truncated) } else { Ok(()) };
+            sink.cursor.write(bytes).and(fits).map_err(explain)
+        });
+        let report = Report { operation, endpoint, value: 0, len: bytes.len(), error: filled.err() };
+        Request::new(hub, Parked::new(buffer), Started::Over(report))
+    }
+
+    /// # Safety
+    /// As for [`Readable::origin`].
+    #[inline(always)]
+    unsafe fn start_reading(
+        &self,
+        buffer: &mut impl Readable,
+        loan: Option<Loan>,
+        call: impl Reads,
+    ) -> Started {
+        // SAFETY: the caller's promise.
+        let origin = match unsafe { buffer.origin() } {
+            Ok(origin) => origin,
+            Err(error) => return self.refuse(error),
+        };
+        self.start(
+            loan,
+            #[inline(always)]
+            |engine, tickets, cookie| {
+                let source = match origin {
+                    Origin::InPlace(source) => source,
+                    // SAFETY: staged bytes stay until the ticket is given back.
+                    Origin::Moving(bytes) => unsafe { Source::contiguous(tickets.stage(bytes)) },
+                };
+                call(engine, source, cookie)
+            },
+        )
+    }
+
+    /// # Safety
+    /// As for [`Writable::sink`].
+    #[inline(always)]
+    unsafe fn start_writing(
+        &self,
+        buffer: &mut impl Writable,
+        loan: Option<Loan>,
+        call: impl Writes,
+    ) -> Started {
+        // SAFETY: the caller's promise.
+        match unsafe { buffer.sink() } {
+            Ok(sink) => self.start(
+                loan,
+                #[inline(always)]
+                |engine, _, cookie| call(engine, sink, cookie),
+            ),
+            Err(error) => self.refuse(error),
+        }
+    }
+
+    #[inline(always)]
+    fn start(
+        &self,
+        loan: Option<Loan>,
+        call: impl FnOnce(&mut Engine, &mut Tickets, u64) -> Answer,
+    ) -> Started {
+        self.hub.enter(
+            #[inline(always)]
+            |state| {
+                if loan.is_some_and(|loan| loan.worker != state.engine.id()) {
+                    let story = "the buffer was lent by a scope of another worker";
+                    return self.refuse(Error::new(Status::InvalidParam, story));
+                }
+                let cookie = state.tickets.next().0 as u64;
+                let answer = call(&mut state.engine, &mut state.tickets, cookie);
+                self.record(state, loan, answer)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn record(&self, state: &mut State<M>, loan: Option<Loan>, answer: Answer) -> Started {
+        match answer {
+            Ok(Posted::Done(completion)) => {
+                Started::Over(Report::of(&state.engine, self.operation, completion))
+            }
+            Ok(Posted::Pending(op)) => {
+                let ticket = state.tickets.issue(op, self.operation);
+                state.tickets[ticket].endpoint = Some(self.endpoint);
+                if let Some(loan) = loan {
+                    state.tickets[ticket].scope = Some(loan.scope);
+                    state.scopes[loan.scope].lent();
+                }
+                if state.is_shut_down {
+                    state.cancel([op]);
+                }
+                Started::Pending(ticket)
+            }
+            Err(status) => self.refuse(explain(&state.engine, self.operation, self.endpoint, status, 0)),
+        }
+    }
+
+    #[inline(always)]
+    fn refuse(&self, error: Error) -> Started {
+        Started::Over(Report::refused(self.operation, self.endpoint, error))
+    }
+
+    /// Waits for an operation on borrowed memory. If a handler panics meanwhile, it stops the operation first.
+    #[inline(always)]
+    fn see_out(&self, started: Started) -> Report {
+        struct Stop<'a, M: Mode>(&'a Hub<M>, Ticket);
+
+        impl<M: Mode> Drop for Stop<'_, M> {
+            fn drop(&mut self) {
+                let Self(hub, ticket) = *self;
+                hub.stop(&|state| state.tickets[ticket].op.is_none(), &|state| pending(state, ticket));
+                hub.peek(|state| state.tickets.redeem(ticket));
+            }
+        }
+
+        match started {
+            Started::Over(report) => report,
+            Started::Pending(ticket) => {
+                let stop = Stop(self.hub, ticket);
+                let report = wait(self.hub, ticket);
+                std::mem::forget(stop);
+                report
+            }
+        }
+    }
+}
+
+/// Waits for an operation, within the worker's timeout. If this unwinds, the ticket has not been given back.
+#[inline(never)]
+pub(super) fn wait<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
+    let in_time = hub.finish(|state| state.tickets[ticket].op.is_none(), |state| pending(state, ticket));
+    let mut report = hub.peek(|state| state.tickets.redeem(ticket)).expect("an operation that is over");
+    if let Err(timed_out) = in_time
+        && let Some(error) = report.error.as_mut().filter(|error| error.status() == Status::Canceled)
+    {
+        *error = timed_out;
+    }
+    report
+}
+
+fn pending<M: Mode>(state: &State<M>, ticket: Ticket) -> Vec<crate::raw::OpId> {
+    state.tickets[ticket].op.into_iter().collect()
+}

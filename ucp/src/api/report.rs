@@ -1,0 +1,161 @@
+//! How an operation ended, with the story of a failure.
+//!
+//! The story is told as soon as the engine reports it, while the endpoint is still there to ask.
+
+use std::fmt::Write as _;
+
+use ucs::{Error, Result, Status};
+
+use crate::EndpointInfo;
+use crate::raw::{Completion, EndpointId, Engine};
+
+/// A kind of operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A tagged send.
+    #[default]
+    Send,
+    /// A tagged receive.
+    Receive,
+    /// The send of an active message.
+    ActiveSend,
+    /// The receive of an active message's data.
+    ActiveReceive,
+    /// A send on a stream.
+    StreamSend,
+    /// A receive from a stream.
+    StreamReceive,
+    /// A put.
+    Put,
+    /// A get.
+    Get,
+    /// An atomic operation that fetches nothing.
+    Atomic,
+    /// An atomic operation that fetches the old value.
+    FetchAtomic,
+    /// A flush.
+    Flush,
+    /// The closing of an endpoint.
+    Close,
+}
+
+impl Operation {
+    /// What it does, and the word that leads to its peer.
+    fn wording(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Send => ("send", "to"),
+            Self::Receive => ("receive", "from"),
+            Self::ActiveSend => ("send an active message", "to"),
+            Self::ActiveReceive => ("receive an active message", "from"),
+            Self::StreamSend => ("write the stream", "to"),
+            Self::StreamReceive => ("read the stream", "from"),
+            Self::Put => ("put", "to"),
+            Self::Get => ("get", "from"),
+            Self::Atomic | Self::FetchAtomic => ("run an atomic operation", "at"),
+            Self::Flush => ("flush", "what went to"),
+            Self::Close => ("close the endpoint", "to"),
+        }
+    }
+
+    /// The likely cause of a failure that is the operation's own, not its endpoint's.
+    fn likely_cause(self, status: Status, len: usize) -> String {
+        let one_sided = matches!(
+            self,
+            Self::Put | Self::Get | Self::Atomic | Self::FetchAtomic | Self::Flush | Self::Close
+        );
+        let cause = match status {
+            Status::Truncated => {
+                return format!("the message has {len} bytes, more than the buffer's length");
+            }
+            Status::OutOfRange if one_sided => "the bytes lie past the end of the region",
+            Status::InvalidAddress if one_sided => {
+                "the key lacks that right, or its region has been unmapped"
+            }
+            Status::InvalidParam if one_sided => "the key is another peer's, or the word is not aligned",
+            Status::InvalidParam if self == Self::ActiveSend => {
+                "the header is longer than `max_active_header`"
+            }
+            Status::NoElement if self == Self::ActiveSend => "the peer has no handler or inbox for that id",
+            Status::NotConnected => "the endpoint has been closed, or its worker has been dropped",
+            Status::Io => "input/output error, or a Pack or Unpack panicked",
+            _ => return status.to_string(),
+        };
+        cause.to_owned()
+    }
+}
+
+/// What is known about an operation that is over.
+#[derive(Debug)]
+pub struct Report {
+    pub(super) operation: Operation,
+    pub(super) endpoint: EndpointId,
+    /// The sender's tag, or the value that an atomic operation fetched.
+    pub(super) value: u64,
+    pub(super) len: usize,
+    pub(super) error: Option<Error>,
+}
+
+impl Report {
+    #[inline(always)]
+    pub(super) fn of(engine: &Engine, operation: Operation, completion: Completion) -> Self {
+        let Completion { endpoint, tag, len, result, .. } = completion;
+        let error = result.err().and_then(|status| match operation {
+            Operation::StreamReceive if len == 0 && is_end_of_stream(engine, endpoint, status) => None,
+            _ => Some(explain(engine, operation, endpoint, status, len)),
+        });
+        Self { operation, endpoint, value: tag, len, error }
+    }
+
+    /// Of an operation that never started.
+    #[inline]
+    pub(super) fn refused(operation: Operation, endpoint: EndpointId, error: Error) -> Self {
+        Self { operation, endpoint, value: 0, len: 0, error: Some(error) }
+    }
+
+    #[inline(always)]
+    pub(super) fn result(self) -> Result<()> {
+        self.error.map_or(Ok(()), Err)
+    }
+}
+
+#[cold]
+fn is_end_of_stream(engine: &Engine, endpoint: EndpointId, status: Status) -> bool {
+    status == Status::ConnectionReset && engine.endpoint_info(endpoint).is_some_and(|info| info.peer_closed)
+}
+
+/// A sentence that names the operation, the peer, the local device and the likely cause.
+#[cold]
+pub(super) fn explain(
+    engine: &Engine,
+    operation: Operation,
+    endpoint: EndpointId,
+    status: Status,
+    len: usize,
+) -> Error {
+    if status == Status::Canceled {
+        return status.into();
+    }
+    let info = engine.endpoint_info(endpoint);
+    let (verb, preposition) = operation.wording();
+    let attempt = match &info {
+        Some(info) => format!("cannot {verb} {preposition} {}", whereabouts(info)),
+        None => format!("cannot {verb}"),
+    };
+    let endpoints_own = info.and_then(|info| info.error).filter(|error| error.status() == status);
+    endpoints_own.unwrap_or_else(|| Error::new(status, operation.likely_cause(status, len))).context(attempt)
+}
+
+fn whereabouts(info: &EndpointInfo) -> String {
+    let mut text = match info.peer_id {
+        0 => info.peer_host.clone(),
+        id => format!("worker {:04x} on {}", id >> 48, info.peer_host),
+    };
+    if let Some((_, address)) = info.sockets.filter(|_| info.peer_id != 0) {
+        _ = write!(text, " ({address})");
+    }
+    if let Some((transport, device)) = &info.route {
+        _ = write!(text, " over {transport}/{device}");
+    }
+    text
+}
