@@ -86,16 +86,16 @@ fn one_seed_gives_one_history_and_faults_strike_at_their_rates() {
             answers.push(pair.send());
             pair.round();
         }
-        (answers, pair.seen)
+        (answers, pair.seen, pair.ifaces[0].address())
     };
     assert_eq!(history(3), history(3));
     let histories: Vec<_> = (0..20).map(history).collect();
     assert_ne!(histories[0], histories[1]);
     for answer in [Post::Done, Post::InFlight, Post::Full] {
-        assert!(histories.iter().any(|(answers, _)| answers[..5].contains(&Ok(answer))));
+        assert!(histories.iter().any(|(answers, ..)| answers[..5].contains(&Ok(answer))));
     }
     for status in [Status::PeerTimeout, Status::ConnectionReset] {
-        assert!(histories.iter().any(|(_, seen)| seen[1].last() == Some(&Seen::Ended(Some(status)))));
+        assert!(histories.iter().any(|(_, seen, _)| seen[1].last() == Some(&Seen::Ended(Some(status)))));
     }
 }
 

@@ -49,7 +49,7 @@ pub(super) struct Node {
 }
 
 pub(super) struct World {
-    /// Tells this network's addresses from another's.
+    /// Tells this network's addresses from those of one with another seed.
     pub id: u64,
     pub random: fastrand::Rng,
     pub faults: Faults,
@@ -65,7 +65,7 @@ pub(super) struct World {
 impl World {
     pub fn new(seed: u64) -> Self {
         Self {
-            id: u64::from_ne_bytes(ucs::sys::host::secret()),
+            id: seed,
             random: fastrand::Rng::with_seed(seed),
             faults: Faults::default(),
             partitions: BTreeSet::new(),
