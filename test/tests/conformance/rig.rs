@@ -192,8 +192,10 @@ impl Rig {
     }
 
     /// Posts messages with the seeds from 0 until `side` stays full, and returns their tokens.
+    /// The first is complete, however long the connection took to come up.
     pub fn flood(&mut self, side: Side, len: usize) -> Vec<Token> {
-        let (mut tokens, mut refusals) = (Vec::new(), 0);
+        let (mut tokens, mut refusals) = (vec![self.send(side, 0, len)], 0);
+        self.finish(side, tokens[0]).unwrap();
         while refusals < 40 {
             let seed = tokens.len() as u64;
             match self.nodes[side.node].try_post(side.ep, |ep, token| send(ep, seed, len, token)).unwrap() {
