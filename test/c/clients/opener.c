@@ -1,0 +1,43 @@
+/* opener NAME PATH: opens one library as a plug-in host does, with no other loaded, and uses it. */
+#include <assert.h>
+#include <dlfcn.h>
+#include <string.h>
+#include <ucm/api/ucm.h>
+#include <ucp/api/ucp.h>
+
+static void *library;
+
+static void *find(const char *name)
+{
+    void *symbol = dlsym(library, name);
+    assert(symbol);
+    return symbol;
+}
+#define DECLARED(name) ((typeof(name) *)find(#name))
+
+int main(int argc, char **argv)
+{
+    assert(argc == 3);
+    library = dlopen(argv[2], RTLD_NOW | RTLD_LOCAL);
+    if (!library) return fputs(dlerror(), stderr), 1;
+
+    if (!strcmp(argv[1], "ucp")) {
+        ucs_status_t (*create)(const void *, void **) = find("ucp_device_local_mem_list_create");
+        assert(create(NULL, NULL) == UCS_ERR_UNSUPPORTED);
+        assert(!strcmp(DECLARED(ucs_status_string)(UCS_OK), "Success"));
+    } else if (!strcmp(argv[1], "ucs")) {
+        void (*log)(const char *, unsigned, const char *, ucs_log_level_t, void *, const char *, ...) =
+            find("ucs_log_dispatch");
+        log("client.c", 7, "main", UCS_LOG_LEVEL_WARN, NULL, "%d %.1f %s", 1, 2.5, "three");
+        assert(!strcmp(DECLARED(ucs_status_string)(UCS_ERR_LAST), "Unknown status"));
+    } else if (!strcmp(argv[1], "ucm")) {
+        assert(DECLARED(ucm_test_external_events)(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
+        DECLARED(ucm_vm_munmap)(NULL, 4096);
+    } else {
+        ucs_status_t (*query)(void **, unsigned *) = find("uct_query_components");
+        void *components;
+        unsigned count = 1;
+        assert(query(&components, &count) == UCS_OK && count == 0);
+    }
+    return dlclose(library);
+}

@@ -1,0 +1,102 @@
+/* Byte streams. */
+#include "harness.h"
+
+static void put(const void *bytes, size_t size)
+{
+    OK(finish(ucp_stream_send_nbx(a.ep, bytes, size, &PLAIN)));
+}
+
+/* Receives on `b`, and gives the length that came. */
+static size_t get(void *into, size_t count, ucp_datatype_t datatype, uint32_t flags)
+{
+    size_t length = 0;
+    ucp_request_param_t param = length_into(&seen);
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_FLAGS;
+    param.datatype = datatype;
+    param.flags = flags;
+    void *request = ucp_stream_recv_nbx(b.ep, into, count, &length, &param);
+    if (!request) return length;
+    CHECK(UCS_PTR_IS_PTR(request));
+    UNTIL(ucp_stream_recv_request_test(request, &length) != UCS_INPROGRESS);
+    OK(finish(request));
+    CHECK_EQ(seen.info.length, length);
+    return length;
+}
+
+TEST(bytes_arrive_in_order_however_they_are_cut)
+{
+    pair();
+    char *out = pattern(LARGE, 1), *in = zeroes(LARGE);
+    void *first = ucp_stream_send_nbx(a.ep, out, 5, &PLAIN);
+    void *second = ucp_stream_send_nb(a.ep, out + 5, LARGE - 5, BYTES, on_send, 0);
+    CHECK_EQ(get(in, 70001, BYTES, UCP_STREAM_RECV_FLAG_WAITALL), 70001);
+    for (size_t have = 70001; have < LARGE;) have += get(in + have, LARGE - have, BYTES, 0);
+    OK(finish(first));
+    OK(finish(second));
+    CHECK(has_pattern(in, LARGE, 1));
+}
+
+TEST(a_receive_takes_whole_elements)
+{
+    pair();
+    char *out = pattern(16, 1), in[32];
+    put(out, 11);
+    settle();
+    CHECK_EQ(get(in, 4, ucp_dt_make_contig(8), 0), 8);
+    put(out + 11, 5);
+    CHECK_EQ(get(in + 8, 3, ucp_dt_make_contig(8), 0), 8);
+    CHECK(has_pattern(in, 16, 1));
+}
+
+static void on_stream(void *request, ucs_status_t status, size_t length)
+{
+    on_send(request, status);
+    seen.info.length = length;
+}
+
+TEST(the_older_receive_waits_for_all_if_asked)
+{
+    pair();
+    char *out = pattern(10, 2), in[10];
+    size_t length;
+    ucp_dt_iov_t iov[2] = {{in, 3}, {in + 3, 7}};
+    void *request =
+        ucp_stream_recv_nb(b.ep, iov, 2, ucp_dt_make_iov(), on_stream, &length, UCP_STREAM_RECV_FLAG_WAITALL);
+    put(out, 6);
+    ping(&a, &b);
+    CHECK_EQ(seen.calls, 0);
+    put(out + 6, 4);
+    OK(finish(request));
+    CHECK(seen.calls == 1 && seen.info.length == 10 && has_pattern(in, 10, 2));
+}
+
+TEST(polling_finds_the_endpoint_and_its_data_is_lent)
+{
+    pair();
+    ucp_stream_poll_ep_t ready[2];
+    size_t length, have = 0;
+    char in[100];
+    CHECK(!ucp_stream_worker_poll(b.worker, ready, 2, 0) && !ucp_stream_recv_data_nb(b.ep, &length));
+    put(pattern(100, 3), 100);
+    UNTIL(ucp_stream_worker_poll(b.worker, ready, 2, 0) == 1);
+    CHECK(ready[0].ep == b.ep);
+    while (have < 100) {
+        void *data;
+        UNTIL((data = ucp_stream_recv_data_nb(b.ep, &length)));
+        CHECK(UCS_PTR_IS_PTR(data) && have + length <= 100);
+        memcpy(in + have, data, length);
+        have += length;
+        ucp_stream_data_release(b.ep, data);
+    }
+    CHECK(has_pattern(in, 100, 3) && !ucp_stream_worker_poll(b.worker, ready, 2, 0));
+}
+
+TEST(closing_an_endpoint_ends_its_receives)
+{
+    pair();
+    size_t length;
+    void *request = ucp_stream_recv_nb(b.ep, zeroes(8), 8, BYTES, on_stream, &length, 0);
+    OK(finish(ucp_ep_close_nbx(b.ep, &PLAIN)));
+    CHECK_EQ(finish(request), UCS_ERR_CANCELED);
+    CHECK_EQ(seen.calls, 1);
+}
