@@ -63,11 +63,10 @@ need_packages() {
     apt_get install -y --no-install-recommends "${missing[@]}" || die "cannot install ${missing[*]}"
 }
 
-# Gets what a build needs: without arguments for all of rucx, with `no-ib` for all but InfiniBand.
+# Gets what a build needs: cargo, and the linker that it calls.
 need_compilers() {
     command -v cargo >/dev/null || die "cargo is not installed: install Rust 1.95 or later with rustup"
-    need_packages gcc libc6-dev binutils
-    [[ ${1-} == no-ib ]] || need_packages g++ make cmake libclang-dev pkg-config libibverbs-dev
+    need_packages gcc libc6-dev
 }
 
 # Makes the conda-forge environment $cache/NAME from the packages that follow the name.
@@ -127,7 +126,7 @@ build_checked() {
 
 # Builds what is installed into $target/release. $1 is `ib`, or `no-ib` to leave InfiniBand out.
 build_release() {
-    need_compilers "$1"
+    need_compilers
     local options=(-p rucx-tools -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct)
     [[ $1 == ib ]] || options+=(--no-default-features)
     (cd "$root" && cargo build --locked --release "${options[@]}")
