@@ -43,7 +43,10 @@ pub fn invalid(story: impl Into<String>) -> Error {
 /// Parses this process's command line. For `--help` or a mistake, it prints that and gives the exit code.
 pub fn parse<Arguments: clap::Parser>() -> Result<Arguments, ExitCode> {
     Arguments::try_parse().map_err(|error| {
-        if error.use_stderr() {
+        if error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            remark(error.to_string().trim_end());
+            ExitCode::from(2)
+        } else if error.use_stderr() {
             remark(format_args!("{}: {}; see --help", Arguments::command().get_name(), one_line(&error)));
             ExitCode::from(2)
         } else {

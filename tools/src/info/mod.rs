@@ -3,6 +3,7 @@
 mod cli;
 mod config;
 mod devices;
+mod doctor;
 mod host;
 mod objects;
 mod program;
@@ -24,6 +25,9 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(code) => return code,
     };
+    if cli.peer {
+        return doctor::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let mut answers = Answers { json: cli.json.then(Map::new), count: 0 };
     let outcome = answer(&cli, &mut answers);
     if let Some(object) = answers.json.filter(|object| !object.is_empty()) {
@@ -76,6 +80,13 @@ fn answer(cli: &Cli, answers: &mut Answers) -> Result<()> {
     answers.add(cli.context, "context", || objects::context(context))?;
     answers.add(cli.worker, "worker", || objects::worker(&context()?))?;
     answers.add(cli.endpoint, "endpoint", || objects::endpoint(&context()?, cli))?;
+    if cli.doctor {
+        let (findings, is_well) = doctor::examine(&loaded);
+        answers.add(true, "doctor", || Ok(findings))?;
+        if !is_well {
+            refuse!("the doctor has found failures");
+        }
+    }
     if answers.count == 0 {
         refuse!("nothing was asked for; try -d, -c or --doctor, or see --help");
     }

@@ -1,9 +1,8 @@
 //! `-p`, `-w`, `-e` and `-m`: makes a real context, worker, endpoint or region, and describes it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ucp::raw::{EndpointId, Engine, Notice};
-use ucp::{Config, Context, EndpointInfo, Features, MapOptions, ProtocolRange, Transport};
+use ucp::{Config, Context, EndpointInfo, Features, Listener, MapOptions, ProtocolRange, Transport, Worker};
 use ucs::Result;
 use ucs::config::{Size, Table};
 
@@ -65,8 +64,8 @@ pub fn context(open: impl FnOnce() -> Result<Context>) -> Result<Section> {
 }
 
 pub fn worker(context: &Context) -> Result<Section> {
-    let (worker, section) = made("UCP worker", || Engine::new(context))?;
-    let len = worker.address(false)?.len();
+    let (worker, section) = made("UCP worker", || Worker::new(context))?;
+    let len = worker.address()?.as_ref().len();
     let interfaces = worker
         .transport_counters()
         .into_iter()
@@ -114,22 +113,25 @@ pub fn endpoint(context: &Context, cli: &Cli) -> Result<Section> {
 
 /// The state of an endpoint to a worker that stands for the peer of `-P`.
 fn connect(context: &Context, cli: &Cli) -> Result<EndpointInfo> {
-    let (mut ours, mut other) = (Engine::new(context)?, Engine::new(context)?);
-    let endpoint: EndpointId = match (cli.listener, cli.place) {
-        (Some(ip), _) => ours.call(other.listen((ip, 0).into())?.1, None, 0)?,
-        (None, Place::Itself) => ours.connect(&ours.address(false)?)?,
-        (None, place) => ours.connect(&other.address(place == Place::Inter)?)?,
+    let (ours, other) = (Worker::new(context)?, Worker::new(context)?);
+    let listener = cli.listener.map(|ip| other.listen((ip, 0).into())).transpose()?;
+    let endpoint = match (&listener, cli.place) {
+        (Some(listener), _) => ours.connect_socket(listener.local_address())?,
+        (None, Place::Itself) => ours.connect(ours.address()?)?,
+        (None, Place::Intra) => ours.connect(other.address()?)?,
+        (None, Place::Inter) => ours.connect(other.network_address()?)?,
     };
+    let mut accepted = Vec::new();
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
-        match ours.endpoint_info(endpoint) {
+        match endpoint.info() {
             Some(EndpointInfo { error: Some(error), .. }) => return Err(error),
             Some(info) if info.route.is_some() => return Ok(info),
-            _ => std::thread::sleep(Duration::from_millis(1)),
+            _ => std::thread::yield_now(),
         }
         _ = (ours.progress(), other.progress());
-        if let Some(Notice::ConnectionRequest(request)) = other.next_notice() {
-            other.accept(request.call)?;
+        if let Some(request) = listener.as_ref().and_then(Listener::try_next) {
+            accepted.push(request.accept(&other)?);
         }
     }
     refuse!("the endpoint has not connected after {PATIENCE:?}")

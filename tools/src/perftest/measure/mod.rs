@@ -134,15 +134,19 @@ impl Run<'_> {
             });
             let (sender, news) = mpsc::channel();
             for (thread, lane) in lanes.iter_mut().enumerate() {
-                let sender = sender.clone();
-                scope.spawn(move || {
+                let (main, sender) = (&sender, sender.clone());
+                let measure = move || {
                     let pinned = if cpus.is_empty() { Ok(()) } else { pin(&[cpus[thread % cpus.len()]]) };
                     let mut driver = Driver::new(lane, spec, role, signals);
                     let interim = |reading| _ = sender.send(News::Interim(thread, reading));
                     _ = sender.send(News::Finished(pinned.and_then(|()| driver.run(&interim))));
                     drop(sender);
                     driver.linger();
-                });
+                };
+                if let Err(cause) = thread::Builder::new().name("measure".into()).spawn_scoped(scope, measure)
+                {
+                    _ = main.send(News::Finished(Err(Error::os("cannot start a thread", cause))));
+                }
             }
             drop(sender);
 

@@ -1,0 +1,5 @@
+//! `ucx_info`.
+
+mod config;
+mod doctor;
+mod flags;

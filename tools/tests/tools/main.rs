@@ -1,0 +1,5 @@
+//! Runs `ucx_info` and `ucx_perftest` as their users do. All traffic stays on the loopback interface.
+
+mod info;
+mod perftest;
+mod run;
