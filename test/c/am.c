@@ -91,7 +91,10 @@ TEST(rendezvous_data_is_fetched_after_the_callback)
             char *in = zeroes(size);
             ucp_request_param_t param = length_into(&seen);
             param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-            OK(finish(ucp_am_recv_data_nbx(b.worker, got.data, in, size, &param)));
+            seen.calls = 0;
+            void *receive = ucp_am_recv_data_nbx(b.worker, got.data, in, size, &param);
+            CHECK_EQ(seen.calls, 0);
+            OK(finish(receive));
             OK(finish(send));
             CHECK(seen.info.length == size && has_pattern(in, size, 2));
         }

@@ -218,6 +218,17 @@ TEST(cancelling_a_receive_calls_back_at_once)
     CHECK_EQ(seen.calls, 1);
 }
 
+TEST(cancelling_a_send_leaves_its_message_to_be_received)
+{
+    pair();
+    void *send = ucp_tag_send_sync_nbx(a.ep, "x", 1, 1, &PLAIN);
+    await_message(&b, 1);
+    ucp_request_cancel(a.worker, send);
+    settle();
+    OK(finish(ucp_tag_recv_nbx(b.worker, zeroes(1), 1, 1, EXACT, &PLAIN)));
+    OK(finish(send));
+}
+
 static void cancel_the_other(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *other)
 {
     ucp_request_cancel(b.worker, other);

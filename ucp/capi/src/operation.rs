@@ -249,7 +249,12 @@ impl<'a> Operation<'a> {
                 Ok((request, Started::Pending(op))) => self.occupy(worker, request, op, packer),
                 Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                     let handle = self.occupy(worker, request, OpId::NONE, packer);
-                    Request::complete(request, worker, outcome);
+                    if self.kind == Kind::AmReceive {
+                        // UCXX loses a callback that comes before this call has returned.
+                        worker.postponed().push_back((request, outcome));
+                    } else {
+                        Request::complete(request, worker, outcome);
+                    }
                     handle
                 }
                 Ok((_, Started::Done(mut outcome))) => {

@@ -4,10 +4,12 @@
 //! it out between callbacks and never across one. With `UCS_THREAD_MODE_MULTI` that also holds a re-entrant lock.
 
 use std::cell::UnsafeCell;
+use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Engine, Notice, Waker};
+use ucp::raw::{Arm, Engine, Notice, Waker};
 use ucs::Result;
 use ucs::mem::Pool;
 
@@ -16,7 +18,7 @@ use crate::context::Context;
 use crate::endpoint::{self, Endpoints};
 use crate::handlers::{self, Handlers, Loans};
 use crate::listener::{self, Listeners};
-use crate::request::{Request, Unheard};
+use crate::request::{Outcome, Request, Unheard};
 
 /// What the client said when making a worker.
 pub struct Settings {
@@ -35,11 +37,15 @@ pub struct Worker {
     pub context: Arc<Context>,
 }
 
+/// Operations that ended within their calls, and whose requests complete at the next progress.
+type Postponed = VecDeque<(NonNull<Request>, Outcome)>;
+
 struct State {
     /// Dropped first, so that nothing touches a request's buffer when the pool goes.
     engine: Engine,
     requests: Pool<Request>,
     unheard: Unheard,
+    postponed: Postponed,
     endpoints: Endpoints,
     listeners: Listeners,
     handlers: Handlers,
@@ -54,6 +60,7 @@ impl Worker {
             engine,
             requests: context.client_area.pool()?,
             unheard: Unheard::default(),
+            postponed: Postponed::new(),
             endpoints: Endpoints::default(),
             listeners: Listeners::default(),
             handlers: Handlers::default(),
@@ -112,8 +119,8 @@ macro_rules! parts {
 
 impl Entered<'_> {
     parts!(
-        engine: Engine, requests: Pool<Request>, unheard: Unheard, endpoints: Endpoints, listeners: Listeners,
-        handlers: Handlers, loans: Loans
+        engine: Engine, requests: Pool<Request>, unheard: Unheard, postponed: Postponed,
+        endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
 
     /// Polls the transports and runs the callbacks that are due. Returns how many things happened.
@@ -121,7 +128,23 @@ impl Entered<'_> {
     pub unsafe fn progress(&mut self) -> usize {
         let events = self.engine().progress();
         // SAFETY: the caller's promise.
-        if self.engine().has_notices() { events + unsafe { self.deliver() } } else { events }
+        unsafe { events + self.deliver() + if self.postponed().is_empty() { 0 } else { self.catch_up() } }
+    }
+
+    /// Prepares to sleep, unless there is progress to make.
+    pub fn arm(&mut self) -> Result<Arm> {
+        if self.postponed().is_empty() { self.engine().arm() } else { Ok(Arm::Busy) }
+    }
+
+    #[cold]
+    unsafe fn catch_up(&mut self) -> usize {
+        let mut count = 0;
+        while let Some((request, outcome)) = self.postponed().pop_front() {
+            count += 1;
+            // SAFETY: the request is pending, and this worker's.
+            unsafe { Request::complete(request, self, outcome) };
+        }
+        count
     }
 
     /// Acts on each of the engine's notices, and returns how many there were.

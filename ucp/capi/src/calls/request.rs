@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use crate::abi::*;
 use crate::boundary::{explain, field, fill, guard, invalid, write_text};
-use crate::request::Request;
+use crate::request::{Kind, Request};
 use crate::status_text::ucs_status_string;
 
 /// Gives `UCS_INPROGRESS`, or how the operation ended. Any thread may call it, and it takes no lock.
@@ -60,14 +60,16 @@ pub unsafe extern "C" fn ucp_request_query(
     })
 }
 
-/// Ends a receive that has no message yet with `UCS_ERR_CANCELED`, and calls back before returning. A send that no
-/// receive has matched ends so too, though perhaps later. Anything else goes on. The request must still be freed.
+/// Ends a receive that has no message yet with `UCS_ERR_CANCELED`, and calls back before returning. Anything else,
+/// a send included, goes on. The request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut c_void) {
     guard(|| {
         let request = Request::before(request);
         let mut worker = request.as_ref().worker().enter();
-        if request.as_ref().status() == UCS_INPROGRESS {
+        // MPI libraries take a send that is not cancelled on return to be one that will arrive.
+        let is_receive = matches!(request.as_ref().kind(), Kind::TagReceive | Kind::StreamReceive);
+        if is_receive && request.as_ref().status() == UCS_INPROGRESS {
             let op = request.as_ref().op();
             worker.engine().cancel(op);
             if let Some(done) = worker.engine().take_completion(op) {

@@ -158,7 +158,7 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 /// Makes the descriptor readable at the next event. After `UCS_ERR_BUSY`, make progress and try again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
-    guard(|| match (*worker).enter().engine().arm() {
+    guard(|| match (*worker).enter().arm() {
         Ok(Arm::Armed) => UCS_OK,
         Ok(Arm::Busy) => UCS_ERR_BUSY,
         Err(error) => report("ucp_worker_arm", &error).code(),
@@ -169,7 +169,7 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     explain("ucp_worker_wait", || {
-        if (*worker).enter().engine().arm()? == Arm::Busy {
+        if (*worker).enter().arm()? == Arm::Busy {
             return Ok(());
         }
         let mut readable = libc::pollfd { fd: descriptor(&*worker)?, events: libc::POLLIN, revents: 0 };

@@ -189,8 +189,8 @@ ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length_p);
 /* Says what a request is, and how it stands. */
 ucs_status_t ucp_request_query(void *request, ucp_request_attr_t *attr);
 
-/* Ends a receive that has no message yet with `UCS_ERR_CANCELED`, and calls back before returning. A send that no
- * receive has matched ends so too, though perhaps later. Anything else goes on. The request must still be freed. */
+/* Ends a receive that has no message yet with `UCS_ERR_CANCELED`, and calls back before returning. Anything else,
+ * a send included, goes on. The request must still be freed. */
 void ucp_request_cancel(ucp_worker_h worker, void *request);
 
 /* Gives a request back. If it is pending, its operation goes on but its callback is dropped. */
