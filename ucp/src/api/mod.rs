@@ -9,6 +9,8 @@ mod driver;
 mod endpoint;
 mod hub;
 mod listener;
+#[cfg(doctest)]
+mod misuse;
 mod mode;
 mod outcome;
 mod pool;

@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use ucs::{Error, Status};
 
-use super::buffer::{Erased, Keepable, Parked};
+use super::buffer::{Buffer, Parked};
 use super::report::Report;
 use crate::Tag;
 use crate::raw::EndpointId;
@@ -28,22 +28,13 @@ pub trait Outcome: Sized + Keeps {
 pub trait Keeps {
     /// What the request holds meanwhile.
     type Kept;
-
-    fn erase(_kept: Self::Kept) -> Option<Erased> {
-        None
-    }
 }
 
-impl<B: Keepable> Keeps for B {
+impl<B: Buffer> Keeps for B {
     type Kept = Parked<B>;
-
-    #[inline]
-    fn erase(kept: Parked<B>) -> Option<Erased> {
-        Keepable::erase(kept)
-    }
 }
 
-impl<B: Keepable> Outcome for B {
+impl<B: Buffer> Outcome for B {
     type Failure = Failed<B>;
 
     #[inline(always)]
@@ -52,16 +43,11 @@ impl<B: Keepable> Outcome for B {
     }
 }
 
-impl<B: Keepable> Keeps for Received<B> {
+impl<B: Buffer> Keeps for Received<B> {
     type Kept = Parked<B>;
-
-    #[inline]
-    fn erase(kept: Parked<B>) -> Option<Erased> {
-        Keepable::erase(kept)
-    }
 }
 
-impl<B: Keepable> Outcome for Received<B> {
+impl<B: Buffer> Outcome for Received<B> {
     type Failure = Failed<B>;
 
     #[inline(always)]

@@ -48,7 +48,7 @@ impl<M: Mode> Post<'_, M> {
     #[inline(always)]
     pub fn bare(self, call: impl FnOnce(&mut Engine, u64) -> Answer) -> Request<(), M> {
         let started = self.start(None, |engine, _, cookie| call(engine, cookie));
-        Request::new(self.hub, (), started)
+        Request::new(self.hub, (), |()| None, started)
     }
 
     /// An atomic operation that fetches a `W`.
@@ -67,7 +67,7 @@ impl<M: Mode> Post<'_, M> {
                 Ok(posted)
             },
         );
-        Request::new(self.hub, (), started)
+        Request::new(self.hub, (), |()| None, started)
     }
 
     #[inline(always)]
@@ -75,7 +75,7 @@ impl<M: Mode> Post<'_, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_reading(parked.get(), loan, call) };
-        Request::new(self.hub, parked, started)
+        Request::new(self.hub, parked, B::erase, started)
     }
 
     #[inline(always)]
@@ -87,7 +87,7 @@ impl<M: Mode> Post<'_, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: as in `read`.
         let started = unsafe { self.start_writing(parked.get(), loan, call) };
-        Request::new(self.hub, parked, started)
+        Request::new(self.hub, parked, B::erase, started)
     }
 
     #[inline(always)]
@@ -148,7 +148,7 @@ impl<M: Mode> Post<'_, M> {
             sink.cursor.write(bytes).and(fits).map_err(explain)
         });
         let report = Report { operation, endpoint, value: 0, len: bytes.len(), error: filled.err() };
-        Request::new(hub, Parked::new(buffer), Started::Over(report))
+        Request::new(hub, Parked::new(buffer), B::erase, Started::Over(report))
     }
 
     /// # Safety
@@ -274,6 +274,15 @@ impl<M: Mode> Post<'_, M> {
 /// Waits for an operation, within the worker's timeout. If this unwinds, the ticket has not been given back.
 #[inline(never)]
 pub(super) fn wait<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
+    hub.enter(
+        #[inline(always)]
+        |state| state.sprint(ticket),
+    )
+    .unwrap_or_else(|| wait_in_full(hub, ticket))
+}
+
+#[inline(never)]
+fn wait_in_full<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
     let in_time = hub.finish(|state| state.tickets[ticket].op.is_none(), |state| pending(state, ticket));
     let mut report = hub.peek(|state| state.tickets.redeem(ticket)).expect("an operation that is over");
     if let Err(timed_out) = in_time

@@ -31,6 +31,7 @@ use crate::{Mode, Outcome, Single};
 pub struct Request<T: Outcome, M: Mode = Single> {
     /// Leaked, not dropped, if the worker cannot be reached to take it.
     kept: ManuallyDrop<Option<T::Kept>>,
+    erase: fn(T::Kept) -> Option<Erased>,
     stage: Stage<M>,
 }
 
@@ -42,12 +43,17 @@ enum Stage<M: Mode> {
 
 impl<T: Outcome, M: Mode> Request<T, M> {
     #[inline(always)]
-    pub(super) fn new(hub: &Hub<M>, kept: T::Kept, started: Started) -> Self {
+    pub(super) fn new(
+        hub: &Hub<M>,
+        kept: T::Kept,
+        erase: fn(T::Kept) -> Option<Erased>,
+        started: Started,
+    ) -> Self {
         let stage = match started {
             Started::Over(report) => Stage::Over(report),
             Started::Pending(ticket) => Stage::Pending(hub.clone(), ticket),
         };
-        Self { kept: ManuallyDrop::new(Some(kept)), stage }
+        Self { kept: ManuallyDrop::new(Some(kept)), erase, stage }
     }
 
     /// Blocks until it is over, making progress meanwhile.
@@ -102,7 +108,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         if let Stage::Pending(hub, _) = &self.stage {
             assert!(hub.peek(|state| state.engine.id()) == worker, "the request is another worker's");
         }
-        Some((self.hand_over(fate)?, self.kept.take().and_then(T::erase)))
+        Some((self.hand_over(fate)?, self.kept.take().and_then(self.erase)))
     }
 
     /// Leaves the operation and its buffer to the worker, or returns its report if it is over.
@@ -113,7 +119,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
             Stage::Pending(hub, ticket) => hub.enter(|state| {
                 let report = state.tickets.redeem(ticket);
                 if report.is_none() {
-                    state.adopt(ticket, fate, self.kept.take().and_then(T::erase));
+                    state.adopt(ticket, fate, self.kept.take().and_then(self.erase));
                 }
                 report
             }),

@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 use ucs::slots::SlotId;
 use ucs::{Error, Result};
 
-use super::buffer::{Erased, Keepable, Origin, Parked, Readable, Writable};
+use super::buffer::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
 use super::hub::Hub;
 use super::hub::state::State;
 use crate::Mode;
@@ -95,6 +95,8 @@ impl<R: Writable> Writable for Lent<'_, R> {
         unsafe { self.reference.sink() }
     }
 }
+
+impl<R> Buffer for Lent<'_, R> {}
 
 impl<R: Reference> Keepable for Lent<'_, R> {
     #[inline(always)]

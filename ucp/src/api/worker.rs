@@ -99,7 +99,8 @@ impl<M: Mode> Worker<M> {
     #[doc(alias = "ucp_ep_create")]
     pub fn connect(&self, address: impl AsRef<[u8]>) -> Result<Endpoint<M>> {
         let address = address.as_ref();
-        Ok(Endpoint::owned(&self.0, self.0.enter(|state| state.engine.connect(address))?))
+        let id = self.0.enter(|state| state.closed().map_or_else(|| state.engine.connect(address), Err))?;
+        Ok(Endpoint::owned(&self.0, id))
     }
 
     /// An endpoint to whichever worker accepts at the [`Listener`] on `server`. It takes operations at once,

@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 use ucs::mem::{Access, Span};
 use ucs::{Error, Result, Status};
 
-use super::{Erased, Keepable, Origin, Parked, Readable, Writable};
+use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
 use crate::raw::{Sink, Source};
 use crate::{Block, Region};
 
@@ -51,6 +51,8 @@ impl<B: ContiguousMut + Send> Writable for B {
         Ok(region.map_or(sink, |region| sink.in_region(region)))
     }
 }
+
+impl<B: Contiguous> Buffer for B {}
 
 impl<B: Contiguous + Send + 'static> Keepable for B {
     #[inline]

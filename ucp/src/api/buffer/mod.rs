@@ -77,7 +77,11 @@ pub trait Writable: Send + Sized {
     unsafe fn sink(&mut self) -> Result<Sink<'_>>;
 }
 
-pub trait Keepable: Send + Sized {
+/// Any buffer. What a request holds is derived from this, which must not ask for `'static`: the compiler forgets
+/// lifetimes when it asks whether a future is `Send`.
+pub trait Buffer {}
+
+pub trait Keepable: Buffer + Send + Sized {
     /// The scope that has to wait for its operation.
     #[inline(always)]
     fn loan(&self) -> Option<Loan> {

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use parking_lot::Mutex;
 use ucs::{Result, Status};
 
-use super::{Erased, Keepable, Origin, Parked, Readable, Writable};
+use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
 use crate::raw::{Sink, Source};
 use crate::{Pack, Unpack};
 
@@ -90,6 +90,8 @@ impl<T: Unpack + Send> Writable for Packed<T> {
         })
     }
 }
+
+impl<T> Buffer for Packed<T> {}
 
 impl<T: Send + 'static> Keepable for Packed<T> {
     fn erase(parked: Parked<Self>) -> Option<Erased> {

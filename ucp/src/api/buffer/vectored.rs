@@ -6,7 +6,7 @@ use ucs::Result;
 use ucs::mem::Span;
 
 use super::contiguous::{Contiguous, ContiguousMut};
-use super::{Erased, Keepable, Origin, Parked, Readable, Writable};
+use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
 use crate::raw::{Sink, Source};
 
 /// Contiguous buffers that are read or filled one after another. The other side may be cut differently.
@@ -74,6 +74,8 @@ impl<B: ContiguousMut + Send> Writable for Vectored<B> {
         Ok(unsafe { Sink::scattered(spans) })
     }
 }
+
+impl<B> Buffer for Vectored<B> {}
 
 impl<B: Send + 'static> Keepable for Vectored<B> {
     fn erase(parked: Parked<Self>) -> Option<Erased> {

@@ -18,6 +18,9 @@ use crate::api::report::{Operation, Report};
 use crate::api::scope::Loans;
 use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId};
 
+/// How many idle turns a [sprint](State::sprint) makes where no other thread can be waiting for the lock.
+const SPRINT_TURNS: usize = 64;
+
 pub(in crate::api) struct State<M: Mode> {
     /// First, so that it lets go of memory before anything frees it.
     pub engine: Engine,
@@ -66,6 +69,33 @@ impl<M: Mode> State<M> {
         if self.engine.has_notices() { events + self.take_notices(batch) } else { events }
     }
 
+    /// The usual end of a blocking call: the next thing to happen is that its operation is over. This waits briefly
+    /// for that, and then redeems the ticket with none of the bookkeeping.
+    #[inline(always)]
+    pub fn sprint(&mut self, ticket: Ticket) -> Option<Report> {
+        let slot = &self.tickets[ticket];
+        if slot.op.is_none() {
+            return self.tickets.redeem(ticket);
+        } else if slot.scope.is_some() || slot.waker.is_some() {
+            return None;
+        }
+        let turns = if M::THREADS { 1 } else { SPRINT_TURNS };
+        if (0..turns).any(|_| self.engine.progress() > 0) {
+            self.parking.traffic(&mut self.chores);
+        }
+        match self.engine.next_notice()? {
+            Notice::Completed(completion) if completion.cookie == ticket.0 as u64 => {
+                let report = self.tickets[ticket].end(&self.engine, completion);
+                self.tickets.vacate(ticket);
+                Some(report)
+            }
+            other => {
+                self.hear(other);
+                None
+            }
+        }
+    }
+
     #[inline]
     pub fn take_notices(&mut self, mut batch: Option<&mut Batch<'_>>) -> usize {
         let mut count = 0;
@@ -83,11 +113,7 @@ impl<M: Mode> State<M> {
     fn complete(&mut self, completion: Completion, batch: Option<&mut Batch<'_>>) {
         let ticket = Ticket(completion.cookie as usize);
         let slot = &mut self.tickets[ticket];
-        let mut report = Report::of(&self.engine, slot.operation, completion);
-        if slot.operation == Operation::FetchAtomic {
-            report.value = slot.fetched();
-        }
-        slot.op = None;
+        let report = slot.end(&self.engine, completion);
         if let Some(scope) = slot.scope.take() {
             let unheard = matches!(slot.fate, Some(Fate::Detached));
             self.scopes[scope].returned(report.error.as_ref().filter(|_| unheard));

@@ -9,7 +9,7 @@ use ucs::slots::SlotId;
 
 use crate::api::buffer::Erased;
 use crate::api::report::{Operation, Report};
-use crate::raw::OpId;
+use crate::raw::{Completion, Engine, OpId};
 
 /// A slot that is given back keeps no more scratch space than this.
 const IDLE_SCRATCH: usize = 1024;
@@ -51,6 +51,16 @@ pub(in crate::api) struct Slot {
 }
 
 impl Slot {
+    /// Notes that its operation is over, and says how.
+    #[inline(always)]
+    pub fn end(&mut self, engine: &Engine, mut completion: Completion) -> Report {
+        self.op = None;
+        if self.operation == Operation::FetchAtomic {
+            completion.tag = self.fetched();
+        }
+        Report::of(engine, self.operation, completion)
+    }
+
     /// The value that its atomic operation fetched into the scratch space.
     #[inline]
     pub fn fetched(&self) -> u64 {

@@ -1,0 +1,26 @@
+//! The safe Rust API on every transport. No test here needs `unsafe`.
+
+mod abandoning;
+mod active;
+mod buffers;
+mod endpoints;
+mod examples;
+mod one_sided;
+mod queues;
+mod rig;
+mod runtimes;
+mod stopping;
+mod streams;
+mod tags;
+mod threads;
+
+use rstest_reuse::template;
+use rucx_test::usage::CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+/// Runs a test on every transport that can join two workers.
+#[template]
+#[rstest]
+fn everywhere(#[values(Transport::Shm, Transport::Tcp, Transport::Rc, Transport::Ud)] transport: Transport) {}

@@ -1,0 +1,184 @@
+//! Sleeping, and workers that threads share.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rucx_test::{Child, usage, wait};
+
+use crate::rig::*;
+
+/// Long enough for whoever waits to have gone to sleep.
+const LULL: Duration = Duration::from_millis(2);
+
+/// Sleeps at the first idle turn. A lost wake-up would make it sleep to its deadline.
+fn sleep_until_over<T: Outcome>(worker: &Worker<Serialized>, request: Request<T, Serialized>) -> T {
+    while !request.is_finished() {
+        if worker.progress() == 0 {
+            let start = Instant::now();
+            worker.wait(Some(wait::DEADLINE)).unwrap();
+            assert!(start.elapsed() < wait::DEADLINE, "a wake-up was lost");
+        }
+    }
+    request.wait().unwrap()
+}
+
+#[apply(everywhere)]
+fn no_wake_up_is_lost_in_20_000_round_trips(transport: Transport) {
+    let play = |leads: bool| {
+        move |side: &Side<Serialized>| {
+            for step in 0..40_000u32 {
+                if (step % 2 == 0) == leads {
+                    sleep_until_over(&side.worker, side.endpoint.send(TAG, step.to_le_bytes()));
+                } else {
+                    let received = sleep_until_over(&side.worker, side.worker.receive(TAG, vec![0; 4]));
+                    assert_eq!(received.bytes(), step.to_le_bytes());
+                }
+            }
+        }
+    };
+    on_two_threads(config(transport), play(true), play(false));
+}
+
+#[apply(everywhere)]
+fn blocked_threads_use_no_cpu_while_idle(transport: Transport) {
+    Child::spawn(transport, |transport, _| {
+        const IDLE: Duration = Duration::from_secs(1);
+        let Pair::<Multi> { a, b: _b } = Pair::with(config(transport));
+        a.worker.set_timeout(Some(IDLE));
+        let before = usage::cpu_time();
+        thread::scope(|scope| {
+            scope.spawn(|| a.worker.receive_blocking(TAG, Vec::new()).unwrap_err());
+            scope.spawn(|| a.worker.block_on_timeout(IDLE, a.worker.claim(TAG)).unwrap_err());
+            a.worker.block_on_timeout(IDLE, a.worker.receive(TAG, Vec::new())).unwrap_err();
+        });
+        let used = usage::cpu_time() - before;
+        assert!(used < IDLE / 4, "{used:?} of CPU time");
+    })
+    .join();
+}
+
+#[test]
+fn a_worker_that_cannot_sleep_says_so_and_still_blocks() {
+    let context = Context::builder().config(config(Transport::Shm)).build().unwrap();
+    let worker = worker::<Single>(&context);
+    assert_eq!(worker.wait(None).unwrap_err().status(), Status::Unsupported);
+    assert_eq!(worker.driver().unwrap_err().status(), Status::Unsupported);
+    let address = worker.address().unwrap();
+    let sender = thread::spawn(move || {
+        thread::sleep(10 * LULL);
+        Worker::new(&context)?.connect(address)?.send_blocking(TAG, "late")
+    });
+    assert_eq!(worker.receive_blocking(TAG, &mut [0; 4]).unwrap().bytes(), b"late");
+    sender.join().unwrap().unwrap();
+}
+
+#[test]
+fn another_thread_ends_a_sleep_by_either_kind_of_waker() {
+    let worker = worker::<Single>(&context(config(Transport::Shm)));
+    let (flag, waker) = (AtomicBool::new(false), worker.waker().unwrap());
+    let (wakers, to_wake) = mpsc::channel::<std::task::Waker>();
+    let start = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(LULL);
+            flag.store(true, Ordering::SeqCst);
+            waker.wake();
+        });
+        worker.progress_until(|| flag.load(Ordering::SeqCst)).unwrap();
+
+        let flag = &flag;
+        scope.spawn(move || {
+            thread::sleep(LULL);
+            flag.store(false, Ordering::SeqCst);
+            to_wake.iter().for_each(std::task::Waker::wake);
+        });
+        let cleared = std::future::poll_fn(move |cx| {
+            let is_set = flag.load(Ordering::SeqCst);
+            wakers.send(cx.waker().clone()).unwrap();
+            if is_set { std::task::Poll::Pending } else { std::task::Poll::Ready(()) }
+        });
+        worker.block_on_timeout(wait::DEADLINE, cleared).unwrap();
+    });
+    assert!(start.elapsed() < wait::DEADLINE, "a wake-up was lost");
+}
+
+/// Each thread of one side plays with its own thread of the other, in its own form, with lulls in which they sleep.
+fn stress<M: Mode>(transport: Transport, handled: &Arc<AtomicUsize>, pair: &Pair<M>)
+where
+    Side<M>: Sync,
+{
+    const THREADS: u64 = 4;
+    let rounds = if transport.is_local() || transport == Transport::Tcp { 200 } else { 30 };
+    let play = |side: &Side<M>, player: u64, leads: bool| {
+        let Side { worker, endpoint } = side;
+        let queue = worker.completion_queue();
+        for step in 0..2 * rounds {
+            let (seed, len) = (step << 8 | player, if step % 31 < 2 { LONG } else { 100 });
+            if (step % 2 == 0) == leads {
+                if step % 41 == player {
+                    thread::sleep(LULL);
+                }
+                queue.track_quietly(0, endpoint.send_active(AmId(1), []));
+                endpoint.send_blocking(Tag(player), pattern::bytes(seed, len)).unwrap();
+            } else {
+                let receive = worker.receive(Tag(player), vec![0; len]);
+                let received = match player % 2 {
+                    0 => receive.wait(),
+                    _ => worker.block_on_timeout(wait::DEADLINE, receive).unwrap(),
+                };
+                pattern::check(seed, len, received.unwrap().bytes());
+            }
+        }
+        assert_eq!(queue.wait_for(rounds).unwrap().successes, rounds);
+    };
+    let (start, sides) = (Instant::now(), [(&pair.a, true), (&pair.b, false)]);
+    thread::scope(|scope| {
+        let players = (0..THREADS).flat_map(|player| sides.map(|(side, leads)| (side, player, leads)));
+        players.for_each(|(side, player, leads)| _ = scope.spawn(move || play(side, player, leads)));
+    });
+    assert!(start.elapsed() < wait::DEADLINE, "a wake-up was lost");
+    pair.until("every active message", || handled.load(Ordering::SeqCst) as u64 == 2 * THREADS * rounds);
+}
+
+#[apply(everywhere)]
+fn threads_share_a_worker(transport: Transport) {
+    fn counter<M: Mode>(handled: &Arc<AtomicUsize>) -> impl FnMut(ActiveMessage<M>) + Send + use<M> {
+        let handled = handled.clone();
+        move |_| _ = handled.fetch_add(1, Ordering::SeqCst)
+    }
+
+    let (pair, handled) = (Pair::<Multi>::with(config(transport)), Arc::default());
+    for side in [&pair.a, &pair.b] {
+        side.worker.on_active(AmId(1), counter(&handled)).unwrap();
+    }
+    stress(transport, &handled, &pair);
+
+    let (pair, handled) = (Pair::<Serialized>::with(config(transport)), Arc::default());
+    for side in [&pair.a, &pair.b] {
+        side.worker.on_active(AmId(1), counter(&handled)).unwrap();
+    }
+    stress(transport, &handled, &pair);
+}
+
+#[apply(everywhere)]
+fn a_thread_that_sleeps_sends_on_what_another_has_left_behind(transport: Transport) {
+    let Pair::<Multi> { a, b } = Pair::with(config(transport));
+    thread::scope(|scope| {
+        let sleeper = scope.spawn(|| a.worker.progress_until(|| false));
+        for _ in 0..5 {
+            thread::sleep(LULL);
+            (0..40).for_each(|seed| a.endpoint.send(TAG, pattern::bytes(seed, SIZES[1])).detach().unwrap());
+            for seed in 0..40 {
+                pattern::check(
+                    seed,
+                    SIZES[1],
+                    b.worker.receive_blocking(TAG, vec![0; LONG]).unwrap().bytes(),
+                );
+            }
+        }
+        a.worker.shut_down();
+        assert_eq!(sleeper.join().unwrap().unwrap_err().status(), Status::Canceled);
+    });
+}
