@@ -83,6 +83,13 @@ ucs::options! {
         pub rc_max_endpoints: usize = ("RC_VERBS_MAX_NUM_EPS", "256"),
         /// How long a peer may go without answering before it counts as dead.
         pub peer_timeout: Duration = ("PEER_TIMEOUT", "30s"),
+        /// Whether endpoints rebuild a network lane that breaks, and go on with nothing lost, unless the program says.
+        /// Such an endpoint copies what it sends, and its first send and each flush wait for the peer to make progress.
+        pub heal: bool = ("HEAL", "n"),
+        /// How long an endpoint that heals may go without a lane before it fails.
+        pub heal_timeout: Duration = ("HEAL_TIMEOUT", "30s"),
+        /// How many devices a large message may be striped over.
+        pub max_rails: u8 = ("MAX_RNDV_RAILS", "2"),
         /// Whether to print each new endpoint's transport, and the protocol for each size with the reason.
         pub proto_info: Auto<bool> = ("PROTO_INFO", "n"),
         /// Where each worker appends a line of JSON with its traffic when it is destroyed:

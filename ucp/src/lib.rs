@@ -54,6 +54,7 @@ pub use data::{Pack, Unpack};
 pub use engine::report::{EndpointCounters, EndpointInfo, Load, Traffic};
 pub use mem::{AtomicOp, MapOptions, Region, RemoteKey, Word};
 pub use proto::cost::{Protocol, ProtocolRange};
+pub use proto::replay::HealingCounters;
 pub use raw::{EndpointId, Waker};
 pub use ucs::mem::{Access, BlockOptions, ClassState, MemoryType};
 pub use ucs::{Error, Result, Status};

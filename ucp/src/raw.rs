@@ -17,7 +17,7 @@ pub use crate::am::{ActiveMessage, AmFlags, AmPayload};
 pub use crate::data::{Sink, Source};
 pub use crate::engine::notice::{Completion, Notice, Posted};
 pub use crate::engine::sleep::Waker;
-pub use crate::engine::{CloseMode, EndpointId, Engine, OpId};
+pub use crate::engine::{CloseMode, EndpointId, EndpointOptions, Engine, OpId};
 pub use crate::tag::{MessageId, Probed};
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
 pub use crate::wireup::calls::ConnectionRequest;

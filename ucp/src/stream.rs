@@ -141,10 +141,18 @@ fn fill(ledger: &mut Ledger, from: EndpointId, mut parts: [&[u8]; 2]) -> usize {
     let mut total = 0;
     while let Some(&(id, unit)) = state(&mut ledger.endpoints[from]).receives.front() {
         let op = &mut ledger.ops[id.0];
-        let mut result = Ok(());
+        let (filled, mut result) = (op.data.offset(), Ok(()));
+        let reach = filled + parts.iter().map(|part| part.len()).sum::<usize>();
+        // Bytes past the last whole unit are left for the next receive, unless this one has no whole unit yet.
+        let end = if reach >= op.data.len() || reach < unit {
+            reach.min(op.data.len())
+        } else {
+            reach - reach % unit
+        };
         for part in &mut parts {
-            let taken =
-                part.split_off(..op.data.remaining().min(part.len())).expect("a length within the part");
+            let taken = part
+                .split_off(..end.saturating_sub(op.data.offset()).min(part.len()))
+                .expect("a length within the part");
             result = result.and(op.data.write(taken));
             total += taken.len();
         }

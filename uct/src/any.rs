@@ -95,6 +95,10 @@ impl Iface for AnyIface {
         dispatch!(&self.0, iface => iface.deadline())
     }
 
+    fn now(&self) -> Instant {
+        dispatch!(&self.0, iface => iface.now())
+    }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
         dispatch!(&self.0, iface => iface.counters())
     }

@@ -116,6 +116,11 @@ pub trait Iface: Send {
         None
     }
 
+    /// The time that its deadlines go by. Only a simulated network's differs from the system's.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
     /// Named totals since it was opened, such as `doorbells` or `retransmits`.
     fn counters(&self) -> Vec<(&'static str, u64)> {
         Vec::new()

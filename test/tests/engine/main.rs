@@ -3,6 +3,7 @@
 
 mod active;
 mod endpoints;
+mod healing;
 mod matching;
 mod one_sided;
 mod protocols;

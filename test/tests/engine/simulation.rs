@@ -1,9 +1,10 @@
 //! Whole workers on the simulated network, doing random things while it breaks.
 //!
 //! Whatever happens, each operation completes exactly once, what is reported as received is what was sent and in
-//! its order, and nothing is left over. With no fault, every operation works. `RUCX_SEEDS=FROM..TO` picks the seeds.
+//! its order, and nothing is left over. With no fault, or with only broken links that heal, every operation works. `RUCX_SEEDS=FROM..TO` picks the seeds.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use fastrand::Rng;
 use rucx_test::pattern;
@@ -14,7 +15,7 @@ use uct::sim::{Faults, Network, Profile};
 use crate::rig::{Buffer, Node, Shape};
 
 /// Seeds that have found a fault.
-const KEPT_SEEDS: &[u64] = &[];
+const KEPT_SEEDS: &[u64] = &[26, 53, 72, 76, 84, 114, 212, 263, 264, 384, 443, 927, 1293, 1919, 2459];
 const WORKERS: usize = 3;
 const STEPS: usize = 150;
 const LONGEST: usize = 20_000;
@@ -76,30 +77,38 @@ impl World {
         let mut profile = [Profile::stream, Profile::shared, Profile::verbs][random.usize(..3)]();
         profile.window = [2, 32][random.usize(..2)];
         profile.key_chunk = [4096, usize::MAX][random.usize(..2)];
-        let device_atomics = profile.needs_registration && random.bool();
+        let wants_device_atomics = profile.needs_registration && random.bool();
+        let (faulty, heals) = [(false, false), (true, false), (false, true)][random.usize(..3)];
         let mut node = |_| {
             let mut pick = |choices: &[&'static str]| choices[random.usize(..choices.len())];
             let settings = [
                 ("RNDV_THRESH", pick(&["auto", "0", "3000", "inf"])),
                 ("RNDV_SCHEME", pick(&["auto", "get", "put", "am"])),
+                ("HEAL", if heals { "y" } else { "n" }),
+                ("HEAL_TIMEOUT", "2s"),
                 ("ZCOPY_THRESH", pick(&["auto", "100"])),
                 ("UNEXPECTED_BUDGET", pick(&["0", "30000", "16m"])),
             ];
             Node::simulated(&network, profile.clone(), &settings)
         };
         let nodes: Vec<_> = (0..WORKERS).map(&mut node).collect();
+        // The owner's own lane to its device does not heal, and what it had under way would fail.
+        let device_atomics = wants_device_atomics && !heals;
         let expose = |node: &Node| {
             let options = MapOptions::new().device_atomics(device_atomics);
             let region = node.engine.context().map(vec![0; REGION_LEN], options).unwrap();
             region.write(8, &pattern::bytes(0, LONGEST)).unwrap();
             region
         };
-        let (regions, faulty) = (nodes.iter().map(expose).collect(), random.bool());
+        let regions = nodes.iter().map(expose).collect();
         let mut faults = Faults::default();
         (faults.registration, faults.rma_refusal) =
             ([0.0, 0.3][random.usize(..2)], if profile.needs_registration { 0.0 } else { 0.2 });
         if faulty {
             (faults.link_break, faults.kill) = (0.004, 0.0004);
+        }
+        if heals {
+            faults.link_break = 0.004;
         }
         network.set_faults(faults);
         Self {
@@ -252,6 +261,10 @@ impl World {
             quiet += 1;
             for node in 0..WORKERS {
                 let waiting = self.nodes[node].engine.tag_probe(0, 0, false).is_some();
+                if quiet == 50 && self.nodes[node].engine.dump().contains("healing its lane") {
+                    self.network.advance(Duration::from_millis(20));
+                    quiet = 0;
+                }
                 if waiting {
                     self.receive(node);
                 }

@@ -60,10 +60,10 @@ fn a_receive_waits_for_whole_elements_and_ends_with_the_peers_close(fabric: Fabr
     }
     let close = rig.engine(A).close(near, CloseMode::Flush, 0);
     rig.finish(A, close);
-    assert_eq!(rig.finish(B, Ok(receive)).len, 12);
+    assert_eq!(rig.finish(B, Ok(receive)).len, 4);
     let receive = rig.engine(B).stream_receive(far, room.sink(), WAIT_ALL, 0).unwrap();
     let last = rig.wait(B, receive);
-    assert_eq!((last.result, last.len), (Err(Status::ConnectionReset), 6));
+    assert_eq!((last.result, last.len), (Err(Status::ConnectionReset), 14));
     assert!(rig.engine(B).endpoint_info(far).unwrap().peer_closed);
 }
 

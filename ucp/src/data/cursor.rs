@@ -73,6 +73,11 @@ impl Cursor {
         }
     }
 
+    /// All of the data, if it is contiguous.
+    pub fn whole(&self) -> Option<Span> {
+        Self { offset: 0, ..*self }.rest()
+    }
+
     /// Passes over contiguous bytes that a transport moves.
     #[inline]
     pub fn skip(&mut self, count: usize) {

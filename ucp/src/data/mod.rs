@@ -105,6 +105,15 @@ impl Source<'_> {
 }
 
 impl Sink<'_> {
+    /// Writes `bytes` as a receive would.
+    ///
+    /// # Errors
+    /// `Truncated` if they do not all fit, or what an [`Unpack`] returns.
+    pub fn fill(mut self, bytes: &[u8]) -> Result<(), Status> {
+        self.cursor.write(bytes)?;
+        if bytes.len() > self.cursor.len() { Err(Status::Truncated) } else { Ok(()) }
+    }
+
     /// Whatever `unpack` takes.
     ///
     /// # Safety

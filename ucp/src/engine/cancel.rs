@@ -7,7 +7,7 @@ use ucs::Status;
 
 use super::OpId;
 use super::ledger::Ledger;
-use super::op::Awaits;
+use super::op::{Awaits, Role};
 use super::work::{Queue, Work};
 use crate::proto::credit;
 use crate::stream;
@@ -30,7 +30,7 @@ pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
         _ => false,
     };
     let removed = [Queue::Ordered, Queue::Stream].into_iter().find_map(|queue| {
-        let queue = endpoint.queue(queue);
+        let queue = endpoint.queues.edit(queue);
         queue.remove(queue.iter().rposition(unsent)?)
     });
     if let Some(Work::Eager { first: Some(Header::TagFirst { .. }), .. }) = removed {
@@ -39,7 +39,8 @@ pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
     if removed.is_some() || stream::unpost(endpoint, id) {
         ledger.abort(id, Status::Canceled);
         ledger.endpoints.wake(to);
-    } else if op.awaits != Awaits::Nothing && std::mem::take(&mut op.withdrawable) {
+    } else if op.awaits != Awaits::Nothing && op.role == Role::Withdrawable {
+        op.role = Role::Plain;
         // Behind the message itself, which may still be going out in pieces.
         let header = Header::Withdraw { tag: op.tag, op: id.to_bits() };
         ledger.endpoints.push(to, Queue::Ordered, Work::Say { header, op: OpId::NONE });

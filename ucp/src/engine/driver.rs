@@ -23,6 +23,7 @@ use crate::wire::greeting::Greeting;
 use crate::wireup::calls::{self, Calls};
 use crate::wireup::closing::Closer;
 use crate::wireup::pairing::Pairing;
+use crate::wireup::{healing, rails};
 
 /// What an event leaves to be done with its transport.
 enum Sequel {
@@ -61,7 +62,7 @@ impl Driver {
         for port in 0..self.ports.len() {
             events += self.poll(port);
         }
-        if self.held_back || self.calls.cm.is_some() {
+        if self.held_back || self.calls.cm.is_some() || !self.ledger.timers.is_empty() {
             events += self.progress_rest();
         }
         events
@@ -81,6 +82,13 @@ impl Driver {
             events += calls::poll(&mut self.closer());
             self.settle();
         }
+        while !self.ledger.timers.is_empty()
+            && let Some(endpoint) = self.ledger.timers.take_due(super::port::now(&self.ports))
+        {
+            self.closer().timer_due(endpoint);
+            self.settle();
+            events += 1;
+        }
         // The caller may have all that it waited for, and not come back. Another round sends the answers on.
         if std::mem::take(&mut self.held_back) {
             events += (0..self.ports.len()).map(|port| self.poll_again(port)).sum::<usize>();
@@ -99,7 +107,12 @@ impl Driver {
         self.settle();
         let live: Vec<_> =
             self.ledger.endpoints.iter().filter(|(_, it)| !it.wiring.ended).map(|(id, _)| id).collect();
-        live.iter().for_each(|&id| self.totals.add(&self.ledger.endpoints[id], &self.ports));
+        for endpoint in live.iter().map(|&id| &self.ledger.endpoints[id]) {
+            self.totals.add(endpoint, &self.ports);
+            if let Some(lane) = endpoint.lane.filter(|_| endpoint.healing.is_some()) {
+                healing::say_gone(lane, &mut self.ports);
+            }
+        }
         self.ports.clear();
         for id in live {
             let endpoint = &mut self.ledger.endpoints[id];
@@ -130,7 +143,7 @@ impl Driver {
             if let Event::Message { ep, data, rest: 0 } = event
                 && let Some((tag, payload)) = Header::read_short_tag(data)
                 && let Some((from, _)) = owners.get(ep)
-                && ledger.endpoints[from].wiring.is_receptive()
+                && ledger.endpoints[from].is_receptive()
             {
                 matcher.arrive(ledger, from, tag, payload);
             } else {
@@ -220,6 +233,7 @@ impl Driver {
                 Ok(endpoint) => rma::device::start(ledger, op, endpoint),
                 Err(status) => ledger.abort(op, status),
             },
+            Errand::OpenRails(id) => rails::open(&mut self.closer(), id),
             Errand::Break(id) => self.closer().abort(id, Status::Io.into()),
         }
     }

@@ -7,8 +7,10 @@ use std::ops::{Index, IndexMut};
 
 use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Status};
+use uct::{AnyEp, Ep, Post, Token};
 
 use super::port::{Lane, Port};
+use super::queues::Queues;
 use super::report::EndpointCounters;
 use super::work::{Queue, Work};
 use crate::proto::assembly::Assembly;
@@ -18,6 +20,7 @@ use crate::rma::flush::Accesses;
 use crate::stream::Stream;
 use crate::wire::greeting::Identity;
 use crate::wireup::Wiring;
+use crate::wireup::healing::Healing;
 
 /// Names an endpoint of one engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +55,8 @@ pub(crate) enum Holder {
     /// The peer made it, and the next connect to that peer claims it.
     Nobody,
     User,
+    /// The engine made it for its own ends.
+    Engine,
     /// The user has closed it. It lasts until the peer is done with it too.
     Released,
 }
@@ -71,7 +76,8 @@ pub(crate) struct Endpoint {
     pub accesses: Accesses,
     pub assembly: Option<Assembly>,
     pub stream: Option<Box<Stream>>,
-    pub queues: [VecDeque<Work>; Queue::ALL.len()],
+    pub healing: Option<Box<Healing>>,
+    pub queues: Queues,
     /// Whether it is in [`Endpoints::due`].
     due: bool,
     pub peer: Identity,
@@ -84,7 +90,7 @@ pub(crate) struct Endpoint {
 }
 
 // An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
-const _: () = assert!(size_of::<Endpoint>() <= 640);
+const _: () = assert!(size_of::<Endpoint>() <= 560);
 
 impl Endpoint {
     pub fn new(peer: Identity, holder: Holder, wiring: Wiring) -> Self {
@@ -98,6 +104,7 @@ impl Endpoint {
             accesses: Accesses::default(),
             assembly: None,
             stream: None,
+            healing: None,
             queues: Default::default(),
             due: false,
             peer,
@@ -113,19 +120,31 @@ impl Endpoint {
         self.lane.map_or(&Plan::UNCONNECTED, |lane| &lane.traits(ports).plan)
     }
 
-    pub fn queue(&mut self, queue: Queue) -> &mut VecDeque<Work> {
-        &mut self.queues[queue as usize]
+    /// As [`Ep::send`] on `lane`, which is the one that it sends on.
+    #[inline]
+    pub fn send(
+        &mut self,
+        mut lane: AnyEp<'_>,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        match &mut self.healing {
+            None => lane.send(max_len, token, pack),
+            Some(healing) => healing.replay.send(lane, max_len, token, pack),
+        }
     }
 
-    /// Whether a message sent now would overtake none that it has to follow.
-    pub fn has_clear_way(&self) -> bool {
-        [Queue::Control, Queue::Ordered].into_iter().all(|queue| self.queues[queue as usize].is_empty())
+    /// Whether a tagged message can be acted on at once, just as it comes.
+    #[inline(always)]
+    pub fn is_receptive(&self) -> bool {
+        self.wiring.is_receptive() && self.healing.is_none()
     }
 
     /// Whether nothing is under way in either direction.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.ops == 0 && self.queues.iter().all(VecDeque::is_empty)
+        self.ops == 0 && self.queues.len() == 0
     }
 
     /// Stops it from taking operations. The first reason stands.
@@ -183,7 +202,7 @@ impl Endpoints {
     /// Queues `work`, unless the endpoint has ended.
     pub fn push(&mut self, id: EndpointId, queue: Queue, work: Work) {
         if let Ok(endpoint) = self.alive(id) {
-            endpoint.queue(queue).push_back(work);
+            endpoint.queues.edit(queue).push_back(work);
             endpoint.short_below = 0;
             self.wake(id);
         }
@@ -212,8 +231,9 @@ impl Endpoints {
     pub fn op_ended(&mut self, id: EndpointId) {
         let Some(endpoint) = self.get_mut(id) else { return };
         endpoint.ops -= 1;
-        let awaited = endpoint.queues.iter().any(|queue| matches!(queue.front(), Some(Work::Await { .. })));
-        if awaited || (endpoint.ops == 0 && endpoint.wiring.waits_for_idle(endpoint.holder)) {
+        if endpoint.queues.await_any()
+            || (endpoint.ops == 0 && endpoint.wiring.waits_for_idle(endpoint.holder))
+        {
             self.wake(id);
         }
     }

@@ -10,10 +10,10 @@ use super::op::{Awaits, Op, Then};
 use super::port::Lane;
 use super::{EndpointId, OpId};
 use crate::am::Inbox;
-use crate::proto::{assembly, credit, pieces, rndv};
+use crate::proto::{assembly, credit, pieces, rndv, stripe};
 use crate::tag::{Arrival, Body, Matcher};
 use crate::wire::Header;
-use crate::wireup::{closing, merge};
+use crate::wireup::{closing, healing, merge};
 use crate::{rma, stream};
 
 /// The peer broke the protocol, in the way that this says.
@@ -77,12 +77,20 @@ impl Receiver<'_> {
         message: &[u8],
         rest: usize,
     ) -> Result<Option<(OpId, Span)>, Violation> {
-        let (header, bytes) = Header::read(message).ok_or(Violation("a message with no valid header"))?;
-        let payload = Payload { bytes, rest };
-        let Some(endpoint) = self.ledger.endpoints.get_mut(from).filter(|it| !it.wiring.deaf) else {
+        let Some(endpoint) = self.ledger.endpoints.get(from).filter(|it| !it.wiring.deaf) else {
             return Ok(None);
         };
-        let held = endpoint.wiring.held_for(lane);
+        let message = match endpoint.healing {
+            None => message,
+            Some(_) if rest > 0 => return Err(Violation("a message too long to have been kept")),
+            Some(_) => match healing::unwrap(self.ledger, from, message)? {
+                Some(message) => message,
+                None => return Ok(None),
+            },
+        };
+        let (header, bytes) = Header::read(message).ok_or(Violation("a message with no valid header"))?;
+        let payload = Payload { bytes, rest };
+        let held = self.ledger.endpoints[from].wiring.held_for(lane);
         let placeable = matches!(
             header,
             Header::TagFirst { .. } | Header::More {} | Header::Data { .. } | Header::Put { .. }
@@ -136,9 +144,13 @@ impl Receiver<'_> {
             }
             Header::More {} => return assembly::piece(ledger, matcher, from, payload),
             Header::Abandon { status } => assembly::abandon(ledger, from, Header::verdict(status)),
-            Header::Accept { to, op, len, address } => {
+            Header::Accept { address, .. } => {
                 let exposed = rndv::exposed(ledger, from, lane, address, bytes)?;
-                rndv::accepted(ledger, from, to, op, len as usize, exposed)?;
+                rndv::accepted(ledger, from, header, exposed)?;
+            }
+            Header::PartOffer { address, .. } => {
+                let exposed = rndv::exposed(ledger, from, lane, address, bytes)?;
+                stripe::offered(ledger, from, header, exposed)?;
             }
             Header::Data { to, last } => return pieces::data_arrived(ledger, from, to, last != 0, payload),
             Header::Done { to, status } => done(ledger, from, to, Header::verdict(status))?,
@@ -165,6 +177,9 @@ impl Receiver<'_> {
                 );
             }
             Header::Flush { op } => rma::target::flush(ledger, from, op),
+            Header::Numbered { .. } | Header::Ack { .. } | Header::Gone {} => {
+                return Err(Violation("a header of healing out of place"));
+            }
             Header::Bye {} => closing::peer_left(ledger, from),
             Header::Leaving {} => merge::leaving(ledger, from, lane)?,
             Header::Joining {} => merge::joining(&mut ledger.endpoints[from], lane),

@@ -10,11 +10,12 @@ use ucs::slots::Slots;
 
 use super::endpoint::Endpoints;
 use super::notice::{Completion, Notice, Posted};
-use super::op::{Awaits, Op, Pinned, Then};
+use super::op::{Awaits, Op, Pinned, Role, Then};
 use super::port::Lane;
+use super::timers::Timers;
 use super::work::{Queue, Work};
 use super::{EndpointId, OpId};
-use crate::proto::rndv;
+use crate::proto::{rndv, stripe};
 use crate::wire::Header;
 use crate::{Context, Region, rma};
 
@@ -24,6 +25,8 @@ pub(crate) enum Errand {
     Replay { from: EndpointId, lane: Lane, message: Vec<u8> },
     /// Run an atomic operation through this worker's own device in that domain.
     Relay { op: OpId, domain: u8 },
+    /// Make the rails that an endpoint lacks.
+    OpenRails(EndpointId),
     /// Close the lanes of an endpoint that has been given an error.
     Break(EndpointId),
 }
@@ -33,6 +36,7 @@ pub(crate) struct Ledger {
     pub endpoints: Endpoints,
     pub notices: VecDeque<Notice>,
     pub errands: VecDeque<Errand>,
+    pub timers: Timers,
     /// Counts the worker's fences.
     pub fences: u32,
     pub context: Context,
@@ -45,6 +49,7 @@ impl Ledger {
             endpoints: Endpoints::default(),
             notices: VecDeque::new(),
             errands: VecDeque::new(),
+            timers: Timers::default(),
             fences: 0,
             context,
         }
@@ -105,6 +110,13 @@ impl Ledger {
         self.endpoints.push(to, Queue::Control, Work::Say { header, op: OpId::NONE });
     }
 
+    /// Queues a message under an operation of its own, which lasts until the message is sure to arrive.
+    pub fn announce(&mut self, to: EndpointId, header: Header) -> OpId {
+        let op = self.insert(Op::internal(Then::Vanish), None);
+        self.start(op, to, Queue::Control, Work::Say { header, op });
+        op
+    }
+
     /// The operation that a message from `from` names, if it awaits one of `expected`.
     pub fn awaiting(&mut self, from: EndpointId, bits: u64, expected: &[Awaits]) -> Option<(OpId, &mut Op)> {
         let id = OpId::from_bits(bits);
@@ -133,6 +145,17 @@ impl Ledger {
         if let (Then::Device(_), Ok(value)) = (&op.then, result) {
             op.tag = value;
         }
+        if let Some(healing) = self
+            .endpoints
+            .get_mut(op.endpoint)
+            .and_then(|it| it.healing.as_mut().filter(|_| it.error.is_none()))
+            && result.is_err()
+        {
+            // A message will be sent again, and what could not be read will be asked for.
+            healing.replay.counters.stale += 1;
+            let was_read = matches!(op.then, Then::Fetched { .. });
+            return self.release(id, if was_read { Err(Status::Unsupported) } else { Ok(()) });
+        }
         // The transport knows only that we closed the lane; the endpoint knows why.
         let cause = || self.endpoints.get(op.endpoint)?.error.as_ref().map(ucs::Error::status);
         let result = result
@@ -143,15 +166,16 @@ impl Ledger {
     /// Fails the operations of an endpoint whose lanes have all ended, so that no transport holds any.
     pub fn abort_all(&mut self, endpoint: EndpointId, status: Status) {
         if self.endpoints[endpoint].ops > 0 {
+            stripe::break_rails(self, endpoint);
             let theirs = self.ops.iter().filter(|(_, op)| op.endpoint == endpoint).map(|(id, _)| OpId(id));
             theirs.collect::<Vec<_>>().into_iter().for_each(|id| self.abort(id, status));
         }
     }
 
-    /// Ends an operation that no queue or transport holds any longer, whatever it awaits.
+    /// Ends an operation that no queue or transport holds any longer, whatever it awaits. Its parts go first.
     pub fn abort(&mut self, id: OpId, status: Status) {
         let Some(op) = self.ops.get_mut(id.0) else { return };
-        (op.holds, op.awaits) = (0, Awaits::Nothing);
+        (op.holds, op.awaits) = (op.parts.into(), Awaits::Nothing);
         self.settle(id, Err(status));
     }
 
@@ -196,6 +220,7 @@ impl Ledger {
             Then::Acknowledge { to } => return self.acknowledge(id, Header::done(to, Ok(()))),
             Then::Fetched { to } => return rndv::fetched(self, id, to),
             Then::Stored { to } => return rndv::stored(self, id, to),
+            Then::Striped { to } => return rndv::conclude(self, id, to),
             Then::Dispatch(spilled) if result.is_ok() => {
                 self.errands.push_back(Errand::Replay {
                     from: endpoint,
@@ -224,7 +249,10 @@ impl Ledger {
 
     /// Ends an operation and tells the user.
     pub fn complete(&mut self, id: OpId) {
-        let Op { cookie, endpoint, tag, len, result, data, .. } = self.ops[id.0];
+        let Op { cookie, endpoint, tag, len, result, data, role, .. } = self.ops[id.0];
+        if role == Role::Part {
+            return stripe::part_ended(self, id);
+        }
         self.notices.push_back(Notice::Completed(Completion::received(
             cookie,
             id,

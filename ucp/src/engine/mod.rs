@@ -8,8 +8,10 @@ pub(crate) mod ledger;
 pub(crate) mod notice;
 pub(crate) mod op;
 pub(crate) mod port;
+mod queues;
 pub(crate) mod report;
 pub(crate) mod sleep;
+pub(crate) mod timers;
 pub(crate) mod work;
 
 use std::net::SocketAddr;
@@ -49,6 +51,21 @@ pub enum CloseMode {
     /// Breaks the connection, which the peer sees as a failure. Completes after all of the endpoint's operations,
     /// which fail with `Canceled`.
     Force,
+}
+
+/// How to make an endpoint.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct EndpointOptions {
+    heal: Option<bool>,
+}
+
+impl EndpointOptions {
+    /// Whether to rebuild a network lane that breaks, and go on with nothing lost, doubled or reordered.
+    /// The default is [`Config::heal`](crate::Config::heal). It pairs only with an endpoint that heals too.
+    pub fn heal(self, heal: bool) -> Self {
+        Self { heal: Some(heal) }
+    }
 }
 
 /// The state of one worker. See the [module](crate::raw) for how it is driven.
@@ -140,7 +157,11 @@ impl Engine {
     pub fn arm(&mut self) -> Result<Arm> {
         let Driver { ports, calls, ledger, .. } = &mut self.driver;
         let sleep = self.sleep.as_mut().ok_or_else(Sleep::missing)?;
-        if ledger.notices.is_empty() { sleep.arm(ports, calls) } else { Ok(Arm::Busy) }
+        if ledger.notices.is_empty() {
+            sleep.arm(ports, calls, ledger.timers.deadline())
+        } else {
+            Ok(Arm::Busy)
+        }
     }
 
     /// The descriptor that becomes readable once the engine is armed and has something to do. It never changes.
@@ -159,6 +180,15 @@ impl Engine {
     pub fn cancel(&mut self, op: OpId) {
         cancel::cancel(&mut self.driver.ledger, &mut self.driver.matcher, op);
         self.driver.settle();
+    }
+
+    /// Fails the endpoint that `op` is waiting on, if there is one, with `error`. The operation then completes
+    /// whatever the peer does, unless that is stopped in the middle of writing to its memory.
+    pub fn abort(&mut self, op: OpId, error: Error) {
+        if let Some(endpoint) = self.driver.ledger.ops.get(op.0).map(|op| op.endpoint) {
+            self.driver.closer().abort(endpoint, error);
+            self.driver.settle();
+        }
     }
 
     /// Closes every transport, and completes every operation with `Canceled`; the notices remain to be taken.
@@ -214,8 +244,14 @@ impl Engine {
     /// # Errors
     /// `InvalidAddress` for a damaged address; `Unreachable`, with the reason for each transport.
     pub fn connect(&mut self, address: &[u8]) -> Result<EndpointId> {
+        self.connect_with(address, EndpointOptions::default())
+    }
+
+    /// As [`connect`](Self::connect), with options.
+    pub fn connect_with(&mut self, address: &[u8], options: EndpointOptions) -> Result<EndpointId> {
+        let heal = options.heal.unwrap_or(self.context().config().heal);
         let Driver { ledger, ports, pairing, .. } = &mut self.driver;
-        let endpoint = pairing.connect(ledger, ports, &Address::parse(address)?);
+        let endpoint = pairing.connect(ledger, ports, &Address::parse(address)?, heal);
         self.driver.settle();
         endpoint
     }
@@ -231,8 +267,20 @@ impl Engine {
         from: Option<SocketAddr>,
         client_id: u64,
     ) -> Result<EndpointId> {
+        self.call_with(server, from, client_id, EndpointOptions::default())
+    }
+
+    /// As [`call`](Self::call), with options, which then hold for both ends.
+    pub fn call_with(
+        &mut self,
+        server: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+        options: EndpointOptions,
+    ) -> Result<EndpointId> {
+        let heal = options.heal.unwrap_or(self.context().config().heal);
         self.cm()?;
-        calls::call(&mut self.driver.closer(), server, from, client_id)
+        calls::call(&mut self.driver.closer(), server, from, client_id, heal)
     }
 
     /// Listens at `address`, and returns the listener and the address that it got.
@@ -282,9 +330,16 @@ impl Engine {
         Ok(self.finish(posted))
     }
 
+    /// Drops an endpoint's connections as a fault would, to try out what a program does then. It heals, or fails.
+    pub fn break_lanes(&mut self, endpoint: EndpointId) {
+        self.driver.closer().break_lanes(endpoint);
+        self.driver.settle();
+    }
+
     /// The state of an endpoint, unless it is gone.
     pub fn endpoint_info(&self, endpoint: EndpointId) -> Option<EndpointInfo> {
-        Some(report::endpoint_info(self.driver.ledger.endpoints.get(endpoint)?, &self.driver.ports))
+        let Driver { ledger, ports, .. } = &self.driver;
+        ledger.endpoints.get(endpoint).map(|_| report::endpoint_info(&ledger.endpoints, endpoint, ports))
     }
 
     /// Why an endpoint has failed, if it has.

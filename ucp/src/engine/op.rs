@@ -74,6 +74,8 @@ pub(crate) enum Then {
     Fetched { to: u64 },
     /// Tell the receive `to` that its data has been written, or send it if it could not be.
     Stored { to: u64 },
+    /// Tell the receive `to` that all its parts have been sent.
+    Striped { to: u64 },
     /// Dispatch a message that has been read into a buffer of its own.
     Dispatch(Box<(Lane, Vec<u8>)>),
     /// Remember a failure for the peer's next flush.
@@ -96,6 +98,15 @@ pub(crate) enum Waiter {
     Fence,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Plain,
+    /// A send whose message the peer can be asked to give back.
+    Withdrawable,
+    /// A part of the operation that its cookie names, at the offset in its tag.
+    Part,
+}
+
 /// What an operation keeps alive.
 #[derive(Default)]
 pub(crate) struct Pinned {
@@ -115,8 +126,9 @@ pub(crate) struct Op {
     /// The first thing that went wrong.
     pub result: Result<(), Status>,
     pub awaits: Awaits,
-    /// Whether the peer can be asked to take its message back.
-    pub withdrawable: bool,
+    pub role: Role,
+    /// How many of the holds are those of its parts.
+    pub parts: u8,
     pub then: Then,
     pub pinned: Option<Box<Pinned>>,
 }
@@ -136,7 +148,8 @@ impl Op {
             holds: 1,
             result: Ok(()),
             awaits: Awaits::Nothing,
-            withdrawable: false,
+            role: Role::Plain,
+            parts: 0,
             then: Then::Complete,
             pinned: None,
         }

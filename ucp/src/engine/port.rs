@@ -3,6 +3,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ucs::mem::Access;
 use ucs::{Error, Result, Status};
@@ -151,6 +152,11 @@ pub(crate) fn fingerprint(ports: &[Port]) -> u64 {
     let mut hasher = DefaultHasher::new();
     ports.iter().for_each(|port| hasher.write(&port.iface.address()));
     hasher.finish()
+}
+
+/// The time that the ports go by.
+pub(crate) fn now(ports: &[Port]) -> Instant {
+    ports.first().map_or_else(Instant::now, |port| port.iface.now())
 }
 
 /// One indented line for each transport's reason.

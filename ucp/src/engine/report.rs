@@ -8,12 +8,14 @@ use std::net::SocketAddr;
 use ucs::Error;
 use uct::{Iface, Transport};
 
-use super::endpoint::Endpoint;
+use super::EndpointId;
+use super::endpoint::{Endpoint, Endpoints, Holder};
 use super::ledger::Ledger;
 use super::op::{Awaits, Op, Then};
-use super::port::Port;
+use super::port::{Port, Traits};
 use crate::tag::Matcher;
-use crate::{Protocol, ProtocolRange};
+use crate::wireup::rails;
+use crate::{HealingCounters, Protocol, ProtocolRange};
 
 /// How many entries of each list a dump shows.
 const DUMP_LIMIT: usize = 16;
@@ -100,6 +102,10 @@ pub struct EndpointInfo {
     pub protocols: Vec<ProtocolRange>,
     /// Its traffic so far.
     pub counters: EndpointCounters,
+    /// Each further device that is up to carry parts of its large messages, and what that has sent.
+    pub rails: Vec<(String, Traffic)>,
+    /// What healing has done, if it heals.
+    pub healing: Option<HealingCounters>,
     /// The peer's payload that waits here for receives.
     pub unexpected_bytes: usize,
     /// Whether the peer's user has closed the other end, with all its sends done.
@@ -121,8 +127,15 @@ impl fmt::Display for EndpointInfo {
     }
 }
 
-pub(crate) fn endpoint_info(endpoint: &Endpoint, ports: &[Port]) -> EndpointInfo {
-    let traits = endpoint.lane.and_then(|lane| ports.get(usize::from(lane.port))).map(|port| &port.traits);
+fn traits<'a>(endpoint: &Endpoint, ports: &'a [Port]) -> Option<&'a Traits> {
+    Some(&ports.get(usize::from(endpoint.lane?.port))?.traits)
+}
+
+pub(crate) fn endpoint_info(endpoints: &Endpoints, id: EndpointId, ports: &[Port]) -> EndpointInfo {
+    let endpoint = &endpoints[id];
+    let rail =
+        |(_, rail): (_, &Endpoint)| Some((traits(rail, ports)?.caps.device.clone(), rail.counters.sent()));
+    let traits = traits(endpoint, ports);
     let costs = traits.map(|traits| traits.caps.costs).unwrap_or_default();
     EndpointInfo {
         peer_id: endpoint.peer.worker,
@@ -133,6 +146,8 @@ pub(crate) fn endpoint_info(endpoint: &Endpoint, ports: &[Port]) -> EndpointInfo
         sockets: endpoint.wiring.sockets.as_deref().copied(),
         protocols: traits.map(|traits| traits.plan.ranges()).unwrap_or_default(),
         counters: endpoint.counters,
+        rails: rails::usable(endpoints, endpoint).filter_map(rail).collect(),
+        healing: endpoint.healing.as_ref().map(|healing| healing.replay.counters),
         unexpected_bytes: endpoint.credit.buffered + crate::stream::backlog(endpoint),
         peer_closed: endpoint.wiring.peer_left,
         error: endpoint.error.clone(),
@@ -145,8 +160,9 @@ pub(crate) struct Totals(BTreeMap<Transport, (u64, u64)>);
 
 impl Totals {
     pub fn add(&mut self, endpoint: &Endpoint, ports: &[Port]) {
-        if let Some(port) = endpoint.lane.and_then(|lane| ports.get(usize::from(lane.port))) {
-            let (sent, received) = self.0.entry(port.traits.caps.transport).or_default();
+        // What a rail has sent is counted with the message that it is a part of.
+        if let Some(traits) = traits(endpoint, ports).filter(|_| endpoint.holder != Holder::Engine) {
+            let (sent, received) = self.0.entry(traits.caps.transport).or_default();
             *sent += endpoint.counters.sent().bytes;
             *received = received.wrapping_add(endpoint.counters.received_bytes);
         }
@@ -200,16 +216,21 @@ pub(crate) fn dump(ledger: &Ledger, matcher: &Matcher, ports: &[Port]) -> String
         format!("tag {:#x}, {} bytes, with {}: {}", op.tag, op.len, peer(op.endpoint), waits_for(op))
     });
     list(&mut out, "operations under way", ops);
-    let endpoints =
-        ledger.endpoints.iter().filter(|(_, it)| !it.is_idle() || it.error.is_some()).map(|(_, endpoint)| {
-            let queued: usize = endpoint.queues.iter().map(std::collections::VecDeque::len).sum();
-            let route = endpoint_info(endpoint, ports)
-                .route
-                .map(|(transport, device)| format!("{transport}/{device}"));
+    let endpoints = ledger
+        .endpoints
+        .iter()
+        .filter(|(_, it)| !it.is_idle() || it.lane.is_none_or(|lane| !it.wiring.has(lane)))
+        .map(|(_, endpoint)| {
+            let queued = endpoint.queues.len();
+            let route = traits(endpoint, ports)
+                .map(|traits| format!("{}/{}", traits.caps.transport, traits.caps.device));
             match (&endpoint.error, route) {
                 (Some(error), _) => format!("{}: failed: {error}", endpoint.peer),
                 (None, None) => {
                     format!("{}: waits for the other side of its listener, {queued} queued", endpoint.peer)
+                }
+                (None, Some(route)) if endpoint.lane.is_some_and(|lane| !endpoint.wiring.has(lane)) => {
+                    format!("{}: healing its lane over {route}, {queued} queued", endpoint.peer)
                 }
                 (None, Some(route)) if !endpoint.wiring.is_connected() => {
                     format!("{}: connecting over {route}, {queued} queued", endpoint.peer)

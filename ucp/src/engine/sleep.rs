@@ -64,7 +64,7 @@ impl Sleep {
         Waker(self.signal.clone())
     }
 
-    pub fn arm(&mut self, ports: &mut [Port], calls: &mut Calls) -> Result<Arm> {
+    pub fn arm(&mut self, ports: &mut [Port], calls: &mut Calls, due: Option<Instant>) -> Result<Arm> {
         if self.signal.clear() || calls.cm.as_mut().is_some_and(|cm| cm.arm() == Arm::Busy) {
             return Ok(Arm::Busy);
         }
@@ -73,7 +73,7 @@ impl Sleep {
                 return Ok(Arm::Busy);
             }
         }
-        let deadline = ports.iter().filter_map(|port| port.iface.deadline()).chain(calls.deadline()).min();
+        let deadline = ports.iter().filter_map(|port| port.iface.deadline()).chain(due).min();
         if deadline != self.alarm_at {
             self.alarm.clear();
             self.alarm.set(deadline);

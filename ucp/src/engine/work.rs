@@ -8,6 +8,7 @@ use uct::{Ep, Post};
 
 use super::ledger::Ledger;
 use super::port::{Lane, Port};
+pub(crate) use super::queues::Queue;
 use super::{EndpointId, OpId};
 use crate::proto::rndv::{self, Exposed};
 use crate::proto::transfer::{self, Transfer};
@@ -15,22 +16,6 @@ use crate::proto::{eager, pieces};
 use crate::rma::initiator::Direct;
 use crate::wire::Header;
 use crate::{rma, stream};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Queue {
-    /// Answers, and other short messages of the engine's own.
-    Control,
-    /// The user's stream sends, which can wait for credit.
-    Stream,
-    /// The user's other operations.
-    Ordered,
-    /// Data that the peer has asked for, and data that we read from it.
-    Bulk,
-}
-
-impl Queue {
-    pub const ALL: [Self; 4] = [Self::Control, Self::Stream, Self::Ordered, Self::Bulk];
-}
 
 pub(crate) enum Work {
     /// A message with no payload. `op` may be none.
@@ -44,7 +29,7 @@ pub(crate) enum Work {
     /// The receiver's answer to the offer `to`.
     Pull { op: OpId, to: u64, exposed: Exposed },
     /// The sender's answer to the receive `to`.
-    Push { op: OpId, to: u64, exposed: Exposed },
+    Push { op: OpId, to: u64, parts: bool, exposed: Exposed },
     /// The bytes that the peer's operation `to` asked for.
     Data { op: OpId, to: u64 },
     /// Puts or gets that the transport does.
@@ -106,37 +91,45 @@ impl Sender<'_> {
     /// Sends `header` and then each of `parts`, as one message.
     pub fn say(&mut self, op: OpId, header: Header, parts: &[&[u8]]) -> Step {
         let len = header.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let post = self.lane.open(self.ports).send(len, op.token(), |out| {
-            let mut room = header.write(out);
-            for part in parts {
-                room.split_off_mut(..part.len()).expect("room for each part").copy_from_slice(part);
-            }
-            len
-        });
+        let post =
+            self.ledger.endpoints[self.endpoint].send(self.lane.open(self.ports), len, op.token(), |out| {
+                let mut room = header.write(out);
+                for part in parts {
+                    room.split_off_mut(..part.len()).expect("room for each part").copy_from_slice(part);
+                }
+                len
+            });
         self.posted(op, post)
     }
 
     /// Does as much of the endpoint's work as can be done now.
     pub fn pump(&mut self) {
+        if let Some(healing) = &mut self.ledger.endpoints[self.endpoint].healing {
+            self.held_back |= healing.replay.catch_up(self.lane.open(self.ports));
+        }
         for queue in Queue::ALL {
             if !self.pump_queue(queue) && queue == Queue::Control {
                 return;
             }
         }
         let endpoint = &mut self.ledger.endpoints[self.endpoint];
-        if endpoint.has_clear_way() && endpoint.error.is_none() && endpoint.wiring.is_connected() {
+        if endpoint.queues.have_clear_way()
+            && endpoint.error.is_none()
+            && endpoint.wiring.is_connected()
+            && endpoint.healing.is_none()
+        {
             endpoint.short_below = self.lane.traits(self.ports).plan.short_below;
         }
     }
 
     /// Says whether the queue is empty now.
     fn pump_queue(&mut self, queue: Queue) -> bool {
-        while let Some(mut work) = self.ledger.endpoints[self.endpoint].queue(queue).pop_front() {
+        while let Some(mut work) = self.ledger.endpoints[self.endpoint].queues.pop(queue) {
             loop {
                 match self.step(&mut work) {
                     Step::More => {}
                     Step::Stuck => {
-                        self.ledger.endpoints[self.endpoint].queue(queue).push_front(work);
+                        self.ledger.endpoints[self.endpoint].queues.edit(queue).push_front(work);
                         return false;
                     }
                     Step::Over(result) => {
@@ -162,7 +155,7 @@ impl Sender<'_> {
             Work::Eager { op, first, prefix } => eager::send(self, *op, first, prefix),
             Work::Offer { op, header, prefix } => rndv::offer(self, *op, *header, prefix),
             Work::Pull { op, to, exposed } => rndv::pull(self, *op, *to, exposed),
-            Work::Push { op, to, exposed } => rndv::push(self, *op, *to, exposed),
+            Work::Push { op, to, parts, exposed } => rndv::push(self, *op, *to, *parts, exposed),
             Work::Data { op, to } => pieces::send_data(self, *op, *to),
             Work::Transfer { op, transfer } => transfer::post(self, *op, transfer),
             Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
@@ -190,7 +183,7 @@ impl Sender<'_> {
 /// Nothing has been sent, so a rendezvous only has to register again. An access that was meant for that lane's
 /// device fails, as it would have had there been no other route.
 pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId) {
-    let queue = ledger.endpoints[id].queue(Queue::Ordered);
+    let queue = ledger.endpoints[id].queues.edit(Queue::Ordered);
     let mut stranded = Vec::new();
     queue.retain(|work| {
         let for_device = matches!(work, Work::Device { .. } | Work::Transfer { .. });

@@ -33,6 +33,8 @@ pub enum Protocol {
     RendezvousPut,
     /// Pieces, sent once the receive has asked for them.
     RendezvousCopy,
+    /// Parts, each by one of the three ways above, on several devices at once.
+    RendezvousStriped,
     /// Bytes of a stream.
     Stream,
     /// A load, store or atomic operation on a peer's region that is mapped here.
@@ -51,6 +53,7 @@ impl Protocol {
         Self::RendezvousGet,
         Self::RendezvousPut,
         Self::RendezvousCopy,
+        Self::RendezvousStriped,
         Self::Stream,
         Self::DirectAccess,
         Self::DeviceAccess,
@@ -66,6 +69,7 @@ impl fmt::Display for Protocol {
             Self::RendezvousGet => "rendezvous get",
             Self::RendezvousPut => "rendezvous put",
             Self::RendezvousCopy => "rendezvous copy",
+            Self::RendezvousStriped => "striped",
             Self::Stream => "stream",
             Self::DirectAccess => "direct access",
             Self::DeviceAccess => "device access",

@@ -1,10 +1,10 @@
 //! Sending a message without waiting for its receive: in one go if it is short, and otherwise in pieces.
 
 use ucs::Status;
-use uct::{Ep, Post};
+use uct::{Ep, Post, Token};
 
-use super::credit;
 use super::pieces::{self, Wrapping};
+use super::{credit, replay};
 use crate::Protocol;
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
@@ -16,6 +16,7 @@ use crate::engine::{EndpointId, OpId};
 use crate::wire::Header;
 
 /// A message that may be short enough to go straight into the transport.
+#[derive(Clone, Copy)]
 pub(crate) struct Short<'a> {
     pub header: Header,
     /// Bytes between the header and the data.
@@ -28,6 +29,15 @@ pub(crate) struct Short<'a> {
 }
 
 impl Short<'_> {
+    /// Fills `out`, which is just as long as the message.
+    #[inline(always)]
+    fn write(self, out: &mut [u8]) -> usize {
+        let (before, after) = self.header.write(out).split_at_mut(self.prefix.len());
+        before.copy_from_slice(self.prefix);
+        self.data.copy_contiguous(after);
+        out.len()
+    }
+
     #[inline(always)]
     pub fn tagged(tag: u64, data: Cursor) -> Self {
         Self {
@@ -48,7 +58,10 @@ pub(crate) fn try_copy(
     short: Short<'_>,
 ) -> Result<Option<(Lane, Post)>, Status> {
     let endpoint = ledger.endpoints.open(to)?;
-    let Some(lane) = endpoint.lane.filter(|_| endpoint.has_clear_way()) else { return Ok(None) };
+    let Some(lane) = endpoint.lane.filter(|_| endpoint.queues.have_clear_way()) else { return Ok(None) };
+    if endpoint.healing.is_some() {
+        return Ok(try_numbered(ledger, ports, to, lane, short).map(|post| (lane, post)));
+    }
     // Only a post can show that a new lane is up.
     let before = std::mem::replace(&mut endpoint.short_below, lane.traits(ports).plan.short_below);
     let post = match try_short(ledger, ports, to, short, 0) {
@@ -64,6 +77,31 @@ pub(crate) fn try_copy(
     };
     ledger.endpoints[to].wiring.connected();
     Ok(Some((lane, post)))
+}
+
+fn try_numbered(
+    ledger: &mut Ledger,
+    ports: &mut [Port],
+    to: EndpointId,
+    lane: Lane,
+    short: Short<'_>,
+) -> Option<Post> {
+    let Short { header, prefix, data, price, protocol } = short;
+    let (endpoint, len) =
+        (&mut ledger.endpoints[to], data.rest()?.len().saturating_add(header.len() + prefix.len()));
+    if len.saturating_add(replay::OVERHEAD) >= lane.traits(ports).plan.short_below
+        || price > endpoint.credit.available
+    {
+        return None;
+    }
+    let post = endpoint
+        .send(lane.open(ports), len, Token::NONE, |out| short.write(out))
+        .ok()
+        .filter(|&post| post != Post::Full)?;
+    endpoint.credit.available -= price;
+    endpoint.counters.count(protocol, data.len());
+    endpoint.wiring.connected();
+    Some(post)
 }
 
 /// The path of most messages: no queue, and no operation unless the transport holds the message back.
@@ -88,12 +126,7 @@ pub(crate) fn try_short(
         len,
         id.token(),
         #[inline(always)]
-        |out| {
-            let (before, after) = header.write(out).split_at_mut(prefix.len());
-            before.copy_from_slice(prefix);
-            data.copy_contiguous(after);
-            len
-        },
+        |out| short.write(out),
     );
     let posted = match post.ok()? {
         Post::Done => Posted::Done(Completion::immediate(cookie, to, span.len())),

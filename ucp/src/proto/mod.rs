@@ -5,5 +5,7 @@ pub(crate) mod cost;
 pub(crate) mod credit;
 pub(crate) mod eager;
 pub(crate) mod pieces;
+pub(crate) mod replay;
 pub(crate) mod rndv;
+pub(crate) mod stripe;
 pub(crate) mod transfer;

@@ -5,6 +5,7 @@ use ucs::Status;
 use ucs::mem::Access;
 use uct::{Ep, Features, Local, RegisterFlags};
 
+use super::replay;
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::Ledger;
 use crate::engine::op::{Awaits, Op, Then};
@@ -44,8 +45,8 @@ pub(crate) fn send(
     wrapping: Wrapping<'_, impl Fn(bool) -> Header>,
 ) -> Step {
     let traits = sender.lane.traits(sender.ports);
-    let op = &mut sender.ledger.ops[id.0];
-    let step = match zero_copy_piece(traits, op).filter(|_| wrapping.prefix.is_empty()) {
+    let may_lend = wrapping.prefix.is_empty() && sender.ledger.endpoints[sender.endpoint].healing.is_none();
+    let step = match may_lend.then(|| zero_copy_piece(traits, &mut sender.ledger.ops[id.0])).flatten() {
         Some(piece) => send_in_place(sender, id, piece, &wrapping),
         None => send_copy(sender, id, &wrapping),
     };
@@ -110,16 +111,20 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
     const LEAST_ROOM: usize = 16;
 
     let traits = sender.lane.traits(sender.ports);
-    let op = &mut sender.ledger.ops[id.0];
+    let (op, endpoint) = (&mut sender.ledger.ops[id.0], &mut sender.ledger.endpoints[sender.endpoint]);
     let header_len = (wrapping.header)(false).len();
     let front = header_len + wrapping.prefix.len();
-    let room = traits.plan.piece_len(op.data.len()).min(traits.caps.max_send - front);
+    let room = traits.plan.piece_len(op.data.len()).min(traits.caps.max_send - front - replay::OVERHEAD);
     let len = cut(op.data.remaining(), room).min(wrapping.most);
     let gate = op.served_memory().map(|memory| memory.gate.clone());
-    let post = sender.lane.open(sender.ports).send((front + len).max(LEAST_ROOM), id.token(), |out| {
-        let pass = gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose();
-        let (header, sent) =
-            match op.result.and(pass).and_then(|_pass| op.data.read(&mut out[front..front + len])) {
+    let post =
+        endpoint.send(sender.lane.open(sender.ports), (front + len).max(LEAST_ROOM), id.token(), |out| {
+            let pass = gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose();
+            let (header, sent) = match op
+                .result
+                .and(pass)
+                .and_then(|_pass| op.data.read(&mut out[front..front + len]))
+            {
                 Ok(count) => {
                     out[header_len..front].copy_from_slice(wrapping.prefix);
                     let last = op.data.remaining() == 0;
@@ -139,9 +144,9 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
                     (header, header.len())
                 }
             };
-        header.write(out);
-        sent
-    });
+            header.write(out);
+            sent
+        });
     sender.posted(id, post)
 }
 

@@ -12,11 +12,12 @@ use ucs::Status;
 use ucs::mem::Access;
 use uct::{Features, Key, RegisterFlags};
 
+use super::stripe;
 use super::transfer::{Direction, Transfer};
 use crate::Protocol;
 use crate::engine::inbound::Violation;
 use crate::engine::ledger::Ledger;
-use crate::engine::op::{Awaits, Op, Then};
+use crate::engine::op::{Awaits, Op, Role, Then};
 use crate::engine::port::{Lane, Traits};
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
@@ -76,9 +77,14 @@ pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefi
     if sender.ledger.endpoints[sender.endpoint].credit.offers < price {
         return Step::Stuck;
     }
+    let Op { role, data, .. } = sender.ledger.ops[id.0];
+    let striped = role != Role::Part && stripe::applies(sender.ledger, sender.endpoint, data);
     let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
     let mut key = Vec::new();
-    if let Header::TagOffer { address, .. } | Header::AmOffer { address, .. } = &mut header
+    if let Header::TagOffer { address, .. }
+    | Header::AmOffer { address, .. }
+    | Header::PartOffer { address, .. } = &mut header
+        && !striped
         && traits.plan.rendezvous_protocol(op.data.len()) == Protocol::RendezvousGet
     {
         (*address, key) = expose(traits, op, Access::LOCAL_READ | Access::REMOTE_READ);
@@ -112,8 +118,9 @@ pub(crate) fn pull(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exp
         Protocol::RendezvousPut => expose(traits, op, Access::LOCAL_WRITE | Access::REMOTE_WRITE),
         _ => (0, Vec::new()),
     };
+    let parts = (op.role != Role::Part && op.data.rest().is_some()).into();
     op.awaits = if address == 0 { Awaits::Data } else { Awaits::Written };
-    let header = Header::Accept { to, op: id.to_bits(), len: op.data.len() as u64, address };
+    let header = Header::Accept { to, op: id.to_bits(), len: op.data.len() as u64, parts, address };
     sender.say(id, header, &[&key])
 }
 
@@ -130,30 +137,42 @@ pub(crate) fn fetched(ledger: &mut Ledger, id: OpId, to: u64) {
     ledger.acknowledge(id, Header::done(to, result));
 }
 
-/// Takes the peer's request, from its operation `op`, for the first `len` bytes of the offer `to`.
+/// Takes the peer's request for the bytes of an offer.
 pub(crate) fn accepted(
     ledger: &mut Ledger,
     from: EndpointId,
-    to: u64,
-    op: u64,
-    len: usize,
+    header: Header,
     exposed: Exposed,
 ) -> Result<(), Violation> {
+    let Header::Accept { to, op, len, parts, .. } = header else {
+        unreachable!("only acceptances come here")
+    };
+    let (len, parts) = (len as usize, parts != 0);
     let (id, offer) =
         ledger.awaiting(from, to, &[Awaits::Answer]).ok_or(Violation("an answer to no offer"))?;
     if len > offer.data.len() {
         return Err(Violation("a request for more than was offered"));
     }
     offer.data.limit(len);
-    (offer.len, offer.withdrawable) = (len, false);
-    let queued = ledger.follow_up(id, Queue::Bulk, Work::Push { op: id, to: op, exposed });
+    offer.len = len;
+    if offer.role == Role::Withdrawable {
+        offer.role = Role::Plain;
+    }
+    let queued = ledger.follow_up(id, Queue::Bulk, Work::Push { op: id, to: op, parts, exposed });
     ledger.heard(id, queued);
     Ok(())
 }
 
 /// Writes the bytes that the receive `to` asked for, or sends them.
-pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exposed) -> Step {
-    let transfer = reach(sender, id, Direction::Put, exposed);
+pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, parts: bool, exposed: &mut Exposed) -> Step {
+    let Op { role, data, .. } = sender.ledger.ops[id.0];
+    if parts && role != Role::Part && stripe::applies(sender.ledger, sender.endpoint, data) {
+        stripe::scatter(sender.ledger, sender.ports, id, to);
+        return Step::Over(Ok(()));
+    }
+    // A write that a broken lane has swallowed leaves no trace, so an endpoint that heals makes none.
+    let heals = sender.ledger.endpoints[sender.endpoint].healing.is_some();
+    let transfer = if heals { None } else { reach(sender, id, Direction::Put, exposed) };
     let ledger = &mut *sender.ledger;
     let Some(transfer) = transfer else {
         ledger.endpoints[sender.endpoint].counters.count(Protocol::RendezvousCopy, ledger.ops[id.0].len);
@@ -169,12 +188,22 @@ pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exp
 pub(crate) fn stored(ledger: &mut Ledger, id: OpId, to: u64) {
     let Op { endpoint, len, result, .. } = ledger.ops[id.0];
     if result == Err(Status::Unsupported) {
-        return retry(ledger, id, Queue::Bulk, Work::Push { op: id, to, exposed: Exposed::default() });
+        return retry(
+            ledger,
+            id,
+            Queue::Bulk,
+            Work::Push { op: id, to, parts: false, exposed: Exposed::default() },
+        );
     }
     if let (Some(endpoint), Ok(())) = (ledger.endpoints.get_mut(endpoint), result) {
         endpoint.counters.count(Protocol::RendezvousPut, len);
     }
-    // The receive is not complete without this word, so the send is not either.
+    conclude(ledger, id, to);
+}
+
+/// Tells the receive `to` how its data has fared. It is not complete without this word, so the send is not either.
+pub(crate) fn conclude(ledger: &mut Ledger, id: OpId, to: u64) {
+    let result = ledger.ops[id.0].result;
     if let Err(status) =
         ledger.follow_up(id, Queue::Control, Work::Say { header: Header::done(to, result), op: id })
     {

@@ -46,6 +46,10 @@ pub(crate) fn post(sender: &mut Sender<'_>, id: OpId, transfer: &Transfer) -> St
     let address = transfer.address.wrapping_add(op.data.offset() as u64);
     let remote = transfer.key.as_ref().map_or(Some((0, usize::MAX)), |key| key.at(address));
     let lane = transfer.lane.unwrap_or(sender.lane);
+    let endpoint = &sender.ledger.endpoints[sender.endpoint];
+    if endpoint.healing.is_some() && !endpoint.wiring.has(lane) {
+        return Step::Over(Err(Status::Unsupported));
+    }
     let most = lane.traits(sender.ports).caps.max_rma;
     let Some((key, local)) = remote.and_then(|(key, run)| Some((key, local_run(op, run.min(most))?))) else {
         return Step::Over(Err(Status::InvalidAddress));

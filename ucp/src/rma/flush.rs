@@ -128,14 +128,16 @@ pub(crate) fn order_direct_accesses() {
 /// Whether a flush would have nothing to wait for.
 #[inline(always)]
 pub(crate) fn is_flushed(endpoint: &Endpoint) -> bool {
-    endpoint.ops == 0 && endpoint.accesses.are_over()
+    endpoint.ops == 0
+        && endpoint.accesses.are_over()
+        && endpoint.healing.as_ref().is_none_or(|it| it.replay.is_delivered())
 }
 
 /// Queues a flush of an endpoint that is alive.
 pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie: u64) -> OpId {
     let (op, endpoint) = (ledger.next_op(), &ledger.endpoints[to]);
     let Accesses { unflushed, issued, .. } = endpoint.accesses;
-    let asks_peer = unflushed.intersects(Paths::MESSAGES);
+    let asks_peer = unflushed.intersects(Paths::MESSAGES) || endpoint.healing.is_some();
     // The peer's answer to a message proves that all before it left, so then only a device's work needs draining.
     let drains = !asks_peer || !Paths::MESSAGES.contains(unflushed);
     let awaits = if asks_peer { Awaits::Done } else { Awaits::Nothing };
@@ -162,7 +164,7 @@ pub(crate) fn start_all(ledger: &mut Ledger, cookie: u64) -> OpId {
     // What an endpoint that nobody here sends on has under way is the peer's.
     let is_busy = |it: &Endpoint| {
         !it.accesses.are_over()
-            || (it.ops > 0 && it.holder != Holder::Released && (it.holder == Holder::User || it.lent))
+            || (!is_flushed(it) && it.holder != Holder::Released && (it.holder == Holder::User || it.lent))
     };
     let busy: Vec<_> =
         ledger.endpoints.iter().filter(|(_, endpoint)| is_busy(endpoint)).map(|(id, _)| id).collect();

@@ -169,7 +169,9 @@ fn post_remote(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) ->
 
 fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> Option<OpId> {
     let Request { to, key, offset, action, data, region, cookie } = request;
-    let lane = ledger.endpoints[to].lane.filter(|lane| lane.traits(ports).has(Features::CHECKED_RMA))?;
+    // What a device had done when its lane broke cannot be known, while a message takes effect exactly once.
+    let endpoint = Some(&ledger.endpoints[to]).filter(|endpoint| endpoint.healing.is_none())?;
+    let lane = endpoint.lane.filter(|lane| lane.traits(ports).has(Features::CHECKED_RMA))?;
     let (traits, packed) = (lane.traits(ports), &key.0.packed);
     let (device_key, address) = (key.0.device_key(lane.peer_domain)?, packed.base + offset);
     let (direction, rights, path) = match action {

@@ -157,7 +157,7 @@ pub(crate) fn flush(ledger: &mut Ledger, from: EndpointId, to: u64) {
 
 pub(crate) fn answer_flush(sender: &mut Sender<'_>, to: u64) -> Step {
     let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
-    if !endpoint.queue(Queue::Control).is_empty() {
+    if endpoint.queues.front(Queue::Control).is_some() {
         // An answer that the flush covers has just been queued, which has woken the endpoint.
         return Step::Stuck;
     }

@@ -5,7 +5,7 @@ use ucs::Status;
 use crate::Protocol;
 use crate::data::Source;
 use crate::engine::ledger::Ledger;
-use crate::engine::op::{Awaits, Op};
+use crate::engine::op::{Awaits, Op, Role};
 use crate::engine::port::Port;
 use crate::engine::work::{Queue, Work};
 use crate::engine::{EndpointId, OpId};
@@ -33,7 +33,10 @@ pub(crate) fn queue(
         let header = Header::TagOffer { tag, len: len as u64, op: id.to_bits(), address: 0 };
         (Awaits::Answer, Work::Offer { op: id, header, prefix: Box::default() })
     };
-    ledger.insert(Op { tag, awaits, withdrawable: true, ..Op::new(cookie, source.cursor) }, source.region);
+    ledger.insert(
+        Op { tag, awaits, role: Role::Withdrawable, ..Op::new(cookie, source.cursor) },
+        source.region,
+    );
     ledger.start(id, to, Queue::Ordered, work);
     Ok(id)
 }

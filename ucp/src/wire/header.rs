@@ -65,8 +65,9 @@ headers! {
     6 => More {},
     /// The eager message under way will not be finished.
     7 => Abandon { status: i8 },
-    /// Asks for the first `len` bytes of an offer. With an `address` they can be written there; a key may follow.
-    8 => Accept { to: u64, op: u64, len: u64, address: u64 },
+    /// Asks for the first `len` bytes of an offer. With `parts` they may come as `PartOffer`s,
+    /// and with an `address` they can be written there; a key may follow.
+    8 => Accept { to: u64, op: u64, len: u64, parts: u8, address: u64 },
     /// The next piece of what an operation asked for. Unless one is `last`, `Done` follows them.
     9 => Data { to: u64, last: u8 },
     /// The peer's part in an operation is over.
@@ -91,6 +92,14 @@ headers! {
     19 => Leaving {},
     /// What follows on this lane comes after `Leaving` on the other.
     20 => Joining {},
+    /// As `TagOffer`, for the bytes at `offset` of what an operation on any endpoint of this peer's asked for.
+    21 => PartOffer { to: u64, offset: u64, len: u64, op: u64, address: u64 },
+    /// On an endpoint that heals, comes before each of the headers above.
+    22 => Numbered { number: u32 },
+    /// All numbered messages before `expected` have arrived.
+    23 => Ack { expected: u32 },
+    /// The endpoint is gone, so this lane will not heal.
+    24 => Gone {},
 }
 
 #[inline(always)]
@@ -132,7 +141,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_reads_as_a_header_writes_back_the_same(kind in 0u8..24, rest in prop::collection::vec(any::<u8>(), 0..70)) {
+        fn whatever_reads_as_a_header_writes_back_the_same(kind in 0u8..28, rest in prop::collection::vec(any::<u8>(), 0..70)) {
             let message = [&[kind][..], &rest].concat();
             match Header::read(&message) {
                 Some((header, payload)) => {
@@ -140,7 +149,7 @@ mod tests {
                     header.write(&mut again).copy_from_slice(payload);
                     prop_assert_eq!(again, message);
                 }
-                None => prop_assert!(!(1..=20).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
+                None => prop_assert!(!(1..=24).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
             }
         }
     }

@@ -7,11 +7,11 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use ucs::{Error, Result};
+use ucs::Result;
 use uct::cm::{CallId, Caller, Cm, CmEvent, ListenerId};
 
-use super::UNNUMBERED;
 use super::closing::Closer;
+use super::{HEALING, UNNUMBERED, pairing};
 use crate::context::random_id;
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
@@ -34,7 +34,8 @@ pub struct ConnectionRequest {
     pub client_address: SocketAddr,
     /// The number that it chose to send.
     pub client_id: u64,
-    client: Identity,
+    client: Address,
+    heal: bool,
     caller: Caller,
 }
 
@@ -50,17 +51,11 @@ pub(crate) struct Calls {
     /// Made on first use.
     pub cm: Option<Cm>,
     calls: HashMap<CallId, Call>,
-    /// Servers' endpoints whose clients hung up before their lanes came, in the order of their deadlines.
-    orphans: Vec<(Instant, EndpointId, Error)>,
 }
 
 impl Calls {
     fn cm(&mut self) -> &mut Cm {
         self.cm.as_mut().expect("a listener or a call has made it")
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.orphans.first().map(|(deadline, ..)| *deadline)
     }
 
     /// Ends the call that an endpoint came by, if it is still going.
@@ -92,8 +87,9 @@ pub(crate) fn call(
     server: SocketAddr,
     from: Option<SocketAddr>,
     client_id: u64,
+    heal: bool,
 ) -> Result<EndpointId> {
-    let request = numbered_address(closer, client_id)?;
+    let request = [vec![heal.into()], numbered_address(closer, client_id)?].concat();
     let call = closer.calls.cm().connect(server, from, &request)?;
     // Until the server says what it will buffer, only envelopes and the shortest payloads go ahead.
     let unknown = Identity { host: server.to_string().into(), ..Identity::default() };
@@ -104,11 +100,14 @@ pub(crate) fn call(
 }
 
 pub(crate) fn accept(closer: &mut Closer<'_>, request: ConnectionRequest) -> Result<EndpointId> {
-    let number = random_id() | UNNUMBERED;
+    let routes = pairing::routes(closer.ledger, closer.ports, &request.client);
+    let heals = request.heal && !routes.are_local(closer.ports);
+    let number = (random_id() & !HEALING) | UNNUMBERED | if heals { HEALING } else { 0 };
     let reply = numbered_address(closer, number)?;
     let call = closer.calls.cm().adopt(request.caller)?;
     closer.calls.cm().accept(call, &reply)?;
-    let id = closer.pairing.add(closer.ledger, request.client, Holder::User, number);
+    let id = closer.pairing.add(closer.ledger, request.client.identity, Holder::User, number);
+    closer.ledger.endpoints[id].wiring.alternatives = pairing::alternatives(closer.ledger, &routes, number);
     closer.calls.attach(&mut closer.ledger.endpoints[id], call, Call::Answered(id));
     Ok(id)
 }
@@ -131,18 +130,9 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
                 Some(Call::Calling(id)) if closer.ledger.endpoints[id].lane.is_none() => {
                     closer.abort(id, error)
                 }
-                Some(Call::Answered(id)) => {
-                    closer.calls.orphans.push((Instant::now() + LANE_GRACE, id, error))
-                }
+                Some(Call::Answered(id)) => closer.ledger.timers.set(Instant::now() + LANE_GRACE, id),
                 _ => {}
             },
-        }
-    }
-    while closer.calls.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-        let (_, id, error) = closer.calls.orphans.remove(0);
-        if closer.ledger.endpoints.get(id).is_some_and(|endpoint| endpoint.lane.is_none()) {
-            closer.abort(id, error);
-            events += 1;
         }
     }
     events
@@ -151,8 +141,9 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
 fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[u8]) -> Option<()> {
     let cm = closer.calls.cm();
     let (addresses, caller) = (cm.addresses(call), cm.detach(call)?);
+    let (&heal, request) = request.split_first()?;
     let ((client_id, client), (_, client_address)) = (parse_numbered_address(request).ok()?, addresses?);
-    let request = ConnectionRequest { listener, client_address, client_id, client: client.identity, caller };
+    let request = ConnectionRequest { listener, client_address, client_id, client, heal: heal != 0, caller };
     closer.ledger.notices.push_back(Notice::ConnectionRequest(Box::new(request)));
     Some(())
 }
@@ -162,9 +153,12 @@ fn answered(closer: &mut Closer<'_>, call: CallId, id: EndpointId, reply: &[u8])
     let (number, server) = parse_numbered_address(reply)?;
     let endpoint = &mut closer.ledger.endpoints[id];
     endpoint.credit = Credit::new(server.identity.budget as usize);
-    (endpoint.peer, endpoint.wiring.number) = (server.identity.clone(), number | UNNUMBERED);
+    endpoint.peer = server.identity.clone();
     if let Some(sockets) = closer.calls.cm().addresses(call) {
         endpoint.wiring.sockets = Some(Box::new(sockets));
     }
-    closer.pairing.dial(closer.ledger, closer.ports, id, &server, |_| true)
+    closer.pairing.name(closer.ledger, id, number | UNNUMBERED);
+    let routes = pairing::routes(closer.ledger, closer.ports, &server);
+    closer.ledger.endpoints[id].wiring.alternatives = pairing::alternatives(closer.ledger, &routes, number);
+    closer.pairing.dial(closer.ledger, closer.ports, id, Box::new(routes))
 }

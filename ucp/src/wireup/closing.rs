@@ -10,9 +10,9 @@ use uct::{Ep, EpId};
 
 use super::calls::Calls;
 use super::pairing::Pairing;
-use super::{UNNUMBERED, merge};
+use super::{UNNUMBERED, healing, merge};
 use crate::data::Cursor;
-use crate::engine::endpoint::Holder;
+use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::{Errand, Ledger};
 use crate::engine::notice::{Completion, Notice, Posted};
 use crate::engine::op::{Op, Waiter};
@@ -32,6 +32,10 @@ pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
     endpoint.fail(error);
     endpoint.wiring.deaf = true;
     ledger.errands.push_back(Errand::Break(from));
+}
+
+pub(super) fn closed_by_peer(endpoint: &Endpoint) -> Error {
+    Error::new(Status::ConnectionReset, format!("{} has closed the endpoint", endpoint.peer))
 }
 
 pub(crate) fn peer_left(ledger: &mut Ledger, from: EndpointId) {
@@ -91,18 +95,19 @@ impl Closer<'_> {
             return;
         }
         let unread = stream::backlog(endpoint) > 0;
+        let delivered = endpoint.healing.as_ref().is_none_or(|healing| healing.replay.is_delivered());
         let wiring = &mut endpoint.wiring;
-        match endpoint.holder {
-            Holder::Released if wiring.peer_left || (wiring.said_bye && wiring.number & UNNUMBERED != 0) => {
-                self.abort(id, Status::NotConnected.into());
-            }
-            Holder::Released if !wiring.said_bye => {
-                wiring.said_bye = true;
-                self.ledger.reply(id, Header::Bye {});
-            }
-            Holder::Nobody if wiring.peer_left && !unread => self.abort(id, Status::NotConnected.into()),
-            Holder::Released => {}
-            Holder::User | Holder::Nobody => merge::start(self.ledger, id),
+        let unwanted = match endpoint.holder {
+            Holder::Released => wiring.peer_left || (wiring.said_bye && wiring.number & UNNUMBERED != 0),
+            Holder::Nobody if wiring.peer_left && !unread => true,
+            Holder::User | Holder::Nobody | Holder::Engine => return merge::start(self.ledger, id),
+        };
+        // What a lane that heals has taken can still be lost, so the endpoint stays until that is acknowledged.
+        if unwanted && delivered && (wiring.said_bye || endpoint.healing.is_none()) {
+            self.abort(id, Status::NotConnected.into());
+        } else if !std::mem::replace(&mut wiring.said_bye, true) {
+            endpoint.holder = Holder::Released;
+            self.ledger.announce(id, Header::Bye {});
         }
     }
 
@@ -113,7 +118,12 @@ impl Closer<'_> {
             return;
         };
         endpoint.fail(error);
-        endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).close());
+        for lane in endpoint.wiring.lanes() {
+            if endpoint.healing.is_some() {
+                healing::say_gone(lane, self.ports);
+            }
+            lane.open(self.ports).close();
+        }
         self.end_if_laneless(id);
     }
 
@@ -128,6 +138,14 @@ impl Closer<'_> {
         if was_left && wiring.lanes().next().is_some() {
             return;
         }
+        if let Some(healing) = &mut endpoint.healing {
+            healing.replaced.retain(|&replaced| replaced != lane);
+            let never_reached =
+                !healing.replay.heard && error.as_ref().is_some_and(|it| it.status() == Status::Unreachable);
+            if endpoint.error.is_none() && !never_reached {
+                return healing::lane_lost(self, id, lane, error.unwrap_or(Status::ConnectionReset.into()));
+            }
+        }
         let error = match error {
             Some(error)
                 if error.status() == Status::Unreachable && was_dialed && endpoint.error.is_none() =>
@@ -137,9 +155,7 @@ impl Closer<'_> {
                 };
                 error
             }
-            _ if wiring.peer_left => {
-                Error::new(Status::ConnectionReset, format!("{} has closed the endpoint", endpoint.peer))
-            }
+            _ if wiring.peer_left => closed_by_peer(endpoint),
             Some(error) => error.context(format!("lost {}", endpoint.peer)),
             None => Status::Canceled.into(),
         };
@@ -152,9 +168,40 @@ impl Closer<'_> {
         self.end_if_laneless(id);
     }
 
+    /// Looks at an endpoint that has had no lane for a while.
+    pub fn timer_due(&mut self, id: EndpointId) {
+        match self.ledger.endpoints.open(id) {
+            Ok(endpoint) if endpoint.lane.is_none() => {
+                let error = Error::new(
+                    Status::ConnectionReset,
+                    format!("{} hung up before it connected", endpoint.peer),
+                );
+                self.abort(id, error);
+            }
+            Ok(_) => healing::retry(self, id),
+            Err(_) => {}
+        }
+    }
+
+    /// Closes an endpoint's lanes as if they had broken.
+    pub fn break_lanes(&mut self, id: EndpointId) {
+        match self.ledger.endpoints.open(id) {
+            Ok(endpoint) if endpoint.healing.is_some() => {
+                endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).close())
+            }
+            Ok(_) => {
+                self.abort(id, Error::new(Status::ConnectionReset, "the program broke the endpoint's lanes"))
+            }
+            Err(_) => {}
+        }
+    }
+
     fn end_if_laneless(&mut self, id: EndpointId) {
         self.pairing.forget(self.ledger, id);
-        if self.ledger.endpoints[id].wiring.lanes().next().is_none() {
+        let endpoint = &self.ledger.endpoints[id];
+        if endpoint.wiring.lanes().next().is_none()
+            && endpoint.healing.as_ref().is_none_or(|it| it.replaced.is_empty())
+        {
             self.end(id);
         }
     }
@@ -168,6 +215,8 @@ impl Closer<'_> {
             (true, merge::Move::No, None);
         (endpoint.queues, endpoint.assembly) = Default::default();
         self.calls.hang_up(endpoint);
+        let rails = endpoint.wiring.alternatives.iter().flat_map(|alternatives| alternatives.rails());
+        self.ledger.errands.extend(rails.map(Errand::Break));
         let (closer, holder) = (std::mem::replace(&mut endpoint.wiring.closer, OpId::NONE), endpoint.holder);
         stream::fail_receives(self.ledger, id, error.status());
         self.ledger.abort_all(id, error.status());

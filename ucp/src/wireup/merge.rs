@@ -10,7 +10,6 @@ use crate::engine::EndpointId;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::inbound::Violation;
 use crate::engine::ledger::{Errand, Ledger};
-use crate::engine::op::{Op, Then};
 use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Work};
 use crate::wire::Header;
@@ -40,8 +39,7 @@ pub(super) fn start(ledger: &mut Ledger, id: EndpointId) {
     }
     endpoint.wiring.moving = Move::Left;
     // No later send may count as complete before the marker that lets it through is on its way.
-    let op = ledger.insert(Op::internal(Then::Vanish), None);
-    ledger.start(op, id, Queue::Control, Work::Say { header: Header::Leaving {}, op });
+    let op = ledger.announce(id, Header::Leaving {});
     ledger.endpoints.push(id, Queue::Control, Work::Await { op });
     ledger.endpoints.push(id, Queue::Control, Work::Switch);
     ledger.reply(id, Header::Joining {});

@@ -5,8 +5,10 @@
 
 pub(crate) mod calls;
 pub(crate) mod closing;
+pub(crate) mod healing;
 pub(crate) mod merge;
 pub(crate) mod pairing;
+pub(crate) mod rails;
 mod route;
 
 use std::net::SocketAddr;
@@ -17,10 +19,13 @@ use crate::engine::OpId;
 use crate::engine::endpoint::Holder;
 use crate::engine::port::Lane;
 use merge::Move;
+use rails::Alternatives;
 use route::Routes;
 
 /// Set in the number of a pair that is not the nth of anything, but has a random number of its own.
 const UNNUMBERED: u64 = 1 << 63;
+/// Set in the number of a pair that heals.
+const HEALING: u64 = 1 << 62;
 
 /// The two ends of a call: ours, then the peer's.
 type Sockets = Box<(SocketAddr, SocketAddr)>;
@@ -37,6 +42,7 @@ pub(crate) struct Wiring {
     pub keyed_lane: Option<Lane>,
     /// What to try if the dialed lane never connects.
     routes: Option<Box<Routes>>,
+    alternatives: Option<Box<Alternatives>>,
     /// Whether a lane has taken a post.
     connected: bool,
     moving: Move,
@@ -54,13 +60,14 @@ pub(crate) struct Wiring {
 }
 
 impl Wiring {
-    fn new(number: u64) -> Self {
+    fn new() -> Self {
         Self {
-            number,
+            number: 0,
             dialed: None,
             accepted: None,
             keyed_lane: None,
             routes: None,
+            alternatives: None,
             connected: false,
             moving: Move::No,
             call: None,
@@ -105,6 +112,11 @@ impl Wiring {
     #[inline(always)]
     pub fn is_receptive(&self) -> bool {
         !self.deaf && !matches!(self.moving, Move::Holding(_))
+    }
+
+    /// Whether `lane` is one of its two.
+    pub fn has(&self, lane: Lane) -> bool {
+        self.lanes().any(|own| own == lane)
     }
 
     fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {

@@ -1,70 +1,90 @@
 //! Which endpoint a new lane, or a new connect, belongs to.
 //!
 //! Both ends of a pair know it by the same number. A connect claims the oldest endpoint that the peer has made and
-//! nobody here holds, and otherwise takes a number above all that the two workers have used.
+//! nobody here holds, and otherwise takes a number above all that the two workers have used. Pairs that heal are
+//! numbered apart from those that do not.
 
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 use ucs::{Error, Result, Status};
-use uct::{Ep, EpId, Iface, Transport};
+use uct::{Distance, Ep, EpId, Iface};
 
-use super::route::Routes;
-use super::{UNNUMBERED, Wiring, merge};
+use super::rails::Alternatives;
+use super::route::{Route, Routes};
+use super::{HEALING, UNNUMBERED, Wiring, healing, merge};
 use crate::context::random_id;
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::Ledger;
-use crate::engine::port::{Lane, Port};
+use crate::engine::port::{Lane, Port, Reason};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::{Greeting, Identity};
 
 pub(crate) struct Pairing {
     pub me: Identity,
     /// Why each transport with no port has none.
-    missing: Vec<(Transport, String)>,
+    missing: Vec<Reason>,
     /// By the peer's id and the pair's number.
     pairs: BTreeMap<(u64, u64), EndpointId>,
-    /// By the peer's id.
-    next_numbers: HashMap<u64, u64>,
+    /// By the peer's id and the first number of the series.
+    next_numbers: HashMap<(u64, u64), u64>,
     /// Endpoints through this worker's own devices, by domain.
     own_devices: Vec<(u8, EndpointId)>,
 }
 
+fn entry(port: &Port) -> Entry {
+    Entry {
+        transport: port.traits.caps.transport as u8,
+        domain: port.traits.domain,
+        address: port.iface.address().into(),
+    }
+}
+
+/// The routes to `peer`.
+pub(super) fn routes(ledger: &Ledger, ports: &[Port], peer: &Address) -> Routes {
+    let context = &ledger.context.0;
+    let endpoints = context.expected_endpoints.max(ledger.endpoints.len() + 1);
+    Routes::new(ports, peer, endpoints > context.config.rc_max_endpoints)
+}
+
+/// What an endpoint with this `number` can use besides the best of `routes`.
+pub(super) fn alternatives(ledger: &Ledger, routes: &Routes, number: u64) -> Option<Box<Alternatives>> {
+    Alternatives::new(routes, ledger.context.config().max_rails.into(), number & HEALING != 0)
+}
+
 impl Pairing {
-    pub fn new(me: Identity, missing: Vec<(Transport, String)>) -> Self {
+    pub fn new(me: Identity, missing: Vec<Reason>) -> Self {
         Self { me, missing, pairs: BTreeMap::new(), next_numbers: HashMap::new(), own_devices: Vec::new() }
     }
 
     pub fn address(&self, ports: &[Port], network_only: bool) -> Address {
         let shown = ports.iter().filter(|port| !(network_only && port.traits.caps.transport.is_local()));
-        let entry = |port: &Port| Entry {
-            transport: port.traits.caps.transport as u8,
-            domain: port.traits.domain,
-            address: port.iface.address().into(),
-        };
         Address { identity: self.me.clone(), entries: shown.map(entry).collect() }
     }
 
-    pub fn connect(&mut self, ledger: &mut Ledger, ports: &mut [Port], peer: &Address) -> Result<EndpointId> {
-        let worker = peer.identity.worker;
-        let mut theirs = self.pairs.range((worker, 0)..(worker, UNNUMBERED)).map(|(_, &id)| id);
-        if let Some(id) = theirs
-            .find(|&id| ledger.endpoints[id].holder == Holder::Nobody && ledger.endpoints[id].error.is_none())
-        {
-            ledger.endpoints[id].holder = Holder::User;
-            return Ok(id);
-        }
-        let number = self.next_numbers.get(&worker).copied().unwrap_or(0);
-        let id = self.add(ledger, peer.identity.clone(), Holder::User, number);
-        match self.dial(ledger, ports, id, peer, |_| true) {
-            Ok(()) => self.count(worker, number),
-            Err(error) => {
-                self.forget(ledger, id);
-                ledger.endpoints.remove(id);
-                return Err(error);
+    pub fn connect(
+        &mut self,
+        ledger: &mut Ledger,
+        ports: &mut [Port],
+        peer: &Address,
+        heal: bool,
+    ) -> Result<EndpointId> {
+        let (worker, routes) = (peer.identity.worker, routes(ledger, ports, peer));
+        let series = if heal && !routes.are_local(ports) { HEALING } else { 0 };
+        let alternatives = alternatives(ledger, &routes, series);
+        let mut theirs = self.pairs.range((worker, series)..(worker, series + HEALING)).map(|(_, &id)| id);
+        let is_free = |endpoint: &Endpoint| endpoint.holder == Holder::Nobody && endpoint.error.is_none();
+        let id = match theirs.find(|&id| is_free(&ledger.endpoints[id])) {
+            Some(id) => id,
+            None => {
+                let number = self.next_numbers.get(&(worker, series)).copied().unwrap_or(series);
+                self.make(ledger, ports, &peer.identity, Holder::User, number, routes)
+                    .inspect(|_| self.count(worker, number))?
             }
-        }
+        };
+        let endpoint = &mut ledger.endpoints[id];
+        (endpoint.holder, endpoint.wiring.alternatives) = (Holder::User, alternatives);
         Ok(id)
     }
 
@@ -79,17 +99,32 @@ impl Pairing {
         if let Some(&(_, id)) = self.own_devices.iter().find(|(its, _)| *its == domain) {
             return Ok(id);
         }
-        let mut address = self.address(ports, true);
-        address.entries.retain(|entry| entry.domain == domain);
-        let id = self.add(ledger, self.me.clone(), Holder::Nobody, random_id() | UNNUMBERED);
         let capable = |port: &Port| port.traits.domain == domain && port.traits.has(uct::Features::ATOMIC);
-        if let Err(error) = self.dial(ledger, ports, id, &address, capable) {
-            self.forget(ledger, id);
-            ledger.endpoints.remove(id);
-            return Err(error.status());
-        }
+        let port = ports.iter().position(capable).ok_or(Status::Unsupported)?;
+        let routes =
+            Routes::only(Route { port: port as u8, entry: entry(&ports[port]), distance: Distance::Host });
+        let (me, number) = (self.me.clone(), (random_id() | UNNUMBERED) & !HEALING);
+        let id =
+            self.make(ledger, ports, &me, Holder::Engine, number, routes).map_err(|error| error.status())?;
         self.own_devices.push((domain, id));
         Ok(id)
+    }
+
+    /// Makes an endpoint with a lane on the best of `routes`.
+    pub(super) fn make(
+        &mut self,
+        ledger: &mut Ledger,
+        ports: &mut [Port],
+        peer: &Identity,
+        holder: Holder,
+        number: u64,
+        routes: Routes,
+    ) -> Result<EndpointId> {
+        let id = self.add(ledger, peer.clone(), holder, number);
+        self.dial(ledger, ports, id, Box::new(routes)).map(|()| id).inspect_err(|_| {
+            self.forget(ledger, id);
+            ledger.endpoints.remove(id);
+        })
     }
 
     /// Makes an endpoint with no lane yet.
@@ -100,10 +135,17 @@ impl Pairing {
         holder: Holder,
         number: u64,
     ) -> EndpointId {
-        let worker = peer.worker;
-        let id = ledger.endpoints.insert(Endpoint::new(peer, holder, Wiring::new(number)));
-        self.pairs.entry((worker, number)).or_insert(id);
+        let id = ledger.endpoints.insert(Endpoint::new(peer, holder, Wiring::new()));
+        self.name(ledger, id, number);
         id
+    }
+
+    /// Gives an endpoint its pair's number, by which the peer's lanes find it.
+    pub(super) fn name(&mut self, ledger: &mut Ledger, id: EndpointId, number: u64) {
+        let endpoint = &mut ledger.endpoints[id];
+        endpoint.wiring.number = number;
+        endpoint.healing = (number & HEALING != 0).then(Box::default);
+        self.pairs.entry((endpoint.peer.worker, number)).or_insert(id);
     }
 
     /// Keeps new lanes and connects away from an endpoint.
@@ -116,52 +158,14 @@ impl Pairing {
     }
 
     fn count(&mut self, worker: u64, number: u64) {
-        if number < UNNUMBERED - 1 {
-            let next = self.next_numbers.entry(worker).or_default();
+        if number & UNNUMBERED == 0 && !(number + 1).is_multiple_of(HEALING) {
+            let next = self.next_numbers.entry((worker, number & HEALING)).or_default();
             *next = (*next).max(number + 1);
         }
     }
 
-    /// Gives an endpoint a lane on the best route to `peer` through a `usable` port.
+    /// Gives an endpoint a lane on the best of `routes`.
     pub(super) fn dial(
-        &self,
-        ledger: &mut Ledger,
-        ports: &mut [Port],
-        id: EndpointId,
-        peer: &Address,
-        usable: impl Fn(&Port) -> bool,
-    ) -> Result<()> {
-        let context = &ledger.context.0;
-        let many = context.expected_endpoints.max(ledger.endpoints.len()) > context.config.rc_max_endpoints;
-        self.dial_next(ledger, ports, id, Box::new(Routes::new(ports, peer, many, usable)))
-    }
-
-    /// Tries the next route after the dialed lane has ended without ever connecting.
-    pub(super) fn redial(
-        &self,
-        ledger: &mut Ledger,
-        ports: &mut [Port],
-        id: EndpointId,
-        lane: Lane,
-        error: Error,
-    ) -> Result<()> {
-        let endpoint = &mut ledger.endpoints[id];
-        if let Some(accepted) = endpoint.wiring.accepted {
-            // The peer has found a way here, and it works in both directions.
-            endpoint.wiring.moving = merge::Move::No;
-            send_on(ledger, ports, id, accepted);
-            return Ok(());
-        }
-        let mut routes = endpoint
-            .wiring
-            .routes
-            .take()
-            .ok_or_else(|| error.clone().context(format!("cannot reach {}", endpoint.peer)))?;
-        routes.failed(lane.traits(ports).caps.transport, &error);
-        self.dial_next(ledger, ports, id, routes)
-    }
-
-    fn dial_next(
         &self,
         ledger: &mut Ledger,
         ports: &mut [Port],
@@ -180,6 +184,29 @@ impl Pairing {
         Ok(())
     }
 
+    /// Tries the next route after the dialed lane has ended without ever connecting.
+    pub(super) fn redial(
+        &self,
+        ledger: &mut Ledger,
+        ports: &mut [Port],
+        id: EndpointId,
+        lane: Lane,
+        error: Error,
+    ) -> Result<()> {
+        let endpoint = &mut ledger.endpoints[id];
+        if let Some(accepted) = endpoint.wiring.accepted {
+            // The peer has found a way here, and it works in both directions.
+            endpoint.wiring.moving = merge::Move::No;
+            send_on(ledger, ports, id, accepted);
+            return Ok(());
+        }
+        let Some(mut routes) = endpoint.wiring.routes.take() else {
+            return Err(error.context(format!("cannot reach {}", endpoint.peer)));
+        };
+        routes.failed(lane.traits(ports).caps.transport, &error);
+        self.dial(ledger, ports, id, routes)
+    }
+
     /// Finds or makes the endpoint of a lane that a peer has opened, and returns it.
     pub fn accept(
         &mut self,
@@ -189,28 +216,55 @@ impl Pairing {
         ep: EpId,
         greeting: Option<Greeting>,
     ) -> Option<EndpointId> {
-        let Some(Greeting { from, number, domain, .. }) = greeting else {
-            ports[usize::from(port)].iface.ep(ep).close();
-            return None;
-        };
-        let (lane, worker) = (Lane { port, peer_domain: domain, ep }, from.worker);
-        let expects_it = |endpoint: &Endpoint| endpoint.wiring.accepted.is_none() && endpoint.error.is_none();
+        let lane = Lane { port, peer_domain: greeting.as_ref().map_or(0, |greeting| greeting.domain), ep };
+        let id = greeting.and_then(|greeting| self.adopt(ledger, ports, lane, greeting));
+        match id {
+            Some(id) => ports[usize::from(port)].owners.insert(id, lane),
+            None => lane.open(ports).close(),
+        }
+        id
+    }
+
+    fn adopt(
+        &mut self,
+        ledger: &mut Ledger,
+        ports: &mut [Port],
+        lane: Lane,
+        greeting: Greeting,
+    ) -> Option<EndpointId> {
+        let Greeting { from, number, epoch, .. } = greeting;
+        let worker = from.worker;
+        let expects_it =
+            |it: &Endpoint| it.error.is_none() && (it.wiring.accepted.is_none() || it.healing.is_some());
         let id = match self.pairs.get(&(worker, number)) {
             Some(&id) if expects_it(&ledger.endpoints[id]) => id,
+            // What the pair had received is forgotten, so it cannot go on.
+            _ if epoch > 0 => {
+                healing::say_gone(lane, ports);
+                return None;
+            }
             _ => self.add(ledger, from, Holder::Nobody, number),
         };
         self.count(worker, number);
-        ports[usize::from(port)].owners.insert(id, lane);
         let endpoint = &mut ledger.endpoints[id];
-        endpoint.wiring.accepted = Some(lane);
+        if endpoint.healing.is_none() {
+            endpoint.wiring.accepted = Some(lane);
+        } else if !healing::admit(endpoint, ports, lane, epoch) {
+            return None;
+        }
         match endpoint.lane {
             None => send_on(ledger, ports, id, lane),
-            Some(own) if own.shares_domains(lane) && !endpoint.nearby && self.me.worker > worker => {
+            Some(own)
+                if own.shares_domains(lane)
+                    && !endpoint.nearby
+                    && endpoint.healing.is_none()
+                    && self.me.worker > worker =>
+            {
                 endpoint.wiring.moving = merge::Move::Wanted;
-                ledger.endpoints.wake(id);
             }
             Some(_) => {}
         }
+        ledger.endpoints.wake(id);
         Some(id)
     }
 }
@@ -224,6 +278,6 @@ fn send_on(ledger: &mut Ledger, ports: &[Port], id: EndpointId, lane: Lane) {
     }
     ledger.endpoints.wake(id);
     if ledger.context.config().proto_info.fixed() == Some(true) {
-        eprintln!("{}", crate::engine::report::endpoint_info(&ledger.endpoints[id], ports));
+        eprintln!("{}", crate::engine::report::endpoint_info(&ledger.endpoints, id, ports));
     }
 }

@@ -1,26 +1,43 @@
 //! Which of our interfaces lead to which of a peer's, best first, and why the others do not.
 
-use ucs::{Error, Status};
-use uct::{Iface, Transport};
+use ucs::{Error, Result, Status};
+use uct::{Distance, Iface, Transport};
 
-use crate::engine::port::{Lane, Port, reasons};
+use crate::engine::port::{Lane, Port, Reason, reasons};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::{Greeting, Identity};
 
 /// How many routes are tried before a peer counts as unreachable.
 const MAX_ROUTES: usize = 8;
 
+/// One of our ports, and an interface of the peer's that it may reach.
+#[derive(Clone)]
+pub(super) struct Route {
+    pub port: u8,
+    pub entry: Entry,
+    pub distance: Distance,
+}
+
+impl Route {
+    pub fn dial(&self, ports: &mut [Port], from: &Identity, number: u64, epoch: u32) -> Result<Lane> {
+        let port = &mut ports[usize::from(self.port)];
+        let greeting = Greeting { from: from.clone(), number, epoch, domain: port.traits.domain };
+        let ep = port.iface.connect(&self.entry.address, &greeting.to_bytes())?;
+        Ok(Lane { port: self.port, peer_domain: self.entry.domain, ep })
+    }
+}
+
 pub(super) struct Routes {
-    /// Those not yet tried: a port and an interface of the peer's, the best last.
-    untried: Vec<(u8, Entry)>,
-    reasons: Vec<(Transport, String)>,
+    /// Those not yet tried, the best last.
+    untried: Vec<Route>,
+    reasons: Vec<Reason>,
 }
 
 impl Routes {
     /// With `many` endpoints, datagrams come before reliable connections.
-    pub fn new(ports: &[Port], peer: &Address, many: bool, usable: impl Fn(&Port) -> bool) -> Self {
+    pub fn new(ports: &[Port], peer: &Address, many: bool) -> Self {
         let (mut ranked, mut reasons) = (Vec::new(), Vec::new());
-        for (index, port) in (0..).zip(ports).filter(|(_, port)| usable(port)) {
+        for (index, port) in (0..).zip(ports) {
             let caps = &port.traits.caps;
             let mut entries =
                 peer.entries.iter().filter(|entry| entry.transport == caps.transport as u8).peekable();
@@ -35,26 +52,45 @@ impl Routes {
                     Ok(distance) => {
                         let slowness =
                             (1e6 / caps.costs.zcopy_bandwidth.max(caps.costs.copy_bandwidth)) as u64;
-                        ranked.push(((rank(caps.transport, many), distance, slowness), index, entry));
+                        let route = Route { port: index, entry: entry.clone(), distance };
+                        ranked.push(((rank(caps.transport, many), distance, slowness), route));
                     }
                     Err(error) => reasons.push((caps.transport, error.to_string())),
                 }
             }
         }
-        ranked.sort_by_key(|&(rank, ..)| rank);
-        let untried =
-            ranked.into_iter().take(MAX_ROUTES).rev().map(|(_, port, entry)| (port, entry.clone())).collect();
-        Self { untried, reasons }
+        reasons.retain(|(transport, _)| *transport != Transport::Loopback);
+        reasons.dedup();
+        ranked.sort_by_key(|&(rank, _)| rank);
+        Self { untried: ranked.into_iter().take(MAX_ROUTES).rev().map(|(_, route)| route).collect(), reasons }
+    }
+
+    pub fn only(route: Route) -> Self {
+        Self { untried: vec![route], reasons: Vec::new() }
+    }
+
+    /// Whether the best stays within the host.
+    pub fn are_local(&self, ports: &[Port]) -> bool {
+        self.untried.last().is_some_and(|best| ports[usize::from(best.port)].traits.caps.transport.is_local())
+    }
+
+    /// The best, and those of the same transport and distance.
+    pub fn equals(&self) -> Vec<Route> {
+        let class = |route: &Route| (route.entry.transport, route.distance);
+        let best = self.untried.last().map(class);
+        self.untried.iter().rev().take_while(|route| Some(class(route)) == best).cloned().collect()
     }
 
     /// Starts a lane on the best route that does not fail at once.
     pub fn dial(&mut self, ports: &mut [Port], from: &Identity, number: u64) -> Option<Lane> {
-        while let Some((index, entry)) = self.untried.pop() {
-            let port = &mut ports[usize::from(index)];
-            let greeting = Greeting { from: from.clone(), number, epoch: 0, domain: port.traits.domain };
-            match port.iface.connect(&entry.address, &greeting.to_bytes()) {
-                Ok(ep) => return Some(Lane { port: index, peer_domain: entry.domain, ep }),
-                Err(error) => self.failed(port.traits.caps.transport, &error),
+        while let Some(route) = self.untried.pop() {
+            match route.dial(ports, from, number, 0) {
+                Ok(lane) => {
+                    self.untried.shrink_to_fit();
+                    self.reasons.shrink_to_fit();
+                    return Some(lane);
+                }
+                Err(error) => self.failed(ports[usize::from(route.port)].traits.caps.transport, &error),
             }
         }
         None
@@ -65,9 +101,9 @@ impl Routes {
     }
 
     /// Says for each transport why it does not reach `peer`. `missing` has those that this worker lacks.
-    pub fn unreachable(mut self, peer: &Identity, missing: &[(Transport, String)]) -> Error {
-        self.reasons.extend_from_slice(missing);
-        self.reasons.retain(|(transport, _)| *transport != Transport::Loopback);
+    pub fn unreachable(mut self, peer: &Identity, missing: &[Reason]) -> Error {
+        self.reasons
+            .extend(missing.iter().filter(|(transport, _)| *transport != Transport::Loopback).cloned());
         self.reasons.sort();
         self.reasons.dedup();
         Error::new(Status::Unreachable, format!("cannot reach {peer}:{}", reasons(&self.reasons)))

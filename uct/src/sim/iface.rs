@@ -87,6 +87,11 @@ impl Iface for SimIface {
         &self.caps
     }
 
+    fn now(&self) -> std::time::Instant {
+        static ORIGIN: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
+        *ORIGIN + self.network.now()
+    }
+
     fn address(&self) -> Vec<u8> {
         let world = self.network.0.lock();
         let words = [world.id, self.node.to_bits(), world.nodes[self.node].secret].map(u64::to_le_bytes);

@@ -132,9 +132,9 @@ impl Link {
 
     /// Drops some of what has arrived.
     pub fn discard(&self) -> Moved {
-        // SAFETY: with `MSG_TRUNC` a TCP socket stores nothing.
-        let len = unsafe { libc::recv(self.fd.as_raw_fd(), std::ptr::null_mut(), 1 << 24, libc::MSG_TRUNC) };
-        read(outcome(len))
+        // With `MSG_TRUNC` a TCP socket stores nothing, but valgrind wants to see the room.
+        let mut room = [std::mem::MaybeUninit::<u8>::uninit(); 32 << 10];
+        read(rustix::net::recv(&self.fd, &mut room, RecvFlags::TRUNC).map(|(_, len)| len))
     }
 
     /// # Safety
