@@ -44,7 +44,11 @@ impl<T> Mailbox<T> {
         self.has_mail.store(!queue.is_empty(), Ordering::Relaxed);
         match (had_mail, !queue.is_empty()) {
             (false, true) => self.signal.raise(),
-            (true, false) => _ = self.signal.clear(),
+            (true, false) => {
+                self.signal.clear();
+                // A burst of connections leaves no room behind for each.
+                queue.shrink_to(16);
+            }
             _ => {}
         }
         result
