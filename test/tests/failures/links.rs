@@ -1,0 +1,130 @@
+//! Links that go silent, flap or lead nowhere.
+//!
+//! Soft-RoCE loops its packets back below any firewall, so RC and UD run on the fake of verbs here.
+
+use std::time::Instant;
+
+use rstest::rstest;
+use rucx_test::netns::Namespace;
+use rucx_test::{Channel, Child, pattern, wait};
+use ucp::raw::EndpointId;
+use ucp::{Status, Transport};
+use uct::ib::fake::Fabric;
+
+use crate::MIB;
+use crate::drive::assert_says;
+use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
+use crate::rig::{A, B, Buffer, Node, Rig};
+
+/// Posts on one endpoint whose link is dead and leaves another idle. Both have to fail in time.
+fn assert_both_fail(node: &mut Node, [busy, idle]: [EndpointId; 2]) {
+    let (start, mut short, mut long) = (Instant::now(), Buffer::room(8), Buffer::room(MIB));
+    let sends = [&mut short, &mut long].map(|out| node.engine.tag_send_sync(busy, 1, out.source(), 0));
+    node.until("both failures", |node| node.failures.len() == 2);
+    assert!(start.elapsed() < TIMEOUT + SLACK);
+    assert!([busy, idle].iter().all(|&endpoint| node.engine.endpoint_error(endpoint).is_some()));
+    assert!(sends.into_iter().flatten().all(|send| node.outcome(send).unwrap().result.is_err()));
+}
+
+fn worker_on(devices: &str) -> Node {
+    Node::on(Transport::Tcp, &[IMPATIENT[0], ("NET_DEVICES", devices)])
+}
+
+/// Runs `client` in one namespace, with the address of a worker that echoes in the other.
+fn across(
+    [here, there]: [&Namespace; 2],
+    devices: &str,
+    client: fn((String, Vec<u8>), &mut Channel),
+) -> [Child; 2] {
+    let mut server = Child::spawn_in(there, devices.to_owned(), |devices, parent| {
+        let mut node = worker_on(&devices);
+        parent.send(&node.address());
+        node.echo(parent);
+    });
+    [Child::spawn_in(here, (devices.to_owned(), server.recv()), client), server]
+}
+
+#[test]
+fn a_link_that_drops_every_packet_fails_its_endpoints() {
+    let (here, there) = (Namespace::new(), Namespace::new());
+    here.link(&there, "veth0", ["10.1.0.1/24", "10.1.0.2/24"]);
+    let [mut client, _server] = across([&here, &there], "veth0", |(devices, address), parent| {
+        let mut node = worker_on(&devices);
+        let endpoints = [(); 2].map(|()| node.engine.connect(&address).unwrap());
+        endpoints.into_iter().for_each(|endpoint| node.converse(endpoint));
+        parent.send(&());
+        parent.recv::<()>();
+        assert_both_fail(&mut node, endpoints);
+        let (_, error) = &node.failures[0];
+        assert_eq!(error.status(), Status::PeerTimeout);
+        assert_says(error, &["10.1.0.2"]);
+    });
+    client.recv::<()>();
+    there.exec("nft", "add table inet cut");
+    for hook in ["input", "output"] {
+        let policy = format!("{{ type filter hook {hook} priority 0 ; policy drop ; }}");
+        there.exec("nft", &format!("add chain inet cut {hook} {policy}"));
+    }
+    client.send(&());
+    client.join();
+}
+
+#[rstest]
+#[case::connections(Transport::Rc)]
+#[case::datagrams(Transport::Ud)]
+fn a_fabric_that_loses_the_peers_port_fails_its_endpoints(#[case] transport: Transport) {
+    let fabric = Fabric::new();
+    let (mut rig, busy) = Rig::of([1, 2].map(|lid| Node::plugged(&fabric, lid, transport, IMPATIENT)));
+    let idle = rig.connect(A, B);
+    rig.catch_up(idle);
+    assert_eq!(rig.node(A).route(idle).0, transport);
+    fabric.set_port("fake2", 1, false);
+    assert_both_fail(rig.node(A), [busy, idle]);
+    assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn datagrams_that_are_repeated_after_link_flaps_are_delivered_once() {
+    const LEN: usize = 20_000;
+    let fabric = Fabric::new();
+    let (mut rig, endpoint) = Rig::of([1, 2].map(|lid| Node::plugged(&fabric, lid, Transport::Ud, &[])));
+    fabric.lose_datagrams(0.1);
+    for round in 0..10 {
+        let mut outs: Vec<_> = (0..8).map(|index| Buffer::pattern(round * 8 + index, LEN)).collect();
+        let sends: Vec<_> =
+            outs.iter_mut().map(|out| rig.engine(A).tag_send(endpoint, 1, out.source(), 0)).collect();
+        // The data is there, and its acknowledgements are lost.
+        fabric.set_port("fake1", 1, false);
+        wait::keep(TIMEOUT / 300, || rig.nodes.iter_mut().for_each(|node| _ = node.turn()));
+        fabric.set_port("fake1", 1, true);
+        for seed in round * 8..round * 8 + 8 {
+            let mut room = Buffer::room(LEN);
+            let receive = rig.engine(B).tag_receive(1, !0, room.sink(), 0);
+            rig.finish(B, Ok(receive));
+            pattern::check(seed, LEN, room.bytes());
+        }
+        sends.into_iter().for_each(|send| _ = rig.finish(A, send));
+    }
+    rig.catch_up(endpoint);
+    assert!(rig.node(A).counter(Transport::Ud, "retransmits") > 0);
+    assert_eq!((rig.engine(B).load().messages, fabric.violations()), (0, Vec::new()));
+}
+
+#[test]
+fn devices_that_lead_nowhere_are_passed_over_for_one_that_works() {
+    let [here, there, ours, theirs] = [(); 4].map(|()| Namespace::new());
+    for (host, inside, number) in [(&here, &ours, 1), (&there, &theirs, 2)] {
+        // With no route to the peer's; with the same address as the peer's; and only seemingly on its subnet.
+        host.link(inside, "eth0", [&format!("10.{number}.0.1/24"), &format!("10.{number}.0.9/24")]);
+        host.link(inside, "docker0", ["172.17.0.1/16", "172.17.0.9/16"]);
+        host.link(inside, "docker1", [&format!("172.18.0.{number}/16"), "172.18.0.9/16"]);
+    }
+    here.link(&there, "veth9", ["10.9.0.1/24", "10.9.0.2/24"]);
+    let [client, _server] = across([&here, &there], "eth0,docker0,docker1,veth9", |(devices, address), _| {
+        let mut node = worker_on(&devices);
+        let endpoint = node.engine.connect(&address).unwrap();
+        node.converse(endpoint);
+        assert_eq!(node.route(endpoint), (Transport::Tcp, "veth9".to_owned()));
+    });
+    client.join();
+}
