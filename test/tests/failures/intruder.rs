@@ -18,9 +18,9 @@ pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version:
 pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 1, max_body: 8192 };
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
-const LAYOUTS: [&str; 20] = [
-    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oola", "ob", "ob", "to", "llh", "", "rl", "orll",
-    "orlbwll", "o", "", "", "",
+const LAYOUTS: [&str; 24] = [
+    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llh", "", "rl", "orll",
+    "orlbwll", "o", "", "", "", "olloa", "h", "h", "",
 ];
 const SIZES: [usize; 8] = [0, 1, 8, 64, 100, 900, 3000, 40_000];
 /// Lies on both sides of each buffer, and in all that the peer may not write.
@@ -204,7 +204,7 @@ impl<'a> Session<'a> {
     }
 
     fn say(&mut self, choice: u8) -> bool {
-        let kind = choice % 21;
+        let kind = choice % (LAYOUTS.len() as u8 + 1);
         let mut message = vec![kind];
         match usize::from(kind).checked_sub(1) {
             Some(index) => LAYOUTS[index].chars().for_each(|letter| message.extend(self.field(letter))),
@@ -262,12 +262,13 @@ impl<'a> Session<'a> {
         while let Some(event) = self.iface.poll() {
             match event {
                 Event::Ended { ep, .. } if ep == self.lane => self.ended = true,
-                Event::Message { data: [kind @ 1..=20, fields @ ..], .. } => {
+                Event::Message { data: [kind, fields @ ..], .. } => {
                     let at = match kind {
                         2 | 3 => 16,
                         5 => 15,
                         8 => 8,
                         15..=17 => 0,
+                        21 => 24,
                         _ => continue,
                     };
                     self.learnt.push_front(u64::from_le_bytes(*fields[at..].first_chunk().unwrap()));
