@@ -53,6 +53,18 @@ fn an_unreachable_peer_is_explained_for_each_transport() {
     );
 }
 
+#[test]
+fn an_engine_that_is_shut_down_cancels_all_and_connects_no_more() {
+    let (mut rig, endpoint) = Rig::connected(Fabric::Shm, &[]);
+    let (mut out, mut room) = (Buffer::pattern(1, 8), Buffer::room(8));
+    let send = rig.engine(A).tag_send_sync(endpoint, 1, out.source(), 0).unwrap();
+    let receive = rig.engine(A).tag_receive(1, !0, room.sink(), 0);
+    rig.engine(A).shut_down();
+    assert_eq!([send, receive].map(|posted| rig.wait(A, posted).result), [Err(Status::Canceled); 2]);
+    let address = rig.node(B).address();
+    assert_eq!(rig.engine(A).connect(&address).unwrap_err().status(), Status::Unreachable);
+}
+
 #[apply(between_workers)]
 fn crossing_connects_keep_each_direction_in_order(fabric: Fabric) {
     let (mut rig, near) = Rig::connected(fabric, &[]);

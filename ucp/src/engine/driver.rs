@@ -118,6 +118,7 @@ impl Driver {
             let endpoint = &mut self.ledger.endpoints[id];
             endpoint.fail(Status::Canceled.into());
             endpoint.holder = Holder::Released;
+            self.pairing.forget(&self.ledger, id);
             self.closer().end(id);
         }
         self.ledger.errands.clear();
