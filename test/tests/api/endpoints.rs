@@ -86,6 +86,31 @@ fn aborting_cancels_what_is_under_way(transport: Transport) {
     assert_eq!(run(&[&a.worker, &b.worker], b.endpoint.failed()).status(), Status::ConnectionReset);
 }
 
+#[rstest]
+fn a_broken_connection_heals_only_if_that_was_asked_for(
+    #[values(Transport::Tcp, Transport::Rc)] transport: Transport,
+    #[values(false, true)] by_listener: bool,
+) {
+    let [client, server] = [(); 2].map(|()| worker::<Single>(&context(config(transport))));
+    let (workers, listener) = ([&client, &server], server.listen(loopback()).unwrap());
+    for heal in [true, false] {
+        let options = ConnectOptions::new().heal(heal);
+        let (endpoint, _accepted) = if by_listener {
+            let endpoint = client.connect_socket_with(listener.local_address(), options).unwrap();
+            (endpoint, Some(run(&workers, listener.accept()).unwrap()))
+        } else {
+            (client.connect_with(server.address().unwrap(), options).unwrap(), None)
+        };
+        run(&workers, zip(endpoint.send(TAG, []), server.receive(TAG, Vec::new()))).0.unwrap();
+        let send = endpoint.send(TAG, pattern::bytes(1, LONG));
+        endpoint.break_lanes();
+        if heal {
+            pattern::check(1, LONG, run(&workers, server.receive(TAG, vec![0; LONG])).unwrap().bytes());
+        }
+        assert_eq!(run(&workers, send).is_ok(), heal);
+    }
+}
+
 #[test]
 fn every_handle_outlives_its_worker_and_says_so() {
     let Pair { a, b: _b } = Pair::new(Transport::Shm);

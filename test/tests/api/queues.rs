@@ -100,6 +100,11 @@ fn a_quiet_send_that_fails_gives_an_entry_that_explains_it(transport: Transport)
     let cause = run(&[&a.worker, &b.worker], a.endpoint.failed());
     queue.track_quietly(2, a.endpoint.send(TAG, vec![3; 8]));
 
+    let address = match transport {
+        Transport::Shm => format!("process {}", std::process::id()),
+        Transport::Tcp => "127.0.0.1:".to_owned(),
+        _ => "10.77.0.1".to_owned(),
+    };
     let mut entries: [Entry; 4] = Default::default();
     assert_eq!(queue.wait(&mut entries).unwrap(), 2);
     for (token, entry) in (1..).zip(&mut entries[..2]) {
@@ -108,7 +113,7 @@ fn a_quiet_send_that_fails_gives_an_entry_that_explains_it(transport: Transport)
             (entry.token, error.status(), error.vendor_code()),
             (token, cause.status(), cause.vendor_code())
         );
-        for part in [transport::device(transport), &peer.peer_host, &cause.to_string()] {
+        for part in [transport::device(transport), &peer.peer_host, &address, &cause.to_string()] {
             assert!(error.to_string().contains(part), "{error:?} does not name {part:?}");
         }
         assert_eq!(entry.take_buffer::<Vec<u8>>().unwrap()[0], 3);

@@ -294,6 +294,12 @@ impl<M: Mode> Endpoint<M> {
         }));
     }
 
+    /// Drops its connections as a fault would, to try out what a program does then.
+    /// It [heals](crate::ConnectOptions::heal), or fails.
+    pub fn break_lanes(&self) {
+        self.hub.enter(|state| state.engine.break_lanes(self.id));
+    }
+
     /// Gives it up in good order: the request is over when a [`flush`](Self::flush) would be, and the peer reads
     /// the end of the stream. Sends that wait for their receives go on, as does closing if the request is dropped.
     #[doc(alias = "ucp_ep_close_nbx")]

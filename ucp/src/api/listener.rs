@@ -7,21 +7,28 @@ use ucs::Result;
 
 use super::hub::state::State;
 use super::hub::{Hub, Topic};
-use crate::raw::{self, ListenerId};
+use crate::raw::{self, EndpointOptions, ListenerId};
 use crate::{Endpoint, Mode, Single, Worker};
 
-/// How to call a [`Listener`].
+/// How to make an endpoint. The client id and the local address matter only when it calls a [`Listener`].
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct ConnectOptions {
+    pub(super) endpoint: EndpointOptions,
     pub(super) client_id: u64,
     pub(super) local_address: Option<SocketAddr>,
 }
 
 impl ConnectOptions {
-    /// A client id of 0, from any local address.
+    /// Healing as the context's settings say, a client id of 0, and any local address.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Whether to rebuild a network connection that breaks, and go on with nothing lost, doubled or reordered.
+    /// Through a listener, the client's choice holds for both ends.
+    pub fn heal(self, heal: bool) -> Self {
+        Self { endpoint: self.endpoint.heal(heal), ..self }
     }
 
     /// A number for the server to see before it accepts.

@@ -141,11 +141,10 @@ impl<M: Mode> Post<'_, M> {
     pub fn fill<B: Writable + Keepable>(self, mut buffer: B, bytes: &[u8]) -> Request<Received<B>, M> {
         let Self { hub, operation, endpoint } = self;
         // SAFETY: the sink is done with before the buffer is touched again.
-        let filled = unsafe { buffer.sink() }.and_then(|mut sink| {
+        let filled = unsafe { buffer.sink() }.and_then(|sink| {
             let explain =
                 |status| hub.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()));
-            let fits = if bytes.len() > sink.cursor.len() { Err(Status::Truncated) } else { Ok(()) };
-            sink.cursor.write(bytes).and(fits).map_err(explain)
+            sink.fill(bytes).map_err(explain)
         });
         let report = Report { operation, endpoint, value: 0, len: bytes.len(), error: filled.err() };
         Request::new(hub, Parked::new(buffer), B::erase, Started::Over(report))
@@ -227,7 +226,6 @@ impl<M: Mode> Post<'_, M> {
             }
             Ok(Posted::Pending(op)) => {
                 let ticket = state.tickets.issue(op, self.operation);
-                state.tickets[ticket].endpoint = Some(self.endpoint);
                 if let Some(loan) = loan {
                     state.tickets[ticket].scope = Some(loan.scope);
                     state.scopes[loan.scope].lent();

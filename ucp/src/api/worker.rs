@@ -98,8 +98,15 @@ impl<M: Mode> Worker<M> {
     /// `InvalidAddress` for a damaged address; `Unreachable`, with the reason for each transport.
     #[doc(alias = "ucp_ep_create")]
     pub fn connect(&self, address: impl AsRef<[u8]>) -> Result<Endpoint<M>> {
+        self.connect_with(address, ConnectOptions::new())
+    }
+
+    /// As [`connect`](Self::connect), with `options`.
+    pub fn connect_with(&self, address: impl AsRef<[u8]>, options: ConnectOptions) -> Result<Endpoint<M>> {
         let address = address.as_ref();
-        let id = self.0.enter(|state| state.closed().map_or_else(|| state.engine.connect(address), Err))?;
+        let id = self.0.enter(|state| {
+            state.closed().map_or_else(|| state.engine.connect_with(address, options.endpoint), Err)
+        })?;
         Ok(Endpoint::owned(&self.0, id))
     }
 
@@ -114,7 +121,8 @@ impl<M: Mode> Worker<M> {
 
     /// As [`connect_socket`](Self::connect_socket), with `options`.
     pub fn connect_socket_with(&self, server: SocketAddr, options: ConnectOptions) -> Result<Endpoint<M>> {
-        let id = self.0.enter(|state| state.engine.call(server, options.local_address, options.client_id))?;
+        let ConnectOptions { endpoint, client_id, local_address } = options;
+        let id = self.0.enter(|state| state.engine.call_with(server, local_address, client_id, endpoint))?;
         Ok(Endpoint::owned(&self.0, id))
     }
 

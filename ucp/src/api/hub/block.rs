@@ -214,9 +214,12 @@ impl<M: Mode> Hub<M> {
     fn try_to_stop(&self, are_over: &dyn Fn(&State<M>) -> bool, pending: &dyn Fn(&State<M>) -> Vec<OpId>) {
         let look = |_: &Waker| self.peek(|state| are_over(state).then_some(()));
         self.enter(|state| state.cancel(pending(state)));
-        if self.block(Some(GRACE), look).is_none() {
-            self.enter(|state| state.break_endpoints_of(&pending(state)));
-            self.block(None, look);
+        while self.block(Some(GRACE), look).is_none() {
+            let story = "the endpoint was broken to stop a transfer that its peer would not let go of";
+            let error = Error::new(Status::TimedOut, story);
+            self.enter(|state| {
+                pending(state).into_iter().for_each(|op| state.engine.abort(op, error.clone()))
+            });
         }
     }
 }

@@ -14,7 +14,7 @@ use super::tickets::{Fate, Ticket, Tickets};
 use crate::Mode;
 use crate::api::buffer::Erased;
 use crate::api::queue::{Batch, Queues};
-use crate::api::report::{Operation, Report};
+use crate::api::report::Report;
 use crate::api::scope::Loans;
 use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId};
 
@@ -159,17 +159,6 @@ impl<M: Mode> State<M> {
     pub fn cancel(&mut self, ops: impl IntoIterator<Item = OpId>) {
         ops.into_iter().for_each(|op| self.engine.cancel(op));
         self.take_notices(None);
-    }
-
-    /// Ends operations whose peers will not let go of them.
-    pub fn break_endpoints_of(&mut self, ops: &[OpId]) {
-        for endpoint in self.tickets.endpoints_of(ops) {
-            let cookie = self.tickets.next().0 as u64;
-            if let Ok(raw::Posted::Pending(op)) = self.engine.close(endpoint, raw::CloseMode::Force, cookie) {
-                let ticket = self.tickets.issue(op, Operation::Close);
-                self.adopt(ticket, Fate::Detached, None);
-            }
-        }
     }
 
     #[inline(never)]

@@ -38,7 +38,6 @@ pub(in crate::api) struct Slot {
     /// The engine's name for it, while it is pending.
     pub op: Option<OpId>,
     pub operation: Operation,
-    pub endpoint: Option<crate::EndpointId>,
     pub scope: Option<SlotId>,
     pub report: Option<Report>,
     pub waker: Option<Waker>,
@@ -134,11 +133,6 @@ impl Tickets {
     /// The pending operations that `wanted` accepts.
     pub fn pending(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<OpId> {
         self.slots.iter().filter(|slot| wanted(slot)).filter_map(|slot| slot.op).collect()
-    }
-
-    pub fn endpoints_of(&self, ops: &[OpId]) -> Vec<crate::EndpointId> {
-        let slots = self.slots.iter().filter(|slot| slot.op.is_some_and(|op| ops.contains(&op)));
-        slots.filter_map(|slot| slot.endpoint).collect()
     }
 
     pub fn wakers(&mut self) -> impl Iterator<Item = &mut Option<Waker>> {
