@@ -1,0 +1,20 @@
+//! A sharded parameter server, and the [slot RPC layer](rpc) that it is built on.
+//!
+//! Each shard is an [`rpc::Server`] around a [`Store`]. A [`Client`] routes keys to the shards of a [`Deployment`],
+//! and a [`Coordinator`] keeps track of which are up. Tables live in memory, and do not outlive their server.
+#![forbid(unsafe_code)]
+
+mod client;
+mod coordinator;
+mod deployment;
+mod error;
+mod local;
+pub mod rpc;
+mod store;
+
+pub use client::{Client, Table};
+pub use coordinator::{Coordinator, Phase, Registration, Report};
+pub use deployment::Deployment;
+pub use error::{Code, Error, Result};
+pub use local::LocalShard;
+pub use store::{Op, Optimizer, Store, TableSpec};
