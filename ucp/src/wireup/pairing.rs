@@ -149,7 +149,7 @@ impl Pairing {
     }
 
     /// Keeps new lanes and connects away from an endpoint.
-    pub(super) fn forget(&mut self, ledger: &Ledger, id: EndpointId) {
+    pub fn forget(&mut self, ledger: &Ledger, id: EndpointId) {
         let endpoint = &ledger.endpoints[id];
         let key = (endpoint.peer.worker, endpoint.wiring.number);
         if self.pairs.get(&key) == Some(&id) {
