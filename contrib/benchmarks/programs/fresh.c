@@ -1,0 +1,61 @@
+/* Usage: mpirun -np 2 fresh MILLISECONDS SIZE...
+ *
+ * Times MPI ping-pong (half a round trip) and two-way exchange as an application would see them:
+ * every message is written just before it is sent, and read in full once it is received. */
+#include "measure.h"
+#include <mpi.h>
+
+static int rank, size;
+static char *outgoing, *incoming;
+static uint64_t serial;
+
+static long agree(long count)
+{
+    MPI_Bcast(&count, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+    return count;
+}
+
+static void ping_pong(long count)
+{
+    for (long turn = 0; turn < 2 * count; turn++) {
+        if (turn % 2 == rank) {
+            fill(outgoing, size, ++serial);
+            MPI_Send(outgoing, size, MPI_BYTE, !rank, 0, MPI_COMM_WORLD);
+        } else {
+            MPI_Recv(incoming, size, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            verify(incoming, size, ++serial);
+        }
+    }
+}
+
+static void exchange(long count)
+{
+    for (; count > 0; count--, serial += 2) {
+        fill(outgoing, size, serial + 1 + rank);
+        MPI_Sendrecv(outgoing, size, MPI_BYTE, !rank, 0, incoming, size, MPI_BYTE, !rank, 0, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+        verify(incoming, size, serial + 1 + !rank);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    require(argc > 2, "usage: mpirun -np 2 fresh MILLISECONDS SIZE...");
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    double millis = atof(argv[1]);
+    outgoing = allocate(largest(argv + 2));
+    incoming = allocate(largest(argv + 2));
+    /* Connecting and first-use costs stay out of the first size. */
+    measure(rank == 0, millis, agree, ping_pong);
+    for (char **sizes = argv + 2; *sizes; sizes++) {
+        size = atoi(*sizes);
+        double round_trip = measure(rank == 0, millis, agree, ping_pong);
+        double both_ways = measure(rank == 0, millis, agree, exchange);
+        if (rank == 0) {
+            report("ping-pong", size, round_trip / 2);
+            report("exchange", size, both_ways);
+        }
+    }
+    MPI_Finalize();
+}

@@ -1,0 +1,98 @@
+/* Usage: sweep [--counters] MILLISECONDS SIZE...
+ *
+ * Times tagged messages between two processes at each size: half a ping-pong's round trip, and one
+ * message of a windowed stream. --counters prints the sender's worker after each measurement. */
+#include "peer.h"
+
+enum { DATA, COUNT, ACK };
+/* A window holds about WINDOW_BYTES, and each of its messages has a receive buffer of its own. */
+enum { MIN_WINDOW = 2, MAX_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
+
+static struct pair pair;
+static struct peer peer;
+static char *outgoing, *incoming;
+static size_t size, window;
+static long sent;
+
+static long agree(long count)
+{
+    sent += pair.leads;
+    finish(&peer, pair.leads ? post_send(&peer, &count, sizeof count, COUNT)
+                             : post_receive(&peer, &count, sizeof count, COUNT));
+    return count;
+}
+
+static void ping_pong(long count)
+{
+    sent += count;
+    if (!pair.leads)
+        finish(&peer, post_receive(&peer, incoming, size, DATA));
+    while (count-- > 0) {
+        finish(&peer, post_send(&peer, outgoing, size, DATA));
+        if (pair.leads || count > 0)
+            finish(&peer, post_receive(&peer, incoming, size, DATA));
+    }
+}
+
+static void stream(long count)
+{
+    void *requests[MAX_WINDOW];
+    sent += count * window;
+    while (count-- > 0) {
+        for (size_t i = 0; i < window; i++)
+            requests[i] = pair.leads ? post_send(&peer, outgoing, size, DATA)
+                                     : post_receive(&peer, incoming + i * size, size, DATA);
+        for (size_t i = 0; i < window; i++)
+            finish(&peer, requests[i]);
+        finish(&peer, pair.leads ? post_receive(&peer, NULL, 0, ACK) : post_send(&peer, NULL, 0, ACK));
+    }
+}
+
+static void conclude(const char *pattern, double ns, bool counters)
+{
+    if (!pair.leads)
+        return;
+    report(pattern, size, ns);
+    if (counters) {
+        printf("messages=%ld\n", sent);
+        ucp_worker_print_info(peer.worker, stdout);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    bool counters = argc > 1 && strcmp(argv[1], "--counters") == 0;
+    require(argc > 2 + counters, "usage: sweep [--counters] MILLISECONDS SIZE...");
+    double millis = atof(argv[1 + counters]);
+    char **sizes = argv + 2 + counters;
+    uint64_t seed = 0;
+
+    pair = fork_pair();
+    peer = meet(pair);
+    outgoing = allocate(largest(sizes));
+    incoming = allocate(pair.leads ? largest(sizes) : MIN_WINDOW * largest(sizes) + WINDOW_BYTES);
+    /* Connecting and first-use costs stay out of the first size. */
+    size = 1;
+    measure(pair.leads, millis, agree, ping_pong);
+    conclude("warm-up", 0, counters);
+
+    for (; *sizes; sizes++) {
+        size = atol(*sizes);
+        require(size > 0, "a size must be a positive number");
+        fill(outgoing, size, ++seed);
+        double ns = measure(pair.leads, millis, agree, ping_pong);
+        verify(incoming, size, seed);
+        conclude("ping-pong", ns / 2, counters);
+
+        window = WINDOW_BYTES / size;
+        window = window < MIN_WINDOW ? MIN_WINDOW : window > MAX_WINDOW ? MAX_WINDOW : window;
+        fill(outgoing, size, ++seed);
+        ns = measure(pair.leads, millis, agree, stream);
+        for (size_t i = 0; !pair.leads && i < window; i++)
+            verify(incoming + i * size, size, seed);
+        conclude("stream", ns / window, counters);
+    }
+    if (pair.leads)
+        report_library();
+    part(pair, &peer);
+}
