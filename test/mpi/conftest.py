@@ -1,5 +1,10 @@
-"""Has pytest explain a failed assertion in the shared modules as it does in a test."""
+"""Sets pytest up for the shared modules."""
+
+import signal
 
 import pytest
 
+# So that a failed assertion in them is explained as it is in a test.
 pytest.register_assert_rewrite("harness", "mpi4py_suite")
+# So that a terminated run ends its job, as an interrupted one does.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
