@@ -16,8 +16,6 @@ use ucs::{Error, Result, Status};
 const GREETING: &str = "rucx-tools control ";
 /// Changes whenever a message does.
 const VERSION: u32 = 1;
-/// How long a stranger may keep us waiting.
-pub const PATIENCE: Duration = Duration::from_secs(10);
 /// The longest message, which is far above the addresses and keys of the most threads.
 const LONGEST: u64 = 64 << 20;
 
@@ -39,7 +37,8 @@ pub struct Outgoing {
 
 impl Control {
     /// Greets the other end, which errors call `peer`, as in "the server at node7:13337".
-    pub fn open(socket: impl Into<OwnedFd>, peer: String) -> Result<Self> {
+    /// With `patience`, it waits no longer than that for the answer.
+    pub fn open(socket: impl Into<OwnedFd>, peer: String, patience: Option<Duration>) -> Result<Self> {
         let socket = File::from(socket.into());
         let reader = socket.try_clone().map_err(|cause| lost(&peer, cause))?;
         let mut control = Self {
@@ -48,7 +47,7 @@ impl Control {
         };
         // If the peer has left, the greeting that it did not send says more than this failure would.
         _ = control.outgoing.write_line(format!("{GREETING}{VERSION}").into_bytes());
-        control.incoming.set_timeout(Some(PATIENCE))?;
+        control.incoming.set_timeout(patience)?;
         control.incoming.expect_greeting()?;
         control.incoming.set_timeout(None)?;
         Ok(control)

@@ -25,7 +25,7 @@ impl Peer {
             Ok((Self(command.spawn()?), ours))
         };
         let (peer, socket) = spawn().map_err(|cause| Error::os("cannot start a peer process", cause))?;
-        Ok((peer, Control::open(socket, "the peer process".into())?))
+        Ok((peer, Control::open(socket, "the peer process".into(), None)?))
     }
 
     /// Waits for a process that has been told to finish.
@@ -47,5 +47,9 @@ pub fn parent() -> Result<Control> {
     set_parent_process_death_signal(Some(Signal::KILL))
         .map_err(|cause| Error::os("cannot tie this process to its parent", cause))?;
     let socket = io::stdin().as_fd().try_clone_to_owned();
-    Control::open(socket.map_err(|cause| Error::os("no standard input", cause))?, "the parent process".into())
+    Control::open(
+        socket.map_err(|cause| Error::os("no standard input", cause))?,
+        "the parent process".into(),
+        None,
+    )
 }

@@ -1,5 +1,7 @@
 //! The library's configuration, as the tools load and narrow it.
 
+use std::time::Duration;
+
 use ucp::{Config, Transport};
 use ucs::Result;
 use ucs::config::{Report, Table, Value};
@@ -23,6 +25,11 @@ pub fn stay_on_host(config: &mut Config) -> Result<()> {
     let rdma = resources.filter(|resource| matches!(resource.transport, Transport::Rc | Transport::Ud));
     let devices: Vec<_> = rdma.map(|resource| resource.device).chain(["lo".to_owned()]).collect();
     options.set("NET_DEVICES", &devices.join(","))
+}
+
+/// How long to wait for a worker on this host: `UCX_PEER_TIMEOUT`, but not for ever.
+pub fn patience(config: &Config) -> Duration {
+    config.peer_timeout.min(Duration::from_secs(600))
 }
 
 /// The one transport that `name` stands for in `UCX_TLS`, as `posix` does for shared memory.

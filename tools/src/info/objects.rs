@@ -10,7 +10,7 @@ use super::cli::{Cli, Kind, Place};
 use super::host;
 use super::section::Section;
 use crate::console::refuse;
-use crate::control::PATIENCE;
+use crate::settings::patience;
 
 /// A context with those of the configured transports that `-D` allows.
 pub fn open(cli: &Cli, config: &Config) -> Result<Context> {
@@ -122,8 +122,8 @@ fn connect(context: &Context, cli: &Cli) -> Result<EndpointInfo> {
         (None, Place::Inter) => ours.connect(other.network_address()?)?,
     };
     let mut accepted = Vec::new();
-    let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    let (start, patience) = (Instant::now(), patience(context.config()));
+    while start.elapsed() < patience {
         match endpoint.info() {
             Some(EndpointInfo { error: Some(error), .. }) => return Err(error),
             Some(info) if info.route.is_some() => return Ok(info),
@@ -134,5 +134,5 @@ fn connect(context: &Context, cli: &Cli) -> Result<EndpointInfo> {
             accepted.push(request.accept(&other)?);
         }
     }
-    refuse!("the endpoint has not connected after {PATIENCE:?}")
+    refuse!("the endpoint has not connected after {patience:?}")
 }

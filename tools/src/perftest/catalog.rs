@@ -95,7 +95,7 @@ const TESTS: &[Test] = {
         test("add_lat",      Transport, Add,           PingPong, "latency of a device's atomic add"),
         test("add_mr",       Transport, Add,           Flood,    "rate of a device's atomic add"),
         test("fadd",         Transport, FetchAdd,      OneByOne, "latency of a device's fetch-and-add"),
-        test("swap",         Transport, Swap,          OneByOne, "latency of a swap, done by a device's compare-and-swap"),
+        test("swap",         Transport, Swap,          OneByOne, "latency of a swap by a device's compare-and-swap"),
         test("cswap",        Transport, CompareSwap,   OneByOne, "latency of a device's compare-and-swap"),
     ]
 };

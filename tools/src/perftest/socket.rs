@@ -2,12 +2,16 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
 
 use ucs::{Error, Result};
 
 use super::cli::Cli;
 use crate::console::{refuse, say};
-use crate::control::{Control, PATIENCE};
+use crate::control::Control;
+
+/// How long a stranger may keep us waiting.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Waits for one client.
 pub fn accept(cli: &Cli) -> Result<Control> {
@@ -45,5 +49,5 @@ fn open(stream: TcpStream, peer: String) -> Result<Control> {
     // Both only save time: the first on each message, and the second when the peer's host has vanished.
     _ = stream.set_nodelay(true);
     _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
-    Control::open(stream, peer)
+    Control::open(stream, peer, Some(PATIENCE))
 }

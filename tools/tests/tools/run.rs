@@ -4,14 +4,16 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rucx_test::netns::Namespace;
-use rucx_test::wait;
 use serde_json::Value;
 
 pub const INFO: &str = env!("CARGO_BIN_EXE_ucx_info");
 pub const PERFTEST: &str = env!("CARGO_BIN_EXE_ucx_perftest");
+/// Enough for a batch of tests in the emulated guest, on a busy machine.
+const DEADLINE: Duration = Duration::from_secs(600);
 
 /// A folder that is removed with this value.
 pub struct Folder(PathBuf);
@@ -125,7 +127,14 @@ impl Running {
             thread::spawn(|| pipe.map(|pipe| std::io::read_to_string(pipe).unwrap()).unwrap_or_default())
         }
         let (stdout, stderr) = (drain(self.0.stdout.take()), drain(self.0.stderr.take()));
-        let code = wait::get("the program to end", || self.0.try_wait().unwrap()).code();
+        let start = Instant::now();
+        let code = loop {
+            match self.0.try_wait().unwrap() {
+                Some(status) => break status.code(),
+                None => thread::sleep(Duration::from_millis(2)),
+            }
+            assert!(start.elapsed() < DEADLINE, "the program does not end");
+        };
         Outcome { code, stdout: stdout.join().unwrap(), stderr: stderr.join().unwrap() }
     }
 }

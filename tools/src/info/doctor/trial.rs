@@ -1,6 +1,8 @@
 //! The checks that need a second process. Each starts one of its own, so that a failure spoils no later check.
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use ucp::{Config, Context, Tag, Transport, Worker};
 use ucs::config::Table;
@@ -9,13 +11,15 @@ use ucs::sys::cma;
 use ucs::{Error, Result, Status};
 
 use crate::console::{invalid, refuse};
-use crate::control::{Control, PATIENCE};
+use crate::control::Control;
 use crate::peer::{self, Peer};
 use crate::settings;
 
 const TAG: Tag = Tag(1);
 /// One for the shortest protocol, and one for rendezvous.
 const SIZES: [usize; 2] = [8, 1 << 20];
+/// How long the peer may take to make its worker, after which it counts as stuck.
+const SET_UP_TIME: Duration = Duration::from_secs(120);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -27,8 +31,7 @@ enum Request {
 
 fn start(request: &Request) -> Result<(Peer, Control)> {
     let (peer, mut control) = Peer::start(&[])?;
-    // The peer's own waits end sooner, so that its story is heard.
-    control.incoming.set_timeout(Some(2 * PATIENCE))?;
+    control.incoming.set_timeout(Some(SET_UP_TIME))?;
     control.outgoing.send(request)?;
     Ok((peer, control))
 }
@@ -67,7 +70,7 @@ fn worker(config: &Config, transport: Transport, device: &str) -> Result<Worker>
     if !transport.is_local() {
         config.set("NET_DEVICES", device)?;
     }
-    let timeout = config.peer_timeout.min(PATIENCE);
+    let timeout = settings::patience(&config);
     let worker = Worker::new(&Context::builder().config(config).build()?)?;
     worker.set_timeout(Some(timeout));
     Ok(worker)

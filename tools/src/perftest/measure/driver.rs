@@ -15,12 +15,10 @@ use super::stock::Stock;
 use crate::perftest::catalog::{Op, Pattern};
 use crate::perftest::spec::Spec;
 
-/// Idle polls before a yield. It is far more than a round trip takes between two cores.
-const PATIENCE_ALONE: u32 = 2048;
-/// The same after a yield that let another thread run, which may be the peer.
-const PATIENCE_CROWDED: u32 = 64;
-/// A yield that takes longer has let another thread run.
-const EMPTY_YIELD: Duration = Duration::from_micros(3);
+/// How many idle polls go by between two looks at the clock.
+const POLLS_A_LOOK: u32 = 32;
+/// How long a wait spins before it yields the CPU. A yield then adds little to it.
+const SPIN_TIME: Duration = Duration::from_micros(20);
 /// How often the target of `-o` polls, for the sake of setting up and flushing connections.
 const IDLE_TARGET_NAP: Duration = Duration::from_millis(20);
 
@@ -51,14 +49,15 @@ pub struct Driver<'a, L> {
     /// Whether waits sleep. A put into mapped memory wakes nobody, so waiting for one never does.
     sleeps: bool,
     idle_polls: u32,
-    patience: u32,
+    /// When the clock was first read since anything happened.
+    idle_since: Instant,
 }
 
 impl<'a, L: Lane> Driver<'a, L> {
     pub fn new(lane: &'a mut L, spec: &'a Spec, role: Role, signals: &'a Signals) -> Self {
         let watches_memory = spec.test.pattern == Pattern::PingPong && !spec.test.op.is_message();
         let sleeps = spec.sleep && !watches_memory;
-        Self { lane, spec, role, signals, expected: 0, sleeps, idle_polls: 0, patience: PATIENCE_ALONE }
+        Self { lane, spec, role, signals, expected: 0, sleeps, idle_polls: 0, idle_since: Instant::now() }
     }
 
     /// Does this side's part. Unless that is only to respond, it returns the timing.
@@ -74,6 +73,8 @@ impl<'a, L: Lane> Driver<'a, L> {
         // While a message is on its way to another process, reading the clock delays nothing.
         let clock_is_free = test.pattern == Pattern::PingPong && self.role == Role::Initiator;
         let stride = if clock_is_free { 1 } else { meter.finish().stride() };
+        // Operations start and end in bunches, so only a whole window tells the time that each takes.
+        let stride = stride.max(self.spec.window as u64);
         let mut meter = Meter::new(self.spec, interim).with_stride(stride);
         self.initiate(warmup..total, &mut meter)?;
         let timing = meter.finish();
@@ -232,20 +233,20 @@ impl<'a, L: Lane> Driver<'a, L> {
             self.idle_polls = 0;
             return Ok(());
         }
-        self.idle_polls += 1;
-        if self.sleeps || self.idle_polls >= self.patience { self.rest() } else { Ok(()) }
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        if self.sleeps || self.idle_polls.is_multiple_of(POLLS_A_LOOK) { self.rest() } else { Ok(()) }
     }
 
     #[cold]
     fn rest(&mut self) -> Result<()> {
         self.check_signals()?;
-        self.idle_polls = 0;
         if self.sleeps {
             return self.lane.sleep();
+        } else if self.idle_polls == POLLS_A_LOOK {
+            self.idle_since = Instant::now();
+        } else if self.idle_since.elapsed() > SPIN_TIME {
+            thread::yield_now();
         }
-        let before = Instant::now();
-        thread::yield_now();
-        self.patience = if before.elapsed() > EMPTY_YIELD { PATIENCE_CROWDED } else { PATIENCE_ALONE };
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Times iterations, and turns the times into figures.
 //!
-//! Iterations that are too quick to time one by one are timed in groups, so that the clock is not what is measured.
+//! Iterations that overlap, or are too quick to time one by one, are timed in groups.
 //! Every figure is per message: half an iteration of a ping-pong, and a whole one of any other test.
 
 use std::time::{Duration, Instant};

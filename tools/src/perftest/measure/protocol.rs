@@ -1,7 +1,7 @@
 //! The lane of protocol-level tests: a worker's engine and one endpoint.
 //!
-//! It uses [`ucp::raw`] because a window of operations shares one buffer, as it does in UCX's tool, and no safe
-//! interface can allow that. The engine is dropped before the memory that it was lent.
+//! It uses [`ucp::raw`], which posts on borrowed memory as UCX's tool does, so that the two tools' figures compare.
+//! The engine is dropped before the memory that it was lent.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use ucs::{Error, Result, Status};
 
 use super::buffer::Buffer;
-use crate::perftest::catalog::{Op, Pattern};
+use crate::perftest::catalog::Op;
 use crate::perftest::spec::Spec;
 
 /// Names an operation under way: its iteration, and in the low bits what to do at its end. It is never 0.
@@ -82,7 +82,6 @@ impl Stock {
         if let Some(verifier) = verifier.as_mut().filter(|_| spec.test.op == Op::Get) {
             (0..slots).for_each(|slot| inbox.write(slot, 0, verifier.payload(slot)));
         }
-        debug_assert!(spec.test.pattern != Pattern::PingPong || slots == 1);
         Self { outbox, inbox, size, window: spec.window, under_way: 0, awaited: 0, arrived: 0, verifier }
     }
 

@@ -173,11 +173,13 @@ fn tcp_that_is_blocked_taken_or_corrupted_is_a_failure() {
 
 #[test]
 fn in_the_guest_a_sound_port_passes_messages() {
-    Findings::of(info(FLAGS).env("UCX_TLS", "ib").env("UCX_NET_DEVICES", "rxe0:1"))
-        .has("port rxe0:1", "ok", "GID index")
-        .has("locked memory", "ok", "")
-        .has("rc_verbs/rxe0:1", "ok", "intact")
-        .has("ud_verbs/rxe0:1", "ok", "intact");
+    Findings::of(
+        info(FLAGS).env("UCX_TLS", "ib").env("UCX_PEER_TIMEOUT", "5m").env("UCX_NET_DEVICES", "rxe0:1"),
+    )
+    .has("port rxe0:1", "ok", "GID index")
+    .has("locked memory", "ok", "")
+    .has("rc_verbs/rxe0:1", "ok", "intact")
+    .has("ud_verbs/rxe0:1", "ok", "intact");
 }
 
 #[rstest]

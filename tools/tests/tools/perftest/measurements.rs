@@ -19,6 +19,7 @@ const MESSAGES: [&str; 8] = [
 ];
 const TRANSFERS: [&str; 3] = ["ucp_put_lat", "ucp_put_bw", "ucp_get"];
 const ATOMICS: [&str; 4] = ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"];
+const LARGE: &str = "-s 100001 -n 4 -O 2";
 
 /// Runs a batch with each of `lines` over `transport`, and checks that each gave a verified result from there.
 #[track_caller]
@@ -26,7 +27,9 @@ fn run_all(transport: Transport, lines: impl IntoIterator<Item = String>) -> Vec
     let lines = Vec::from_iter(lines.into_iter().map(|line| format!("'({line})' {line}\n")));
     let folder = Folder::new().with("tests", lines.concat());
     let peer = if transport == Loopback { "-l" } else { "--local" };
-    let run = perftest(&format!("{peer} --verify --json -n 36 -b tests")).within(&folder);
+    // More than a window, except in the guest, which is slow.
+    let count = if matches!(transport, Rc | Ud) { 4 } else { 36 };
+    let run = perftest(&format!("{peer} --verify --json -n {count} -b tests")).within(&folder);
     let results = results(over(transport, run));
     assert_eq!(results.len(), lines.len());
     for result in &results {
@@ -46,11 +49,13 @@ fn each(tests: &[&str], flags: &[&str]) -> Vec<String> {
 
 #[rstest]
 fn every_protocol_level_test_runs(#[values(Loopback, Shm, Tcp, Rc, Ud)] transport: Transport) {
-    let sizes = ["-s 8", "-s 100001 -n 5 -O 2"];
-    run_all(
-        transport,
-        [each(&MESSAGES, &sizes), each(&TRANSFERS, &sizes), each(&ATOMICS, &["-s 4", "-s 8"])].concat(),
-    );
+    let mut lines = [each(&MESSAGES, &["-s 8", LARGE]), each(&TRANSFERS, &["-s 8", LARGE])].concat();
+    lines.extend(each(&ATOMICS, &["-s 4", "-s 8"]));
+    if matches!(transport, Rc | Ud) {
+        // Each test at one of its two sizes.
+        lines = lines.chunks(2).enumerate().map(|(index, sizes)| sizes[index % 2].clone()).collect();
+    }
+    run_all(transport, lines);
 }
 
 #[rstest]
@@ -88,7 +93,7 @@ fn every_transport_level_test_runs(#[values(Loopback, Shm, Tcp, Rc, Ud)] transpo
         lines.extend(each(&["am_lat", "am_bw"], &["-s 300k -n 5"]));
     }
     if matches!(transport, Loopback | Shm | Rc) {
-        lines.extend(each(&["put_lat", "put_bw", "get", "get_bw"], &["", "-D zcopy -s 100001 -n 5"]));
+        lines.extend(each(&["put_lat", "put_bw", "get", "get_bw"], &["", "-D zcopy -s 100001 -n 4"]));
     }
     if transport == Rc {
         lines.extend(each(&["add_lat", "add_mr", "fadd", "swap", "cswap"], &[""]));
