@@ -21,12 +21,14 @@ SEPARATOR = "== next run"
 
 def verbs_calls(transport: str, output: str) -> Iterator[list[str]]:
     """The sender's work requests and doorbells per message, from the totals after each case."""
-    names = ("messages", "work_requests", "doorbells")
+    names = ("messages", "counts", "work_requests", "doorbells")
     for before, after in pairwise(re.split(r"^time ", output, flags=re.MULTILINE)[1:]):
-        messages, *calls = (
+        messages, counts, *totals = (
             int(find(rf"\b{name}=(\d+)", after)[1]) - int(find(rf"\b{name}=(\d+)", before)[1])
             for name in names
         )
+        # Before each batch the program sends its count, in a small message of its own.
+        calls = [total - counts for total in totals]
         pattern, size = after.split()[:2]
         yield [transport, pattern, size_text(int(size)), *(f"{n / messages:.2f}" for n in calls)]
 

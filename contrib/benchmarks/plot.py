@@ -55,7 +55,6 @@ def draw(curves: Mapping[str, Mapping[int, float]]) -> str:
         parts.append(text(LEFT - 8, y(power) + 4, f"{2.0**power:g}&#215;", "end"))
     parts.append(f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" {stroke("#555", 1)}/>')
     parts.append(line(LEFT, y(0), RIGHT, y(0), "black", 1.5))
-    parts.append(text(LEFT + 6, y(0) + 16, "level with UCX", "start"))
     for place, (name, curve) in enumerate(curves.items()):
         points = " ".join(f"{x(log2(size)):.1f},{y(log2(curve[size])):.1f}" for size in curve)
         parts.append(f'<polyline points="{points}" {stroke(COLOURS[place], 2)}/>')

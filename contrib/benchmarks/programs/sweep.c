@@ -12,11 +12,11 @@ static struct pair pair;
 static struct peer peer;
 static char *outgoing, *incoming;
 static size_t size, window;
-static long sent;
+static long sent, counts_sent;
 
 static long agree(long count)
 {
-    sent += pair.leads;
+    counts_sent++;
     finish(&peer, pair.leads ? post_send(&peer, &count, sizeof count, COUNT)
                              : post_receive(&peer, &count, sizeof count, COUNT));
     return count;
@@ -54,7 +54,7 @@ static void conclude(const char *pattern, double ns, bool counters)
         return;
     report(pattern, size, ns);
     if (counters) {
-        printf("messages=%ld\n", sent);
+        printf("messages=%ld counts=%ld\n", sent, counts_sent);
         ucp_worker_print_info(peer.worker, stdout);
     }
 }
