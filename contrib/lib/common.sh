@@ -127,7 +127,7 @@ build_checked() {
 # Builds what is installed into $target/release. $1 is `ib`, or `no-ib` to leave InfiniBand out.
 build_release() {
     need_compilers
-    local options=(-p rucx-tools -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct)
+    local options=(-p rucx-tools -p rucx-ps -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct)
     [[ $1 == ib ]] || options+=(--no-default-features)
     (cd "$root" && cargo build --locked --release "${options[@]}")
 }
@@ -135,5 +135,5 @@ build_release() {
 # Lays out bin/, lib/ and include/ from the build folder $1 under the prefix $2.
 lay_out() {
     "$root/ucp/capi/stage" "$1" "$2"
-    install -D -m 755 -t "$2/bin" "$1/ucx_info" "$1/ucx_perftest" "$root/contrib/rucx-run"
+    install -D -m 755 -t "$2/bin" "$1"/ucx_{info,perftest,ps} "$root/contrib/rucx-run"
 }
