@@ -60,7 +60,10 @@ pub fn exchange(config: &Config, transport: Transport, device: &str) -> Result<&
     let (_peer, mut control) =
         start(&Request::Echo { transport: transport.to_string(), device: device.into() })?;
     let address = control.agree(worker.address().map(Vec::from))?;
-    ping(&worker, &address).map(|()| "8 bytes and 1 MiB went to a peer process and came back intact")
+    let outcome = ping(&worker, &address);
+    // It closes while the peer is still there to acknowledge that.
+    drop(worker);
+    outcome.map(|()| "8 bytes and 1 MiB went to a peer process and came back intact")
 }
 
 fn worker(config: &Config, transport: Transport, device: &str) -> Result<Worker> {

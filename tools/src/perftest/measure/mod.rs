@@ -1,6 +1,6 @@
 //! Runs one measurement: sets up a lane for each thread, agrees with the peer, and gathers the threads' timings.
 //!
-//! The two sides swap exactly three outcomes: of opening, of connecting, and of running. So a failure on either
+//! The two sides swap their outcomes of opening, connecting, running and closing. So a failure on either
 //! side ends both with its story, and no lane is closed while the peer may still use it.
 
 mod buffer;
@@ -106,7 +106,13 @@ impl Run<'_> {
         }
         self.agree(lanes.iter_mut().zip(&cards).try_for_each(|(lane, card)| lane.connect(card)))?;
         let timings = self.drive(&mut lanes)?;
-        Ok(Summary::of(timings, self.spec).map(|summary| Measured { summary, route: lanes[0].route() }))
+        let route = lanes[0].route();
+        // The initiator closes first, while the responder is still there to acknowledge that.
+        if self.role != Role::Responder {
+            lanes.clear();
+        }
+        self.agree(Ok(()))?;
+        Ok(Summary::of(timings, self.spec).map(|summary| Measured { summary, route }))
     }
 
     fn agree<T: serde::Serialize + serde::de::DeserializeOwned + Send>(
