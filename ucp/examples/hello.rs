@@ -2,6 +2,7 @@
 
 use ucp::{Config, Context, Tag, Worker};
 
+/// Receives what a second thread sends.
 pub fn main() -> ucp::Result<()> {
     let context = Context::builder().config(Config::from_env()?.with("NET_DEVICES", "lo")?).build()?;
     let worker = Worker::new(&context)?;

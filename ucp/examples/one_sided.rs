@@ -30,6 +30,7 @@ fn client(context: &Context, server: ucp::Address, key: &[u8]) -> ucp::Result<()
     endpoint.send_blocking(DONE, [])
 }
 
+/// The server, which starts its client as a thread.
 pub fn main() -> ucp::Result<()> {
     let context = Context::builder().config(Config::from_env()?.with("NET_DEVICES", "lo")?).build()?;
     let worker = Worker::new(&context)?;

@@ -45,6 +45,7 @@ async fn ask(context: Context, server: SocketAddr, text: &'static str) -> ucp::R
     endpoint.close().await
 }
 
+/// Starts the server, and waits for its clients.
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let config = Config::from_env()?.with("NET_DEVICES", "lo")?;

@@ -41,7 +41,7 @@ fn blocking_accesses_are_served_by_a_peer_that_sleeps(transport: Transport) {
             let packed = side.worker.block_on(side.worker.claim(TAG)).unwrap().into_vec();
             let key = side.endpoint.unpack_key(&side.worker.block_on(packed).unwrap()).unwrap();
             let mut copy = vec![0; LONG];
-            side.endpoint.put_blocking(&key, 0, &pattern::bytes(2, LONG)).unwrap();
+            side.endpoint.put_blocking(&key, 0, &pattern::bytes(2, LONG)[..]).unwrap();
             side.endpoint.flush().wait().unwrap();
             side.endpoint.get_blocking(&key, 0, &mut copy).unwrap();
             pattern::check(2, LONG, &copy);

@@ -42,7 +42,7 @@ fn a_request_outlives_a_timeout_on_a_reference_to_it(transport: Transport) {
 fn a_send_to_a_peer_that_never_answers_times_out(transport: Transport) {
     let pair = Pair::new(transport);
     pair.a.worker.set_timeout(Some(BRIEF));
-    let error = pair.a.endpoint.send_blocking(TAG, &vec![0; LONG]).unwrap_err();
+    let error = pair.a.endpoint.send_blocking(TAG, &vec![0; LONG][..]).unwrap_err();
     assert_eq!(error.status(), Status::TimedOut, "{error}");
     assert_eq!(pair.a.worker.load().operations, 0);
     assert_eq!(pair.a.endpoint.error().map(|error| error.status()), Some(Status::TimedOut));

@@ -152,7 +152,7 @@ fn a_small_message_allocates_nothing_in_any_form<M: Mode>(#[values(Single, Seria
     let mut every_form = || {
         let (vector, boxed, mut room) = owned.take().unwrap();
         let mut borrowed = [1; 8];
-        a.endpoint.send_blocking(TAG, &borrowed).unwrap();
+        a.endpoint.send_blocking(TAG, &borrowed[..]).unwrap();
         a.endpoint.try_send(TAG, &borrowed).unwrap();
         a.endpoint.send(TAG, borrowed).detach().unwrap();
         a.endpoint.send(TAG, pool.allocate(8).unwrap()).wait().unwrap();

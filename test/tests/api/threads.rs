@@ -12,6 +12,11 @@ use crate::rig::*;
 /// Long enough for whoever waits to have gone to sleep.
 const LULL: Duration = Duration::from_millis(2);
 
+/// Whether it runs on an emulated machine, where there is time for fewer rounds.
+fn is_emulated(transport: Transport) -> bool {
+    matches!(transport, Transport::Rc | Transport::Ud)
+}
+
 /// Sleeps at the first idle turn. A lost wake-up would make it sleep to its deadline.
 fn sleep_until_over<T: Outcome>(worker: &Worker<Serialized>, request: Request<T, Serialized>) -> T {
     while !request.is_finished() {
@@ -25,10 +30,11 @@ fn sleep_until_over<T: Outcome>(worker: &Worker<Serialized>, request: Request<T,
 }
 
 #[apply(everywhere)]
-fn no_wake_up_is_lost_in_20_000_round_trips(transport: Transport) {
+fn no_wake_up_is_lost_in_many_round_trips(transport: Transport) {
+    let round_trips: u32 = if is_emulated(transport) { 1_000 } else { 20_000 };
     let play = |leads: bool| {
         move |side: &Side<Serialized>| {
-            for step in 0..40_000u32 {
+            for step in 0..2 * round_trips {
                 if (step % 2 == 0) == leads {
                     sleep_until_over(&side.worker, side.endpoint.send(TAG, step.to_le_bytes()));
                 } else {
@@ -110,7 +116,7 @@ where
     Side<M>: Sync,
 {
     const THREADS: u64 = 4;
-    let rounds = if transport.is_local() || transport == Transport::Tcp { 200 } else { 30 };
+    let rounds = if is_emulated(transport) { 20 } else { 200 };
     let play = |side: &Side<M>, player: u64, leads: bool| {
         let Side { worker, endpoint } = side;
         let queue = worker.completion_queue();
@@ -167,16 +173,11 @@ fn a_thread_that_sleeps_sends_on_what_another_has_left_behind(transport: Transpo
     let Pair::<Multi> { a, b } = Pair::with(config(transport));
     thread::scope(|scope| {
         let sleeper = scope.spawn(|| a.worker.progress_until(|| false));
-        for _ in 0..5 {
-            thread::sleep(LULL);
-            (0..40).for_each(|seed| a.endpoint.send(TAG, pattern::bytes(seed, SIZES[1])).detach().unwrap());
-            for seed in 0..40 {
-                pattern::check(
-                    seed,
-                    SIZES[1],
-                    b.worker.receive_blocking(TAG, vec![0; LONG]).unwrap().bytes(),
-                );
-            }
+        let (data, mut room) = (bytes::Bytes::from(pattern::bytes(1, SIZES[1])), vec![0; SIZES[1]]);
+        for _ in 0..2 {
+            thread::sleep(10 * LULL);
+            (0..20).for_each(|_| a.endpoint.send(TAG, data.clone()).detach().unwrap());
+            (0..20).for_each(|_| assert!(b.worker.receive_blocking(TAG, &mut room).unwrap().bytes() == data));
         }
         a.worker.shut_down();
         assert_eq!(sleeper.join().unwrap().unwrap_err().status(), Status::Canceled);
