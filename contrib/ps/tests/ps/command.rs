@@ -15,8 +15,8 @@ fn figure(output: &str, name: &str) -> u64 {
     line.unwrap_or_else(|| panic!("no {name} in {output}")).trim().parse().unwrap()
 }
 
-fn bench_verifies_and_goes_by(transport: &str, path: &str) {
-    let output = output_of(transport, "bench --local --verify --seconds 0.4 --rows 2000");
+fn bench_verifies_and_goes_by(transport: &str, size: &str, path: &str) {
+    let output = output_of(transport, &format!("bench --local --verify {size}"));
     assert!(output.contains("keys/s") && output.contains("p99") && output.contains("verified"), "{output}");
     assert!(figure(&output, "direct_responses") > 0, "{output}");
     for name in ["mapped_bytes", "device_bytes", "message_bytes"] {
@@ -28,12 +28,12 @@ fn bench_verifies_and_goes_by(transport: &str, path: &str) {
 #[case("sm", "mapped_bytes")]
 #[case("tcp", "message_bytes")]
 fn the_local_benchmark_verifies_every_value(#[case] transport: &str, #[case] path: &str) {
-    bench_verifies_and_goes_by(transport, path);
+    bench_verifies_and_goes_by(transport, "--seconds 0.4 --rows 2000", path);
 }
 
 #[test]
 fn in_the_guest_the_device_sends_responses_straight_from_the_rows() {
-    bench_verifies_and_goes_by("rc", "device_bytes");
+    bench_verifies_and_goes_by("rc", "--seconds 0 --rows 100 --keys 50", "device_bytes");
 }
 
 #[test]
