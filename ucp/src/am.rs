@@ -8,6 +8,7 @@ use ucs::Status;
 
 use crate::Protocol;
 use crate::data::{Cursor, Source};
+use crate::engine::endpoint::Endpoint;
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::Notice;
@@ -140,6 +141,27 @@ impl Inbox {
         }
     }
 
+    /// Takes a transport's message, if it is a whole active message.
+    #[inline(never)]
+    pub fn arrive_whole(
+        &mut self,
+        endpoint: &mut Endpoint,
+        from: EndpointId,
+        bytes: &[u8],
+    ) -> Option<ActiveMessage> {
+        let (Header::AmFirst { id, reply, header_len, len }, payload) = Header::read(bytes)? else {
+            return None;
+        };
+        let (user_header, data) =
+            payload.split_at_checked(header_len as usize).filter(|(_, data)| data.len() as u64 == len)?;
+        let mut message = self.blank(id, from, reply != 0, user_header, data.len());
+        message.0.data.reserve_exact(data.len().max(1));
+        message.extend(data);
+        endpoint.lent |= reply != 0;
+        endpoint.counters.count_received(data.len());
+        Some(message)
+    }
+
     /// Takes an `AmFirst` or an `AmOffer`.
     #[inline]
     pub fn arrive(
@@ -160,26 +182,21 @@ impl Inbox {
             .ok_or(Violation("a header longer than its message"))?;
         let (len, reply) = (len as usize, reply != 0);
         let mut message = self.blank(id, from, reply, user_header, len);
-        let endpoint = &mut ledger.endpoints[from];
-        endpoint.lent |= reply;
+        ledger.endpoints[from].lent |= reply;
         if let Header::AmOffer { op, address, .. } = header {
             let body = Body::Offered(rndv::exposed(ledger, from, lane, address, rest)?);
             message.0.offer =
                 Some(matcher.unexpected.set_aside(Arrival { tag: 0, from, len, sender_op: op, body }));
         } else {
             message.0.data.reserve_exact(len.clamp(1, TRUSTED_LEN));
-            if rest.len() != len {
-                assembly::begin_active(ledger, from, message, len)?;
-                return assembly::piece(ledger, matcher, from, Payload { bytes: rest, rest: 0 });
-            }
-            message.extend(rest);
-            endpoint.counters.count_received(len);
+            assembly::begin_active(ledger, from, message, len)?;
+            return assembly::piece(ledger, matcher, from, Payload { bytes: rest, rest: 0 });
         }
         ledger.notices.push_back(Notice::ActiveMessage(message));
         Ok(Landing::Nothing)
     }
 
-    #[inline]
+    #[inline(always)]
     fn blank(
         &mut self,
         id: u16,
@@ -225,12 +242,17 @@ impl<'a> Envelope<'a> {
             price: 0,
             protocol: Protocol::Short,
         };
-        (!self.flags.contains(AmFlags::RENDEZVOUS) && self.header.len() <= LEAST_MAX_HEADER).then_some(short)
+        self.may_be_short().then_some(short)
+    }
+
+    #[inline(always)]
+    pub fn may_be_short(self) -> bool {
+        !self.flags.contains(AmFlags::RENDEZVOUS) && self.header.len() <= LEAST_MAX_HEADER
     }
 
     /// The header of the first piece of an eager message with `len` bytes of data.
     #[inline(always)]
-    fn first(self, len: usize) -> Header {
+    pub fn first(self, len: usize) -> Header {
         let reply = self.flags.contains(AmFlags::REPLY).into();
         Header::AmFirst { id: self.id, reply, header_len: self.header.len() as u32, len: len as u64 }
     }

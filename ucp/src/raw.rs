@@ -15,6 +15,7 @@ pub use uct::cm::ListenerId;
 
 pub use crate::am::{ActiveMessage, AmFlags, AmPayload};
 pub use crate::data::{Sink, Source};
+pub use crate::engine::express::Polled;
 pub use crate::engine::notice::{Completion, Notice, Posted};
 pub use crate::engine::sleep::Waker;
 pub use crate::engine::{CloseMode, EndpointId, EndpointOptions, Engine, OpId};

@@ -14,6 +14,12 @@ impl SlotId {
         Self((generation as u64) << 32 | index as u64)
     }
 
+    /// The slot's next key. Generations are odd, and so never 0.
+    #[inline(always)]
+    const fn successor(self) -> Self {
+        Self(self.0.wrapping_add(2 << 32))
+    }
+
     /// The key with these bits. Any bits will do: a key that was never given out finds nothing.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
@@ -63,10 +69,29 @@ impl<T> Slots<T> {
     /// Stores `value` and returns its key.
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> SlotId {
-        let id = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let id = self.reserve();
+        self.fill(id, value);
+        id
+    }
+
+    /// Takes a key for a value that may follow. Until [`fill`](Self::fill) it finds nothing, but counts in the length.
+    #[inline(always)]
+    pub fn reserve(&mut self) -> SlotId {
+        self.vacant.pop().unwrap_or_else(|| self.grow())
+    }
+
+    /// Stores `value` under a key that is reserved.
+    #[inline(always)]
+    pub fn fill(&mut self, id: SlotId, value: T) {
         // The slot is empty, so there is nothing to drop, and no need to look.
         std::mem::forget(self.slots[id.index()].value.replace(value));
-        id
+    }
+
+    /// Gives back a key that is reserved, which makes it stale.
+    #[inline(always)]
+    pub fn unreserve(&mut self, id: SlotId) {
+        self.slots[id.index()].id = id.successor();
+        self.vacant.push(id.successor());
     }
 
     #[cold]
@@ -98,8 +123,7 @@ impl<T> Slots<T> {
     #[inline(always)]
     pub fn remove(&mut self, id: SlotId) -> Option<T> {
         let slot = self.slots.get_mut(id.index()).filter(|slot| slot.id == id && slot.value.is_some())?;
-        let generation = (id.0 >> 32) as u32;
-        slot.id = SlotId::new(id.0 as u32, generation.checked_add(1).unwrap_or(1));
+        slot.id = id.successor();
         self.vacant.push(slot.id);
         slot.value.take()
     }

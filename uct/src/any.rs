@@ -17,7 +17,7 @@ use crate::shm::ShmIface;
 #[cfg(feature = "sim")]
 use crate::sim::SimIface;
 use crate::tcp::TcpIface;
-use crate::{Arm, Atomic, Caps, Distance, Ep, EpId, Event, Iface, Local, Post, Remote, Token};
+use crate::{Arm, Atomic, Caps, Distance, Ep, EpId, Event, Glance, Iface, Local, Post, Remote, Token};
 
 /// An interface of whichever transport [`Md::open_iface`](crate::Md::open_iface) opened.
 pub struct AnyIface(pub(crate) Kind);
@@ -83,6 +83,19 @@ impl Iface for AnyIface {
         dispatch!(&mut self.0, iface => iface.poll())
     }
 
+    /// Only these three have anything to say, and tests cost less than a jump through a table.
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        match &mut self.0 {
+            Kind::Shm(iface) => iface.glance(),
+            other => {
+                let idle = matches!(other, Kind::Loopback(iface) if iface.is_idle())
+                    || matches!(other, Kind::Tcp(iface) if iface.is_idle());
+                if idle { Glance::Nothing } else { Glance::Unknown }
+            }
+        }
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         dispatch!(&mut self.0, iface => iface.arm())
     }
@@ -113,6 +126,14 @@ impl Ep for AnyEp<'_> {
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status> {
         dispatch!(self.iface, iface => iface.ep(self.id).send(max_len, token, pack))
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+        match self.iface {
+            Kind::Shm(iface) => iface.ep(self.id).send_at_once(len, pack),
+            _ => false,
+        }
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {

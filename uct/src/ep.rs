@@ -91,6 +91,14 @@ pub trait Ep {
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status>;
 
+    /// Stands for a [`send`](Self::send) of just `len` bytes that answers `Done`, where that takes only a few
+    /// instructions, which are then inlined. Otherwise it does nothing, and returns false.
+    #[inline(always)]
+    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+        let _ = (len, pack);
+        false
+    }
+
     /// Sends `header`, which is copied, and then `payload`, which is not, as one message.
     ///
     /// # Safety

@@ -4,6 +4,22 @@ use ucs::{Error, Status};
 
 use crate::{EpId, Token};
 
+/// The answer to [`Iface::glance`](crate::Iface::glance).
+#[derive(Clone, Copy, Debug)]
+pub enum Glance<'a> {
+    /// As when a poll gives `None`.
+    Nothing,
+    /// As when a poll gives a whole [`Event::Message`].
+    Message {
+        /// Where it came from.
+        ep: EpId,
+        /// The message.
+        data: &'a [u8],
+    },
+    /// Only a poll can tell.
+    Unknown,
+}
+
 /// One thing that happened. It borrows the interface, so act on the interface after dropping it.
 ///
 /// An accepted endpoint's first event is `Accepted`, and every endpoint's last is `Ended`.

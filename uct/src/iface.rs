@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucs::Result;
 use ucs::slots::SlotId;
 
-use crate::{Caps, Ep, Event};
+use crate::{Caps, Ep, Event, Glance};
 
 /// The longest greeting that [`Iface::connect`] carries.
 pub const MAX_GREETING: usize = 160;
@@ -101,6 +101,12 @@ pub trait Iface: Send {
     /// than after the last, and with no traffic costs the same however many endpoints there are.
     /// The caller may leave off in the middle of a round and come back at any time.
     fn poll(&mut self) -> Option<Event<'_>>;
+
+    /// Stands for a [`poll`](Self::poll) where that takes only a few instructions, which are then inlined.
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        Glance::Unknown
+    }
 
     /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
     ///

@@ -30,7 +30,7 @@ pub mod tcp;
 pub use any::{AnyEp, AnyIface};
 pub use caps::{Caps, Costs, Features, Transport};
 pub use ep::{Atomic, Ep, Local, Post, Remote, Token};
-pub use event::Event;
+pub use event::{Event, Glance};
 pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING};
 pub use key::Key;
 pub use md::{Md, MdAttr, MdCounters, RegisterFlags, RegisterRequest, Registration, Resource};

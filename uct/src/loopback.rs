@@ -129,6 +129,12 @@ impl LoopbackIface {
         }
     }
 
+    /// Whether a poll would do nothing.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.cursor.is_none() && self.filling.items.is_empty()
+    }
+
     /// Starts a round, unless there would be nothing in it.
     #[inline]
     fn start_round(&mut self) -> Option<usize> {

@@ -5,7 +5,7 @@
 use std::ptr::{self, NonNull};
 
 use ucp::Region;
-use ucp::raw::{OpId, Posted, Sink, Source};
+use ucp::raw::{OpId, Posted, Sink, Source, Span};
 use ucs::Status;
 
 use crate::abi::*;
@@ -13,6 +13,9 @@ use crate::boundary::{Answer, guard, refuse, report};
 use crate::datatype::{self, BYTES, Buffer, Direction, Packer};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
 use crate::worker::{Entered, Worker};
+
+/// Neither null, nor a request, nor a failure.
+const NOT_YET: ucs_status_ptr_t = ptr::dangling_mut();
 
 /// A call's `ucp_request_param_t`. Only the fields that its mask names are ever read.
 #[derive(Clone, Copy)]
@@ -156,6 +159,71 @@ impl<'a> Operation<'a> {
         Self { start, count, way: Direction::Receive, ..self }
     }
 
+    /// Its bytes, if they are contiguous and nothing else about the call needs looking into.
+    #[inline(always)]
+    fn plain(self) -> Option<Span> {
+        const RARE: u32 =
+            UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        let mut datatype = BYTES;
+        if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
+            datatype = Some(self.params.datatype()).filter(|_| !self.params.has(RARE))?;
+        }
+        match Buffer::contiguous(self.start, self.count, datatype) {
+            Some(Buffer::Contiguous(span)) if !self.worker.is_shared() => Some(span),
+            _ => None,
+        }
+    }
+
+    /// Tries `post`, which is over if it returns true and has otherwise done nothing. Says whether C's answer is null.
+    #[inline(always)]
+    pub unsafe fn at_once(self, post: impl FnOnce(&mut Entered<'_>, Span) -> bool) -> bool {
+        let Some(span) = self.plain().filter(|_| !self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            guard(
+                #[inline(always)]
+                || {
+                    let over = post(&mut self.worker.enter_unshared(), span);
+                    if over { self.end(Outcome::local(Ok(()), span.len())) } else { NOT_YET }
+                },
+            )
+            .is_null()
+        }
+    }
+
+    /// Tries `post`, which is pending if it returns an operation and has otherwise done nothing.
+    #[inline(always)]
+    pub unsafe fn ahead(
+        self,
+        post: impl FnOnce(&mut Entered<'_>, Span, u64) -> Option<OpId>,
+    ) -> Option<ucs_status_ptr_t> {
+        let span = self.plain()?;
+        // SAFETY: the caller's promise.
+        let answer = guard(
+            #[inline(always)]
+            || unsafe {
+                let worker = &mut self.worker.enter_unshared();
+                let Ok(request) = self.next_request(worker) else { return NOT_YET };
+                post(worker, span, Request::cookie(request))
+                    .map_or(NOT_YET, |op| self.occupy(worker, request, op, None))
+            },
+        );
+        (answer != NOT_YET).then_some(answer)
+    }
+
+    /// The request that the operation gets if it needs one.
+    #[inline(always)]
+    unsafe fn next_request(self, worker: &mut Entered<'_>) -> Result<NonNull<Request>, Status> {
+        if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            // SAFETY: the caller's promise.
+            Ok(unsafe { Request::before(self.params.request()) })
+        } else {
+            worker.requests().peek()
+        }
+    }
+
     /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a worker that
     /// needs no lock, and apart for all else.
     #[inline(always)]
@@ -163,22 +231,19 @@ impl<'a> Operation<'a> {
         self,
         post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
     ) -> ucs_status_ptr_t {
-        const RARE: u32 =
-            UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
         guard(
             #[inline(always)]
             || {
-                let plain = if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
-                    Buffer::contiguous(self.start, self.count, self.params.datatype())
-                        .filter(|_| !self.params.has(RARE))
-                } else {
-                    Buffer::contiguous(self.start, self.count, BYTES)
-                };
                 // SAFETY: the caller's promise.
                 unsafe {
-                    match plain {
-                        Some(buffer) if !self.worker.is_shared() => {
-                            let plain = Post { buffer, region: None, cookie: 0, must_end: false };
+                    match self.plain() {
+                        Some(span) => {
+                            let plain = Post {
+                                buffer: Buffer::Contiguous(span),
+                                region: None,
+                                cookie: 0,
+                                must_end: false,
+                            };
                             self.start(&mut self.worker.enter_unshared(), plain, post)
                         }
                         _ => self.run_apart(post),
@@ -235,12 +300,7 @@ impl<'a> Operation<'a> {
         let packer = prepared.buffer.packer();
         // SAFETY: the caller's promise. The engine is done with the packer unless the operation is pending.
         unsafe {
-            let request = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
-                Ok(Request::before(self.params.request()))
-            } else {
-                worker.requests().peek()
-            };
-            let started = match request {
+            let started = match self.next_request(worker) {
                 Ok(request) => post(worker, Post { cookie: Request::cookie(request), ..prepared })
                     .map(|started| (request, started)),
                 Err(status) => Err(status),

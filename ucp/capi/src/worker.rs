@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Arm, Engine, Notice, Waker};
+use ucp::raw::{Arm, Engine, Notice, Polled, Waker};
 use ucs::Result;
 use ucs::mem::Pool;
 
@@ -126,9 +126,27 @@ impl Entered<'_> {
     /// Polls the transports and runs the callbacks that are due. Returns how many things happened.
     #[inline(always)]
     pub unsafe fn progress(&mut self) -> usize {
-        let events = self.engine().progress();
-        // SAFETY: the caller's promise.
-        unsafe { events + self.deliver() + if self.postponed().is_empty() { 0 } else { self.catch_up() } }
+        let mut events = 0;
+        // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
+        unsafe {
+            loop {
+                events += 1;
+                match self.engine().poll() {
+                    Polled::Received { completion, last } => {
+                        Request::complete(Request::with_cookie(completion.cookie), self, completion.into());
+                        if last {
+                            break;
+                        }
+                    }
+                    Polled::Active(message) => handlers::deliver(self, message),
+                    Polled::Over(more) => break events = events - 1 + more,
+                }
+            }
+            if self.engine().has_notices() || !self.postponed().is_empty() {
+                events += self.deliver() + self.catch_up();
+            }
+        }
+        events
     }
 
     /// Prepares to sleep, unless there is progress to make.
@@ -136,7 +154,7 @@ impl Entered<'_> {
         if self.postponed().is_empty() { self.engine().arm() } else { Ok(Arm::Busy) }
     }
 
-    #[cold]
+    #[inline]
     unsafe fn catch_up(&mut self) -> usize {
         let mut count = 0;
         while let Some((request, outcome)) = self.postponed().pop_front() {
@@ -148,7 +166,7 @@ impl Entered<'_> {
     }
 
     /// Acts on each of the engine's notices, and returns how many there were.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn deliver(&mut self) -> usize {
         let mut count = 0;
         while let Some(notice) = self.engine().next_notice() {

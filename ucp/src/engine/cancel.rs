@@ -5,24 +5,22 @@
 
 use ucs::Status;
 
-use super::OpId;
 use super::ledger::Ledger;
 use super::op::{Awaits, Role};
 use super::work::{Queue, Work};
+use super::{EndpointId, OpId};
 use crate::proto::credit;
 use crate::stream;
 use crate::tag::Matcher;
 use crate::wire::Header;
 
 pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
-    let Some(op) = ledger.ops.get_mut(id.0) else { return };
-    let Some(endpoint) = ledger.endpoints.get_mut(op.endpoint) else {
-        if matcher.posted.remove(id) {
-            op.len = 0;
-            ledger.abort(id, Status::Canceled);
-        }
+    if ledger.ops.get(id.0).is_none_or(|op| op.endpoint == EndpointId::NONE) {
+        matcher.cancel(ledger, id);
         return;
-    };
+    }
+    let op = &mut ledger.ops[id.0];
+    let Some(endpoint) = ledger.endpoints.get_mut(op.endpoint) else { return };
     let (to, untouched) = (op.endpoint, op.data.offset() == 0);
     let unsent = |work: &Work| match *work {
         Work::Eager { op, first: Some(_), .. } | Work::Offer { op, .. } => op == id,

@@ -12,6 +12,7 @@ use super::OpId;
 use super::endpoint::Holder;
 use super::inbound::Receiver;
 use super::ledger::{Errand, Ledger};
+use super::notice::Notice;
 use super::port::{Lane, Port};
 use super::report::Totals;
 use super::work::Sender;
@@ -45,6 +46,8 @@ pub(super) struct Driver {
     pub totals: Totals,
     /// Whether a transport holds back a message that no operation waits for.
     pub held_back: bool,
+    /// Whether progress has more to do than poll the ports.
+    pub has_chores: bool,
 }
 
 impl Driver {
@@ -53,19 +56,40 @@ impl Driver {
         Closer { ledger, ports, pairing, calls, totals }
     }
 
-    #[inline(always)]
-    pub fn progress(&mut self) -> usize {
+    /// Runs a round of each port from `first` on, and then does the chores.
+    #[inline(never)]
+    pub fn progress_from(&mut self, first: usize) -> usize {
         if self.matcher.headroom.is_short() && self.is_starved() {
             return 0;
         }
-        let mut events = 0;
-        for port in 0..self.ports.len() {
-            events += self.poll(port);
-        }
+        let mut events = (first..self.ports.len()).map(|port| self.poll(port)).sum();
         if self.held_back || self.calls.cm.is_some() || !self.ledger.timers.is_empty() {
             events += self.progress_rest();
         }
+        self.note_chores();
         events
+    }
+
+    /// Goes on after a message of `port` has been dispatched, while receives were or were not posted.
+    #[inline(never)]
+    pub fn resume(&mut self, port: usize, expecting: bool) -> usize {
+        self.settle();
+        self.progress_from(port + usize::from(self.had_enough(expecting)))
+    }
+
+    /// With the last receive matched and its owner waiting to hear, further messages could only be buffered.
+    /// They are better left with the transport until more receives have been posted.
+    #[inline(always)]
+    fn had_enough(&self, expecting: bool) -> bool {
+        (expecting && self.matcher.posted.is_empty() && !self.ledger.notices.is_empty())
+            || self.matcher.headroom.starved
+    }
+
+    pub fn note_chores(&mut self) {
+        self.has_chores = self.held_back
+            || self.calls.cm.is_some()
+            || !self.ledger.timers.is_empty()
+            || self.matcher.headroom.is_short();
     }
 
     #[cold]
@@ -99,7 +123,9 @@ impl Driver {
     /// Has a port write what it holds back, which it does as a round starts or ends.
     #[inline(never)]
     pub fn poll_again(&mut self, port: usize) -> usize {
-        self.poll(port)
+        let events = self.poll(port);
+        self.note_chores();
+        events
     }
 
     /// Closes every transport, and ends every endpoint and operation.
@@ -122,6 +148,8 @@ impl Driver {
             self.closer().end(id);
         }
         self.ledger.errands.clear();
+        let posted: Vec<_> = self.matcher.posted.iter().map(|receive| receive.op).collect();
+        posted.into_iter().for_each(|op| _ = self.matcher.cancel(&mut self.ledger, op));
         (self.matcher, self.calls) = (Matcher::new(0), Calls::default());
         let left: Vec<_> = self.ledger.ops.iter().map(|(id, _)| OpId(id)).collect();
         left.into_iter().for_each(|op| self.ledger.abort(op, Status::Canceled));
@@ -141,24 +169,27 @@ impl Driver {
             let Some(event) = iface.poll() else { return events };
             events += 1;
             let expecting = !matcher.posted.is_empty();
-            if let Event::Message { ep, data, rest: 0 } = event
-                && let Some((tag, payload)) = Header::read_short_tag(data)
-                && let Some((from, _)) = owners.get(ep)
-                && ledger.endpoints[from].is_receptive()
-            {
-                matcher.arrive(ledger, from, tag, payload);
-            } else {
-                let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
-                if !matches!(sequel, Sequel::None) {
+            match event {
+                Event::Message { ep, data, rest: 0 }
+                    if let Some((from, _)) = owners.get(ep)
+                        && let endpoint = &mut ledger.endpoints[from]
+                        && endpoint.is_receptive() =>
+                {
+                    if let Some((tag, payload)) = Header::read_short_tag(data) {
+                        matcher.arrive(ledger, from, tag, payload);
+                    } else if let Some(message) = inbox.arrive_whole(endpoint, from, data) {
+                        ledger.notices.push_back(Notice::ActiveMessage(message));
+                    } else {
+                        take(event, owners, Receiver { ledger, matcher, inbox });
+                    }
+                }
+                _ => {
+                    let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
                     self.follow(index as u8, sequel);
                 }
             }
             self.settle();
-            // With the last receive matched and its owner waiting to hear, further messages could only be
-            // buffered. They are better left with the transport until more receives have been posted.
-            if (expecting && self.matcher.posted.is_empty() && !self.ledger.notices.is_empty())
-                || self.matcher.headroom.starved
-            {
+            if self.had_enough(expecting) {
                 return events;
             }
         }
@@ -216,7 +247,7 @@ impl Driver {
                 }
                 self.closer().tidy(id);
             } else {
-                return;
+                return self.note_chores();
             }
         }
     }

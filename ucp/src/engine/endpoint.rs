@@ -90,16 +90,16 @@ pub(crate) struct Endpoint {
 }
 
 // An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
-const _: () = assert!(size_of::<Endpoint>() <= 560);
+const _: () = assert!(size_of::<Endpoint>() <= 568);
 
 impl Endpoint {
-    pub fn new(peer: Identity, holder: Holder, wiring: Wiring) -> Self {
+    pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {
         Self {
             short_below: 0,
             lane: None,
             nearby: false,
             ops: 0,
-            credit: Credit::new(peer.budget as usize),
+            credit: Credit::new(peer.budget as usize, own_budget),
             counters: EndpointCounters::default(),
             accesses: Accesses::default(),
             assembly: None,

@@ -130,7 +130,7 @@ impl Receiver<'_> {
         let Self { ledger, matcher, inbox } = self;
         let bytes = payload.bytes;
         match header {
-            Header::Tag { tag } => _ = matcher.arrive(ledger, from, tag, bytes),
+            Header::Tag { tag } => matcher.arrive(ledger, from, tag, bytes),
             Header::TagFirst { tag, len, op } => {
                 assembly::begin_tagged(ledger, from, tag, len as usize, op)?;
                 return assembly::piece(ledger, matcher, from, payload);

@@ -3,6 +3,7 @@
 mod cancel;
 mod driver;
 pub(crate) mod endpoint;
+pub(crate) mod express;
 pub(crate) mod inbound;
 pub(crate) mod ledger;
 pub(crate) mod notice;
@@ -22,7 +23,7 @@ pub use endpoint::EndpointId;
 use ledger::Ledger;
 use notice::{Completion, Notice, Posted};
 pub use op::OpId;
-use op::{Op, Waiter};
+use op::Waiter;
 use report::Load;
 use sleep::{Sleep, Waker};
 use ucs::{Error, Result, Status};
@@ -105,6 +106,7 @@ impl Engine {
             calls: Default::default(),
             totals: Default::default(),
             held_back: false,
+            has_chores: false,
         };
         Ok(Self { driver, sleep, is_shut_down: false })
     }
@@ -130,7 +132,7 @@ impl Engine {
     /// Polls each transport once, and returns how many events there were. Notices may wait even if that is 0.
     #[inline(always)]
     pub fn progress(&mut self) -> usize {
-        self.driver.progress()
+        express::progress(&mut self.driver)
     }
 
     /// The oldest thing that has happened. Any call that takes `&mut self` can add some.
@@ -311,6 +313,7 @@ impl Engine {
 
     fn cm(&mut self) -> Result<&mut Cm> {
         let timeout = self.context().config().peer_timeout;
+        self.driver.has_chores = true;
         let slot = &mut self.driver.calls.cm;
         match slot {
             _ if self.is_shut_down => Err(Error::new(Status::NotConnected, "the worker has been shut down")),
@@ -353,6 +356,20 @@ impl Engine {
     /// Sends a tagged message. It is complete once `source` may be reused.
     #[inline(always)]
     pub fn tag_send(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        if self.tag_send_at_once(to, tag, source) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
+        }
+        self.send_tagged(to, tag, source, cookie)
+    }
+
+    #[inline(never)]
+    fn send_tagged(
         &mut self,
         to: EndpointId,
         tag: u64,
@@ -429,9 +446,14 @@ impl Engine {
         {
             return self.receive_message(message, sink, cookie).expect("a message that has just been found");
         }
-        let op = ledger.insert(Op::new(cookie, sink.cursor), sink.region);
-        matcher.posted.push(tag, mask, op);
-        Posted::Pending(op)
+        Posted::Pending(matcher.post(ledger, tag, mask, sink, cookie))
+    }
+
+    /// As [`tag_receive`](Self::tag_receive), if no message at all waits. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn tag_receive_ahead(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Option<OpId> {
+        let Driver { ledger, matcher, .. } = &mut self.driver;
+        matcher.unexpected.is_empty().then(|| matcher.post(ledger, tag, mask, sink, cookie))
     }
 
     /// The message that [`tag_receive`](Self::tag_receive) would get now. With `claim`, no other receive or probe
@@ -473,24 +495,26 @@ impl Engine {
         flags: AmFlags,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        let envelope = Envelope { id, header, flags };
-        if let Some(short) = envelope.short(source.cursor)
-            && let Some(posted) =
-                eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie)
-        {
-            return Ok(posted);
+        if self.am_send_at_once(to, id, header, source, flags) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
         }
-        self.queue_active(to, envelope, source, cookie)
+        self.send_active(to, Envelope { id, header, flags }, source, cookie)
     }
 
     #[inline(never)]
-    fn queue_active(
+    fn send_active(
         &mut self,
         to: EndpointId,
         envelope: Envelope<'_>,
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        if let Some(short) = envelope.short(source.cursor)
+            && let Some(posted) =
+                eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie)
+        {
+            return Ok(posted);
+        }
         let op = am::queue(&mut self.driver.ledger, &self.driver.ports, to, envelope, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }

@@ -124,7 +124,7 @@ fn look_for_receive(
     match assembly.target {
         Target::Announced { tag, sender_op } => {
             let len = assembly.missing;
-            let Some(op) = matcher.posted.take(tag) else {
+            let Some(op) = matcher.take(ledger, tag) else {
                 credit::buffered(ledger, from, len);
                 return Target::Unmatched(Box::new(Unmatched { tag, sender_op, len, buffer: Vec::new() }));
             };
@@ -133,7 +133,7 @@ fn look_for_receive(
             Target::Receive(op)
         }
         Target::Unmatched(message) => {
-            let Some(op) = matcher.posted.take(message.tag) else { return Target::Unmatched(message) };
+            let Some(op) = matcher.take(ledger, message.tag) else { return Target::Unmatched(message) };
             credit::released(ledger, from, message.len);
             tag::assign(ledger, op, from, message.tag, message.len, message.sender_op);
             pieces::land(ledger, op, Payload { bytes: &message.buffer, rest: 0 });

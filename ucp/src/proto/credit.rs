@@ -21,7 +21,9 @@ pub(crate) struct Credit {
     /// What this side may still send.
     pub available: usize,
     /// What this side has received and not yet given back.
-    owed: usize,
+    pub owed: usize,
+    /// It goes back once it is this much.
+    lump: usize,
     /// What this side has in buffers.
     pub buffered: usize,
     /// How many more tagged offers this side may make.
@@ -31,8 +33,21 @@ pub(crate) struct Credit {
 }
 
 impl Credit {
-    pub fn new(peer_budget: usize) -> Self {
-        Self { available: peer_budget, owed: 0, buffered: 0, offers: 2 * OFFER_LUMP, offers_seen: 0 }
+    pub fn new(peer_budget: usize, own_budget: usize) -> Self {
+        Self {
+            available: peer_budget,
+            owed: 0,
+            lump: (own_budget / RETURN_FRACTION).max(1),
+            buffered: 0,
+            offers: 2 * OFFER_LUMP,
+            offers_seen: 0,
+        }
+    }
+
+    /// What would be owed after a payload of `len` bytes, unless credit would then have to go back.
+    #[inline(always)]
+    pub fn owed_after(&self, len: usize) -> Option<usize> {
+        Some(self.owed + price(len)).filter(|&owed| owed < self.lump)
     }
 }
 
@@ -80,7 +95,7 @@ pub(crate) fn released(ledger: &mut Ledger, from: EndpointId, len: usize) {
 fn owe(ledger: &mut Ledger, to: EndpointId, len: usize) {
     let credit = &mut ledger.endpoints[to].credit;
     credit.owed = credit.owed.saturating_add(len);
-    if credit.owed >= ledger.context.config().unexpected_budget.0 / RETURN_FRACTION {
+    if credit.owed >= credit.lump {
         let tag = std::mem::take(&mut credit.owed) as u64;
         ledger.reply(to, Header::Credit { tag, stream: 0, offers: 0 });
     }

@@ -10,13 +10,13 @@ pub(crate) mod send;
 mod unexpected;
 
 use headroom::Headroom;
-use posted::Posted;
+use posted::{Plain, Posted, Receive};
 use ucs::Status;
 pub use unexpected::MessageId;
 use unexpected::Unexpected;
 pub(crate) use unexpected::{Arrival, Body};
 
-use crate::data::Sink;
+use crate::data::{Cursor, Sink};
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{self, Completion, Notice};
 use crate::engine::op::{Op, Then};
@@ -67,21 +67,50 @@ impl Matcher {
         self.headroom.spend(&mut self.unexpected, len);
     }
 
-    /// Takes a whole message whose sender waits for nothing, and says whether a receive was posted for it.
+    /// Posts a receive for which no message waits.
     #[inline(always)]
-    pub fn arrive(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, payload: &[u8]) -> bool {
-        let Some(id) = self.posted.take(tag) else {
-            self.keep_copy(ledger, from, tag, payload);
-            return false;
+    pub fn post(&mut self, ledger: &mut Ledger, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> OpId {
+        let plain = sink.cursor.rest().filter(|_| sink.region.is_none()).map(|room| Plain { cookie, room });
+        let op = match plain {
+            Some(_) => OpId(ledger.ops.reserve()),
+            None => ledger.insert(Op::new(cookie, sink.cursor), sink.region),
         };
-        let op = &mut ledger.ops[id.0];
-        let written = op.data.write(payload);
-        let completion =
-            Completion::received(op.cookie, id, from, tag, payload.len(), written, op.data.len());
-        ledger.retire_unbound(id);
+        self.posted.push(tag, mask, op, plain);
+        op
+    }
+
+    /// Takes the receive that a message with `tag` goes to.
+    pub fn take(&mut self, ledger: &mut Ledger, tag: u64) -> Option<OpId> {
+        self.posted.take(tag).map(|receive| operation(ledger, receive))
+    }
+
+    /// Ends a receive that is still posted, and says whether it was.
+    pub fn cancel(&mut self, ledger: &mut Ledger, op: OpId) -> bool {
+        let Some(receive) = self.posted.remove(op) else { return false };
+        operation(ledger, receive);
+        ledger.ops[op.0].len = 0;
+        ledger.abort(op, Status::Canceled);
+        true
+    }
+
+    /// Takes a whole message whose sender waits for nothing.
+    #[inline]
+    pub fn arrive(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, payload: &[u8]) {
+        let Some(Receive { op, plain, .. }) = self.posted.take(tag) else {
+            return self.keep_copy(ledger, from, tag, payload);
+        };
+        let (cookie, mut data) = match plain {
+            Some(plain) => (plain.cookie, plain.cursor()),
+            None => (ledger.ops[op.0].cookie, ledger.ops[op.0].data),
+        };
+        let written = data.write(payload);
+        match plain {
+            Some(_) => ledger.ops.unreserve(op.0),
+            None => ledger.retire_unbound(op),
+        }
+        let completion = Completion::received(cookie, op, from, tag, payload.len(), written, data.len());
         ledger.notices.push_back(Notice::Completed(completion));
         credit::passed_through(ledger, from, payload.len());
-        true
     }
 
     #[inline(never)]
@@ -100,7 +129,7 @@ impl Matcher {
     /// Takes an offer.
     pub fn offered(&mut self, ledger: &mut Ledger, arrival: Arrival) {
         self.headroom.offered(ledger, &mut self.unexpected, arrival.from);
-        match self.posted.take(arrival.tag) {
+        match self.take(ledger, arrival.tag) {
             Some(op) => start(ledger, op, arrival),
             None => self.keep(arrival),
         }
@@ -132,6 +161,23 @@ impl Matcher {
             ledger.reply(arrival.from, Header::done(arrival.sender_op, verdict));
         }
     }
+}
+
+impl Plain {
+    #[inline(always)]
+    #[expect(unsafe_code)]
+    fn cursor(self) -> Cursor {
+        // SAFETY: the room is that of a sink, and so is promised until the receive completes.
+        unsafe { Cursor::over(self.room) }
+    }
+}
+
+/// The operation of a receive that is no longer posted.
+fn operation(ledger: &mut Ledger, receive: Receive) -> OpId {
+    if let Some(plain) = receive.plain {
+        ledger.ops.fill(receive.op.0, Op::new(plain.cookie, plain.cursor()));
+    }
+    receive.op
 }
 
 /// Receives `arrival` into `sink`: at once if its bytes are here and its sender waits for nothing.

@@ -6,6 +6,8 @@
 
 use std::collections::VecDeque;
 
+use ucs::mem::Span;
+
 use super::SCAN_LIMIT;
 use super::chains::Chains;
 use crate::engine::OpId;
@@ -16,6 +18,15 @@ pub(crate) struct Receive {
     pub tag: u64,
     pub mask: u64,
     pub op: OpId,
+    /// While this is there, `op` is only reserved.
+    pub plain: Option<Plain>,
+}
+
+/// All there is to know of a receive into contiguous memory, until a message needs more than a copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plain {
+    pub cookie: u64,
+    pub room: Span,
 }
 
 #[derive(Default)]
@@ -26,9 +37,9 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
-    #[inline]
-    pub fn push(&mut self, tag: u64, mask: u64, op: OpId) {
-        self.recent.push_back(Receive { tag: tag & mask, mask, op });
+    #[inline(always)]
+    pub fn push(&mut self, tag: u64, mask: u64, op: OpId, plain: Option<Plain>) {
+        self.recent.push_back(Receive { tag: tag & mask, mask, op, plain });
     }
 
     #[inline]
@@ -36,40 +47,45 @@ impl Posted {
         self.recent.is_empty() && self.index.masks.is_empty()
     }
 
-    /// Takes the receive that a message with `tag` goes to.
+    /// Takes the oldest receive, if a message with `tag` goes to it and needs only a copy of `len` bytes.
     #[inline(always)]
-    pub fn take(&mut self, tag: u64) -> Option<OpId> {
-        if self.index.masks.is_empty() {
-            let oldest = *self.recent.front()?;
-            if tag & oldest.mask == oldest.tag {
-                self.recent.pop_front();
-                return Some(oldest.op);
-            }
+    pub fn take_plain_head(&mut self, tag: u64, len: usize) -> Option<(OpId, Plain)> {
+        let oldest =
+            self.recent.front().filter(|it| tag & it.mask == it.tag && self.index.masks.is_empty())?;
+        let taken = (oldest.op, oldest.plain.filter(|plain| len <= plain.room.len())?);
+        self.recent.pop_front();
+        Some(taken)
+    }
+
+    /// Takes the receive that a message with `tag` goes to.
+    #[inline]
+    pub fn take(&mut self, tag: u64) -> Option<Receive> {
+        if self.index.masks.is_empty() && self.recent.front().is_none_or(|it| tag & it.mask == it.tag) {
+            return self.recent.pop_front();
         }
         self.search(tag)
     }
 
     #[inline(never)]
-    fn search(&mut self, tag: u64) -> Option<OpId> {
+    fn search(&mut self, tag: u64) -> Option<Receive> {
         let fits = |receive: &Receive| tag & receive.mask == receive.tag;
         self.index.take(tag).or_else(|| self.take_recent(fits, |index| index.take(tag)))
     }
 
-    /// Takes `op` out, and says whether it was here.
-    pub fn remove(&mut self, op: OpId) -> bool {
+    /// Takes `op` out, if it is here.
+    pub fn remove(&mut self, op: OpId) -> Option<Receive> {
         self.index
             .remove(op)
             .or_else(|| self.take_recent(|receive| receive.op == op, |index| index.remove(op)))
-            .is_some()
     }
 
     fn take_recent(
         &mut self,
         wanted: impl Fn(&Receive) -> bool,
-        indexed: impl FnOnce(&mut Index) -> Option<OpId>,
-    ) -> Option<OpId> {
+        indexed: impl FnOnce(&mut Index) -> Option<Receive>,
+    ) -> Option<Receive> {
         if let Some(position) = self.recent.iter().take(SCAN_LIMIT).position(wanted) {
-            return self.recent.remove(position).map(|receive| receive.op);
+            return self.recent.remove(position);
         }
         if self.recent.len() <= SCAN_LIMIT {
             return None;
@@ -108,7 +124,7 @@ impl Index {
         self.chains.push((receive.mask, receive.tag), slot);
     }
 
-    fn take(&mut self, tag: u64) -> Option<OpId> {
+    fn take(&mut self, tag: u64) -> Option<Receive> {
         let heads = self
             .masks
             .iter()
@@ -116,14 +132,14 @@ impl Index {
         self.remove(heads.min_by_key(|(_, order)| *order)?.0.op)
     }
 
-    fn remove(&mut self, op: OpId) -> Option<OpId> {
+    fn remove(&mut self, op: OpId) -> Option<Receive> {
         let (receive, _) = self.members.get_mut(op.index())?.take_if(|(receive, _)| receive.op == op)?;
         self.chains.remove((receive.mask, receive.tag), op.index());
         self.masks.retain_mut(|(mask, users)| {
             *users -= usize::from(*mask == receive.mask);
             *users > 0
         });
-        Some(op)
+        Some(receive)
     }
 }
 
@@ -146,13 +162,13 @@ mod tests {
                 let gone = match action {
                     0..5 => {
                         let op = OpId(ops.insert(()));
-                        posted.push(tag, mask, op);
+                        posted.push(tag, mask, op, None);
                         model.push((tag, mask, op));
                         None
                     }
-                    5 => model.get(tag as usize).map(|&(_, _, op)| (tag as usize, posted.remove(op).then_some(op))),
+                    5 => model.get(tag as usize).map(|&(_, _, op)| (tag as usize, posted.remove(op).map(|it| it.op))),
                     _ => {
-                        let (expected, taken) = (model.iter().position(|(it, mask, _)| (it ^ tag) & mask == 0), posted.take(tag));
+                        let (expected, taken) = (model.iter().position(|(it, mask, _)| (it ^ tag) & mask == 0), posted.take(tag).map(|it| it.op));
                         prop_assert_eq!(expected.is_some(), taken.is_some());
                         expected.map(|position| (position, taken))
                     }
@@ -160,7 +176,7 @@ mod tests {
                 if let Some((position, taken)) = gone {
                     let (_, _, op) = model.remove(position);
                     prop_assert_eq!(taken, Some(op));
-                    prop_assert!(!posted.remove(op));
+                    prop_assert!(posted.remove(op).is_none());
                     ops.remove(op.0);
                 }
                 prop_assert_eq!(posted.iter().count(), model.len());

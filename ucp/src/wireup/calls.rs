@@ -152,7 +152,7 @@ fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[
 fn answered(closer: &mut Closer<'_>, call: CallId, id: EndpointId, reply: &[u8]) -> Result<()> {
     let (number, server) = parse_numbered_address(reply)?;
     let endpoint = &mut closer.ledger.endpoints[id];
-    endpoint.credit = Credit::new(server.identity.budget as usize);
+    endpoint.credit = Credit::new(server.identity.budget as usize, closer.pairing.me.budget as usize);
     endpoint.peer = server.identity.clone();
     if let Some(sockets) = closer.calls.cm().addresses(call) {
         endpoint.wiring.sockets = Some(Box::new(sockets));

@@ -135,7 +135,7 @@ impl Pairing {
         holder: Holder,
         number: u64,
     ) -> EndpointId {
-        let id = ledger.endpoints.insert(Endpoint::new(peer, holder, Wiring::new()));
+        let id = ledger.endpoints.insert(Endpoint::new(peer, self.me.budget as usize, holder, Wiring::new()));
         self.name(ledger, id, number);
         id
     }

@@ -99,6 +99,18 @@ impl Ep for ShmEp<'_> {
         }
     }
 
+    #[inline(always)]
+    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+        let Some(Link { channel, .. }) = self.links.table.get_mut(self.id.0) else { return false };
+        let Some(offset) = channel.producer.reserve(len) else { return false };
+        // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
+        pack(unsafe { &mut *channel.producer.memory.payload(offset, len) });
+        if channel.producer.publish(len) {
+            channel.ring(&mut self.links.hub.counters);
+        }
+        true
+    }
+
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
         // SAFETY: the caller's promise.
         unsafe { self.transfer(Way::Put, source, target, token) }

@@ -17,7 +17,9 @@ use super::hub::Notice;
 use super::inbox::Step;
 use super::links::Links;
 use super::{DEVICE, Settings, job, ring};
-use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
+use crate::{
+    Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, MAX_GREETING, Transport,
+};
 
 const COSTS: Costs = Costs {
     latency: 100.0,
@@ -79,14 +81,15 @@ impl ShmIface {
         })
     }
 
-    /// Counts a new round, and answers whether it can go straight to the rings.
+    /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
-        self.rounds = self.rounds.wrapping_add(1);
-        self.rounds != 0
+        let quiet = self.rounds != u8::MAX
             && !self.links.pending
             && !self.attention.is_raised()
-            && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung)
+            && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung);
+        self.rounds += u8::from(quiet);
+        quiet
     }
 
     /// Does the round's cold work if it has not been done, and answers whether a notice is due.
@@ -94,6 +97,7 @@ impl ShmIface {
     #[inline(never)]
     fn has_notice(&mut self) -> bool {
         if self.phase == Phase::Between {
+            self.rounds = self.rounds.wrapping_add(1);
             if self.attention.is_raised() && self.links.listen() {
                 self.attention.rearm();
             }
@@ -161,12 +165,10 @@ impl Iface for ShmIface {
 
     #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.phase != Phase::Rings {
-            if self.phase == Phase::Between && self.starts_quietly() {
-                self.phase = Phase::Rings;
-            } else if self.has_notice() {
-                return Some(self.tell());
-            }
+        if self.phase == Phase::Between && self.starts_quietly() {
+            self.phase = Phase::Rings;
+        } else if self.phase != Phase::Rings && self.has_notice() {
+            return Some(self.tell());
         }
         loop {
             match self.links.inbox.step() {
@@ -179,6 +181,25 @@ impl Iface for ShmIface {
                     self.phase = Phase::Between;
                     return None;
                 }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        if self.phase != Phase::Rings {
+            if self.phase == Phase::Notices || !self.starts_quietly() {
+                return Glance::Unknown;
+            }
+            self.phase = Phase::Rings;
+        }
+        match self.links.inbox.step() {
+            // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
+            Step::Message(ep, data) => Glance::Message { ep, data: unsafe { &*data } },
+            Step::Tend => Glance::Unknown,
+            Step::End => {
+                self.phase = Phase::Between;
+                Glance::Nothing
             }
         }
     }

@@ -88,7 +88,8 @@ impl Iface for SimIface {
     }
 
     fn now(&self) -> std::time::Instant {
-        static ORIGIN: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
+        static ORIGIN: std::sync::LazyLock<std::time::Instant> =
+            std::sync::LazyLock::new(std::time::Instant::now);
         *ORIGIN + self.network.now()
     }
 

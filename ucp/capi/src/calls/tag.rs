@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use ucp::raw::MessageId;
+use ucp::raw::{MessageId, Sink, Source};
 
 use crate::abi::*;
 use crate::boundary::guard;
@@ -12,6 +12,24 @@ use crate::request::Kind;
 /// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count));
+    if send.at_once(
+        #[inline(always)]
+        |worker, span| worker.engine().tag_send_at_once(to, tag, Source::contiguous(span)),
+    ) {
+        return ptr::null_mut();
+    }
+    send_somehow(ep, buffer, count, tag, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_somehow(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -49,6 +67,24 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 /// long fills the buffer and ends with `UCS_ERR_MESSAGE_TRUNCATED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let posted = Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).ahead(
+        #[inline(always)]
+        |worker, span, cookie| {
+            worker.engine().tag_receive_ahead(tag, tag_mask, Sink::contiguous(span), cookie)
+        },
+    );
+    posted.unwrap_or_else(|| receive_somehow(worker, buffer, count, tag, tag_mask, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive_somehow(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
