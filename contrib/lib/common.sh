@@ -127,7 +127,7 @@ build_checked() {
 # Builds what is installed into $target/release. $1 is `ib`, or `no-ib` to leave InfiniBand out.
 build_release() {
     need_compilers
-    local options=(-p rucx-tools -p rucx-ps -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct)
+    local options=(-p rucx-tools -p rucx-ps -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct -p rucx-libucc)
     [[ $1 == ib ]] || options+=(--no-default-features)
     (cd "$root" && cargo build --locked --release "${options[@]}")
 }

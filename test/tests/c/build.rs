@@ -56,7 +56,8 @@ fn stage() -> PathBuf {
     let test = env::current_exe().unwrap();
     let built = test.ancestors().nth(2).expect("a test runs from PROFILE/deps");
     let profile = built.file_name().unwrap().to_str().unwrap().replace("debug", "dev");
-    let packages = ["rucx-capi", "rucx-libucs", "rucx-libucm", "rucx-libuct"].map(|name| ["-p", name]);
+    let packages =
+        ["rucx-capi", "rucx-libucs", "rucx-libucm", "rucx-libuct", "rucx-libucc"].map(|name| ["-p", name]);
     output(
         Command::new(env!("CARGO"))
             .args(["build", "--profile", &profile])

@@ -23,7 +23,7 @@ fn each_symbol_that_known_clients_import_is_in_its_own_library() {
     let is_there = |symbol: &str| {
         exported.iter().any(|(library, set)| symbol.starts_with(library) && set.contains(symbol))
     };
-    assert_eq!(wanted.len(), 195);
+    assert_eq!(wanted.len(), 131);
     assert_eq!(wanted.into_iter().filter(|symbol| !is_there(symbol)).collect::<Vec<_>>(), [""; 0]);
 }
 

@@ -164,11 +164,13 @@ impl<'a> Operation<'a> {
     fn plain(self) -> Option<Span> {
         const RARE: u32 =
             UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-        let mut datatype = BYTES;
-        if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
-            datatype = Some(self.params.datatype()).filter(|_| !self.params.has(RARE))?;
-        }
-        match Buffer::contiguous(self.start, self.count, datatype) {
+        let buffer = if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
+            Buffer::contiguous(self.start, self.count, self.params.datatype())
+                .filter(|_| !self.params.has(RARE))
+        } else {
+            Buffer::contiguous(self.start, self.count, BYTES)
+        };
+        match buffer {
             Some(Buffer::Contiguous(span)) if !self.worker.is_shared() => Some(span),
             _ => None,
         }

@@ -191,6 +191,7 @@ impl Endpoints {
     }
 
     /// The endpoint, if work queued on it will either be done or be failed by its end.
+    #[inline]
     pub fn alive(&mut self, id: EndpointId) -> Result<&mut Endpoint, Status> {
         let endpoint = self.get_mut(id).ok_or(Status::ConnectionReset)?;
         match &endpoint.error {
@@ -200,11 +201,14 @@ impl Endpoints {
     }
 
     /// Queues `work`, unless the endpoint has ended.
+    #[inline(always)]
     pub fn push(&mut self, id: EndpointId, queue: Queue, work: Work) {
         if let Ok(endpoint) = self.alive(id) {
             endpoint.queues.edit(queue).push_back(work);
             endpoint.short_below = 0;
-            self.wake(id);
+            if !std::mem::replace(&mut endpoint.due, true) {
+                self.due.push_back(id);
+            }
         }
     }
 

@@ -89,7 +89,9 @@ fn send(driver: &mut Driver, to: EndpointId, header: Header, prefix: Span, data:
             let room = header.write(out).as_mut_ptr();
             // SAFETY: both spans are promised, and `out` is as long as they and the header together.
             unsafe {
-                copy(prefix.as_ptr(), room, prefix.len());
+                if !prefix.is_empty() {
+                    copy(prefix.as_ptr(), room, prefix.len());
+                }
                 copy(data.as_ptr(), room.add(prefix.len()), data.len());
             }
         },

@@ -35,9 +35,14 @@ impl Queues {
         self.0.as_ref()?[queue as usize].front()
     }
 
+    /// The next work of the first queue that has some, leaving out those whose bits are in `stuck`.
     #[inline]
-    pub fn pop(&mut self, queue: Queue) -> Option<Work> {
-        self.0.as_mut()?[queue as usize].pop_front()
+    pub fn pop_next(&mut self, stuck: u8) -> Option<(Queue, Work)> {
+        let queues = self.0.as_mut()?;
+        let queue = Queue::ALL
+            .into_iter()
+            .find(|&it| !queues[it as usize].is_empty() && stuck >> it as u8 & 1 == 0)?;
+        Some((queue, queues[queue as usize].pop_front()?))
     }
 
     #[inline]

@@ -107,12 +107,17 @@ impl Sender<'_> {
         if let Some(healing) = &mut self.ledger.endpoints[self.endpoint].healing {
             self.held_back |= healing.replay.catch_up(self.lane.open(self.ports));
         }
-        for queue in Queue::ALL {
-            if !self.pump_queue(queue) && queue == Queue::Control {
-                return;
+        // Bit n is set once the nth queue is stuck.
+        let mut stuck = 0;
+        let endpoint = loop {
+            let endpoint = &mut self.ledger.endpoints[self.endpoint];
+            let Some((queue, work)) = endpoint.queues.pop_next(stuck) else { break endpoint };
+            match (self.finish(queue, work), queue) {
+                (true, _) => {}
+                (false, Queue::Control) => return,
+                (false, _) => stuck |= 1 << queue as u8,
             }
-        }
-        let endpoint = &mut self.ledger.endpoints[self.endpoint];
+        };
         if endpoint.queues.have_clear_way()
             && endpoint.error.is_none()
             && endpoint.wiring.is_connected()
@@ -122,26 +127,24 @@ impl Sender<'_> {
         }
     }
 
-    /// Says whether the queue is empty now.
-    fn pump_queue(&mut self, queue: Queue) -> bool {
-        while let Some(mut work) = self.ledger.endpoints[self.endpoint].queues.pop(queue) {
-            loop {
-                match self.step(&mut work) {
-                    Step::More => {}
-                    Step::Stuck => {
-                        self.ledger.endpoints[self.endpoint].queues.edit(queue).push_front(work);
-                        return false;
+    /// Says whether `work` is over. If not, it is back at the front of its queue.
+    #[inline]
+    fn finish(&mut self, queue: Queue, mut work: Work) -> bool {
+        loop {
+            match self.step(&mut work) {
+                Step::More => {}
+                Step::Stuck => {
+                    self.ledger.endpoints[self.endpoint].queues.edit(queue).push_front(work);
+                    return false;
+                }
+                Step::Over(result) => {
+                    if let Some(op) = work.held_op() {
+                        self.ledger.release(op, result);
                     }
-                    Step::Over(result) => {
-                        if let Some(op) = work.held_op() {
-                            self.ledger.release(op, result);
-                        }
-                        break;
-                    }
+                    return true;
                 }
             }
         }
-        true
     }
 
     fn step(&mut self, work: &mut Work) -> Step {

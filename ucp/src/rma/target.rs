@@ -156,12 +156,7 @@ pub(crate) fn flush(ledger: &mut Ledger, from: EndpointId, to: u64) {
 }
 
 pub(crate) fn answer_flush(sender: &mut Sender<'_>, to: u64) -> Step {
-    let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
-    if endpoint.queues.front(Queue::Control).is_some() {
-        // An answer that the flush covers has just been queued, which has woken the endpoint.
-        return Step::Stuck;
-    }
-    let verdict = endpoint.accesses.refused.map_or(Ok(()), Err);
+    let verdict = sender.ledger.endpoints[sender.endpoint].accesses.refused.map_or(Ok(()), Err);
     let step = sender.say(OpId::NONE, Header::done(to, verdict), &[]);
     if !matches!(step, Step::Stuck) {
         sender.ledger.endpoints[sender.endpoint].accesses.refused = None;

@@ -29,12 +29,12 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
 
 #[inline(always)]
 fn send_flags(flags: u32) -> AmFlags {
-    let pairs = [
-        (UCP_AM_SEND_FLAG_REPLY, AmFlags::REPLY),
-        (UCP_AM_SEND_FLAG_EAGER, AmFlags::EAGER),
-        (UCP_AM_SEND_FLAG_RNDV, AmFlags::RENDEZVOUS),
-    ];
-    pairs.into_iter().filter(|(bit, _)| flags & bit != 0).map(|(_, flag)| flag).collect()
+    const _: () = assert!(
+        UCP_AM_SEND_FLAG_REPLY == AmFlags::REPLY.bits() as u32
+            && UCP_AM_SEND_FLAG_EAGER == AmFlags::EAGER.bits() as u32
+            && UCP_AM_SEND_FLAG_RNDV == AmFlags::RENDEZVOUS.bits() as u32
+    );
+    AmFlags::from_bits_truncate(flags as u8)
 }
 
 /// Logs why the engine refused a send, unless it is that the endpoint has failed.

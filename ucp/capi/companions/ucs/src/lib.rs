@@ -6,7 +6,6 @@ use std::ptr;
 
 #[path = "../../../src/status_text.rs"]
 mod status_text;
-mod ucc;
 
 #[allow(non_camel_case_types)]
 type ucs_status_t = i8;
