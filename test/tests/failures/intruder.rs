@@ -19,7 +19,7 @@ pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 1, max_
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
 const LAYOUTS: [&str; 24] = [
-    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llh", "", "rl", "orll",
+    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llh", "", "rl", "orlla",
     "orlbwll", "o", "", "", "", "olloa", "h", "h", "",
 ];
 const SIZES: [usize; 8] = [0, 1, 8, 64, 100, 900, 3000, 40_000];
@@ -178,7 +178,7 @@ impl<'a> Session<'a> {
     /// Lets one side act, and says whether that sent a message.
     fn step(&mut self) -> bool {
         let choice = self.script.byte();
-        let sent = choice % 2 == 0 && self.say(choice / 2);
+        let sent = choice.is_multiple_of(2) && self.say(choice / 2);
         if choice % 2 == 1 {
             self.act(choice / 2);
         }

@@ -59,8 +59,10 @@ fn part_of_a_registered_buffer_arrives_with_no_new_registration(transport: Trans
     }
 }
 
+type Replace = unsafe fn(Span);
+
 /// The ways to put other pages at the same addresses. All but the last take any mapping.
-const REPLACEMENTS: [(&str, unsafe fn(Span)); 6] = [
+const REPLACEMENTS: [(&str, Replace); 6] = [
     ("munmap", |span| {
         // SAFETY: here and below, the pages are the test's own, and no transfer is running.
         unsafe {

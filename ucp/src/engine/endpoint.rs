@@ -16,8 +16,10 @@ use super::work::{Queue, Work};
 use crate::proto::assembly::Assembly;
 use crate::proto::cost::Plan;
 use crate::proto::credit::Credit;
+use crate::proto::meter::Meter;
 use crate::rma::flush::Accesses;
 use crate::stream::Stream;
+use crate::wire::Header;
 use crate::wire::greeting::Identity;
 use crate::wireup::Wiring;
 use crate::wireup::healing::Healing;
@@ -77,6 +79,7 @@ pub(crate) struct Endpoint {
     pub assembly: Option<Assembly>,
     pub stream: Option<Box<Stream>>,
     pub healing: Option<Box<Healing>>,
+    pub meter: Option<Box<Meter>>,
     pub queues: Queues,
     /// Whether it is in [`Endpoints::due`].
     due: bool,
@@ -90,7 +93,7 @@ pub(crate) struct Endpoint {
 }
 
 // An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
-const _: () = assert!(size_of::<Endpoint>() <= 568);
+const _: () = assert!(size_of::<Endpoint>() <= 576);
 
 impl Endpoint {
     pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {
@@ -105,6 +108,7 @@ impl Endpoint {
             assembly: None,
             stream: None,
             healing: None,
+            meter: None,
             queues: Default::default(),
             due: false,
             peer,
@@ -133,6 +137,13 @@ impl Endpoint {
             None => lane.send(max_len, token, pack),
             Some(healing) => healing.replay.send(lane, max_len, token, pack),
         }
+    }
+
+    /// Sends a message with no payload, if that overtakes nothing and takes only a few instructions.
+    #[inline(always)]
+    pub fn say_at_once(&self, ports: &mut [Port], header: Header) -> bool {
+        let lane = self.lane.filter(|_| self.short_below > 0);
+        lane.is_some_and(|lane| lane.open(ports).send_at_once(header.len(), |out| _ = header.write(out)))
     }
 
     /// Whether a tagged message can be acted on at once, just as it comes.

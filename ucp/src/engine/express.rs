@@ -32,7 +32,7 @@ pub enum Polled {
     },
     /// An active message has arrived, and this is in place of its notice. Poll again.
     Active(ActiveMessage),
-    /// The round is over, after this many more events. Notices may wait.
+    /// The round is over or has been left off, after this many more events. Notices may wait.
     Over(usize),
 }
 
@@ -136,9 +136,8 @@ fn step(driver: &mut Driver) -> Polled {
                 if let Some(polled) = arrive(ledger, matcher, inbox, owners, ep, data) {
                     return polled;
                 }
-                let expecting = !matcher.posted.is_empty();
                 dispatch(Receiver { ledger, matcher, inbox }, owners, ep, data);
-                return Polled::Over(1 + driver.resume(index, expecting));
+                return Polled::Over(1 + driver.resume(index));
             }
         }
     }

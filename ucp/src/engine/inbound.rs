@@ -162,8 +162,9 @@ impl Receiver<'_> {
             Header::Put { region, offset } => {
                 return Ok(rma::target::put(ledger, from, region, offset, payload));
             }
-            Header::Get { op, region, offset, len } => {
-                rma::target::get(ledger, from, op, region, offset, len)
+            Header::Get { op, region, offset, len, address } => {
+                let exposed = rndv::exposed(ledger, from, lane, address, &[])?;
+                rma::target::get(ledger, from, op, (region, offset, len), exposed);
             }
             Header::Atomic { op, region, offset, code, width, operand, expected } => {
                 let request = crate::mem::AtomicRequest::from_fields(code, width, operand, expected);

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ucs::Status;
 use ucs::slots::Slots;
@@ -231,7 +232,7 @@ impl Ledger {
             Then::Dispatch(_) => {}
             Then::Landed => rma::target::note_failure(self, endpoint, result),
             Then::Served { to: 0 } => {}
-            Then::Served { to } => self.reply(endpoint, Header::done(to, result)),
+            Then::Served { to } => return rma::target::served(self, id, to),
             Then::Device(atomic) => return rma::device::returned(self, id, atomic),
             Then::Flushed { accesses, waiter } => return rma::flush::flushed(self, id, accesses, waiter),
         }
@@ -250,8 +251,14 @@ impl Ledger {
     /// Ends an operation and tells the user.
     pub fn complete(&mut self, id: OpId) {
         let Op { cookie, endpoint, tag, len, result, data, role, .. } = self.ops[id.0];
-        if role == Role::Part {
-            return stripe::part_ended(self, id);
+        match role {
+            Role::Part => return stripe::part_ended(self, id),
+            Role::Metered(way) => {
+                if let Some(meter) = self.endpoints.get_mut(endpoint).and_then(|it| it.meter.as_mut()) {
+                    meter.end(len, way, Instant::now());
+                }
+            }
+            Role::Plain | Role::Withdrawable => {}
         }
         self.notices.push_back(Notice::Completed(Completion::received(
             cookie,

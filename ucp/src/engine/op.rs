@@ -13,6 +13,7 @@ use super::EndpointId;
 use super::port::Lane;
 use crate::data::Cursor;
 use crate::mem::Memory;
+use crate::proto::meter::Way;
 use crate::rma::device::DeviceAtomic;
 
 /// Names a pending operation, and nothing once that has completed.
@@ -103,6 +104,8 @@ pub(crate) enum Role {
     Plain,
     /// A send whose message the peer can be asked to give back.
     Withdrawable,
+    /// A receive whose way its endpoint's meter has chosen.
+    Metered(Way),
     /// A part of the operation that its cookie names, at the offset in its tag.
     Part,
 }

@@ -32,6 +32,8 @@ pub(crate) enum Work {
     Push { op: OpId, to: u64, parts: bool, exposed: Exposed },
     /// The bytes that the peer's operation `to` asked for.
     Data { op: OpId, to: u64 },
+    /// The owner's answer to the get `to`.
+    Serve { op: OpId, to: u64, exposed: Exposed },
     /// Puts or gets that the transport does.
     Transfer { op: OpId, transfer: Transfer },
     /// A put that messages carry.
@@ -160,6 +162,10 @@ impl Sender<'_> {
             Work::Pull { op, to, exposed } => rndv::pull(self, *op, *to, exposed),
             Work::Push { op, to, parts, exposed } => rndv::push(self, *op, *to, *parts, exposed),
             Work::Data { op, to } => pieces::send_data(self, *op, *to),
+            Work::Serve { op, to, exposed } => {
+                *work = rma::target::plan_answer(self, *op, *to, exposed);
+                Step::More
+            }
             Work::Transfer { op, transfer } => transfer::post(self, *op, transfer),
             Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
             Work::Direct { op, access } => rma::initiator::run_queued(self, *op, access),
@@ -211,6 +217,7 @@ impl Work {
             | Self::Pull { op, .. }
             | Self::Push { op, .. }
             | Self::Data { op, .. }
+            | Self::Serve { op, .. }
             | Self::Transfer { op, .. }
             | Self::Put { op, .. }
             | Self::Direct { op, .. }

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 
 use uct::{Caps, Features, MdAttr, Transport};
 
+use super::meter;
 use crate::wire::SHORT_TAG_LEN;
 use crate::{Config, RendezvousScheme};
 
@@ -17,7 +18,9 @@ const UNEXPECTED_SHARE: f64 = 0.25;
 /// A copy through shared memory is cut into this many pieces, so that both sides copy at once.
 const PIPELINE_DEPTH: usize = 8;
 /// Shorter pieces cost more in handing over than the overlap gains.
-const LEAST_PIECE: usize = 2048;
+const LEAST_PIECE: usize = 4096;
+/// A message that would be only two such pieces gains nothing from being cut.
+const LONGEST_UNCUT: usize = 2 * LEAST_PIECE;
 
 /// A way for bytes to travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -157,6 +160,7 @@ impl Plan {
             RendezvousScheme::Get | RendezvousScheme::Put => 1,
             // The receiver of pieces copies each of them, which a device's read spares it.
             RendezvousScheme::Auto if !caps.transport.is_local() => 1,
+            RendezvousScheme::Auto if caps.transport == Transport::Shm => meter::SIZES.start,
             RendezvousScheme::Auto => one_sided.cheaper_from(asked_for).max(1),
         };
         let threshold = config.rendezvous_threshold;
@@ -180,7 +184,7 @@ impl Plan {
             threshold_is_set: threshold.is_some(),
             scheme_is_set: config.rendezvous_scheme != RendezvousScheme::Auto,
         };
-        let one_piece = if plan.pipelined { LEAST_PIECE + 1 } else { usize::MAX };
+        let one_piece = if plan.pipelined { LONGEST_UNCUT + 1 } else { usize::MAX };
         let payload_below = one_piece.min(zcopy_from).min(rendezvous_from);
         plan.short_below = payload_below.saturating_add(SHORT_TAG_LEN).min(caps.max_send + 1);
         plan
@@ -194,6 +198,11 @@ impl Plan {
         } else {
             usize::MAX
         }
+    }
+
+    /// Whether the receiver of `len` offered bytes goes by its own measurements.
+    pub fn is_measured(&self, len: usize) -> bool {
+        self.pipelined && !self.scheme_is_set && meter::SIZES.contains(&len)
     }
 
     /// How a rendezvous of `len` contiguous bytes moves, if its memory allows.
@@ -220,15 +229,19 @@ impl Plan {
             "copying costs least"
         };
         let short_below = self.short_below.saturating_sub(SHORT_TAG_LEN);
+        let one_sided_from = self.rendezvous_from.max(self.one_sided_from);
+        let unmeasured_from =
+            if self.is_measured(one_sided_from) { meter::SIZES.end } else { one_sided_from };
         let steps = [
             (0, Protocol::Short, "it fits one message of the transport".to_owned()),
             (short_below, Protocol::Eager, "a handshake would cost more than buffering it".to_owned()),
             (self.rendezvous_from, Protocol::RendezvousCopy, scheme(copy)),
             (
-                self.rendezvous_from.max(self.one_sided_from),
+                one_sided_from,
                 self.one_sided,
-                scheme("moving it in place costs least"),
+                scheme("the receiver times this against copying, and takes the faster"),
             ),
+            (unmeasured_from, self.one_sided, scheme("moving it in place costs least")),
         ];
         let ends = steps.iter().skip(1).map(|step| step.0).chain([usize::MAX]).collect::<Vec<_>>();
         let ranges = steps.into_iter().zip(ends).filter(|((start, ..), end)| start < end);

@@ -4,6 +4,7 @@ pub(crate) mod assembly;
 pub(crate) mod cost;
 pub(crate) mod credit;
 pub(crate) mod eager;
+pub(crate) mod meter;
 pub(crate) mod pieces;
 pub(crate) mod replay;
 pub(crate) mod rndv;

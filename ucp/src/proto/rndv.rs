@@ -8,10 +8,13 @@
 //!
 //! Get and put turn into copy whenever memory cannot be registered or reached.
 
+use std::time::Instant;
+
 use ucs::Status;
 use ucs::mem::Access;
 use uct::{Features, Key, RegisterFlags};
 
+use super::meter::Way;
 use super::stripe;
 use super::transfer::{Direction, Transfer};
 use crate::Protocol;
@@ -29,6 +32,12 @@ pub(crate) struct Exposed {
     /// Or 0 if it has opened none.
     address: u64,
     key: Option<Box<Key>>,
+}
+
+impl Exposed {
+    pub fn is_open(&self) -> bool {
+        self.address != 0
+    }
 }
 
 /// Reads what an offer or an acceptance that came on `lane` exposes.
@@ -60,8 +69,13 @@ fn expose(traits: &Traits, op: &mut Op, rights: Access) -> (u64, Vec<u8>) {
 }
 
 /// The transfer that reaches `exposed`, if the transport can do it on `id`'s data.
-fn reach(sender: &mut Sender<'_>, id: OpId, direction: Direction, exposed: &mut Exposed) -> Option<Transfer> {
-    let lane = sender.ledger.endpoints[sender.endpoint].wiring.keyed_lane.filter(|_| exposed.address != 0)?;
+pub(crate) fn reach(
+    sender: &mut Sender<'_>,
+    id: OpId,
+    direction: Direction,
+    exposed: &mut Exposed,
+) -> Option<Transfer> {
+    let lane = sender.ledger.endpoints[sender.endpoint].wiring.keyed_lane.filter(|_| exposed.is_open())?;
     let (traits, op) = (lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
     let address = std::mem::take(&mut exposed.address);
     let rights = if direction == Direction::Get { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
@@ -109,6 +123,20 @@ pub(crate) fn matched(ledger: &mut Ledger, id: OpId, to: u64, exposed: Exposed) 
 
 /// Reads the offered bytes, or asks for them.
 pub(crate) fn pull(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exposed) -> Step {
+    let op = &mut sender.ledger.ops[id.0];
+    let can_read = exposed.is_open()
+        && op.role == Role::Plain
+        && op.data.rest().is_some_and(|room| room.len() == op.len);
+    if can_read && sender.lane.traits(sender.ports).plan.is_measured(op.len) {
+        let way = sender.ledger.endpoints[sender.endpoint]
+            .meter
+            .get_or_insert_default()
+            .begin(op.len, Instant::now());
+        op.role = Role::Metered(way);
+        if way == Way::Pieces {
+            *exposed = Exposed::default();
+        }
+    }
     if let Some(transfer) = reach(sender, id, Direction::Get, exposed) {
         sender.ledger.ops[id.0].then = Then::Fetched { to };
         return Step::Over(sender.ledger.follow_up(id, Queue::Bulk, Work::Transfer { op: id, transfer }));
@@ -212,7 +240,7 @@ pub(crate) fn conclude(ledger: &mut Ledger, id: OpId, to: u64) {
 }
 
 /// Starts the data afresh in another way, after the transport has found that it cannot reach the peer's memory.
-fn retry(ledger: &mut Ledger, id: OpId, queue: Queue, work: Work) {
+pub(crate) fn retry(ledger: &mut Ledger, id: OpId, queue: Queue, work: Work) {
     let op = &mut ledger.ops[id.0];
     op.result = Ok(());
     op.data.rewind();

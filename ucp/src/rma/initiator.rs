@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ucs::Status;
 use ucs::mem::{Access, Span};
-use uct::{Features, RegisterFlags, Remote};
+use uct::{Features, RegisterFlags, Remote, Transport};
 
 use super::device::DeviceAtomic;
 use super::flush::{self, Paths};
@@ -13,7 +13,7 @@ use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::op::{Awaits, Op, Then};
-use crate::engine::port::Port;
+use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::mem::{AtomicRequest, KeyInner};
@@ -22,6 +22,9 @@ use crate::proto::pieces::{self, Wrapping};
 use crate::proto::transfer::{Direction, Transfer};
 use crate::wire::Header;
 use crate::{Protocol, Region, RemoteKey};
+
+/// From this length, a get through shared memory is faster by cross-memory attach than in pieces.
+const LEAST_ATTACHED: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
@@ -211,30 +214,44 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
     let later = matches!(action, Action::Get) || request.runs_on_device();
     flush::admit(ledger, to, if later { Paths::MESSAGE_LATER } else { Paths::MESSAGE });
     let (op, region, protocol) = (ledger.next_op(), key.id(), Protocol::EmulatedAccess);
-    let awaits =
-        if data.len() == 0 || matches!(action, Action::Put) { Awaits::Nothing } else { Awaits::Data };
-    let asker = if awaits == Awaits::Data { op.to_bits() } else { 0 };
-    let work = match action {
-        Action::Put => {
-            let short =
-                Short { header: Header::Put { region, offset }, prefix: &[], data, price: 0, protocol };
-            if let Some(posted) = eager::try_short(ledger, ports, to, short, cookie) {
-                return posted;
-            }
-            Work::Put { op, region, offset }
-        }
+    let asker = if data.len() == 0 { 0 } else { op.to_bits() };
+    let (header, awaits) = match action {
+        Action::Put => (Header::Put { region, offset }, Awaits::Nothing),
         Action::Get => {
-            Work::Say { header: Header::Get { op: asker, region, offset, len: data.len() as u64 }, op }
+            let attaches = |lane: Lane| {
+                lane.traits(ports).caps.transport == Transport::Shm && lane.traits(ports).has(Features::RMA)
+            };
+            let room = data.rest().filter(|room| {
+                room.len() >= LEAST_ATTACHED && ledger.endpoints[to].lane.is_some_and(attaches)
+            });
+            let (len, address) = (data.len() as u64, room.map_or(0, |room| room.address() as u64));
+            (
+                Header::Get { op: asker, region, offset, len, address },
+                if room.is_some() { Awaits::Written } else { Awaits::Data },
+            )
         }
         Action::Atomic(atomic) => {
             let ((code, operand, expected), width) = (atomic.to_fields(), atomic.width as u8);
-            Work::Say {
-                header: Header::Atomic { op: asker, region, offset, code, width, operand, expected },
-                op,
-            }
+            let awaits = if asker == 0 { Awaits::Nothing } else { Awaits::Data };
+            (Header::Atomic { op: asker, region, offset, code, width, operand, expected }, awaits)
         }
     };
-    ledger.endpoints[to].counters.count(protocol, action.len(&data));
+    let work = if let Action::Put = action {
+        let short = Short { header, prefix: &[], data, price: 0, protocol };
+        if let Some(posted) = eager::try_short(ledger, ports, to, short, cookie) {
+            return posted;
+        }
+        Work::Put { op, region, offset }
+    } else {
+        Work::Say { header, op }
+    };
+    let endpoint = &mut ledger.endpoints[to];
+    endpoint.counters.count(protocol, action.len(&data));
+    if awaits != Awaits::Nothing && endpoint.say_at_once(ports, header) {
+        ledger.insert(Op { awaits, holds: 0, ..Op::new(cookie, data) }, request.region);
+        ledger.bind(op, to);
+        return Posted::Pending(op);
+    }
     ledger.insert(Op { awaits, ..Op::new(cookie, data) }, request.region);
     ledger.start(op, to, Queue::Ordered, work);
     Posted::Pending(op)

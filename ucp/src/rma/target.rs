@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ucs::Status;
 use ucs::mem::{Access, Span};
-use uct::Remote;
+use uct::{Remote, Transport};
 
 use super::device::DeviceAtomic;
 use crate::Context;
@@ -19,6 +19,8 @@ use crate::engine::op::{Op, Pinned, Then};
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::mem::{AtomicRequest, Memory};
+use crate::proto::rndv::{self, Exposed};
+use crate::proto::transfer::Direction;
 use crate::wire::Header;
 
 /// Runs `access` on the bytes that a peer names. The region cannot be unmapped meanwhile.
@@ -84,17 +86,47 @@ pub(crate) fn put(
     Landing::Nothing
 }
 
-pub(crate) fn get(ledger: &mut Ledger, from: EndpointId, to: u64, region: u64, offset: u64, len: u64) {
-    match with_range(&ledger.context, (region, offset, len), Access::REMOTE_READ, |memory, span| {
-        Ok((memory.clone(), span))
-    }) {
+pub(crate) fn get(ledger: &mut Ledger, from: EndpointId, to: u64, range: (u64, u64, u64), exposed: Exposed) {
+    match with_range(&ledger.context, range, Access::REMOTE_READ, |memory, span| Ok((memory.clone(), span))) {
         Ok((memory, span)) => {
             let op = serve(ledger, from, memory, span, Then::Served { to });
             ledger.endpoints[from].accesses.serving[0] = op;
-            ledger.endpoints.push(from, Queue::Bulk, Work::Data { op, to });
+            let may_linger = exposed.is_open();
+            ledger.endpoints.push(from, Queue::Bulk, Work::Serve { op, to, exposed });
+            if may_linger {
+                // Gets end in order, so that a flush has only the latest to wait for.
+                ledger.endpoints.push(from, Queue::Bulk, Work::Await { op });
+            }
         }
         Err(status) => refuse(ledger, from, to, status),
     }
+}
+
+/// The work that answers the get `to`.
+///
+/// Cross-memory attach needs no pass from the gate: it only reads the region, and the kernel does that, so an unmap
+/// meanwhile can do no more than spoil the answer.
+pub(crate) fn plan_answer(sender: &mut Sender<'_>, op: OpId, to: u64, exposed: &mut Exposed) -> Work {
+    let keyed_lane = sender.ledger.endpoints[sender.endpoint].wiring.keyed_lane;
+    let attaches = keyed_lane.is_some_and(|lane| lane.traits(sender.ports).caps.transport == Transport::Shm);
+    match attaches.then(|| rndv::reach(sender, op, Direction::Put, exposed)).flatten() {
+        Some(transfer) => Work::Transfer { op, transfer },
+        None => Work::Data { op, to },
+    }
+}
+
+/// Tells the get `to` whether the bytes that it has been given are good.
+pub(crate) fn served(ledger: &mut Ledger, id: OpId, to: u64) {
+    let op = &mut ledger.ops[id.0];
+    op.then = Then::Served { to };
+    let is_mapped = op.served_memory().is_some_and(|memory| memory.gate.enter().is_some());
+    let (peer, result) = (op.endpoint, op.result);
+    if result == Err(Status::Unsupported) {
+        // Ahead of the answer to any flush, which waits for this operation.
+        return rndv::retry(ledger, id, Queue::Control, Work::Data { op: id, to });
+    }
+    ledger.reply(peer, Header::done(to, if is_mapped { result } else { Err(Status::InvalidAddress) }));
+    ledger.retire(id);
 }
 
 pub(crate) fn atomic(

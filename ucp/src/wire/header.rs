@@ -80,8 +80,8 @@ headers! {
     13 => Stream {},
     /// Bytes for a region.
     14 => Put { region: u64, offset: u64 },
-    /// Asks for bytes of a region.
-    15 => Get { op: u64, region: u64, offset: u64, len: u64 },
+    /// Asks for bytes of a region. With an `address` they can be written there.
+    15 => Get { op: u64, region: u64, offset: u64, len: u64, address: u64 },
     /// An atomic operation on a region. With an `op`, the old value comes back as `Data`.
     16 => Atomic { op: u64, region: u64, offset: u64, code: u8, width: u8, operand: u64, expected: u64 },
     /// Asks for `Done` once all earlier accesses to regions are over, with the first failure among them.

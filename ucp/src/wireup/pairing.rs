@@ -278,6 +278,8 @@ fn send_on(ledger: &mut Ledger, ports: &[Port], id: EndpointId, lane: Lane) {
     }
     ledger.endpoints.wake(id);
     if ledger.context.config().proto_info.fixed() == Some(true) {
-        eprintln!("{}", crate::engine::report::endpoint_info(&ledger.endpoints, id, ports));
+        // In one write, so that the tables of several processes do not mix.
+        let table = format!("{}\n", crate::engine::report::endpoint_info(&ledger.endpoints, id, ports));
+        _ = std::io::Write::write_all(&mut std::io::stderr(), table.as_bytes());
     }
 }

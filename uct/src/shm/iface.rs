@@ -22,8 +22,8 @@ use crate::{
 };
 
 const COSTS: Costs = Costs {
-    latency: 100.0,
-    overhead: 10.0,
+    latency: 340.0,
+    overhead: 70.0,
     copy_bandwidth: 10.0,
     zcopy_overhead: 1500.0,
     zcopy_bandwidth: 12.0,
