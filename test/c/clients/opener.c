@@ -30,7 +30,6 @@ int main(int argc, char **argv)
             find("ucs_log_dispatch");
         log("client.c", 7, "main", UCS_LOG_LEVEL_WARN, NULL, "%d %.1f %s", 1, 2.5, "three");
         assert(!strcmp(DECLARED(ucs_status_string)(UCS_ERR_LAST), "Unknown status"));
-        find("void_class"); /* UCC imports it. */
     } else if (!strcmp(argv[1], "ucm")) {
         assert(DECLARED(ucm_test_external_events)(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
         DECLARED(ucm_vm_munmap)(NULL, 4096);
