@@ -55,10 +55,14 @@ fn a_thousand_sends_from_one_buffer_and_its_parts_register_it_once() {
             let mut post = |len| {
                 let span = pages.0.slice(0, len);
                 let registration = register(&*a.md, span, Access::LOCAL_READ, PLAIN).unwrap();
-                // SAFETY: the pages and the registration outlive the post.
-                let token = a
-                    .post(ours, |ep, token| unsafe { ep.send_zcopy(b"", local(span, &registration), token) });
-                b.round();
+                // Only the receiver's polling gives credit back.
+                let token = a.get("room to post", |a| {
+                    b.round();
+                    // SAFETY: the pages and the registration outlive the post.
+                    a.try_post(ours, |ep, token| unsafe {
+                        ep.send_zcopy(b"", local(span, &registration), token)
+                    })
+                });
                 (token, registration)
             };
             for (token, _registration) in Vec::from_iter(lens.iter().map(|&len| post(len))) {
