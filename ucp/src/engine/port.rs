@@ -143,6 +143,8 @@ pub(crate) fn open_all(context: &Context) -> Result<(Vec<Port>, Vec<Reason>)> {
     if ports.is_empty() {
         return Err(Error::new(Status::NoDevice, format!("cannot open any transport:{}", reasons(&missing))));
     }
+    // Ports are polled in this order, and each instruction shows in the rate of shared memory.
+    ports.sort_by_key(|port| port.traits.caps.transport != Transport::Shm);
     Ok((ports, missing))
 }
 

@@ -11,4 +11,4 @@ pub use access::Access;
 pub use blocks::{Block, BlockOptions, BlockPool, ClassState, RegionSource};
 pub use gate::{Gate, Pass};
 pub use pool::{Pool, PoolParams};
-pub use span::{MemoryType, Span, copy, prefetch_for_write};
+pub use span::{MemoryType, Span, copy};

@@ -157,19 +157,6 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Asks for the cache line at `address` to be made this core's, so that a later store does not wait for it.
-/// Any address will do: nothing is read or written.
-#[inline(always)]
-pub fn prefetch_for_write(address: *const u8) {
-    // SAFETY: a prefetch is only a hint, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -22,9 +22,6 @@ const HEADER: usize = size_of::<u64>();
 const MARKER: usize = u32::MAX as usize;
 /// The consumer reports its position this many times a lap.
 const REPORTS: usize = 8;
-/// The producer takes lines back from the consumer's cache before it needs them: from this far ahead, and as many
-/// as its last record had, up to this many bytes.
-const PREPARED: (usize, usize) = (4 * LINE, 8 << 10);
 
 /// Whether a ring of `capacity` has room for the longest message once all in it has been consumed.
 pub(super) const fn is_large_enough(capacity: usize) -> bool {
@@ -60,8 +57,6 @@ pub(super) trait Memory {
     fn swap(&self, word: Word, value: u64, order: Ordering) -> u64;
     /// A sequentially consistent fence.
     fn fence(&self);
-    /// Hints that the line at `offset` is soon to be written.
-    fn prepare(&self, _offset: usize) {}
 }
 
 /// What the producer must do for a record to be noticed.
@@ -167,21 +162,7 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     #[must_use]
     pub(super) fn publish(&mut self, len: usize) -> bool {
-        let rings = self.seal(len, len);
-        self.prepare(record_len(len).min(PREPARED.1));
-        rings
-    }
-
-    #[inline(always)]
-    fn prepare(&self, len: usize) {
-        let start = self.cursor.position + PREPARED.0 as u64;
-        if start + (len as u64) < self.limit {
-            let (mut line, end) = (start as usize, start as usize + len);
-            while line < end {
-                self.memory.prepare(line & self.cursor.mask);
-                line += LINE;
-            }
-        }
+        self.seal(len, len)
     }
 
     /// Publishes a marker, stalled or not, given room for 0 bytes. It answers as `publish` does.

@@ -188,11 +188,6 @@ impl Memory for Ring {
     }
 
     #[inline(always)]
-    fn prepare(&self, offset: usize) {
-        ucs::mem::prefetch_for_write(self.lines.wrapping_add(offset));
-    }
-
-    #[inline(always)]
     fn fence(&self) {
         fence(Ordering::SeqCst);
     }
