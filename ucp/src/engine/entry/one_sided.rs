@@ -1,0 +1,126 @@
+//! Posting puts, gets, atomic operations, fences and flushes.
+
+use ucs::{Error, Result, Status};
+
+use crate::data::{Cursor, Sink, Source};
+use crate::engine::notice::{Completion, Posted};
+use crate::engine::op::Waiter;
+use crate::engine::{EndpointId, Engine};
+use crate::mem::AtomicRequest;
+use crate::rma::flush;
+use crate::rma::initiator::{self, Action, Request};
+use crate::{AtomicOp, RemoteKey, Word};
+
+/// One-sided operations. A post fails with `OutOfRange` past the region's end, with `InvalidAddress` without the
+/// right, and with `InvalidParam` for a key of another peer. What only the owner can refuse, such as a put after an
+/// unmap, fails the operation or the next flush.
+impl Engine {
+    /// Reads a key that the peer of `endpoint` has packed. It works on any endpoint to that peer's context.
+    /// Bytes after the key's own end are ignored.
+    ///
+    /// # Errors
+    /// `InvalidAddress` for a damaged key; `Unreachable` for one of another context.
+    pub fn unpack_key(&self, endpoint: EndpointId, packed: &[u8]) -> Result<RemoteKey> {
+        let endpoint = self.driver.ledger.endpoints.get(endpoint).ok_or(Status::NotConnected)?;
+        let key = RemoteKey::unpack(packed, endpoint.nearby)?;
+        if endpoint.lane.is_some() && key.0.packed.context != endpoint.peer.context {
+            return Err(Error::new(
+                Status::Unreachable,
+                format!("the key was not packed by the context of {}", endpoint.peer),
+            ));
+        }
+        Ok(key)
+    }
+
+    /// Writes `source` at `offset` in the key's region. It is complete once `source` may be reused.
+    #[inline(always)]
+    pub fn put(
+        &mut self,
+        to: EndpointId,
+        key: &RemoteKey,
+        offset: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.access(Request {
+            to,
+            key,
+            offset,
+            action: Action::Put,
+            data: source.cursor,
+            region: source.region,
+            cookie,
+        })
+    }
+
+    /// Fills `sink` from `offset` in the key's region.
+    #[inline(always)]
+    pub fn get(
+        &mut self,
+        to: EndpointId,
+        key: &RemoteKey,
+        offset: u64,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.access(Request {
+            to,
+            key,
+            offset,
+            action: Action::Get,
+            data: sink.cursor,
+            region: sink.region,
+            cookie,
+        })
+    }
+
+    /// Runs `op` on the aligned word at `offset` in the key's region, and writes the value before it to `old`,
+    /// which is as long as the word.
+    #[inline(always)]
+    pub fn atomic<W: Word>(
+        &mut self,
+        to: EndpointId,
+        key: &RemoteKey,
+        offset: u64,
+        op: AtomicOp<W>,
+        old: Option<Sink<'_>>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        let (action, data) =
+            (Action::Atomic(AtomicRequest::new(op)), old.map_or(Cursor::EMPTY, |sink| sink.cursor));
+        self.access(Request { to, key, offset, action, data, region: None, cookie })
+    }
+
+    #[inline(always)]
+    fn access(&mut self, request: Request<'_>) -> Result<Posted, Status> {
+        match initiator::post(&mut self.driver.ledger, &mut self.driver.ports, request)? {
+            done @ Posted::Done(_) => Ok(done),
+            pending => Ok(self.finish(pending)),
+        }
+    }
+
+    /// Makes each endpoint's later one-sided operations take effect after its earlier ones.
+    #[inline]
+    pub fn fence(&mut self) {
+        flush::fence_all(&mut self.driver.ledger);
+    }
+
+    /// Completes once the endpoint's earlier one-sided operations are over at the peer, and its earlier messages,
+    /// apart from data that waits for a receive, are on their way.
+    #[inline(always)]
+    pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Result<Posted, Status> {
+        flush::order_direct_accesses();
+        if flush::is_flushed(self.driver.ledger.endpoints.open(endpoint)?) {
+            return Ok(Posted::Done(Completion::immediate(cookie, endpoint, 0)));
+        }
+        let op = flush::start(&mut self.driver.ledger, endpoint, Waiter::User, cookie);
+        Ok(self.finish(Posted::Pending(op)))
+    }
+
+    /// Flushes every endpoint.
+    pub fn flush_all(&mut self, cookie: u64) -> Posted {
+        flush::order_direct_accesses();
+        let op = flush::start_all(&mut self.driver.ledger, cookie);
+        self.finish(Posted::Pending(op))
+    }
+}
