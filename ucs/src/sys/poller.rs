@@ -2,13 +2,12 @@
 //!
 //! Every descriptor here is close-on-exec, and only [`Poller::wait`] ever blocks.
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use crate::{Error, Result};
@@ -93,16 +92,22 @@ impl Poller {
     /// # Errors
     /// If the kernel refuses the call.
     pub fn wait(&self, timeout: Option<Duration>, mut ready: impl FnMut(u64, Interest)) -> Result<usize> {
-        // Any longer would need `epoll_pwait2`, which older kernels lack.
-        let longest = Duration::from_millis(i32::MAX as u64);
-        let timeout = timeout.map(|timeout| timespec(timeout.min(longest)));
-        let mut events = [MaybeUninit::uninit(); Self::BATCH];
-        match epoll::wait(&self.0, &mut events, timeout.as_ref()) {
-            Ok((events, _)) => {
-                events.iter().for_each(|event| ready(event.data.u64(), Interest::from_epoll(event.flags)));
-                Ok(events.len())
+        let millis = timeout
+            .map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX));
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; Self::BATCH];
+        // Not through rustix, which leaves an unused argument unset, and so fails programs under valgrind.
+        // SAFETY: the array has room for as many events as are asked for.
+        #[expect(unsafe_code)]
+        let count =
+            unsafe { libc::epoll_wait(self.0.as_raw_fd(), events.as_mut_ptr(), Self::BATCH as i32, millis) };
+        match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+            Ok(count) => {
+                events[..count].iter().for_each(|event| {
+                    ready(event.u64, Interest::from_epoll(EventFlags::from_bits_retain(event.events)))
+                });
+                Ok(count)
             }
-            Err(Errno::INTR) => Ok(0),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => Ok(0),
             Err(cause) => Err(Error::os("cannot wait on an epoll set", cause)),
         }
     }
