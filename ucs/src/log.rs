@@ -55,6 +55,7 @@ pub fn init(level: Level) {
 
 /// Makes bytes from a peer safe to show: one line of at most 512 characters before escaping, with no
 /// control characters.
+#[doc(hidden)]
 pub fn escape(text: impl AsRef<[u8]>) -> String {
     const LONGEST: usize = 512;
     let text = String::from_utf8_lossy(text.as_ref());

@@ -7,18 +7,26 @@
 
 use std::path::Path;
 
-use super::sources::Setting;
 use super::{Origin, Problem};
 use crate::{Error, Result, Status};
 
 /// What UCX lets a section depend on.
 const CONDITIONS: [&str; 4] = ["CPU vendor", "CPU model", "Sys vendor", "Product name"];
 
-pub(super) fn read(path: &Path, bytes: &[u8]) -> Result<Vec<Setting>> {
+/// One `NAME=value`.
+#[derive(Clone, Debug)]
+pub(super) struct Setting {
+    pub variable: String,
+    pub text: String,
+    pub origin: Origin,
+    /// Why it does not count, whatever it names.
+    pub void: Option<Problem>,
+}
+
+pub(super) fn read(path: &Path, contents: &str) -> Result<Vec<Setting>> {
     let mut settings: Vec<Setting> = Vec::new();
     let mut condition = None;
-    let text = decode(bytes).replace("\r\n", "\n");
-    for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
+    for (line, text) in (1..).zip(contents.lines()) {
         let origin = Origin::File { path: path.into(), line };
         match parse(text).map_err(|why| Error::new(Status::InvalidParam, format!("{origin}: {why}")))? {
             Line::Blank => {}
@@ -37,16 +45,6 @@ pub(super) fn read(path: &Path, bytes: &[u8]) -> Result<Vec<Setting>> {
         }
     }
     Ok(settings)
-}
-
-/// UTF-16 if it has that byte-order mark, and otherwise UTF-8. Other encodings differ only in comments.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 /// Takes off spaces, and the invisible marks that editors and web pages leave.

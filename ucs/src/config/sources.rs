@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use super::file::{self, Setting};
 use super::table::bad_value;
-use super::{Finding, Origin, Problem, Report, Table, file, names};
-use crate::{Error, Result};
+use super::{Finding, Origin, Problem, Report, Table, names};
+use crate::{Result, text};
 
 /// Fills `table` from the [sources of this process](Sources::of_process). Call [`Report::log`] once
 /// logging is set up.
@@ -19,16 +20,6 @@ use crate::{Error, Result};
 #[doc(alias = "ucp_config_read")]
 pub fn load(table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
     Sources::of_process()?.apply(table, prefix)
-}
-
-/// One `NAME=value`.
-#[derive(Clone, Debug)]
-pub(super) struct Setting {
-    pub variable: String,
-    pub text: String,
-    pub origin: Origin,
-    /// Why it does not count, whatever it names.
-    pub void: Option<Problem>,
 }
 
 /// Settings from files and variables, in rising order of precedence.
@@ -46,13 +37,12 @@ impl Sources {
         let mut sources = Self::default();
         for path in Self::files() {
             match fs::read(&path) {
-                Ok(bytes) => sources.settings.extend(file::read(&path, &bytes)?),
+                Ok(bytes) => sources.settings.extend(file::read(&path, &text::decode(&bytes))?),
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound || !path.exists() => {}
                 Err(cause) => tracing::warn!("{} is ignored: {cause}", path.display()),
             }
         }
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Ok(sources.with_variables(env::vars_os().map(|(name, text)| (lossy(name), lossy(text)))))
+        Ok(sources.with_environment())
     }
 
     /// Where `ucx.conf` is looked for, in rising order of precedence: `/etc/ucx`, `../etc/ucx` from the
@@ -77,10 +67,14 @@ impl Sources {
     /// It cannot be read or understood.
     pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes =
-            fs::read(path).map_err(|cause| Error::os(format!("cannot read {}", path.display()), cause))?;
-        self.settings.extend(file::read(path, &bytes)?);
+        self.settings.extend(file::read(path, &text::read(path)?)?);
         Ok(self)
+    }
+
+    /// Adds this process's environment, over what is there.
+    pub fn with_environment(self) -> Self {
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        self.with_variables(env::vars_os().map(|(name, text)| (lossy(name), lossy(text))))
     }
 
     /// Adds environment variables, over what is there.

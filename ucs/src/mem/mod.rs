@@ -4,11 +4,17 @@ mod access;
 mod blocks;
 mod gate;
 mod pool;
+#[doc(hidden)]
 pub mod protection;
 mod span;
 
 pub use access::Access;
-pub use blocks::{Block, BlockOptions, BlockPool, ClassState, RegionSource};
+#[doc(hidden)]
+pub use blocks::{Block, BlockPool, RegionSource};
+pub use blocks::{BlockOptions, ClassState};
 pub use gate::{Gate, Pass};
+#[doc(hidden)]
 pub use pool::{Pool, PoolParams};
-pub use span::{MemoryType, Span, copy};
+#[doc(hidden)]
+pub use span::copy;
+pub use span::{MemoryType, Span};

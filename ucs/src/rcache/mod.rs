@@ -27,6 +27,7 @@ mod watched;
 
 use std::ops::Deref;
 
+#[doc(hidden)]
 pub use cache::Cache;
 pub use monitor::memory_unmapped;
 
@@ -56,6 +57,7 @@ pub fn probe() -> Result<()> {
 }
 
 /// A device that memory is registered with.
+#[doc(hidden)]
 pub trait Backend {
     /// Keeps memory registered until it is dropped.
     type Registration;
@@ -76,6 +78,7 @@ pub trait Backend {
 
 /// A registration and what it covers. It lives until the cache and its last user have let go.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Region<R> {
     registration: R,
     span: Span,

@@ -18,9 +18,7 @@ pub(super) fn read(prefix: Option<&str>, file: Option<&str>) -> Result<Config> {
 
     let mut sources = Sources::of_process()?;
     if let Some(file) = file.filter(|file| std::path::Path::new(file).exists()) {
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let variables = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
-        sources = sources.with_file(file)?.with_variables(variables);
+        sources = sources.with_file(file)?.with_environment();
     }
     let mut config = Config::default();
     let report = sources.apply(&mut config, prefix)?;
