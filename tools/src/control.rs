@@ -15,7 +15,7 @@ use ucs::{Error, Result, Status};
 /// What each end says first, followed by [`VERSION`] and a line feed.
 const GREETING: &str = "rucx-tools control ";
 /// Changes whenever a message does.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The longest message, which is far above the addresses and keys of the most threads.
 const LONGEST: u64 = 64 << 20;
 

@@ -8,6 +8,7 @@ mod info;
 mod peer;
 mod perftest;
 mod settings;
+mod values;
 
 #[doc(hidden)]
 pub use {info::main as ucx_info, perftest::main as ucx_perftest};

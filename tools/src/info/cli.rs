@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use clap::{Parser, ValueEnum};
 use ucp::{Features, Transport};
 
-use crate::settings::{bytes, host_memory, transport_named};
+use crate::values::{bytes, host_memory, transport_named};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -1,32 +1,14 @@
-//! What the kernel says of this host: `-s` and `-T`. And `-M`, which measures its memory.
+//! What the kernel says of this host: `-s` and `-T`.
 
 use std::fs;
-use std::hint::black_box;
-use std::path::Path;
-use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_getres};
 use ucs::config::Size;
 
 use super::section::Section;
+use super::sysfs::{RDMA_DEVICES, names, read};
 
-pub const RDMA_DEVICES: &str = "/sys/class/infiniband";
 const NODES: &str = "/sys/devices/system/node";
-/// How long each size is copied for.
-const COPY_TIME: Duration = Duration::from_millis(20);
-
-/// The contents of a file of the kernel's, if it is there.
-pub fn read(path: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
-}
-
-/// The names in a folder, in order. A folder that is not there has none.
-pub fn names(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()));
-    names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
-    names
-}
 
 pub fn system() -> Section {
     let cpuinfo = read("/proc/cpuinfo").unwrap_or_default();
@@ -79,27 +61,4 @@ pub fn topology() -> Section {
         })
     });
     Section::titled("System topology").list("nodes", nodes).list("devices", devices)
-}
-
-pub fn copy_bandwidth() -> Section {
-    let rows = (12..=26).step_by(2).map(|power| {
-        let size = 1_usize << power;
-        let (source, mut target) = (vec![1_u8; size], vec![2_u8; size]);
-        let (start, mut copied) = (Instant::now(), 0);
-        while copied == 0 || start.elapsed() < COPY_TIME {
-            // At least a mebibyte between two readings of the clock.
-            for _ in 0..(1_usize << 20).div_ceil(size) {
-                black_box(&mut target).copy_from_slice(black_box(&source));
-                copied += size;
-            }
-        }
-        let rate = copied as f64 / f64::from(1 << 20) / start.elapsed().as_secs_f64();
-        Section::default().value("bytes", size).shown(
-            "mib_s",
-            rate,
-            &Size(size).to_string(),
-            format_args!("{rate:.0} MiB/s"),
-        )
-    });
-    Section::titled("Memory copy bandwidth").list("sizes", rows)
 }

@@ -2,12 +2,14 @@
 
 mod cli;
 mod config;
+mod copying;
 mod devices;
 mod doctor;
 mod host;
 mod objects;
 mod program;
 mod section;
+mod sysfs;
 
 use std::process::ExitCode;
 
@@ -73,7 +75,7 @@ fn answer(cli: &Cli, answers: &mut Answers) -> Result<()> {
     answers.add(cli.types, "types", || Ok(program::types()))?;
     answers.add(cli.system, "system", || Ok(host::system()))?;
     answers.add(cli.topology, "topology", || Ok(host::topology()))?;
-    answers.add(cli.copy_bandwidth, "memory_copy", || Ok(host::copy_bandwidth()))?;
+    answers.add(cli.copy_bandwidth, "memory_copy", || Ok(copying::bandwidth()))?;
     answers.add(cli.devices, "devices", || devices::list(config()?, cli.transport))?;
     answers.add(cli.shows_config(), "config", || config::list(cli, config()?, &loaded.clone()?.1))?;
     answers.add(cli.memory.is_some(), "memory", || objects::region(&context()?, cli.memory.unwrap_or(0)))?;

@@ -7,8 +7,8 @@ use ucs::Result;
 use ucs::config::{Size, Table};
 
 use super::cli::{Cli, Kind, Place};
-use super::host;
 use super::section::Section;
+use super::sysfs;
 use crate::console::refuse;
 use crate::settings::patience;
 
@@ -36,7 +36,7 @@ pub fn open(cli: &Cli, config: &Config) -> Result<Context> {
 
 /// What `make` makes, and a section with the time and the descriptors that it took.
 fn made<T>(title: &str, make: impl FnOnce() -> Result<T>) -> Result<(T, Section)> {
-    let descriptors = || host::names("/proc/self/fd").len();
+    let descriptors = || sysfs::names("/proc/self/fd").len();
     let (before, start) = (descriptors(), Instant::now());
     let object = make()?;
     let time = start.elapsed().as_secs_f64() * 1e3;

@@ -5,14 +5,20 @@ use serde_json::Value;
 use super::section::Section;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The release of UCX whose API rucx offers, which `ucp_get_version` gives too.
+const API_VERSION: &str = "1.22.0";
 
+/// Scripts test UCX's lines for the features that they need, so those give UCX's number and nothing after it.
 pub fn version() -> Section {
     let path = std::env::current_exe().unwrap_or_default().display().to_string();
     Section::default()
-        .comment(format_args!("Library version: {VERSION} (rucx)"))
-        .comment(format_args!("Library path: {path} (linked in)"))
+        .comment(format_args!("Library version: {API_VERSION}"))
+        .comment(format_args!("Library path: {path}"))
+        .comment(format_args!("API headers version: {API_VERSION}"))
+        .comment(format_args!("Implemented by rucx {VERSION}"))
         .value("library", "rucx")
         .value("version", VERSION)
+        .value("api_version", API_VERSION)
         .value("path", path)
 }
 

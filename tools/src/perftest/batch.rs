@@ -2,11 +2,10 @@
 //!
 //! A file reads the same however an editor saved it. A line is understood in one way or refused with its number.
 
-use std::fs;
 use std::path::Path;
 
 use clap::CommandFactory;
-use ucs::{Error, Result};
+use ucs::Result;
 
 use super::cli::TestArgs;
 use crate::console::{invalid, one_line, refuse};
@@ -21,10 +20,8 @@ pub struct Line {
 
 pub fn read(path: &Path) -> Result<Vec<Line>> {
     let file = path.display();
-    let bytes = fs::read(path).map_err(|cause| Error::os(format_args!("cannot read {file}"), cause))?;
-    let text = decode(&bytes).replace("\r\n", "\n");
     let mut lines = Vec::new();
-    for (number, text) in (1..).zip(text.split(['\n', '\r'])) {
+    for (number, text) in (1..).zip(ucs::text::read(path)?.lines()) {
         let place = format!("{file}:{number}");
         if let Some((name, options)) = parse(text).map_err(|error| error.context(&place))? {
             lines.push(Line { name, options, place });
@@ -34,16 +31,6 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
         refuse!("{file} has no tests; a line is a name and then options, as in: small -t tag_lat -s 8");
     }
     Ok(lines)
-}
-
-/// UTF-16 if it has that byte-order mark, and otherwise UTF-8.
-pub fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 /// The name and options of a line that is not blank or a comment.

@@ -1,5 +1,6 @@
 //! The command line: UCX's flags with their meanings, and long options for what UCX lacks.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -7,7 +8,7 @@ use clap::{Args, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Test;
-use crate::settings::{bytes, host_memory, transport_named};
+use crate::values::{bytes, host_memory, transport_named};
 
 /// The most pieces in one message.
 const MAX_PIECES: usize = 1 << 16;
@@ -110,12 +111,11 @@ pub struct TestArgs {
     memory: Vec<()>,
 
     /// How many threads run the test, each with a worker of its own
-    #[arg(short = 'T', value_name = "COUNT", default_value_t = 1, help_heading = PROTOCOL)]
+    #[arg(short = 'T', value_name = "COUNT", default_value = "1", value_parser = threads, help_heading = PROTOCOL)]
     pub threads: usize,
-    /// The thread level. No worker is shared, so all levels run alike
-    #[arg(short = 'M', value_name = "LEVEL", ignore_case = true, help_heading = PROTOCOL)]
-    #[arg(value_parser = ["single", "serialized", "multi"])]
-    thread_level: Option<String>,
+    /// Which threads may use a worker
+    #[arg(short = 'M', value_name = "LEVEL", default_value = "single", ignore_case = true, help_heading = PROTOCOL)]
+    pub thread_level: ThreadLevel,
     /// Receive with a tag mask that matches anything
     #[arg(short = 'C', help_heading = PROTOCOL)]
     pub wildcard: bool,
@@ -131,7 +131,7 @@ pub struct TestArgs {
     /// How to wait
     #[arg(short = 'E', value_name = "MODE", default_value = "poll", ignore_case = true, help_heading = PROTOCOL)]
     pub wait_mode: WaitMode,
-    /// Handle a peer's failure, as every endpoint does anyway
+    /// Use endpoints that report a peer's failure. rucx has no other kind
     #[arg(short = 'e', help_heading = PROTOCOL)]
     error_handling: bool,
     /// Copy each active message's data to the receiver's own buffer
@@ -150,10 +150,9 @@ pub struct TestArgs {
     /// How many messages of am_bw may be under way, unless -O says
     #[arg(short = 'W', value_name = "COUNT", default_value_t = 127, help_heading = TRANSPORT)]
     pub message_window: usize,
-    /// How background work is done. It is always by a thread, so both modes run alike
-    #[arg(short = 'A', value_name = "MODE", ignore_case = true, help_heading = TRANSPORT)]
-    #[arg(value_parser = ["thread_spinlock", "thread_mutex", "thread"])]
-    async_mode: Option<String>,
+    /// How background work is done, which can only be thread_mutex
+    #[arg(short = 'A', value_name = "MODE", value_parser = async_mode, help_heading = TRANSPORT)]
+    async_mode: Option<()>,
 
     #[arg(short = 'a', short_aliases = ['L', 'F', 'Y'], hide = true, value_name = "VALUE")]
     #[arg(value_parser = lacking("accelerators, which -a, -L, -F and -Y are for"))]
@@ -231,6 +230,24 @@ pub enum WaitMode {
     Sleep,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ThreadLevel {
+    /// One thread, so no lock is taken
+    #[default]
+    Single,
+    /// One thread at a time, so no lock is taken
+    Serialized,
+    /// Any thread, so each call takes the worker's lock
+    Multi,
+}
+
+impl fmt::Display for ThreadLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no level is hidden").get_name())
+    }
+}
+
 /// A list of sizes that one argument gives.
 #[derive(Clone)]
 pub struct Sizes(pub Vec<usize>);
@@ -260,6 +277,22 @@ fn sweep(text: &str) -> Result<Sizes, String> {
 
 fn transport(text: &str) -> Result<String, String> {
     transport_named(text).map(|transport| transport.name().to_owned())
+}
+
+fn threads(text: &str) -> Result<usize, String> {
+    if text.contains(':') {
+        return Err("rucx has no accelerators, whose blocks the number after the colon counts".into());
+    }
+    text.parse().map_err(|_| "it takes a number of threads".into())
+}
+
+fn async_mode(text: &str) -> Result<(), String> {
+    match text.to_ascii_lowercase().as_str() {
+        "thread_mutex" | "thread" => Ok(()),
+        _ => {
+            Err("rucx does its background work on a thread that takes mutexes, which is thread_mutex".into())
+        }
+    }
 }
 
 /// Refuses a flag of UCX's that is for something which rucx does not have.

@@ -54,6 +54,12 @@ fn bench(cli: &Cli) -> Result<Bench> {
 fn lead(cli: &Cli) -> Result<()> {
     let steps = plan::steps(cli)?;
     let mut reporter = Reporter::new(cli, &steps)?;
+    if let Some(step) = steps.iter().find(|step| step.spec.ignores_transport() && !cli.output.quiet) {
+        let test = step.spec.test.name;
+        remark(format_args!(
+            "ucx_perftest: {test} ignores -x and -d; set UCX_TLS and UCX_NET_DEVICES instead"
+        ));
+    }
     let bench = bench(cli)?;
     let (peer, mut control) = if let Some(server) = &cli.server {
         (None, Some(socket::connect(server, cli)?))

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use ucs::Result;
 
 use super::catalog::{Api, Op, Pattern, Test};
-use super::cli::{Layout, StreamMode, TestArgs, WaitMode};
+use super::cli::{Layout, StreamMode, TestArgs, ThreadLevel, WaitMode};
 use crate::console::refuse;
 
 const MAX_THREADS: usize = 1024;
@@ -25,6 +25,7 @@ pub struct Spec {
     pub warmup: u64,
     pub window: usize,
     pub threads: usize,
+    pub thread_level: ThreadLevel,
     pub verify: bool,
     pub rank: f64,
     pub send_layout: Option<Layout>,
@@ -62,6 +63,7 @@ impl Spec {
             warmup: args.warmup.unwrap_or(iterations.div_ceil(10).min(10_000)),
             window: window(args, test, size),
             threads: args.threads,
+            thread_level: args.thread_level,
             verify: args.verify,
             rank: args.rank,
             send_layout: args.layouts.first().copied(),
@@ -85,6 +87,11 @@ impl Spec {
     /// The length of a message.
     pub fn size(&self) -> usize {
         self.pieces.iter().fold(0, |sum, piece| sum.saturating_add(*piece))
+    }
+
+    /// Whether it names a transport or device, and has a test that takes those from the library's settings.
+    pub fn ignores_transport(&self) -> bool {
+        self.test.api == Api::Protocol && (self.transport.is_some() || self.device.is_some())
     }
 
     /// Whether it can be run. A server asks this too, of what its client sent.
@@ -141,6 +148,8 @@ impl Spec {
             refuse!("-H {} is more than the message's {} bytes, which include it", self.header, self.size());
         } else if self.sleep {
             refuse!("-E sleep is only for protocol-level tests");
+        } else if self.thread_level == ThreadLevel::Multi {
+            refuse!("-M multi is only for protocol-level tests, since threads cannot share an interface");
         }
         Ok(())
     }

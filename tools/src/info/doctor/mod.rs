@@ -14,6 +14,7 @@ use uct::setup::{self, Discovery, NetDevices};
 use self::finding::{Finding, Level};
 pub use self::trial::serve;
 use super::section::Section;
+use super::sysfs;
 
 /// The findings, and whether none is a failure.
 pub fn examine(loaded: &Result<(Config, Report)>) -> (Section, bool) {
@@ -126,7 +127,7 @@ fn attach(config: &Config) -> Finding {
     let Err(error) = trial::attach(options.shm.allow_attach) else {
         return Finding::new(CHECK, Level::Ok, "a peer process has read this one's memory");
     };
-    let remedy = match super::host::read("/proc/sys/kernel/yama/ptrace_scope").as_deref() {
+    let remedy = match sysfs::read("/proc/sys/kernel/yama/ptrace_scope").as_deref() {
         Some("1") if !options.shm.allow_attach => "set UCX_SHM_ALLOW_ATTACH=y",
         Some("2" | "3") => "set the sysctl kernel.yama.ptrace_scope to 1 or 0",
         _ => "allow process_vm_readv and process_vm_writev; in a container, add the capability SYS_PTRACE",
@@ -148,7 +149,10 @@ fn message(config: &Config, transport: Transport, device: &str) -> Finding {
                 }
                 _ => "allow memfd_create and Unix sockets, and check `ulimit -n`",
             };
-            Finding::new(check, Level::Failure, error)
+            // It is the trial that leaves the other transports out, and no setting of the user's.
+            let story = error.to_string();
+            let lines = Vec::from_iter(story.lines().filter(|line| !line.contains("left out by UCX_TLS")));
+            Finding::new(check, Level::Failure, lines.join("\n"))
                 .remedy(format_args!("{advice}; or do without it, with UCX_TLS=^{transport}"))
         }
     }

@@ -7,7 +7,7 @@ use uct::Transport;
 use uct::setup::{self, Discovery, NetDevices, Options};
 
 use super::finding::{Finding, Level};
-use crate::info::host::{RDMA_DEVICES, names, read};
+use crate::info::sysfs::{RDMA_DEVICES, names, read};
 
 /// Less than this is soon used up by receive buffers and a few large messages.
 const ENOUGH_LOCKED: u64 = 256 << 20;
@@ -87,10 +87,9 @@ fn port(options: &Options, name: &str) -> Finding {
         Ok(description) => return Finding::new(check, Level::Ok, description),
         Err(why) => why,
     };
-    let state = read(format!("{RDMA_DEVICES}/{}/state", name.replace(':', "/ports/"))).unwrap_or_default();
-    let remedy = if state.ends_with("INIT") || state.ends_with("ARMED") {
+    let remedy = if why.contains("subnet manager") {
         "start a subnet manager, such as opensm, on one host or switch of the fabric".to_owned()
-    } else if !state.ends_with("ACTIVE") {
+    } else if why.contains("is down") {
         "check its cable and switch port; for RoCE, bring its network interface up".to_owned()
     } else if why.contains("GID") {
         format!("unset UCX_IB_GID_INDEX and UCX_IB_ROCE_VERSION, or choose among its GIDs: {}", gids(name))

@@ -13,7 +13,7 @@ use ucs::{Error, Result, Status};
 use crate::console::{invalid, refuse};
 use crate::control::Control;
 use crate::peer::{self, Peer};
-use crate::settings;
+use crate::{settings, values};
 
 const TAG: Tag = Tag(1);
 /// One for the shortest protocol, and one for rendezvous.
@@ -106,7 +106,7 @@ pub fn serve() -> Result<()> {
             control.outgoing.send(&read.map(|()| word).map_err(|fault| fault.to_string()))
         }
         Request::Echo { transport, device } => {
-            let transport = settings::transport_named(&transport).map_err(invalid)?;
+            let transport = values::transport_named(&transport).map_err(invalid)?;
             let worker = settings::load().and_then(|(config, _)| worker(&config, transport, &device));
             let address = control.agree(worker.clone().and_then(|worker| worker.address().map(Vec::from)))?;
             let worker = worker?;

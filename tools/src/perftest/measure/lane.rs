@@ -19,6 +19,8 @@ pub struct Route {
     pub transport: String,
     pub device: String,
     pub protocol: String,
+    /// How many calls took the worker's lock.
+    pub locked_calls: u64,
 }
 
 pub trait Lane: Send {

@@ -6,6 +6,7 @@
 mod buffer;
 mod driver;
 mod lane;
+mod lock;
 mod meter;
 mod protocol;
 mod stock;

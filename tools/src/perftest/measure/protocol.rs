@@ -15,6 +15,7 @@ use ucs::{Error, Result, Status};
 
 use super::buffer::{Buffer, Shape};
 use super::lane::{Card, Lane, Route};
+use super::lock::Lock;
 use super::stock::{Stock, Ticket, corrupt};
 use crate::console::refuse;
 use crate::perftest::catalog::Op;
@@ -28,6 +29,7 @@ const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 pub struct ProtocolLane {
     engine: Engine,
+    lock: Lock,
     endpoint: EndpointId,
     key: Option<RemoteKey>,
     stock: Stock,
@@ -70,6 +72,7 @@ impl ProtocolLane {
         let (received, inbox) = allocate(scattered, options().device_atomics(device_atomics))?;
         Ok(Self {
             engine,
+            lock: Lock::new(spec.thread_level),
             endpoint: EndpointId::NONE,
             key: None,
             stock: Stock::new(spec, sent, received),
@@ -113,7 +116,7 @@ impl ProtocolLane {
     /// Posts the next receive, unless it needs a message that has not come.
     #[inline]
     fn receive(&mut self, ticket: Ticket) -> Result<bool> {
-        let Self { engine, stock, spec, .. } = self;
+        let Self { engine, lock, stock, spec, .. } = self;
         // SAFETY: the inbox and its list of spans outlive the engine, and are read only once a receive is over.
         let sink = unsafe { Sink::scattered(stock.inbox.spans(stock.awaited)) };
         let sink = if spec.pass_region { sink.in_region(&self.inbox) } else { sink };
@@ -125,7 +128,9 @@ impl ProtocolLane {
                     return Err(corrupt(format!("the header of message {} has changed", stock.awaited)));
                 }
                 let posted = match message.payload() {
-                    AmPayload::Offered(data) => Some(engine.receive_message(data, sink, ticket.0)),
+                    AmPayload::Offered(data) => {
+                        Some(lock.around(|| engine.receive_message(data, sink, ticket.0)))
+                    }
                     AmPayload::Arrived(data) => {
                         stock.check_len(data.len())?;
                         if spec.copy_out || spec.verify {
@@ -139,12 +144,12 @@ impl ProtocolLane {
                 posted
             }
             Op::Stream if spec.stream_mode == StreamMode::RecvData => return self.take_from_stream(ticket),
-            Op::Stream => engine.stream_receive(self.endpoint, sink, usize::MAX, ticket.0),
-            _ if spec.unexpected => match engine.tag_probe(TAG, mask, true) {
-                Some(probed) => engine.receive_message(probed.message, sink, ticket.0),
+            Op::Stream => lock.around(|| engine.stream_receive(self.endpoint, sink, usize::MAX, ticket.0)),
+            _ if spec.unexpected => match lock.around(|| engine.tag_probe(TAG, mask, true)) {
+                Some(probed) => lock.around(|| engine.receive_message(probed.message, sink, ticket.0)),
                 None => return Ok(false),
             },
-            _ => Ok(engine.tag_receive(TAG, mask, sink, ticket.0)),
+            _ => Ok(lock.around(|| engine.tag_receive(TAG, mask, sink, ticket.0))),
         };
         self.track(ticket, posted).map(|()| true)
     }
@@ -158,8 +163,8 @@ impl ProtocolLane {
     fn take_from_stream(&mut self, ticket: Ticket) -> Result<bool> {
         while self.partial < self.stock.size {
             if self.taken.1 == self.taken.0.len() {
-                self.taken =
-                    (self.engine.stream_take(self.endpoint).map_err(|status| self.explain(status))?, 0);
+                let taken = self.lock.around(|| self.engine.stream_take(self.endpoint));
+                self.taken = (taken.map_err(|status| self.explain(status))?, 0);
             }
             let (bytes, used) = &mut self.taken;
             let count = (bytes.len() - *used).min(self.stock.size - self.partial);
@@ -216,7 +221,7 @@ impl Lane for ProtocolLane {
 
     #[inline]
     fn start(&mut self, op: Op, sequence: u64) -> Result<bool> {
-        let Self { engine, stock, outbox, spec, .. } = self;
+        let Self { engine, lock, stock, outbox, spec, .. } = self;
         let (ticket, to, spans) = (Ticket::of(op, sequence), self.endpoint, stock.outbox.spans(sequence));
         // SAFETY: the outbox and its list of spans outlive the engine. A slot is written or read by us only
         // while no operation uses it.
@@ -224,7 +229,7 @@ impl Lane for ProtocolLane {
         let source = || if spec.pass_region { source().in_region(outbox) } else { source() };
         let sink = || if spec.pass_region { sink().in_region(outbox) } else { sink() };
         let key = || self.key.as_ref().expect("one-sided tests unpack a key when they connect");
-        let posted = match op {
+        let posted = lock.around(|| match op {
             Op::Tag => engine.tag_send(to, TAG, source(), ticket.0),
             Op::TagSync => engine.tag_send_sync(to, TAG, source(), ticket.0),
             Op::Stream => engine.stream_send(to, source(), ticket.0),
@@ -240,12 +245,12 @@ impl Lane for ProtocolLane {
                     _ => engine.atomic(to, key(), 0, step(op, sequence, |word| word), old, ticket.0),
                 }
             }
-        };
+        });
         self.track(ticket, posted).map(|()| true)
     }
 
     fn flush(&mut self) -> Result<bool> {
-        let posted = self.engine.flush(self.endpoint, Ticket::FLUSH.0);
+        let posted = self.lock.around(|| self.engine.flush(self.endpoint, Ticket::FLUSH.0));
         self.track(Ticket::FLUSH, posted).map(|()| true)
     }
 
@@ -259,7 +264,7 @@ impl Lane for ProtocolLane {
 
     #[inline]
     fn progress(&mut self) -> Result<bool> {
-        let busy = self.engine.progress() > 0 || self.engine.has_notices();
+        let busy = self.lock.around(|| self.engine.progress()) > 0 || self.engine.has_notices();
         while let Some(notice) = self.engine.next_notice() {
             match notice {
                 Notice::Completed(completion) => self.complete(&completion)?,
@@ -272,7 +277,7 @@ impl Lane for ProtocolLane {
     }
 
     fn sleep(&mut self) -> Result<()> {
-        if self.engine.arm()? == Arm::Armed {
+        if self.lock.around(|| self.engine.arm())? == Arm::Armed {
             // Whatever ends the sleep, the caller polls next.
             _ = poll(&mut [PollFd::new(&self.engine.fd()?, PollFlags::IN)], Some(&NAP));
         }
@@ -288,6 +293,7 @@ impl Lane for ProtocolLane {
             transport: transport.map_or("", Transport::name).to_owned(),
             device: device.unwrap_or_default(),
             protocol: busiest.map(Protocol::to_string).unwrap_or_default(),
+            locked_calls: self.lock.count(),
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::console::{invalid, refuse};
 use crate::perftest::catalog::Op;
 use crate::perftest::cli::Layout;
 use crate::perftest::spec::Spec;
-use crate::settings::transport_named;
+use crate::values::transport_named;
 
 pub struct TransportLane {
     iface: AnyIface,
@@ -270,6 +270,11 @@ impl Lane for TransportLane {
     fn route(&self) -> Route {
         let Caps { transport, device, .. } = self.iface.caps();
         let protocol = if self.zero_copy { "zero-copy" } else { "copy" };
-        Route { transport: transport.to_string(), device: device.clone(), protocol: protocol.into() }
+        Route {
+            transport: transport.to_string(),
+            device: device.clone(),
+            protocol: protocol.into(),
+            locked_calls: 0,
+        }
     }
 }

@@ -1,10 +1,9 @@
 //! Sets results beside saved ones of the same name, test, size and number of threads.
 
-use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
-use ucs::{Error, Result};
+use ucs::Result;
 
 use super::record::{FORMAT, Record, VERSION};
 use crate::console::{invalid, refuse};
@@ -13,11 +12,9 @@ use crate::perftest::plan::Step;
 /// The results in a file that `--json` filled which any of `steps` can be compared with. There is at least one.
 pub fn load(path: &Path, steps: &[Step]) -> Result<Vec<Record>> {
     let file = path.display();
-    let bytes = fs::read(path).map_err(|cause| Error::os(format_args!("cannot read {file}"), cause))?;
     let foreign = |why: String| invalid(format!("{file} is not a result of `ucx_perftest --json`: {why}"));
     let mut saved: Value =
-        serde_json::from_str(&crate::perftest::batch::decode(&bytes).replace('\u{feff}', ""))
-            .map_err(|cause| foreign(cause.to_string()))?;
+        serde_json::from_str(&ucs::text::read(path)?).map_err(|cause| foreign(cause.to_string()))?;
     match saved["version"].as_u64().filter(|_| saved["format"] == FORMAT) {
         None => return Err(foreign(format!("it lacks \"format\": \"{FORMAT}\" and a version"))),
         Some(version) if version > VERSION.into() => {
@@ -74,6 +71,7 @@ fn differences(was: &Record, now: &Record) -> String {
     let notes = [
         (was.transport != now.transport).then(|| format!("was over {}", was.transport)),
         (was.window != now.window).then(|| format!("had a window of {}", was.window)),
+        (was.thread_level != now.thread_level).then(|| format!("had -M {}", was.thread_level)),
         (was.verified != now.verified)
             .then(|| format!("was {}verified", if was.verified { "" } else { "not " })),
     ];

@@ -1,4 +1,4 @@
-//! Draws latency and bandwidth over message size, side by side, as SVG.
+//! Draws latency and bandwidth over message size, side by side over one legend, as SVG.
 //!
 //! A test has one colour. Its saved results, if any, are dashed.
 
@@ -15,6 +15,9 @@ use super::record::Record;
 use crate::console::{invalid, refuse};
 
 const FONT: &str = "sans-serif";
+/// The size of each of the two panels, in pixels.
+const PANEL: (u32, u32) = (600, 480);
+const LEGEND_ROW: u32 = 24;
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
@@ -33,6 +36,17 @@ struct Series<'a> {
     colour: RGBColor,
     saved: bool,
     records: Vec<&'a Record>,
+}
+
+impl Series<'_> {
+    /// Its entry in the legend: a piece of its line, and its label.
+    fn draw_key(&self, cell: &DrawingArea<SVGBackend<'_>, Shift>) -> Drawn {
+        let dashes: &[(i32, i32)] = if self.saved { &[(0, 6), (11, 17), (22, 28)] } else { &[(0, 28)] };
+        for &(from, to) in dashes {
+            cell.draw(&PathElement::new([(from, 10), (to, 10)], self.colour.stroke_width(2)))?;
+        }
+        Ok(cell.draw(&Text::new(self.label.as_str(), (36, 4), (FONT, 17)))?)
+    }
 }
 
 /// Fails if `path` is no place for a plot. It leaves what is there alone.
@@ -56,7 +70,7 @@ fn series<'a>(results: &'a [Record], baseline: &'a [Record]) -> Vec<Series<'a>> 
     let (mut all, mut names) = (Vec::<Series>::new(), Vec::new());
     for (record, saved) in results.iter().map(|it| (it, false)).chain(baseline.iter().map(|it| (it, true))) {
         // Batch files often name a line after its size, which is what the horizontal axis shows.
-        let parts = record.name.split('/').filter(|part| crate::settings::bytes(part) != Ok(record.size));
+        let parts = record.name.split('/').filter(|part| crate::values::bytes(part) != Ok(record.size));
         let name = Some(Vec::from_iter(parts).join("/")).filter(|name| !name.is_empty());
         let name = name.unwrap_or_else(|| record.test.clone());
         let label = format!("{name} over {}{}", record.transport, if saved { ", saved" } else { "" });
@@ -74,12 +88,21 @@ fn series<'a>(results: &'a [Record], baseline: &'a [Record]) -> Vec<Series<'a>> 
 }
 
 fn render(svg: &mut String, all: &[Series<'_>]) -> Drawn {
-    let root = SVGBackend::with_string(svg, (1200, 500)).into_drawing_area();
+    // No font can be measured here, so each character is given the room of a wide one.
+    let longest = all.iter().map(|series| series.label.chars().count()).fold(0, usize::max);
+    let columns = (2 * PANEL.0 as usize / (9 * longest + 90)).clamp(1, all.len());
+    let rows = all.len().div_ceil(columns);
+    let size = (2 * PANEL.0, PANEL.1 + LEGEND_ROW * rows as u32 + 16);
+    let root = SVGBackend::with_string(svg, size).into_drawing_area();
     root.fill(&WHITE)?;
-    let (left, right) = root.split_horizontally(600);
+    let (panels, legend) = root.split_vertically(PANEL.1);
+    let (left, right) = panels.split_horizontally(PANEL.0);
+    for (series, cell) in all.iter().zip(legend.margin(0, 16, 88, 0).split_evenly((rows, columns))) {
+        series.draw_key(&cell)?;
+    }
     let latency = Panel {
         title: "Time per message: median, shaded up to p99",
-        unit: "microseconds (log scale)",
+        unit: "time (log scale)",
         value: |record| record.latency_us.p50.max(1e-6).log10(),
         upper: |record| record.latency_us.p99.max(1e-6).log10(),
         logarithmic: true,
@@ -132,36 +155,32 @@ impl Panel {
             .y_labels(y_labels)
             .x_label_formatter(&|power| Size(power.exp2().round() as usize).to_string())
             .y_label_formatter(&|&y| {
-                ((if self.logarithmic { 10_f64.powf(y) } else { y } * 1e6).round() / 1e6).to_string()
+                if self.logarithmic { time(y) } else { ((y * 1e6).round() / 1e6).to_string() }
             })
             .draw()?;
 
-        for Series { label, colour, saved, records } in all {
+        for Series { colour, saved, records, .. } in all {
             let points = |y: fn(&Record) -> f64| records.iter().map(move |record| (x(record), y(record)));
-            let (style, saved) = (colour.stroke_width(2), *saved);
-            let line = if saved {
-                chart.draw_series(DashedLineSeries::new(points(self.value), 6, 5, style))?
+            let style = colour.stroke_width(2);
+            if *saved {
+                chart.draw_series(DashedLineSeries::new(points(self.value), 6, 5, style))?;
             } else {
                 let band = Vec::from_iter(points(self.value).chain(points(self.upper).rev()));
                 chart.draw_series([Polygon::new(band, colour.mix(0.15))])?;
-                chart.draw_series(LineSeries::new(points(self.value), style))?
-            };
-            line.label(label).legend(move |(x, y)| {
-                let gap = if saved { 3 } else { 0 };
-                EmptyElement::at((x, y))
-                    + PathElement::new([(0, 0), (10 - gap, 0)], style)
-                    + PathElement::new([(10 + gap, 0), (20, 0)], style)
-            });
-            let dot = if saved { colour.stroke_width(1) } else { colour.filled() };
+                chart.draw_series(LineSeries::new(points(self.value), style))?;
+            }
+            let dot = if *saved { colour.stroke_width(1) } else { colour.filled() };
             chart.draw_series(points(self.value).map(|point| Circle::new(point, 3, dot)))?;
         }
-        let mut legend = chart.configure_series_labels();
-        legend
-            .position(SeriesLabelPosition::UpperLeft)
-            .label_font((FONT, 16))
-            .background_style(WHITE.mix(0.85));
-        Ok(legend.draw()?)
+        Ok(())
     }
+}
+
+/// Ten to the `power` microseconds, in the unit that needs the fewest digits.
+fn time(power: f64) -> String {
+    let unit = (power / 3.0).floor().clamp(-1.0, 2.0);
+    let number = (10_f64.powf(power - 3.0 * unit) * 1e6).round() / 1e6;
+    format!("{number} {}", ["ns", "µs", "ms", "s"][(unit + 1.0) as usize])
 }
 
 fn extent(values: impl Iterator<Item = f64>) -> Range<f64> {

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::perftest::cli::ThreadLevel;
 use crate::perftest::measure::Measured;
 use crate::perftest::plan::Step;
 
@@ -29,6 +30,11 @@ pub struct Record {
     /// Of each thread.
     pub iterations: u64,
     pub threads: usize,
+    #[serde(default)]
+    pub thread_level: ThreadLevel,
+    /// Of the first thread, with those of the warm-up.
+    #[serde(default)]
+    pub locked_calls: u64,
     pub window: usize,
     pub transport: String,
     pub device: String,
@@ -66,6 +72,8 @@ impl Record {
             size: spec.size(),
             iterations: reading.iterations,
             threads: spec.threads,
+            thread_level: spec.thread_level,
+            locked_calls: route.locked_calls,
             window: spec.window,
             transport: route.transport.clone(),
             device: route.device.clone(),

@@ -108,7 +108,7 @@ impl Table<'_> {
     }
 
     pub fn row(&self, step: &Step, Measured { summary, route }: &Measured) -> String {
-        let (output, reading, Route { transport, device, protocol }) =
+        let (output, reading, Route { transport, device, protocol, .. }) =
             (&self.cli.output, &summary.reading, route);
         let percentiles = [summary.p50_us, summary.p99_us, summary.p99_9_us];
         let route = format!("  {transport}/{device}, {protocol}");

@@ -1,4 +1,6 @@
 //! Each finding of the doctor, provoked by really breaking what it checks.
+//!
+//! The one exception is a port that waits for a subnet manager. `test/routes` has the build without InfiniBand.
 
 use std::net::TcpListener;
 use std::process::Command;
@@ -49,6 +51,13 @@ fn with_little_locked_memory() -> Run {
     let arguments =
         format!("--memlock=65536 setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock {INFO} {FLAGS}");
     Run::new("prlimit", &arguments).env("UCX_TLS", "self")
+}
+
+/// Runs a script that changes the machine. Asking for the guest's own device first keeps it from doing so elsewhere.
+#[track_caller]
+fn change_the_guest(script: &str) {
+    let script = format!("test -e /sys/class/infiniband/rxe0; {script}");
+    assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success());
 }
 
 #[test]
@@ -212,12 +221,54 @@ fn in_the_guest_what_a_device_lacks_is_a_warning() {
 
 #[test]
 fn in_the_guest_a_port_that_is_down_is_found() {
-    let shell = |script| assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
-    // Asking for the guest's own device first keeps this from adding one anywhere else.
-    shell(
-        "test -e /sys/class/infiniband/rxe0; ip link add cut0 type dummy; rdma link add rxecut type rxe netdev cut0",
-    );
+    change_the_guest("ip link add cut0 type dummy; rdma link add rxecut type rxe netdev cut0");
     let findings = Findings::of(brief().env("UCX_NET_DEVICES", "rxecut:1"));
-    shell("rdma link delete rxecut; ip link delete cut0");
+    change_the_guest("rdma link delete rxecut; ip link delete cut0");
     findings.has("port rxecut:1", "warning", "is down").has("port rxecut:1", "warning", "cable");
+}
+
+/// RoCE has no subnet manager, so no port of the guest's can wait for one. All is real but the state of the port.
+#[test]
+fn in_the_guest_a_port_that_is_said_to_wait_for_a_subnet_manager_is_found() {
+    let folder = Folder::new().with("port.c", include_str!("../../fixtures/waiting-port.c"));
+    Run::new("cc", "-shared -fPIC -Wall -o port.so port.c").within(&folder).text();
+    let run = brief().env("UCX_NET_DEVICES", "rxe0:1").env("LD_AUDIT", folder.path().join("port.so"));
+    Findings::of(run).has("port rxe0:1", "warning", "rxe0:1 is waiting for a subnet manager").has(
+        "port rxe0:1",
+        "warning",
+        "opensm",
+    );
+}
+
+#[test]
+fn in_the_guest_a_device_that_cannot_lock_its_buffers_fails_each_message() {
+    let run = with_little_locked_memory().env("UCX_TLS", "ib").env("UCX_NET_DEVICES", "rxe0:1");
+    let findings = Findings::of(run.env("UCX_PEER_TIMEOUT", "5m"));
+    for transport in ["rc_verbs", "ud_verbs"] {
+        let check = format!("{transport}/rxe0:1");
+        findings.has(&check, "failure", "cannot register").has(
+            &check,
+            "failure",
+            &format!("UCX_TLS=^{transport}"),
+        );
+    }
+    assert!(!findings.0.to_string().contains("left out by"), "{:#}", findings.0);
+}
+
+/// The other tests keep `CAP_SYS_PTRACE`, so these policies do not touch them.
+#[test]
+fn in_the_guest_each_policy_of_yama_has_its_remedy() {
+    let set_scope = |scope| change_the_guest(&format!("echo {scope} >/proc/sys/kernel/yama/ptrace_scope"));
+    let examine = |scope, allow| {
+        set_scope(scope);
+        let arguments = format!("--bounding-set=-sys_ptrace --inh-caps=-sys_ptrace {INFO} {FLAGS}");
+        let run = Run::new("setpriv", &arguments).env("UCX_TLS", "sm").env("UCX_PEER_TIMEOUT", "5m");
+        let findings = Findings::of(run.env("UCX_SHM_ALLOW_ATTACH", allow));
+        set_scope(0);
+        findings.has("shm/memory", "ok", "intact");
+        findings
+    };
+    examine(1, "n").has("cross-memory attach", "warning", "set UCX_SHM_ALLOW_ATTACH=y");
+    examine(1, "y").has("cross-memory attach", "ok", "");
+    examine(2, "y").has("cross-memory attach", "warning", "kernel.yama.ptrace_scope");
 }

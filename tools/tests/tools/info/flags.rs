@@ -8,7 +8,7 @@ use uct::{Features, Iface, IfaceParams};
 use crate::run::{Run, column, info, items};
 
 #[rstest]
-#[case("-v", concat!("# Library version: ", env!("CARGO_PKG_VERSION")), "/version/library")]
+#[case("-v", concat!("# Implemented by rucx ", env!("CARGO_PKG_VERSION")), "/version/library")]
 #[case("-b", "#define HAVE_IB ", "/build/have_ib")]
 #[case("-y", "ucs::mem::Span: 16", "/types/ucs::Status")]
 #[case("-s", "CPU vendor: ", "/system/page_bytes")]
@@ -26,6 +26,20 @@ fn a_flag_answers_in_both_forms(#[case] flags: &str, #[case] part: &str, #[case]
     assert!(text.contains(part), "{text}");
     let json = info(&format!("{flags} --json")).json();
     assert!(json.as_object().unwrap().len() == 1 && json.pointer(pointer).is_some(), "{json}");
+}
+
+#[test]
+fn the_version_lines_of_ucx_give_the_version_of_the_c_library() {
+    let package = include_str!("../../../../ucp/capi/ucx.pc");
+    let version = package.lines().find_map(|line| line.strip_prefix("Version: ")).unwrap();
+    let text = info("-v").text();
+    let lines = Vec::from_iter(text.lines());
+    assert_eq!(lines[0], format!("# Library version: {version}"));
+    assert_eq!(lines[2], format!("# API headers version: {version}"));
+    let json = info("-v --json").json();
+    assert!(
+        json["version"]["api_version"] == version && json["version"]["version"] == env!("CARGO_PKG_VERSION")
+    );
 }
 
 fn on_device(transport: Transport, run: Run) -> Run {

@@ -107,8 +107,8 @@ fn every_transport_level_test_runs(#[values(Loopback, Shm, Tcp, Rc, Ud)] transpo
 
 #[rstest]
 fn an_idle_target_is_reached_where_it_need_not_help(#[values(Shm, Rc)] transport: Transport) {
-    let direct = format!("-o -x {transport}");
-    run_all(transport, each(&["ucp_put_bw", "ucp_get", "ucp_fadd", "put_bw"], &[&direct]));
+    let direct = format!("put_bw -x {transport}");
+    run_all(transport, each(&["ucp_put_bw", "ucp_get", "ucp_fadd", &direct], &["-o"]));
 }
 
 #[test]
@@ -123,6 +123,25 @@ fn threads_add_up(#[values(Shm, Tcp)] transport: Transport) {
         let one_thread = 1e6 / result["latency_us"]["mean"].as_f64().unwrap();
         assert!(result["messages_per_s"].as_f64().unwrap() >= 2.99 * one_thread, "{result}");
     }
+}
+
+#[rstest]
+#[case("single", false)]
+#[case("serialized", false)]
+#[case("multi", true)]
+fn only_a_worker_that_any_thread_may_use_is_locked(#[case] level: &str, #[case] locks: bool) {
+    let tests = ["tag_lat", "stream_bw", "ucp_am_lat", "ucp_put_bw"];
+    for result in run_all(Shm, each(&tests, &[&format!("-M {level}")])) {
+        let calls = result["locked_calls"].as_u64().unwrap();
+        assert!(result["thread_level"] == level && if locks { calls > 36 } else { calls == 0 }, "{result}");
+    }
+}
+
+#[rstest]
+fn a_protocol_level_test_says_that_it_ignores_a_transport(#[values("-x tcp", "-d lo")] flag: &str) {
+    let outcome = local(&format!("-t tag_lat -X {flag}")).finish();
+    assert!(outcome.code == Some(0) && outcome.stdout.contains("shm/memory"), "{outcome:?}");
+    assert!(outcome.stderr.contains("tag_lat ignores -x and -d; set UCX_TLS"), "{outcome:?}");
 }
 
 #[test]

@@ -88,9 +88,9 @@ fn a_plot_has_a_point_for_each_result_in_each_panel(#[case] flags: &str, #[case]
     let folder = Folder::new();
     local(&format!("-t tag_lat --plot plot.svg {flags}")).within(&folder).text();
     let svg = fs::read_to_string(folder.path().join("plot.svg")).unwrap();
-    assert_eq!((svg.matches("<circle").count(), svg.matches("tag_lat over shm").count()), (2 * count, 2));
+    assert_eq!((svg.matches("<circle").count(), svg.matches("tag_lat over shm").count()), (2 * count, 1));
     assert!(
-        ["MiB/s", "microseconds", "message size", "\n8\n"].iter().all(|label| svg.contains(label)),
+        ["MiB/s", "time (log scale)", "message size", "\n8\n"].iter().all(|label| svg.contains(label)),
         "{svg}"
     );
 }

@@ -51,7 +51,7 @@ fn a_port_that_is_taken_is_one_line() {
 #[case::other_program(b"SSH-2.0-OpenSSH_9.2\r\n", "does not answer as rucx's tools do")]
 #[case::binary(&[0; 200], "does not answer as rucx's tools do")]
 #[case::other_version(b"rucx-tools control 99\n", "speaks version 99")]
-#[case::nonsense(b"rucx-tools control 1\n[1, 2]\n", "sent a message that makes no sense")]
+#[case::nonsense(b"rucx-tools control 2\n[1, 2]\n", "sent a message that makes no sense")]
 fn a_mismatched_peer_is_one_line_on_either_side(#[case] bytes: &[u8], #[case] complaint: &str) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client =
@@ -72,7 +72,7 @@ fn a_server_checks_what_it_is_asked_to_run() {
     let _client =
         perftest(&format!("127.0.0.1 -p {} -t tag_lat", listener.local_addr().unwrap().port())).start();
     let (mut stream, _) = listener.accept().unwrap();
-    stream.write_all(b"rucx-tools control 1\n").unwrap();
+    stream.write_all(b"rucx-tools control 2\n").unwrap();
     let said = Vec::from_iter(BufReader::new(&stream).lines().take(2).map(Result::unwrap)).join("\n");
 
     let (server, port) = server("127.0.0.1", "");
@@ -90,9 +90,12 @@ fn a_failure_on_the_server_reaches_the_client() {
 }
 
 #[rstest]
-fn the_death_of_one_side_ends_the_other(#[values(true, false)] server_dies: bool) {
+fn the_death_of_one_side_ends_the_other(
+    #[values(true, false)] server_dies: bool,
+    #[values("", "-e")] flag: &str,
+) {
     let (mut server, port) = server("127.0.0.1", "");
-    let client = perftest(&format!("127.0.0.1 -p {port} {ENDLESS}")).start();
+    let client = perftest(&format!("127.0.0.1 -p {port} {ENDLESS} {flag}")).start();
     while !server.line().contains("Window size") {}
     wait::until("the measurement to start", || threads_named(server.0.id(), "measure") == 1);
     let (dying, surviving) = if server_dies { (server, client) } else { (client, server) };
