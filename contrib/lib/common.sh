@@ -95,6 +95,21 @@ need_ucx() {
     export RUCX_UCX_PREFIX
 }
 
+# Lets cargo find the standard library's source. If the toolchain lacks it, this exports a RUSTC whose
+# sysroot has the toolchain's libraries, and conda-forge's source of the same version.
+need_rust_src() {
+    local sysroot version host merged
+    sysroot=$(rustc --print sysroot)
+    [[ ! -d $sysroot/lib/rustlib/src/rust/library ]] || return 0
+    version=$(rustc --version | cut -d' ' -f2) host=$(rustc --print host-tuple)
+    merged=$cache/rust-src-$version
+    exclusively need_conda "rust-src-$version" "rust-src=$version"
+    ln -sfn "$sysroot/lib/rustlib/$host" "$merged/lib/rustlib/$host"
+    printf '#!/usr/bin/env bash\nexec rustc --sysroot %q "$@"\n' "$merged" >"$merged/rustc"
+    chmod +x "$merged/rustc"
+    export RUSTC=$merged/rustc
+}
+
 # Makes the Python environment $cache/NAME; what follows the name goes to `pip install`.
 need_venv() {
     local prefix=$cache/$1
