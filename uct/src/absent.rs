@@ -37,6 +37,10 @@ impl Iface for Absent {
         match *self {}
     }
 
+    fn peer(&self, _: EpId) -> Option<String> {
+        match *self {}
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         match *self {}
     }

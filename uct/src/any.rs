@@ -96,6 +96,10 @@ impl Iface for AnyIface {
         }
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        dispatch!(&self.0, iface => iface.peer(id))
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         dispatch!(&mut self.0, iface => iface.arm())
     }
@@ -170,5 +174,9 @@ impl Ep for AnyEp<'_> {
 
     fn close(&mut self) {
         dispatch!(self.iface, iface => iface.ep(self.id).close());
+    }
+
+    fn sever(&mut self) {
+        dispatch!(self.iface, iface => iface.ep(self.id).sever());
     }
 }

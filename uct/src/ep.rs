@@ -157,4 +157,10 @@ pub trait Ep {
     /// Starts to close, without waiting for the peer's owner to poll. No more messages arrive, posts in flight
     /// complete or fail with `Canceled`, and then comes [`Ended`](crate::Event::Ended). Closing twice is harmless.
     fn close(&mut self);
+
+    /// Breaks the connection as a fault would, and waits for nothing from the peer. What has not arrived may be
+    /// lost, and `Ended` may have an error. A transport that has no other way closes.
+    fn sever(&mut self) {
+        self.close();
+    }
 }

@@ -95,6 +95,9 @@ pub trait Iface: Send {
     /// The endpoint `id`. Posts on one that has ended fail with `NotConnected`.
     fn ep(&mut self, id: EpId) -> Self::Ep<'_>;
 
+    /// Where the other end of `id` is, in words for people. `None` once it is no longer known.
+    fn peer(&self, id: EpId) -> Option<String>;
+
     /// The next event of this round, or `None` at the round's end. The call after that starts a new round.
     ///
     /// A round is bounded and fair to all endpoints. It does its system calls before its events rather

@@ -214,6 +214,10 @@ impl Iface for LoopbackIface {
         }
     }
 
+    fn peer(&self, _: EpId) -> Option<String> {
+        Some("this worker".into())
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         if !self.wakeup {
             return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));

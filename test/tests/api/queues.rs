@@ -11,6 +11,15 @@ fn tokens(queue: &CompletionQueue, room: usize) -> Vec<u64> {
     entries[..filled].iter().map(|entry| entry.token).collect()
 }
 
+/// How `transport` names a peer in this process.
+fn address_on(transport: Transport) -> String {
+    match transport {
+        Transport::Shm => format!("process {}", std::process::id()),
+        Transport::Tcp => "127.0.0.1:".to_owned(),
+        _ => "GID 10.77.0.1".to_owned(),
+    }
+}
+
 #[apply(everywhere)]
 fn an_entry_has_the_token_the_operation_the_length_and_the_sender(transport: Transport) {
     let pair = Pair::new(transport);
@@ -100,11 +109,7 @@ fn a_quiet_send_that_fails_gives_an_entry_that_explains_it(transport: Transport)
     let cause = run(&[&a.worker, &b.worker], a.endpoint.failed());
     queue.track_quietly(2, a.endpoint.send(TAG, vec![3; 8]));
 
-    let address = match transport {
-        Transport::Shm => format!("process {}", std::process::id()),
-        Transport::Tcp => "127.0.0.1:".to_owned(),
-        _ => "10.77.0.1".to_owned(),
-    };
+    let address = address_on(transport);
     let mut entries: [Entry; 4] = Default::default();
     assert_eq!(queue.wait(&mut entries).unwrap(), 2);
     for (token, entry) in (1..).zip(&mut entries[..2]) {
@@ -119,6 +124,28 @@ fn a_quiet_send_that_fails_gives_an_entry_that_explains_it(transport: Transport)
         assert_eq!(entry.take_buffer::<Vec<u8>>().unwrap()[0], 3);
     }
     assert_eq!((queue.counts().successes, queue.counts().errors), (0, 2));
+}
+
+#[apply(everywhere)]
+fn an_operation_that_fails_alone_names_the_device_and_the_peers_host_and_address(transport: Transport) {
+    let pair = Pair::new(transport);
+    let (queue, mut entries) = (pair.b.worker.completion_queue(), [Entry::default()]);
+    let region = pair.a.worker.context().map(vec![1; 8], MapOptions::new()).unwrap();
+    let key = pair.b.endpoint.unpack_key(&region.pack_key().unwrap()).unwrap();
+    queue.track(0, pair.b.endpoint.fetch_atomic(&key, 8, AtomicOp::Add(1u32)));
+    queue.track(1, pair.b.worker.receive(TAG, vec![0; 4]));
+    pair.a.endpoint.send(TAG, "too long").detach().unwrap();
+
+    let host = pair.b.endpoint.info().unwrap().peer_host;
+    for status in [Status::OutOfRange, Status::Truncated] {
+        pair.until("an entry", || queue.poll(&mut entries) == 1);
+        let error = entries[0].error.take().unwrap();
+        assert_eq!(error.status(), status);
+        for part in [transport::device(transport), &host, &address_on(transport)] {
+            assert!(error.to_string().contains(part), "{error:?} does not name {part:?}");
+        }
+    }
+    pair.round_trip();
 }
 
 #[test]

@@ -61,6 +61,11 @@ fn nothing_is_lost_doubled_or_reordered_when_lanes_are_dropped(#[case] fabric: F
     verified_stream(&mut rig, near, breaks, |rig, _| rig.engine(A).break_lanes(near));
     let healing = rig.engine(A).endpoint_info(near).unwrap().healing.unwrap();
     assert!(healing.rebuilds >= breaks && healing.retransmits > 0, "{healing:?}");
+    if fabric == Fabric::Rc {
+        // Each break was a queue pair that the device reported to be in the error state.
+        let (_, counters) = rig.engine(A).transport_counters().remove(0);
+        assert!(counters.contains(&("failed_queue_pairs", breaks)), "{counters:?}");
+    }
 }
 
 /// Shuts down every TCP connection of this process behind its owner's back.

@@ -142,8 +142,13 @@ pub(super) fn explain(
         Some(info) => format!("cannot {verb} {preposition} {}", whereabouts(info)),
         None => format!("cannot {verb}"),
     };
-    let endpoints_own = info.and_then(|info| info.error).filter(|error| error.status() == status);
-    endpoints_own.unwrap_or_else(|| Error::new(status, operation.likely_cause(status, len))).context(attempt)
+    let cause = operation.likely_cause(status, len);
+    let error = match info.and_then(|info| info.error) {
+        Some(own) if own.status() == status => own,
+        Some(own) => Error::new(status, format!("{cause}; the endpoint has failed too: {own}")),
+        None => Error::new(status, cause),
+    };
+    error.context(attempt)
 }
 
 fn whereabouts(info: &EndpointInfo) -> String {
@@ -151,7 +156,8 @@ fn whereabouts(info: &EndpointInfo) -> String {
         0 => info.peer_host.clone(),
         id => format!("worker {:04x} on {}", id >> 48, info.peer_host),
     };
-    if let Some((_, address)) = info.sockets.filter(|_| info.peer_id != 0) {
+    let called = info.sockets.filter(|_| info.peer_id != 0).map(|(_, address)| address.to_string());
+    if let Some(address) = info.peer_address.clone().or(called) {
         _ = write!(text, " ({address})");
     }
     if let Some((transport, device)) = &info.route {

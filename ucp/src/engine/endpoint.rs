@@ -9,9 +9,9 @@ use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Status};
 use uct::{AnyEp, Ep, Post, Token};
 
+use super::counters::Tally;
 use super::port::{Lane, Port};
 use super::queues::Queues;
-use super::report::EndpointCounters;
 use super::work::{Queue, Work};
 use crate::proto::assembly::Assembly;
 use crate::proto::cost::Plan;
@@ -69,12 +69,10 @@ pub(crate) struct Endpoint {
     pub short_below: usize,
     /// The lane that it sends on.
     pub lane: Option<Lane>,
-    /// Whether that lane stays within the host.
-    pub nearby: bool,
     /// How many operations are bound to it.
     pub ops: u32,
     pub credit: Credit,
-    pub counters: EndpointCounters,
+    pub counters: Tally,
     pub accesses: Accesses,
     pub assembly: Option<Assembly>,
     pub stream: Option<Box<Stream>>,
@@ -93,17 +91,16 @@ pub(crate) struct Endpoint {
 }
 
 // An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
-const _: () = assert!(size_of::<Endpoint>() <= 576);
+const _: () = assert!(size_of::<Endpoint>() <= 416);
 
 impl Endpoint {
     pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {
         Self {
             short_below: 0,
             lane: None,
-            nearby: false,
             ops: 0,
             credit: Credit::new(peer.budget as usize, own_budget),
-            counters: EndpointCounters::default(),
+            counters: Tally::default(),
             accesses: Accesses::default(),
             assembly: None,
             stream: None,
@@ -117,6 +114,12 @@ impl Endpoint {
             error: None,
             wiring,
         }
+    }
+
+    /// Whether the lane that it sends on stays within the host.
+    #[inline(always)]
+    pub fn is_nearby(&self) -> bool {
+        self.lane.is_some_and(|lane| lane.nearby)
     }
 
     /// The sizes at which its protocols change.

@@ -1,6 +1,7 @@
 //! A worker's engine: its life, and being driven. The posts are in `entry`.
 
 mod cancel;
+pub(crate) mod counters;
 mod driver;
 pub(crate) mod endpoint;
 mod entry;

@@ -22,10 +22,16 @@ pub(crate) struct Lane {
     pub port: u8,
     /// The position of the far end's domain in the peer's context.
     pub peer_domain: u8,
+    /// Whether it stays within the host.
+    pub nearby: bool,
     pub ep: EpId,
 }
 
 impl Lane {
+    pub fn new(ports: &[Port], port: u8, peer_domain: u8, ep: EpId) -> Self {
+        Self { port, peer_domain, nearby: ports[usize::from(port)].traits.caps.transport.is_local(), ep }
+    }
+
     /// Whether the same keys are good on both.
     pub fn shares_domains(self, other: Self) -> bool {
         (self.port, self.peer_domain) == (other.port, other.peer_domain)

@@ -9,26 +9,17 @@ use ucs::Error;
 use uct::{Iface, Transport};
 
 use super::EndpointId;
+use super::counters::{EndpointCounters, Traffic};
 use super::endpoint::{Endpoint, Endpoints, Holder};
 use super::ledger::Ledger;
 use super::op::{Awaits, Op, Then};
 use super::port::{Port, Traits};
 use crate::tag::Matcher;
 use crate::wireup::rails;
-use crate::{HealingCounters, Protocol, ProtocolRange};
+use crate::{HealingCounters, ProtocolRange};
 
 /// How many entries of each list a dump shows.
 const DUMP_LIMIT: usize = 16;
-
-/// Messages, and their payload.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// How many.
-    pub messages: u64,
-    /// Their payload together.
-    pub bytes: u64,
-}
 
 /// How much a worker holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,45 +33,6 @@ pub struct Load {
     pub messages: usize,
 }
 
-/// An endpoint's totals.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct EndpointCounters {
-    sent: [Traffic; Protocol::ALL.len()],
-    pub(crate) received_messages: u64,
-    pub(crate) received_bytes: u64,
-}
-
-impl EndpointCounters {
-    /// What this side has started with `protocol`.
-    pub fn sent_by(&self, protocol: Protocol) -> Traffic {
-        self.sent[protocol as usize]
-    }
-
-    /// What this side has started with any protocol.
-    pub fn sent(&self) -> Traffic {
-        let sum = |field: fn(&Traffic) -> u64| self.sent.iter().map(field).sum();
-        Traffic { messages: sum(|traffic| traffic.messages), bytes: sum(|traffic| traffic.bytes) }
-    }
-
-    /// What has come from the peer through this worker.
-    pub fn received(&self) -> Traffic {
-        Traffic { messages: self.received_messages, bytes: self.received_bytes }
-    }
-
-    #[inline(always)]
-    pub(crate) fn count(&mut self, protocol: Protocol, len: usize) {
-        let traffic = &mut self.sent[protocol as usize];
-        traffic.messages += 1;
-        traffic.bytes += len as u64;
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_received(&mut self, len: usize) {
-        self.received_messages += 1;
-        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
-    }
-}
-
 /// The state of one endpoint. It displays as its route and a table of its protocols.
 #[derive(Clone, Debug)]
 #[doc(alias = "ucp_ep_query", alias = "ucp_ep_print_info")]
@@ -90,6 +42,8 @@ pub struct EndpointInfo {
     pub peer_id: u64,
     /// The peer's host.
     pub peer_host: String,
+    /// Where its transport finds the peer, in words, while it has a connection.
+    pub peer_address: Option<String>,
     /// The transport and local device that it sends on, once it has them.
     pub route: Option<(Transport, String)>,
     /// The one-way time of a small message, in nanoseconds, as the transport estimates it.
@@ -134,18 +88,19 @@ fn traits<'a>(endpoint: &Endpoint, ports: &'a [Port]) -> Option<&'a Traits> {
 pub(crate) fn endpoint_info(endpoints: &Endpoints, id: EndpointId, ports: &[Port]) -> EndpointInfo {
     let endpoint = &endpoints[id];
     let rail =
-        |(_, rail): (_, &Endpoint)| Some((traits(rail, ports)?.caps.device.clone(), rail.counters.sent()));
+        |(_, rail): (_, &Endpoint)| Some((traits(rail, ports)?.caps.device.clone(), rail.counters.read().sent()));
     let traits = traits(endpoint, ports);
     let costs = traits.map(|traits| traits.caps.costs).unwrap_or_default();
     EndpointInfo {
         peer_id: endpoint.peer.worker,
         peer_host: endpoint.peer.host.to_string(),
+        peer_address: endpoint.lane.and_then(|lane| ports.get(usize::from(lane.port))?.iface.peer(lane.ep)),
         route: traits.map(|traits| (traits.caps.transport, traits.caps.device.clone())),
         latency: costs.latency + costs.overhead,
         bandwidth: costs.copy_bandwidth.max(costs.zcopy_bandwidth),
         sockets: endpoint.wiring.sockets.as_deref().copied(),
         protocols: traits.map(|traits| traits.plan.ranges()).unwrap_or_default(),
-        counters: endpoint.counters,
+        counters: endpoint.counters.read(),
         rails: rails::usable(endpoints, endpoint).filter_map(rail).collect(),
         healing: endpoint.healing.as_ref().map(|healing| healing.replay.counters),
         unexpected_bytes: endpoint.credit.buffered + crate::stream::backlog(endpoint),
@@ -163,7 +118,7 @@ impl Totals {
         // What a rail has sent is counted with the message that it is a part of.
         if let Some(traits) = traits(endpoint, ports).filter(|_| endpoint.holder != Holder::Engine) {
             let (sent, received) = self.0.entry(traits.caps.transport).or_default();
-            *sent += endpoint.counters.sent().bytes;
+            *sent += endpoint.counters.read().sent().bytes;
             *received = received.wrapping_add(endpoint.counters.received_bytes);
         }
     }

@@ -106,7 +106,7 @@ pub(crate) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>
     if len == 0 {
         return Ok(Posted::Done(Completion::immediate(cookie, to, 0)));
     }
-    if key.0.view.is_none() || !endpoint.nearby || data.rest().is_none() || request.runs_on_device() {
+    if key.0.view.is_none() || !endpoint.is_nearby() || data.rest().is_none() || request.runs_on_device() {
         return Ok(post_remote(ledger, ports, request));
     }
     endpoint.counters.count(Protocol::DirectAccess, len);

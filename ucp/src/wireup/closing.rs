@@ -155,7 +155,10 @@ impl Closer<'_> {
                 };
                 error
             }
-            _ if wiring.peer_left => closed_by_peer(endpoint),
+            Some(error) if wiring.peer_left => {
+                error.context(closed_by_peer(endpoint)).with_status(Status::ConnectionReset)
+            }
+            None if wiring.peer_left => closed_by_peer(endpoint),
             Some(error) => error.context(format!("lost {}", endpoint.peer)),
             None => Status::Canceled.into(),
         };
@@ -183,11 +186,11 @@ impl Closer<'_> {
         }
     }
 
-    /// Closes an endpoint's lanes as if they had broken.
+    /// Breaks an endpoint's lanes as a fault would.
     pub fn break_lanes(&mut self, id: EndpointId) {
         match self.ledger.endpoints.open(id) {
             Ok(endpoint) if endpoint.healing.is_some() => {
-                endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).close())
+                endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).sever())
             }
             Ok(_) => {
                 self.abort(id, Error::new(Status::ConnectionReset, "the program broke the endpoint's lanes"))

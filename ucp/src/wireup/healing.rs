@@ -92,7 +92,8 @@ pub(super) fn admit(endpoint: &mut Endpoint, ports: &mut [Port], lane: Lane, epo
     (healing.epochs.1, healing.replay.heard) = (epoch, true);
     healing.replay.acknowledge_soon();
     if let Some(older) = endpoint.wiring.accepted.replace(lane) {
-        older.open(ports).close();
+        // Its other end is gone, so a close would wait for acknowledgements that never come.
+        older.open(ports).sever();
         healing.replaced.push(older);
     }
     if endpoint.lane.is_some() && endpoint.lane != endpoint.wiring.dialed {

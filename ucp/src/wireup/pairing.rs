@@ -179,7 +179,7 @@ impl Pairing {
         ports[usize::from(lane.port)].owners.insert(id, lane);
         endpoint.wiring.dialed = Some(lane);
         // Within a host, a connect that fails does so at once.
-        endpoint.wiring.routes = Some(routes).filter(|_| !lane.traits(ports).caps.transport.is_local());
+        endpoint.wiring.routes = Some(routes).filter(|_| !lane.nearby);
         send_on(ledger, ports, id, lane);
         Ok(())
     }
@@ -216,7 +216,7 @@ impl Pairing {
         ep: EpId,
         greeting: Option<Greeting>,
     ) -> Option<EndpointId> {
-        let lane = Lane { port, peer_domain: greeting.as_ref().map_or(0, |greeting| greeting.domain), ep };
+        let lane = Lane::new(ports, port, greeting.as_ref().map_or(0, |greeting| greeting.domain), ep);
         let id = greeting.and_then(|greeting| self.adopt(ledger, ports, lane, greeting));
         match id {
             Some(id) => ports[usize::from(port)].owners.insert(id, lane),
@@ -256,7 +256,7 @@ impl Pairing {
             None => send_on(ledger, ports, id, lane),
             Some(own)
                 if own.shares_domains(lane)
-                    && !endpoint.nearby
+                    && !own.nearby
                     && endpoint.healing.is_none()
                     && self.me.worker > worker =>
             {
@@ -272,7 +272,6 @@ impl Pairing {
 fn send_on(ledger: &mut Ledger, ports: &[Port], id: EndpointId, lane: Lane) {
     let endpoint = &mut ledger.endpoints[id];
     let former = endpoint.lane.replace(lane);
-    endpoint.nearby = lane.traits(ports).caps.transport.is_local();
     if former.is_some_and(|former| !former.shares_domains(lane)) {
         crate::engine::work::reroute(ledger, id);
     }

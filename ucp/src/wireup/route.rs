@@ -23,7 +23,7 @@ impl Route {
         let port = &mut ports[usize::from(self.port)];
         let greeting = Greeting { from: from.clone(), number, epoch, domain: port.traits.domain };
         let ep = port.iface.connect(&self.entry.address, &greeting.to_bytes())?;
-        Ok(Lane { port: self.port, peer_domain: self.entry.domain, ep })
+        Ok(Lane::new(ports, self.port, self.entry.domain, ep))
     }
 }
 

@@ -204,6 +204,10 @@ impl Iface for ShmIface {
         }
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        self.links.table.get(id.0)?.peer()
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         if !self.links.address().habits.sleeps() {
             return Err(Error::new(Status::Unsupported, "the shm interface was opened without wake-up"));

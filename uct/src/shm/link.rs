@@ -246,12 +246,12 @@ impl Link {
             && (self.channel.tether.is_none() || !self.channel.segment.theirs().is_writing())
     }
 
+    pub(super) fn peer(&self) -> Option<String> {
+        self.channel.tether.as_ref().map(|tether| format!("process {}", tether.pid()))
+    }
+
     fn story(&self, status: Status, what: &str) -> Error {
-        let peer = self
-            .channel
-            .tether
-            .as_ref()
-            .map_or("the peer".into(), |tether| format!("process {}", tether.pid()));
+        let peer = self.peer().unwrap_or("the peer".into());
         Error::new(status, format!("shm on memory: {peer} {what}"))
     }
 }

@@ -143,6 +143,12 @@ impl Iface for SimIface {
         })
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        let world = self.network.0.lock();
+        let &end = world.nodes[self.node].eps.get(id.0)?;
+        Some(format!("interface {}", world.ends[end].peer_node.index()))
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         let Some(signal) = &self.signal else {
             return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));

@@ -56,7 +56,7 @@ pub(super) enum Mail {
 /// A connection that is not up yet.
 pub(super) struct Call {
     _watch: Option<Watch>,
-    link: Arc<Link>,
+    pub link: Arc<Link>,
     plan: Plan,
     pub owes_writable: bool,
 }

@@ -201,6 +201,14 @@ impl Iface for TcpIface {
         if self.is_idle() { None } else { self.next_event() }
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        match self.table.slots.get(id.0)? {
+            Connection::Open(stream) => Some(stream.wire.link.address.to_string()),
+            Connection::Calling(call) => Some(call.link.address.to_string()),
+            Connection::Failed(_) | Connection::Closed => None,
+        }
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         if !self.wakeup {
             return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));

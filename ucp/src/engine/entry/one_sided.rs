@@ -22,7 +22,7 @@ impl Engine {
     /// `InvalidAddress` for a damaged key; `Unreachable` for one of another context.
     pub fn unpack_key(&self, endpoint: EndpointId, packed: &[u8]) -> Result<RemoteKey> {
         let endpoint = self.driver.ledger.endpoints.get(endpoint).ok_or(Status::NotConnected)?;
-        let key = RemoteKey::unpack(packed, endpoint.nearby)?;
+        let key = RemoteKey::unpack(packed, endpoint.is_nearby())?;
         if endpoint.lane.is_some() && key.0.packed.context != endpoint.peer.context {
             return Err(Error::new(
                 Status::Unreachable,

@@ -59,6 +59,8 @@ pub(super) struct Common {
     pub sender: Sender,
     pub agenda: Agenda,
     pub port: Arc<Port>,
+    /// How many queue pairs have failed while they were open.
+    pub failures: u64,
 }
 
 pub(super) struct Link {
@@ -124,7 +126,7 @@ pub(super) struct Endpoint {
     must_probe: bool,
     /// Why it is ending, and whether that is more than a guess.
     error: Option<(Error, bool)>,
-    peer: Peer,
+    pub peer: Peer,
 }
 
 impl Endpoint {
@@ -282,12 +284,28 @@ impl Endpoint {
         );
     }
 
+    /// Puts an open queue pair in the error state, and leaves it to the device to report that as it would a fault.
+    /// False if that could not be done.
+    pub fn sever(&mut self, common: &mut Common) -> bool {
+        let Some(Link { queue, .. }) = self.link.as_mut().filter(|_| self.phase == Phase::Open) else {
+            return false;
+        };
+        if !self.listing.find_room(queue, Class::Control, common) || queue.qp.halt().is_err() {
+            return false;
+        }
+        // An idle queue pair would have nothing to flush.
+        queue.push_probe(&mut common.sender);
+        self.ring(common);
+        true
+    }
+
     /// Stops the queue pair, if it is not stopped yet.
     pub fn halt(&mut self, common: &mut Common) {
         let status = self.failure_status();
         if let Some(link) = &mut self.link
             && !matches!(self.phase, Phase::Halted { .. } | Phase::Over)
         {
+            common.failures += u64::from(self.phase == Phase::Open);
             link.queue.drop_chain(status, &mut common.sender);
             if let Err(error) = link.queue.qp.halt() {
                 // Then the last request cannot be posted either, and the queue pair is destroyed.

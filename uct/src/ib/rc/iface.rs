@@ -86,7 +86,7 @@ impl RcIface {
         let pool = BufferPool::new(device, MAX_PACKET, sizes.send_total as usize)?;
         let sender =
             Sender { notices: Default::default(), pool, sizes, outstanding: 0, counts: Default::default() };
-        let common = Common { sender, agenda: Default::default(), port: port.clone() };
+        let common = Common { sender, agenda: Default::default(), port: port.clone(), failures: 0 };
         let factory = Factory {
             port: port.clone(),
             cq: completions.cq().clone(),
@@ -316,6 +316,10 @@ impl Iface for RcIface {
         }
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        Some(self.table.endpoints.get(id.0)?.peer.contact.port.to_string())
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         let armed = self.completions.arm()?;
         // Whatever is left of this round can start the next, which then looks at the device and the clock.
@@ -354,6 +358,7 @@ impl Iface for RcIface {
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let mut counters = self.table.common.sender.counts.named();
         counters.push(("receive_buffers", self.table.receives.len() as u64));
+        counters.push(("failed_queue_pairs", self.table.common.failures));
         counters
     }
 }

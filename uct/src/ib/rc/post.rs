@@ -304,4 +304,10 @@ impl Ep for RcEp<'_> {
     fn close(&mut self) {
         self.iface.close(self.id);
     }
+
+    fn sever(&mut self) {
+        if self.poster().is_ok_and(|poster| !poster.ep.sever(poster.common)) {
+            self.close();
+        }
+    }
 }

@@ -190,6 +190,10 @@ impl Iface for UdIface {
         })
     }
 
+    fn peer(&self, id: EpId) -> Option<String> {
+        self.driver.lock().engine.peer(id.0).map(|origin| origin.to_string())
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         // A wake-up must find a new round, and not the empty end of an old one.
         (self.budget, self.chained) = (None, None);

@@ -72,6 +72,10 @@ impl<D: Device> Engine<D> {
         self.cx.counts
     }
 
+    pub fn peer(&self, id: SlotId) -> Option<Origin> {
+        self.connections.get(id).map(|connection| connection.peer.origin)
+    }
+
     /// Sets the time that later calls go by.
     #[inline]
     pub fn set_time(&mut self, now: Time) {

@@ -1,0 +1,75 @@
+//! What an endpoint has sent and received.
+//!
+//! An endpoint that has sent only short messages keeps no totals for the other protocols.
+
+use crate::Protocol;
+
+type ByProtocol = [Traffic; Protocol::ALL.len()];
+
+/// Messages, and their payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// How many.
+    pub messages: u64,
+    /// Their payload together.
+    pub bytes: u64,
+}
+
+/// An endpoint's totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EndpointCounters {
+    sent: ByProtocol,
+    received: Traffic,
+}
+
+impl EndpointCounters {
+    /// What this side has started with `protocol`.
+    pub fn sent_by(&self, protocol: Protocol) -> Traffic {
+        self.sent[protocol as usize]
+    }
+
+    /// What this side has started with any protocol.
+    pub fn sent(&self) -> Traffic {
+        let sum = |field: fn(&Traffic) -> u64| self.sent.iter().map(field).sum();
+        Traffic { messages: sum(|traffic| traffic.messages), bytes: sum(|traffic| traffic.bytes) }
+    }
+
+    /// What has come from the peer through this worker.
+    pub fn received(&self) -> Traffic {
+        self.received
+    }
+}
+
+/// The totals as an endpoint keeps them.
+#[derive(Default)]
+pub(crate) struct Tally {
+    short: Traffic,
+    others: Option<Box<ByProtocol>>,
+    pub received_messages: u64,
+    pub received_bytes: u64,
+}
+
+impl Tally {
+    #[inline(always)]
+    pub fn count(&mut self, protocol: Protocol, len: usize) {
+        let traffic = match protocol {
+            Protocol::Short => &mut self.short,
+            _ => &mut self.others.get_or_insert_default()[protocol as usize],
+        };
+        traffic.messages += 1;
+        traffic.bytes += len as u64;
+    }
+
+    #[inline(always)]
+    pub fn count_received(&mut self, len: usize) {
+        self.received_messages += 1;
+        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
+    }
+
+    pub fn read(&self) -> EndpointCounters {
+        let mut sent = self.others.as_deref().copied().unwrap_or_default();
+        sent[Protocol::Short as usize] = self.short;
+        EndpointCounters { sent, received: Traffic { messages: self.received_messages, bytes: self.received_bytes } }
+    }
+}
