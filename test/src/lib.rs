@@ -6,10 +6,12 @@
 //! | [`wait`] | Waits that end, and that leave the CPU to others |
 //! | [`pattern`] | Seeded payloads |
 //! | [`netns`] | Network namespaces of its own, joined by veth pairs |
+//! | [`cable`] | Soft-RoCE devices on a link that it can cut |
 //! | [`seccomp`] | A kernel that refuses some system calls |
 //! | [`usage`] | Counts of descriptors, memory, mappings and allocations |
 //! | [`transport`] | The device that each transport is tested on |
 
+pub mod cable;
 mod channel;
 pub mod child;
 pub mod netns;

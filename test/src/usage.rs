@@ -4,6 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -40,6 +41,13 @@ thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
+static HELD: AtomicUsize = AtomicUsize::new(0);
+
+/// What `malloc` spends on a block of `size` bytes.
+fn footprint(size: usize) -> usize {
+    (size + size_of::<usize>()).next_multiple_of(16).max(32)
+}
+
 /// The system's allocator, counting. A test binary installs it with `#[global_allocator]`.
 #[derive(Debug)]
 pub struct CountingAllocator;
@@ -48,26 +56,35 @@ pub struct CountingAllocator;
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD.fetch_add(footprint(layout.size()), Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD.fetch_add(footprint(layout.size()), Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD.fetch_add(footprint(size).wrapping_sub(footprint(layout.size())), Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.realloc(block, layout, size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HELD.fetch_sub(footprint(layout.size()), Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(block, layout) }
     }
+}
+
+/// How many bytes all threads have from [`CountingAllocator`]. What C libraries allocate is not among them.
+pub fn held() -> usize {
+    HELD.load(Ordering::Relaxed)
 }
 
 /// How many times this thread allocates during `body`.

@@ -7,6 +7,7 @@
 #[path = "../../../uct/src/ib"]
 mod ib {
     pub mod address;
+    pub mod framing;
 
     pub mod ud {
         mod wire;

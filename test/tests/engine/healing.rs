@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rstest::rstest;
+use rucx_test::cable::Cable;
 use rucx_test::netns::Namespace;
 use rucx_test::{Child, pattern};
 use ucp::raw::{CloseMode, EndpointId};
@@ -218,18 +219,39 @@ fn a_stream_survives_the_loss_of_either_of_two_veth_rails(#[values(true, false)]
     // A socket is made in its maker's namespace, so all that dials runs in the first; the second only listens.
     let mut rig = Rig::new(Fabric::Loopback, &[]);
     rig.nodes = hosts.iter().map(|host| host.run(|| Node::on(Transport::Tcp, &settings))).collect();
-    hosts[0].run(|| {
-        let near = rig.connect(A, B);
-        raise_rail(&mut rig, near);
-        let info = rig.engine(A).endpoint_info(near).unwrap();
-        let lost = if its_own { info.route.unwrap().1 } else { info.rails[0].0.clone() };
-        verified_stream(&mut rig, near, 6, |_, batch| {
-            if batch == 3 {
-                hosts[0].ip(&format!("link set {lost} down"));
-            }
+    hosts[0].run(|| lose_a_rail(&mut rig, its_own, |lost| _ = hosts[0].ip(&format!("link set {lost} down"))));
+}
+
+#[rstest]
+fn a_stream_survives_the_loss_of_either_of_two_rails_in_the_guest(#[values(true, false)] its_own: bool) {
+    let numbers = Vec::from_iter((0..2).map(|rail| 2 * u8::from(its_own) + rail));
+    let _cables = Vec::from_iter(numbers.iter().copied().map(Cable::new));
+    Child::spawn((its_own, numbers), |(its_own, numbers), _| {
+        let node = |end: usize| {
+            let ports = Vec::from_iter(numbers.iter().map(|&number| Cable::ports(number)[end].clone())).join(",");
+            Node::on(Transport::Rc, &[HEAL, &[("NET_DEVICES", &ports), ("PEER_TIMEOUT", "3s")]].concat())
+        };
+        let mut rig = Rig::new(Fabric::Loopback, &[]);
+        rig.nodes = [A, B].map(node).into();
+        lose_a_rail(&mut rig, its_own, |lost| {
+            Cable::cut(*numbers.iter().find(|&&number| Cable::ports(number)[A] == lost).unwrap());
         });
-        let info = rig.engine(A).endpoint_info(near).unwrap();
-        assert!(info.counters.sent_by(Protocol::RendezvousStriped).messages >= 3);
-        assert!(info.route.unwrap().1 != lost && info.rails.is_empty());
+    })
+    .join();
+}
+
+/// Has `cut` take a device from the first node in the middle of a stream: that of its own lane, or that of its rail.
+fn lose_a_rail(rig: &mut Rig, its_own: bool, cut: impl Fn(&str)) {
+    let near = rig.connect(A, B);
+    raise_rail(rig, near);
+    let info = rig.engine(A).endpoint_info(near).unwrap();
+    let lost = if its_own { info.route.unwrap().1 } else { info.rails[0].0.clone() };
+    verified_stream(rig, near, 6, |_, batch| {
+        if batch == 3 {
+            cut(&lost);
+        }
     });
+    let info = rig.engine(A).endpoint_info(near).unwrap();
+    assert!(info.counters.sent_by(Protocol::RendezvousStriped).messages >= 3);
+    assert!(info.route.unwrap().1 != lost && info.rails.is_empty());
 }

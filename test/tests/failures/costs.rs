@@ -103,20 +103,19 @@ fn idle_progress_with_a_thousand_endpoints_costs_at_most_twice_that_with_one(
     assert!(thousand <= 2 * one);
 }
 
-#[rstest]
-#[case::shm(Transport::Shm, KIB)]
-#[case::tcp(Transport::Tcp, KIB)]
-// Its window and timers are in the process, where the others' are in the kernel or in untouched pages.
-#[case::guest_ud(Transport::Ud, 3 * KIB / 2)]
-fn an_endpoint_with_no_traffic_costs_little_at_each_end(#[case] transport: Transport, #[case] limit: usize) {
+#[apply(on_each_transport)]
+fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Transport) {
     const COUNT: usize = 1000;
     /// The heap and the shared pages that `node` gains for each endpoint, from before `start` until it has them all.
-    fn cost(node: &mut Node, start: impl FnOnce(&mut Node)) -> usize {
-        let memory = || host::heap() + host::size("RssShmem");
-        let before = memory();
+    /// On RC that leaves out libibverbs's record of the queue pair, as on TCP it does the kernel's of the socket.
+    fn cost(transport: Transport, node: &mut Node, start: impl FnOnce(&mut Node)) -> usize {
+        let heap = if transport == Transport::Rc { usage::held } else { host::heap };
+        let memory = || heap() + host::size("RssShmem");
+        let (before, with_libraries) = (memory(), host::heap());
         start(node);
         node.until("the endpoints", |node| node.engine.load().endpoints == 1 + COUNT);
         (0..100).for_each(|_| _ = node.turn());
+        println!("bytes of heap an endpoint, with those of C libraries: {}", (host::heap() - with_libraries) / COUNT);
         (memory() - before) / COUNT
     }
     host::allow_many_descriptors();
@@ -127,7 +126,7 @@ fn an_endpoint_with_no_traffic_costs_little_at_each_end(#[case] transport: Trans
                 let mut node = Node::on(transport, &[]);
                 parent.send(&node.address());
                 node.expect(0, 8);
-                let cost = cost(&mut node, |_| parent.send(&()));
+                let cost = cost(transport, &mut node, |_| parent.send(&()));
                 parent.send(&cost);
                 node.hear::<()>(parent);
             }),
@@ -137,7 +136,7 @@ fn an_endpoint_with_no_traffic_costs_little_at_each_end(#[case] transport: Trans
         node.send(first, 0, 8);
         node.hear::<()>(&mut peer);
         let mut theirs = 0_usize;
-        let ours = cost(&mut node, |node| {
+        let ours = cost(transport, &mut node, |node| {
             (0..COUNT).for_each(|_| _ = node.engine.connect(&address).unwrap());
             theirs = node.hear(&mut peer);
         });
@@ -145,7 +144,7 @@ fn an_endpoint_with_no_traffic_costs_little_at_each_end(#[case] transport: Trans
     });
     let (ours, theirs): (usize, usize) = child.recv();
     println!("bytes an endpoint: {ours} where it was made, {theirs} at the peer");
-    assert!(ours < limit && theirs < limit);
+    assert!([ours, theirs].iter().all(|bytes| (100..KIB).contains(bytes)), "{ours} and {theirs} bytes");
 }
 
 /// Sends `count` small messages, with their receives posted first, using nothing but the engines.

@@ -1,10 +1,11 @@
 //! Links that go silent, flap or lead nowhere.
 //!
-//! Soft-RoCE loops its packets back below any firewall, so RC and UD run on the fake of verbs here.
+//! RC and UD lose a link between two Soft-RoCE devices, and lose a port on the fake of verbs.
 
 use std::time::Instant;
 
 use rstest::rstest;
+use rucx_test::cable::Cable;
 use rucx_test::netns::Namespace;
 use rucx_test::{Channel, Child, pattern, wait};
 use ucp::raw::EndpointId;
@@ -67,6 +68,24 @@ fn a_link_that_drops_every_packet_fails_its_endpoints() {
     }
     client.send(&());
     client.join();
+}
+
+#[rstest]
+fn a_cable_that_drops_every_packet_fails_its_endpoints(#[values(Transport::Rc, Transport::Ud)] transport: Transport) {
+    let _cable = Cable::new(transport as u8);
+    Child::spawn(transport, |transport, _| {
+        let (number, on) = (transport as u8, |port: &str| Node::on(transport, &[IMPATIENT[0], ("NET_DEVICES", port)]));
+        let (mut rig, busy) = Rig::of(Cable::ports(number).map(|port| on(&port)));
+        let idle = rig.connect(A, B);
+        rig.catch_up(idle);
+        Cable::cut(number);
+        assert_both_fail(rig.node(A), [busy, idle]);
+        for (_, error) in &rig.node(A).failures {
+            let address = format!("GID 10.78.{number}.2");
+            assert_says(error, &[&Cable::ports(number)[0], &address, "the network drops its packets"]);
+        }
+    })
+    .join();
 }
 
 #[rstest]

@@ -9,8 +9,11 @@ use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::netns::Namespace;
 use rucx_test::{Channel, Child, wait};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use ucp::raw::{Sink, Source};
 use ucp::{MapOptions, Pack, Status, Transport, Unpack};
+use uct::Arm;
 
 use crate::drive::{Settings, is_emulated, spawn_echo};
 use crate::rig::{A, B, Buffer, Node, Rig, Shape};
@@ -18,7 +21,8 @@ use crate::{MIB, host, on_each_transport};
 
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 pub const IMPATIENT: Settings<'_> = &[("PEER_TIMEOUT", "3s")];
-/// What a loaded machine may add to a bound.
+/// What a loaded machine may add to a bound. The bounds themselves are held without a clock: UD's on virtual time, and
+/// RC's on the timers that it sets.
 pub const SLACK: Duration = Duration::from_secs(15);
 
 /// Where the kernel tells of a death, the timeout is out of reach, so that it cannot be what noticed.
@@ -120,6 +124,28 @@ fn a_killed_peer_fails_its_endpoint_and_each_request_and_others_go_on(transport:
         node.converse(others);
         assert_eq!((node.failures.len(), node.engine.load().operations), (0, 0));
     }
+}
+
+/// The bound of a second, without a clock: the kernel wakes the worker, which then needs no timer.
+#[rstest]
+fn a_death_that_wakes_a_worker_is_reported_before_it_sleeps_again(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+) {
+    let (mut node, mut child) = (watchful(transport), spawn_echo(transport, &[]));
+    let endpoint = node.meet(&mut child);
+    node.converse(endpoint);
+    node.until("sleep", |node| node.engine.arm().unwrap() == Arm::Armed);
+    child.kill();
+    let (fd, patience) = (node.engine.fd().unwrap(), wait::DEADLINE.try_into().unwrap());
+    assert_eq!(retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&patience))), Ok(1));
+    node.turn();
+    node.until("the failure", |node| {
+        !node.failures.is_empty() || {
+            assert_eq!(node.engine.arm().unwrap(), Arm::Busy);
+            false
+        }
+    });
+    assert_eq!(node.failures[0].0, endpoint);
 }
 
 #[apply(on_each_transport)]

@@ -35,7 +35,7 @@ fn quiet_pair(fabric: &Strict, settings: &[(&str, &str)]) -> (Node, Node) {
 }
 
 #[test]
-fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_32() {
+fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_64() {
     let fabric = Strict::default();
     let (mut a, mut b) = quiet_pair(&fabric, &[]);
     let (ours, theirs) = a.link(&mut b);
@@ -47,7 +47,7 @@ fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_32() {
             a.expect(ours, seed, 8);
         }
     });
-    assert_eq!(spent, [320, 320, 10]);
+    assert_eq!(spent, [320, 320, 5]);
 }
 
 #[rstest]
@@ -61,7 +61,7 @@ fn a_burst_shares_a_packet(#[case] burst: &str, #[case] requests: u64) {
         let tokens = Vec::from_iter((0..100).map(|seed| a.post(ours, message(seed, 8))));
         tokens.into_iter().for_each(|token| assert_eq!(a.finish(token), Ok(0)));
     });
-    assert_eq!(spent, [requests, requests, requests / 32]);
+    assert_eq!(spent, [requests, requests, requests / 64]);
     (0..100).for_each(|seed| b.expect(theirs, seed, 8));
 }
 

@@ -57,7 +57,7 @@ fn a_device_with_short_queues_and_no_inline_sends_loses_packets_and_no_message()
 }
 
 #[test]
-fn a_lone_send_is_done_at_once_and_a_burst_shares_a_doorbell() {
+fn a_lone_send_is_done_at_once_and_a_burst_shares_a_packet() {
     let fabric = Fabric::new();
     let mut client = try_plug(&fabric, card(1), &[("UD_MIN_ACK_WAIT", "1s")]).unwrap();
     let mut server = plug(&fabric, card(2));
@@ -74,8 +74,8 @@ fn a_lone_send_is_done_at_once_and_a_burst_shares_a_doorbell() {
     (1..30).for_each(|seed| assert_eq!(send(&mut client, ep, seed, 8), Post::InFlight));
     poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
     let after = cost(&client);
-    // Two doorbells, unless this thread was off the CPU for so long that the background thread rang.
-    assert!(after.0 == before.0 + 30 && after.1 <= before.1 + 8, "{before:?}, then {after:?}");
+    // Two of each, unless this thread was off the CPU for so long that the background thread rang.
+    assert!(after.0 <= before.0 + 8 && after.1 <= before.1 + 8, "{before:?}, then {after:?}");
     (0..30).for_each(|seed| expect(&mut server, peer, seed, 8));
 }
 

@@ -1,8 +1,10 @@
 //! What needs a second process on a real device.
 
+use std::thread;
+
 use rucx_test::{Child, transport, wait};
 use ucs::Status;
-use uct::{Iface, Transport};
+use uct::{Iface, IfaceParams, Post, Transport};
 
 use crate::node::Node;
 use crate::talk::*;
@@ -26,6 +28,25 @@ fn a_stop_longer_than_the_timeout_counts_as_death_on_both_sides() {
     child.resume();
     wait::until("a stale packet", || counter(&node, "stale_packets") > 0);
     child.join();
+}
+
+#[test]
+fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer() {
+    let (md, resource) = transport::domain(&transport::options(Transport::Ud));
+    let mut params = IfaceParams::default();
+    params.peer_timeout = wait::DEADLINE * 60;
+    let mut node = Node::new(md.open_iface(&resource, &params).unwrap(), md);
+    let mut child = Child::spawn(node.iface.address(), |address, parent| {
+        let mut node = open();
+        node.connect(&address, b"").unwrap();
+        parent.recv::<()>();
+    });
+    let ep = accept(&mut node);
+    child.kill();
+    assert_eq!(send(&mut node, ep, 1, 8), Post::Done);
+    let dropping = thread::spawn(move || drop(node));
+    wait::until("the drop", || dropping.is_finished());
+    dropping.join().unwrap();
 }
 
 #[test]

@@ -57,6 +57,14 @@ pub(crate) struct PostCounts {
 }
 
 impl PostCounts {
+    /// Counts one doorbell.
+    #[inline]
+    pub fn count(&mut self, work_requests: u64, signalled: bool) {
+        self.work_requests += work_requests;
+        self.doorbells += 1;
+        self.signalled += u64::from(signalled);
+    }
+
     /// As [`Iface::counters`](crate::Iface::counters) gives them.
     pub fn named(self) -> Vec<(&'static str, u64)> {
         vec![
@@ -170,13 +178,12 @@ impl DatagramQp {
         let count = self.unposted.len();
         let Some(last) = self.unposted.last_mut() else { return Ok(()) };
         self.unsignalled += count;
-        if signal || self.unsignalled >= self.sizes.sends as usize / 2 {
+        let signal = signal || self.unsignalled >= self.sizes.sends as usize / 2;
+        if signal {
             last.signal();
             self.unsignalled = 0;
-            self.counts.signalled += 1;
         }
-        self.counts.work_requests += count as u64;
-        self.counts.doorbells += 1;
+        self.counts.count(count as u64, signal);
         // SAFETY: heads and routes are kept until their tickets finish, and payloads by the caller.
         let posted = unsafe { self.qp.post(&mut self.unposted) };
         self.unposted.clear();

@@ -7,6 +7,7 @@ mod datagram;
 mod domain;
 #[cfg(feature = "sim")]
 pub mod fake;
+mod framing;
 mod memlock;
 mod options;
 mod pin;

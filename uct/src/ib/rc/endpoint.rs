@@ -4,6 +4,7 @@
 //! then the device has let go of every buffer, and each packet that arrived is ahead in the completion queue.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -124,6 +125,8 @@ pub(super) struct Endpoint {
     /// Whether the peer's device has shown life since the last tick.
     heard: bool,
     must_probe: bool,
+    /// Its queue gives its memory back once the probe is over.
+    resting: bool,
     /// Why it is ending, and whether that is more than a guess.
     error: Option<(Error, bool)>,
     pub peer: Peer,
@@ -141,6 +144,7 @@ impl Endpoint {
             drained: false,
             heard: true,
             must_probe: false,
+            resting: false,
             error: None,
             peer,
         }
@@ -167,7 +171,7 @@ impl Endpoint {
     /// Probes the peer if it has been silent since the last tick.
     pub fn tick(&mut self, agenda: &mut Agenda) {
         if !std::mem::take(&mut self.heard) && self.phase == Phase::Open {
-            self.must_probe = true;
+            (self.must_probe, self.resting) = (true, true);
             self.listing.tend_soon(agenda);
         }
     }
@@ -229,6 +233,9 @@ impl Endpoint {
         let failure = (!completion.succeeded()).then(|| self.fail_by(completion, common));
         if let Some(link) = &mut self.link {
             link.queue.ledger.retire(completion.id(), failure, &mut common.sender);
+            if std::mem::take(&mut self.resting) {
+                link.queue.rest();
+            }
             if self.blocked
                 || self.must_probe
                 || self.phase != Phase::Open
@@ -322,10 +329,16 @@ impl Endpoint {
         let Some(Err(cause)) = self.link.as_mut().map(|link| link.queue.ring(&mut common.sender)) else {
             return true;
         };
+        self.refused(cause, common);
+        false
+    }
+
+    /// Ends it because the device has refused a post.
+    #[cold]
+    pub fn refused(&mut self, cause: io::Error, common: &mut Common) {
         let doing = format!("{} to {}: cannot post a work request", common.port.name, self.peer);
         self.blame(Error::os(doing, cause).with_status(Status::Io), true);
         self.halt(common);
-        false
     }
 
     /// Does whatever is owed and can be done now.

@@ -21,14 +21,14 @@ use super::factory::Factory;
 use super::handshake::Peer;
 use super::mailbox::Mailbox;
 use super::options::{Options, Sizes, Timing};
-use super::packet::{self, MAX_MESSAGE, MAX_PACKET};
+use super::packet::{MAX_MESSAGE, MAX_PACKET};
 use super::post::RcEp;
 use super::receive::ReceiveQueue;
 use super::send_queue::{Notice, SEND, Sender};
 use super::table::Table;
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
-use crate::ib::memlock;
+use crate::ib::{framing, memlock};
 use crate::ib::port::Port;
 use crate::ib::verbs::{Completion, Process, Receive};
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
@@ -134,7 +134,7 @@ impl RcIface {
         self.round = Some(MAX_NOTICES);
         let agenda = &mut self.table.common.agenda;
         agenda.round = agenda.round.wrapping_add(1);
-        if !self.spent.is_empty() {
+        if self.spent.len() >= self.table.receives.refill() {
             self.repost();
         }
         if self.table.mailbox.is_raised() || !self.table.common.agenda.parting.is_empty() {
@@ -201,7 +201,7 @@ impl RcIface {
         let Table { endpoints, common, receives, .. } = &mut self.table;
         if let Some(ep) = endpoints.get_mut(reading.ep).filter(|ep| !ep.closed) {
             // SAFETY: the device has finished with the buffer, and it is not posted again before it is spent.
-            match packet::split(unsafe { reading.rest.as_slice() }) {
+            match framing::split(unsafe { reading.rest.as_slice() }) {
                 Some((message, rest)) => {
                     reading.rest = Span::of(rest);
                     return Some((reading.ep, Span::of(message)));

@@ -1,13 +1,10 @@
-//! What one verbs send carries: a header in its immediate word, and messages that each follow their length.
-//!
-//! No bytes from a peer can make the reader go outside the packet.
+//! What one verbs send carries: a header in its immediate word, and [framed](crate::ib::framing) messages.
 
 use crate::Caps;
+use crate::ib::framing::PREFIX;
 
 /// The longest message: 8 KiB of payload, and a header.
 pub(super) const MAX_MESSAGE: usize = 8192 + Caps::MAX_HEADER;
-/// The bytes before each message.
-pub(super) const PREFIX: usize = size_of::<u16>();
 /// The longest packet, and so the size of every buffer.
 pub(super) const MAX_PACKET: usize = PREFIX + MAX_MESSAGE;
 
@@ -46,29 +43,9 @@ impl Header {
     }
 }
 
-/// What goes before a message of `len` bytes, which is at most [`MAX_MESSAGE`].
-#[inline]
-pub(super) fn prefix(len: usize) -> [u8; PREFIX] {
-    (len as u16).to_le_bytes()
-}
-
-/// The first message of `packet` and what follows it, or `None` if it is cut short.
-#[inline]
-pub(super) fn split(packet: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (len, rest) = packet.split_first_chunk()?;
-    rest.split_at_checked(u16::from_le_bytes(*len).into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_packet_that_is_cut_short_gives_no_message() {
-        let packet = [&prefix(3)[..], b"abc", &prefix(0)].concat();
-        assert_eq!(split(&packet), Some((&b"abc"[..], &prefix(0)[..])));
-        assert!((0..5).all(|len| split(&packet[..len]).is_none()));
-    }
 
     #[test]
     fn only_known_kinds_are_headers() {

@@ -10,14 +10,17 @@ use ucs::slots::SlotId;
 
 use super::RcIface;
 use super::endpoint::{Common, Endpoint, Link, Phase};
-use super::packet::{self, Header, Kind, MAX_MESSAGE, PREFIX};
+use super::packet::{Header, Kind, MAX_MESSAGE};
 use super::send_queue::{Class, Entry, Purpose, SendQueue, Sender};
 use crate::ib::buffers::Buffer;
+use crate::ib::framing::{self, PREFIX};
 use crate::ib::verbs::{Sge, Work};
 use crate::{Atomic, Caps, Ep, Features, Local, Post, Remote, Token};
 
 /// The most work requests that wait for one doorbell.
 const MAX_CHAIN: usize = 8;
+/// The longest packet that is written on the stack, and needs no buffer.
+const MAX_DIRECT: usize = 64;
 
 /// A view of one endpoint.
 pub(crate) struct RcEp<'a> {
@@ -86,14 +89,49 @@ impl Poster<'_> {
         Some((Room { link: self.ep.link.as_mut()?, sender: &mut self.common.sender }, buffer))
     }
 
+    /// How many posts the endpoint has had in this round.
+    #[inline]
+    fn posts(&self) -> u32 {
+        let (round, posts) = self.ep.burst;
+        if round == self.common.agenda.round { posts } else { 0 }
+    }
+
+    /// Counts a post, and says whether it is past those that go out at once.
+    #[inline]
+    fn count(&mut self) -> bool {
+        let earlier = self.posts();
+        self.ep.burst = (self.common.agenda.round, earlier.saturating_add(1));
+        earlier >= self.common.sender.sizes.burst
+    }
+
+    /// Whether a packet of `len` bytes goes out at once and alone, copied into its work request.
+    #[inline]
+    fn goes_directly(&mut self, len: usize) -> bool {
+        self.posts() < self.common.sender.sizes.burst
+            && self.queue().is_some_and(|queue| queue.chained() == 0 && len <= queue.qp.max_inline.min(MAX_DIRECT))
+    }
+
+    /// Sends a message that [goes directly](Self::goes_directly).
+    #[inline]
+    fn send_directly(&mut self, max_len: usize, token: Token, pack: impl FnOnce(&mut [u8]) -> usize) -> Post {
+        let Some(mut room) = self.room(true) else { return Post::Full };
+        let mut bytes = [0; MAX_DIRECT];
+        let len = framing::write(&mut bytes, max_len, pack);
+        let work = room.packet().with(Sge::new(Span::of(&bytes[..len]), 0));
+        // SAFETY: the bytes are within the limit, and outlive the call.
+        let posted = unsafe { room.link.queue.post_inline(work, room.sender) };
+        self.count();
+        let Err(cause) = posted else { return Post::Done };
+        self.ep.refused(cause, self.common);
+        self.common.sender.complete(token, Err(Status::Io));
+        Post::InFlight
+    }
+
     /// Counts a post, and says whether it should wait in the chain for others.
     #[inline]
     fn defers(&mut self, token: Token) -> bool {
-        let (round, (last_round, posts)) = (self.common.agenda.round, self.ep.burst);
-        let earlier = if round == last_round { posts } else { 0 };
-        self.ep.burst = (round, earlier.saturating_add(1));
         // Without a token, nobody would poll to see it off.
-        let defers = earlier >= self.common.sender.sizes.burst
+        let defers = self.count()
             && token != Token::NONE
             && self.queue().is_some_and(|queue| queue.chained() < MAX_CHAIN);
         if defers {
@@ -137,19 +175,6 @@ impl Poster<'_> {
     }
 }
 
-/// Has `pack` write a message of up to `max_len` bytes at the start of `room`. Returns the bytes used.
-///
-/// # Safety
-/// `room` is part of a send buffer that the device has not been given.
-#[inline(always)]
-unsafe fn write_message(room: Span, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) -> usize {
-    // SAFETY: the caller's promise.
-    let (prefix, body) = unsafe { room.as_mut_slice() }.split_at_mut(PREFIX);
-    let len = pack(&mut body[..max_len]).min(max_len);
-    prefix.copy_from_slice(&packet::prefix(len));
-    PREFIX + len
-}
-
 impl RcEp<'_> {
     #[inline]
     fn poster(&mut self) -> Result<Poster<'_>, Status> {
@@ -173,11 +198,13 @@ impl Ep for RcEp<'_> {
         }
         if let Some(queue) = poster.queue().filter(|queue| queue.tail().len() >= PREFIX + max_len) {
             // SAFETY: a tail belongs to a request that is only chained.
-            queue.extend(unsafe { write_message(queue.tail(), max_len, pack) });
+            queue.extend(framing::write(unsafe { queue.tail().as_mut_slice() }, max_len, pack));
+        } else if poster.goes_directly(PREFIX + max_len) {
+            return Ok(poster.send_directly(max_len, token, pack));
         } else {
             let Some((mut room, buffer)) = poster.room_and_buffer(true) else { return Ok(Post::Full) };
             // SAFETY: the buffer is fresh from the pool.
-            let len = unsafe { write_message(buffer.span, max_len, pack) };
+            let len = framing::write(unsafe { buffer.span.as_mut_slice() }, max_len, pack);
             let work = room.packet().with(buffer.piece(len));
             // SAFETY: its memory is its buffer.
             unsafe { room.push(work, Purpose::Transfer, Token::NONE, Some(buffer)) };
@@ -199,7 +226,7 @@ impl Ep for RcEp<'_> {
         let Some((mut room, buffer)) = poster.room_and_buffer(true) else { return Ok(Post::Full) };
         // SAFETY: the buffer is fresh from the pool.
         let (prefix, rest) = unsafe { buffer.span.as_mut_slice() }.split_at_mut(PREFIX);
-        prefix.copy_from_slice(&packet::prefix(len));
+        prefix.copy_from_slice(&framing::prefix(len));
         rest[..header.len()].copy_from_slice(header);
         let work = room.packet().with(buffer.piece(PREFIX + header.len())).with(Sge::new(payload.span, key));
         // SAFETY: the header is in its buffer, and the caller keeps the payload until `token` completes.

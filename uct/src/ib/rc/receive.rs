@@ -18,8 +18,12 @@ use crate::ib::buffers::{Buffer, Slab};
 use crate::ib::completions::Completions;
 use crate::ib::verbs::{Device, Receive, Srq};
 
+/// The most buffers in a slab.
+const SLAB: usize = 64;
+/// Buffers are posted again once one part in this many of a slab has been read.
+const REFILL_FRACTION: usize = 4;
 /// Buffers that have been read and are not yet posted again, though their credits may have gone back.
-const IN_HAND: usize = Completions::BATCH + 1;
+const IN_HAND: usize = SLAB / REFILL_FRACTION + Completions::BATCH;
 
 struct Growth {
     /// Slabs that are posted, and the most that there can be.
@@ -42,7 +46,7 @@ pub(super) struct ReceiveQueue {
 
 impl ReceiveQueue {
     pub fn new(device: &Arc<Device>, sizes: &Sizes) -> Result<Self> {
-        let slab_bits = sizes.receives.min(64).ilog2();
+        let slab_bits = sizes.receives.min(SLAB as u32).ilog2();
         let max_slabs = (sizes.receives >> slab_bits) as usize;
         let queue = Self {
             srq: Srq::new(device, sizes.receives)?,
@@ -77,6 +81,12 @@ impl ReceiveQueue {
     /// Takes back a window, whose buffers then serve the next peer.
     pub fn release(&self, window: u16) {
         self.growth.lock().promised -= usize::from(window) + usize::from(Credits::UNCOUNTED);
+    }
+
+    /// How many buffers to post again at a time.
+    #[inline]
+    pub fn refill(&self) -> usize {
+        (1 << self.slab_bits) / REFILL_FRACTION
     }
 
     /// How many buffers there are.

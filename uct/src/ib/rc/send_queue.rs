@@ -151,13 +151,35 @@ impl SendQueue {
     /// The request's memory is the entry's buffer, or stays as it needs until the entry's token completes.
     #[inline]
     pub unsafe fn push(&mut self, mut work: Work, entry: Entry, sender: &mut Sender) {
+        self.enter(&mut work, entry, sender);
+        self.tail = Span::EMPTY;
+        self.chain.push(work);
+    }
+
+    /// Posts a user's send by itself, while nothing is chained. Both this queue and `sender` have room.
+    /// After an error its entry stays, as for [`ring`](Self::ring).
+    ///
+    /// # Safety
+    /// Its bytes, of which there are some and no more than the queue pair copies, are readable during the call.
+    #[inline]
+    pub unsafe fn post_inline(&mut self, mut work: Work, sender: &mut Sender) -> io::Result<()> {
+        self.enter(&mut work, Entry { purpose: Purpose::Transfer, ..Entry::CONTROL }, sender);
+        work.inline_up_to(self.qp.max_inline);
+        if self.count_doorbell(1, false, sender) {
+            work.signal();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.qp.post(std::slice::from_mut(&mut work)) }
+    }
+
+    /// Gives a request the next place in the ledger.
+    #[inline]
+    fn enter(&mut self, work: &mut Work, entry: Entry, sender: &mut Sender) {
         work.set_id(SEND | u64::from(self.ledger.end()));
         if std::mem::take(&mut self.must_fence) {
             work.fence();
         }
         self.must_signal |= entry.token != Token::NONE;
-        self.tail = Span::EMPTY;
-        self.chain.push(work);
         self.ledger.entries.push_back(entry);
         sender.outstanding += 1;
     }
@@ -232,24 +254,37 @@ impl SendQueue {
             }
             holds_buffer |= entry.buffer.is_some();
         }
-        self.unsignalled += count as u32;
-        if std::mem::take(&mut self.must_signal)
-            || self.unsignalled >= sender.sizes.send_queue / 4
-            || sender.outstanding >= sender.sizes.send_total / 2
-            || (holds_buffer && sender.pool.taken() >= BufferPool::GROWTH / 2)
-        {
+        if self.count_doorbell(count as u32, holds_buffer, sender) {
             self.chain[count - 1].signal();
-            self.unsignalled = 0;
-            sender.counts.signalled += 1;
         }
-        sender.counts.work_requests += count as u64;
-        sender.counts.doorbells += 1;
         // SAFETY: the promise made to `push`; an entry's buffer is kept until it is retired.
         let posted = unsafe { self.qp.post(&mut self.chain) };
         self.chain.clear();
         self.tail = Span::EMPTY;
         self.settle_gathered(if posted.is_ok() { Ok(0) } else { Err(Status::Io) }, sender);
         posted
+    }
+
+    /// Accounts for a doorbell with `count` requests, and says whether the last has to be signalled.
+    #[inline]
+    fn count_doorbell(&mut self, count: u32, holds_buffer: bool, sender: &mut Sender) -> bool {
+        self.unsignalled += count;
+        let signals = std::mem::take(&mut self.must_signal)
+            || self.unsignalled >= sender.sizes.send_queue / 2
+            || sender.outstanding >= sender.sizes.send_total / 2
+            || (holds_buffer && sender.pool.taken() >= BufferPool::GROWTH / 2);
+        if signals {
+            self.unsignalled = 0;
+        }
+        sender.counts.count(count.into(), signals);
+        signals
+    }
+
+    /// Frees the memory of a queue that has no requests.
+    pub fn rest(&mut self) {
+        if self.ledger.is_empty() {
+            (self.ledger.entries, self.ledger.flushes, self.chain, self.gathered) = Default::default();
+        }
     }
 
     /// Forgets the chain, whose entries then wait as after a failed [`ring`](Self::ring).

@@ -28,6 +28,8 @@ pub(super) struct Table {
     /// Those whose last completions are in the queue. They go once it has been found empty.
     drained: Vec<Qp>,
     by_qp: HashMap<u32, SlotId>,
+    /// The entry of `by_qp` that was found last.
+    recent: Option<(u32, SlotId)>,
     pub common: Common,
     /// Why nothing works any more.
     pub broken: Option<Error>,
@@ -38,7 +40,7 @@ pub(super) struct Table {
 impl Table {
     pub fn new(common: Common, mailbox: Arc<Mailbox>, receives: Arc<ReceiveQueue>) -> Self {
         let (endpoints, draining, drained, by_qp) = Default::default();
-        Self { endpoints, draining, drained, by_qp, common, broken: None, mailbox, receives }
+        Self { endpoints, draining, drained, by_qp, recent: None, common, broken: None, mailbox, receives }
     }
 
     /// Whether anything needs ticks.
@@ -49,10 +51,14 @@ impl Table {
     /// The endpoint of queue pair `qp`, even if its mail has not been read yet.
     #[inline]
     pub fn find(&mut self, qp: u32) -> Option<SlotId> {
-        self.by_qp.get(&qp).copied().or_else(|| {
-            self.read_mail();
-            self.by_qp.get(&qp).copied()
-        })
+        if self.recent.is_none_or(|(recent, _)| recent != qp) {
+            let found = self.by_qp.get(&qp).copied().or_else(|| {
+                self.read_mail();
+                self.by_qp.get(&qp).copied()
+            });
+            self.recent = found.map(|id| (qp, id));
+        }
+        self.recent.map(|(_, id)| id)
     }
 
     #[cold]
@@ -128,6 +134,7 @@ impl Table {
             queue.drop_chain(status, sender);
             let SendQueue { qp, mut ledger, .. } = queue;
             self.by_qp.remove(&qp.number);
+            self.recent = None;
             self.receives.release(credits.window());
             if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
                 self.mailbox.destroy(qp);

@@ -287,8 +287,8 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// Waits until each peer has acknowledged what it was sent, or has timed out, since the process may be
-    /// about to exit. That takes a round trip with a peer that is alive, whether or not its owner polls.
+    /// Waits until each peer has acknowledged what it was sent, or has been silent for two seconds, since the
+    /// process may be about to exit. That takes a round trip with a peer that is alive, whether or not its owner polls.
     fn drop(&mut self) {
         if !self.maker.is_current() {
             // The queue pair is the parent's, and its thread may have held a lock at the fork.

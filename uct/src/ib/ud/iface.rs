@@ -1,7 +1,7 @@
 //! The interface and its endpoints: limits, rounds, and when to ring the doorbell.
 //!
 //! The first send after a poll goes out at once. Later ones are chained behind one doorbell, and stay in
-//! flight until it rings, so their sender comes back to poll.
+//! flight until it rings, so their sender comes back to poll. Small ones among them share a packet.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,6 +20,7 @@ use super::loss::Lossy;
 use super::protocol::{Engine, Notice, Payload, Time, Timing};
 use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
 use crate::ib::datagram::Datagram;
+use crate::ib::framing;
 use crate::ib::port::Port;
 use crate::{
     Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING, Post,
@@ -43,6 +44,8 @@ pub(crate) struct UdIface {
     chained: Option<u32>,
     /// The last event, which the caller borrows.
     current: Option<Notice<Datagram>>,
+    /// Its messages that have not been handed out, if it is a packet of several.
+    unread: Span,
 }
 
 impl UdIface {
@@ -70,6 +73,7 @@ impl UdIface {
             rounds: 0,
             chained: None,
             current: None,
+            unread: Span::EMPTY,
         })
     }
 
@@ -109,6 +113,7 @@ impl UdIface {
             Notice::Message { payload: Payload::Held(datagram), .. } => {
                 Span::of(&core.card().bytes(datagram)[HEADER_LEN..])
             }
+            Notice::Message { payload: Payload::Copied(bytes), .. } => Span::of(bytes),
             _ => Span::EMPTY,
         })
     }
@@ -171,17 +176,18 @@ impl Iface for UdIface {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        let held = self.advance();
+        let bytes = if self.unread.is_empty() { self.advance() } else { Some(self.unread) };
         self.driver.polled();
-        let held = held?;
+        let bytes = bytes?;
         Some(match self.current.as_ref()? {
-            Notice::Message { id, payload, .. } => {
-                let data = match payload {
-                    // SAFETY: the buffer is not posted again until the next poll has released its datagram.
-                    Payload::Held(_) => unsafe { held.as_slice() },
-                    Payload::Copied(bytes) => bytes,
-                };
-                Event::Message { ep: EpId(*id), data, rest: 0 }
+            &Notice::Message { id, packed, .. } => {
+                // SAFETY: the bytes are the notice's, which only a later poll recycles.
+                let mut data = unsafe { bytes.as_slice() };
+                if packed {
+                    let (first, rest) = framing::split(data).expect("it was checked as it arrived");
+                    (data, self.unread) = (first, Span::of(rest));
+                }
+                Event::Message { ep: EpId(id), data, rest: 0 }
             }
             &Notice::Completed(token, result) => Event::Completed { token, result },
             &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
@@ -197,7 +203,7 @@ impl Iface for UdIface {
     fn arm(&mut self) -> Result<Arm> {
         // A wake-up must find a new round, and not the empty end of an old one.
         (self.budget, self.chained) = (None, None);
-        self.driver.arm()
+        if self.unread.is_empty() || self.driver.signal().is_none() { self.driver.arm() } else { Ok(Arm::Busy) }
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -287,6 +293,9 @@ impl Ep for UdEp<'_> {
     }
 
     fn close(&mut self) {
+        if matches!(self.iface.current, Some(Notice::Message { id, .. }) if id == self.id.0) {
+            self.iface.unread = Span::EMPTY;
+        }
         self.iface.at_once(|core| core.engine.close(self.id.0));
     }
 }

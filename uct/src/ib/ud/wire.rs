@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::protocol::Sack;
 use crate::MAX_GREETING;
 use crate::ib::address::PortAddress;
+use crate::ib::framing;
 
 /// The smallest MTU of any port.
 pub(super) const MIN_MTU: usize = 256;
@@ -130,6 +131,8 @@ impl Header {
     pub const ACK_NOW: u8 = 1 << 1;
     /// The acknowledgement answers a probe.
     pub const ECHO: u8 = 1 << 2;
+    /// The packet holds several [framed](framing) messages.
+    pub const PACKED: u8 = 1 << 3;
 
     #[inline]
     pub fn has(&self, flag: u8) -> bool {
@@ -167,6 +170,9 @@ pub(super) fn parse(bytes: &[u8], secret: &Secret) -> Option<(Header, Packet)> {
         [Kind::Data, Kind::Ack, Kind::Probe, Kind::Hello, Kind::Welcome, Kind::Close, Kind::Closed];
     let (header, body) = Header::read_from_prefix(bytes).ok()?;
     let packet = match KINDS.get(usize::from(header.kind).wrapping_sub(1))? {
+        Kind::Data if header.has(Header::PACKED) && (header.has(Header::MORE) || !framing::is_whole(body)) => {
+            return None;
+        }
         Kind::Data if body.len() <= MAX_MESSAGE => Packet::Data,
         Kind::Ack => Packet::Ack(Sack::parse(body)?),
         Kind::Hello => Packet::Hello(parse_hello(body, secret)?),

@@ -16,7 +16,7 @@ pub(super) struct Congestion {
 }
 
 impl Congestion {
-    pub fn new() -> Self {
+    pub const fn new() -> Self {
         Self { limit: FIRST_LIMIT, earned: 0, forgiven: 0 }
     }
 

@@ -10,11 +10,13 @@ use ucs::slots::SlotId;
 use ucs::{Error, Status};
 use zerocopy::IntoBytes;
 
+use super::lazy::Lazy;
 use super::liveness::Liveness;
 use super::notices::{Notice, Payload};
 use super::phase::{CLOSE_TRIES, Cause, Phase};
 use super::reorder::{Overlong, Place, Reorder};
-use super::window::{Segment, Source, Turn, Window};
+use super::segment::{Segment, Source};
+use super::window::{Turn, Window};
 use super::{Context, Time};
 use crate::Token;
 use crate::ib::ud::device::Device;
@@ -45,8 +47,8 @@ pub(super) struct Connection<R> {
     pub epoch: u64,
     pub peer: Peer<R>,
     pub phase: Phase,
-    pub window: Window,
-    pub reorder: Reorder,
+    pub window: Lazy<Window>,
+    pub reorder: Lazy<Reorder>,
     liveness: Liveness,
     timed: (Timed, Time),
     /// When a message last went out.
@@ -71,8 +73,8 @@ impl<R> Connection<R> {
             epoch,
             peer,
             phase,
-            window: Window::new(),
-            reorder: Reorder::new(),
+            window: Lazy::new(),
+            reorder: Lazy::new(),
             liveness: Liveness::new(now),
             timed: (Timed::Nothing, 0),
             used: now,
@@ -104,6 +106,11 @@ impl<R> Connection<R> {
     #[inline]
     pub fn post(&mut self, message: Segment) {
         self.window.push(message, self.peer.room.into());
+    }
+
+    /// Counts the peer's silence from `now`.
+    pub fn forgive(&mut self, now: Time) {
+        self.liveness.heard(now);
     }
 
     /// The peer's hello has come again.
@@ -152,6 +159,7 @@ impl<R> Connection<R> {
             Packet::Closed if self.phase == Phase::Closing => self.end(None, cx),
             _ => {}
         }
+        self.window.shed();
         Some(datagram)
     }
 
@@ -205,15 +213,16 @@ impl<R> Connection<R> {
         cx: &mut Context<D>,
     ) -> Option<D::Datagram> {
         let (more, bytes) = (header.has(Header::MORE), &cx.device.bytes(&datagram)[HEADER_LEN..]);
-        let (mut assembled, mut datagram) = match self.reorder.place(header) {
+        let mut packed = header.has(Header::PACKED);
+        let (mut assembled, datagram) = match self.reorder.place(header) {
             Place::Next if cx.may_hold && self.reorder.take_whole(more) => {
                 let payload = Payload::Held(datagram);
-                cx.notices.ready.push_back(Notice::Message { id: self.id, packets: 1, payload });
+                cx.notices.ready.push_back(Notice::Message { id: self.id, packets: 1, packed, payload });
                 (Ok(None), None)
             }
             Place::Next => (self.reorder.append(more, bytes, || cx.notices.spare()), Some(datagram)),
             Place::Early(seq) => {
-                self.reorder.keep(seq, more, bytes);
+                self.reorder.keep(seq, header.flags, bytes);
                 return Some(datagram);
             }
             Place::Duplicate => {
@@ -229,7 +238,8 @@ impl<R> Connection<R> {
             match assembled {
                 Ok(Some((bytes, packets))) => {
                     let payload = Payload::Copied(bytes);
-                    cx.notices.ready.push_back(Notice::Message { id: self.id, packets, payload });
+                    let packed = packed && packets == 1;
+                    cx.notices.ready.push_back(Notice::Message { id: self.id, packets, packed, payload });
                 }
                 Ok(None) => {}
                 Err(Overlong) => {
@@ -237,8 +247,9 @@ impl<R> Connection<R> {
                     return datagram;
                 }
             }
-            let Some((more, bytes)) = self.reorder.take_early() else { return datagram.take() };
-            assembled = self.reorder.append(more, &bytes, || cx.notices.spare());
+            let Some((flags, bytes)) = self.reorder.take_early() else { return datagram };
+            packed = flags & Header::PACKED != 0;
+            assembled = self.reorder.append(flags & Header::MORE != 0, &bytes, || cx.notices.spare());
         }
     }
 
@@ -252,7 +263,7 @@ impl<R> Connection<R> {
     /// Sends what is due, as far as the device has room.
     #[inline]
     pub fn transmit<D: Device<Route = R>>(&mut self, cx: &mut Context<D>) {
-        while cx.device.has_room() && self.send_data(cx) {}
+        while self.window.has_turn() && cx.device.has_room() && self.send_data(cx) {}
         if (self.owes_control || self.window.needs_probe()) && cx.device.has_room() {
             self.send_question(cx);
         }
@@ -268,7 +279,7 @@ impl<R> Connection<R> {
     fn send_data<D: Device<Route = R>>(&mut self, cx: &mut Context<D>) -> bool {
         let oldest = self.window.acked();
         let Some(Turn { segment, seq, again, ack_now }) = self.window.turn() else { return false };
-        let flags = if segment.more { Header::MORE } else { 0 } | if ack_now { Header::ACK_NOW } else { 0 };
+        let flags = segment.flags | if ack_now { Header::ACK_NOW } else { 0 };
         let mut header = header(Kind::Data, flags, self.peer.name, seq as u32);
         self.reorder.stamp(&mut header);
         let head = [header.as_bytes(), &segment.head[..segment.head_len.into()]];
@@ -277,6 +288,9 @@ impl<R> Connection<R> {
 
         if segment.token != Token::NONE && !matches!(segment.source, Source::Caller) {
             let token = mem::replace(&mut segment.token, Token::NONE);
+            cx.notices.ready.push_back(Notice::Completed(token, Ok(0)));
+        }
+        while let Some(token) = self.window.next_sent() {
             cx.notices.ready.push_back(Notice::Completed(token, Ok(0)));
         }
         if again {
@@ -326,6 +340,8 @@ impl<R> Connection<R> {
         self.reorder.stamp(&mut header);
         // SAFETY: there is no body.
         unsafe { cx.device.push(&self.peer.route, [header.as_bytes(), rest], None) };
+        self.window.shed();
+        self.reorder.shed();
     }
 
     /// Whether the peer owes us a handshake, an acknowledgement or credit.
@@ -347,8 +363,8 @@ impl<R> Connection<R> {
     /// Does what the time calls for. False if this end was never confirmed, and is to be forgotten.
     pub fn expire<D: Device>(&mut self, cx: &mut Context<D>) -> bool {
         if cx.now - self.used >= cx.timing.keepalive() / 2 {
-            self.window.rest();
-            self.reorder.rest();
+            self.window.made().into_iter().for_each(Window::rest);
+            self.reorder.made().into_iter().for_each(Reorder::rest);
         }
         let dead = self.liveness.is_dead(cx.now, &cx.timing);
         match self.phase {
@@ -356,7 +372,13 @@ impl<R> Connection<R> {
             Phase::Accepting(_) => return false,
             Phase::Connecting(_) if dead => self.fail(Cause::NoAnswer, cx),
             Phase::Closing if self.liveness.tries >= CLOSE_TRIES => self.end(None, cx),
-            _ if dead => self.fail(Cause::Silence, cx),
+            _ if dead => {
+                if self.closed && !self.window.is_empty() {
+                    let Peer { host, origin, .. } = &self.peer;
+                    tracing::warn!("{} is closing with messages that {host} ({origin}) has not acknowledged", cx.device.name());
+                }
+                self.fail(Cause::Silence, cx);
+            }
             _ => self.ask(cx.now),
         }
         true

@@ -13,9 +13,10 @@ use ucs::{Error, Result, Status};
 
 use super::connection::{Connection, Peer};
 use super::epoch::Epochs;
+use super::liveness::FAREWELL;
 use super::notices::{Notice, Notices, Payload};
 use super::phase::Phase;
-use super::window::{Head, Segment, Source};
+use super::segment::{Head, MAX_PACKED, Segment, Source};
 use super::{Context, Counts, Time, Timing};
 use crate::ib::ud::device::{Buffer, Device};
 use crate::ib::ud::wire::{self, Address, HEADER_LEN, Hello, Name, Origin, Packet};
@@ -137,7 +138,7 @@ impl<D: Device> Engine<D> {
     }
 
     /// Takes a copied message of at most [`MAX_MESSAGE`](wire::MAX_MESSAGE) bytes. Its token completes when it is
-    /// first given to the device.
+    /// first given to the device. Small ones that are taken before then share a packet.
     #[inline]
     pub fn send(
         &mut self,
@@ -150,15 +151,24 @@ impl<D: Device> Engine<D> {
         if !connection.has_room(max_len) {
             return self.refuse(id);
         }
-        let mut head = NO_HEAD;
+        let room = connection.peer.room.into();
+        if let Some(last) = connection.window.last().filter(|last| last.takes(max_len, room))
+            && let Some(buffer) = last.buffer(|| self.cx.device.take_buffer())
+        {
+            // SAFETY: it is that segment's buffer.
+            unsafe { last.join(buffer, max_len, pack) };
+            connection.window.joined(token);
+            return Ok(Post::InFlight);
+        }
+        let (mut head, open) = (NO_HEAD, max_len <= MAX_PACKED);
         if let Some(bytes) = head.get_mut(..max_len) {
             let len = pack(bytes).min(max_len);
-            connection.post(Segment::new(head, len, None, Source::None, token));
+            connection.post(Segment { open, ..Segment::new(head, len, None, Source::None, token) });
         } else if let Some(buffer) = self.cx.device.take_buffer() {
             // SAFETY: the buffer is ours until it is given back.
             let len = pack(unsafe { buffer.span.slice(0, max_len).as_mut_slice() }).min(max_len);
             let body = (len > 0).then(|| Buffer { span: buffer.span.slice(0, len), ..buffer });
-            connection.post(Segment::new(head, 0, body, Source::Pool(buffer), token));
+            connection.post(Segment { open, ..Segment::new(head, 0, body, Source::Pool(buffer), token) });
         } else {
             if !mem::replace(&mut connection.starved, true) {
                 self.starved.push_back(id);
@@ -212,10 +222,18 @@ impl<D: Device> Engine<D> {
         }
     }
 
-    /// Closes every connection, and accepts no more.
+    /// Closes every connection, and accepts no more. A peer has at most [`FAREWELL`] from now to be heard.
     pub fn close_all(&mut self) {
         self.listening = false;
-        Vec::from_iter(self.connections.iter().map(|(id, _)| id)).into_iter().for_each(|id| self.close(id));
+        let hurries = self.cx.timing.timeout > FAREWELL;
+        self.cx.timing.timeout = self.cx.timing.timeout.min(FAREWELL);
+        for id in Vec::from_iter(self.connections.iter().map(|(id, _)| id)) {
+            if hurries {
+                self.connections[id].forgive(self.cx.now);
+            }
+            self.close(id);
+            self.review(id);
+        }
     }
 
     /// Ends every connection with `error`, and accepts no more.

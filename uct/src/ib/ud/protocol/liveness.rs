@@ -10,6 +10,10 @@ const SECOND: Time = 1_000_000_000;
 /// A peer is not given up before this many questions in a row have gone unanswered.
 const LEAST_QUESTIONS: u8 = 4;
 
+/// The longest timeout of an interface that is closing, whose owner waits for it. A peer's background thread answers
+/// within milliseconds, and a stopped peer's device still takes what is sent.
+pub(super) const FAREWELL: Time = 2 * SECOND;
+
 /// The times that all of an interface's connections go by.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::ib::ud) struct Timing {

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Handshake and close | [`phase`] |
 //! | Telling this connection from earlier ones | [`epoch`] |
+//! | Small messages that share a packet | [`segment`] |
 //! | Fragmentation, the sliding window, finding losses | [`window`], [`sequence`] |
 //! | Order, reassembly, credit and acknowledgement | [`reorder`], [`sack`] |
 //! | How fast to send | [`congestion`] |
@@ -16,12 +17,14 @@ mod congestion;
 mod connection;
 mod engine;
 mod epoch;
+mod lazy;
 mod liveness;
 mod notices;
 mod phase;
 mod reorder;
 mod rtt;
 mod sack;
+mod segment;
 mod sequence;
 #[cfg(test)]
 mod tests;

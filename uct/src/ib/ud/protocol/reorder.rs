@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use super::Sack;
+use super::lazy::Fresh;
 use super::sequence::{FIRST, WINDOW, widen};
 use crate::ib::ud::wire::{Header, MAX_MESSAGE};
 
@@ -29,8 +30,8 @@ pub(super) struct Reorder {
     /// The owner has read the packets below this, and the peer knows that of those below that.
     read: u64,
     announced: u64,
-    /// Each with whether another continues its message.
-    early: BTreeMap<u64, (bool, Vec<u8>)>,
+    /// Each with its header's flags.
+    early: BTreeMap<u64, (u8, Vec<u8>)>,
     /// The start of a message, and how many packets made it.
     partial: Vec<u8>,
     partial_packets: u32,
@@ -40,13 +41,16 @@ pub(super) struct Reorder {
     echo: Option<u32>,
 }
 
-impl Reorder {
-    pub fn new() -> Self {
-        let (early, partial) = Default::default();
-        let (expected, read, announced) = (FIRST, FIRST, FIRST);
-        Self { expected, read, announced, early, partial, partial_packets: 0, owes_ack: false, echo: None }
-    }
+impl Fresh for Reorder {
+    const FRESH: Self = Self { expected: FIRST, read: FIRST, announced: FIRST, early: BTreeMap::new(), partial: Vec::new(), partial_packets: 0, owes_ack: false, echo: None };
+    const SHARED: &Self = &Self::FRESH;
 
+    fn is_fresh(&self) -> bool {
+        self.expected == FIRST && self.early.is_empty() && !self.owes_ack
+    }
+}
+
+impl Reorder {
     /// Judges a data packet. Anything out of the ordinary is acknowledged at once.
     #[inline]
     pub fn place(&mut self, header: &Header) -> Place {
@@ -64,13 +68,13 @@ impl Reorder {
         place
     }
 
-    pub fn keep(&mut self, seq: u64, more: bool, bytes: &[u8]) {
-        self.early.insert(seq, (more, bytes.into()));
+    pub fn keep(&mut self, seq: u64, flags: u8, bytes: &[u8]) {
+        self.early.insert(seq, (flags, bytes.into()));
     }
 
     /// The next packet, if it came early.
     #[inline]
-    pub fn take_early(&mut self) -> Option<(bool, Vec<u8>)> {
+    pub fn take_early(&mut self) -> Option<(u8, Vec<u8>)> {
         Some(self.early.first_entry().filter(|first| *first.key() == self.expected)?.remove())
     }
 

@@ -10,57 +10,16 @@ use ucs::Status;
 
 use super::Sack;
 use super::congestion::Congestion;
+use super::lazy::Fresh;
 use super::notices::{Notice, Notices};
+use super::segment::{Fate, Segment, Source};
 use super::sequence::{FIRST, WINDOW, widen};
 use crate::ib::ud::device::{Buffer, Ticket};
-use crate::{Caps, Token};
+use crate::ib::ud::wire::Header;
+use crate::Token;
 
 /// How many later packets may overtake one before it counts as lost.
 const REORDERING: u64 = 3;
-
-/// The bytes of a message that are kept in the window itself.
-pub(super) type Head = [u8; Caps::MAX_HEADER];
-
-/// A message, or the part of one that goes in one packet.
-pub(super) struct Segment {
-    pub head: Head,
-    pub head_len: u8,
-    pub body: Option<Buffer>,
-    /// The next segment continues this message.
-    pub more: bool,
-    pub source: Source,
-    pub token: Token,
-    fate: Fate,
-    /// The stamp of its latest transmission.
-    stamp: u64,
-    pub ticket: Ticket,
-}
-
-/// Whose memory a message's body is in.
-#[derive(Clone, Copy)]
-pub(super) enum Source {
-    /// Nobody's that this segment answers for. Its token completes when it is first sent.
-    None,
-    /// This buffer of the pool. Its token completes in the same way.
-    Pool(Buffer),
-    /// The caller's. Its token completes when it is acknowledged.
-    Caller,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
-    Unknown,
-    Lost,
-    Arrived,
-}
-
-impl Segment {
-    #[inline]
-    pub fn new(head: Head, head_len: usize, body: Option<Buffer>, source: Source, token: Token) -> Self {
-        let head_len = head_len as u8;
-        Self { head, head_len, body, more: false, source, token, fate: Fate::Unknown, stamp: 0, ticket: 0 }
-    }
-}
 
 /// The next packet to send.
 pub(super) struct Turn<'a> {
@@ -89,12 +48,13 @@ pub(super) struct Window {
     /// The latest ticket of any packet that has left the queue.
     ticket: Ticket,
     flushes: VecDeque<(u64, Token)>,
+    /// The posts that have joined a packet which has not been sent, with its number.
+    joined: VecDeque<(u64, Token)>,
     congestion: Congestion,
 }
 
-impl Window {
-    pub fn new() -> Self {
-        Self {
+impl Fresh for Window {
+    const FRESH: Self = Self {
             queue: VecDeque::new(),
             acked: FIRST,
             sent: FIRST,
@@ -106,10 +66,18 @@ impl Window {
             stamp: FIRST,
             ticket: 0,
             flushes: VecDeque::new(),
+            joined: VecDeque::new(),
             congestion: Congestion::new(),
-        }
-    }
+    };
+    const SHARED: &Self = &Self::FRESH;
 
+    /// Its probes then all have the first stamp, which says nothing about any packet.
+    fn is_fresh(&self) -> bool {
+        self.end() == FIRST
+    }
+}
+
+impl Window {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
@@ -152,7 +120,7 @@ impl Window {
             let piece = |at, len| Some(Buffer { span: body.span.slice(at, len), ..body });
             let cut = room - head_len;
             let front = Segment::new(message.head, head_len, piece(0, cut), Source::None, Token::NONE);
-            self.queue.push_back(Segment { more: true, ..front });
+            self.queue.push_back(Segment { flags: Header::MORE, ..front });
             message.body = piece(cut, body.span.len() - cut);
         }
         let awaited = matches!(message.source, Source::Caller);
@@ -160,6 +128,25 @@ impl Window {
         if awaited {
             self.hurry();
         }
+    }
+
+    #[inline]
+    pub fn last(&mut self) -> Option<&mut Segment> {
+        self.queue.back_mut()
+    }
+
+    /// Completes `token` when the last packet, which its message has joined, is first sent.
+    #[inline]
+    pub fn joined(&mut self, token: Token) {
+        if token != Token::NONE {
+            self.joined.push_back((self.end() - 1, token));
+        }
+    }
+
+    /// A post that had joined a packet which has now been sent.
+    #[inline]
+    pub fn next_sent(&mut self) -> Option<Token> {
+        self.joined.pop_front_if(|(seq, _)| *seq < self.sent).map(|(_, token)| token)
     }
 
     /// Asks for everything so far to be acknowledged promptly.
@@ -207,7 +194,7 @@ impl Window {
         }
         self.stamp += 1;
         let segment = &mut self.queue[(seq - self.acked) as usize];
-        (segment.fate, segment.stamp) = (Fate::Unknown, self.stamp);
+        (segment.fate, segment.stamp, segment.open) = (Fate::Unknown, self.stamp, false);
         Some(Turn { segment, seq, again, ack_now })
     }
 
@@ -267,6 +254,9 @@ impl Window {
 
     /// Gives up on everything, whose posts fail with `status`.
     pub fn abandon<G>(&mut self, status: Status, notices: &mut Notices<G>) {
+        for (_, token) in self.joined.drain(..) {
+            notices.after(self.ticket, Notice::Completed(token, Err(status)));
+        }
         self.retire(self.queue.len(), Err(status), notices);
         (self.sent, self.asked) = (self.acked, self.acked);
     }
@@ -300,7 +290,7 @@ impl Window {
     /// Frees the memory of a window that is not in use.
     pub fn rest(&mut self) {
         if self.is_empty() {
-            (self.queue, self.flushes) = Default::default();
+            (self.queue, self.flushes, self.joined) = Default::default();
         }
     }
 }

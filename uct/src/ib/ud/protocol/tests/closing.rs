@@ -4,6 +4,7 @@ use rstest::rstest;
 use ucs::{Error, Status};
 
 use super::world::*;
+use crate::ib::ud::protocol::liveness::FAREWELL;
 use crate::ib::ud::wire::Kind;
 
 #[rstest]
@@ -51,12 +52,40 @@ fn a_close_towards_a_dead_peer_cancels_its_posts_at_the_timeout() {
     assert_eq!(world.nodes[client.0].results[&token], Err(Status::Canceled));
 }
 
+#[rstest]
+fn a_closing_interface_gives_a_dead_peer_two_seconds(#[values(false, true)] closed_before: bool) {
+    let (mut world, client, server) = World::pair();
+    world.nodes[server.0].alive = false;
+    world.send(client, b"never acknowledged").unwrap();
+    if closed_before {
+        world.engine(client.0).close(client.1);
+    }
+    world.run(100 * MILLI);
+    let start = world.now;
+    world.engine(client.0).close_all();
+    assert_eq!(world.ended(client).0, start + FAREWELL);
+    assert!(world.now < TIMEOUT && world.engine(client.0).is_empty());
+}
+
+#[test]
+fn a_closing_interface_delivers_to_a_peer_that_was_long_silent_and_then_is_slow() {
+    let (mut world, client, server) = World::pair();
+    world.nodes[server.0].alive = false;
+    world.run(TIMEOUT * 7 / 10);
+    world.stream(client, 10, 2000);
+    world.engine(client.0).close_all();
+    world.run(FAREWELL * 9 / 10);
+    world.nodes[server.0].alive = true;
+    world.expect(server, 10, 2000);
+    assert!(world.ended(client).1.is_none());
+}
+
 #[test]
 fn a_failed_device_fails_each_post_and_then_its_connection() {
     let (mut world, client, _) = World::pair();
     let tokens =
-        [world.send_zcopy(client, &message(0, 100)), world.send(client, b"unsent"), world.flush(client)];
+        [world.send_zcopy(client, &message(0, 100)), world.send(client, b"unsent"), world.send(client, b"joined"), world.flush(client)];
     world.engine(client.0).abort_all(&Error::new(Status::Io, "the device has failed"));
     assert!(world.ended(client).1.unwrap().to_string().ends_with("queue pair 0x1): the device has failed"));
-    assert_eq!(tokens.map(|token| world.nodes[client.0].results[&token.unwrap()]), [Err(Status::Io); 3]);
+    assert_eq!(tokens.map(|token| world.nodes[client.0].results[&token.unwrap()]), [Err(Status::Io); 4]);
 }

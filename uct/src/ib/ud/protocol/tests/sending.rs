@@ -49,6 +49,25 @@ fn a_stream_needs_an_acknowledgement_for_dozens_of_packets_and_repeats_none() {
     assert!(world.count(Kind::Ack) + world.count(Kind::Probe) < 10_000 / 32);
 }
 
+#[rstest]
+fn small_messages_that_wait_together_share_packets_and_complete_as_those_leave(
+    #[values(0, 8, 64, 65, 232)] len: usize,
+) {
+    const COUNT: u64 = 100;
+    let (mut world, client, server) = World::pair();
+    let mut losses = 0..1;
+    world.drops = Box::new(move |datagram| datagram.is(Kind::Data) && losses.next().is_some());
+    (0..COUNT).for_each(|number| _ = world.send(client, &message(number, len)).unwrap());
+    assert!(world.nodes[0].results.is_empty());
+    world.run(MICRO);
+    assert_eq!(world.nodes[0].results.len() as u64, COUNT);
+    let in_each = (world.mtu - HEADER_LEN) / (2 + len);
+    assert_eq!(world.count(Kind::Data), (COUNT as usize).div_ceil(in_each));
+    world.expect(server, COUNT, len);
+    world.run(TIMEOUT / 10);
+    assert_eq!(world.engine(0).device().buffers_out(), 0);
+}
+
 #[test]
 fn a_zero_copy_send_and_a_flush_complete_in_one_round_trip() {
     let (mut world, client, _) = World::pair();
@@ -71,7 +90,7 @@ fn an_owner_that_does_not_read_holds_one_window_and_is_asked_ever_less_often() {
     world.nodes[server.0].reading = false;
     let mut taken = 0;
     for _ in 0..20 {
-        while world.send(client, &message(taken, 8)).is_some() {
+        while world.send_alone(client, &message(taken, 8)).is_some() {
             taken += 1;
         }
         world.run(TIMEOUT / 4);

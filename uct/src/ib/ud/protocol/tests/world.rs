@@ -8,6 +8,7 @@ use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
 use super::fabric::{Datagram, Nic, origin};
+use crate::ib::framing;
 use crate::ib::ud::device::Buffer;
 use crate::ib::ud::protocol::{Engine, Notice, Payload, Time, Timing};
 use crate::ib::ud::wire::{Address, HEADER_LEN, Kind};
@@ -56,10 +57,15 @@ impl Node {
     fn read(&mut self, now: Time) {
         while let Some(notice) = self.engine.next_notice() {
             match &notice {
-                Notice::Message { id, payload, .. } => self.live(*id).messages.push(match payload {
-                    Payload::Held(datagram) => datagram.bytes[HEADER_LEN..].into(),
-                    Payload::Copied(bytes) => bytes.clone(),
-                }),
+                Notice::Message { id, packed, payload, .. } => {
+                    let bytes = match payload {
+                        Payload::Held(datagram) => &datagram.bytes[HEADER_LEN..],
+                        Payload::Copied(bytes) => bytes,
+                    };
+                    let first = if *packed { framing::split(bytes) } else { Some((bytes, &[][..])) };
+                    let messages = std::iter::successors(first, |(_, rest)| framing::split(rest));
+                    self.live(*id).messages.extend(messages.map(|(message, _)| message.into()));
+                }
                 Notice::Completed(token, result) => {
                     let (_, memory) = self.lent.remove(&token.0).expect("one completion for each post");
                     assert!(!self.engine.device().reads(Span::of(&memory)));
@@ -225,10 +231,15 @@ impl World {
         self.post(side, Vec::new(), |engine, _, token| engine.flush(side.1, token))
     }
 
-    /// Sends `count` messages of `len` bytes, waiting for `Writable` when it must.
+    /// Sends a message that no later one joins.
+    pub fn send_alone(&mut self, side: Side, bytes: &[u8]) -> Option<u64> {
+        self.send(side, bytes).inspect(|_| self.engine(side.0).transmit())
+    }
+
+    /// Sends `count` messages of `len` bytes one by one, waiting for `Writable` when it must.
     pub fn stream(&mut self, side: Side, count: u64, len: usize) {
         for number in 0..count {
-            while self.send(side, &message(number, len)).is_none() {
+            while self.send_alone(side, &message(number, len)).is_none() {
                 self.until(|world| !world.log(side).blocked);
             }
         }
