@@ -3,13 +3,22 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ucs::Result;
 use ucs::slots::SlotId;
+use ucs::{Error, Result, Status};
 
 use crate::{Caps, Ep, Event, Glance};
 
 /// The longest greeting that [`Iface::connect`] carries.
 pub const MAX_GREETING: usize = 160;
+
+/// Refuses a greeting that is over [`MAX_GREETING`].
+pub(crate) fn check_greeting(greeting: &[u8]) -> Result<()> {
+    if greeting.len() > MAX_GREETING {
+        let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+        return Err(Error::new(Status::InvalidParam, story));
+    }
+    Ok(())
+}
 
 /// Names an endpoint of one interface. Its slot indices are dense, so they can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -13,9 +13,10 @@ use ucs::sys::host;
 use ucs::{Error, Result, Status};
 
 use crate::any::Kind;
+use crate::iface::check_greeting;
 use crate::{
-    AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING,
-    Md, MdAttr, Post, Remote, Resource, Token, Transport,
+    AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Md, MdAttr,
+    Post, Remote, Resource, Token, Transport,
 };
 
 /// The name of the only device.
@@ -171,10 +172,7 @@ impl Iface for LoopbackIface {
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
         self.reach(address)?;
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        }
+        check_greeting(greeting)?;
         let end = |peer| End { peer, state: State::Open, blocked: false };
         let connecting = EpId(self.ends.insert(end(EpId(self.ends.next_id()))));
         let accepted = EpId(self.ends.insert(end(connecting)));

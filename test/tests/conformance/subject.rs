@@ -13,8 +13,19 @@ use uct::{Caps, Features, Iface, Md, Resource, Transport, ib};
 use crate::rig::Rig;
 pub use Subject::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subject {
+/// Declares the enum, and a list of its values.
+macro_rules! subjects {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Subject {
+            $($(#[$doc])* $name,)*
+        }
+
+        const ALL: &[Subject] = &[$($name),*];
+    };
+}
+
+subjects! {
     Loopback,
     Shm,
     /// Shared memory without cross-memory attach.
@@ -65,22 +76,6 @@ impl Fabrics {
 }
 
 impl Subject {
-    const ALL: [Self; 13] = [
-        Loopback,
-        Shm,
-        ShmCopying,
-        Tcp,
-        Rc,
-        Ud,
-        UdLossy,
-        FakeRc,
-        FakeUd,
-        FakeUdLossy,
-        SimStream,
-        SimShared,
-        SimVerbs,
-    ];
-
     pub fn transport(self) -> Transport {
         match self {
             Loopback => Transport::Loopback,
@@ -120,7 +115,7 @@ impl Wire for Subject {
     }
 
     fn take(bytes: &mut &[u8]) -> Self {
-        Self::ALL[usize::from(u8::take(bytes))]
+        ALL[usize::from(u8::take(bytes))]
     }
 }
 

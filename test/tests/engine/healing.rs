@@ -228,7 +228,8 @@ fn a_stream_survives_the_loss_of_either_of_two_rails_in_the_guest(#[values(true,
     let _cables = Vec::from_iter(numbers.iter().copied().map(Cable::new));
     Child::spawn((its_own, numbers), |(its_own, numbers), _| {
         let node = |end: usize| {
-            let ports = Vec::from_iter(numbers.iter().map(|&number| Cable::ports(number)[end].clone())).join(",");
+            let ports =
+                Vec::from_iter(numbers.iter().map(|&number| Cable::ports(number)[end].clone())).join(",");
             Node::on(Transport::Rc, &[HEAL, &[("NET_DEVICES", &ports), ("PEER_TIMEOUT", "3s")]].concat())
         };
         let mut rig = Rig::new(Fabric::Loopback, &[]);

@@ -115,7 +115,10 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
         start(node);
         node.until("the endpoints", |node| node.engine.load().endpoints == 1 + COUNT);
         (0..100).for_each(|_| _ = node.turn());
-        println!("bytes of heap an endpoint, with those of C libraries: {}", (host::heap() - with_libraries) / COUNT);
+        println!(
+            "bytes of heap an endpoint, with those of C libraries: {}",
+            (host::heap() - with_libraries) / COUNT
+        );
         (memory() - before) / COUNT
     }
     host::allow_many_descriptors();

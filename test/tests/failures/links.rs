@@ -71,10 +71,13 @@ fn a_link_that_drops_every_packet_fails_its_endpoints() {
 }
 
 #[rstest]
-fn a_cable_that_drops_every_packet_fails_its_endpoints(#[values(Transport::Rc, Transport::Ud)] transport: Transport) {
+fn a_cable_that_drops_every_packet_fails_its_endpoints(
+    #[values(Transport::Rc, Transport::Ud)] transport: Transport,
+) {
     let _cable = Cable::new(transport as u8);
     Child::spawn(transport, |transport, _| {
-        let (number, on) = (transport as u8, |port: &str| Node::on(transport, &[IMPATIENT[0], ("NET_DEVICES", port)]));
+        let (number, on) =
+            (transport as u8, |port: &str| Node::on(transport, &[IMPATIENT[0], ("NET_DEVICES", port)]));
         let (mut rig, busy) = Rig::of(Cable::ports(number).map(|port| on(&port)));
         let idle = rig.connect(A, B);
         rig.catch_up(idle);

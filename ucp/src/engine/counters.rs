@@ -70,6 +70,9 @@ impl Tally {
     pub fn read(&self) -> EndpointCounters {
         let mut sent = self.others.as_deref().copied().unwrap_or_default();
         sent[Protocol::Short as usize] = self.short;
-        EndpointCounters { sent, received: Traffic { messages: self.received_messages, bytes: self.received_bytes } }
+        EndpointCounters {
+            sent,
+            received: Traffic { messages: self.received_messages, bytes: self.received_bytes },
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::inbound::Receiver;
 use super::ledger::{Errand, Ledger};
 use super::notice::Notice;
 use super::port::{Lane, Port};
-use super::report::Totals;
+use super::totals::Totals;
 use super::work::Sender;
 use crate::am::Inbox;
 use crate::rma;

@@ -83,7 +83,7 @@ impl Receiver<'_> {
         let message = match endpoint.healing {
             None => message,
             Some(_) if rest > 0 => return Err(Violation("a message too long to have been kept")),
-            Some(_) => match healing::unwrap(self.ledger, from, message)? {
+            Some(_) => match healing::take_number(self.ledger, from, message)? {
                 Some(message) => message,
                 None => return Ok(None),
             },

@@ -3,6 +3,7 @@
 mod cancel;
 pub(crate) mod counters;
 mod driver;
+mod dump;
 pub(crate) mod endpoint;
 mod entry;
 pub(crate) mod express;
@@ -15,6 +16,7 @@ mod queues;
 pub(crate) mod report;
 pub(crate) mod sleep;
 pub(crate) mod timers;
+pub(crate) mod totals;
 pub(crate) mod work;
 
 use std::os::fd::BorrowedFd;
@@ -169,7 +171,7 @@ impl Engine {
 
     /// What it is waiting for, as text from which to tell why a job hangs.
     pub fn dump(&self) -> String {
-        report::dump(&self.driver.ledger, &self.driver.matcher, &self.driver.ports)
+        dump::dump(&self.driver.ledger, &self.driver.matcher, &self.driver.ports)
     }
 
     /// Each open interface's transport and device, and its named totals.

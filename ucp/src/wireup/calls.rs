@@ -11,8 +11,7 @@ use ucs::Result;
 use uct::cm::{CallId, Caller, Cm, CmEvent, ListenerId};
 
 use super::closing::Closer;
-use super::{HEALING, UNNUMBERED, pairing};
-use crate::context::random_id;
+use super::{UNNUMBERED, pairing, random_number};
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::notice::Notice;
@@ -102,7 +101,7 @@ pub(crate) fn call(
 pub(crate) fn accept(closer: &mut Closer<'_>, request: ConnectionRequest) -> Result<EndpointId> {
     let routes = pairing::routes(closer.ledger, closer.ports, &request.client);
     let heals = request.heal && !routes.are_local(closer.ports);
-    let number = (random_id() & !HEALING) | UNNUMBERED | if heals { HEALING } else { 0 };
+    let number = random_number(heals);
     let reply = numbered_address(closer, number)?;
     let call = closer.calls.cm().adopt(request.caller)?;
     closer.calls.cm().accept(call, &reply)?;

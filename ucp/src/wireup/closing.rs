@@ -17,7 +17,7 @@ use crate::engine::ledger::{Errand, Ledger};
 use crate::engine::notice::{Completion, Notice, Posted};
 use crate::engine::op::{Op, Waiter};
 use crate::engine::port::Port;
-use crate::engine::report::Totals;
+use crate::engine::totals::Totals;
 use crate::engine::{CloseMode, EndpointId, OpId};
 use crate::rma::flush;
 use crate::stream;

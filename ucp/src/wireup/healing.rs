@@ -39,7 +39,7 @@ struct Outage {
 }
 
 /// Takes the number off a message. `None` if nothing in it is left to act on.
-pub(crate) fn unwrap<'a>(
+pub(crate) fn take_number<'a>(
     ledger: &mut Ledger,
     from: EndpointId,
     message: &'a [u8],

@@ -15,6 +15,7 @@ use std::net::SocketAddr;
 
 use uct::cm::CallId;
 
+use crate::context::random_id;
 use crate::engine::OpId;
 use crate::engine::endpoint::Holder;
 use crate::engine::port::Lane;
@@ -26,6 +27,11 @@ use route::Routes;
 const UNNUMBERED: u64 = 1 << 63;
 /// Set in the number of a pair that heals.
 const HEALING: u64 = 1 << 62;
+
+/// A number for a pair that is not the nth of anything.
+fn random_number(heals: bool) -> u64 {
+    random_id() & !HEALING | UNNUMBERED | if heals { HEALING } else { 0 }
+}
 
 /// The two ends of a call: ours, then the peer's.
 type Sockets = Box<(SocketAddr, SocketAddr)>;

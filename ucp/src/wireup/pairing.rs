@@ -12,8 +12,7 @@ use uct::{Distance, Ep, EpId, Iface};
 
 use super::rails::Alternatives;
 use super::route::{Route, Routes};
-use super::{HEALING, UNNUMBERED, Wiring, healing, merge};
-use crate::context::random_id;
+use super::{HEALING, UNNUMBERED, Wiring, healing, merge, random_number};
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::Ledger;
@@ -103,7 +102,7 @@ impl Pairing {
         let port = ports.iter().position(capable).ok_or(Status::Unsupported)?;
         let routes =
             Routes::only(Route { port: port as u8, entry: entry(&ports[port]), distance: Distance::Host });
-        let (me, number) = (self.me.clone(), (random_id() | UNNUMBERED) & !HEALING);
+        let (me, number) = (self.me.clone(), random_number(false));
         let id =
             self.make(ledger, ports, &me, Holder::Engine, number, routes).map_err(|error| error.status())?;
         self.own_devices.push((domain, id));

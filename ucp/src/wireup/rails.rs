@@ -2,15 +2,17 @@
 //!
 //! They are made for the first large message, and used once they are up. One that fails is made again later.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::UNNUMBERED;
 use super::closing::Closer;
+use super::random_number;
 use super::route::{Route, Routes};
-use crate::context::random_id;
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Endpoints, Holder};
 use crate::wire::Header;
+
+/// A rail that has failed is made again after the peer timeout, or this if it is less.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// The routes to a peer that are as good as the best, and the rails that use them.
 pub(super) struct Alternatives {
@@ -87,17 +89,15 @@ pub(crate) fn open(closer: &mut Closer<'_>, id: EndpointId) {
         return;
     };
     let (peer, config) = (endpoint.peer.clone(), closer.ledger.context.config());
-    alternatives.repair_at =
-        Some(Instant::now() + config.peer_timeout.min(std::time::Duration::from_secs(60)));
+    alternatives.repair_at = Some(Instant::now() + config.peer_timeout.min(LONGEST_PAUSE));
     for (route, rail) in alternatives.rails.iter_mut().filter(|(route, _)| route.port != own.port) {
         if closer.ledger.endpoints.get(*rail).is_none() {
-            let number = (random_id() | UNNUMBERED) & !super::HEALING;
             let made = closer.pairing.make(
                 closer.ledger,
                 closer.ports,
                 &peer,
                 Holder::Engine,
-                number,
+                random_number(false),
                 Routes::only(route.clone()),
             );
             *rail = made.unwrap_or(EndpointId::NONE);

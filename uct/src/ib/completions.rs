@@ -3,7 +3,7 @@
 //! Completions go from the device's queue into one fixed batch, and from there straight to their transport.
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
@@ -55,6 +55,12 @@ impl Completions {
     /// The descriptor to sleep on. `None` without `wakeup`.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.cq.fd()
+    }
+
+    /// A copy of that descriptor, for the background thread to watch.
+    pub fn duplicate_fd(&self) -> Result<OwnedFd> {
+        let fd = self.fd().ok_or(Status::Unsupported)?.try_clone_to_owned();
+        fd.map_err(|cause| Error::os("cannot duplicate a descriptor", cause))
     }
 
     /// Prepares to sleep. It is `Busy` if there is a completion to [`pop`](Self::pop) already.

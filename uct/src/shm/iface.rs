@@ -17,9 +17,8 @@ use super::hub::Notice;
 use super::inbox::Step;
 use super::links::Links;
 use super::{DEVICE, Settings, job, ring};
-use crate::{
-    Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, MAX_GREETING, Transport,
-};
+use crate::iface::check_greeting;
+use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, Transport};
 
 const COSTS: Costs = Costs {
     latency: 340.0,
@@ -150,10 +149,7 @@ impl Iface for ShmIface {
     }
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        }
+        check_greeting(greeting)?;
         let to = self.links.address().reach(address)?;
         self.links.connect(to, greeting)
     }

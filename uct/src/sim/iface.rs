@@ -14,9 +14,9 @@ use super::Network;
 use super::end::{Item, State, Step};
 use super::transfer::{Buffer, OneSided, Work};
 use super::world::{Node, World};
+use crate::iface::check_greeting;
 use crate::{
-    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING, Post,
-    Remote, Token,
+    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Remote, Token,
 };
 
 const ROUND_TIME: Duration = Duration::from_micros(1);
@@ -106,10 +106,8 @@ impl Iface for SimIface {
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
         let (node, secret) = self.parse(address)?;
         let mut world = self.network.0.lock();
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        } else if world.nodes[self.node].dead {
+        check_greeting(greeting)?;
+        if world.nodes[self.node].dead {
             return Err(Error::new(Status::Io, "the local interface was killed"));
         }
         let id = world.add_end(self.node, node);

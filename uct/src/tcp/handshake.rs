@@ -17,6 +17,7 @@ use super::Options;
 use super::address::{Address, Route, Secret};
 use super::device::Device;
 use super::net::{Dial, Door, Link, Mailbox, Roster, Tuning, Unanswered};
+use crate::iface::check_greeting;
 use crate::seal::Seal;
 use crate::{EpId, IfaceParams, MAX_GREETING};
 
@@ -120,10 +121,7 @@ impl Switchboard {
 
     /// Starts to call `peer`. The outcome comes by mail, under `id`.
     pub fn call(&self, id: EpId, peer: &Address, greeting: &[u8]) -> Result<Call> {
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        }
+        check_greeting(greeting)?;
         let hello = Hello { secret: peer.secret(), probe_period: self.roster.probe_period().into() };
         let hello = HELLO.close(&[hello.as_bytes(), greeting].concat())?;
         let mut routes = self.routes(peer)?;

@@ -78,8 +78,7 @@ impl Connector {
         let completions = Completions::new(&port.device, depth * 2, true)?;
         let sizes = DatagramSizes { sends: depth, receives: depth, head_len: MAX_DATAGRAM };
         let qp = DatagramQp::new(port, completions.cq(), sizes)?;
-        let fd = completions.fd().expect("it was asked for").try_clone_to_owned();
-        let fd = fd.map_err(|cause| Error::os("cannot duplicate a descriptor", cause))?;
+        let fd = completions.duplicate_fd()?;
         let contact = Contact { secret: host::secret(), port: port.address, qp: qp.number().into() };
         let own = Peer::new(contact, host::name().as_bytes());
         let factory = Arc::new(factory);
@@ -177,6 +176,9 @@ impl Exchange {
             && self.qp.push(&letter.to, &[&letter.datagram]).is_some()
         {
             self.backlog.pop_front();
+        }
+        if self.backlog.is_empty() {
+            self.backlog.shrink_to_fit();
         }
         self.qp.ring(true)?;
         self.completions.arm()

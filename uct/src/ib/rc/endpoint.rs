@@ -3,19 +3,20 @@
 //! Every way out goes through halting the queue pair and then waiting for one last request to be flushed. By
 //! then the device has let go of every buffer, and each packet that arrived is ahead in the completion queue.
 
-use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
+use super::agenda::{Agenda, Common, Listing};
 use super::credits::Credits;
 use super::handshake::Peer;
+use super::ledger::Failure;
 use super::mailbox::Established;
 use super::packet::{Header, Kind};
-use super::send_queue::{Class, Failure, SendQueue, Sender};
+use super::send_queue::SendQueue;
+use super::sender::Class;
 use crate::ib::completions::story;
 use crate::ib::port::Port;
 use crate::ib::verbs::Completion;
@@ -42,28 +43,6 @@ pub(super) enum Phase {
     Over,
 }
 
-/// What endpoints ask of their interface.
-#[derive(Default)]
-pub(super) struct Agenda {
-    /// To be tended at the start of the next round.
-    pub due: Vec<SlotId>,
-    /// To be tended when there is room in what all endpoints share: for users' posts, and for our own.
-    pub starved: [VecDeque<SlotId>; 2],
-    /// To be halted at these times.
-    pub parting: VecDeque<(Instant, SlotId)>,
-    /// Counts rounds.
-    pub round: u32,
-}
-
-/// What an endpoint may touch outside itself.
-pub(super) struct Common {
-    pub sender: Sender,
-    pub agenda: Agenda,
-    pub port: Arc<Port>,
-    /// How many queue pairs have failed while they were open.
-    pub failures: u64,
-}
-
 pub(super) struct Link {
     pub queue: SendQueue,
     pub credits: Credits,
@@ -72,41 +51,6 @@ pub(super) struct Link {
 impl From<Established> for Link {
     fn from(Established { qp, credits }: Established) -> Self {
         Self { queue: SendQueue::new(qp), credits }
-    }
-}
-
-/// An endpoint's place on the [`Agenda`].
-pub(super) struct Listing {
-    pub id: SlotId,
-    pub due: bool,
-    pub starved: [bool; 2],
-}
-
-impl Listing {
-    #[inline]
-    pub fn tend_soon(&mut self, agenda: &mut Agenda) {
-        if !std::mem::replace(&mut self.due, true) {
-            agenda.due.push(self.id);
-        }
-    }
-
-    pub fn starve(&mut self, class: Class, agenda: &mut Agenda) {
-        if !std::mem::replace(&mut self.starved[class as usize], true) {
-            agenda.starved[class as usize].push_back(self.id);
-        }
-    }
-
-    /// Whether `queue` can take a request. If not, the endpoint will be tended when that may have changed.
-    #[inline]
-    pub fn find_room(&mut self, queue: &SendQueue, class: Class, common: &mut Common) -> bool {
-        if !queue.has_room(class, &common.sender) {
-            return false;
-        }
-        let room = common.sender.has_room(class);
-        if !room {
-            self.starve(class, &mut common.agenda);
-        }
-        room
     }
 }
 

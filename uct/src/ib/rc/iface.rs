@@ -15,8 +15,9 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::poller::{Interest, Poller, Signal};
 use ucs::{Error, Result, Status};
 
+use super::agenda::Common;
 use super::connector::Connector;
-use super::endpoint::{Common, Endpoint, Phase};
+use super::endpoint::{Endpoint, Phase};
 use super::factory::Factory;
 use super::handshake::Peer;
 use super::mailbox::Mailbox;
@@ -24,14 +25,16 @@ use super::options::{Options, Sizes, Timing};
 use super::packet::{MAX_MESSAGE, MAX_PACKET};
 use super::post::RcEp;
 use super::receive::ReceiveQueue;
-use super::send_queue::{Notice, SEND, Sender};
+use super::send_queue::SEND;
+use super::sender::{Notice, Sender};
 use super::table::Table;
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
-use crate::ib::{framing, memlock};
 use crate::ib::port::Port;
 use crate::ib::verbs::{Completion, Process, Receive};
-use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, MAX_GREETING, Transport};
+use crate::ib::{framing, memlock};
+use crate::iface::check_greeting;
+use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
 
 /// The most events in a round, besides its messages.
 const MAX_NOTICES: u32 = 1024;
@@ -272,10 +275,7 @@ impl Iface for RcIface {
     }
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        }
+        check_greeting(greeting)?;
         let peer = Peer::from_address(address)?;
         if let Some(obstacle) = self.table.common.port.address.obstacle(&peer.contact.port) {
             return Err(Error::new(Status::Unreachable, obstacle));

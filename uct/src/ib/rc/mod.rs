@@ -6,15 +6,17 @@
 //! | `mailbox` | Hands connections and the device's events to the owner | Both |
 //! | `receive` | The shared receive queue and its buffers | Both |
 //! | `credits`, `packet` | Flow control, and the format of what is sent | Owner |
-//! | `send_queue`, `post` | Turn posts into work requests, and completions into events | Owner |
-//! | `endpoint`, `table`, `iface` | An endpoint's life, all the endpoints, and the round of polling | Owner |
+//! | `post`, `send_queue`, `ledger`, `sender` | Turn posts into work requests, and completions into events | Owner |
+//! | `endpoint`, `agenda`, `table`, `iface` | An endpoint's life, all the endpoints, and the round of polling | Owner |
 
+mod agenda;
 mod connector;
 mod credits;
 mod endpoint;
 mod factory;
 mod handshake;
 mod iface;
+mod ledger;
 mod mailbox;
 mod options;
 mod packet;
@@ -22,6 +24,7 @@ mod post;
 mod receive;
 mod retries;
 mod send_queue;
+mod sender;
 mod table;
 
 pub(crate) use iface::RcIface;

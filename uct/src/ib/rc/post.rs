@@ -9,9 +9,12 @@ use ucs::mem::{Span, copy};
 use ucs::slots::SlotId;
 
 use super::RcIface;
-use super::endpoint::{Common, Endpoint, Link, Phase};
+use super::agenda::Common;
+use super::endpoint::{Endpoint, Link, Phase};
+use super::ledger::{Entry, Purpose};
 use super::packet::{Header, Kind, MAX_MESSAGE};
-use super::send_queue::{Class, Entry, Purpose, SendQueue, Sender};
+use super::send_queue::SendQueue;
+use super::sender::{Class, Sender};
 use crate::ib::buffers::Buffer;
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::verbs::{Sge, Work};
@@ -108,7 +111,9 @@ impl Poster<'_> {
     #[inline]
     fn goes_directly(&mut self, len: usize) -> bool {
         self.posts() < self.common.sender.sizes.burst
-            && self.queue().is_some_and(|queue| queue.chained() == 0 && len <= queue.qp.max_inline.min(MAX_DIRECT))
+            && self
+                .queue()
+                .is_some_and(|queue| queue.chained() == 0 && len <= queue.qp.max_inline.min(MAX_DIRECT))
     }
 
     /// Sends a message that [goes directly](Self::goes_directly).

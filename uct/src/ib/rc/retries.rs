@@ -54,6 +54,10 @@ impl<T> Retries<T> {
     pub fn remove(&mut self, key: u64) -> Option<T> {
         let entry = self.entries.remove(&key)?;
         self.schedule.remove(&(entry.due, key));
+        // Handshakes come in bursts, whose memory would otherwise outweigh that of their idle endpoints.
+        if self.entries.is_empty() {
+            self.entries.shrink_to_fit();
+        }
         Some(entry.value)
     }
 

@@ -10,10 +10,12 @@ use hashbrown::HashMap;
 use ucs::Error;
 use ucs::slots::{SlotId, Slots};
 
-use super::endpoint::{Common, Endpoint, Link, Outcome, Phase};
+use super::agenda::Common;
+use super::endpoint::{Endpoint, Link, Outcome, Phase};
 use super::mailbox::{Mail, Mailbox};
 use super::receive::ReceiveQueue;
-use super::send_queue::{Class, Notice, SendQueue};
+use super::send_queue::SendQueue;
+use super::sender::{Class, Notice};
 use crate::ib::completions::Completions;
 use crate::ib::verbs::Qp;
 

@@ -204,8 +204,7 @@ impl Driver {
     ) -> Result<Self> {
         let Card { qp, completions, .. } = &engine.device().inner;
         let (qp, cq) = (qp.number(), completions.cq().id());
-        let channel = completions.fd().ok_or(Status::Unsupported)?.try_clone_to_owned();
-        let channel = Arc::new(channel.map_err(|cause| Error::os("cannot duplicate a descriptor", cause))?);
+        let channel = Arc::new(completions.duplicate_fd()?);
         let shared = Arc::new(Shared {
             core: Mutex::new(Core {
                 engine,

@@ -22,9 +22,9 @@ use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
 use crate::ib::datagram::Datagram;
 use crate::ib::framing;
 use crate::ib::port::Port;
+use crate::iface::check_greeting;
 use crate::{
-    Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, MAX_GREETING, Post,
-    Token, Transport,
+    Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Token, Transport,
 };
 
 /// The most messages behind one doorbell.
@@ -160,10 +160,7 @@ impl Iface for UdIface {
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
         let address = Address::unpack(address)?;
-        if greeting.len() > MAX_GREETING {
-            let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-            return Err(Error::new(Status::InvalidParam, story));
-        }
+        check_greeting(greeting)?;
         self.at_once(|core| match core.failure.clone() {
             Some(failure) => Err(failure.context(core.card().name())),
             None => core.engine.connect(address, greeting).map(EpId),
@@ -203,7 +200,11 @@ impl Iface for UdIface {
     fn arm(&mut self) -> Result<Arm> {
         // A wake-up must find a new round, and not the empty end of an old one.
         (self.budget, self.chained) = (None, None);
-        if self.unread.is_empty() || self.driver.signal().is_none() { self.driver.arm() } else { Ok(Arm::Busy) }
+        if self.unread.is_empty() || self.driver.signal().is_none() {
+            self.driver.arm()
+        } else {
+            Ok(Arm::Busy)
+        }
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {

@@ -170,7 +170,9 @@ pub(super) fn parse(bytes: &[u8], secret: &Secret) -> Option<(Header, Packet)> {
         [Kind::Data, Kind::Ack, Kind::Probe, Kind::Hello, Kind::Welcome, Kind::Close, Kind::Closed];
     let (header, body) = Header::read_from_prefix(bytes).ok()?;
     let packet = match KINDS.get(usize::from(header.kind).wrapping_sub(1))? {
-        Kind::Data if header.has(Header::PACKED) && (header.has(Header::MORE) || !framing::is_whole(body)) => {
+        Kind::Data
+            if header.has(Header::PACKED) && (header.has(Header::MORE) || !framing::is_whole(body)) =>
+        {
             return None;
         }
         Kind::Data if body.len() <= MAX_MESSAGE => Packet::Data,

@@ -375,7 +375,10 @@ impl<R> Connection<R> {
             _ if dead => {
                 if self.closed && !self.window.is_empty() {
                     let Peer { host, origin, .. } = &self.peer;
-                    tracing::warn!("{} is closing with messages that {host} ({origin}) has not acknowledged", cx.device.name());
+                    tracing::warn!(
+                        "{} is closing with messages that {host} ({origin}) has not acknowledged",
+                        cx.device.name()
+                    );
                 }
                 self.fail(Cause::Silence, cx);
             }

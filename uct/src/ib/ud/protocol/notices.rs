@@ -21,7 +21,12 @@ pub(in crate::ib::ud) enum Payload<G> {
 /// An [`Event`](crate::Event) that owns its bytes.
 pub(in crate::ib::ud) enum Notice<G> {
     /// One message, or if it is `packed`, several [framed](crate::ib::framing) ones.
-    Message { id: SlotId, packets: u32, packed: bool, payload: Payload<G> },
+    Message {
+        id: SlotId,
+        packets: u32,
+        packed: bool,
+        payload: Payload<G>,
+    },
     Completed(Token, Result<u64, Status>),
     Writable(SlotId),
     Accepted(SlotId, Vec<u8>),

@@ -42,7 +42,16 @@ pub(super) struct Reorder {
 }
 
 impl Fresh for Reorder {
-    const FRESH: Self = Self { expected: FIRST, read: FIRST, announced: FIRST, early: BTreeMap::new(), partial: Vec::new(), partial_packets: 0, owes_ack: false, echo: None };
+    const FRESH: Self = Self {
+        expected: FIRST,
+        read: FIRST,
+        announced: FIRST,
+        early: BTreeMap::new(),
+        partial: Vec::new(),
+        partial_packets: 0,
+        owes_ack: false,
+        echo: None,
+    };
     const SHARED: &Self = &Self::FRESH;
 
     fn is_fresh(&self) -> bool {

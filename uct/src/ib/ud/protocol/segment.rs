@@ -63,7 +63,8 @@ impl Segment {
     /// Whether a message of `len` bytes can join it in a packet of `room` bytes.
     #[inline]
     pub fn takes(&self, len: usize, room: usize) -> bool {
-        self.open && len <= MAX_PACKED && self.len() + len + 2 * PREFIX <= room
+        let prefixes = if self.flags == Header::PACKED { PREFIX } else { 2 * PREFIX };
+        self.open && len <= MAX_PACKED && self.len() + prefixes + len <= room
     }
 
     /// The buffer that further messages go in: its own, or else one from `take`.

@@ -14,9 +14,9 @@ use super::lazy::Fresh;
 use super::notices::{Notice, Notices};
 use super::segment::{Fate, Segment, Source};
 use super::sequence::{FIRST, WINDOW, widen};
+use crate::Token;
 use crate::ib::ud::device::{Buffer, Ticket};
 use crate::ib::ud::wire::Header;
-use crate::Token;
 
 /// How many later packets may overtake one before it counts as lost.
 const REORDERING: u64 = 3;
@@ -55,19 +55,19 @@ pub(super) struct Window {
 
 impl Fresh for Window {
     const FRESH: Self = Self {
-            queue: VecDeque::new(),
-            acked: FIRST,
-            sent: FIRST,
-            credit: FIRST + WINDOW,
-            wanted: FIRST,
-            asked: FIRST,
-            lost: 0,
-            arrived: 0,
-            stamp: FIRST,
-            ticket: 0,
-            flushes: VecDeque::new(),
-            joined: VecDeque::new(),
-            congestion: Congestion::new(),
+        queue: VecDeque::new(),
+        acked: FIRST,
+        sent: FIRST,
+        credit: FIRST + WINDOW,
+        wanted: FIRST,
+        asked: FIRST,
+        lost: 0,
+        arrived: 0,
+        stamp: FIRST,
+        ticket: 0,
+        flushes: VecDeque::new(),
+        joined: VecDeque::new(),
+        congestion: Congestion::new(),
     };
     const SHARED: &Self = &Self::FRESH;
 

@@ -83,8 +83,12 @@ fn a_closing_interface_delivers_to_a_peer_that_was_long_silent_and_then_is_slow(
 #[test]
 fn a_failed_device_fails_each_post_and_then_its_connection() {
     let (mut world, client, _) = World::pair();
-    let tokens =
-        [world.send_zcopy(client, &message(0, 100)), world.send(client, b"unsent"), world.send(client, b"joined"), world.flush(client)];
+    let tokens = [
+        world.send_zcopy(client, &message(0, 100)),
+        world.send(client, b"unsent"),
+        world.send(client, b"joined"),
+        world.flush(client),
+    ];
     world.engine(client.0).abort_all(&Error::new(Status::Io, "the device has failed"));
     assert!(world.ended(client).1.unwrap().to_string().ends_with("queue pair 0x1): the device has failed"));
     assert_eq!(tokens.map(|token| world.nodes[client.0].results[&token.unwrap()]), [Err(Status::Io); 4]);

@@ -1,0 +1,57 @@
+//! What all the send queues of an interface share: room, buffers, and the events that wait to be polled.
+
+use std::collections::VecDeque;
+
+use ucs::slots::SlotId;
+use ucs::{Error, Status};
+
+use super::options::Sizes;
+use crate::Token;
+use crate::ib::buffers::BufferPool;
+use crate::ib::datagram::PostCounts;
+
+/// An event that is waiting to be polled.
+pub(super) enum Notice {
+    Completed(Token, Result<u64, Status>),
+    Writable(SlotId),
+    Accepted(SlotId, Box<[u8]>),
+    Ended(SlotId, Option<Error>),
+}
+
+/// Who wants room. Some is kept for the transport's own requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    User,
+    Control,
+}
+
+impl Class {
+    #[inline]
+    pub fn share(self, of: u32) -> u32 {
+        if self == Self::User { of - of / 8 } else { of }
+    }
+}
+
+/// What all the send queues of an interface share.
+pub(super) struct Sender {
+    pub notices: VecDeque<Notice>,
+    pub pool: BufferPool,
+    pub sizes: Sizes,
+    /// Requests in all queues, posted or not.
+    pub outstanding: u32,
+    pub counts: PostCounts,
+}
+
+impl Sender {
+    #[inline]
+    pub fn has_room(&self, class: Class) -> bool {
+        self.outstanding < class.share(self.sizes.send_total)
+    }
+
+    #[inline]
+    pub fn complete(&mut self, token: Token, result: Result<u64, Status>) {
+        if token != Token::NONE {
+            self.notices.push_back(Notice::Completed(token, result));
+        }
+    }
+}
