@@ -1,5 +1,7 @@
 //! Lost handshakes, dead links and failing devices, on the fake.
 
+use std::time::Instant;
+
 use rucx_test::wait;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use ucs::Status;
@@ -7,7 +9,7 @@ use ucs::mem::Access;
 use uct::ib::fake::Card;
 use uct::{Arm, Ep, Iface, Local, RegisterFlags};
 
-use crate::node::{Strict, assert_says, local, register, remote};
+use crate::node::{Strict, TIMEOUT, assert_says, local, register, remote};
 use crate::pages::Pages;
 
 #[test]
@@ -60,6 +62,38 @@ fn an_idle_endpoint_ends_when_its_link_does_and_each_end_tells_what_it_knows() {
 
     fabric.set_port("a", 1, true);
     a.link(&mut b);
+}
+
+#[test]
+fn the_two_ticks_that_find_a_silent_peer_and_the_cards_retries_fit_in_the_timeout() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    a.link(&mut b);
+    let first = a.get("a tick to be set", |a| a.iface.deadline());
+    let second = a.get("the next tick", |a| a.iface.deadline().filter(|&next| next > first));
+    // A delay here can only make it seem shorter.
+    let tick = second.saturating_duration_since(Instant::now());
+    let retries = Vec::from_iter(fabric.paths().iter().map(|path| path.retry_time));
+    assert!(
+        retries.len() == 2 && retries.iter().all(|&time| 2 * tick + time < TIMEOUT),
+        "{tick:?}, {retries:?}"
+    );
+}
+
+#[test]
+fn a_severed_queue_pair_is_reported_by_the_device_and_fails_what_it_held() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let (ours, theirs) = a.link(&mut b);
+    fabric.hold(true);
+    a.send(ours, 3, 100);
+    let flush = a.post(ours, |ep, token| ep.flush(token));
+    a.iface.ep(ours).sever();
+    assert_eq!(a.counter("failed_queue_pairs"), 0);
+    assert_says(&a.failure(ours), &["a:1 to", "queue pair"]);
+    assert_eq!((a.finish(flush), a.counter("failed_queue_pairs")), (Err(Status::ConnectionReset), 1));
+    fabric.hold(false);
+    assert_says(&b.failure(theirs), &["transport retries exceeded"]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use ucs::Status;
 use ucs::config::Table;
 use uct::ib::Options;
 use uct::ib::fake::{Card, Fabric};
-use uct::{Iface, Post};
+use uct::{Arm, Iface, Post};
 
 use crate::node::Node;
 use crate::talk::*;
@@ -77,6 +77,20 @@ fn a_lone_send_is_done_at_once_and_a_burst_shares_a_packet() {
     // Two of each, unless this thread was off the CPU for so long that the background thread rang.
     assert!(after.0 <= before.0 + 8 && after.1 <= before.1 + 8, "{before:?}, then {after:?}");
     (0..30).for_each(|seed| expect(&mut server, peer, seed, 8));
+}
+
+#[test]
+fn the_rest_of_a_shared_packet_keeps_its_reader_awake_and_is_dropped_by_a_close() {
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let (ep, peer) = link(&mut client, &mut server);
+    (0..30).for_each(|seed| _ = send(&mut client, ep, seed, 8));
+    poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
+    wait::until("some messages", || server.step() && server.log(peer).messages.len() == 10);
+    assert_eq!(server.iface.arm().unwrap(), Arm::Busy);
+    server.close(peer);
+    assert!(poll(&mut server, "Ended", |node| node.log(peer).ended.clone()).is_none());
+    assert_eq!(server.log(peer).messages.len(), 10);
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(3);
 pub fn try_open(md: Arc<dyn Md>) -> ucs::Result<Node> {
     let resource = md.resources().into_iter().find(|resource| resource.transport == Transport::Ud).unwrap();
     let mut params = IfaceParams::default();
-    params.peer_timeout = TIMEOUT;
+    (params.peer_timeout, params.wakeup) = (TIMEOUT, true);
     Ok(Node::new(md.open_iface(&resource, &params)?, md))
 }
 

@@ -22,6 +22,7 @@ mod traffic;
 mod world;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use ucs::Result;
@@ -63,6 +64,8 @@ pub struct Path {
     pub mtu: usize,
     /// The global route header's source GID index, traffic class and hop limit, if there is one.
     pub global: Option<(u8, u8, u8)>,
+    /// How long a real card would go on sending a packet that gets no answer.
+    pub retry_time: Duration,
 }
 
 /// Cards that can reach each other.
@@ -114,6 +117,8 @@ impl Fabric {
                 service_level: sl,
                 mtu: 128 << path_mtu,
                 global,
+                retry_time: Duration::from_nanos(4096 << qp.attr.timeout)
+                    * (u32::from(qp.attr.retry_cnt) + 1),
             }
         };
         connected.map(describe).collect()
