@@ -178,7 +178,7 @@ impl Pairing {
         ports[usize::from(lane.port)].owners.insert(id, lane);
         endpoint.wiring.dialed = Some(lane);
         // Within a host, a connect that fails does so at once.
-        endpoint.wiring.routes = Some(routes).filter(|_| !lane.nearby);
+        endpoint.wiring.routes = Some(routes).filter(|routes| !lane.nearby && !routes.is_empty());
         send_on(ledger, ports, id, lane);
         Ok(())
     }
@@ -199,9 +199,10 @@ impl Pairing {
             send_on(ledger, ports, id, accepted);
             return Ok(());
         }
-        let Some(mut routes) = endpoint.wiring.routes.take() else {
+        if lane.nearby {
             return Err(error.context(format!("cannot reach {}", endpoint.peer)));
-        };
+        }
+        let mut routes = endpoint.wiring.routes.take().unwrap_or_default();
         routes.failed(lane.traits(ports).caps.transport, &error);
         self.dial(ledger, ports, id, routes)
     }

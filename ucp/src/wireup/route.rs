@@ -27,6 +27,7 @@ impl Route {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Routes {
     /// Those not yet tried, the best last.
     untried: Vec<Route>,
@@ -67,6 +68,11 @@ impl Routes {
 
     pub fn only(route: Route) -> Self {
         Self { untried: vec![route], reasons: Vec::new() }
+    }
+
+    /// Whether there is neither a route left nor anything to tell.
+    pub fn is_empty(&self) -> bool {
+        self.untried.is_empty() && self.reasons.is_empty()
     }
 
     /// Whether the best stays within the host.

@@ -11,7 +11,7 @@ use ucs::{Error, Status};
 
 use super::agenda::{Agenda, Common, Listing};
 use super::credits::Credits;
-use super::handshake::Peer;
+use super::handshake::{Peer, Whereabouts};
 use super::ledger::Failure;
 use super::mailbox::Established;
 use super::packet::{Header, Kind};
@@ -73,7 +73,7 @@ pub(super) struct Endpoint {
     resting: bool,
     /// Why it is ending, and whether that is more than a guess.
     error: Option<(Error, bool)>,
-    pub peer: Peer,
+    pub peer: Whereabouts,
 }
 
 impl Endpoint {
@@ -90,7 +90,7 @@ impl Endpoint {
             must_probe: false,
             resting: false,
             error: None,
-            peer,
+            peer: peer.into(),
         }
     }
 

@@ -63,7 +63,25 @@ impl Peer {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.host, self.contact.port)
+        Whereabouts::from(self.clone()).fmt(f)
+    }
+}
+
+/// What an endpoint keeps of its [`Peer`], to name it in errors.
+pub(super) struct Whereabouts {
+    pub port: PortAddress,
+    host: Box<str>,
+}
+
+impl From<Peer> for Whereabouts {
+    fn from(Peer { contact, host }: Peer) -> Self {
+        Self { port: contact.port, host }
+    }
+}
+
+impl fmt::Display for Whereabouts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.host, self.port)
     }
 }
 

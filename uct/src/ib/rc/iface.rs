@@ -317,7 +317,7 @@ impl Iface for RcIface {
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
-        Some(self.table.endpoints.get(id.0)?.peer.contact.port.to_string())
+        Some(self.table.endpoints.get(id.0)?.peer.port.to_string())
     }
 
     fn arm(&mut self) -> Result<Arm> {
