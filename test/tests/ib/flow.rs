@@ -5,7 +5,7 @@ use rucx_test::{pattern, wait};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::Card;
-use uct::{Atomic, Ep, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
+use uct::{Atomic, Ep, Event, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
 
 use crate::node::{Node, Strict, assert_says, local, message, register, remote};
 use crate::pages::Pages;
@@ -95,6 +95,18 @@ fn a_send_without_a_token_goes_out_at_once_with_all_before_it() {
     (0..20).for_each(|seed| _ = a.post(ours, message(seed, 8)));
     assert_eq!(message(20, 8)(&mut a.iface.ep(ours), Token::NONE), Ok(Post::Done));
     (0..=20).for_each(|seed| b.expect(theirs, seed, 8));
+}
+
+#[test]
+fn sends_that_are_chained_in_the_middle_of_a_round_go_out_at_its_end() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = quiet_pair(&fabric, &[]);
+    let (ours, theirs) = a.link(&mut b);
+    b.send(theirs, 0, 8);
+    wait::until("the message", || matches!(a.iface.poll(), Some(Event::Message { .. })));
+    (0..20).for_each(|seed| _ = a.post(ours, message(seed, 8)));
+    a.round();
+    (0..20).for_each(|seed| b.expect(theirs, seed, 8));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The interface: its rounds of polling, its sleep, and its last effort to deliver when it is dropped.
 //!
-//! A round first does what endpoints have asked for and takes one batch of completions, and then only hands out
-//! events. While there is no mail, it takes no lock and reads no clock.
+//! A round first does what endpoints have asked for and takes one batch of completions, and then hands out
+//! events. At its end it posts what was chained meanwhile. While there is no mail, it takes no lock and reads no clock.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -310,6 +310,10 @@ impl Iface for RcIface {
             }
             let Some(completion) = self.completions.pop() else {
                 self.round = None;
+                // What the owner chained during this round must not wait for its next visit.
+                if !self.table.common.agenda.due.is_empty() {
+                    self.table.work();
+                }
                 return None;
             };
             self.complete(&completion);
