@@ -53,11 +53,12 @@ pub use context::{Context, ContextBuilder, Features};
 pub use data::{Pack, Unpack};
 pub use engine::counters::{EndpointCounters, Traffic};
 pub use engine::report::{EndpointInfo, Load};
-pub use mem::{AtomicOp, MapOptions, Region, RemoteKey, Word};
+pub use mem::{AtomicOp, GatherList, MapOptions, Region, RemoteKey, Word};
 pub use proto::cost::{Protocol, ProtocolRange};
 pub use proto::replay::HealingCounters;
 pub use raw::{EndpointId, Waker};
 pub use ucs::mem::{Access, BlockOptions, ClassState, MemoryType};
+pub use ucs::sys::numa::bind_thread_memory;
 pub use ucs::{Error, Result, Status};
 pub use uct::{Resource, Transport};
 

@@ -155,6 +155,16 @@ impl Ep for AnyEp<'_> {
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).put(source, target, token)) }
     }
 
+    unsafe fn put_gathered(
+        &mut self,
+        sources: &[Local<'_>],
+        target: Remote,
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        // SAFETY: as above.
+        unsafe { dispatch!(self.iface, iface => iface.ep(self.id).put_gathered(sources, target, token)) }
+    }
+
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         // SAFETY: as above.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).get(target, source, token)) }

@@ -131,6 +131,22 @@ pub trait Ep {
         Err(Status::Unsupported)
     }
 
+    /// As [`put`](Self::put), for the first few of `sources`, one after another. Beside what became of the post, it
+    /// returns how many those are: at least one. Each has a key, and together they are no longer than one put may be.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    unsafe fn put_gathered(
+        &mut self,
+        sources: &[Local<'_>],
+        target: Remote,
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        let first = *sources.first().ok_or(Status::InvalidParam)?;
+        // SAFETY: the caller's promise.
+        Ok((unsafe { self.put(first, target, token) }?, 1))
+    }
+
     /// Reads the peer's memory. It fails if the peer closed the endpoint before the last byte was read.
     /// `Unsupported` means the same as for [`put`](Self::put).
     ///

@@ -9,15 +9,15 @@ use ucp::Context;
 use zerocopy::IntoBytes;
 
 use crate::error::ensure;
-use crate::rpc::{Call, Caller, Connection, ConnectionOptions, Response};
+use crate::rpc::{Call, Caller, Connection, ConnectionOptions, Path, Response};
 use crate::{Deployment, Error, Op, Result, TableSpec};
 
 /// A batch's table id and number of keys.
 const BATCH_HEADER: usize = 2 * size_of::<u64>();
-/// A get is cut into responses of this size, so that the shard gathers one while the client copies another. They are
-/// larger where each costs system calls or work requests.
+/// A get is cut into responses of this size, so that the client copies one out while the next is on its way. Where
+/// messages carry them, each costs more in system calls than that saves, and so they are as large as a slot.
 const MAPPED_PART: usize = 32 << 10;
-const NETWORK_PART: usize = 128 << 10;
+const DEVICE_PART: usize = 128 << 10;
 
 /// A table that exists on every shard.
 #[derive(Clone, Debug)]
@@ -211,7 +211,11 @@ impl Client {
         }
         let mut unsent: Vec<_> = (self.routes.iter().zip(&self.shards))
             .map(|(positions, connection)| {
-                let part = if connection.is_mapped() { MAPPED_PART } else { NETWORK_PART };
+                let part = match connection.path() {
+                    Path::Mapped => MAPPED_PART,
+                    Path::Device => DEVICE_PART,
+                    Path::Messages => usize::MAX,
+                };
                 positions.chunks(if op == Op::Get { (part / row_len).clamp(1, most) } else { most })
             })
             .collect();

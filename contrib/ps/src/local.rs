@@ -55,6 +55,16 @@ impl LocalShard {
         Ok(self.child.stdin.iter_mut().try_for_each(|input| writeln!(input, "{}", map.join(",")))?)
     }
 
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Sends it `SIGTERM`, and waits for it.
     ///
     /// # Errors

@@ -2,14 +2,19 @@
 
 use crate::rig::*;
 
-#[apply(everywhere)]
-fn each_form_reaches_the_region(transport: Transport, #[values(false, true)] allocated: bool) {
-    let pair = Pair::new(transport);
+/// A zeroed region at `b`, and `a`'s key to it.
+fn target(pair: &Pair, allocated: bool) -> (Region, RemoteKey) {
     let (context, options) = (pair.b.worker.context(), MapOptions::new());
     let region =
         if allocated { context.allocate(LONG, options) } else { context.map(vec![0; LONG], options) };
-    let (region, endpoint) = (region.unwrap(), &pair.a.endpoint);
-    let key = endpoint.unpack_key(&region.pack_key().unwrap()).unwrap();
+    let key = pair.a.endpoint.unpack_key(&region.as_ref().unwrap().pack_key().unwrap()).unwrap();
+    (region.unwrap(), key)
+}
+
+#[apply(everywhere)]
+fn each_form_reaches_the_region(transport: Transport, #[values(false, true)] allocated: bool) {
+    let pair = Pair::new(transport);
+    let ((region, key), endpoint) = (target(&pair, allocated), &pair.a.endpoint);
 
     endpoint.put(&key, 16, pattern::bytes(1, LONG - 16)).detach().unwrap();
     endpoint.put(&key, 0, 40u64.to_ne_bytes()).detach().unwrap();
@@ -53,4 +58,67 @@ fn blocking_accesses_are_served_by_a_peer_that_sleeps(transport: Transport) {
             side.worker.receive_blocking(TAG, Vec::new()).unwrap();
         },
     );
+}
+
+/// A list of `count` parts of `len` bytes, which go backwards through two regions, and the bytes that it has.
+fn scattered(context: &Context, count: usize, len: usize) -> (GatherList, Vec<u8>) {
+    let sources = [3, 4].map(|seed| pattern::bytes(seed, count * len));
+    let regions =
+        sources.iter().map(|bytes| context.map_read_only(bytes.clone(), MapOptions::new()).unwrap());
+    let (mut list, mut bytes) = (GatherList::new(regions.collect::<Vec<_>>().into()), Vec::new());
+    for part in (0..count).rev() {
+        list.push(part % 2, part * len, len).unwrap();
+        bytes.extend(&sources[part % 2][part * len..][..len]);
+    }
+    (list, bytes)
+}
+
+#[apply(everywhere)]
+fn a_gathering_put_lands_its_parts_in_order(transport: Transport, #[values(false, true)] allocated: bool) {
+    let pair = Pair::new(transport);
+    let ((region, key), endpoint) = (target(&pair, allocated), &pair.a.endpoint);
+    for (count, len) in [(0, 1), (1, 5), (100, 3), (50, 1001), (3, 70_001)] {
+        let (list, mut expected) = scattered(&pair.a.worker.context(), count, len);
+        region.write(0, &vec![0; LONG]).unwrap();
+        let list = pair.run(endpoint.put_gathered(&key, 1, list)).unwrap();
+        pair.run(endpoint.flush()).unwrap();
+        expected.insert(0, 0);
+        expected.resize(LONG, 0);
+        let mut landed = vec![1; LONG];
+        region.read(0, &mut landed).unwrap();
+        assert!(landed == expected, "{list:?}");
+
+        let failed = endpoint.put_gathered(&key, LONG + 1 - list.len(), list).wait().unwrap_err();
+        assert_eq!((failed.status(), failed.buffer.part_count()), (Status::OutOfRange, count));
+    }
+}
+
+#[test]
+fn a_gather_list_takes_only_readable_bytes_of_its_regions() {
+    let context = context(config(Transport::Shm));
+    let regions = [Access::LOCAL_READ, Access::LOCAL_WRITE]
+        .map(|access| context.allocate(100, MapOptions::new().access(access)).unwrap());
+    let mut list = GatherList::new(regions.to_vec().into());
+    let refusals =
+        [(0, 99), (1, 0), (2, 0)].map(|(region, at)| list.push(region, at, 2).unwrap_err().status());
+    assert_eq!(refusals, [Status::OutOfRange, Status::InvalidAddress, Status::OutOfRange]);
+    assert!(list.is_empty());
+    assert_eq!(list.read(&mut [0]).unwrap_err().status(), Status::InvalidParam);
+}
+
+#[test]
+fn in_the_guest_a_device_gathers_many_parts_in_each_work_request() {
+    let pair = Pair::new(Transport::Rc);
+    let ((_region, key), Side { worker, endpoint }) = (target(&pair, true), &pair.a);
+    let work_requests = || -> u64 {
+        let counters = worker.transport_counters().into_iter().flat_map(|(_, counters)| counters);
+        counters.filter(|(name, _)| *name == "work_requests").map(|(_, count)| count).sum()
+    };
+    let (list, _) = scattered(&worker.context(), 100, 512);
+    let before = work_requests();
+    pair.run(endpoint.put_gathered(&key, 0, list)).unwrap();
+    // The transport may have had something of its own to say meanwhile.
+    let posted = work_requests() - before;
+    assert!((9..100 / 4).contains(&posted), "{posted}");
+    assert_eq!(endpoint.info().unwrap().counters.sent_by(Protocol::DeviceAccess).bytes, 100 * 512);
 }

@@ -8,8 +8,8 @@ use super::hub::{Hub, Topic, callbacks};
 use super::post::{Post, Reads, Writes};
 use crate::raw::{CloseMode, Engine, Source};
 use crate::{
-    AtomicOp, EndpointId, EndpointInfo, Envelope, Fits, Mode, Operation, Outcome, Owned, ReceiveBuffer,
-    Received, RemoteKey, Request, SendBuffer, Single, Stream, Tag, Word,
+    AtomicOp, EndpointId, EndpointInfo, Envelope, Fits, GatherList, Mode, Operation, Outcome, Owned,
+    ReceiveBuffer, Received, RemoteKey, Request, SendBuffer, Single, Stream, Tag, Word,
 };
 
 /// The way from a [`Worker`](crate::Worker) to one peer.
@@ -182,6 +182,16 @@ impl<M: Mode> Endpoint<M> {
     #[inline(always)]
     pub fn put_blocking(&self, key: &RemoteKey, offset: usize, data: impl SendBuffer) -> Result<()> {
         self.post(Operation::Put).read_blocking(data, self.putting(key, offset))
+    }
+
+    /// As [`put`](Self::put), for the parts of `list`, which land one after another.
+    ///
+    /// Mapped memory gets one copy of each part. An RDMA device reads them where they lie, as many to a work request
+    /// as it takes. Messages carry short parts as copies, and on TCP long ones with none.
+    pub fn put_gathered(&self, key: &RemoteKey, offset: usize, list: GatherList) -> Request<GatherList, M> {
+        self.post(Operation::Put).gather(list, |engine, list, cookie| {
+            engine.put_gathered(self.id, (key, offset as u64), list, cookie)
+        })
     }
 
     /// Fills `buffer`, and gives it back.

@@ -14,7 +14,7 @@ use super::outcome::Keeps;
 use super::report::{Operation, Report, explain};
 use super::scope::Loan;
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
-use crate::{Mode, Outcome, Received, Request};
+use crate::{GatherList, Mode, Outcome, Received, Request};
 
 /// How much `try_send` keeps waiting for one endpoint, and what a message counts for besides its bytes.
 const COPY_LIMIT: usize = 256 << 10;
@@ -76,6 +76,18 @@ impl<M: Mode> Post<'_, M> {
         // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_reading(parked.get(), loan, call) };
         Request::new(self.hub, parked, B::erase, started)
+    }
+
+    /// A put of `list`, which `call` gets both as it is and as a source.
+    pub fn gather(
+        self,
+        list: GatherList,
+        call: impl FnOnce(&mut Engine, (&GatherList, Source<'_>), u64) -> Answer,
+    ) -> Request<GatherList, M> {
+        // SAFETY: the request keeps the list, whose parts are on the heap, and with it their regions.
+        let source = unsafe { Source::scattered(list.parts()) };
+        let started = self.start(None, |engine, _, cookie| call(engine, (&list, source), cookie));
+        Request::new(self.hub, Parked::new(list), GatherList::erase, started)
     }
 
     #[inline(always)]

@@ -38,6 +38,8 @@ pub(crate) enum Work {
     Transfer { op: OpId, transfer: Transfer },
     /// A put that messages carry.
     Put { op: OpId, region: u64, offset: u64 },
+    /// A put of many parts.
+    Gather { op: OpId, gathering: Box<rma::gather::Gathering> },
     /// An access to mapped memory that had to wait for a fence.
     Direct { op: OpId, access: Box<Direct> },
     /// One try of an atomic operation that a device runs.
@@ -168,6 +170,7 @@ impl Sender<'_> {
             }
             Work::Transfer { op, transfer } => transfer::post(self, *op, transfer),
             Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
+            Work::Gather { op, gathering } => gathering.step(self, *op),
             Work::Direct { op, access } => rma::initiator::run_queued(self, *op, access),
             Work::Device { op } => rma::device::post(self, *op),
             Work::Drain { op, lane } => {
@@ -195,7 +198,7 @@ pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId) {
     let queue = ledger.endpoints[id].queues.edit(Queue::Ordered);
     let mut stranded = Vec::new();
     queue.retain(|work| {
-        let for_device = matches!(work, Work::Device { .. } | Work::Transfer { .. });
+        let for_device = matches!(work, Work::Device { .. } | Work::Transfer { .. } | Work::Gather { .. });
         stranded.extend(work.held_op().filter(|_| for_device));
         !for_device
     });
@@ -220,6 +223,7 @@ impl Work {
             | Self::Serve { op, .. }
             | Self::Transfer { op, .. }
             | Self::Put { op, .. }
+            | Self::Gather { op, .. }
             | Self::Direct { op, .. }
             | Self::Device { op }
             | Self::Drain { op, .. }

@@ -3,6 +3,7 @@
 
 use std::sync::OnceLock;
 
+use rustix::mm::{Advice, madvise};
 use ucs::mem::{Access, Span, protection};
 use ucs::sys::memfd::Mapping;
 use ucs::{Error, Result, Status};
@@ -22,6 +23,7 @@ pub struct MapOptions {
     access: Option<Access>,
     flags: RegisterFlags,
     device_atomics: bool,
+    huge_pages: bool,
     address: Option<usize>,
 }
 
@@ -54,6 +56,12 @@ impl MapOptions {
         Self { device_atomics, ..self }
     }
 
+    /// Makes [`Context::allocate`] ask for transparent huge pages, which make scattered accesses cheaper.
+    /// It is only advice: the kernel may have none to give.
+    pub fn huge_pages(self, huge_pages: bool) -> Self {
+        Self { huge_pages, ..self }
+    }
+
     /// Makes [`Context::allocate`] use this page-aligned address, or fail if anything is there.
     pub fn at(self, address: usize) -> Self {
         Self { address: Some(address), ..self }
@@ -77,6 +85,10 @@ impl Context {
             let mapping = Mapping::anonymous(len)?;
             (mapping.span(), Backing::Owned { _owner: Box::new(mapping) })
         };
+        if options.huge_pages {
+            // SAFETY: the pages are the new region's, and this advice changes none of their bytes.
+            _ = unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxHugepage) };
+        }
         self.region(id, span, access, backing, options)
     }
 

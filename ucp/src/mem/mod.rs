@@ -1,6 +1,7 @@
 //! Memory that peers may reach: regions here, and the keys that name them there.
 
 mod atomic;
+mod gather;
 mod map;
 mod packed;
 mod region;
@@ -9,6 +10,7 @@ mod shared;
 
 pub(crate) use atomic::AtomicRequest;
 pub use atomic::{AtomicOp, Word};
+pub use gather::GatherList;
 pub use map::MapOptions;
 pub use region::Region;
 pub(crate) use region::{Memory, Regions};

@@ -95,6 +95,12 @@ impl Region {
             .then(|| self.0.memory.clone())
     }
 
+    /// The key under which the domain at this position reads it, if it is `context`'s and is registered there.
+    pub(crate) fn local_key(&self, context: &Context, domain: u8) -> Option<&uct::Key> {
+        let registration = self.0.memory.local.get(usize::from(domain))?.as_ref()?;
+        Arc::ptr_eq(&self.0.context.0, &context.0).then_some(&registration.local_key)
+    }
+
     /// Where it is.
     #[doc(alias = "ucp_mem_query")]
     #[inline]
@@ -251,13 +257,14 @@ impl Region {
     }
 
     #[inline]
-    fn local_range(&self, offset: usize, len: usize, right: Access) -> Result<Span> {
-        self.0.memory.range(offset as u64, len as u64, right).map_err(|status| {
-            Error::new(
-                status,
-                format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}"),
-            )
-        })
+    pub(super) fn local_range(&self, offset: usize, len: usize, right: Access) -> Result<Span> {
+        let refused = |status| self.refusal(status, offset, len, right);
+        self.0.memory.range(offset as u64, len as u64, right).map_err(refused)
+    }
+
+    #[cold]
+    fn refusal(&self, status: Status, offset: usize, len: usize, right: Access) -> Error {
+        Error::new(status, format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}"))
     }
 }
 

@@ -5,5 +5,6 @@
 
 pub(crate) mod device;
 pub(crate) mod flush;
+pub(crate) mod gather;
 pub(crate) mod initiator;
 pub(crate) mod target;

@@ -6,6 +6,7 @@ pub mod host;
 pub(crate) mod image;
 pub(crate) mod maps;
 pub mod memfd;
+pub mod numa;
 pub mod pidfd;
 pub mod poller;
 pub(crate) mod stderr;

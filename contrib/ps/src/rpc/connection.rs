@@ -14,7 +14,7 @@ use ucp::{Endpoint, Multi, Region};
 use super::lane::Lane;
 use super::pace::Pace;
 use super::wire::{self, Descriptor, Frame, Hello, Identity, MAGIC, PAYLOAD_AT, Shape};
-use super::{Caller, Stats};
+use super::{Caller, Path, Stats};
 use crate::error::ensure;
 use crate::{Code, Error, Result};
 
@@ -149,9 +149,9 @@ impl Connection {
         self.lanes.iter().map(|lane| &lane.endpoint)
     }
 
-    /// Whether requests are plain stores to the server's memory.
-    pub fn is_mapped(&self) -> bool {
-        self.lanes[0].requests.mapped().is_some()
+    /// How requests reach the server.
+    pub fn path(&self) -> Path {
+        self.lanes[0].path
     }
 
     /// Sends a request for operation `op`, whose `len` bytes `fill` has to write. It does not wait.

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use ucp::{Access, Endpoint, Envelope, MapOptions, Multi, Region, RemoteKey, Tag};
 
-use super::Caller;
 use super::pace::Pace;
 use super::wire::{Hello, JOIN, Welcome};
+use super::{Caller, Path};
 use crate::error::ensure;
 use crate::{Code, Error, Result};
 
@@ -20,6 +20,7 @@ const LONGEST_ANSWER: usize = 64 << 10;
 pub(super) struct Lane {
     caller: Caller,
     pub endpoint: Endpoint<Multi>,
+    pub path: Path,
     pub epoch: u64,
     pub server_epoch: u64,
     pub requests: RemoteKey,
@@ -51,8 +52,8 @@ impl Lane {
         let requests = endpoint.unpack_key(&welcome.key).map_err(unreachable)?;
         ensure!(requests.len() == responses.len(), Malformed, "the server granted slots of another size");
         caller.start_heartbeats(endpoint.id(), welcome.heartbeat);
-        let server_epoch = welcome.server_epoch;
-        Ok(Self { caller: caller.clone(), endpoint, epoch, server_epoch, requests, responses })
+        let (server_epoch, path) = (welcome.server_epoch, Path::of(&endpoint, &requests));
+        Ok(Self { caller: caller.clone(), endpoint, path, epoch, server_epoch, requests, responses })
     }
 }
 

@@ -10,6 +10,7 @@ mod caller;
 mod connection;
 mod lane;
 mod pace;
+mod path;
 mod rows;
 mod server;
 mod stats;
@@ -17,6 +18,7 @@ pub mod wire;
 
 pub use caller::Caller;
 pub use connection::{Call, Connection, ConnectionOptions, Response};
+pub use path::Path;
 pub use rows::{Gather, Rows, SharedRows};
 pub use server::{Bound, Reply, Request, Server, ServerOptions, Service};
 pub use stats::{Health, Liveness, Stats};

@@ -6,10 +6,14 @@
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use ucp::{Access, Context, MapOptions, Region};
+use ucp::{Access, Context, GatherList, MapOptions, Region};
 
 use crate::Result;
 use crate::error::ensure;
+
+/// Positions among the regions of [`Rows`].
+const ZEROS: usize = 0;
+const FIRST_CHUNK: usize = 1;
 
 /// [`Rows`] that handlers and responses share.
 pub type SharedRows = Arc<RwLock<Rows>>;
@@ -21,9 +25,8 @@ pub struct Rows {
     row_len: usize,
     /// A chunk has 2 to the power of this many rows.
     chunk_shift: u32,
-    chunks: Vec<Region>,
-    /// Read-only, and as long as a whole number of rows.
-    zeros: Region,
+    /// The zeros, which are read-only and as long as a whole number of rows, and then each chunk.
+    regions: Arc<Vec<Region>>,
     /// Counts writes.
     clock: u64,
     /// For each row, the clock at its last write.
@@ -41,12 +44,12 @@ impl Rows {
     pub fn new(context: &Context, row_len: usize) -> Result<Self> {
         ensure!((1..=Self::CHUNK).contains(&row_len), Invalid, "a row cannot have {row_len} bytes");
         let zeros = vec![0u8; (64usize << 10).next_multiple_of(row_len)];
+        let zeros = context.map_read_only(zeros, MapOptions::new().access(Access::LOCAL_READ))?;
         Ok(Self {
-            zeros: context.map_read_only(zeros, MapOptions::new().access(Access::LOCAL_READ))?,
             context: context.clone(),
             row_len,
             chunk_shift: (Self::CHUNK / row_len).ilog2(),
-            chunks: Vec::new(),
+            regions: Arc::new(vec![zeros]),
             clock: 0,
             stamps: Vec::new(),
         })
@@ -57,9 +60,10 @@ impl Rows {
     /// # Errors
     /// If the memory cannot be had.
     pub fn grow(&mut self, count: usize) -> Result<()> {
-        let options = MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE);
-        while self.chunks.len() << self.chunk_shift < count {
-            self.chunks.push(self.context.allocate(self.row_len << self.chunk_shift, options)?);
+        let options = MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE).huge_pages(true);
+        while (self.regions.len() - FIRST_CHUNK) << self.chunk_shift < count {
+            let chunk = self.context.allocate(self.row_len << self.chunk_shift, options)?;
+            Arc::make_mut(&mut self.regions).push(chunk);
         }
         self.stamps.resize(count.max(self.stamps.len()), 0);
         Ok(())
@@ -72,7 +76,7 @@ impl Rows {
     pub fn read(&self, row: usize, out: &mut [u8]) {
         assert!(row < self.stamps.len() && out.len() == self.row_len);
         let (chunk, offset) = self.place(row);
-        chunk.read(offset, out).expect("a row lies inside its chunk");
+        self.regions[chunk].read(offset, out).expect("a row lies inside its chunk");
     }
 
     /// Overwrites a row.
@@ -84,12 +88,25 @@ impl Rows {
         self.clock += 1;
         self.stamps[row] = self.clock;
         let (chunk, offset) = self.place(row);
-        chunk.write(offset, bytes).expect("a row lies inside its chunk");
+        self.regions[chunk].write(offset, bytes).expect("a row lies inside its chunk");
     }
 
+    /// A row's region, and its offset there.
     #[inline]
-    fn place(&self, row: usize) -> (&Region, usize) {
-        (&self.chunks[row >> self.chunk_shift], (row & ((1 << self.chunk_shift) - 1)) * self.row_len)
+    fn place(&self, row: usize) -> (usize, usize) {
+        (FIRST_CHUNK + (row >> self.chunk_shift), (row & ((1 << self.chunk_shift) - 1)) * self.row_len)
+    }
+
+    /// Where the `wanted` rows lie, with neighbours coalesced.
+    fn list(&self, wanted: &[Option<usize>]) -> GatherList {
+        let mut list = GatherList::with_capacity(self.regions.clone(), wanted.len());
+        let (zeros_len, mut zeros_at) = (self.regions[ZEROS].len(), 0);
+        for &row in wanted {
+            let (region, offset) = row.map_or((ZEROS, zeros_at), |row| self.place(row));
+            list.push(region, offset, self.row_len).expect("a row lies inside its region");
+            zeros_at = if row.is_none() { (zeros_at + self.row_len) % zeros_len } else { 0 };
+        }
+        list
     }
 
     pub(super) fn clock(&self) -> u64 {
@@ -97,19 +114,11 @@ impl Rows {
     }
 }
 
-/// Rows that lie side by side.
-#[derive(Clone, Copy, Debug)]
-struct Run {
-    /// `None` for rows of zeros.
-    first: Option<usize>,
-    count: usize,
-}
-
-/// The rows that make up a response, with neighbours coalesced.
+/// The rows that make up a response.
 #[derive(Debug)]
 pub struct Gather {
     pub(super) rows: SharedRows,
-    runs: Vec<Run>,
+    wanted: Vec<Option<usize>>,
     pub(super) len: usize,
 }
 
@@ -118,51 +127,20 @@ impl Gather {
     ///
     /// # Panics
     /// If one of them does not exist.
-    pub fn new(shared: &SharedRows, wanted: impl ExactSizeIterator<Item = Option<usize>>) -> Self {
+    pub fn new(shared: &SharedRows, wanted: Vec<Option<usize>>) -> Self {
         let rows = shared.read();
-        let (len, zero_rows) = (wanted.len() * rows.row_len, rows.zeros.len() / rows.row_len);
-        let mut runs = Vec::<Run>::with_capacity(wanted.len());
-        for row in wanted {
-            assert!(row.is_none_or(|row| row < rows.stamps.len()), "row {row:?} does not exist");
-            let continues = |run: &&mut Run| match (run.first, row) {
-                (Some(first), Some(row)) => {
-                    first + run.count == row && (first ^ row) >> rows.chunk_shift == 0
-                }
-                (None, None) => run.count < zero_rows,
-                _ => false,
-            };
-            match runs.last_mut().filter(continues) {
-                Some(run) => run.count += 1,
-                None => runs.push(Run { first: row, count: 1 }),
-            }
-        }
-        Self { rows: shared.clone(), runs, len }
+        let missing = wanted.iter().flatten().find(|&&row| row >= rows.stamps.len());
+        assert!(missing.is_none(), "row {missing:?} does not exist");
+        Self { rows: shared.clone(), len: wanted.len() * rows.row_len, wanted }
     }
 
-    pub(super) fn mean_run(&self) -> usize {
-        self.len / self.runs.len().max(1)
-    }
-
-    /// Each run's region, offset there, and length.
-    pub(super) fn pieces<'a>(&'a self, rows: &'a Rows) -> impl Iterator<Item = (&'a Region, usize, usize)> {
-        self.runs.iter().map(|run| {
-            let (region, offset) = run.first.map_or((&rows.zeros, 0), |row| rows.place(row));
-            (region, offset, run.count * rows.row_len)
-        })
-    }
-
-    pub(super) fn copy_to(&self, out: &mut [u8]) {
-        let (rows, mut at) = (self.rows.read(), 0);
-        for (region, offset, len) in self.pieces(&rows) {
-            region.read(offset, &mut out[at..at + len]).expect("a run lies inside its region");
-            at += len;
-        }
+    pub(super) fn list(&self) -> GatherList {
+        self.rows.read().list(&self.wanted)
     }
 
     /// Whether any of its rows has been written since the [`Rows::clock`] was `then`.
     pub(super) fn written_since(&self, then: u64) -> bool {
         let rows = self.rows.read();
-        let stamps = |run: &Run| run.first.map_or(&[][..], |first| &rows.stamps[first..][..run.count]);
-        rows.clock != then && self.runs.iter().flat_map(stamps).any(|&stamp| stamp > then)
+        rows.clock != then && self.wanted.iter().flatten().any(|&row| rows.stamps[row] > then)
     }
 }

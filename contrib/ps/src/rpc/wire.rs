@@ -121,10 +121,16 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub(super) const MAX_SLOTS: usize = 64;
+
     pub(super) fn validate(self) -> Result<()> {
         let Self { lanes, slots, capacity } = self;
         ensure!((1..=64).contains(&lanes), Invalid, "there can be 1 to 64 lanes, not {lanes}");
-        ensure!((1..=64).contains(&slots), Invalid, "a lane can have 1 to 64 slots, not {slots}");
+        ensure!(
+            (1..=Self::MAX_SLOTS).contains(&slots),
+            Invalid,
+            "a lane can have 1 to 64 slots, not {slots}"
+        );
         ensure!(
             (4 << 10..=64 << 20).contains(&capacity) && capacity.is_multiple_of(64),
             Invalid,

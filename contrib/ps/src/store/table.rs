@@ -138,10 +138,10 @@ impl Table {
     }
 
     pub fn gather(&self, keys: &[U64]) -> Gather {
-        // A loop of look-ups alone lets their cache misses overlap.
-        Gather::new(&self.rows, self.find(keys).into_iter())
+        Gather::new(&self.rows, self.find(keys))
     }
 
+    /// A loop of look-ups alone lets their cache misses overlap.
     fn find(&self, keys: &[U64]) -> Vec<Option<usize>> {
         let index = self.index.read();
         keys.iter().map(|key| index.get(&key.get()).copied()).collect()

@@ -212,7 +212,7 @@ impl AllRows {
 
 impl Service for AllRows {
     fn handle(&self, _: Request<'_>) -> Result<Reply> {
-        Ok(Reply::Rows(Gather::new(&self.0, (0..Self::COUNT).map(Some))))
+        Ok(Reply::Rows(Gather::new(&self.0, (0..Self::COUNT).map(Some).collect())))
     }
 }
 

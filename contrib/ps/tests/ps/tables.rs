@@ -34,6 +34,7 @@ fn rows_come_in_the_callers_order_with_zeros_for_missing_keys(
     assert!(get(&mut client, &table, &wanted) == rows_of(&wanted));
     assert!(get(&mut client, &table, &[]).is_empty());
     assert_eq!(counter(&mut client, "direct_responses") == 0, options == "--direct-from 1g");
+    assert_eq!(counter(&mut client, "direct_fallbacks"), 0);
 }
 
 #[rstest]

@@ -7,6 +7,7 @@ use ucs::mem::Span;
 
 use super::contiguous::{Contiguous, ContiguousMut};
 use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
+use crate::GatherList;
 use crate::raw::{Sink, Source};
 
 /// Contiguous buffers that are read or filled one after another. The other side may be cut differently.
@@ -94,6 +95,14 @@ impl<B: ContiguousMut + Send> Writable for &mut Vectored<B> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
         // SAFETY: the caller's promise.
         unsafe { Vectored::sink(self) }
+    }
+}
+
+impl Buffer for GatherList {}
+
+impl Keepable for GatherList {
+    fn erase(parked: Parked<Self>) -> Option<Erased> {
+        parked.erase()
     }
 }
 

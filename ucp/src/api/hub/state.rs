@@ -189,7 +189,11 @@ impl<M: Mode> State<M> {
 
     /// Why an endpoint takes no more operations, if it does not.
     pub fn endpoint_error(&self, endpoint: EndpointId) -> Option<Error> {
-        self.engine.endpoint_info(endpoint).map_or_else(|| Some(gone()), |info| info.error)
+        if self.engine.has_endpoint(endpoint) {
+            self.engine.endpoint_error(endpoint).cloned()
+        } else {
+            Some(gone())
+        }
     }
 
     /// The error for whoever still waits for a worker that has been shut down.

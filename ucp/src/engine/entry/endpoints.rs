@@ -149,4 +149,9 @@ impl Engine {
     pub fn endpoint_error(&self, endpoint: EndpointId) -> Option<&Error> {
         self.driver.ledger.endpoints.get(endpoint)?.error.as_ref()
     }
+
+    /// Whether `endpoint` still names one.
+    pub(crate) fn has_endpoint(&self, endpoint: EndpointId) -> bool {
+        self.driver.ledger.endpoints.get(endpoint).is_some()
+    }
 }

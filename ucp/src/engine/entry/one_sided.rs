@@ -53,6 +53,21 @@ impl Engine {
         })
     }
 
+    /// As [`put`](Self::put), for the parts of `list`, which is also what `source` reads.
+    pub(crate) fn put_gathered(
+        &mut self,
+        to: EndpointId,
+        (key, offset): (&RemoteKey, u64),
+        (list, source): (&crate::GatherList, Source<'_>),
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        let (driver, data) = (&mut self.driver, (list, source.cursor));
+        match crate::rma::gather::post(&mut driver.ledger, &driver.ports, to, (key, offset), data, cookie)? {
+            Some(posted) => Ok(self.finish(posted)),
+            None => self.put(to, key, offset, source, cookie),
+        }
+    }
+
     /// Fills `sink` from `offset` in the key's region.
     #[inline(always)]
     pub fn get(

@@ -269,6 +269,32 @@ impl Ep for RcEp<'_> {
         Ok(poster.finish_copied(token))
     }
 
+    unsafe fn put_gathered(
+        &mut self,
+        sources: &[Local<'_>],
+        target: Remote,
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        let mut poster = self.poster()?;
+        let len = sources.iter().fold(0, |len: usize, source| len.saturating_add(source.span.len()));
+        if !poster.caps.features.contains(Features::RMA) {
+            return Err(Status::Unsupported);
+        } else if sources.is_empty() || len > poster.caps.max_rma || sources.iter().any(|it| it.key.is_none())
+        {
+            return Err(Status::InvalidParam);
+        }
+        let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok((Post::Full, 1)) };
+        let taken = &sources[..sources.len().min(room.link.queue.qp.max_pieces)];
+        let pieces = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
+        // SAFETY: the buffer is fresh from the pool, aligned, and kept for the request. The caller keeps the sources
+        // until `token` completes.
+        unsafe {
+            let work = Work::write(target).with_list(pieces, buffer.span);
+            room.push(work, Purpose::Transfer, token, Some(buffer));
+        }
+        Ok((poster.finish(token), taken.len()))
+    }
+
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         let mut poster = self.poster()?;
         if let Some(key) = poster.check_transfer(&target)? {

@@ -109,6 +109,8 @@ pub(crate) struct Qp {
     pub number: u32,
     /// The most bytes that a post can copy.
     pub max_inline: usize,
+    /// The most pieces that a send or a write can gather.
+    pub max_pieces: usize,
     handle: Handle<ibv_qp>,
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     cq: Arc<Cq>,
@@ -142,6 +144,8 @@ impl Qp {
         let failed = |cause| Error::os(format_args!("cannot create a queue pair on {}", device.name), cause);
         let post_send =
             device.operations().post_send.ok_or_else(|| failed(io::ErrorKind::Unsupported.into()))?;
+        // Each piece takes 16 bytes of every request in the queue, and with 12 a request still fits in 256.
+        let pieces = device.limits.pieces.min(if qp_type == IBV_QPT_RC { 12 } else { 2 });
         let mut inline = sizes.inline;
         loop {
             let mut attributes = ibv_qp_init_attr {
@@ -151,7 +155,7 @@ impl Qp {
                 cap: ibv_qp_cap {
                     max_send_wr: sizes.sends,
                     max_recv_wr: sizes.receives,
-                    max_send_sge: device.limits.pieces.min(2),
+                    max_send_sge: pieces,
                     max_recv_sge: srq.is_none().into(),
                     max_inline_data: inline,
                 },
@@ -169,6 +173,7 @@ impl Qp {
                     return Ok(Self {
                         number,
                         max_inline,
+                        max_pieces: pieces as usize,
                         handle,
                         post_send,
                         cq: cq.clone(),

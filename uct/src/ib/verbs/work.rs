@@ -88,6 +88,22 @@ impl Work {
         self
     }
 
+    /// Has it gather `pieces`, in place of any from [`with`](Self::with), and lists them in `room`. It is never inline.
+    ///
+    /// # Safety
+    /// `room` is writable, is aligned to 8 bytes, and is otherwise left alone until the request has been posted.
+    #[allow(unsafe_code)]
+    pub unsafe fn with_list(mut self, pieces: impl Iterator<Item = Sge>, room: Span) -> Self {
+        (self.raw.sg_list, self.raw.num_sge, self.pieces) = (room.as_ptr().cast(), 0, Default::default());
+        for piece in pieces.filter(|piece| piece.0.length != 0) {
+            let entry = room.slice(self.raw.num_sge as usize * size_of::<Sge>(), size_of::<Sge>());
+            // SAFETY: the entry lies inside `room`.
+            unsafe { entry.as_ptr().cast::<Sge>().write(piece) };
+            self.raw.num_sge += 1;
+        }
+        self
+    }
+
     /// Makes the first piece `more` bytes longer.
     #[inline]
     pub fn extend(&mut self, more: usize) {
@@ -132,7 +148,11 @@ impl Work {
     #[inline]
     pub(super) fn link(chain: &mut [Self]) -> *mut ibv_send_wr {
         chain.iter_mut().rev().fold(std::ptr::null_mut(), |next, work| {
-            (work.raw.next, work.raw.sg_list) = (next, work.pieces.as_mut_ptr().cast());
+            work.raw.next = next;
+            // Only a request with a list of its own has entries but no first piece.
+            if work.raw.num_sge == 0 || work.pieces[0].0.length != 0 {
+                work.raw.sg_list = work.pieces.as_mut_ptr().cast();
+            }
             &raw mut work.raw
         })
     }

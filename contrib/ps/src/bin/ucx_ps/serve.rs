@@ -133,7 +133,7 @@ pub struct Shard {
     /// Binds the polling threads to these cores in turn, as in 2,4-6
     #[arg(long)]
     cores: Option<String>,
-    /// Keeps every thread, and so the tables' pages, on this NUMA node
+    /// Binds every thread to this NUMA node's cores, and the tables to its memory
     #[arg(long)]
     numa_node: Option<usize>,
 }
@@ -202,6 +202,7 @@ impl Shard {
             cores.into_iter().for_each(|core| set.set(core));
             sched_setaffinity(None, &set)
                 .map_err(|error| invalid(format!("cannot run on node {node}: {error}")))?;
+            ucp::bind_thread_memory(node)?;
         }
         Ok(options)
     }

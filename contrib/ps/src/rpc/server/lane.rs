@@ -52,6 +52,8 @@ pub(super) struct Lane {
     requests: Slots,
     /// For each slot, the last commit word that was served, and the way back.
     slots: Vec<(u64, Arc<Outlet>)>,
+    /// The slot to look at first: the one after the last that was served, unless the lane has been idle since.
+    next: usize,
     /// The bytes on each path that the server's counters have already.
     counted: [u64; 3],
 }
@@ -80,7 +82,7 @@ impl Lane {
         let session = sessions::admit(shared, hello)?;
         let link = Arc::new(Link::new(endpoint, key, hello, &shared.options));
         let slots = (0..shape.slots).map(|slot| (0, Outlet::new(&link, shape.slot_at(slot)))).collect();
-        Ok((Self { session, index: hello.lane, link, requests, slots, counted: [0; 3] }, welcome))
+        Ok((Self { session, index: hello.lane, link, requests, slots, next: 0, counted: [0; 3] }, welcome))
     }
 
     pub fn is_current(&self) -> bool {
@@ -105,16 +107,16 @@ impl Lane {
         }
     }
 
-    /// Runs each request that is committed, and hands its answer to `respond`. Returns whether there was any.
-    pub fn poll(&mut self, payload: &mut Vec<u8>, mut respond: impl FnMut(Job)) -> bool {
-        let mut found = false;
-        for slot in 0..self.slots.len() {
+    /// Runs the next request that is committed, and hands its answer to `respond`. Returns whether there was one.
+    pub fn poll(&mut self, payload: &mut Vec<u8>, respond: impl FnOnce(Job)) -> bool {
+        let first = std::mem::take(&mut self.next);
+        for slot in (first..self.slots.len()).chain(0..first) {
             let (served, outlet) = &mut self.slots[slot];
             let word = self.requests.region.load(outlet.at).expect("a slot lies inside its region");
             if word == *served || word != wire::commit_word(word) || outlet.is_busy() {
                 continue;
             }
-            (*served, found) = (word, true);
+            (*served, self.next) = (word, slot + 1);
             let outlet = outlet.clone();
             let descriptor = Descriptor::read(&self.requests.region, outlet.at).expect("as for the word");
             // A malformed request is answered under the number in its commit word.
@@ -124,8 +126,9 @@ impl Lane {
                 Some(answer) => respond(Job { outlet, sequence, answer }),
                 None => self.requests.shared.counters.stale_drops.add(1),
             }
+            return true;
         }
-        found
+        false
     }
 
     /// The answer to a slot's request, or `None` if it is stale.

@@ -12,7 +12,7 @@ use super::respond::{Direct, Job, Offloaded};
 use super::{Shared, sessions};
 use crate::Result;
 use crate::rpc::pace::Pace;
-use crate::rpc::wire::{HEARTBEAT, Hello, JOIN, LEAVE};
+use crate::rpc::wire::{HEARTBEAT, Hello, JOIN, LEAVE, Shape};
 
 /// How often control messages are read, and how often the dead are looked for.
 const CONTROL_INTERVAL: Duration = Duration::from_micros(500);
@@ -93,10 +93,12 @@ impl Poller {
         let events = self.worker.progress();
         self.transfers.extend(self.handed_back.1.try_iter());
         let before = self.transfers.len();
-        self.transfers.retain_mut(|transfer| !transfer.advance(&self.shared));
+        let transfers = std::mem::take(&mut self.transfers).into_iter();
+        self.transfers = transfers.filter_map(|transfer| transfer.advance(&self.shared)).collect();
         events > 0 || self.transfers.len() < before
     }
 
+    /// Serves at most one request of each lane, so that requests which a client has dealt out run in its order.
     fn poll(&mut self) -> bool {
         let Shared { options, counters, .. } = &*self.shared;
         let mut respond = |job: Job| {
@@ -180,8 +182,12 @@ impl Poller {
     /// Answers what is committed, sees the answers out, and hangs up.
     fn drain(mut self) {
         self.reception = None;
-        self.advance();
-        self.poll();
+        for _ in 0..Shape::MAX_SLOTS {
+            self.advance();
+            if !self.poll() {
+                break;
+            }
+        }
         let (deadline, mut pace) = (Instant::now() + LONGEST_DRAIN, Pace::default());
         let is_responding = |peer: &Peer| peer.lane.as_ref().is_some_and(Lane::is_responding);
         while self.peers.values().any(is_responding) && Instant::now() < deadline {

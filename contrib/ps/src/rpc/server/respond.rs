@@ -1,23 +1,22 @@
 //! Sending responses, straight from the rows or as a copy. Nothing here waits for a client.
 //!
-//! A direct response is committed only once its puts are over and none of its rows has been written meanwhile.
+//! A direct response is committed only once its put is over and none of its rows has been written meanwhile.
 //! Otherwise a copy, made under the rows' lock, overwrites it first.
 
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use ucp::{Endpoint, Multi, RegionSlice, RemoteKey, Request, Transport, Waker};
+use ucp::{Endpoint, GatherList, Multi, RemoteKey, Request, Waker};
 
 use super::{Reply, ServerOptions, Shared};
-use crate::rpc::Gather;
 use crate::rpc::wire::{self, Descriptor, Frame, Hello, MAGIC, PAYLOAD_AT};
+use crate::rpc::{Gather, Path};
 use crate::{Code, Error, Result};
 
-/// The mean run from which a put for each costs less than copying them all and putting that: as a store to mapped
-/// memory, as a work request, and as a message.
-const DIRECT_MAPPED: usize = 128;
-const DIRECT_DEVICE: usize = 4 << 10;
+/// The mean run of adjacent rows from which sending them in place costs less than copying them all and sending that:
+/// as a device's scatter entries, and as a message each. To mapped memory it always does.
+const DIRECT_DEVICE: usize = 256;
 const DIRECT_MESSAGE: usize = 16 << 10;
 /// The characters of an error that fit the smallest slot, however they are escaped.
 const LONGEST_MESSAGE: usize = 600;
@@ -33,10 +32,10 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(endpoint: Endpoint<Multi>, key: RemoteKey, hello: &Hello, options: &ServerOptions) -> Self {
-        let direct_from = options.direct_from.unwrap_or(match endpoint.info().and_then(|info| info.route) {
-            _ if key.mapped().is_some() => DIRECT_MAPPED,
-            Some((Transport::Rc, _)) => DIRECT_DEVICE,
-            _ => DIRECT_MESSAGE,
+        let direct_from = options.direct_from.unwrap_or(match Path::of(&endpoint, &key) {
+            Path::Mapped => 0,
+            Path::Device => DIRECT_DEVICE,
+            Path::Messages => DIRECT_MESSAGE,
         });
         Self { endpoint, key, epoch: hello.epoch, capacity: hello.shape.capacity, direct_from }
     }
@@ -74,11 +73,13 @@ impl Outlet {
         self.commit(&mut frame, code, sequence, bytes.len());
     }
 
-    fn send_copy(&self, shared: &Shared, sequence: u64, gather: &Gather) {
+    fn send_copy(&self, shared: &Shared, sequence: u64, gather: &Gather, list: &GatherList) {
         shared.counters.copied_responses.add(1);
         let mut frame = self.frame.lock();
-        gather.copy_to(frame.payload(gather.len));
-        self.commit(&mut frame, wire::OK, sequence, gather.len);
+        let (room, rows) = (frame.payload(list.len()), gather.rows.read());
+        list.read(room).expect("the room is as long as the list");
+        drop(rows);
+        self.commit(&mut frame, wire::OK, sequence, list.len());
     }
 }
 
@@ -108,12 +109,13 @@ impl Job {
         let (Self { outlet, sequence, answer }, mut pending) = (self, None);
         match answer {
             Ok(Reply::Bytes(bytes)) => outlet.send_bytes(wire::OK, sequence, &bytes),
-            Ok(Reply::Rows(gather)) if gather.mean_run() < outlet.link.direct_from => {
-                outlet.send_copy(shared, sequence, &gather);
-            }
             Ok(Reply::Rows(gather)) => {
-                let mut direct = Direct::post(outlet, sequence, gather);
-                pending = (!direct.advance(shared)).then_some(direct);
+                let list = gather.list();
+                if list.len() / list.part_count().max(1) < outlet.link.direct_from {
+                    outlet.send_copy(shared, sequence, &gather, &list);
+                } else {
+                    pending = Direct::post(outlet, sequence, gather, list).advance(shared);
+                }
             }
             Err(error) => {
                 shared.counters.errors.add(1);
@@ -128,53 +130,45 @@ impl Job {
     }
 }
 
-/// A response that is put from the rows themselves, with one put for each run.
+/// A response that is put from the rows themselves.
 pub(super) struct Direct {
     outlet: Arc<Outlet>,
     sequence: u64,
     gather: Gather,
-    puts: Vec<Request<RegionSlice, Multi>>,
-    /// The rows' clock, if any put outlasted their lock.
+    put: Request<GatherList, Multi>,
+    /// The rows' clock, if the put outlasted their lock.
     unlocked_at: Option<u64>,
-    has_failed: bool,
 }
 
 impl Direct {
-    fn post(outlet: Arc<Outlet>, sequence: u64, gather: Gather) -> Self {
+    fn post(outlet: Arc<Outlet>, sequence: u64, gather: Gather, list: GatherList) -> Self {
         let (rows, link) = (gather.rows.read(), &outlet.link);
-        let (mut at, mut puts, mut has_failed) = (outlet.at + PAYLOAD_AT, Vec::new(), false);
-        for (region, offset, len) in gather.pieces(&rows) {
-            let run = region.slice(offset..offset + len).expect("a run lies inside its region");
-            match link.endpoint.put(&link.key, at, run) {
-                put if put.is_finished() => has_failed |= put.wait().is_err(),
-                put => puts.push(put),
-            }
-            at += len;
-        }
-        let unlocked_at = (!puts.is_empty()).then(|| rows.clock());
+        let put = link.endpoint.put_gathered(&link.key, outlet.at + PAYLOAD_AT, list);
+        let unlocked_at = (!put.is_finished()).then(|| rows.clock());
         drop(rows);
-        Self { outlet, sequence, gather, puts, unlocked_at, has_failed }
+        Self { outlet, sequence, gather, put, unlocked_at }
     }
 
-    /// Commits it if its puts are over, and returns whether they were.
-    pub fn advance(&mut self, shared: &Shared) -> bool {
-        while let Some(put) = self.puts.pop_if(|put| put.is_finished()) {
-            self.has_failed |= put.wait().is_err();
+    /// Commits it if its put is over, and otherwise gives it back.
+    pub fn advance(self, shared: &Shared) -> Option<Self> {
+        if !self.put.is_finished() {
+            return Some(self);
         }
-        if !self.puts.is_empty() {
-            return false;
+        let Self { outlet, sequence, gather, put, unlocked_at } = self;
+        match put.wait().map_err(|failed| failed.buffer) {
+            Ok(_) if !unlocked_at.is_some_and(|then| gather.written_since(then)) => {
+                shared.counters.direct_responses.add(1);
+                let mut frame = outlet.frame.lock();
+                frame.payload(0);
+                outlet.commit(&mut frame, wire::OK, sequence, gather.len);
+            }
+            Ok(list) | Err(list) => {
+                shared.counters.direct_fallbacks.add(1);
+                outlet.link.endpoint.fence();
+                outlet.send_copy(shared, sequence, &gather, &list);
+            }
         }
-        if self.has_failed || self.unlocked_at.is_some_and(|then| self.gather.written_since(then)) {
-            shared.counters.direct_fallbacks.add(1);
-            self.outlet.link.endpoint.fence();
-            self.outlet.send_copy(shared, self.sequence, &self.gather);
-        } else {
-            shared.counters.direct_responses.add(1);
-            let mut frame = self.outlet.frame.lock();
-            frame.payload(0);
-            self.outlet.commit(&mut frame, wire::OK, self.sequence, self.gather.len);
-        }
-        true
+        None
     }
 }
 
