@@ -25,11 +25,11 @@ pub fn mappings() -> usize {
     fs::read_to_string("/proc/self/maps").expect("/proc").lines().count()
 }
 
-/// How many bytes are resident.
+/// How many bytes of private and shared memory are resident. Code, which comes in as it is first run, is left out.
 pub fn rss() -> usize {
-    let statm = fs::read_to_string("/proc/self/statm").expect("/proc");
-    let pages: usize = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).expect("a page count");
-    pages * rustix::param::page_size()
+    let status = fs::read_to_string("/proc/self/status").expect("/proc");
+    let kib = |name| status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
+    ["RssAnon:", "RssShmem:"].map(|name| kib(name).expect("a size")).iter().sum::<usize>() << 10
 }
 
 /// The CPU time that all threads have used.

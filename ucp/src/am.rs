@@ -113,6 +113,12 @@ impl ActiveMessage {
         std::mem::take(&mut self.0.data)
     }
 
+    #[cold]
+    fn fresh() -> Self {
+        let (from, header, data) = (EndpointId::NONE, Vec::new(), Vec::new());
+        Self(Box::new(Contents { id: 0, from, reply: false, header, data, len: 0, offer: None }))
+    }
+
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
         self.0.data.extend_from_slice(bytes);
     }
@@ -142,7 +148,7 @@ impl Inbox {
     }
 
     /// Takes a transport's message, if it is a whole active message.
-    #[inline(never)]
+    #[inline(always)]
     pub fn arrive_whole(
         &mut self,
         endpoint: &mut Endpoint,
@@ -155,8 +161,7 @@ impl Inbox {
         let (user_header, data) =
             payload.split_at_checked(header_len as usize).filter(|(_, data)| data.len() as u64 == len)?;
         let mut message = self.blank(id, from, reply != 0, user_header, data.len());
-        message.0.data.reserve_exact(data.len().max(1));
-        message.extend(data);
+        ucs::mem::refill(&mut message.0.data, data);
         endpoint.lent |= reply != 0;
         endpoint.counters.count_received(data.len());
         Some(message)
@@ -205,14 +210,13 @@ impl Inbox {
         user_header: &[u8],
         len: usize,
     ) -> ActiveMessage {
-        let fresh = || Contents { id, from, reply, header: Vec::new(), data: Vec::new(), len, offer: None };
-        let mut contents = self.spares.pop().map_or_else(|| Box::new(fresh()), |spare| spare.0);
+        let mut contents = self.spares.pop().unwrap_or_else(ActiveMessage::fresh).0;
         (contents.id, contents.from, contents.reply, contents.len, contents.offer) =
             (id, from, reply, len, None);
         contents.data.clear();
         contents.header.clear();
         if !user_header.is_empty() {
-            contents.header.extend_from_slice(user_header);
+            ucs::mem::refill(&mut contents.header, user_header);
         }
         ActiveMessage(contents)
     }

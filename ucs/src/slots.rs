@@ -14,10 +14,10 @@ impl SlotId {
         Self((generation as u64) << 32 | index as u64)
     }
 
-    /// The slot's next key. Generations are odd, and so never 0.
+    /// It starts at 1 and grows by 2, and so is never 0.
     #[inline(always)]
-    const fn successor(self) -> Self {
-        Self(self.0.wrapping_add(2 << 32))
+    const fn generation(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 
     /// The key with these bits. Any bits will do: a key that was never given out finds nothing.
@@ -41,8 +41,10 @@ impl SlotId {
 
 #[derive(Debug)]
 struct Slot<T> {
-    /// The key of the value here, or of the next one to come.
-    id: SlotId,
+    /// That of the value here, or of the next one to come.
+    generation: u32,
+    /// While it is vacant, the next slot that is.
+    next: u32,
     value: Option<T>,
 }
 
@@ -50,12 +52,14 @@ struct Slot<T> {
 #[derive(Debug)]
 pub struct Slots<T> {
     slots: Vec<Slot<T>>,
-    vacant: Vec<SlotId>,
+    /// The first vacant slot, or the number of slots if there is none.
+    vacant: u32,
+    len: u32,
 }
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), vacant: Vec::new() }
+        Self { slots: Vec::new(), vacant: 0, len: 0 }
     }
 }
 
@@ -63,7 +67,7 @@ impl<T> Slots<T> {
     /// The key that the next [`insert`](Self::insert) returns, if nothing is removed before it.
     #[inline]
     pub fn next_id(&self) -> SlotId {
-        self.vacant.last().copied().unwrap_or(SlotId::new(self.slots.len() as u32, 1))
+        SlotId::new(self.vacant, self.slots.get(self.vacant as usize).map_or(1, |slot| slot.generation))
     }
 
     /// Stores `value` and returns its key.
@@ -77,7 +81,17 @@ impl<T> Slots<T> {
     /// Takes a key for a value that may follow. Until [`fill`](Self::fill) it finds nothing, but counts in the length.
     #[inline(always)]
     pub fn reserve(&mut self) -> SlotId {
-        self.vacant.pop().unwrap_or_else(|| self.grow())
+        self.reserve_vacant().unwrap_or_else(|| self.grow())
+    }
+
+    /// As [`reserve`](Self::reserve), unless the table would have to grow.
+    #[inline(always)]
+    pub fn reserve_vacant(&mut self) -> Option<SlotId> {
+        let slot = self.slots.get(self.vacant as usize)?;
+        let id = SlotId::new(self.vacant, slot.generation);
+        self.vacant = slot.next;
+        self.len += 1;
+        Some(id)
     }
 
     /// Stores `value` under a key that is reserved.
@@ -90,54 +104,64 @@ impl<T> Slots<T> {
     /// Gives back a key that is reserved, which makes it stale.
     #[inline(always)]
     pub fn unreserve(&mut self, id: SlotId) {
-        self.slots[id.index()].id = id.successor();
-        self.vacant.push(id.successor());
+        let slot = &mut self.slots[id.index()];
+        slot.generation = slot.generation.wrapping_add(2);
+        slot.next = std::mem::replace(&mut self.vacant, id.index() as u32);
+        self.len -= 1;
     }
 
     #[cold]
     fn grow(&mut self) -> SlotId {
-        let id = SlotId::new(u32::try_from(self.slots.len()).expect("fewer than 2^32 slots"), 1);
-        self.slots.push(Slot { id, value: None });
+        let id = self.next_id();
+        self.slots.push(Slot { generation: id.generation(), next: 0, value: None });
+        self.vacant = self.vacant.checked_add(1).expect("fewer than 2^32 slots");
+        self.len += 1;
         id
     }
 
     /// Makes room for `additional` more values, and says whether there was memory for that.
     pub fn try_reserve(&mut self, additional: usize) -> bool {
-        let new = additional.saturating_sub(self.vacant.len());
-        self.slots.try_reserve(new).is_ok() && self.vacant.try_reserve(self.len() + additional).is_ok()
+        self.slots.try_reserve(additional.saturating_sub(self.slots.len() - self.len())).is_ok()
     }
 
     /// The value under `id`, unless it was removed.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: SlotId) -> Option<&T> {
-        self.slots.get(id.index()).filter(|slot| slot.id == id)?.value.as_ref()
+        if self.is_current(id) { self.slots[id.index()].value.as_ref() } else { None }
     }
 
     /// The value under `id`, unless it was removed.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: SlotId) -> Option<&mut T> {
-        self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.as_mut()
+        if self.is_current(id) { self.slots[id.index()].value.as_mut() } else { None }
+    }
+
+    #[inline(always)]
+    fn is_current(&self, id: SlotId) -> bool {
+        id.index() < self.slots.len() && self.slots[id.index()].generation == id.generation()
     }
 
     /// Takes the value out, which makes `id` stale.
     #[inline(always)]
     pub fn remove(&mut self, id: SlotId) -> Option<T> {
-        let slot = self.slots.get_mut(id.index()).filter(|slot| slot.id == id && slot.value.is_some())?;
-        slot.id = id.successor();
-        self.vacant.push(slot.id);
-        slot.value.take()
+        self.get(id)?;
+        self.unreserve(id);
+        self.slots[id.index()].value.take()
     }
 
     /// The key of the value at position `index`, if there is one.
     #[inline]
     pub fn id_at(&self, index: usize) -> Option<SlotId> {
-        self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.id)
+        self.slots
+            .get(index)
+            .filter(|slot| slot.value.is_some())
+            .map(|slot| SlotId::new(index as u32, slot.generation))
     }
 
     /// How many values there are.
     #[inline]
     pub fn len(&self) -> usize {
-        self.slots.len() - self.vacant.len()
+        self.len as usize
     }
 
     /// Whether there are no values.
@@ -148,12 +172,16 @@ impl<T> Slots<T> {
 
     /// Every key and value, in the order of their slots.
     pub fn iter(&self) -> impl Iterator<Item = (SlotId, &T)> {
-        self.slots.iter().filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+        (0..)
+            .zip(&self.slots)
+            .filter_map(|(index, slot)| Some((SlotId::new(index, slot.generation), slot.value.as_ref()?)))
     }
 
     /// Every key and value, in the order of their slots.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (SlotId, &mut T)> {
-        self.slots.iter_mut().filter_map(|slot| Some((slot.id, slot.value.as_mut()?)))
+        (0..)
+            .zip(&mut self.slots)
+            .filter_map(|(index, slot)| Some((SlotId::new(index, slot.generation), slot.value.as_mut()?)))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::absent::{Absent as RcIface, Absent as UdIface};
 #[cfg(feature = "ib")]
 use crate::ib::{rc::RcIface, ud::UdIface};
 use crate::loopback::LoopbackIface;
-use crate::shm::ShmIface;
+use crate::shm::{Outlet, ShmIface};
 #[cfg(feature = "sim")]
 use crate::sim::SimIface;
 use crate::tcp::TcpIface;
@@ -83,17 +83,20 @@ impl Iface for AnyIface {
         dispatch!(&mut self.0, iface => iface.poll())
     }
 
-    /// Only these three have anything to say, and tests cost less than a jump through a table.
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        match &mut self.0 {
-            Kind::Shm(iface) => iface.glance(),
-            other => {
-                let idle = matches!(other, Kind::Loopback(iface) if iface.is_idle())
-                    || matches!(other, Kind::Tcp(iface) if iface.is_idle());
-                if idle { Glance::Nothing } else { Glance::Unknown }
-            }
+        match self.0 {
+            Kind::Shm(ref mut iface) => iface.glance(),
+            _ if self.is_idle() => Glance::Nothing,
+            _ => Glance::Unknown,
         }
+    }
+
+    /// Only these two can tell, and tests cost less than a jump through a table.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        matches!(&self.0, Kind::Loopback(iface) if iface.is_idle())
+            || matches!(&self.0, Kind::Tcp(iface) if iface.is_idle())
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
@@ -132,12 +135,8 @@ impl Ep for AnyEp<'_> {
         dispatch!(self.iface, iface => iface.ep(self.id).send(max_len, token, pack))
     }
 
-    #[inline(always)]
-    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
-        match self.iface {
-            Kind::Shm(iface) => iface.ep(self.id).send_at_once(len, pack),
-            _ => false,
-        }
+    fn outlet(&mut self) -> Option<Outlet> {
+        dispatch!(self.iface, iface => iface.ep(self.id).outlet())
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {

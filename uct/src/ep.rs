@@ -8,6 +8,8 @@ use std::sync::Arc;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 
+use crate::shm::Outlet;
+
 /// The caller's name for a post, handed back in [`Event::Completed`](crate::Event::Completed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
@@ -91,12 +93,9 @@ pub trait Ep {
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status>;
 
-    /// Stands for a [`send`](Self::send) of just `len` bytes that answers `Done`, where that takes only a few
-    /// instructions, which are then inlined. Otherwise it does nothing, and returns false.
-    #[inline(always)]
-    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
-        let _ = (len, pack);
-        false
+    /// A quicker way to [`send`](Self::send), where the transport has one.
+    fn outlet(&mut self) -> Option<Outlet> {
+        None
     }
 
     /// Sends `header`, which is copied, and then `payload`, which is not, as one message.

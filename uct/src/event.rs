@@ -2,20 +2,16 @@
 
 use ucs::{Error, Status};
 
+use crate::shm::Burst;
 use crate::{EpId, Token};
 
 /// The answer to [`Iface::glance`](crate::Iface::glance).
-#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Glance<'a> {
     /// As when a poll gives `None`.
     Nothing,
-    /// As when a poll gives a whole [`Event::Message`].
-    Message {
-        /// Where it came from.
-        ep: EpId,
-        /// The message.
-        data: &'a [u8],
-    },
+    /// The next poll would give the first of these as a whole [`Event::Message`].
+    Messages(Burst<'a>),
     /// Only a poll can tell.
     Unknown,
 }

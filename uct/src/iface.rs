@@ -120,6 +120,12 @@ pub trait Iface: Send {
         Glance::Unknown
     }
 
+    /// Whether a few loads show that a [`poll`](Self::poll) would do nothing.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        false
+    }
+
     /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
     ///
     /// # Errors

@@ -130,12 +130,6 @@ impl LoopbackIface {
         }
     }
 
-    /// Whether a poll would do nothing.
-    #[inline(always)]
-    pub(crate) fn is_idle(&self) -> bool {
-        self.cursor.is_none() && self.filling.items.is_empty()
-    }
-
     /// Starts a round, unless there would be nothing in it.
     #[inline]
     fn start_round(&mut self) -> Option<usize> {
@@ -210,6 +204,11 @@ impl Iface for LoopbackIface {
             self.cursor = Some(cursor);
             return Some(event);
         }
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.cursor.is_none() && self.filling.items.is_empty()
     }
 
     fn peer(&self, _: EpId) -> Option<String> {

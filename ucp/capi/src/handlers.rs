@@ -27,9 +27,12 @@ pub enum Handler {
     Older(unsafe extern "C" fn(*mut c_void, *mut c_void, usize, ucp_ep_h, c_uint) -> ucs_status_t),
 }
 
-/// Each id's handler and its argument.
+/// A handler and its argument.
+type Entry = (Handler, *mut c_void);
+
+/// Each id's entry.
 #[derive(Default)]
-pub struct Handlers(Vec<Option<(Handler, *mut c_void)>>);
+pub struct Handlers(Vec<Option<Entry>>);
 
 impl Handlers {
     pub fn set(&mut self, id: u16, handler: Option<Handler>, arg: *mut c_void) {
@@ -64,8 +67,13 @@ impl Loans {
     /// Lends out `bytes`, of which there is at least one.
     pub fn lend(&mut self, mut bytes: Vec<u8>) -> *mut c_void {
         let span = Span::new(bytes.as_mut_ptr(), bytes.len());
-        self.kept.insert(span.as_ptr().cast(), Loan { lent: Lent::Bytes(span), _storage: bytes });
+        self.keep(span.as_ptr().cast(), Lent::Bytes(span), bytes);
         span.as_ptr().cast()
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, data: *mut c_void, lent: Lent, storage: Vec<u8>) {
+        self.kept.insert(data, Loan { lent, _storage: storage });
     }
 
     /// Ends the loan of `data`, if there is one.
@@ -78,68 +86,82 @@ impl Loans {
 }
 
 /// Runs the handler of `message`.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
     let handler = worker.handlers().0.get(usize::from(message.id())).copied().flatten();
-    // Holds the data pointer where the message's own buffer cannot.
-    let mut storage = Vec::new();
-    let (data, lent, flag) = match (handler, message.payload()) {
-        (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
-            return refuse(worker, &message, handler.is_some());
-        }
-        (_, AmPayload::Arrived(bytes)) => {
-            let (mut start, alignment) = (bytes.as_ptr().cast_mut(), worker.worker.settings.am_alignment);
-            if start.addr() & (alignment - 1) != 0 {
-                (storage, start) = aligned_copy(bytes, alignment);
+    match (handler, message.payload()) {
+        (Some(handler), AmPayload::Arrived(bytes))
+            if bytes.as_ptr().addr() & (worker.worker.settings.am_alignment - 1) == 0 =>
+        {
+            let (data, lent) = (bytes.as_ptr().cast_mut().cast(), Lent::Bytes(Span::of(bytes)));
+            // SAFETY: the caller's promise.
+            if unsafe { call(worker, handler, &message, data, lent) } == Some(UCS_INPROGRESS) {
+                worker.loans().keep(data, lent, message.take_data());
             }
-            (start.cast(), Lent::Bytes(Span::new(start, bytes.len())), UCP_AM_RECV_ATTR_FLAG_DATA)
         }
-        (_, AmPayload::Offered(offer)) => {
-            storage = vec![0];
-            (storage.as_mut_ptr().cast(), Lent::Offer(offer), UCP_AM_RECV_ATTR_FLAG_RNDV)
+        // SAFETY: the caller's promise.
+        _ => unsafe { deliver_apart(worker, handler, &message) },
+    }
+    worker.engine().recycle(message);
+}
+
+/// The same, where the message's own buffer cannot hold the data pointer.
+#[inline(never)]
+unsafe fn deliver_apart(worker: &mut Entered<'_>, handler: Option<Entry>, message: &ActiveMessage) {
+    let (handler, (storage, start), lent) = match (handler, message.payload()) {
+        (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
+            return refuse(worker, message, handler.is_some());
         }
+        (Some(handler), AmPayload::Arrived(bytes)) => {
+            let (storage, start) = aligned_copy(bytes, worker.worker.settings.am_alignment);
+            (handler, (storage, start), Lent::Bytes(Span::new(start, bytes.len())))
+        }
+        (Some(handler), AmPayload::Offered(offer)) => (handler, aligned_copy(&[], 1), Lent::Offer(offer)),
     };
+    // SAFETY: the caller's promise.
+    match (unsafe { call(worker, handler, message, start.cast(), lent) }, lent) {
+        (Some(UCS_INPROGRESS), _) => worker.loans().keep(start.cast(), lent, storage),
+        (Some(answer), Lent::Offer(offer)) => {
+            let refusal = (answer < UCS_OK).then(|| Status::from_code(answer).unwrap_or(Status::Rejected));
+            worker.engine().discard(offer, refusal.map_or(Ok(()), Err));
+        }
+        _ => {}
+    }
+}
+
+/// Calls a handler with `data` on loan, and gives its answer unless it has ended the loan itself.
+#[inline(always)]
+unsafe fn call(
+    worker: &mut Entered<'_>,
+    (handler, arg): Entry,
+    message: &ActiveMessage,
+    data: *mut c_void,
+    lent: Lent,
+) -> Option<ucs_status_t> {
+    let flag =
+        if let Lent::Bytes(_) = lent { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
     let mut param = ucp_am_recv_param_t { recv_attr: flag.into(), reply_ep: ptr::null_mut() };
     if message.wants_reply() {
         let owner = worker.worker;
         param.recv_attr |= u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP);
         param.reply_ep = worker.endpoints().record(owner, message.endpoint()).handle.as_ptr();
     }
-
     worker.loans().running.push((data, Some(lent)));
     let (header, len) = (message.header(), message.len());
     // SAFETY: the client's callback, with no part of the worker borrowed.
     let answer = unsafe {
         match handler {
-            Some((Handler::Newer(handler), arg)) => {
+            Handler::Newer(handler) => {
                 let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
                 handler(arg, start, header.len(), data, len, &param)
             }
-            Some((Handler::Older(handler), arg)) => {
-                handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
-            }
-            None => UCS_OK,
+            Handler::Older(handler) => handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA),
         }
     };
-    match worker.loans().running.pop().and_then(|(_, lent)| lent) {
-        Some(lent) if answer == UCS_INPROGRESS => {
-            let storage = if storage.is_empty() { message.take_data() } else { storage };
-            worker.loans().kept.insert(data, Loan { lent, _storage: storage });
-        }
-        Some(Lent::Offer(offer)) => {
-            let verdict = if answer < UCS_OK {
-                Err(Status::from_code(answer).unwrap_or(Status::Rejected))
-            } else {
-                Ok(())
-            };
-            worker.engine().discard(offer, verdict);
-        }
-        Some(Lent::Bytes(_)) | None => {}
-    }
-    worker.engine().recycle(message);
+    worker.loans().running.pop()?.1.map(|_| answer)
 }
 
-#[cold]
+/// An allocation, never empty, and where in it the bytes start.
 fn aligned_copy(bytes: &[u8], alignment: usize) -> (Vec<u8>, *mut u8) {
     let mut storage = vec![0; bytes.len() + alignment];
     let lead = storage.as_ptr().addr().wrapping_neg() % alignment;

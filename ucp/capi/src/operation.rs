@@ -207,7 +207,9 @@ impl<'a> Operation<'a> {
             #[inline(always)]
             || unsafe {
                 let worker = &mut self.worker.enter_unshared();
-                let Ok(request) = self.next_request(worker) else { return NOT_YET };
+                let Some(request) = self.own_request().or_else(|| worker.requests().peek_spare()) else {
+                    return NOT_YET;
+                };
                 post(worker, span, Request::cookie(request))
                     .map_or(NOT_YET, |op| self.occupy(worker, request, op, None))
             },
@@ -218,12 +220,15 @@ impl<'a> Operation<'a> {
     /// The request that the operation gets if it needs one.
     #[inline(always)]
     unsafe fn next_request(self, worker: &mut Entered<'_>) -> Result<NonNull<Request>, Status> {
-        if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
-            // SAFETY: the caller's promise.
-            Ok(unsafe { Request::before(self.params.request()) })
-        } else {
-            worker.requests().peek()
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.own_request() }.map_or_else(|| worker.requests().peek(), Ok)
+    }
+
+    /// The request that the client has brought.
+    #[inline(always)]
+    unsafe fn own_request(self) -> Option<NonNull<Request>> {
+        // SAFETY: the caller's promise.
+        self.params.has(UCP_OP_ATTR_FIELD_REQUEST).then(|| unsafe { Request::before(self.params.request()) })
     }
 
     /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a worker that
@@ -346,8 +351,8 @@ impl<'a> Operation<'a> {
         let owner = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
             Owner::Client
         } else {
-            let taken = worker.requests().get();
-            debug_assert!(taken == Ok(request), "a datatype's callback has used the worker");
+            let taken = worker.requests().get_spare();
+            debug_assert!(taken == Some(request), "a datatype's callback has used the worker");
             Owner::Lent
         };
         // SAFETY: the header's room is ours, and whatever it held needs no drop.

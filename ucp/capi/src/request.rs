@@ -230,6 +230,31 @@ impl Request {
         }
     }
 
+    /// Notes the success of an operation on contiguous bytes. If storing the status does not end its request,
+    /// that is returned, to be [completed](Self::complete) with its [`success`](Self::success).
+    #[inline(always)]
+    pub unsafe fn succeed(completion: Completion) -> Option<NonNull<Self>> {
+        // SAFETY: the request is pending, and is not used once its status is stored. Each member of a callback is
+        // a function pointer or null.
+        unsafe {
+            let this = Self::with_cookie(completion.cookie);
+            let request = this.as_ref();
+            request.info.set(Outcome::from(completion).info);
+            if request.callback.get().function.send.is_some() || request.owner.get() == Owner::Pool {
+                return Some(this);
+            }
+            // Release: pairs with the Acquire in `status`.
+            request.status.store(UCS_OK, Ordering::Release);
+        }
+        None
+    }
+
+    /// The outcome that [`succeed`](Self::succeed) has noted.
+    #[inline(always)]
+    pub fn success(&self) -> Outcome {
+        Outcome { info: self.info.get(), ..Outcome::local(Ok(()), 0) }
+    }
+
     /// Takes a request back from the client. A pending one goes on, and calls back only if `keep_callback`.
     #[inline(always)]
     pub unsafe fn release(this: NonNull<Self>, worker: &mut Entered<'_>, keep_callback: bool) {
@@ -289,10 +314,15 @@ impl Unheard {
         }
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The result of a flush, of one endpoint or else of all.
     #[inline(always)]
     pub fn add_to(&mut self, flush: Outcome) -> Result<(), Status> {
-        if self.0.is_empty() { flush.result } else { flush.result.and(self.take(flush.endpoint)) }
+        if self.is_empty() { flush.result } else { flush.result.and(self.take(flush.endpoint)) }
     }
 
     #[cold]

@@ -130,17 +130,20 @@ impl Entered<'_> {
         // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
         unsafe {
             loop {
-                events += 1;
-                match self.engine().poll() {
-                    Polled::Received { completion, last } => {
-                        Request::complete(Request::with_cookie(completion.cookie), self, completion.into());
+                match self.engine().poll_with(
+                    #[inline(always)]
+                    |completion| Request::succeed(completion),
+                ) {
+                    Polled::Received { completion: request, last } => {
+                        Request::complete(request, self, request.as_ref().success());
                         if last {
-                            break;
+                            break events += 1;
                         }
                     }
                     Polled::Active(message) => handlers::deliver(self, message),
-                    Polled::Over(more) => break events = events - 1 + more,
+                    Polled::Over(more) => break events += more,
                 }
+                events += 1;
             }
             if self.engine().has_notices() || !self.postponed().is_empty() {
                 events += self.deliver() + self.catch_up();
@@ -154,7 +157,7 @@ impl Entered<'_> {
         if self.postponed().is_empty() { self.engine().arm() } else { Ok(Arm::Busy) }
     }
 
-    #[inline]
+    #[inline(never)]
     unsafe fn catch_up(&mut self) -> usize {
         let mut count = 0;
         while let Some((request, outcome)) = self.postponed().pop_front() {

@@ -70,14 +70,6 @@ impl Driver {
         events
     }
 
-    /// Goes on after a message of `port` has been dispatched, unless that has given the owner something to hear.
-    #[inline(never)]
-    pub fn resume(&mut self, port: usize) -> usize {
-        self.settle();
-        self.note_chores();
-        if self.ledger.notices.is_empty() { self.progress_from(port) } else { 0 }
-    }
-
     /// With the last receive matched and its owner waiting to hear, further messages could only be buffered.
     /// They are better left with the transport until more receives have been posted.
     #[inline(always)]

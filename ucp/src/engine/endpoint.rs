@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 
 use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Status};
+use uct::shm::Outlet;
 use uct::{AnyEp, Ep, Post, Token};
 
 use super::counters::Tally;
@@ -19,7 +20,6 @@ use crate::proto::credit::Credit;
 use crate::proto::meter::Meter;
 use crate::rma::flush::Accesses;
 use crate::stream::Stream;
-use crate::wire::Header;
 use crate::wire::greeting::Identity;
 use crate::wireup::Wiring;
 use crate::wireup::healing::Healing;
@@ -67,6 +67,8 @@ pub(crate) struct Endpoint {
     /// A message shorter than this, header and all, may go straight to the lane. It is 0 while that would
     /// overtake something, and until the lane has taken a post.
     pub short_below: usize,
+    /// That lane's short cut, for such messages.
+    pub outlet: Option<Outlet>,
     /// The lane that it sends on.
     pub lane: Option<Lane>,
     /// How many operations are bound to it.
@@ -97,6 +99,7 @@ impl Endpoint {
     pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {
         Self {
             short_below: 0,
+            outlet: None,
             lane: None,
             ops: 0,
             credit: Credit::new(peer.budget as usize, own_budget),
@@ -142,11 +145,12 @@ impl Endpoint {
         }
     }
 
-    /// Sends a message with no payload, if that overtakes nothing and takes only a few instructions.
-    #[inline(always)]
-    pub fn say_at_once(&self, ports: &mut [Port], header: Header) -> bool {
-        let lane = self.lane.filter(|_| self.short_below > 0);
-        lane.is_some_and(|lane| lane.open(ports).send_at_once(header.len(), |out| _ = header.write(out)))
+    /// Lets short messages go straight to the lane, now that they would overtake nothing.
+    pub fn open_short_way(&mut self, lane: Lane, ports: &mut [Port]) {
+        self.short_below = lane.traits(ports).plan.short_below;
+        if self.outlet.is_none() {
+            self.outlet = lane.open(ports).outlet();
+        }
     }
 
     /// Whether a tagged message can be acted on at once, just as it comes.
@@ -164,7 +168,7 @@ impl Endpoint {
     /// Stops it from taking operations. The first reason stands.
     pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
-        self.short_below = 0;
+        (self.short_below, self.outlet) = (0, None);
     }
 }
 

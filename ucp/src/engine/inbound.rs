@@ -166,17 +166,7 @@ impl Receiver<'_> {
                 let exposed = rndv::exposed(ledger, from, lane, address, &[])?;
                 rma::target::get(ledger, from, op, (region, offset, len), exposed);
             }
-            Header::Atomic { op, region, offset, code, width, operand, expected } => {
-                let request = crate::mem::AtomicRequest::from_fields(code, width, operand, expected);
-                rma::target::atomic(
-                    ledger,
-                    from,
-                    op,
-                    region,
-                    offset,
-                    request.ok_or(Violation("an unknown atomic operation"))?,
-                );
-            }
+            Header::Atomic { .. } => rma::target::atomic(ledger, from, header)?,
             Header::Flush { op } => rma::target::flush(ledger, from, op),
             Header::Numbered { .. } | Header::Ack { .. } | Header::Gone {} => {
                 return Err(Violation("a header of healing out of place"));

@@ -97,12 +97,6 @@ impl Engine {
         self.driver.pairing.address(&self.driver.ports, network_only).to_bytes()
     }
 
-    /// Polls each transport once, and returns how many events there were. Notices may wait even if that is 0.
-    #[inline(always)]
-    pub fn progress(&mut self) -> usize {
-        express::progress(&mut self.driver)
-    }
-
     /// The oldest thing that has happened. Any call that takes `&mut self` can add some.
     #[inline(always)]
     pub fn next_notice(&mut self) -> Option<Notice> {

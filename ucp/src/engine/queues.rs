@@ -59,6 +59,9 @@ impl Queues {
     /// Whether any of them waits for an operation to end.
     #[inline]
     pub fn await_any(&self) -> bool {
-        Queue::ALL.into_iter().any(|queue| matches!(self.front(queue), Some(Work::Await { .. })))
+        self.0
+            .iter()
+            .flat_map(|queues| queues.iter())
+            .any(|queue| matches!(queue.front(), Some(Work::Await { .. })))
     }
 }

@@ -13,7 +13,7 @@ use super::{EndpointId, OpId};
 use crate::proto::rndv::{self, Exposed};
 use crate::proto::transfer::{self, Transfer};
 use crate::proto::{eager, pieces};
-use crate::rma::initiator::Direct;
+use crate::rma::direct::Direct;
 use crate::wire::Header;
 use crate::{rma, stream};
 
@@ -127,7 +127,7 @@ impl Sender<'_> {
             && endpoint.wiring.is_connected()
             && endpoint.healing.is_none()
         {
-            endpoint.short_below = self.lane.traits(self.ports).plan.short_below;
+            endpoint.open_short_way(self.lane, self.ports);
         }
     }
 
@@ -171,7 +171,7 @@ impl Sender<'_> {
             Work::Transfer { op, transfer } => transfer::post(self, *op, transfer),
             Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
             Work::Gather { op, gathering } => gathering.step(self, *op),
-            Work::Direct { op, access } => rma::initiator::run_queued(self, *op, access),
+            Work::Direct { op, access } => rma::direct::run_queued(self, *op, access),
             Work::Device { op } => rma::device::post(self, *op),
             Work::Drain { op, lane } => {
                 let post = lane.unwrap_or(self.lane).open(self.ports).flush(op.token());
@@ -182,8 +182,9 @@ impl Sender<'_> {
             Work::Await { op } if self.ledger.ops.get(op.0).is_some() => Step::Stuck,
             Work::Await { .. } => Step::Over(Ok(())),
             Work::Switch => {
-                self.lane = crate::wireup::merge::switch(&mut self.ledger.endpoints[self.endpoint])
-                    .unwrap_or(self.lane);
+                let endpoint = &mut self.ledger.endpoints[self.endpoint];
+                endpoint.outlet = None;
+                self.lane = crate::wireup::merge::switch(endpoint).unwrap_or(self.lane);
                 Step::Over(Ok(()))
             }
         }

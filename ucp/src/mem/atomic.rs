@@ -120,7 +120,7 @@ impl AtomicRequest {
     ///
     /// # Safety
     /// `word` is writable, and aligned to the width.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(self, word: *mut u8) -> u64 {
         // SAFETY: the caller's promise.
         unsafe {

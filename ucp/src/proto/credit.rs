@@ -44,10 +44,14 @@ impl Credit {
         }
     }
 
-    /// What would be owed after a payload of `len` bytes, unless credit would then have to go back.
+    /// Notes a payload of `len` bytes that is received at once, unless credit would then have to go back.
     #[inline(always)]
-    pub fn owed_after(&self, len: usize) -> Option<usize> {
-        Some(self.owed + price(len)).filter(|&owed| owed < self.lump)
+    pub fn owe_quietly(&mut self, len: usize) -> bool {
+        let is_quiet = price(len) == 0 || self.owed + len < self.lump;
+        if is_quiet && price(len) > 0 {
+            self.owed += len;
+        }
+        is_quiet
     }
 }
 

@@ -76,6 +76,7 @@ pub(crate) fn try_copy(
         }
     };
     ledger.endpoints[to].wiring.connected();
+    ledger.endpoints[to].open_short_way(lane, ports);
     Ok(Some((lane, post)))
 }
 

@@ -78,6 +78,12 @@ impl Default for Accesses {
 }
 
 impl Accesses {
+    /// Whether no access that is posted now could have to wait for another.
+    #[inline(always)]
+    pub fn order_nothing(&self) -> bool {
+        self.unflushed.is_empty() && self.barriers == 0
+    }
+
     /// Whether all that was posted is known to have worked.
     #[inline]
     pub fn are_over(&self) -> bool {
@@ -135,22 +141,20 @@ pub(crate) fn is_flushed(endpoint: &Endpoint) -> bool {
 
 /// Queues a flush of an endpoint that is alive.
 pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie: u64) -> OpId {
-    let (op, endpoint) = (ledger.next_op(), &ledger.endpoints[to]);
+    let (op, endpoint) = (ledger.next_op(), &mut ledger.endpoints[to]);
     let Accesses { unflushed, issued, .. } = endpoint.accesses;
     let asks_peer = unflushed.intersects(Paths::MESSAGES) || endpoint.healing.is_some();
     // The peer's answer to a message proves that all before it left, so then only a device's work needs draining.
     let drains = !asks_peer || !Paths::MESSAGES.contains(unflushed);
     let awaits = if asks_peer { Awaits::Done } else { Awaits::Nothing };
+    let header = Header::Flush { op: op.to_bits() };
+    let has_to_ask = asks_peer && !endpoint.say_at_once(header, &[]);
     let (then, holds) =
-        (Then::Flushed { accesses: issued, waiter }, u32::from(asks_peer) + u32::from(drains));
+        (Then::Flushed { accesses: issued, waiter }, u32::from(has_to_ask) + u32::from(drains));
     ledger.insert(Op { awaits, then, holds, ..Op::new(cookie, Cursor::EMPTY) }, None);
     ledger.bind(op, to);
-    if asks_peer {
-        ledger.endpoints.push(
-            to,
-            Queue::Ordered,
-            Work::Say { header: Header::Flush { op: op.to_bits() }, op },
-        );
+    if has_to_ask {
+        ledger.endpoints.push(to, Queue::Ordered, Work::Say { header, op });
     }
     if drains {
         ledger.endpoints.push(to, Queue::Ordered, Work::Drain { op, lane: None });

@@ -1,22 +1,21 @@
 //! Posting a put, a get or an atomic operation: checking it, and picking its path.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
 use ucs::Status;
-use ucs::mem::{Access, Span};
+use ucs::mem::{Access, copy};
 use uct::{Features, RegisterFlags, Remote, Transport};
 
 use super::device::DeviceAtomic;
+use super::direct;
 use super::flush::{self, Paths};
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
-use crate::engine::op::{Awaits, Op, Then};
+use crate::engine::op::{Awaits, Op, Role, Then};
 use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
-use crate::mem::{AtomicRequest, KeyInner};
+use crate::mem::AtomicRequest;
 use crate::proto::eager::{self, Short};
 use crate::proto::pieces::{self, Wrapping};
 use crate::proto::transfer::{Direction, Transfer};
@@ -46,17 +45,10 @@ pub(crate) struct Request<'a> {
     pub cookie: u64,
 }
 
-/// An access to mapped memory that waits in a queue.
-pub(crate) struct Direct {
-    key: Arc<KeyInner>,
-    offset: u64,
-    action: Action,
-}
-
 impl Action {
     /// The bytes of the region that it touches.
     #[inline(always)]
-    fn len(self, data: &Cursor) -> usize {
+    pub(super) fn len(self, data: &Cursor) -> usize {
         if let Self::Atomic(request) = self { request.width } else { data.len() }
     }
 }
@@ -96,80 +88,27 @@ impl Request<'_> {
 /// Does an access at once if it can, and otherwise queues it; then `Pending` may already be over.
 #[inline(always)]
 pub(crate) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Result<Posted, Status> {
-    let Request { to, key, offset, action, mut data, cookie, .. } = request;
+    let Request { to, key, action, data, cookie, .. } = request;
     request.check()?;
     let endpoint = ledger.endpoints.open(to)?;
     if endpoint.peer.context != key.0.packed.context && endpoint.lane.is_some() {
         return Err(Status::InvalidParam);
     }
-    let len = action.len(&data);
-    if len == 0 {
+    if action.len(&data) == 0 {
         return Ok(Posted::Done(Completion::immediate(cookie, to, 0)));
     }
-    if key.0.view.is_none() || !endpoint.is_nearby() || data.rest().is_none() || request.runs_on_device() {
-        return Ok(post_remote(ledger, ports, request));
+    if key.0.view.is_some() && endpoint.is_nearby() && data.rest().is_some() && !request.runs_on_device() {
+        return direct::post(ledger, request);
     }
-    endpoint.counters.count(Protocol::DirectAccess, len);
-    flush::admit(ledger, to, Paths::empty());
-    if ledger.endpoints[to].accesses.barriers > 0 {
-        return Ok(Posted::Pending(queue_direct(ledger, request)));
+    if endpoint.outlet.is_none()
+        && let Some(op) = post_to_device(ledger, ports, request)
+    {
+        return Ok(Posted::Pending(op));
     }
-    run_direct(&key.0, offset, action, &mut data)?;
-    Ok(Posted::Done(Completion::immediate(cookie, to, data.len())))
-}
-
-/// Does an access that has been checked, with contiguous `data`, on the key's mapping.
-#[inline(always)]
-fn run_direct(key: &KeyInner, offset: u64, action: Action, data: &mut Cursor) -> Result<(), Status> {
-    let view =
-        key.view.as_ref().filter(|view| view.holds(key.packed.region)).ok_or(Status::InvalidAddress)?;
-    let local = data.rest().unwrap_or(Span::EMPTY);
-    let remote = view.data().get(offset as usize, action.len(data)).ok_or(Status::OutOfRange)?;
-    // SAFETY: the view is mapped with the key's rights, which were checked, as was an atomic word's alignment.
-    // The local bytes are promised, and lie in another mapping.
-    unsafe {
-        match action {
-            Action::Put => ucs::mem::copy(local.as_ptr(), remote.as_ptr(), local.len()),
-            Action::Get => ucs::mem::copy(remote.as_ptr(), local.as_ptr(), local.len()),
-            Action::Atomic(request) if remote.address().is_multiple_of(request.width) => {
-                let old = request.run(remote.as_ptr());
-                data.write(&old.to_le_bytes()[..request.width])?;
-            }
-            Action::Atomic(_) => return Err(Status::InvalidParam),
-        }
-    }
-    Ok(())
-}
-
-#[cold]
-fn queue_direct(ledger: &mut Ledger, request: Request<'_>) -> OpId {
-    let Request { to, key, offset, action, data, region, cookie } = request;
-    let op = ledger.insert(Op::new(cookie, data), region);
-    ledger.endpoints[to].accesses.barriers += 1;
-    ledger.start(
-        op,
-        to,
-        Queue::Ordered,
-        Work::Direct { op, access: Box::new(Direct { key: key.0.clone(), offset, action }) },
-    );
-    op
-}
-
-pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> Step {
-    sender.ledger.endpoints[sender.endpoint].accesses.barriers -= 1;
-    let result = run_direct(&access.key, access.offset, access.action, &mut sender.ledger.ops[op.0].data);
-    flush::order_direct_accesses();
-    Step::Over(result)
+    Ok(post_as_messages(ledger, ports, request))
 }
 
 #[inline(never)]
-fn post_remote(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Posted {
-    match post_to_device(ledger, ports, request) {
-        Some(op) => Posted::Pending(op),
-        None => post_as_messages(ledger, ports, request),
-    }
-}
-
 fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> Option<OpId> {
     let Request { to, key, offset, action, data, region, cookie } = request;
     // What a device had done when its lane broke cannot be known, while a message takes effect exactly once.
@@ -209,6 +148,7 @@ fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> 
     Some(op)
 }
 
+#[inline(always)]
 fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Posted {
     let Request { to, key, offset, action, data, cookie, .. } = request;
     let later = matches!(action, Action::Get) || request.runs_on_device();
@@ -247,7 +187,7 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
     };
     let endpoint = &mut ledger.endpoints[to];
     endpoint.counters.count(protocol, action.len(&data));
-    if awaits != Awaits::Nothing && endpoint.say_at_once(ports, header) {
+    if awaits != Awaits::Nothing && endpoint.say_at_once(header, &[]) {
         ledger.insert(Op { awaits, holds: 0, ..Op::new(cookie, data) }, request.region);
         ledger.bind(op, to);
         return Posted::Pending(op);
@@ -255,6 +195,22 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
     ledger.insert(Op { awaits, ..Op::new(cookie, data) }, request.region);
     ledger.start(op, to, Queue::Ordered, work);
     Posted::Pending(op)
+}
+
+/// Ends the operation `to` with `bytes`, if they are all that it waits for. Otherwise it does nothing.
+#[inline(always)]
+pub(crate) fn answered(ledger: &mut Ledger, from: EndpointId, to: u64, bytes: &[u8]) -> Option<Completion> {
+    let (id, op) = ledger.awaiting(from, to, &[Awaits::Data])?;
+    let Op { cookie, tag, len, holds: 0, result: Ok(()), role: Role::Plain, then: Then::Complete, .. } = *op
+    else {
+        return None;
+    };
+    let room = op.data.rest().filter(|room| room.len() == bytes.len() && room.len() == len)?;
+    // SAFETY: the operation's memory is promised, and is as long as the bytes.
+    unsafe { copy(bytes.as_ptr(), room.as_ptr(), len) };
+    ledger.endpoints[from].counters.received_bytes += len as u64;
+    ledger.retire(id);
+    Some(Completion { cookie, op: id, result: Ok(()), endpoint: from, tag, len })
 }
 
 /// Sends the next piece of a put that starts at `offset`.

@@ -4,6 +4,7 @@
 //! device where it checks keys itself, and otherwise messages to the owner's worker, which checks them.
 
 pub(crate) mod device;
+pub(crate) mod direct;
 pub(crate) mod flush;
 pub(crate) mod gather;
 pub(crate) mod initiator;

@@ -13,7 +13,7 @@ use uct::{Remote, Transport};
 use super::device::DeviceAtomic;
 use crate::Context;
 use crate::data::Cursor;
-use crate::engine::inbound::{Landing, Payload};
+use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::{Errand, Ledger};
 use crate::engine::op::{Op, Pinned, Then};
 use crate::engine::work::{Queue, Sender, Step, Work};
@@ -24,7 +24,7 @@ use crate::proto::transfer::Direction;
 use crate::wire::Header;
 
 /// Runs `access` on the bytes that a peer names. The region cannot be unmapped meanwhile.
-#[inline]
+#[inline(always)]
 fn with_range<T>(
     context: &Context,
     (region, offset, len): (u64, u64, u64),
@@ -129,19 +129,19 @@ pub(crate) fn served(ledger: &mut Ledger, id: OpId, to: u64) {
     ledger.retire(id);
 }
 
-pub(crate) fn atomic(
-    ledger: &mut Ledger,
-    from: EndpointId,
-    to: u64,
-    region: u64,
-    offset: u64,
-    request: AtomicRequest,
-) {
+/// Takes an `Atomic`. After a violation it has done nothing.
+#[inline(always)]
+pub(crate) fn atomic(ledger: &mut Ledger, from: EndpointId, header: Header) -> Result<(), Violation> {
     enum Outcome {
         Old(u64),
         ForDevice(u8, Remote),
     }
 
+    let Header::Atomic { op: to, region, offset, code, width, operand, expected } = header else {
+        unreachable!("only atomic operations come here")
+    };
+    let request = AtomicRequest::from_fields(code, width, operand, expected)
+        .ok_or(Violation("an unknown atomic operation"))?;
     let width = request.width;
     ledger.endpoints[from].counters.count_received(width);
     let outcome =
@@ -168,23 +168,30 @@ pub(crate) fn atomic(
         }
         Err(status) => refuse(ledger, from, to, status),
     }
+    Ok(())
 }
 
 /// Gives an atomic operation's old value to the peer's operation `to`, unless that is 0.
+#[inline(always)]
 pub(super) fn return_value(ledger: &mut Ledger, peer: EndpointId, to: u64, value: u64, width: usize) {
-    if to != 0 {
+    let (header, bytes) = (Header::Data { to, last: 1 }, &value.to_le_bytes()[..width]);
+    if to != 0 && !ledger.endpoints.get_mut(peer).is_some_and(|it| it.say_at_once(header, bytes)) {
         ledger.endpoints.push(peer, Queue::Control, Work::Value { to, value, width: width as u8 });
     }
 }
 
-/// Queues the answer to a flush behind all that is still being done for the peer.
+/// Answers a flush, behind all that is still being done for the peer.
 pub(crate) fn flush(ledger: &mut Ledger, from: EndpointId, to: u64) {
     for op in ledger.endpoints[from].accesses.serving {
         if ledger.ops.get(op.0).is_some() {
             ledger.endpoints.push(from, Queue::Bulk, Work::Await { op });
         }
     }
-    ledger.endpoints.push(from, Queue::Bulk, Work::Flushed { to });
+    let endpoint = &mut ledger.endpoints[from];
+    let is_plain = endpoint.queues.front(Queue::Bulk).is_none() && endpoint.accesses.refused.is_none();
+    if !(is_plain && endpoint.say_at_once(Header::done(to, Ok(())), &[])) {
+        ledger.endpoints.push(from, Queue::Bulk, Work::Flushed { to });
+    }
 }
 
 pub(crate) fn answer_flush(sender: &mut Sender<'_>, to: u64) -> Step {

@@ -5,12 +5,14 @@
 
 mod chains;
 mod headroom;
+mod line;
 mod posted;
 pub(crate) mod send;
 mod unexpected;
 
 use headroom::Headroom;
-use posted::{Plain, Posted, Receive};
+use posted::Plain;
+pub(crate) use posted::{Posted, Receive};
 use ucs::Status;
 pub use unexpected::MessageId;
 use unexpected::Unexpected;
@@ -70,13 +72,27 @@ impl Matcher {
     /// Posts a receive for which no message waits.
     #[inline(always)]
     pub fn post(&mut self, ledger: &mut Ledger, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> OpId {
-        let plain = sink.cursor.rest().filter(|_| sink.region.is_none()).map(|room| Plain { cookie, room });
+        let plain = Plain::of(sink, cookie);
         let op = match plain {
             Some(_) => OpId(ledger.ops.reserve()),
             None => ledger.insert(Op::new(cookie, sink.cursor), sink.region),
         };
         self.posted.push(tag, mask, op, plain);
         op
+    }
+
+    /// As [`post`](Self::post), if no message at all waits and nothing has to be allocated.
+    #[inline(always)]
+    pub fn post_ahead(
+        &mut self,
+        ledger: &mut Ledger,
+        tag: u64,
+        mask: u64,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Option<OpId> {
+        let plain = Plain::of(sink, cookie).filter(|_| self.unexpected.is_empty())?;
+        self.posted.push_with(tag, mask, plain, || ledger.ops.reserve_vacant().map(OpId))
     }
 
     /// Takes the receive that a message with `tag` goes to.
@@ -164,6 +180,11 @@ impl Matcher {
 }
 
 impl Plain {
+    #[inline(always)]
+    fn of(sink: Sink<'_>, cookie: u64) -> Option<Self> {
+        sink.cursor.rest().filter(|_| sink.region.is_none()).map(|room| Self { cookie, room })
+    }
+
     #[inline(always)]
     #[expect(unsafe_code)]
     fn cursor(self) -> Cursor {

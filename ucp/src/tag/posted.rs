@@ -4,12 +4,11 @@
 //! plain queue, whose head usually matches. When a search would be long, the whole queue moves into an index,
 //! where a lookup costs one probe for each mask in use.
 
-use std::collections::VecDeque;
-
 use ucs::mem::Span;
 
 use super::SCAN_LIMIT;
 use super::chains::Chains;
+use super::line::Line;
 use crate::engine::OpId;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +21,13 @@ pub(crate) struct Receive {
     pub plain: Option<Plain>,
 }
 
+impl Receive {
+    #[inline(always)]
+    pub fn fits(&self, tag: u64) -> bool {
+        tag & self.mask == self.tag
+    }
+}
+
 /// All there is to know of a receive into contiguous memory, until a message needs more than a copy.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plain {
@@ -32,14 +38,27 @@ pub(crate) struct Plain {
 #[derive(Default)]
 pub(crate) struct Posted {
     /// All younger than those in `index`.
-    recent: VecDeque<Receive>,
+    recent: Line<Receive>,
     index: Index,
 }
 
 impl Posted {
     #[inline(always)]
     pub fn push(&mut self, tag: u64, mask: u64, op: OpId, plain: Option<Plain>) {
-        self.recent.push_back(Receive { tag: tag & mask, mask, op, plain });
+        self.recent.push(Receive { tag: tag & mask, mask, op, plain });
+    }
+
+    /// As [`push`](Self::push) for the operation that `reserve` gives, if that moves and allocates nothing.
+    #[inline(always)]
+    pub fn push_with(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        plain: Plain,
+        reserve: impl FnOnce() -> Option<OpId>,
+    ) -> Option<OpId> {
+        let make = || Some(Receive { tag: tag & mask, mask, op: reserve()?, plain: Some(plain) });
+        Some(self.recent.push_with(make)?.op)
     }
 
     #[inline]
@@ -47,29 +66,32 @@ impl Posted {
         self.recent.is_empty() && self.index.masks.is_empty()
     }
 
-    /// Takes the oldest receive, if a message with `tag` goes to it and needs only a copy of `len` bytes.
+    /// The receive that was posted first, unless only the index knows which that is.
     #[inline(always)]
-    pub fn take_plain_head(&mut self, tag: u64, len: usize) -> Option<(OpId, Plain)> {
-        let oldest =
-            self.recent.front().filter(|it| tag & it.mask == it.tag && self.index.masks.is_empty())?;
-        let taken = (oldest.op, oldest.plain.filter(|plain| len <= plain.room.len())?);
-        self.recent.pop_front();
-        Some(taken)
+    pub fn oldest(&self) -> Option<&Receive> {
+        self.recent.front().filter(|_| self.index.masks.is_empty())
+    }
+
+    /// Takes out what [`oldest`](Self::oldest) gave, and says whether that leaves none.
+    #[inline(always)]
+    pub fn drop_oldest(&mut self) -> bool {
+        self.recent.advance(1)
     }
 
     /// Takes the receive that a message with `tag` goes to.
     #[inline]
     pub fn take(&mut self, tag: u64) -> Option<Receive> {
-        if self.index.masks.is_empty() && self.recent.front().is_none_or(|it| tag & it.mask == it.tag) {
-            return self.recent.pop_front();
+        if self.index.masks.is_empty() && self.recent.front()?.fits(tag) {
+            return Some(self.recent.remove(0));
         }
         self.search(tag)
     }
 
     #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<Receive> {
-        let fits = |receive: &Receive| tag & receive.mask == receive.tag;
-        self.index.take(tag).or_else(|| self.take_recent(fits, |index| index.take(tag)))
+        self.index
+            .take(tag)
+            .or_else(|| self.take_recent(|receive| receive.fits(tag), |index| index.take(tag)))
     }
 
     /// Takes `op` out, if it is here.
@@ -85,17 +107,18 @@ impl Posted {
         indexed: impl FnOnce(&mut Index) -> Option<Receive>,
     ) -> Option<Receive> {
         if let Some(position) = self.recent.iter().take(SCAN_LIMIT).position(wanted) {
-            return self.recent.remove(position);
+            return Some(self.recent.remove(position));
         }
         if self.recent.len() <= SCAN_LIMIT {
             return None;
         }
-        self.recent.drain(..).for_each(|receive| self.index.insert(receive));
+        self.recent.iter().for_each(|&receive| self.index.insert(receive));
+        self.recent.advance(self.recent.len());
         indexed(&mut self.index)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Receive> {
-        self.index.members.iter().flatten().map(|(receive, _)| receive).chain(&self.recent)
+        self.index.members.iter().flatten().map(|(receive, _)| receive).chain(self.recent.iter())
     }
 }
 

@@ -28,9 +28,10 @@ macro_rules! headers {
             pub fn write<'a>(&self, out: &'a mut [u8]) -> &'a mut [u8] {
                 match *self {
                     $(Self::$name { $($field),* } => {
-                        let out = put(out, [$kind]);
-                        $(let out = put(out, $field.to_le_bytes());)*
-                        out
+                        let (out, rest) = out.split_at_mut(self.len());
+                        let _out = put(out, [$kind]);
+                        $(let _out = put(_out, $field.to_le_bytes());)*
+                        rest
                     })*
                 }
             }
@@ -119,6 +120,13 @@ impl Header {
         Some((u64::from_le_bytes(*tag), payload))
     }
 
+    /// As [`read`](Self::read), for a `Data` that is the last only. It gives the operation that it is for.
+    #[inline(always)]
+    pub fn read_last_data(message: &[u8]) -> Option<(u64, &[u8])> {
+        let (&[9, ref to @ .., 1], payload) = message.split_first_chunk::<10>()? else { return None };
+        Some((u64::from_le_bytes(*to), payload))
+    }
+
     /// The answer that ends the peer's operation `to`.
     pub fn done(to: u64, result: Result<(), ucs::Status>) -> Self {
         Self::Done { to, status: result.err().map_or(0, ucs::Status::code) }
@@ -147,6 +155,10 @@ mod tests {
                 Some((header, payload)) => {
                     let mut again = vec![0; message.len()];
                     header.write(&mut again).copy_from_slice(payload);
+                    let short_tag = if let Header::Tag { tag } = header { Some((tag, payload)) } else { None };
+                    let last_data = if let Header::Data { to, last: 1 } = header { Some((to, payload)) } else { None };
+                    prop_assert_eq!(Header::read_short_tag(&message), short_tag);
+                    prop_assert_eq!(Header::read_last_data(&message), last_data);
                     prop_assert_eq!(again, message);
                 }
                 None => prop_assert!(!(1..=24).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),

@@ -2,6 +2,7 @@
 
 mod access;
 mod blocks;
+mod copy;
 mod gate;
 mod pool;
 #[doc(hidden)]
@@ -12,9 +13,9 @@ pub use access::Access;
 #[doc(hidden)]
 pub use blocks::{Block, BlockPool, RegionSource};
 pub use blocks::{BlockOptions, ClassState};
+#[doc(hidden)]
+pub use copy::{TINY, copy, refill};
 pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};
-#[doc(hidden)]
-pub use span::copy;
 pub use span::{MemoryType, Span};

@@ -92,10 +92,19 @@ impl<T> Pool<T> {
     /// As for `get`.
     #[inline]
     pub fn peek(&mut self) -> Result<NonNull<T>, Status> {
-        match self.free.last() {
-            Some(&element) => Ok(element),
-            None => self.grow(),
-        }
+        self.peek_spare().map_or_else(|| self.grow(), Ok)
+    }
+
+    /// As [`get`](Self::get), unless the pool would have to grow.
+    #[inline]
+    pub fn get_spare(&mut self) -> Option<NonNull<T>> {
+        self.free.pop()
+    }
+
+    /// As [`peek`](Self::peek), unless the pool would have to grow.
+    #[inline]
+    pub fn peek_spare(&self) -> Option<NonNull<T>> {
+        self.free.last().copied()
     }
 
     /// Gives an element back, and leaves its contents alone.
@@ -104,7 +113,8 @@ impl<T> Pool<T> {
     /// It came from this pool's `get`, has not been put since, and holds a valid `T`.
     #[inline]
     pub unsafe fn put(&mut self, element: NonNull<T>) {
-        debug_assert!(self.free.len() < self.elements.len());
+        // SAFETY: the list has room for every element, and this one is not in it.
+        unsafe { std::hint::assert_unchecked(self.free.len() < self.free.capacity()) };
         self.free.push(element);
     }
 

@@ -126,52 +126,9 @@ impl Span {
     }
 }
 
-/// `memcpy`, with no call for the few bytes that most messages hold.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`]; either pointer may be null if `len` is 0.
-#[inline(always)]
-pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies the first and the last `T`, which between them cover `len` bytes.
-    #[inline(always)]
-    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        let last = len - size_of::<T>();
-        // SAFETY: `len` is at least one `T`, so both ends lie inside both ranges.
-        unsafe {
-            ptr::copy_nonoverlapping(from, to, size_of::<T>());
-            ptr::copy_nonoverlapping(from.add(last), to.add(last), size_of::<T>());
-        }
-    }
-
-    // SAFETY: the caller's promise; each arm's `T` is no longer than `len` and at least half of it.
-    unsafe {
-        match len {
-            8..=16 => ends::<u64>(from, to, len),
-            33.. => ptr::copy_nonoverlapping(from, to, len),
-            17..=32 => ends::<u128>(from, to, len),
-            4..=7 => ends::<u32>(from, to, len),
-            2..=3 => ends::<u16>(from, to, len),
-            1 => to.write(from.read()),
-            0 => {}
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_copy_of_any_small_length_moves_those_bytes_and_no_more() {
-        let from: Vec<u8> = (1..=80).collect();
-        for len in 0..=70 {
-            let mut to = [0; 80];
-            // SAFETY: both arrays are longer than `len`.
-            unsafe { copy(from.as_ptr(), to.as_mut_ptr(), len) };
-            assert_eq!(to[..len], from[..len]);
-            assert!(to[len..].iter().all(|&byte| byte == 0));
-        }
-    }
 
     #[test]
     fn a_range_that_overflows_is_outside() {

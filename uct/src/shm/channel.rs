@@ -13,7 +13,7 @@ use ucs::sys::cma::{self, Fault};
 
 use super::address::Habits;
 use super::doorbell::Button;
-use super::hub::{Counters, Tether};
+use super::hub::{Counters, Doorbells, Tether};
 use super::job::{Transfer, Way};
 use super::ring::{Bell, Consumer, Producer};
 use super::segment::{Ring, Segment};
@@ -36,6 +36,7 @@ pub(super) struct Channel {
     /// `None` while dialling, and once the peer has let go.
     pub(super) tether: Option<Tether>,
     pub(super) button: Option<Box<Button>>,
+    pub(super) doorbells: Doorbells,
     habits: Habits,
     probes: [Probe; 2],
 }
@@ -46,7 +47,15 @@ impl Channel {
         // SAFETY: the producer is kept beside the segment.
         let producer = Producer::new(unsafe { segment.outgoing() }, segment.ring_size(), habits.sleeps());
         let probe = if cma && habits.cma() { Probe::Untried } else { Probe::Refused };
-        Self { producer, segment, tether: None, button: None, habits, probes: [probe; 2] }
+        Self {
+            producer,
+            segment,
+            tether: None,
+            button: None,
+            doorbells: Doorbells::default(),
+            habits,
+            probes: [probe; 2],
+        }
     }
 
     /// The reader of the incoming ring, from its start.
@@ -58,36 +67,44 @@ impl Channel {
         Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.habits.sleeps())
     }
 
-    /// Tells the peer to look at the ring, after a `publish` that asked for it.
+    /// Publishes the first `len` of the reserved bytes, and sees that the peer notices.
+    #[inline(always)]
+    pub(super) fn publish(&mut self, len: usize) {
+        if self.producer.publish(len) {
+            self.ring();
+        }
+    }
+
+    /// Tells the peer to look at the ring. With C's convention it cannot unwind, so callers need no frame for it.
     #[cold]
     #[inline(never)]
-    pub(super) fn ring(&self, counters: &mut Counters) {
+    extern "C" fn ring(&mut self) {
         let needs_socket = match (self.producer.take_bell(), &self.button) {
             (Bell::Hot, _) => false,
             (Bell::Cold, Some(button)) => {
-                counters.page_doorbells += 1;
+                self.doorbells.page += 1;
                 button.press()
             }
             _ => true,
         };
-        if needs_socket && !self.notify(Note::Record, counters) {
+        if needs_socket && !self.notify(Note::Record) {
             self.producer.return_bell();
         }
     }
 
-    pub(super) fn notify(&self, note: Note, counters: &mut Counters) -> bool {
-        counters.socket_doorbells += 1;
+    pub(super) fn notify(&mut self, note: Note) -> bool {
+        self.doorbells.socket += 1;
         self.tether.as_ref().is_some_and(|tether| tether.socket.notify(note).is_ok())
     }
 
     /// Asks the peer to help with the job of `len` bytes that has just been opened.
-    pub(super) fn invite(&mut self, len: usize, counters: &mut Counters) {
+    pub(super) fn invite(&mut self, len: usize) {
         if (len >= WORTH_WAKING || self.producer.bell() != Bell::Asleep)
             && self.producer.has_room(0)
             && self.segment.ours().job.invite()
             && self.producer.publish_marker()
         {
-            self.ring(counters);
+            self.ring();
         }
     }
 
@@ -104,7 +121,7 @@ impl Channel {
         let copied = unsafe { self.attach(pid, held.transfer) }.is_ok();
         counters.helped_bytes += if copied { held.transfer.len as u64 } else { 0 };
         self.segment.theirs().job.settle(held, copied);
-        self.wake_waiter(counters);
+        self.wake_waiter();
         copied
     }
 
@@ -132,7 +149,7 @@ impl Channel {
                 // SAFETY: the caller's promise, and a peer that closes from now on waits for us.
                 let outcome = self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, transfer) });
                 self.segment.ours().set_writing(false);
-                self.wake_waiter(counters);
+                self.wake_waiter();
                 outcome
             }
         };
@@ -147,9 +164,9 @@ impl Channel {
             .map(Tether::pid)
     }
 
-    fn wake_waiter(&self, counters: &mut Counters) {
+    fn wake_waiter(&mut self) {
         if self.habits.sleeps() && self.segment.take_waiter() {
-            self.notify(Note::Wake, counters);
+            self.notify(Note::Wake);
         }
     }
 

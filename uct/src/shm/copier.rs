@@ -133,7 +133,7 @@ impl Copier {
             None => {
                 let first = channel.segment.ours().job.open(transfer, self.share);
                 if transfer.len >= hub.settings.split_threshold {
-                    channel.invite(transfer.len, &mut hub.counters);
+                    channel.invite(transfer.len);
                 }
                 let outcome = copy(first, channel, hub);
                 self.share.adjust(channel.segment.ours().job.claims());

@@ -9,6 +9,7 @@ use ucs::Status;
 use super::job::{self, Transfer, Way};
 use super::link::Link;
 use super::links::Links;
+use super::outlet::Outlet;
 use super::ring::MAX_MESSAGE;
 use crate::{Ep, EpId, Local, Post, Remote, Token};
 
@@ -88,9 +89,7 @@ impl Ep for ShmEp<'_> {
                 // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
                 let len = pack(unsafe { &mut *channel.producer.memory.payload(offset, max_len) });
                 assert!(len <= max_len, "packed more than there was room for");
-                if channel.producer.publish(len) {
-                    channel.ring(&mut self.links.hub.counters);
-                }
+                channel.publish(len);
                 return Ok(Post::Done);
             }
             if !find_room(self.links, self.id, max_len)? {
@@ -99,16 +98,8 @@ impl Ep for ShmEp<'_> {
         }
     }
 
-    #[inline(always)]
-    fn send_at_once(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
-        let Some(Link { channel, .. }) = self.links.table.get_mut(self.id.0) else { return false };
-        let Some(offset) = channel.producer.reserve(len) else { return false };
-        // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
-        pack(unsafe { &mut *channel.producer.memory.payload(offset, len) });
-        if channel.producer.publish(len) {
-            channel.ring(&mut self.links.hub.counters);
-        }
-        true
+    fn outlet(&mut self) -> Option<Outlet> {
+        Some(self.links.table.get(self.id.0)?.channel.outlet())
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {

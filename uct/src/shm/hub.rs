@@ -53,13 +53,26 @@ pub(super) enum Notice {
     Ended(EpId),
 }
 
+/// How often a connection has had to tell its peer to poll.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Doorbells {
+    /// By a packet.
+    pub(super) socket: u64,
+    /// By a bit in the peer's doorbell page.
+    pub(super) page: u64,
+}
+
+impl Doorbells {
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { socket: self.socket + other.socket, page: self.page + other.page }
+    }
+}
+
 /// Totals since the interface was opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Counters {
-    /// Packets that told a peer to poll.
-    pub(super) socket_doorbells: u64,
-    /// Bits set in peers' doorbell pages.
-    pub(super) page_doorbells: u64,
+    /// Of the connections that have ended.
+    pub(super) doorbells: Doorbells,
     /// Of this side's own puts and gets.
     pub(super) copied_bytes: u64,
     /// Of peers' puts and gets.

@@ -2,7 +2,6 @@
 //!
 //! A round does its cold work, tells the notices that were queued by then, and reads the hot rings. So an
 //! endpoint's `Accepted` comes before its messages. A round with no cold work only loads a few flags.
-#![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -13,8 +12,8 @@ use ucs::{Error, Result, Status};
 
 use super::doorbell::Doorbell;
 use super::ep::ShmEp;
-use super::hub::Notice;
-use super::inbox::Step;
+use super::hub::{Doorbells, Notice};
+use super::inbox::{Burst, Step};
 use super::links::Links;
 use super::{DEVICE, Settings, job, ring};
 use crate::iface::check_greeting;
@@ -91,6 +90,21 @@ impl ShmIface {
         quiet
     }
 
+    /// Goes on through the hot rings, or ends the round.
+    #[inline(always)]
+    fn next_burst(&mut self) -> Option<Burst<'_>> {
+        loop {
+            match self.links.inbox.step() {
+                Step::Message(place) => return Some(self.links.inbox.burst(place)),
+                Step::Tend => self.links.tend(),
+                Step::End => {
+                    self.phase = Phase::Between;
+                    return None;
+                }
+            }
+        }
+    }
+
     /// Does the round's cold work if it has not been done, and answers whether a notice is due.
     #[cold]
     #[inline(never)]
@@ -125,7 +139,7 @@ impl ShmIface {
                 Event::Accepted { ep, greeting: &self.greeting }
             }
             Notice::Ended(ep) => {
-                self.error = self.links.table.remove(ep.0).and_then(|link| link.error);
+                self.error = self.links.remove(ep);
                 Event::Ended { ep, error: self.error.as_ref() }
             }
         }
@@ -166,19 +180,8 @@ impl Iface for ShmIface {
         } else if self.phase != Phase::Rings && self.has_notice() {
             return Some(self.tell());
         }
-        loop {
-            match self.links.inbox.step() {
-                Step::Message(ep, data) => {
-                    // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
-                    return Some(Event::Message { ep, data: unsafe { &*data }, rest: 0 });
-                }
-                Step::Tend => self.links.tend(),
-                Step::End => {
-                    self.phase = Phase::Between;
-                    return None;
-                }
-            }
-        }
+        let burst = self.next_burst()?;
+        Some(Event::Message { ep: burst.ep(), data: burst.take(), rest: 0 })
     }
 
     #[inline(always)]
@@ -189,15 +192,7 @@ impl Iface for ShmIface {
             }
             self.phase = Phase::Rings;
         }
-        match self.links.inbox.step() {
-            // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
-            Step::Message(ep, data) => Glance::Message { ep, data: unsafe { &*data } },
-            Step::Tend => Glance::Unknown,
-            Step::End => {
-                self.phase = Phase::Between;
-                Glance::Nothing
-            }
-        }
+        self.next_burst().map_or(Glance::Nothing, Glance::Messages)
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
@@ -230,9 +225,11 @@ impl Iface for ShmIface {
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let (counters, (heated, cooled)) = (self.links.hub.counters, self.links.inbox.changes());
+        let live = self.links.table.iter().map(|(_, link)| link.channel.doorbells);
+        let doorbells = live.fold(counters.doorbells, Doorbells::plus);
         vec![
-            ("socket_doorbells", counters.socket_doorbells),
-            ("page_doorbells", counters.page_doorbells),
+            ("socket_doorbells", doorbells.socket),
+            ("page_doorbells", doorbells.page),
             ("copied_bytes", counters.copied_bytes),
             ("helped_bytes", counters.helped_bytes),
             ("strays", counters.strays),

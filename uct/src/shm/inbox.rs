@@ -3,6 +3,7 @@
 //! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
 //! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
 //! tick after its bell is set, and a slow sweep of the cold rings finds any record that was later still.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -29,11 +30,64 @@ struct Reader {
 
 /// A step of a round.
 pub(super) enum Step {
-    /// The bytes stay as they are until the next step.
-    Message(EpId, *const [u8]),
+    /// The ring whose turn it is has a message at this place. Give that to [`Inbox::burst`].
+    Message(Place),
     /// Call [`Inbox::tend`].
     Tend,
     End,
+}
+
+/// Where a message lies in its ring.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    offset: usize,
+    len: usize,
+}
+
+/// Messages that wait in one endpoint's ring. Those that are not taken are left for the next poll.
+pub struct Burst<'a> {
+    reader: &'a mut Reader,
+    budget: &'a mut u32,
+    front: Place,
+}
+
+impl<'a> Burst<'a> {
+    /// Where they came from.
+    #[inline(always)]
+    pub fn ep(&self) -> EpId {
+        self.reader.ep
+    }
+
+    /// The oldest of them.
+    #[inline(always)]
+    pub fn front(&self) -> &'a [u8] {
+        // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
+        unsafe { &*self.reader.consumer.memory.payload(self.front.offset, self.front.len) }
+    }
+
+    /// Takes the oldest.
+    #[inline(always)]
+    pub fn take(mut self) -> &'a [u8] {
+        self.pass();
+        self.front()
+    }
+
+    /// Takes the oldest, and gives those after it if this round has room for more.
+    #[inline(always)]
+    pub fn rest(mut self) -> Option<Self> {
+        self.pass();
+        let consumer = &self.reader.consumer;
+        match (*self.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
+            Record::Message { offset, len } => Some(Self { front: Place { offset, len }, ..self }),
+            Record::Marker | Record::Damaged => None,
+        }
+    }
+
+    #[inline(always)]
+    fn pass(&mut self) {
+        *self.budget -= 1;
+        self.reader.consumer.skip(self.front.len);
+    }
 }
 
 /// What a ring's endpoint must see to.
@@ -72,16 +126,14 @@ impl Inbox {
     #[inline(always)]
     pub(super) fn step(&mut self) -> Step {
         while self.turn < self.hot {
-            let Reader { consumer, ep, .. } = &mut self.readers[self.turn];
+            let consumer = &self.readers[self.turn].consumer;
             if consumer.owes_report() {
                 std::hint::cold_path();
                 return Step::Tend;
             }
             match consumer.peek() {
                 Some(Record::Message { offset, len }) if self.budget > 0 => {
-                    self.budget -= 1;
-                    consumer.skip(len);
-                    return Step::Message(*ep, consumer.memory.payload(offset, len));
+                    return Step::Message(Place { offset, len });
                 }
                 Some(Record::Marker | Record::Damaged) if self.budget > 0 => {
                     std::hint::cold_path();
@@ -92,6 +144,12 @@ impl Inbox {
         }
         self.turn = 0;
         Step::End
+    }
+
+    /// The messages from the one at `front`, which `step` has just found.
+    #[inline(always)]
+    pub(super) fn burst(&mut self, front: Place) -> Burst<'_> {
+        Burst { reader: &mut self.readers[self.turn], budget: &mut self.budget, front }
     }
 
     /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.

@@ -16,6 +16,7 @@ use super::dial::Dial;
 use super::doorbell::{self, Button, Doorbell};
 use super::hub::{Hub, Notice, Tether};
 use super::inbox::Inbox;
+use super::outlet::Holding;
 use super::socket::Note;
 use crate::EpId;
 
@@ -34,7 +35,7 @@ enum Stage {
 }
 
 pub(super) struct Link {
-    pub(super) channel: Channel,
+    pub(super) channel: Holding,
     pub(super) copier: Option<Box<Copier>>,
     ep: EpId,
     stage: Stage,
@@ -54,7 +55,7 @@ impl Link {
     /// A link that must still `dial`, or must be [tied](Self::tie) next.
     pub(super) fn new(ep: EpId, channel: Channel, dial: Option<Box<Dial>>) -> Self {
         Self {
-            channel,
+            channel: Holding::new(channel),
             copier: None,
             ep,
             stage: dial.map_or(Stage::Open, Stage::Dialing),
@@ -256,11 +257,5 @@ impl Link {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    /// A table that doubles may hold twice as many slots as links, each with its key.
-    #[test]
-    fn a_link_is_small() {
-        assert!(2 * (size_of::<Option<super::Link>>() + size_of::<u64>()) < 400);
-    }
-}
+// A table that doubles may hold twice as many slots as links, each with its key.
+const _: () = assert!(2 * (size_of::<Option<Link>>() + size_of::<u64>()) + size_of::<Channel>() < 400);

@@ -78,6 +78,13 @@ impl Links {
         Ok(ep)
     }
 
+    /// Forgets a link that is over, and returns why it ended.
+    pub(super) fn remove(&mut self, ep: EpId) -> Option<Error> {
+        let link = self.table.remove(ep.0)?;
+        self.hub.counters.doorbells = self.hub.counters.doorbells.plus(link.channel.doorbells);
+        link.error
+    }
+
     /// Acts on a batch of what the kernel has to tell, and answers whether that was all.
     pub(super) fn listen(&mut self) -> bool {
         let mut sources = SmallVec::<[Source; Poller::BATCH]>::new();
@@ -183,8 +190,8 @@ impl Links {
     #[inline(never)]
     pub(super) fn tend(&mut self) {
         let Some((ep, errand)) = self.inbox.tend() else { return };
-        self.with(ep, |link, hub, inbox| match errand {
-            Errand::WakeProducer => _ = link.channel.notify(Note::Wake, &mut hub.counters),
+        self.with(ep, |link, _, inbox| match errand {
+            Errand::WakeProducer => _ = link.channel.notify(Note::Wake),
             Errand::Marker => {
                 link.channel.segment.theirs().job.accept_invitation();
                 link.invited = link.is_open() == Ok(true);

@@ -19,6 +19,7 @@ mod job;
 mod link;
 mod links;
 mod lobby;
+mod outlet;
 mod ring;
 mod segment;
 mod socket;
@@ -26,6 +27,8 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
+pub use inbox::Burst;
+pub use outlet::Outlet;
 use ucs::config::{Size, Value};
 use ucs::{Error, Result, Status};
 

@@ -1,8 +1,8 @@
 //! A ring of records from one producer to one consumer, and how each side wakes the other.
 //!
-//! A record starts on a cache line with an 8-byte header: a stamp of its position, and its length. The
+//! A record starts on a cache line with an 8-byte header: the stamp of its lap, and its length. The
 //! consumer finds a record by its stamp alone and never writes the lines, so the producer sees to it that
-//! *the word after the newest record never holds the stamp of its position*. A record that starts before the
+//! *the word after the newest record never holds the stamp of its lap*. A record that starts before the
 //! ring's end runs on into slack behind it, and the next starts a new lap. All-zero memory is an empty ring.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
@@ -32,7 +32,7 @@ const fn record_len(payload: usize) -> usize {
     (HEADER + payload + LINE - 1) & !(LINE - 1)
 }
 
-/// Never 0, since positions are multiples of a line.
+/// The stamp of the lap that starts at `position`. Never 0, since that is a multiple of a line.
 const fn stamp(position: u64) -> u32 {
     !(position as u32)
 }
@@ -84,27 +84,38 @@ impl Bell {
 /// One side's place in a ring.
 #[derive(Debug)]
 struct Cursor {
-    /// Bytes since the start, with every lap counting as the capacity.
-    position: u64,
-    /// The capacity, which is a power of two, less one.
-    mask: usize,
+    /// Where the next record starts, which is below the capacity.
+    offset: usize,
+    /// The offset at which this side has next to heed the other. It may lie in the next lap.
+    limit: usize,
+    capacity: usize,
+    /// The position at which this lap began, with every lap counting as the capacity.
+    lap: u64,
 }
 
 impl Cursor {
-    fn new(capacity: usize) -> Self {
+    fn new(capacity: usize, limit: usize) -> Self {
         assert!(capacity.is_power_of_two() && capacity >= 2 * LINE);
-        Self { position: 0, mask: capacity - 1 }
+        Self { offset: 0, limit, capacity, lap: 0 }
+    }
+
+    fn position(&self) -> u64 {
+        self.lap + self.offset as u64
     }
 
     #[inline(always)]
-    fn offset(&self) -> usize {
-        self.position as usize & self.mask
+    fn stamp(&self) -> u32 {
+        stamp(self.lap)
     }
 
     #[inline(always)]
     fn skip(&mut self, payload: usize) {
-        let lap_end = (self.position | self.mask as u64) + 1;
-        self.position = lap_end.min(self.position + record_len(payload) as u64);
+        self.offset += record_len(payload);
+        if self.offset >= self.capacity {
+            std::hint::cold_path();
+            self.lap += self.capacity as u64;
+            (self.offset, self.limit) = (0, self.limit.saturating_sub(self.capacity));
+        }
     }
 }
 
@@ -112,50 +123,50 @@ impl Cursor {
 #[derive(Debug)]
 pub(super) struct Producer<M> {
     pub(super) memory: M,
+    /// A payload is known to fit if its length plus the offset is below the limit.
     cursor: Cursor,
-    /// A payload is known to fit if its length plus the position is below this.
-    limit: u64,
     consumer_sleeps: bool,
 }
 
 impl<M: Memory> Producer<M> {
     /// It starts [stalled](Self::stall), and touches no memory yet.
     pub(super) fn new(memory: M, capacity: usize, consumer_sleeps: bool) -> Self {
-        Self { memory, cursor: Cursor::new(capacity), limit: 0, consumer_sleeps }
+        Self { memory, cursor: Cursor::new(capacity, 0), consumer_sleeps }
     }
 
     /// Where a payload of `len` bytes goes, if the last [`refresh`](Self::refresh) left room for it.
     #[inline(always)]
     pub(super) fn reserve(&self, len: usize) -> Option<usize> {
-        (len <= MAX_MESSAGE && self.cursor.position + (len as u64) < self.limit)
-            .then(|| self.cursor.offset() + HEADER)
+        (len <= MAX_MESSAGE && self.cursor.offset + len < self.cursor.limit)
+            .then_some(self.cursor.offset + HEADER)
     }
 
     /// Learns how much room there is now.
     pub(super) fn refresh(&mut self) {
-        self.limit = self.current_limit();
+        self.cursor.limit = self.current_limit();
     }
 
     /// Makes `reserve` fail until the next `refresh`.
     pub(super) fn stall(&mut self) {
-        self.limit = 0;
+        self.cursor.limit = 0;
     }
 
     /// Whether a refresh would find room for `len` bytes.
     pub(super) fn has_room(&self, len: usize) -> bool {
-        self.cursor.position + (len as u64) < self.current_limit()
+        self.cursor.offset + len < self.current_limit()
     }
 
     /// It keeps one line free behind the record, for `seal` to inspect.
-    fn current_limit(&self) -> u64 {
+    fn current_limit(&self) -> usize {
         // Acquire: pairs with the Release in `Consumer::report`.
-        let consumed = self.memory.load(Word::Consumed, Acquire).min(self.cursor.position);
-        consumed + (self.cursor.mask + 2 - LINE - HEADER) as u64
+        let consumed = self.memory.load(Word::Consumed, Acquire).min(self.cursor.position());
+        (consumed + (self.cursor.capacity + 1 - LINE - HEADER) as u64).saturating_sub(self.cursor.lap)
+            as usize
     }
 
     /// Whether anything was ever published.
     pub(super) fn is_used(&self) -> bool {
-        self.cursor.position > 0
+        self.cursor.position() > 0
     }
 
     /// Publishes the first `len` of the reserved bytes. If it answers true, [take the bell](Self::take_bell).
@@ -173,12 +184,11 @@ impl<M: Memory> Producer<M> {
 
     #[inline(always)]
     fn seal(&mut self, payload: usize, stated_len: usize) -> bool {
-        let (here, header) =
-            (self.cursor.offset(), (stated_len as u64) << 32 | stamp(self.cursor.position) as u64);
+        let (here, header) = (self.cursor.offset, (stated_len as u64) << 32 | u64::from(self.cursor.stamp()));
         self.cursor.skip(payload);
         // Only reading the next line leaves it in the consumer's cache, where it will be polled.
-        let next = Word::Header(self.cursor.offset());
-        if self.memory.load(next, Relaxed) as u32 == stamp(self.cursor.position) {
+        let next = Word::Header(self.cursor.offset);
+        if self.memory.load(next, Relaxed) as u32 == self.cursor.stamp() {
             std::hint::cold_path();
             self.memory.store(next, 0, Relaxed);
         }
@@ -241,33 +251,28 @@ pub(super) enum Record {
 #[derive(Debug)]
 pub(super) struct Consumer<M> {
     pub(super) memory: M,
+    /// A report is due at its limit.
     cursor: Cursor,
-    report_at: u64,
     producer_sleeps: bool,
 }
 
 impl<M: Memory> Consumer<M> {
     pub(super) fn new(memory: M, capacity: usize, producer_sleeps: bool) -> Self {
-        Self {
-            memory,
-            cursor: Cursor::new(capacity),
-            report_at: (capacity / REPORTS) as u64,
-            producer_sleeps,
-        }
+        Self { memory, cursor: Cursor::new(capacity, capacity / REPORTS), producer_sleeps }
     }
 
     /// It grows with each record consumed.
     pub(super) fn position(&self) -> u64 {
-        self.cursor.position
+        self.cursor.position()
     }
 
     /// The oldest record that has not been skipped.
     #[inline(always)]
     pub(super) fn peek(&self) -> Option<Record> {
-        let offset = self.cursor.offset();
+        let offset = self.cursor.offset;
         // Acquire: pairs with the Release in `Producer::seal`.
         let header = self.memory.load(Word::Header(offset), Acquire);
-        (header as u32 == stamp(self.cursor.position)).then(|| match (header >> 32) as usize {
+        (header as u32 == self.cursor.stamp()).then(|| match (header >> 32) as usize {
             len @ ..=MAX_MESSAGE => Record::Message { offset: offset + HEADER, len },
             MARKER => Record::Marker,
             _ => Record::Damaged,
@@ -283,15 +288,15 @@ impl<M: Memory> Consumer<M> {
     /// Whether the producer may be kept waiting unless [`report`](Self::report) is called.
     #[inline(always)]
     pub(super) fn owes_report(&self) -> bool {
-        self.cursor.position >= self.report_at
+        self.cursor.offset >= self.cursor.limit
     }
 
     /// Gives back the records that were skipped, and answers whether the producer must be woken.
     #[must_use]
     pub(super) fn report(&mut self) -> bool {
-        self.report_at = self.cursor.position + ((self.cursor.mask + 1) / REPORTS) as u64;
+        self.cursor.limit = self.cursor.offset + self.cursor.capacity / REPORTS;
         // Release: pairs with the Acquire in `Producer::current_limit`.
-        self.memory.store(Word::Consumed, self.cursor.position, Release);
+        self.memory.store(Word::Consumed, self.cursor.position(), Release);
         self.producer_sleeps && take_waiter(&self.memory)
     }
 

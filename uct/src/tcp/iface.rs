@@ -39,12 +39,6 @@ pub(crate) struct TcpIface {
 }
 
 impl TcpIface {
-    /// Whether a poll would do nothing.
-    #[inline(always)]
-    pub(crate) fn is_idle(&self) -> bool {
-        !self.is_awake && !self.desk.radar.is_alerted()
-    }
-
     pub(super) fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
         let switchboard = Switchboard::open(device, options, params)?;
         Ok(Self {
@@ -199,6 +193,11 @@ impl Iface for TcpIface {
     #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.is_idle() { None } else { self.next_event() }
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        !self.is_awake && !self.desk.radar.is_alerted()
     }
 
     fn peer(&self, id: EpId) -> Option<String> {

@@ -2,6 +2,7 @@
 
 use ucp::raw::{AmFlags, Source};
 use ucs::Status;
+use ucs::mem::TINY;
 
 use crate::abi::*;
 use crate::boundary::{explain, field, guard, invalid, refuse};
@@ -66,20 +67,41 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         #[inline(always)]
         |worker, span| {
             let (header, source) = (array(header.cast(), header_length), Source::contiguous(span));
-            u16::try_from(id).is_ok_and(|id| worker.engine().am_send_at_once(to, id, header, source, flags))
+            span.len() <= TINY
+                && header.len() <= TINY
+                && u16::try_from(id)
+                    .is_ok_and(|id| worker.engine().am_send_at_once(to, id, header, source, flags))
         },
     );
     if sent {
         return std::ptr::null_mut();
     }
-    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run_apart(move |worker, post| {
-        let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
-        let (engine, header) = (worker.engine(), array(header.cast(), header_length));
-        if post.must_end {
-            return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
-        }
-        engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
-    })
+    send_somehow(ep, id, header, header_length, buffer, count, param)
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_somehow(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param));
+    let flags = send_flags(send.params.flags());
+    send.reading(buffer, count).run(
+        #[inline(always)]
+        move |worker, post| {
+            let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
+            let (engine, header) = (worker.engine(), array(header.cast(), header_length));
+            if post.must_end {
+                return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
+            }
+            engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
+        },
+    )
 }
 
 /// Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.

@@ -1,7 +1,10 @@
 //! Put, get, atomic operations, fence and flush.
 
-use ucp::raw::{EndpointId, Engine, Posted, Sink, Span};
+use std::ptr;
+
+use ucp::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
 use ucp::{AtomicOp, RemoteKey, Word};
+use ucs::mem::TINY;
 use ucs::{Error, Status};
 
 use crate::abi::*;
@@ -13,9 +16,13 @@ use crate::request::{Kind, Outcome};
 
 /// A key, and the offset in its region of the owner's `address`. One before the start wraps round, out of range.
 #[inline(always)]
+unsafe fn find<'a>(rkey: ucp_rkey_h, address: u64) -> Option<(&'a RemoteKey, u64)> {
+    rkey.as_ref().map(|key| (key, address.wrapping_sub(key.address())))
+}
+
+#[inline(always)]
 unsafe fn locate<'a>(rkey: ucp_rkey_h, address: u64) -> Result<(&'a RemoteKey, u64), Status> {
-    let key = rkey.as_ref().ok_or_else(|| refuse("its remote key is null"))?;
-    Ok((key, address.wrapping_sub(key.address())))
+    find(rkey, address).ok_or_else(|| refuse("its remote key is null"))
 }
 
 /// Logs why the engine refused an access, unless it is that the endpoint has failed.
@@ -33,6 +40,27 @@ fn refused(status: Status) -> Status {
 /// Writes to a peer's memory. It is complete once the buffer may be reused, and has landed after a flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let done = Operation::new(Kind::OneSided, (*ep).worker(), param).reading(buffer, count).at_once(
+        #[inline(always)]
+        |worker, span| {
+            let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
+                return false;
+            };
+            worker.engine().put_at_once((*ep).id, key, offset, Source::contiguous(span))
+        },
+    );
+    if done { ptr::null_mut() } else { put_somehow(ep, buffer, count, remote_addr, rkey, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn put_somehow(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -146,9 +174,9 @@ struct Atomic<'a> {
 
 impl Atomic<'_> {
     #[inline(always)]
-    unsafe fn post<W: Word>(self, engine: &mut Engine, cookie: u64) -> Result<Posted, Status> {
+    unsafe fn op<W: Word>(&self) -> Option<AtomicOp<W>> {
         let (operand, reply) = (self.operand.cast::<W>().read_unaligned(), self.reply.cast::<W>());
-        let op = match self.opcode {
+        Some(match self.opcode {
             UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
             UCP_ATOMIC_OP_AND => AtomicOp::And(operand),
             UCP_ATOMIC_OP_OR => AtomicOp::Or(operand),
@@ -157,9 +185,30 @@ impl Atomic<'_> {
             UCP_ATOMIC_OP_CSWAP if !reply.is_null() => {
                 AtomicOp::CompareSwap { expected: operand, new: reply.read_unaligned() }
             }
-            _ => return Err(refuse("its opcode is unknown, or is UCP_ATOMIC_OP_CSWAP with no reply buffer")),
-        };
-        let old = (!reply.is_null()).then(|| Sink::contiguous(Span::new(reply.cast(), size_of::<W>())));
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn at_once<W: Word>(self, engine: &mut Engine) -> bool {
+        let (to, key, offset) = self.place;
+        let old = self.op::<W>().and_then(
+            #[inline(always)]
+            |op| engine.atomic_at_once(to, key, offset, op),
+        );
+        if let Some(old) = old.filter(|_| !self.reply.is_null()) {
+            self.reply.cast::<W>().write_unaligned(old);
+        }
+        old.is_some()
+    }
+
+    #[inline(always)]
+    unsafe fn post<W: Word>(self, engine: &mut Engine, cookie: u64) -> Result<Posted, Status> {
+        let op = self
+            .op::<W>()
+            .ok_or_else(|| refuse("its opcode is unknown, or is UCP_ATOMIC_OP_CSWAP with no reply buffer"))?;
+        let old =
+            (!self.reply.is_null()).then(|| Sink::contiguous(Span::new(self.reply.cast(), size_of::<W>())));
         let (to, key, offset) = self.place;
         engine.atomic(to, key, offset, op, old, cookie)
     }
@@ -170,6 +219,34 @@ impl Atomic<'_> {
 /// `buffer`, and takes the new value from `reply_buffer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let operation = Operation::new(Kind::OneSided, (*ep).worker(), param);
+    let done = count == 1
+        && operation.reading(buffer, count).at_once(
+            #[inline(always)]
+            |worker, span| {
+                let Some((key, offset)) = find(rkey, remote_addr) else { return false };
+                let reply = operation.params.reply_buffer();
+                let atomic = Atomic { opcode, operand: buffer, reply, place: ((*ep).id, key, offset) };
+                match span.len() {
+                    8 => atomic.at_once::<u64>(worker.engine()),
+                    4 => atomic.at_once::<u32>(worker.engine()),
+                    _ => false,
+                }
+            },
+        );
+    if done { ptr::null_mut() } else { atomic_somehow(ep, opcode, buffer, count, remote_addr, rkey, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn atomic_somehow(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op_t,
     buffer: *const c_void,
@@ -218,6 +295,15 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let done = Operation::new(Kind::Flush, (*ep).worker(), param).at_once(
+        #[inline(always)]
+        |worker, _| worker.unheard().is_empty() && worker.engine().flush_at_once((*ep).id),
+    );
+    if done { ptr::null_mut() } else { flush_somehow(ep, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn flush_somehow(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     let id = (*ep).id;
     Operation::new(Kind::Flush, (*ep).worker(), param).run(
         #[inline(always)]

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use ucp::raw::{MessageId, Sink, Source};
+use ucs::mem::TINY;
 
 use crate::abi::*;
 use crate::boundary::guard;
@@ -21,7 +22,9 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count));
     if send.at_once(
         #[inline(always)]
-        |worker, span| worker.engine().tag_send_at_once(to, tag, Source::contiguous(span)),
+        |worker, span| {
+            span.len() <= TINY && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
+        },
     ) {
         return ptr::null_mut();
     }

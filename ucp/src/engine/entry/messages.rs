@@ -111,11 +111,11 @@ impl Engine {
         Posted::Pending(matcher.post(ledger, tag, mask, sink, cookie))
     }
 
-    /// As [`tag_receive`](Self::tag_receive), if no message at all waits. Otherwise it does nothing.
+    /// As [`tag_receive`](Self::tag_receive), if that only has to note the receive. Otherwise it does nothing.
     #[inline(always)]
     pub fn tag_receive_ahead(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Option<OpId> {
         let Driver { ledger, matcher, .. } = &mut self.driver;
-        matcher.unexpected.is_empty().then(|| matcher.post(ledger, tag, mask, sink, cookie))
+        matcher.post_ahead(ledger, tag, mask, sink, cookie)
     }
 
     /// The message that [`tag_receive`](Self::tag_receive) would get now. With `claim`, no other receive or probe

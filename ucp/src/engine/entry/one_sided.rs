@@ -42,6 +42,9 @@ impl Engine {
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        if self.put_at_once(to, key, offset, source) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
+        }
         self.access(Request {
             to,
             key,
@@ -78,6 +81,9 @@ impl Engine {
         sink: Sink<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        if self.get_at_once(to, key, offset, sink) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, sink.cursor.len())));
+        }
         self.access(Request {
             to,
             key,
@@ -124,10 +130,10 @@ impl Engine {
     /// apart from data that waits for a receive, are on their way.
     #[inline(always)]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Result<Posted, Status> {
-        flush::order_direct_accesses();
-        if flush::is_flushed(self.driver.ledger.endpoints.open(endpoint)?) {
+        if self.flush_at_once(endpoint) {
             return Ok(Posted::Done(Completion::immediate(cookie, endpoint, 0)));
         }
+        self.driver.ledger.endpoints.open(endpoint)?;
         let op = flush::start(&mut self.driver.ledger, endpoint, Waiter::User, cookie);
         Ok(self.finish(Posted::Pending(op)))
     }

@@ -118,7 +118,7 @@ impl Run {
                 line.rest.with_mut(|rest| unsafe { *rest = number });
                 if index > 0 {
                     // The worst payload there is: the header that this line would have in the next lap.
-                    let next_lap = producer.cursor.position + ((self.capacity + index) * LINE) as u64;
+                    let next_lap = producer.cursor.lap + (self.capacity * LINE) as u64;
                     line.first_word.store(stamp(next_lap).into(), Relaxed);
                 }
             }

@@ -1,0 +1,128 @@
+//! Posts that are over at once, with no queue, no operation and no system call.
+#![allow(unsafe_code)]
+
+use ucs::mem::{Access, Span, copy};
+
+use crate::am::{AmFlags, Envelope};
+use crate::data::{Sink, Source};
+use crate::engine::endpoint::Endpoint;
+use crate::engine::{EndpointId, Engine};
+use crate::mem::AtomicRequest;
+use crate::proto::credit;
+use crate::rma::{direct, flush};
+use crate::wire::Header;
+use crate::{AtomicOp, Protocol, RemoteKey, Word};
+
+/// Each of these stands for the post that it is named after, if that is over at once and with success. Otherwise
+/// it does nothing, and says so.
+impl Engine {
+    /// For [`tag_send`](Self::tag_send).
+    #[inline(always)]
+    pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> bool {
+        let Some(data) = source.cursor.rest() else { return false };
+        self.send_at_once(to, Header::Tag { tag }, &[], data, credit::price(data.len()))
+    }
+
+    /// For [`am_send`](Self::am_send).
+    #[inline(always)]
+    pub fn am_send_at_once(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        source: Source<'_>,
+        flags: AmFlags,
+    ) -> bool {
+        let envelope = Envelope { id, header, flags };
+        let Some(data) = source.cursor.rest().filter(|_| envelope.may_be_short()) else { return false };
+        self.send_at_once(to, envelope.first(data.len()), header, data, 0)
+    }
+
+    /// For [`put`](Self::put).
+    #[inline(always)]
+    pub fn put_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, source: Source<'_>) -> bool {
+        let Some(data) = source.cursor.rest() else { return false };
+        let place = direct::reach(&mut self.driver.ledger, to, key, offset, data.len(), Access::REMOTE_WRITE);
+        // SAFETY: the place is mapped with that right, and the data is promised and lies in another mapping.
+        place.inspect(|&place| unsafe { copy(data.as_ptr(), place, data.len()) }).is_some()
+    }
+
+    /// For [`get`](Self::get).
+    #[inline(always)]
+    pub fn get_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, sink: Sink<'_>) -> bool {
+        let Some(room) = sink.cursor.rest() else { return false };
+        let place = direct::reach(&mut self.driver.ledger, to, key, offset, room.len(), Access::REMOTE_READ);
+        // SAFETY: as above.
+        place.inspect(|&place| unsafe { copy(place, room.as_ptr(), room.len()) }).is_some()
+    }
+
+    /// For [`atomic`](Self::atomic), whose old value it returns.
+    #[inline(always)]
+    pub fn atomic_at_once<W: Word>(
+        &mut self,
+        to: EndpointId,
+        key: &RemoteKey,
+        offset: u64,
+        op: AtomicOp<W>,
+    ) -> Option<W> {
+        let word =
+            direct::reach(&mut self.driver.ledger, to, key, offset, size_of::<W>(), Access::REMOTE_ATOMIC)?;
+        // SAFETY: the word is mapped with that right, and so is aligned.
+        Some(W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) }))
+    }
+
+    /// For [`flush`](Self::flush).
+    #[inline(always)]
+    pub fn flush_at_once(&mut self, endpoint: EndpointId) -> bool {
+        flush::order_direct_accesses();
+        self.driver.ledger.endpoints.open(endpoint).is_ok_and(|endpoint| flush::is_flushed(endpoint))
+    }
+
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        to: EndpointId,
+        header: Header,
+        prefix: &[u8],
+        data: Span,
+        price: usize,
+    ) -> bool {
+        let Some(endpoint) = self.driver.ledger.endpoints.get_mut(to) else { return false };
+        let sent = price <= endpoint.credit.available && endpoint.write_at_once(header, prefix, data);
+        if sent {
+            endpoint.credit.available -= price;
+            endpoint.counters.count(Protocol::Short, data.len());
+        }
+        sent
+    }
+}
+
+impl Endpoint {
+    /// Writes a message into the peer's ring, if that overtakes nothing and there is room.
+    #[inline(always)]
+    pub fn say_at_once(&mut self, header: Header, payload: &[u8]) -> bool {
+        self.write_at_once(header, &[], Span::of(payload))
+    }
+
+    /// The same, with a prefix before `data`, which is a slice's or has been promised.
+    #[inline(always)]
+    fn write_at_once(&mut self, header: Header, prefix: &[u8], data: Span) -> bool {
+        let len = data.len().saturating_add(header.len() + prefix.len());
+        let Some(outlet) = self.outlet.as_mut().filter(|_| len < self.short_below) else { return false };
+        // SAFETY: the engine, which is borrowed, has the interface and the only outlet, and is never called by a
+        // transport. The room is as long as the three parts.
+        unsafe {
+            outlet.send(
+                len,
+                #[inline(always)]
+                |out| {
+                    let room = header.write(out).as_mut_ptr();
+                    if !prefix.is_empty() {
+                        copy(prefix.as_ptr(), room, prefix.len());
+                    }
+                    copy(data.as_ptr(), room.add(prefix.len()), data.len());
+                },
+            )
+        }
+    }
+}

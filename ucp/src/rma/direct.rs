@@ -1,0 +1,100 @@
+//! Accesses to a peer's region that is mapped into this process: plain loads, stores and atomic instructions.
+//!
+//! One is over at once, unless a fence puts it behind accesses that took another path.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::mem::{Access, Span};
+
+use super::flush::{self, Paths};
+use super::initiator::{Action, Request};
+use crate::data::Cursor;
+use crate::engine::ledger::Ledger;
+use crate::engine::notice::{Completion, Posted};
+use crate::engine::op::Op;
+use crate::engine::work::{Queue, Sender, Step, Work};
+use crate::engine::{EndpointId, OpId};
+use crate::mem::KeyInner;
+use crate::{Protocol, RemoteKey};
+
+/// An access that waits in a queue.
+pub(crate) struct Direct {
+    key: Arc<KeyInner>,
+    offset: u64,
+    action: Action,
+}
+
+/// Counts an access to `len` bytes and gives their place, if it is allowed and has nothing to wait for.
+#[inline(always)]
+pub(crate) fn reach(
+    ledger: &mut Ledger,
+    to: EndpointId,
+    key: &RemoteKey,
+    offset: u64,
+    len: usize,
+    right: Access,
+) -> Option<*mut u8> {
+    let packed = &key.0.packed;
+    let view =
+        key.0.view.as_ref().filter(|view| packed.access.contains(right) && view.holds(packed.region))?;
+    let place = view.data().get(offset as usize, len).filter(|place| !place.is_empty())?;
+    if right == Access::REMOTE_ATOMIC
+        && (packed.atomic_domain.is_some() || !place.address().is_multiple_of(len))
+    {
+        return None;
+    }
+    let endpoint = ledger.endpoints.open(to).ok()?;
+    (endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing()).then(
+        || {
+            endpoint.counters.count(Protocol::DirectAccess, len);
+            place.as_ptr()
+        },
+    )
+}
+
+/// Does an access that has been checked, with contiguous data, or queues it behind what a fence demands.
+#[inline(never)]
+pub(super) fn post(ledger: &mut Ledger, request: Request<'_>) -> Result<Posted, Status> {
+    let Request { to, key, offset, action, mut data, region, cookie } = request;
+    ledger.endpoints[to].counters.count(Protocol::DirectAccess, action.len(&data));
+    flush::admit(ledger, to, Paths::empty());
+    if ledger.endpoints[to].accesses.barriers == 0 {
+        run(&key.0, offset, action, &mut data)?;
+        return Ok(Posted::Done(Completion::immediate(cookie, to, data.len())));
+    }
+    let op = ledger.insert(Op::new(cookie, data), region);
+    ledger.endpoints[to].accesses.barriers += 1;
+    let access = Box::new(Direct { key: key.0.clone(), offset, action });
+    ledger.start(op, to, Queue::Ordered, Work::Direct { op, access });
+    Ok(Posted::Pending(op))
+}
+
+pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> Step {
+    sender.ledger.endpoints[sender.endpoint].accesses.barriers -= 1;
+    let result = run(&access.key, access.offset, access.action, &mut sender.ledger.ops[op.0].data);
+    flush::order_direct_accesses();
+    Step::Over(result)
+}
+
+fn run(key: &KeyInner, offset: u64, action: Action, data: &mut Cursor) -> Result<(), Status> {
+    let view =
+        key.view.as_ref().filter(|view| view.holds(key.packed.region)).ok_or(Status::InvalidAddress)?;
+    let local = data.rest().unwrap_or(Span::EMPTY);
+    let remote = view.data().get(offset as usize, action.len(data)).ok_or(Status::OutOfRange)?;
+    // SAFETY: the view is mapped with the key's rights, which were checked, as was an atomic word's alignment.
+    // The local bytes are promised, and lie in another mapping.
+    unsafe {
+        match action {
+            Action::Put => ucs::mem::copy(local.as_ptr(), remote.as_ptr(), local.len()),
+            Action::Get => ucs::mem::copy(remote.as_ptr(), local.as_ptr(), local.len()),
+            Action::Atomic(request) if remote.address().is_multiple_of(request.width) => {
+                let old = request.run(remote.as_ptr());
+                data.write(&old.to_le_bytes()[..request.width])?;
+            }
+            Action::Atomic(_) => return Err(Status::InvalidParam),
+        }
+    }
+    Ok(())
+}
