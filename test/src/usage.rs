@@ -28,7 +28,9 @@ pub fn mappings() -> usize {
 /// How many bytes of private and shared memory are resident. Code, which comes in as it is first run, is left out.
 pub fn rss() -> usize {
     let status = fs::read_to_string("/proc/self/status").expect("/proc");
-    let kib = |name| status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
+    let kib = |name| {
+        status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok())
+    };
     ["RssAnon:", "RssShmem:"].map(|name| kib(name).expect("a size")).iter().sum::<usize>() << 10
 }
 

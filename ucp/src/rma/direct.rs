@@ -46,12 +46,11 @@ pub(crate) fn reach(
         return None;
     }
     let endpoint = ledger.endpoints.open(to).ok()?;
-    (endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing()).then(
-        || {
+    (endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing())
+        .then(|| {
             endpoint.counters.count(Protocol::DirectAccess, len);
             place.as_ptr()
-        },
-    )
+        })
 }
 
 /// Does an access that has been checked, with contiguous data, or queues it behind what a fence demands.
