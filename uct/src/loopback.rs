@@ -44,8 +44,7 @@ impl Md for LoopbackMd {
 
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         if !self.resources().contains(resource) {
-            let story = format!("the domain self has no {} on {}", resource.transport, resource.device);
-            return Err(Error::new(Status::NoDevice, story));
+            return Err(resource.missing_from(self.attr()));
         }
         Ok(AnyIface(Kind::Loopback(Box::new(LoopbackIface::new(params)))))
     }

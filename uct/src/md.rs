@@ -5,8 +5,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use ucs::Result;
 use ucs::mem::{Access, Span};
+use ucs::{Error, Result, Status};
 
 use crate::{AnyIface, IfaceParams, Key, Transport};
 
@@ -18,6 +18,14 @@ pub struct Resource {
     pub transport: Transport,
     /// The device, as `UCX_NET_DEVICES` names it, or `memory`.
     pub device: String,
+}
+
+impl Resource {
+    /// The error for opening it in a domain that does not have it.
+    pub(crate) fn missing_from(&self, domain: &MdAttr) -> Error {
+        let Self { transport, device } = self;
+        Error::new(Status::NoDevice, format!("the domain {} has no {transport} on {device}", domain.name))
+    }
 }
 
 /// What a domain is like. It never changes.

@@ -29,8 +29,8 @@ use std::sync::Arc;
 pub(crate) use iface::ShmIface;
 pub use inbox::Burst;
 pub use outlet::Outlet;
+use ucs::Result;
 use ucs::config::{Size, Value};
-use ucs::{Error, Result, Status};
 
 use self::segment::Segment;
 use crate::any::Kind;
@@ -132,8 +132,7 @@ impl Md for ShmMd {
 
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         if !self.resources().contains(resource) {
-            let story = format!("the domain shm has no {} on {}", resource.transport, resource.device);
-            return Err(Error::new(Status::NoDevice, story));
+            return Err(resource.missing_from(self.attr()));
         }
         let iface = ShmIface::new(self.settings, params).map_err(|error| error.context("cannot open shm"))?;
         Ok(AnyIface(Kind::Shm(Box::new(iface))))

@@ -54,9 +54,7 @@ impl Md for TcpMd {
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         let Resource { transport, device: name } = resource;
         let device = self.devices.iter().find(|device| *transport == Transport::Tcp && device.name == *name);
-        let device = device.ok_or_else(|| {
-            Error::new(Status::NoDevice, format!("the tcp domain has no {transport} on {name}"))
-        })?;
+        let device = device.ok_or_else(|| resource.missing_from(&self.attr))?;
         let iface = TcpIface::open(device, &self.options, params);
         let iface = iface.map_err(|error| error.context(format_args!("cannot open tcp on {name}")))?;
         Ok(AnyIface(Kind::Tcp(Box::new(iface))))
