@@ -105,28 +105,33 @@ fn idle_progress_with_a_thousand_endpoints_costs_at_most_twice_that_with_one(
 
 #[apply(on_each_transport)]
 fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Transport) {
-    const COUNT: usize = 1000;
+    /// Just short of a power of two, as the tables are. Each queue pair takes the guest milliseconds.
+    fn count(transport: Transport) -> usize {
+        if transport == Transport::Rc { 250 } else { 1000 }
+    }
+    fn patient(transport: Transport) -> Node {
+        Node::on(transport, &[("PEER_TIMEOUT", "1000s")])
+    }
     /// The heap and the shared pages that `node` gains for each endpoint, from before `start` until it has them all.
     /// On RC that leaves out libibverbs's record of the queue pair, as on TCP it does the kernel's of the socket.
     fn cost(transport: Transport, node: &mut Node, start: impl FnOnce(&mut Node)) -> usize {
         let heap = if transport == Transport::Rc { usage::held } else { host::heap };
         let memory = || heap() + host::size("RssShmem");
-        let (before, with_libraries) = (memory(), host::heap());
+        let before = memory();
         start(node);
-        node.until("the endpoints", |node| node.engine.load().endpoints == 1 + COUNT);
+        node.until("the endpoints", |node| node.engine.load().endpoints == 1 + count(transport));
         (0..100).for_each(|_| _ = node.turn());
-        println!(
-            "bytes of heap an endpoint, with those of C libraries: {}",
-            (host::heap() - with_libraries) / COUNT
-        );
-        (memory() - before) / COUNT
+        // Handshakes that are not over yet hold more.
+        node.get("the cost to be under 1 KiB", |_| {
+            Some((memory() - before) / count(transport)).filter(|&bytes| bytes < KIB)
+        })
     }
     host::allow_many_descriptors();
     let mut child = Child::spawn(transport, |transport, parent| {
         let (mut node, mut peer) = (
-            Node::on(transport, &[]),
+            patient(transport),
             Child::spawn(transport, |transport, parent| {
-                let mut node = Node::on(transport, &[]);
+                let mut node = patient(transport);
                 parent.send(&node.address());
                 node.expect(0, 8);
                 let cost = cost(transport, &mut node, |_| parent.send(&()));
@@ -140,7 +145,7 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
         node.hear::<()>(&mut peer);
         let mut theirs = 0_usize;
         let ours = cost(transport, &mut node, |node| {
-            (0..COUNT).for_each(|_| _ = node.engine.connect(&address).unwrap());
+            (0..count(transport)).for_each(|_| _ = node.engine.connect(&address).unwrap());
             theirs = node.hear(&mut peer);
         });
         parent.send(&(ours, theirs));
