@@ -5,7 +5,7 @@ use std::fmt;
 use ucs::{Error, Result};
 
 use super::hub::{Hub, Topic, callbacks};
-use super::post::{Post, Reads, Writes};
+use super::post::{Post, Reads, Writes, reads, writes};
 use crate::raw::{CloseMode, Engine, Source};
 use crate::{
     AtomicOp, EndpointId, EndpointInfo, Envelope, Fits, GatherList, Mode, Operation, Outcome, Owned,
@@ -351,15 +351,4 @@ impl<M: Mode> fmt::Debug for Endpoint<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Endpoint").field(&self.id).finish()
     }
-}
-
-/// These two give a closure its signature, and a place for its attribute.
-#[inline(always)]
-fn reads(call: impl Reads) -> impl Reads {
-    call
-}
-
-#[inline(always)]
-pub(super) fn writes(call: impl Writes) -> impl Writes {
-    call
 }

@@ -28,6 +28,8 @@ pub trait Outcome: Sized + Keeps {
 pub trait Keeps {
     /// What the request holds meanwhile.
     type Kept;
+    /// Whether it comes of a receive, which is usually not over at once.
+    const IS_RECEIVE: bool = false;
 }
 
 impl<B: Buffer> Keeps for B {
@@ -45,6 +47,7 @@ impl<B: Buffer> Outcome for B {
 
 impl<B: Buffer> Keeps for Received<B> {
     type Kept = Parked<B>;
+    const IS_RECEIVE: bool = true;
 }
 
 impl<B: Buffer> Outcome for Received<B> {

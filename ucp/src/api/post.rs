@@ -14,7 +14,7 @@ use super::outcome::Keeps;
 use super::report::{Operation, Report, explain};
 use super::scope::Loan;
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
-use crate::{GatherList, Mode, Outcome, Received, Request};
+use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
 
 /// How much `try_send` keeps waiting for one endpoint, and what a message counts for besides its bytes.
 const COPY_LIMIT: usize = 256 << 10;
@@ -29,6 +29,17 @@ impl<F: FnOnce(&mut Engine, Source<'_>, u64) -> Answer> Reads for F {}
 /// A call to the engine that still lacks its sink and its cookie.
 pub(super) trait Writes: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer {}
 impl<F: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer> Writes for F {}
+
+/// These two give a closure its signature, and a place for its attribute.
+#[inline(always)]
+pub(super) fn reads(call: impl Reads) -> impl Reads {
+    call
+}
+
+#[inline(always)]
+pub(super) fn writes(call: impl Writes) -> impl Writes {
+    call
+}
 
 /// What became of a post.
 pub(super) enum Started {
@@ -113,6 +124,24 @@ impl<M: Mode> Post<'_, M> {
     pub fn write_blocking<B: Writable>(self, mut buffer: B, call: impl Writes) -> Result<Received<B>> {
         // SAFETY: as in `read_blocking`.
         let started = unsafe { self.start_writing(&mut buffer, None, call) };
+        let report = self.see_out(started);
+        Ok(Received::new(buffer, report)?)
+    }
+
+    /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
+    #[inline(always)]
+    pub fn receive_blocking<B: Writable>(self, mut buffer: B, tags: TagPattern) -> Result<Received<B>> {
+        // SAFETY: as in `read_blocking`.
+        let sink = unsafe { buffer.sink() }?;
+        let started = self.hub.enter(
+            #[inline(always)]
+            |state| match state.engine.tag_receive(tags.tag, tags.mask, sink, state.tickets.next().0 as u64) {
+                Posted::Pending(op) if !state.is_shut_down => {
+                    state.sprint_unticketed(op).map_or_else(Started::Pending, Started::Over)
+                }
+                posted => self.record(state, None, Ok(posted)),
+            },
+        );
         let report = self.see_out(started);
         Ok(Received::new(buffer, report)?)
     }
@@ -286,13 +315,14 @@ impl<M: Mode> Post<'_, M> {
 pub(super) fn wait<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
     hub.enter(
         #[inline(always)]
-        |state| state.sprint(ticket),
+        |state| state.sprint(ticket, true),
     )
     .unwrap_or_else(|| wait_in_full(hub, ticket))
 }
 
 #[inline(never)]
 fn wait_in_full<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
+    hub.run_handlers();
     let in_time = hub.finish(|state| state.tickets[ticket].op.is_none(), |state| pending(state, ticket));
     let mut report = hub.peek(|state| state.tickets.redeem(ticket)).expect("an operation that is over");
     if let Err(timed_out) = in_time

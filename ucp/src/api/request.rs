@@ -149,11 +149,10 @@ impl<T: Outcome, M: Mode> Future for Request<T, M> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let report = match self.stage {
-            Stage::Pending(ref hub, ticket) => Some(ready!(hub.poll(
-                cx.waker(),
-                |state| state.tickets.redeem(ticket),
-                |state| &mut state.tickets[ticket].waker
-            ))),
+            Stage::Pending(ref hub, ticket) => match T::IS_RECEIVE.then(|| hub.sprint(ticket, cx.waker())) {
+                Some(Some(report)) => Some(report),
+                _ => Some(ready!(hub.poll_ticket(ticket, cx.waker()))),
+            },
             _ => None,
         };
         Poll::Ready(self.finish(report))

@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use ucs::Result;
 
-use super::endpoint::writes;
 use super::hub::callbacks::Route;
 use super::hub::state::State;
 use super::hub::{self, Driving, Hub, Topic};
-use super::post::{Post, Writes};
+use super::post::{Post, writes};
 use super::{active, scope};
 use crate::raw::Engine;
 use crate::{
@@ -165,7 +164,12 @@ impl<M: Mode> Worker<M> {
     where
         B: ReceiveBuffer + Owned,
     {
-        self.post(Operation::Receive).write(buffer, matching(tags.into()))
+        let TagPattern { tag, mask } = tags.into();
+        let receive = writes(
+            #[inline(always)]
+            move |engine, sink, cookie| Ok(engine.tag_receive(tag, mask, sink, cookie)),
+        );
+        self.post(Operation::Receive).write(buffer, receive)
     }
 
     /// As [`receive`](Self::receive), blocking, and so on any borrowed buffer.
@@ -175,7 +179,7 @@ impl<M: Mode> Worker<M> {
         tags: impl Into<TagPattern>,
         buffer: B,
     ) -> Result<Received<B>> {
-        self.post(Operation::Receive).write_blocking(buffer, matching(tags.into()))
+        self.post(Operation::Receive).receive_blocking(buffer, tags.into())
     }
 
     /// The message that a receive would get now, if there is one. This makes no progress.
@@ -279,14 +283,6 @@ impl<M: Mode> Worker<M> {
     fn post(&self, operation: Operation) -> Post<'_, M> {
         Post { hub: &self.0, operation, endpoint: EndpointId::NONE }
     }
-}
-
-#[inline(always)]
-fn matching(TagPattern { tag, mask }: TagPattern) -> impl Writes {
-    writes(
-        #[inline(always)]
-        move |engine, sink, cookie| Ok(engine.tag_receive(tag, mask, sink, cookie)),
-    )
 }
 
 /// Progress and sleep.

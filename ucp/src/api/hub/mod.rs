@@ -11,6 +11,7 @@ pub(super) mod callbacks;
 mod chores;
 pub(super) mod pace;
 mod park;
+mod sprint;
 pub(super) mod state;
 pub(super) mod tickets;
 
@@ -89,6 +90,13 @@ impl<M: Mode> Hub<M> {
             self.do_chores();
         }
         if callbacks { events + callbacks::run(self) } else { events }
+    }
+
+    /// Runs the handlers that a [sprint](sprint) has left due.
+    pub fn run_handlers(&self) {
+        if self.peek(|state| state.callbacks.are_due()) {
+            callbacks::run(self);
+        }
     }
 
     /// Prepares to sleep on the engine's descriptor, and says whether there is nothing to do first.

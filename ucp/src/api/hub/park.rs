@@ -10,7 +10,9 @@ use hashbrown::HashMap;
 use ucs::slots::{SlotId, Slots};
 
 use super::state::State;
+use super::tickets::Ticket;
 use super::{Chores, Hub};
+use crate::api::report::Report;
 use crate::raw::{EndpointId, ListenerId};
 use crate::{AmId, Mode};
 
@@ -98,9 +100,29 @@ impl<M: Mode> Hub<M> {
         poll_fn(|cx| self.poll(cx.waker(), &mut ready, |state| seat.place(&mut state.parking))).await
     }
 
+    /// Redeems the ticket of a future that has `waker`, if a [sprint](super::sprint) can. It makes none while other
+    /// operations are out, whose futures might be ready, and spins only on a thread that would do so anyway.
+    #[inline(always)]
+    pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Report> {
+        self.enter(
+            #[inline(always)]
+            |state| match state.tickets.is_lone() {
+                true => state.sprint(ticket, std::ptr::eq(waker, SPINNING)),
+                false => state.tickets.redeem(ticket),
+            },
+        )
+    }
+
+    /// Redeems `ticket`, or sees to it that `waker` is woken.
+    #[inline(never)]
+    pub fn poll_ticket(&self, ticket: Ticket, waker: &Waker) -> Poll<Report> {
+        self.run_handlers();
+        self.poll(waker, |state| state.tickets.redeem(ticket), |state| &mut state.tickets[ticket].waker)
+    }
+
     /// Asks `ready` for a value, and otherwise sees to it that `waker` is woken, by leaving it in `place` if need be.
     #[inline(always)]
-    pub fn poll<T>(
+    fn poll<T>(
         &self,
         waker: &Waker,
         mut ready: impl FnMut(&mut State<M>) -> Option<T>,

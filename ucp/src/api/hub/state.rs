@@ -16,10 +16,7 @@ use crate::api::buffer::Erased;
 use crate::api::queue::{Batch, Queues};
 use crate::api::report::Report;
 use crate::api::scope::Loans;
-use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId};
-
-/// How many idle turns a [sprint](State::sprint) makes where no other thread can be waiting for the lock.
-const SPRINT_TURNS: usize = 64;
+use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId, Polled};
 
 pub(in crate::api) struct State<M: Mode> {
     /// First, so that it lets go of memory before anything frees it.
@@ -69,31 +66,16 @@ impl<M: Mode> State<M> {
         if self.engine.has_notices() { events + self.take_notices(batch) } else { events }
     }
 
-    /// The usual end of a blocking call: the next thing to happen is that its operation is over. This waits briefly
-    /// for that, and then redeems the ticket with none of the bookkeeping.
-    #[inline(always)]
-    pub fn sprint(&mut self, ticket: Ticket) -> Option<Report> {
-        let slot = &self.tickets[ticket];
-        if slot.op.is_none() {
-            return self.tickets.redeem(ticket);
-        } else if slot.scope.is_some() || slot.waker.is_some() {
-            return None;
+    /// Acts on what the engine has handed over in a [sprint](super::sprint), and on its notices.
+    #[inline(never)]
+    pub fn absorb(&mut self, polled: Polled) {
+        match polled {
+            Polled::Received { completion, .. } => self.complete(completion, None),
+            Polled::Active(message) => self.hear(Notice::ActiveMessage(message)),
+            Polled::Over(_) => {}
         }
-        let turns = if M::THREADS { 1 } else { SPRINT_TURNS };
-        if (0..turns).any(|_| self.engine.progress() > 0) {
-            self.parking.traffic(&mut self.chores);
-        }
-        match self.engine.next_notice()? {
-            Notice::Completed(completion) if completion.cookie == ticket.0 as u64 => {
-                let report = self.tickets[ticket].end(&self.engine, completion);
-                self.tickets.vacate(ticket);
-                Some(report)
-            }
-            other => {
-                self.hear(other);
-                None
-            }
-        }
+        self.parking.traffic(&mut self.chores);
+        self.take_notices(None);
     }
 
     #[inline]

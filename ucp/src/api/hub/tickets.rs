@@ -71,11 +71,13 @@ pub(in crate::api) struct Tickets {
     slots: Vec<Slot>,
     /// The first of a list of vacant slots, which is never empty and ends with the last slot.
     vacant: usize,
+    /// How many are not vacant.
+    issued: usize,
 }
 
 impl Default for Tickets {
     fn default() -> Self {
-        Self { slots: vec![Slot::default()], vacant: 0 }
+        Self { slots: vec![Slot::default()], vacant: 0, issued: 0 }
     }
 }
 
@@ -101,6 +103,7 @@ impl Tickets {
         let slot = &mut self[ticket];
         (slot.op, slot.operation) = (Some(op), operation);
         self.vacant = slot.next_vacant;
+        self.issued += 1;
         if ticket.0 + 1 == self.slots.len() {
             self.grow();
         }
@@ -124,10 +127,17 @@ impl Tickets {
     #[inline(always)]
     pub fn vacate(&mut self, ticket: Ticket) {
         let slot = &mut self.slots[ticket.0];
-        slot.next_vacant = std::mem::replace(&mut self.vacant, ticket.0);
+        (slot.op, slot.next_vacant) = (None, std::mem::replace(&mut self.vacant, ticket.0));
+        self.issued -= 1;
         if slot.scratch.capacity() > IDLE_SCRATCH {
             slot.scratch = Vec::new();
         }
+    }
+
+    /// Whether just one is out, so that nobody waits for any other operation.
+    #[inline(always)]
+    pub fn is_lone(&self) -> bool {
+        self.issued == 1
     }
 
     /// The pending operations that `wanted` accepts.
