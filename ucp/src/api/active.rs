@@ -155,7 +155,7 @@ impl<M: Mode> ActiveMessage<M> {
         if let Some(raw) = self.raw.as_mut().filter(|raw| matches!(raw.payload(), AmPayload::Arrived(_))) {
             return Ok(raw.take_data());
         }
-        let buffer = super::tag::zeroed(self.len())?;
+        let buffer = super::buffer::zeroed(self.len())?;
         Ok(self.receive(buffer).await?.into_vec())
     }
 }

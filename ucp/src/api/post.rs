@@ -6,13 +6,12 @@
 
 use ucs::{Error, Result, Status};
 
-use super::buffer::{Keepable, Origin, Parked, Readable, Writable};
+use super::buffer::{Keepable, Loan, Origin, Parked, Readable, Writable};
 use super::hub::Hub;
 use super::hub::state::State;
 use super::hub::tickets::{Fate, Ticket, Tickets};
 use super::outcome::Keeps;
 use super::report::{Operation, Report, explain};
-use super::scope::Loan;
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
 use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
 

@@ -1,137 +1,14 @@
 //! Completion queues and counters, for programs that drive a worker from their own loop.
-//!
-//! A queue counts each operation that it tracks exactly once, and gives its entries in the order of their ends.
 
-use std::collections::VecDeque;
 use std::fmt;
 
-use ucs::slots::{SlotId, Slots};
-use ucs::{Error, Result};
+use ucs::Result;
+use ucs::slots::SlotId;
 
-use super::buffer::{Erased, Parked};
 use super::hub::Hub;
+use super::hub::queues::{Batch, Queue};
 use super::hub::tickets::Fate;
-use super::report::Report;
-use crate::{EndpointId, Mode, Operation, Outcome, Request, Single, Tag};
-
-/// How an operation ended.
-#[non_exhaustive]
-pub struct Entry {
-    /// What it was tracked under.
-    pub token: u64,
-    /// What it was.
-    pub operation: Operation,
-    /// How many bytes it moved. For a receive that was `Truncated`, the message's whole length.
-    pub len: usize,
-    /// Where it went, or for a receive the sender's endpoint.
-    pub endpoint: EndpointId,
-    /// Why it failed, if it did: the status, the vendor's code, and a sentence that names the local device,
-    /// the peer and the likely cause.
-    pub error: Option<Error>,
-    value: u64,
-    buffer: Option<Erased>,
-}
-
-impl Entry {
-    /// The sender's tag, for a tagged receive.
-    pub fn tag(&self) -> Option<Tag> {
-        (self.operation == Operation::Receive).then_some(Tag(self.value))
-    }
-
-    /// The old value, for an atomic operation that fetched it.
-    pub fn fetched(&self) -> Option<u64> {
-        (self.operation == Operation::FetchAtomic && self.error.is_none()).then_some(self.value)
-    }
-
-    /// Takes the operation's buffer, if it is a `B`. One that is left goes when the entry is dropped or overwritten.
-    #[inline]
-    pub fn take_buffer<B: 'static>(&mut self) -> Option<B> {
-        let buffer = self.buffer.take_if(|buffer| (**buffer).is::<Parked<B>>())?;
-        Some(buffer.downcast::<Parked<B>>().ok()?.into_inner().into_inner())
-    }
-}
-
-impl Default for Entry {
-    fn default() -> Self {
-        let (operation, endpoint) = (Operation::default(), EndpointId::NONE);
-        Self { token: 0, operation, len: 0, endpoint, error: None, value: 0, buffer: None }
-    }
-}
-
-impl fmt::Debug for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { token, operation, len, endpoint, error, .. } = self;
-        let mut entry = f.debug_struct("Entry");
-        entry.field("token", token).field("operation", operation).field("len", len);
-        entry.field("endpoint", endpoint).field("error", error).finish_non_exhaustive()
-    }
-}
-
-/// How many of a queue's operations are over, whether they gave an entry or not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counts {
-    /// Those that worked.
-    pub successes: u64,
-    /// Those that failed.
-    pub errors: u64,
-}
-
-/// The caller's slice, while a queue is polled.
-pub(super) struct Batch<'a> {
-    queue: SlotId,
-    entries: &'a mut [Entry],
-    filled: usize,
-}
-
-impl Batch<'_> {
-    #[inline]
-    fn has_room(&self) -> bool {
-        self.filled < self.entries.len()
-    }
-
-    /// Returns the buffer that was left in the entry which it overwrites.
-    #[inline]
-    fn push(&mut self, entry: Entry) -> Option<Erased> {
-        self.filled += 1;
-        std::mem::replace(&mut self.entries[self.filled - 1], entry).buffer
-    }
-}
-
-#[derive(Default)]
-struct Queue {
-    overflow: VecDeque<Entry>,
-    counts: Counts,
-}
-
-/// The worker's side of its queues.
-#[derive(Default)]
-pub(super) struct Queues(Slots<Queue>);
-
-impl Queues {
-    /// Counts an operation, and makes its entry. Whatever is in `buffer` afterwards is to be dropped.
-    #[inline]
-    pub fn report(
-        &mut self,
-        id: SlotId,
-        (token, quiet): (u64, bool),
-        report: Report,
-        buffer: &mut Option<Erased>,
-        batch: Option<&mut Batch<'_>>,
-    ) {
-        let Some(Queue { overflow, counts }) = self.0.get_mut(id) else { return };
-        let Report { operation, endpoint, value, len, error } = report;
-        *if error.is_none() { &mut counts.successes } else { &mut counts.errors } += 1;
-        if quiet && error.is_none() {
-            return;
-        }
-        let entry = Entry { token, operation, len, endpoint, error, value, buffer: buffer.take() };
-        match batch.filter(|batch| batch.queue == id && batch.has_room() && overflow.is_empty()) {
-            Some(batch) => *buffer = batch.push(entry),
-            None => overflow.push_back(entry),
-        }
-    }
-}
+use crate::{Counts, Entry, Mode, Outcome, Request, Single};
 
 /// Collects the ends of a worker's operations, to be read in batches, and counts them.
 /// Dropping it [cancels](Request::cancel) those that are pending.

@@ -7,44 +7,15 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
+use ucs::Result;
 use ucs::slots::SlotId;
-use ucs::{Error, Result};
 
-use super::buffer::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
+use super::buffer::{Buffer, Erased, Keepable, Loan, Origin, Parked, Readable, Writable};
 use super::hub::Hub;
+use super::hub::loans::Loans;
 use super::hub::state::State;
 use crate::Mode;
 use crate::raw::{OpId, Sink};
-
-/// Names a scope.
-#[derive(Clone, Copy, Debug)]
-pub struct Loan {
-    pub(super) worker: u64,
-    pub(super) scope: SlotId,
-}
-
-/// The worker's side of a scope.
-#[derive(Default)]
-pub(super) struct Loans {
-    pending: usize,
-    /// The first failure of a detached operation.
-    error: Option<Error>,
-}
-
-impl Loans {
-    #[inline]
-    pub fn lent(&mut self) {
-        self.pending += 1;
-    }
-
-    #[inline]
-    pub fn returned(&mut self, error: Option<&Error>) {
-        self.pending -= 1;
-        if self.error.is_none() {
-            self.error = error.cloned();
-        }
-    }
-}
 
 /// Lends borrowed memory to operations that would otherwise need to own it.
 /// See [`Worker::scope`](crate::Worker::scope).

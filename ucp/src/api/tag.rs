@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use ucs::{Error, Result, Status};
+use ucs::Result;
 
+use super::buffer::zeroed;
 use super::hub::Hub;
 use super::post::Post;
 use crate::raw::Probed;
@@ -106,10 +107,4 @@ impl<M: Mode> fmt::Debug for Message<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Message").field(&self.info()).finish()
     }
-}
-
-/// Room for a message whose length is only a peer's word, and so must not abort the process.
-pub(super) fn zeroed(len: usize) -> Result<Vec<u8>> {
-    <u8 as zerocopy::FromZeros>::new_vec_zeroed(len)
-        .map_err(|_| Error::new(Status::NoMemory, format!("cannot allocate {len} bytes for a message")))
 }

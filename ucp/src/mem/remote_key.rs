@@ -11,7 +11,7 @@ use ucs::{Result, Status};
 
 use super::packed::{PackedKey, SEAL};
 use super::shared::View;
-use crate::raw::HEADER_LEN;
+use crate::wire::address::HEADER_LEN;
 
 /// The right to reach a peer's [`Region`](crate::Region). Clones share one key.
 #[derive(Clone)]

@@ -26,6 +26,7 @@ const LANE_GRACE: Duration = Duration::from_millis(200);
 /// A client that waits at a listener. Any engine can [`accept`](crate::raw::Engine::accept) it, on any thread;
 /// dropping it rejects the client.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct ConnectionRequest {
     /// Where it waits.
     pub listener: ListenerId,

@@ -6,18 +6,19 @@
 
 mod contiguous;
 mod packed;
+mod region;
 mod vectored;
 
 use std::any::Any;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
-pub use contiguous::RegionSlice;
 pub use packed::Packed;
+pub use region::RegionSlice;
 use smallbox::{SmallBox, smallbox};
-use ucs::Result;
+use ucs::slots::SlotId;
+use ucs::{Error, Result, Status};
 pub use vectored::Vectored;
 
-use super::scope::Loan;
 use crate::raw::{Sink, Source};
 
 /// What a send or a put reads.
@@ -81,6 +82,13 @@ pub trait Writable: Send + Sized {
 /// lifetimes when it asks whether a future is `Send`.
 pub trait Buffer {}
 
+/// Names a scope.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    pub(super) worker: u64,
+    pub(super) scope: SlotId,
+}
+
 pub trait Keepable: Buffer + Send + Sized {
     /// The scope that has to wait for its operation.
     #[inline(always)]
@@ -130,4 +138,10 @@ impl<B> Drop for Parked<B> {
         // SAFETY: it is initialised.
         unsafe { self.0.assume_init_drop() }
     }
+}
+
+/// Room for a message whose length is only a peer's word, and so must not abort the process.
+pub(super) fn zeroed(len: usize) -> Result<Vec<u8>> {
+    <u8 as zerocopy::FromZeros>::new_vec_zeroed(len)
+        .map_err(|_| Error::new(Status::NoMemory, format!("cannot allocate {len} bytes for a message")))
 }

@@ -9,8 +9,10 @@
 mod block;
 pub(super) mod callbacks;
 mod chores;
+pub(super) mod loans;
 pub(super) mod pace;
 mod park;
+pub(super) mod queues;
 mod sprint;
 pub(super) mod state;
 pub(super) mod tickets;
@@ -20,10 +22,10 @@ use std::task::Waker;
 pub(super) use block::{readable, timed_out};
 pub(super) use chores::Chores;
 pub(super) use park::{Driving, Topic};
+use queues::Batch;
 use state::State;
 use ucs::Result;
 
-use super::queue::Batch;
 use crate::Mode;
 use crate::raw::{Arm, Engine};
 

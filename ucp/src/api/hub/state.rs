@@ -9,13 +9,13 @@ use ucs::{Error, Status};
 
 use super::Chores;
 use super::callbacks::Callbacks;
+use super::loans::Loans;
 use super::park::{Parking, Topic};
+use super::queues::{Batch, Queues};
 use super::tickets::{Fate, Ticket, Tickets};
 use crate::Mode;
 use crate::api::buffer::Erased;
-use crate::api::queue::{Batch, Queues};
 use crate::api::report::Report;
-use crate::api::scope::Loans;
 use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId, Polled};
 
 pub(in crate::api) struct State<M: Mode> {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod placement;
 mod redis;
 mod serve;
 

@@ -4,17 +4,16 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use clap::Args;
 use rucx_ps::rpc::{Caller, Liveness, Server, ServerOptions};
 use rucx_ps::{Code, Coordinator, Deployment, Phase, Registration, Report, Result, Store};
-use rustix::thread::{CpuSet, sched_setaffinity};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use ucp::Config;
 
-use crate::{address, bytes, invalid, seconds};
+use crate::{address, bytes, invalid, placement, seconds};
 
 const PAUSE_WITHOUT_COORDINATOR: Duration = Duration::from_secs(1);
 
@@ -189,32 +188,12 @@ impl Shard {
     fn options(&self) -> Result<ServerOptions> {
         let mut options = self.member.options();
         options.epoch = self.epoch.unwrap_or(options.epoch);
-        options.cores = self.cores.as_deref().map_or(Ok(Vec::new()), core_list)?;
+        options.cores = self.cores.as_deref().map_or(Ok(Vec::new()), placement::core_list)?;
         (options.pollers, options.payload_workers) = (self.pollers, self.payload_workers);
         (options.slot_memory, options.direct_from) = (self.slot_memory, self.direct_from);
         if let Some(node) = self.numa_node {
-            let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"));
-            let cores = core_list(&list.map_err(|error| invalid(format!("no NUMA node {node}: {error}")))?)?;
-            if let Some(core) = options.cores.iter().find(|core| !cores.contains(core)) {
-                return Err(invalid(format!("core {core} is not on NUMA node {node}")));
-            }
-            let mut set = CpuSet::new();
-            cores.into_iter().for_each(|core| set.set(core));
-            sched_setaffinity(None, &set)
-                .map_err(|error| invalid(format!("cannot run on node {node}: {error}")))?;
-            ucp::bind_thread_memory(node)?;
+            placement::bind_to_node(node, &options.cores)?;
         }
         Ok(options)
     }
-}
-
-fn core_list(text: &str) -> Result<Vec<usize>> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last): (usize, usize) = (first.parse().ok()?, last.parse().ok()?);
-        (first <= last && last < CpuSet::MAX_CPU).then_some(first..=last)
-    };
-    let ranges: Option<Vec<_>> = text.trim().split(',').map(range).collect();
-    let ranges = ranges.ok_or_else(|| invalid(format!("{text:?} is not a list of cores such as 2,4-6")))?;
-    Ok(ranges.into_iter().flatten().collect())
 }
