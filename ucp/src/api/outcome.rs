@@ -5,7 +5,7 @@ use std::{fmt, io};
 use ucs::{Error, Status};
 
 use super::buffer::{Buffer, Parked};
-use super::report::Report;
+use super::report::Success;
 use crate::Tag;
 use crate::raw::EndpointId;
 
@@ -22,7 +22,10 @@ pub trait Outcome: Sized + Keeps {
     type Failure: std::error::Error + Into<Error>;
 
     #[doc(hidden)]
-    fn finish(kept: Self::Kept, report: Report) -> Result<Self, Self::Failure>;
+    fn succeed(kept: Self::Kept, success: Success) -> Self;
+
+    #[doc(hidden)]
+    fn fail(kept: Self::Kept, error: Error, len: usize) -> Self::Failure;
 }
 
 pub trait Keeps {
@@ -40,8 +43,13 @@ impl<B: Buffer> Outcome for B {
     type Failure = Failed<B>;
 
     #[inline(always)]
-    fn finish(kept: Parked<B>, report: Report) -> Result<B, Failed<B>> {
-        Received::new(kept.into_inner(), report).map(|received| received.buffer)
+    fn succeed(kept: Parked<B>, _: Success) -> B {
+        kept.into_inner()
+    }
+
+    #[inline(always)]
+    fn fail(kept: Parked<B>, error: Error, len: usize) -> Failed<B> {
+        Failed { error, buffer: kept.into_inner(), len }
     }
 }
 
@@ -54,8 +62,13 @@ impl<B: Buffer> Outcome for Received<B> {
     type Failure = Failed<B>;
 
     #[inline(always)]
-    fn finish(kept: Parked<B>, report: Report) -> Result<Self, Failed<B>> {
-        Self::new(kept.into_inner(), report)
+    fn succeed(kept: Parked<B>, success: Success) -> Self {
+        Self::new(kept.into_inner(), success)
+    }
+
+    #[inline(always)]
+    fn fail(kept: Parked<B>, error: Error, len: usize) -> Failed<B> {
+        Failed { error, buffer: kept.into_inner(), len }
     }
 }
 
@@ -69,15 +82,20 @@ macro_rules! bufferless {
             type Failure = Error;
 
             #[inline(always)]
-            fn finish((): (), report: Report) -> Result<Self, Error> {
-                report.error.map_or(Ok(report.value), Err).map($convert)
+            fn succeed((): (), success: Success) -> Self {
+                $convert(success.value)
+            }
+
+            #[inline(always)]
+            fn fail((): (), error: Error, _: usize) -> Error {
+                error
             }
         }
     )*};
 }
 
 bufferless! {
-    (): drop;
+    (): |_| ();
     u32: |value| value as u32;
     u64: std::convert::identity;
 }
@@ -99,12 +117,8 @@ pub struct Received<B> {
 
 impl<B> Received<B> {
     #[inline(always)]
-    pub(super) fn new(buffer: B, report: Report) -> Result<Self, Failed<B>> {
-        let Report { endpoint, value, len, error, .. } = report;
-        match error {
-            None => Ok(Self { buffer, len, tag: Tag(value), sender: endpoint }),
-            Some(error) => Err(Failed { error, buffer, len }),
-        }
+    pub(super) fn new(buffer: B, Success { endpoint, value, len }: Success) -> Self {
+        Self { buffer, len, tag: Tag(value), sender: endpoint }
     }
 }
 

@@ -11,7 +11,7 @@ use super::hub::Hub;
 use super::hub::state::State;
 use super::hub::tickets::{Fate, Ticket, Tickets};
 use super::outcome::Keeps;
-use super::report::{Operation, Report, explain};
+use super::report::{Operation, Report, Success, explain};
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
 use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
 
@@ -41,9 +41,11 @@ pub(super) fn writes(call: impl Writes) -> impl Writes {
 }
 
 /// What became of a post.
+#[derive(Clone, Copy)]
 pub(super) enum Started {
-    Over(Report),
-    Pending(Ticket),
+    Worked(Operation, Success),
+    /// It is pending, or has failed.
+    Ticketed(Ticket),
 }
 
 /// An operation that is about to start.
@@ -116,15 +118,15 @@ impl<M: Mode> Post<'_, M> {
     pub fn read_blocking(self, mut buffer: impl Readable, call: impl Reads) -> Result<()> {
         // SAFETY: `see_out` is not left before the operation is over.
         let started = unsafe { self.start_reading(&mut buffer, None, call) };
-        self.see_out(started).result()
+        self.see_out(started).map(drop)
     }
 
     #[inline(always)]
     pub fn write_blocking<B: Writable>(self, mut buffer: B, call: impl Writes) -> Result<Received<B>> {
         // SAFETY: as in `read_blocking`.
         let started = unsafe { self.start_writing(&mut buffer, None, call) };
-        let report = self.see_out(started);
-        Ok(Received::new(buffer, report)?)
+        let success = self.see_out(started)?;
+        Ok(Received::new(buffer, success))
     }
 
     /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
@@ -134,15 +136,19 @@ impl<M: Mode> Post<'_, M> {
         let sink = unsafe { buffer.sink() }?;
         let started = self.hub.enter(
             #[inline(always)]
-            |state| match state.engine.tag_receive(tags.tag, tags.mask, sink, state.tickets.next().0 as u64) {
-                Posted::Pending(op) if !state.is_shut_down => {
-                    state.sprint_unticketed(op).map_or_else(Started::Pending, Started::Over)
+            |state| {
+                let ticket = state.tickets.next();
+                match state.engine.tag_receive(tags.tag, tags.mask, sink, ticket.0 as u64) {
+                    Posted::Pending(op) if !state.is_shut_down => match state.sprint_unticketed(op, ticket) {
+                        Some(success) => Started::Worked(self.operation, success),
+                        None => Started::Ticketed(ticket),
+                    },
+                    posted => self.record(state, None, Ok(posted)),
                 }
-                posted => self.record(state, None, Ok(posted)),
             },
         );
-        let report = self.see_out(started);
-        Ok(Received::new(buffer, report)?)
+        let success = self.see_out(started)?;
+        Ok(Received::new(buffer, success))
     }
 
     /// Sends a copy of `bytes` that nobody waits for: `at_once` if it can, and otherwise unless too many wait.
@@ -167,10 +173,11 @@ impl<M: Mode> Post<'_, M> {
                 // SAFETY: staged bytes stay until the ticket is given back.
                 let source = unsafe { Source::contiguous(state.tickets.stage(bytes)) };
                 let answer = call(&mut state.engine, source, state.tickets.next().0 as u64);
-                match self.record(state, None, answer) {
-                    Started::Over(report) => return report.result(),
-                    Started::Pending(ticket) => state.adopt(ticket, Fate::Copied(self.endpoint, price), None),
+                let Started::Ticketed(ticket) = self.record(state, None, answer) else { return Ok(()) };
+                if let Some(report) = state.tickets.redeem(ticket) {
+                    return report.result();
                 }
+                state.adopt(ticket, Fate::Copied(self.endpoint, price), None);
                 *state.copies.entry(self.endpoint).or_default() += price;
                 Ok(())
             },
@@ -186,8 +193,15 @@ impl<M: Mode> Post<'_, M> {
                 |status| hub.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()));
             sink.fill(bytes).map_err(explain)
         });
-        let report = Report { operation, endpoint, value: 0, len: bytes.len(), error: filled.err() };
-        Request::new(hub, Parked::new(buffer), B::erase, Started::Over(report))
+        let success = Success { endpoint, value: 0, len: bytes.len() };
+        let started = match filled {
+            Ok(()) => Started::Worked(operation, success),
+            Err(error) => {
+                let report = Report { error: Some(error), ..success.report(operation) };
+                Started::Ticketed(hub.peek(|state| state.tickets.issue_over(report)))
+            }
+        };
+        Request::new(hub, Parked::new(buffer), B::erase, started)
     }
 
     /// # Safety
@@ -202,7 +216,7 @@ impl<M: Mode> Post<'_, M> {
         // SAFETY: the caller's promise.
         let origin = match unsafe { buffer.origin() } {
             Ok(origin) => origin,
-            Err(error) => return self.refuse(error),
+            Err(error) => return self.hub.peek(|state| self.refuse(state, error)),
         };
         self.start(
             loan,
@@ -234,7 +248,7 @@ impl<M: Mode> Post<'_, M> {
                 #[inline(always)]
                 |engine, _, cookie| call(engine, sink, cookie),
             ),
-            Err(error) => self.refuse(error),
+            Err(error) => self.hub.peek(|state| self.refuse(state, error)),
         }
     }
 
@@ -249,7 +263,7 @@ impl<M: Mode> Post<'_, M> {
             |state| {
                 if loan.is_some_and(|loan| loan.worker != state.engine.id()) {
                     let story = "the buffer was lent by a scope of another worker";
-                    return self.refuse(Error::new(Status::InvalidParam, story));
+                    return self.refuse(state, Error::new(Status::InvalidParam, story));
                 }
                 let cookie = state.tickets.next().0 as u64;
                 let answer = call(&mut state.engine, &mut state.tickets, cookie);
@@ -261,8 +275,12 @@ impl<M: Mode> Post<'_, M> {
     #[inline(always)]
     fn record(&self, state: &mut State<M>, loan: Option<Loan>, answer: Answer) -> Started {
         match answer {
+            Ok(Posted::Done(completion)) if completion.result.is_ok() => {
+                Started::Worked(self.operation, Success::of(completion))
+            }
             Ok(Posted::Done(completion)) => {
-                Started::Over(Report::of(&state.engine, self.operation, completion))
+                let report = Report::of(&state.engine, self.operation, completion);
+                Started::Ticketed(state.tickets.issue_over(report))
             }
             Ok(Posted::Pending(op)) => {
                 let ticket = state.tickets.issue(op, self.operation);
@@ -273,65 +291,25 @@ impl<M: Mode> Post<'_, M> {
                 if state.is_shut_down {
                     state.cancel([op]);
                 }
-                Started::Pending(ticket)
+                Started::Ticketed(ticket)
             }
-            Err(status) => self.refuse(explain(&state.engine, self.operation, self.endpoint, status, 0)),
+            Err(status) => {
+                let error = explain(&state.engine, self.operation, self.endpoint, status, 0);
+                self.refuse(state, error)
+            }
         }
     }
 
     #[inline(always)]
-    fn refuse(&self, error: Error) -> Started {
-        Started::Over(Report::refused(self.operation, self.endpoint, error))
+    fn refuse(&self, state: &mut State<M>, error: Error) -> Started {
+        Started::Ticketed(state.tickets.issue_over(Report::refused(self.operation, self.endpoint, error)))
     }
 
-    /// Waits for an operation on borrowed memory. If a handler panics meanwhile, it stops the operation first.
     #[inline(always)]
-    fn see_out(&self, started: Started) -> Report {
-        struct Stop<'a, M: Mode>(&'a Hub<M>, Ticket);
-
-        impl<M: Mode> Drop for Stop<'_, M> {
-            fn drop(&mut self) {
-                let Self(hub, ticket) = *self;
-                hub.stop(&|state| state.tickets[ticket].op.is_none(), &|state| pending(state, ticket));
-                hub.peek(|state| state.tickets.redeem(ticket));
-            }
-        }
-
+    fn see_out(&self, started: Started) -> Result<Success> {
         match started {
-            Started::Over(report) => report,
-            Started::Pending(ticket) => {
-                let stop = Stop(self.hub, ticket);
-                let report = wait(self.hub, ticket);
-                std::mem::forget(stop);
-                report
-            }
+            Started::Worked(_, success) => Ok(success),
+            Started::Ticketed(ticket) => self.hub.see_out(ticket).split().map_err(|(error, _)| error),
         }
     }
-}
-
-/// Waits for an operation, within the worker's timeout. If this unwinds, the ticket has not been given back.
-#[inline(never)]
-pub(super) fn wait<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
-    hub.enter(
-        #[inline(always)]
-        |state| state.sprint(ticket, true),
-    )
-    .unwrap_or_else(|| wait_in_full(hub, ticket))
-}
-
-#[inline(never)]
-fn wait_in_full<M: Mode>(hub: &Hub<M>, ticket: Ticket) -> Report {
-    hub.run_handlers();
-    let in_time = hub.finish(|state| state.tickets[ticket].op.is_none(), |state| pending(state, ticket));
-    let mut report = hub.peek(|state| state.tickets.redeem(ticket)).expect("an operation that is over");
-    if let Err(timed_out) = in_time
-        && let Some(error) = report.error.as_mut().filter(|error| error.status() == Status::Canceled)
-    {
-        *error = timed_out;
-    }
-    report
-}
-
-fn pending<M: Mode>(state: &State<M>, ticket: Ticket) -> Vec<crate::raw::OpId> {
-    state.tickets[ticket].op.into_iter().collect()
 }

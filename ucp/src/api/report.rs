@@ -85,6 +85,28 @@ impl Operation {
     }
 }
 
+/// What is known about an operation that has worked. It has no destructor, so that it can stay in registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Success {
+    pub(super) endpoint: EndpointId,
+    /// The sender's tag, or the value that an atomic operation fetched.
+    pub(super) value: u64,
+    pub(super) len: usize,
+}
+
+impl Success {
+    #[inline(always)]
+    pub(super) fn of(completion: Completion) -> Self {
+        Self { endpoint: completion.endpoint, value: completion.tag, len: completion.len }
+    }
+
+    #[inline]
+    pub(super) fn report(self, operation: Operation) -> Report {
+        let Self { endpoint, value, len } = self;
+        Report { operation, endpoint, value, len, error: None }
+    }
+}
+
 /// What is known about an operation that is over.
 #[derive(Debug)]
 pub struct Report {
@@ -111,6 +133,13 @@ impl Report {
     #[inline]
     pub(super) fn refused(operation: Operation, endpoint: EndpointId, error: Error) -> Self {
         Self { operation, endpoint, value: 0, len: 0, error: Some(error) }
+    }
+
+    /// A failure comes with its length.
+    #[inline(always)]
+    pub(super) fn split(self) -> Result<Success, (Error, usize)> {
+        let Self { endpoint, value, len, error, .. } = self;
+        error.map_or(Ok(Success { endpoint, value, len }), |error| Err((error, len)))
     }
 
     #[inline(always)]

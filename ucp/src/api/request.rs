@@ -2,9 +2,12 @@
 //!
 //! It holds the operation's buffer, and hands that to the worker if it goes first. Forgotten, it leaks the buffer,
 //! whose bytes then stay valid for good.
+//!
+//! No field has a destructor or a niche, so that what is over at once costs a few stores and no copy of the whole.
+#![allow(unsafe_code)]
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -13,8 +16,8 @@ use ucs::Result;
 use super::buffer::Erased;
 use super::hub::Hub;
 use super::hub::tickets::{Fate, Ticket};
-use super::post::{self, Started};
-use super::report::Report;
+use super::post::Started;
+use super::report::{Operation, Report, Success};
 use crate::{Mode, Outcome, Single};
 
 /// An operation that has started, and will give a `T`. See [`Outcome`] for what that is.
@@ -29,15 +32,17 @@ use crate::{Mode, Outcome, Single};
 #[doc(alias = "ucs_status_ptr_t", alias = "ucp_request_free")]
 #[must_use = "dropping a request cancels it; await it, or call `wait` or `detach`"]
 pub struct Request<T: Outcome, M: Mode = Single> {
-    /// Leaked, not dropped, if the worker cannot be reached to take it.
-    kept: ManuallyDrop<Option<T::Kept>>,
+    /// Initialised until the stage is `Taken`. It is leaked if the worker cannot be reached to take it.
+    kept: MaybeUninit<T::Kept>,
     erase: fn(T::Kept) -> Option<Erased>,
     stage: Stage<M>,
 }
 
+#[repr(usize)]
 enum Stage<M: Mode> {
-    Over(Report),
-    Pending(Hub<M>, Ticket),
+    Worked(Success, Operation),
+    /// It is pending, or its report waits with its ticket.
+    Ticketed(ManuallyDrop<Hub<M>>, Ticket),
     Taken,
 }
 
@@ -50,10 +55,10 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         started: Started,
     ) -> Self {
         let stage = match started {
-            Started::Over(report) => Stage::Over(report),
-            Started::Pending(ticket) => Stage::Pending(hub.clone(), ticket),
+            Started::Worked(operation, success) => Stage::Worked(success, operation),
+            Started::Ticketed(ticket) => Stage::Ticketed(ManuallyDrop::new(hub.clone()), ticket),
         };
-        Self { kept: ManuallyDrop::new(Some(kept)), erase, stage }
+        Self { kept: MaybeUninit::new(kept), erase, stage }
     }
 
     /// Blocks until it is over, making progress meanwhile.
@@ -62,11 +67,14 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// The operation's, or `TimedOut` after the worker's [timeout](crate::Worker::set_timeout).
     #[inline(always)]
     pub fn wait(mut self) -> Result<T, T::Failure> {
-        let report = match &self.stage {
-            Stage::Pending(hub, ticket) => Some(post::wait(hub, *ticket)),
-            _ => None,
-        };
-        self.finish(report)
+        match self.stage {
+            Stage::Worked(success, _) => Ok(T::succeed(self.take_kept(), success)),
+            Stage::Ticketed(ref hub, ticket) => {
+                let report = hub.wait(ticket);
+                self.finish(report)
+            }
+            Stage::Taken => spent(),
+        }
     }
 
     /// Whether it is over, so that waiting for it takes no time. This makes no progress.
@@ -74,7 +82,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     #[inline]
     pub fn is_finished(&self) -> bool {
         match &self.stage {
-            Stage::Pending(hub, ticket) => hub.peek(|state| state.tickets[*ticket].op.is_none()),
+            Stage::Ticketed(hub, ticket) => hub.peek(|state| state.tickets[*ticket].op.is_none()),
             _ => true,
         }
     }
@@ -86,7 +94,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// by then. Any other operation goes on.
     #[doc(alias = "ucp_request_cancel")]
     pub fn cancel(&self) {
-        if let Stage::Pending(hub, ticket) = &self.stage {
+        if let Stage::Ticketed(hub, ticket) = &self.stage {
             hub.enter(|state| state.cancel(state.tickets[*ticket].op));
         }
     }
@@ -97,50 +105,79 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// If it has failed already. Only its [`Scope`](crate::Scope), if it has one, hears of a later failure.
     #[inline(always)]
     pub fn detach(mut self) -> Result<()> {
-        let report = self.hand_over(Fate::Detached);
-        drop(self.kept.take());
-        report.map_or(Ok(()), Report::result)
+        self.hand_over(Fate::Detached).map_or(Ok(()), |(report, _)| report.result())
     }
 
     /// Leaves it to the completion queue in `fate`, or returns what that needs if it is over already.
     #[inline(always)]
     pub(super) fn enqueue(mut self, worker: u64, fate: Fate) -> Option<(Report, Option<Erased>)> {
-        if let Stage::Pending(hub, _) = &self.stage {
-            assert!(hub.peek(|state| state.engine.id()) == worker, "the request is another worker's");
+        if let Stage::Ticketed(hub, ticket) = &self.stage {
+            let fits = hub.peek(|state| state.engine.id() == worker || state.tickets[*ticket].op.is_none());
+            assert!(fits, "the request is another worker's");
         }
-        Some((self.hand_over(fate)?, self.kept.take().and_then(self.erase)))
+        self.hand_over(fate).map(|(report, kept)| (report, (self.erase)(kept)))
     }
 
-    /// Leaves the operation and its buffer to the worker, or returns its report if it is over.
+    /// Leaves the operation and its buffer to the worker, or returns its report and the buffer if it is over.
     #[inline(always)]
-    fn hand_over(&mut self, fate: Fate) -> Option<Report> {
-        match std::mem::replace(&mut self.stage, Stage::Taken) {
-            Stage::Over(report) => Some(report),
-            Stage::Pending(hub, ticket) => hub.enter(|state| {
-                let report = state.tickets.redeem(ticket);
-                if report.is_none() {
-                    state.adopt(ticket, fate, self.kept.take().and_then(self.erase));
-                }
-                report
-            }),
+    fn hand_over(&mut self, fate: Fate) -> Option<(Report, T::Kept)> {
+        match self.stage {
+            Stage::Worked(success, operation) => Some((success.report(operation), self.take_kept())),
+            Stage::Ticketed(_, ticket) => {
+                let (hub, kept) = self.take();
+                hub?.enter(|state| match state.tickets.redeem(ticket) {
+                    Some(report) => Some((report, ManuallyDrop::into_inner(kept))),
+                    None => {
+                        state.adopt(ticket, fate, (self.erase)(ManuallyDrop::into_inner(kept)));
+                        None
+                    }
+                })
+            }
             Stage::Taken => None,
         }
     }
 
-    /// Ends it, with the `report` that its ticket was redeemed for if it had one.
+    /// Ends it, with the `report` that its ticket has been redeemed for.
     #[inline(always)]
-    fn finish(&mut self, report: Option<Report>) -> Result<T, T::Failure> {
-        match (std::mem::replace(&mut self.stage, Stage::Taken), report, self.kept.take()) {
-            (Stage::Over(report), _, Some(kept)) | (_, Some(report), Some(kept)) => T::finish(kept, report),
-            _ => panic!("a request was awaited again after it had given its result"),
+    fn finish(&mut self, report: Report) -> Result<T, T::Failure> {
+        let kept = self.take_kept();
+        match report.split() {
+            Ok(success) => Ok(T::succeed(kept, success)),
+            Err((error, len)) => Err(T::fail(kept, error, len)),
         }
+    }
+
+    /// What it holds, once its operation is over and has no ticket any more.
+    #[inline(always)]
+    fn take_kept(&mut self) -> T::Kept {
+        let (hub, kept) = self.take();
+        drop(hub);
+        ManuallyDrop::into_inner(kept)
+    }
+
+    /// Empties it, and returns its worker if it has a ticket there, and what it holds.
+    #[inline(always)]
+    fn take(&mut self) -> (Option<Hub<M>>, ManuallyDrop<T::Kept>) {
+        let hub = match &mut self.stage {
+            Stage::Worked(..) => None,
+            // SAFETY: the stage is overwritten below.
+            Stage::Ticketed(hub, _) => Some(unsafe { ManuallyDrop::take(hub) }),
+            Stage::Taken => spent(),
+        };
+        self.stage = Stage::Taken;
+        // SAFETY: the stage was not `Taken`, and now is.
+        (hub, ManuallyDrop::new(unsafe { self.kept.assume_init_read() }))
     }
 
     #[inline(never)]
     fn abandon(&mut self) {
         self.hand_over(Fate::Dropped);
-        drop(self.kept.take());
     }
+}
+
+#[cold]
+fn spent() -> ! {
+    panic!("a request was awaited again after it had given its result")
 }
 
 impl<T: Outcome, M: Mode> Future for Request<T, M> {
@@ -148,14 +185,23 @@ impl<T: Outcome, M: Mode> Future for Request<T, M> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let report = match self.stage {
-            Stage::Pending(ref hub, ticket) => match T::IS_RECEIVE.then(|| hub.sprint(ticket, cx.waker())) {
-                Some(Some(report)) => Some(report),
-                _ => Some(ready!(hub.poll_ticket(ticket, cx.waker()))),
-            },
-            _ => None,
+        let success = match self.stage {
+            Stage::Worked(success, _) => success,
+            Stage::Ticketed(ref hub, ticket) => {
+                if T::IS_RECEIVE
+                    && let Some(success) = hub.sprint(ticket, cx.waker())
+                {
+                    success
+                } else {
+                    match ready!(hub.poll_ticket(ticket, cx.waker())).split() {
+                        Ok(success) => success,
+                        Err((error, len)) => return Poll::Ready(Err(T::fail(self.take_kept(), error, len))),
+                    }
+                }
+            }
+            Stage::Taken => spent(),
         };
-        Poll::Ready(self.finish(report))
+        Poll::Ready(Ok(T::succeed(self.take_kept(), success)))
     }
 }
 

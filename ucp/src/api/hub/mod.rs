@@ -9,6 +9,7 @@
 mod block;
 pub(super) mod callbacks;
 mod chores;
+mod finish;
 pub(super) mod loans;
 pub(super) mod pace;
 mod park;
@@ -94,7 +95,7 @@ impl<M: Mode> Hub<M> {
         if callbacks { events + callbacks::run(self) } else { events }
     }
 
-    /// Runs the handlers that a [sprint](sprint) has left due.
+    /// Runs the handlers that a [`sprint`] has left due.
     pub fn run_handlers(&self) {
         if self.peek(|state| state.callbacks.are_due()) {
             callbacks::run(self);

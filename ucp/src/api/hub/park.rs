@@ -12,7 +12,7 @@ use ucs::slots::{SlotId, Slots};
 use super::state::State;
 use super::tickets::Ticket;
 use super::{Chores, Hub};
-use crate::api::report::Report;
+use crate::api::report::{Report, Success};
 use crate::raw::{EndpointId, ListenerId};
 use crate::{AmId, Mode};
 
@@ -100,15 +100,16 @@ impl<M: Mode> Hub<M> {
         poll_fn(|cx| self.poll(cx.waker(), &mut ready, |state| seat.place(&mut state.parking))).await
     }
 
-    /// Redeems the ticket of a future that has `waker`, if a [sprint](super::sprint) can. It makes none while other
-    /// operations are out, whose futures might be ready, and spins only on a thread that would do so anyway.
+    /// Has a future with `waker` make a [sprint](super::sprint), unless it relies on a driver or other operations are
+    /// out, whose futures might be ready. It spins only on a thread that would do so anyway.
     #[inline(always)]
-    pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Report> {
+    pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Success> {
+        let is_blocked = std::ptr::eq(waker, SPINNING);
         self.enter(
             #[inline(always)]
-            |state| match state.tickets.is_lone() {
-                true => state.sprint(ticket, std::ptr::eq(waker, SPINNING)),
-                false => state.tickets.redeem(ticket),
+            |state| match state.tickets.is_lone() && (is_blocked || state.parking.drivers == 0) {
+                true => state.sprint(ticket, is_blocked),
+                false => None,
             },
         )
     }

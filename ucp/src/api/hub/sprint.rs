@@ -6,7 +6,7 @@
 use super::state::State;
 use super::tickets::Ticket;
 use crate::Mode;
-use crate::api::report::{Operation, Report};
+use crate::api::report::{Operation, Success};
 use crate::raw::{OpId, Polled};
 
 /// How many idle turns a sprint makes where nobody else can be waiting for the thread or the lock.
@@ -15,47 +15,58 @@ const TURNS: usize = 64;
 impl<M: Mode> State<M> {
     /// Waits briefly for the receive `op`, which was posted under the next ticket. That is issued only if need be.
     #[inline(always)]
-    pub fn sprint_unticketed(&mut self, op: OpId) -> Result<Report, Ticket> {
-        self.poll_for(self.tickets.next(), true).map_err(|other| {
-            let ticket = self.tickets.issue(op, Operation::Receive);
-            other.into_iter().for_each(|polled| self.absorb(polled));
-            ticket
-        })
+    pub fn sprint_unticketed(&mut self, op: OpId, ticket: Ticket) -> Option<Success> {
+        self.poll_for(ticket, true, |state| state.issue_late(op))
     }
 
-    /// Redeems `ticket` if its operation is over, or soon is. Without `may_spin` it makes only one turn.
+    #[cold]
+    fn issue_late(&mut self, op: OpId) {
+        self.tickets.issue(op, Operation::Receive);
+    }
+
+    /// Waits briefly for the operation with `ticket`, and gives that back if it was a receive and has worked.
+    /// Unless it `may_spin`, it makes only one turn.
     #[inline(always)]
-    pub fn sprint(&mut self, ticket: Ticket, may_spin: bool) -> Option<Report> {
+    pub fn sprint(&mut self, ticket: Ticket, may_spin: bool) -> Option<Success> {
         let slot = &self.tickets[ticket];
-        if slot.op.is_none() {
-            return self.tickets.redeem(ticket);
-        } else if slot.scope.is_some() || slot.waker.is_some() {
+        if slot.op.is_none() || slot.scope.is_some() || slot.waker.is_some() {
             return None;
         }
-        match self.poll_for(ticket, may_spin) {
-            Ok(report) => {
-                self.tickets.vacate(ticket);
-                Some(report)
-            }
-            Err(other) => {
-                self.absorb(other?);
-                None
-            }
-        }
+        let success = self.poll_for(ticket, may_spin, |_| {})?;
+        self.tickets.vacate(ticket);
+        Some(success)
     }
 
-    /// The end of the receive with `ticket`, or else whatever happened first.
-    #[inline(always)]
-    fn poll_for(&mut self, ticket: Ticket, may_spin: bool) -> Result<Report, Option<Polled>> {
-        for _ in 0..if may_spin && !M::THREADS { TURNS } else { 1 } {
+    /// Polls for the receive with `ticket`. If that is not the next thing to happen, `giving_up` runs first.
+    // A copy of the engine's poll at each receive is worth its time to compile only in a release build.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll_for(
+        &mut self,
+        ticket: Ticket,
+        may_spin: bool,
+        giving_up: impl FnOnce(&mut Self),
+    ) -> Option<Success> {
+        let mut turns = TURNS;
+        loop {
             match self.engine.poll() {
-                Polled::Received { completion, .. } if completion.cookie == ticket.0 as u64 => {
-                    return Ok(Report::of(&self.engine, Operation::Receive, completion));
+                Polled::Received { completion, .. }
+                    if completion.cookie == ticket.0 as u64 && completion.result.is_ok() =>
+                {
+                    return Some(Success::of(completion));
                 }
-                Polled::Over(0) if !self.engine.has_notices() => {}
-                other => return Err(Some(other)),
+                Polled::Over(0) if !self.engine.has_notices() => {
+                    if turns == 0 || M::THREADS || !may_spin {
+                        giving_up(self);
+                        return None;
+                    }
+                    turns -= 1;
+                }
+                other => {
+                    giving_up(self);
+                    self.absorb(other);
+                    return None;
+                }
             }
         }
-        Err(None)
     }
 }

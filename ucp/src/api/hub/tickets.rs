@@ -1,6 +1,6 @@
 //! The operations that the engine has not finished, or whose owners have not heard so yet.
 //!
-//! A ticket is its operation's cookie. The next one is known beforehand, so a post that is over at once takes none.
+//! A ticket is its operation's cookie. The next one is known beforehand, so a post that works at once takes none.
 
 use std::task::Waker;
 
@@ -99,9 +99,22 @@ impl Tickets {
 
     #[inline(always)]
     pub fn issue(&mut self, op: OpId, operation: Operation) -> Ticket {
+        self.occupy(Some(op), operation)
+    }
+
+    /// A ticket for an operation that has failed within its post, so that no other path has to carry an error.
+    #[cold]
+    pub fn issue_over(&mut self, report: Report) -> Ticket {
+        let ticket = self.occupy(None, report.operation);
+        self[ticket].report = Some(report);
+        ticket
+    }
+
+    #[inline(always)]
+    fn occupy(&mut self, op: Option<OpId>, operation: Operation) -> Ticket {
         let ticket = self.next();
         let slot = &mut self[ticket];
-        (slot.op, slot.operation) = (Some(op), operation);
+        (slot.op, slot.operation) = (op, operation);
         self.vacant = slot.next_vacant;
         self.issued += 1;
         if ticket.0 + 1 == self.slots.len() {
