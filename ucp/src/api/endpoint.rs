@@ -4,8 +4,9 @@ use std::fmt;
 
 use ucs::{Error, Result};
 
+use super::call::{Reads, Tries, Writes, reads, tries, writes};
 use super::hub::{Hub, Topic, callbacks};
-use super::post::{Post, Reads, Writes, reads, writes};
+use super::post::Post;
 use crate::raw::{CloseMode, Engine, Source};
 use crate::{
     AtomicOp, EndpointId, EndpointInfo, Envelope, Fits, GatherList, Mode, Operation, Outcome, Owned,
@@ -36,7 +37,7 @@ impl<M: Mode> Endpoint<M> {
     #[doc(alias = "ucp_tag_send_nbx")]
     #[inline(always)]
     pub fn send<B: SendBuffer + Owned>(&self, tag: Tag, data: B) -> Request<B, M> {
-        self.post(Operation::Send).read(data, self.tagged(tag))
+        self.post(Operation::Send).send(data, self.tagged_at_once(tag), self.tagged(tag))
     }
 
     /// As [`send`](Self::send), and as cancel safe, but over only once a receive has matched the message.
@@ -49,7 +50,7 @@ impl<M: Mode> Endpoint<M> {
     /// As [`send`](Self::send), blocking.
     #[inline(always)]
     pub fn send_blocking(&self, tag: Tag, data: impl SendBuffer) -> Result<()> {
-        self.post(Operation::Send).read_blocking(data, self.tagged(tag))
+        self.post(Operation::Send).send_blocking(data, self.tagged_at_once(tag), self.tagged(tag))
     }
 
     /// Sends a copy of `data`, and never waits. What cannot leave at once does so as the worker makes progress.
@@ -60,6 +61,14 @@ impl<M: Mode> Endpoint<M> {
     pub fn try_send(&self, tag: Tag, data: &[u8]) -> Result<()> {
         let at_once = |engine: &mut Engine, source: Source<'_>| engine.try_tag_send(self.id, tag.0, source);
         self.post(Operation::Send).read_copy(data, at_once, self.tagged(tag))
+    }
+
+    #[inline(always)]
+    fn tagged_at_once(&self, tag: Tag) -> impl Tries {
+        tries(
+            #[inline(always)]
+            move |engine, source| engine.tag_send_at_once(self.id, tag.0, source),
+        )
     }
 
     #[inline(always)]
@@ -84,13 +93,23 @@ impl<M: Mode> Endpoint<M> {
         to: impl Into<Envelope<'a>>,
         data: B,
     ) -> Request<B, M> {
-        self.post(Operation::ActiveSend).read(data, self.active(to.into()))
+        let to = to.into();
+        self.post(Operation::ActiveSend).send(data, self.active_at_once(to), self.active(to))
     }
 
     /// As [`send_active`](Self::send_active), blocking.
     #[inline(always)]
     pub fn send_active_blocking<'a>(&self, to: impl Into<Envelope<'a>>, data: impl SendBuffer) -> Result<()> {
-        self.post(Operation::ActiveSend).read_blocking(data, self.active(to.into()))
+        let to = to.into();
+        self.post(Operation::ActiveSend).send_blocking(data, self.active_at_once(to), self.active(to))
+    }
+
+    #[inline(always)]
+    fn active_at_once(&self, Envelope { id, header, flags }: Envelope<'_>) -> impl Tries {
+        tries(
+            #[inline(always)]
+            move |engine, source| engine.am_send_at_once(self.id, id.0, header, source, flags),
+        )
     }
 
     #[inline(always)]

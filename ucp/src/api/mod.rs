@@ -5,6 +5,7 @@
 
 mod active;
 mod buffer;
+mod call;
 mod driver;
 mod endpoint;
 mod entry;

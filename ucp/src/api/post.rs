@@ -7,6 +7,7 @@
 use ucs::{Error, Result, Status};
 
 use super::buffer::{Keepable, Loan, Origin, Parked, Readable, Writable};
+use super::call::{Answer, Reads, Starts, Tries, Writes};
 use super::hub::Hub;
 use super::hub::state::State;
 use super::hub::tickets::{Fate, Ticket, Tickets};
@@ -19,27 +20,6 @@ use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
 const COPY_LIMIT: usize = 256 << 10;
 const COPY_OVERHEAD: usize = 128;
 
-type Answer = Result<Posted, Status>;
-
-/// A call to the engine that still lacks its source and its cookie.
-pub(super) trait Reads: FnOnce(&mut Engine, Source<'_>, u64) -> Answer {}
-impl<F: FnOnce(&mut Engine, Source<'_>, u64) -> Answer> Reads for F {}
-
-/// A call to the engine that still lacks its sink and its cookie.
-pub(super) trait Writes: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer {}
-impl<F: FnOnce(&mut Engine, Sink<'_>, u64) -> Answer> Writes for F {}
-
-/// These two give a closure its signature, and a place for its attribute.
-#[inline(always)]
-pub(super) fn reads(call: impl Reads) -> impl Reads {
-    call
-}
-
-#[inline(always)]
-pub(super) fn writes(call: impl Writes) -> impl Writes {
-    call
-}
-
 /// What became of a post.
 #[derive(Clone, Copy)]
 pub(super) enum Started {
@@ -49,6 +29,7 @@ pub(super) enum Started {
 }
 
 /// An operation that is about to start.
+#[derive(Clone, Copy)]
 pub(super) struct Post<'a, M: Mode> {
     pub hub: &'a Hub<M>,
     pub operation: Operation,
@@ -129,6 +110,32 @@ impl<M: Mode> Post<'_, M> {
         Ok(Received::new(buffer, success))
     }
 
+    /// As [`read`](Self::read), for a message that is likely to leave `at_once`.
+    #[inline(always)]
+    pub fn send<B: Readable + Keepable>(
+        self,
+        buffer: B,
+        at_once: impl Tries,
+        call: impl Reads,
+    ) -> Request<B, M> {
+        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
+        // SAFETY: as in `read`.
+        let started = unsafe { self.start_sending(parked.get(), loan, at_once, call) };
+        Request::new(self.hub, parked, B::erase, started)
+    }
+
+    #[inline(always)]
+    pub fn send_blocking(
+        self,
+        mut buffer: impl Readable,
+        at_once: impl Tries,
+        call: impl Reads,
+    ) -> Result<()> {
+        // SAFETY: as in `read_blocking`.
+        let started = unsafe { self.start_sending(&mut buffer, None, at_once, call) };
+        self.see_out(started).map(drop)
+    }
+
     /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
     #[inline(always)]
     pub fn receive_blocking<B: Writable>(self, mut buffer: B, tags: TagPattern) -> Result<Received<B>> {
@@ -137,17 +144,23 @@ impl<M: Mode> Post<'_, M> {
         let started = self.hub.enter(
             #[inline(always)]
             |state| {
-                let ticket = state.tickets.next();
-                match state.engine.tag_receive(tags.tag, tags.mask, sink, ticket.0 as u64) {
-                    Posted::Pending(op) if !state.is_shut_down => match state.sprint_unticketed(op, ticket) {
-                        Some(success) => Started::Worked(self.operation, success),
-                        None => Started::Ticketed(ticket),
-                    },
-                    posted => self.record(state, None, Ok(posted)),
+                let (TagPattern { tag, mask }, ticket) = (tags, state.tickets.next());
+                let cookie = ticket.0 as u64;
+                if !state.is_shut_down
+                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, cookie)
+                {
+                    return state.sprint_unticketed(op, ticket).ok_or(ticket);
+                }
+                std::hint::cold_path();
+                match self
+                    .start_apart(state, None, move |it, _, _| Ok(it.tag_receive(tag, mask, sink, cookie)))
+                {
+                    Started::Worked(_, success) => Ok(success),
+                    Started::Ticketed(ticket) => Err(ticket),
                 }
             },
         );
-        let success = self.see_out(started)?;
+        let success = started.or_else(|ticket| self.see_out(Started::Ticketed(ticket)))?;
         Ok(Received::new(buffer, success))
     }
 
@@ -221,15 +234,49 @@ impl<M: Mode> Post<'_, M> {
         self.start(
             loan,
             #[inline(always)]
-            |engine, tickets, cookie| {
-                let source = match origin {
-                    Origin::InPlace(source) => source,
-                    // SAFETY: staged bytes stay until the ticket is given back.
-                    Origin::Moving(bytes) => unsafe { Source::contiguous(tickets.stage(bytes)) },
-                };
-                call(engine, source, cookie)
-            },
+            |engine, tickets, cookie| call(engine, steady(origin, tickets), cookie),
         )
+    }
+
+    /// # Safety
+    /// As for [`Readable::origin`].
+    #[inline(always)]
+    unsafe fn start_sending(
+        self,
+        buffer: &mut impl Readable,
+        loan: Option<Loan>,
+        at_once: impl Tries,
+        call: impl Reads,
+    ) -> Started {
+        // SAFETY: the caller's promise.
+        let origin = match unsafe { buffer.origin() } {
+            Ok(origin) => origin,
+            Err(error) => return self.hub.peek(|state| self.refuse(state, error)),
+        };
+        let source = match origin {
+            Origin::InPlace(source) => source,
+            // SAFETY: `at_once` is done with the bytes when it returns.
+            Origin::Moving(bytes) => unsafe { Source::contiguous(Span::of(bytes)) },
+        };
+        let ticket = self.hub.enter(
+            #[inline(always)]
+            |state| {
+                if loan.is_none_or(|loan| loan.worker == state.engine.id())
+                    && at_once(&mut state.engine, source)
+                {
+                    return None;
+                }
+                std::hint::cold_path();
+                match self.start_apart(state, loan, move |it, tickets, cookie| {
+                    call(it, steady(origin, tickets), cookie)
+                }) {
+                    Started::Worked(..) => None,
+                    Started::Ticketed(ticket) => Some(ticket),
+                }
+            },
+        );
+        let success = Success { endpoint: self.endpoint, value: 0, len: source.cursor.len() };
+        ticket.map_or(Started::Worked(self.operation, success), Started::Ticketed)
     }
 
     /// # Safety
@@ -253,23 +300,28 @@ impl<M: Mode> Post<'_, M> {
     }
 
     #[inline(always)]
-    fn start(
-        &self,
-        loan: Option<Loan>,
-        call: impl FnOnce(&mut Engine, &mut Tickets, u64) -> Answer,
-    ) -> Started {
+    fn start(&self, loan: Option<Loan>, call: impl Starts) -> Started {
         self.hub.enter(
             #[inline(always)]
-            |state| {
-                if loan.is_some_and(|loan| loan.worker != state.engine.id()) {
-                    let story = "the buffer was lent by a scope of another worker";
-                    return self.refuse(state, Error::new(Status::InvalidParam, story));
-                }
-                let cookie = state.tickets.next().0 as u64;
-                let answer = call(&mut state.engine, &mut state.tickets, cookie);
-                self.record(state, loan, answer)
-            },
+            |state| self.start_in(state, loan, call),
         )
+    }
+
+    /// What a quick path falls back on, kept out of its way.
+    #[inline(never)]
+    fn start_apart(self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
+        self.start_in(state, loan, call)
+    }
+
+    #[inline(always)]
+    fn start_in(&self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
+        if loan.is_some_and(|loan| loan.worker != state.engine.id()) {
+            let story = "the buffer was lent by a scope of another worker";
+            return self.refuse(state, Error::new(Status::InvalidParam, story));
+        }
+        let cookie = state.tickets.next().0 as u64;
+        let answer = call(&mut state.engine, &mut state.tickets, cookie);
+        self.record(state, loan, answer)
     }
 
     #[inline(always)]
@@ -309,7 +361,20 @@ impl<M: Mode> Post<'_, M> {
     fn see_out(&self, started: Started) -> Result<Success> {
         match started {
             Started::Worked(_, success) => Ok(success),
-            Started::Ticketed(ticket) => self.hub.see_out(ticket).split().map_err(|(error, _)| error),
+            Started::Ticketed(ticket) => {
+                std::hint::cold_path();
+                self.hub.see_out(ticket).split().map_err(|(error, _)| error)
+            }
         }
+    }
+}
+
+/// A source that stays where it is for as long as the next ticket's operation.
+#[inline(always)]
+fn steady<'a>(origin: Origin<'a>, tickets: &mut Tickets) -> Source<'a> {
+    match origin {
+        Origin::InPlace(source) => source,
+        // SAFETY: staged bytes stay until the ticket is given back.
+        Origin::Moving(bytes) => unsafe { Source::contiguous(tickets.stage(bytes)) },
     }
 }

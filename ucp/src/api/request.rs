@@ -193,6 +193,7 @@ impl<T: Outcome, M: Mode> Future for Request<T, M> {
                 {
                     success
                 } else {
+                    std::hint::cold_path();
                     match ready!(hub.poll_ticket(ticket, cx.waker())).split() {
                         Ok(success) => success,
                         Err((error, len)) => return Poll::Ready(Err(T::fail(self.take_kept(), error, len))),

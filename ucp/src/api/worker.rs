@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use ucs::Result;
 
+use super::call::writes;
 use super::hub::callbacks::Route;
 use super::hub::state::State;
 use super::hub::{self, Driving, Hub, Topic};
-use super::post::{Post, writes};
+use super::post::Post;
 use super::{active, scope};
 use crate::raw::Engine;
 use crate::{

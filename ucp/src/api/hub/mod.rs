@@ -58,6 +58,7 @@ impl<M: Mode> Hub<M> {
             |state| (body(state), !state.chores.is_empty()),
         );
         if due {
+            std::hint::cold_path();
             self.do_chores();
         }
         result

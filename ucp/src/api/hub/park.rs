@@ -102,15 +102,18 @@ impl<M: Mode> Hub<M> {
 
     /// Has a future with `waker` make a [sprint](super::sprint), unless it relies on a driver or other operations are
     /// out, whose futures might be ready. It spins only on a thread that would do so anyway.
+    ///
+    /// A sprint disarms the worker. So none is made in the last look before a sleep, which has a waker of its own and
+    /// counts as a driver, nor where other threads may be asleep.
     #[inline(always)]
     pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Success> {
         let is_blocked = std::ptr::eq(waker, SPINNING);
+        if M::THREADS || (!is_blocked && self.peek(|state| state.parking.drivers > 0)) {
+            return None;
+        }
         self.enter(
             #[inline(always)]
-            |state| match state.tickets.is_lone() && (is_blocked || state.parking.drivers == 0) {
-                true => state.sprint(ticket, is_blocked),
-                false => None,
-            },
+            |state| if state.tickets.is_lone() { state.sprint(ticket, is_blocked) } else { None },
         )
     }
 

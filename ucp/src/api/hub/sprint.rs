@@ -56,12 +56,14 @@ impl<M: Mode> State<M> {
                 }
                 Polled::Over(0) if !self.engine.has_notices() => {
                     if turns == 0 || M::THREADS || !may_spin {
+                        std::hint::cold_path();
                         giving_up(self);
                         return None;
                     }
                     turns -= 1;
                 }
                 other => {
+                    std::hint::cold_path();
                     giving_up(self);
                     self.absorb(other);
                     return None;
