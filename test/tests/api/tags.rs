@@ -169,3 +169,28 @@ fn a_small_message_allocates_nothing_in_any_form<M: Mode>(#[values(Single, Seria
     (0..10).for_each(|_| every_form());
     assert_eq!(allocations(|| (0..100).for_each(|_| every_form())), 0);
 }
+
+#[test]
+fn a_receive_that_polls_for_itself_loses_nothing_else_that_arrives() {
+    let Pair { a, b } = Pair::new(Transport::Shm);
+    let heard = std::rc::Rc::new(std::cell::Cell::new(0));
+    let count = heard.clone();
+    b.worker.on_active(AmId(1), move |_| count.set(count.get() + 1)).unwrap();
+    let receive = |awaits: bool, tag| match awaits {
+        true => b.worker.block_on(async { b.worker.receive(tag, vec![0; 8]).await }).map_err(Error::from),
+        false => b.worker.receive_blocking(tag, vec![0; 8]),
+    };
+    for (round, awaits) in (1..).zip([false, true]) {
+        a.endpoint.send_blocking(TAG, "first").unwrap();
+        a.endpoint.send_active_blocking(AmId(1), []).unwrap();
+        a.endpoint.send_blocking(Tag(8), "other").unwrap();
+        a.endpoint.send_blocking(TAG, "far too long").unwrap();
+        a.endpoint.send_blocking(TAG, "last").unwrap();
+        assert_eq!(receive(awaits, TAG).unwrap().bytes(), b"first");
+        assert_eq!(receive(awaits, TAG).unwrap_err().status(), Status::Truncated);
+        assert_eq!(heard.get(), round);
+        assert_eq!(receive(awaits, TAG).unwrap().bytes(), b"last");
+        assert_eq!(receive(awaits, Tag(8)).unwrap().bytes(), b"other");
+        assert_eq!(b.worker.load().operations, 0);
+    }
+}

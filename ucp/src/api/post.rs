@@ -136,31 +136,25 @@ impl<M: Mode> Post<'_, M> {
         self.see_out(started).map(drop)
     }
 
+    /// As [`write`](Self::write) for a tagged receive. If that is all there is for whoever drives the worker to wait
+    /// for, it makes their next turn now, and so takes no ticket for a message that is here.
+    #[inline(always)]
+    pub fn receive<B: Writable + Keepable>(self, buffer: B, tags: TagPattern) -> Request<Received<B>, M> {
+        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
+        // SAFETY: as in `read`.
+        let started = match unsafe { parked.get().sink() } {
+            Ok(sink) => self.start_receiving(sink, tags, loan, false),
+            Err(error) => self.hub.peek(|state| self.refuse(state, error)),
+        };
+        Request::new(self.hub, parked, B::erase, started)
+    }
+
     /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
     #[inline(always)]
     pub fn receive_blocking<B: Writable>(self, mut buffer: B, tags: TagPattern) -> Result<Received<B>> {
         // SAFETY: as in `read_blocking`.
-        let sink = unsafe { buffer.sink() }?;
-        let started = self.hub.enter(
-            #[inline(always)]
-            |state| {
-                let (TagPattern { tag, mask }, ticket) = (tags, state.tickets.next());
-                let cookie = ticket.0 as u64;
-                if !state.is_shut_down
-                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, cookie)
-                {
-                    return state.sprint_unticketed(op, ticket).ok_or(ticket);
-                }
-                std::hint::cold_path();
-                match self
-                    .start_apart(state, None, move |it, _, _| Ok(it.tag_receive(tag, mask, sink, cookie)))
-                {
-                    Started::Worked(_, success) => Ok(success),
-                    Started::Ticketed(ticket) => Err(ticket),
-                }
-            },
-        );
-        let success = started.or_else(|ticket| self.see_out(Started::Ticketed(ticket)))?;
+        let started = self.start_receiving(unsafe { buffer.sink() }?, tags, None, true);
+        let success = self.see_out(started)?;
         Ok(Received::new(buffer, success))
     }
 
@@ -296,6 +290,39 @@ impl<M: Mode> Post<'_, M> {
                 |engine, _, cookie| call(engine, sink, cookie),
             ),
             Err(error) => self.hub.peek(|state| self.refuse(state, error)),
+        }
+    }
+
+    #[inline(always)]
+    fn start_receiving(self, sink: Sink<'_>, tags: TagPattern, loan: Option<Loan>, blocks: bool) -> Started {
+        let started = self.hub.enter(
+            #[inline(always)]
+            |state| {
+                let (TagPattern { tag, mask }, ticket) = (tags, state.tickets.next());
+                if loan.is_none()
+                    && !state.is_shut_down
+                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, ticket.0 as u64)
+                {
+                    return if blocks
+                        || (!M::THREADS && state.tickets.are_all_in() && state.parking.is_driven())
+                    {
+                        state.sprint_unticketed(op, ticket, blocks).ok_or(ticket)
+                    } else {
+                        Err(state.tickets.issue(op, self.operation))
+                    };
+                }
+                std::hint::cold_path();
+                match self.start_apart(state, loan, move |it, _, cookie| {
+                    Ok(it.tag_receive(tag, mask, sink, cookie))
+                }) {
+                    Started::Worked(_, success) => Ok(success),
+                    Started::Ticketed(ticket) => Err(ticket),
+                }
+            },
+        );
+        match started {
+            Ok(success) => Started::Worked(self.operation, success),
+            Err(ticket) => Started::Ticketed(ticket),
         }
     }
 

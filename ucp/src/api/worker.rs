@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use ucs::Result;
 
-use super::call::writes;
 use super::hub::callbacks::Route;
 use super::hub::state::State;
 use super::hub::{self, Driving, Hub, Topic};
@@ -165,12 +164,7 @@ impl<M: Mode> Worker<M> {
     where
         B: ReceiveBuffer + Owned,
     {
-        let TagPattern { tag, mask } = tags.into();
-        let receive = writes(
-            #[inline(always)]
-            move |engine, sink, cookie| Ok(engine.tag_receive(tag, mask, sink, cookie)),
-        );
-        self.post(Operation::Receive).write(buffer, receive)
+        self.post(Operation::Receive).receive(buffer, tags.into())
     }
 
     /// As [`receive`](Self::receive), blocking, and so on any borrowed buffer.

@@ -44,6 +44,12 @@ pub(in crate::api) struct Parking {
 }
 
 impl Parking {
+    /// Whether something makes progress for the futures.
+    #[inline(always)]
+    pub fn is_driven(&self) -> bool {
+        self.drivers > 0
+    }
+
     #[inline(always)]
     pub fn traffic(&mut self, chores: &mut Chores) {
         if self.wants_traffic {
@@ -108,7 +114,7 @@ impl<M: Mode> Hub<M> {
     #[inline(always)]
     pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Success> {
         let is_blocked = std::ptr::eq(waker, SPINNING);
-        if M::THREADS || (!is_blocked && self.peek(|state| state.parking.drivers > 0)) {
+        if M::THREADS || (!is_blocked && self.peek(|state| state.parking.is_driven())) {
             return None;
         }
         self.enter(
@@ -132,7 +138,7 @@ impl<M: Mode> Hub<M> {
         mut ready: impl FnMut(&mut State<M>) -> Option<T>,
         place: impl FnOnce(&mut State<M>) -> &mut Option<Waker>,
     ) -> Poll<T> {
-        match self.peek(|state| ready(state).ok_or(state.parking.drivers > 0)) {
+        match self.peek(|state| ready(state).ok_or(state.parking.is_driven())) {
             Ok(value) => Poll::Ready(value),
             Err(true) if std::ptr::eq(waker, SPINNING) => Poll::Pending,
             Err(is_driven) => self.park(is_driven, waker, ready, place),
@@ -152,7 +158,7 @@ impl<M: Mode> Hub<M> {
         let (mut is_parked, mut should_yield) = (false, false);
         let value = self.peek(|state| {
             let value = ready(state);
-            if value.is_none() && is_driven && state.parking.drivers > 0 {
+            if value.is_none() && is_driven && state.parking.is_driven() {
                 std::mem::swap(place(state), &mut spare);
                 (state.parking.relied_on, is_parked) = (true, true);
             } else if value.is_none() && was_idle {

@@ -15,8 +15,8 @@ const TURNS: usize = 64;
 impl<M: Mode> State<M> {
     /// Waits briefly for the receive `op`, which was posted under the next ticket. That is issued only if need be.
     #[inline(always)]
-    pub fn sprint_unticketed(&mut self, op: OpId, ticket: Ticket) -> Option<Success> {
-        self.poll_for(ticket, true, |state| state.issue_late(op))
+    pub fn sprint_unticketed(&mut self, op: OpId, ticket: Ticket, may_spin: bool) -> Option<Success> {
+        self.poll_for(ticket, may_spin, |state| state.issue_late(op))
     }
 
     #[cold]

@@ -147,6 +147,12 @@ impl Tickets {
         }
     }
 
+    /// Whether none is out.
+    #[inline(always)]
+    pub fn are_all_in(&self) -> bool {
+        self.issued == 0
+    }
+
     /// Whether just one is out, so that nobody waits for any other operation.
     #[inline(always)]
     pub fn is_lone(&self) -> bool {
