@@ -58,7 +58,7 @@ pub use engine::sleep::Waker;
 pub use mem::{AtomicOp, GatherList, MapOptions, Region, RemoteKey, Word};
 pub use proto::cost::{Protocol, ProtocolRange};
 pub use proto::replay::HealingCounters;
-pub use ucs::mem::{Access, BlockOptions, ClassState, MemoryType};
+pub use ucs::mem::{Access, BlockOptions, ClassState};
 pub use ucs::sys::numa::bind_thread_memory;
 pub use ucs::{Error, Result, Status};
 pub use uct::{Resource, Transport};

@@ -31,7 +31,7 @@ const CONTEXT: u64 = 77;
 /// The start of the body of a key that gives every right.
 pub fn key_body(context: u64, region: u64, base: u64, len: u64) -> Vec<u8> {
     let numbers = [context, region, base, len].map(u64::to_le_bytes);
-    [numbers.as_flattened(), &[ucp::MemoryType::Host as u8, Access::REMOTE.bits()]].concat()
+    [numbers.as_flattened(), &[ucs::mem::MemoryType::Host as u8, Access::REMOTE.bits()]].concat()
 }
 
 /// The address of each interface in a worker's.
