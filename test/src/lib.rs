@@ -7,6 +7,7 @@
 //! | [`pattern`] | Seeded payloads |
 //! | [`netns`] | Network namespaces of its own, joined by veth pairs |
 //! | [`cable`] | Soft-RoCE devices on a link that it can cut |
+//! | [`host`] | Limits, capabilities and mounts of its own process, and a child's log |
 //! | [`seccomp`] | A kernel that refuses some system calls |
 //! | [`usage`] | Counts of descriptors, memory, mappings and allocations |
 //! | [`transport`] | The device that each transport is tested on |
@@ -14,6 +15,7 @@
 pub mod cable;
 mod channel;
 pub mod child;
+pub mod host;
 pub mod netns;
 pub mod pattern;
 pub mod seccomp;
@@ -23,3 +25,10 @@ pub mod wait;
 
 pub use channel::{Channel, Wire};
 pub use child::Child;
+
+/// Asserts that `text`, which is an error or a log, has each of `parts`.
+#[track_caller]
+pub fn assert_says(text: &impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}

@@ -34,6 +34,13 @@ impl Namespace {
         namespace
     }
 
+    /// Makes two, which `veth0` joins as 10.1.0.1 and 10.1.0.2.
+    pub fn linked() -> [Self; 2] {
+        let (here, there) = (Self::new(), Self::new());
+        here.link(&there, "veth0", ["10.1.0.1/24", "10.1.0.2/24"]);
+        [here, there]
+    }
+
     /// Joins it to `other` by a veth pair. Both ends are called `device`, and come up with these addresses,
     /// such as `10.1.0.1/24` or `fd00::1/64`.
     pub fn link(&self, other: &Self, device: &str, [ours, theirs]: [&str; 2]) {
@@ -47,6 +54,16 @@ impl Namespace {
         for namespace in [self, other] {
             let state = || namespace.ip(&format!("link show {device}"));
             crate::wait::until("the link to come up", || state().contains("state UP"));
+        }
+    }
+
+    /// Silently drops all that comes in or goes out from now on. Its links stay up.
+    pub fn drop_every_packet(&self) {
+        self.exec("nft", "add table inet cut");
+        for hook in ["input", "output"] {
+            let chain =
+                format!("add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; policy drop ; }}");
+            self.exec("nft", &chain);
         }
     }
 
@@ -106,8 +123,7 @@ mod tests {
 
     #[test]
     fn a_child_in_one_namespace_reaches_a_listener_in_the_other() {
-        let (here, there) = (Namespace::new(), Namespace::new());
-        here.link(&there, "veth0", ["10.1.0.1/24", "10.1.0.2/24"]);
+        let [here, there] = Namespace::linked();
         let listener = here.run(|| TcpListener::bind("10.1.0.1:7000")).unwrap();
         Child::spawn_in(&there, (), |(), _| drop(TcpStream::connect("10.1.0.1:7000").unwrap())).join();
         assert_eq!(listener.accept().unwrap().1.ip().to_string(), "10.1.0.2");

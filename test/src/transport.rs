@@ -33,3 +33,8 @@ pub fn domain(options: &Options) -> (Arc<dyn Md>, Resource) {
     let resource = domain.resources().remove(0);
     (domain, resource)
 }
+
+/// Whether `transport` runs in the emulated guest, where tests do less.
+pub fn is_emulated(transport: Transport) -> bool {
+    matches!(transport, Transport::Rc | Transport::Ud)
+}

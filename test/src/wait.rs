@@ -1,7 +1,10 @@
 //! Waits that end, and that leave the CPU to whoever is waited for.
 
+use std::os::fd::BorrowedFd;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 /// How long a wait may last. Only a test that is failing comes near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -84,4 +87,10 @@ pub fn keep(time: Duration, mut step: impl FnMut()) {
         }
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Sleeps until `fd` is readable, for up to `limit`, and says whether it is.
+pub fn is_readable(fd: BorrowedFd<'_>, limit: Duration) -> bool {
+    let limit = limit.try_into().expect("a limit that the kernel takes");
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit))) == Ok(1)
 }

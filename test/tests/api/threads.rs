@@ -5,17 +5,13 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rucx_test::transport::is_emulated;
 use rucx_test::{Child, usage, wait};
 
 use crate::rig::*;
 
 /// Long enough for whoever waits to have gone to sleep.
 const LULL: Duration = Duration::from_millis(2);
-
-/// Whether it runs on an emulated machine, where there is time for fewer rounds.
-fn is_emulated(transport: Transport) -> bool {
-    matches!(transport, Transport::Rc | Transport::Ud)
-}
 
 /// Sleeps at the first idle turn. A lost wake-up would make it sleep to its deadline.
 fn sleep_until_over<T: Outcome>(worker: &Worker<Serialized>, request: Request<T, Serialized>) -> T {

@@ -6,6 +6,7 @@
 #[macro_use]
 mod subject;
 
+mod caps;
 mod closing;
 mod connecting;
 mod memory;

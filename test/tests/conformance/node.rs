@@ -1,4 +1,6 @@
 //! One interface, with a record of its events. It panics at an event or an answer that breaks a contract.
+//!
+//! The `ud` tests compile this file too.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

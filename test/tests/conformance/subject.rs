@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use rstest::rstest;
-use rstest_reuse::{apply, template};
+use rstest_reuse::template;
 use rucx_test::{Wire, transport};
 use ucs::config::Table;
 use uct::ib::fake::{Card, Fabric};
 use uct::sim::{Network, Profile};
-use uct::{Caps, Features, Iface, Md, Resource, Transport, ib};
+use uct::{Md, Resource, Transport, ib};
 
-use crate::rig::Rig;
 pub use Subject::*;
 
 /// Declares the enum, and a list of its values.
@@ -172,25 +170,3 @@ fn with_rma(#[values(Loopback, Shm, Rc, FakeRc, SimShared, SimVerbs)] subject: S
 #[template]
 #[rstest]
 fn with_checked_rma(#[values(Rc, FakeRc, SimVerbs)] subject: Subject) {}
-
-#[apply(every_transport)]
-fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: Subject) {
-    let (rig, node) = Rig::single(subject);
-    let caps = rig.nodes[node].iface.caps();
-    let features = match subject {
-        Loopback | Shm | SimShared => Features::RMA,
-        Tcp | SimStream => Features::PLACEMENT,
-        Rc | FakeRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
-        ShmCopying | Ud | UdLossy | FakeUd | FakeUdLossy => Features::empty(),
-    };
-    assert_eq!(caps.features, features);
-    assert_eq!(caps.max_zcopy > 0, !matches!(subject, Loopback | Shm | ShmCopying | SimShared));
-    assert!(caps.max_zcopy <= caps.max_send || features.contains(Features::PLACEMENT));
-    assert!(caps.max_rma > 0 || !features.contains(Features::RMA));
-    assert!(caps.max_send >= Caps::MIN_SEND);
-
-    assert_eq!(caps.transport, subject.transport());
-    assert!(rig.nodes[node].md.resources().iter().any(|resource| resource.device == caps.device));
-    assert!(caps.costs.latency >= 0.0 && caps.costs.overhead > 0.0 && caps.costs.copy_bandwidth > 0.0);
-    assert!(caps.costs.zcopy_bandwidth > 0.0 || (caps.max_zcopy == 0 && !features.contains(Features::RMA)));
-}

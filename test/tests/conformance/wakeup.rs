@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::{pattern, wait};
-use rustix::event::{PollFd, PollFlags, poll};
 use ucs::Status;
 use uct::{Arm, Caps, EpId, Iface, Post};
 
@@ -24,9 +23,7 @@ fn sleepy(subject: Subject) -> Rig {
 }
 
 fn is_readable(node: &Node, timeout: Duration) -> bool {
-    let fd = node.iface.fd().expect("a descriptor");
-    let timeout = timeout.try_into().unwrap();
-    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout))) == Ok(1)
+    wait::is_readable(node.iface.fd().expect("a descriptor"), timeout)
 }
 
 /// Polls only as an owner that sleeps would, until `attempt` gives a value.

@@ -1,4 +1,6 @@
 //! Engines that one thread drives in turn, and buffers that outlive their operations.
+//!
+//! The `failures` tests and the fuzz targets compile this file too.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr::NonNull;

@@ -1,7 +1,8 @@
 //! Whole workers on the simulated network, doing random things while it breaks.
 //!
 //! Whatever happens, each operation completes exactly once, what is reported as received is what was sent and in
-//! its order, and nothing is left over. With no fault, or with only broken links that heal, every operation works. `RUCX_SEEDS=FROM..TO` picks the seeds.
+//! its order, and nothing is left over. With no fault, or with only broken links that heal, every operation
+//! works. `RUCX_SEEDS=FROM..TO` picks the seeds.
 
 use std::collections::HashMap;
 use std::time::Duration;

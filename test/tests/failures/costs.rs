@@ -6,13 +6,13 @@ use std::{env, fs, io, thread};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::{Child, usage};
+use rucx_test::{Child, host, usage};
 use ucp::raw::{EndpointId, Notice, Posted, Span};
 use ucp::{Context, Transport};
 
 use crate::drive::{sink, source};
 use crate::rig::{A, B, Node, Rig, config};
-use crate::{KIB, host, on_each_transport};
+use crate::{KIB, on_each_transport};
 
 /// Callgrind counts only inside this, and writes a file each time that it returns.
 #[inline(never)]

@@ -14,11 +14,6 @@ use crate::rig::{A, B, Buffer, Node, Rig, config};
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
-/// Whether `transport` runs in the emulated guest, where tests do less.
-pub fn is_emulated(transport: Transport) -> bool {
-    matches!(transport, Transport::Rc | Transport::Ud)
-}
-
 /// `span` as data to send.
 pub fn source(span: Span) -> Source<'static> {
     // SAFETY: each test keeps its memory until the operations on it are over, or their engine is gone.
@@ -185,10 +180,4 @@ impl Rig {
         self.transfer(endpoint, source, room.sink());
         pattern::check(seed, len, room.bytes());
     }
-}
-
-#[track_caller]
-pub fn assert_says(text: &impl ToString, parts: &[&str]) {
-    let text = text.to_string();
-    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
 }

@@ -2,12 +2,13 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::transport::is_emulated;
 use rucx_test::{pattern, transport};
 use ucp::Transport;
 use uct::sim::{Network, Profile};
 use uct::{AnyIface, IfaceParams, Md};
 
-use crate::drive::{Settings, is_emulated};
+use crate::drive::Settings;
 use crate::intruder::intrude;
 use crate::rig::{Buffer, Node, Rig};
 use crate::{MIB, on_each_transport};

@@ -6,12 +6,11 @@ use std::net::TcpStream;
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, pattern};
+use rucx_test::{Child, assert_says, host, pattern};
 use ucp::{Config, Context, MapOptions, Status, Transport};
 
-use crate::drive::assert_says;
+use crate::on_each_transport;
 use crate::rig::{A, B, Node, Rig};
-use crate::{host, on_each_transport};
 
 /// `bytes` with each bit flipped, each tail zeroed, and each tail cut off.
 fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {

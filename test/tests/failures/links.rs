@@ -7,13 +7,12 @@ use std::time::Instant;
 use rstest::rstest;
 use rucx_test::cable::Cable;
 use rucx_test::netns::Namespace;
-use rucx_test::{Channel, Child, pattern, wait};
+use rucx_test::{Channel, Child, assert_says, pattern, wait};
 use ucp::raw::EndpointId;
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
 
 use crate::MIB;
-use crate::drive::assert_says;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
 use crate::rig::{A, B, Buffer, Node, Rig};
 
@@ -47,8 +46,7 @@ fn across(
 
 #[test]
 fn a_link_that_drops_every_packet_fails_its_endpoints() {
-    let (here, there) = (Namespace::new(), Namespace::new());
-    here.link(&there, "veth0", ["10.1.0.1/24", "10.1.0.2/24"]);
+    let [here, there] = Namespace::linked();
     let [mut client, _server] = across([&here, &there], "veth0", |(devices, address), parent| {
         let mut node = worker_on(&devices);
         let endpoints = [(); 2].map(|()| node.engine.connect(&address).unwrap());
@@ -61,11 +59,7 @@ fn a_link_that_drops_every_packet_fails_its_endpoints() {
         assert_says(error, &["10.1.0.2"]);
     });
     client.recv::<()>();
-    there.exec("nft", "add table inet cut");
-    for hook in ["input", "output"] {
-        let policy = format!("{{ type filter hook {hook} priority 0 ; policy drop ; }}");
-        there.exec("nft", &format!("add chain inet cut {hook} {policy}"));
-    }
+    there.drop_every_packet();
     client.send(&());
     client.join();
 }

@@ -1,14 +1,14 @@
 //! What goes wrong for users, and what whole workers do about it: the cases of `docs/failures.md`.
 #![allow(unsafe_code)]
 
+mod churn;
 mod costs;
 mod drive;
-mod host;
+mod floods;
 mod hostile;
 mod input;
 mod intruder;
 mod links;
-mod load;
 mod many;
 mod memory;
 mod pages;
@@ -17,6 +17,7 @@ mod regions;
 #[allow(dead_code, reason = "the engine's tests use the rest")]
 #[path = "../engine/rig.rs"]
 mod rig;
+mod sleep;
 mod surroundings;
 
 use rstest_reuse::template;

@@ -2,10 +2,10 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::transport::is_emulated;
 use rucx_test::{Channel, Child, pattern};
 use ucp::{AtomicOp, MapOptions, Transport};
 
-use crate::drive::is_emulated;
 use crate::on_each_transport;
 use crate::rig::{Buffer, Node};
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::{Child, pattern, seccomp};
+use rucx_test::{Child, assert_says, host, pattern, seccomp};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags};
 use rustix::process::Resource;
@@ -12,10 +12,10 @@ use rustix::thread::CapabilitySet;
 use ucp::raw::{EndpointId, Span};
 use ucp::{MapOptions, Protocol, Transport};
 
-use crate::drive::{Settings, assert_says, sink, source};
+use crate::drive::{Settings, sink, source};
 use crate::pages::{self, Pages, READ_WRITE};
 use crate::rig::{A, B, Buffer, Rig};
-use crate::{KIB, MIB, host, on_each_transport};
+use crate::{KIB, MIB, on_each_transport};
 
 /// Long enough to be left in place by every transport that can, with [`IN_PLACE`].
 const LONG: usize = 256 * KIB;

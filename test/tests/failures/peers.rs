@@ -8,16 +8,15 @@ use std::time::{Duration, Instant};
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::netns::Namespace;
-use rucx_test::{Channel, Child, wait};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rucx_test::transport::is_emulated;
+use rucx_test::{Channel, Child, host, wait};
 use ucp::raw::{Sink, Source};
 use ucp::{MapOptions, Pack, Status, Transport, Unpack};
 use uct::Arm;
 
-use crate::drive::{Settings, is_emulated, spawn_echo};
+use crate::drive::{Settings, spawn_echo};
 use crate::rig::{A, B, Buffer, Node, Rig, Shape};
-use crate::{MIB, host, on_each_transport};
+use crate::{MIB, on_each_transport};
 
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 pub const IMPATIENT: Settings<'_> = &[("PEER_TIMEOUT", "3s")];
@@ -136,8 +135,7 @@ fn a_death_that_wakes_a_worker_is_reported_before_it_sleeps_again(
     node.converse(endpoint);
     node.until("sleep", |node| node.engine.arm().unwrap() == Arm::Armed);
     child.kill();
-    let (fd, patience) = (node.engine.fd().unwrap(), wait::DEADLINE.try_into().unwrap());
-    assert_eq!(retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&patience))), Ok(1));
+    assert!(wait::is_readable(node.engine.fd().unwrap(), wait::DEADLINE));
     node.turn();
     node.until("the failure", |node| {
         !node.failures.is_empty() || {

@@ -4,14 +4,14 @@ use std::fs;
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::{Channel, Child, seccomp};
+use rucx_test::{Channel, Child, host, seccomp};
 use rustix::thread::CapabilitySet;
 use ucp::raw::EndpointId;
 use ucp::{MapOptions, Transport};
 
 use crate::drive::spawn_echo;
 use crate::rig::{Buffer, Node};
-use crate::{KIB, MIB, host, on_each_transport};
+use crate::{KIB, MIB, on_each_transport};
 
 /// Each side does all the copying for its own gets or puts, so that its counter tells whether it could attach.
 fn attaching(scheme: &str) -> [(&str, &str); 3] {

@@ -3,11 +3,12 @@
 use std::net::Ipv4Addr;
 
 use rstest::rstest;
+use rucx_test::assert_says;
 use ucs::Status;
 use uct::ib::fake::{Card, CardPort, Gid};
 use uct::{Distance, Iface, Transport};
 
-use crate::node::{Node, Settings, Strict, TIMEOUT, assert_says};
+use crate::node::{Node, Settings, Strict, TIMEOUT};
 
 fn ip(host: u8) -> Ipv4Addr {
     Ipv4Addr::new(192, 0, 2, host)

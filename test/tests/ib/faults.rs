@@ -2,14 +2,13 @@
 
 use std::time::Instant;
 
-use rucx_test::wait;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rucx_test::{assert_says, wait};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::Card;
 use uct::{Arm, Ep, Iface, Local, RegisterFlags};
 
-use crate::node::{Strict, TIMEOUT, assert_says, local, register, remote};
+use crate::node::{Strict, TIMEOUT, local, register, remote};
 use crate::pages::Pages;
 
 #[test]
@@ -114,8 +113,7 @@ fn a_fatal_queue_pair_event_wakes_a_sleeper_and_ends_only_its_endpoint() {
     let [(doomed, _), (spared, theirs)] = [a.link(&mut b), a.link(&mut b)];
     a.get("nothing to do", |a| (a.iface.arm().unwrap() == Arm::Armed).then_some(()));
     fabric.break_queue_pair("a");
-    let patience = Timespec::try_from(wait::DEADLINE).unwrap();
-    assert_eq!(poll(&mut [PollFd::new(&a.iface.fd().unwrap(), PollFlags::IN)], Some(&patience)), Ok(1));
+    assert!(wait::is_readable(a.iface.fd().unwrap(), wait::DEADLINE));
     assert_says(&a.failure(doomed), &["a:1 to", "fatal queue pair error"]);
     a.send(spared, 3, 100);
     b.expect(theirs, 3, 100);

@@ -1,13 +1,13 @@
 //! Credits, batching and small devices, on the fake, which fails any queue that overflows.
 
 use rstest::rstest;
-use rucx_test::{pattern, wait};
+use rucx_test::{assert_says, pattern, wait};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::Card;
 use uct::{Atomic, Ep, Event, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
 
-use crate::node::{Node, Strict, assert_says, local, message, register, remote};
+use crate::node::{Node, Strict, local, message, register, remote};
 use crate::pages::Pages;
 
 fn small(name: &str, lid: u16) -> Card {

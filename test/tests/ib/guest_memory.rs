@@ -4,7 +4,7 @@ use std::io::{Read, Seek};
 use std::process::Stdio;
 
 use rstest::rstest;
-use rucx_test::{Child, pattern};
+use rucx_test::{Child, assert_says, pattern};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -12,7 +12,7 @@ use ucs::Status;
 use ucs::mem::{Access, Span};
 use uct::{Ep, Local, RegisterFlags};
 
-use crate::node::{Node, assert_says, local, register, remote, soft_roce};
+use crate::node::{Node, local, register, remote, soft_roce};
 use crate::pages::Pages;
 
 const PLAIN: RegisterFlags = RegisterFlags::empty();

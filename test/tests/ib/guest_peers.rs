@@ -1,12 +1,12 @@
 //! Peers that are slow, stopped, killed or forked, on the kernel's own verbs.
 
-use rucx_test::{Channel, Child, pattern, transport, wait};
+use rucx_test::{Channel, Child, assert_says, pattern, transport, wait};
 use ucs::Status;
 use ucs::config::Table;
 use ucs::mem::Access;
 use uct::{Ep, EpId, Iface, RegisterFlags, Remote, Transport};
 
-use crate::node::{Node, TIMEOUT, assert_says, message, register, remote, soft_roce};
+use crate::node::{Node, TIMEOUT, message, register, remote, soft_roce};
 use crate::pages::Pages;
 
 const LEN: usize = 1 << 18;

@@ -243,10 +243,3 @@ pub fn message(seed: u64, len: usize) -> impl FnMut(&mut AnyEp<'_>, Token) -> Re
         })
     }
 }
-
-#[track_caller]
-pub fn assert_says(error: &Error, parts: &[&str]) {
-    for part in parts {
-        assert!(error.to_string().contains(part), "{error:?} lacks {part:?}");
-    }
-}

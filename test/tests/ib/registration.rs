@@ -3,13 +3,13 @@
 use std::ops::RangeInclusive;
 
 use rstest::rstest;
-use rucx_test::{Child, pattern};
+use rucx_test::{Child, assert_says, pattern};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::{Card, Paging};
 use uct::{Ep, RegisterFlags, RegisterRequest};
 
-use crate::node::{Node, Settings, Strict, assert_says, local, register, remote};
+use crate::node::{Node, Settings, Strict, local, register, remote};
 use crate::pages::Pages;
 
 const READ: Access = Access::LOCAL_READ;

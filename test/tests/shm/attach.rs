@@ -4,7 +4,7 @@ use rstest::rstest;
 use rucx_test::{Child, pattern, seccomp};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use rustix::thread::CapabilitySet;
 use ucs::Status;
 use ucs::mem::Span;
 use ucs::sys::memfd::Memfd;
@@ -86,10 +86,7 @@ fn a_refusal_for_one_peer_leaves_the_others_alone() {
 
 /// Root may attach to anything. Without this capability it needs all of its target's, as any user does.
 fn drop_privileges() {
-    let mut sets = capabilities(None).unwrap();
-    sets.effective.remove(CapabilitySet::SYS_PTRACE);
-    sets.permitted.remove(CapabilitySet::SYS_PTRACE);
-    set_capabilities(None, sets).unwrap();
+    rucx_test::host::give_up(CapabilitySet::SYS_PTRACE);
 }
 
 #[test]

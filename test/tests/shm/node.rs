@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use rucx_test::child::Body;
 use rucx_test::{Channel, Child, Wire, pattern, transport, wait};
-use rustix::event::{PollFd, PollFlags, poll};
 use ucs::config::Table;
 use ucs::mem::Span;
 use ucs::{Error, Status};
@@ -98,8 +97,7 @@ impl Node {
     }
 
     pub fn is_readable(&self, timeout: Duration) -> bool {
-        let (fd, timeout) = (self.iface.fd().unwrap(), timeout.try_into().unwrap());
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout))) == Ok(1)
+        wait::is_readable(self.iface.fd().unwrap(), timeout)
     }
 
     /// Polls until the other process of the test says something.

@@ -3,18 +3,13 @@
 use std::fs;
 
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, usage, wait};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rucx_test::{Child, host, usage, wait};
+use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::config::Table;
 use uct::{Ep, Iface, Post};
 
 use crate::node::Node;
-
-fn limit_descriptors(most: Option<u64>) {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most.or(maximum), maximum }).unwrap();
-}
 
 #[test]
 fn sixty_thousand_connections_leave_nothing_behind() {
@@ -50,7 +45,7 @@ fn sixty_thousand_connections_leave_nothing_behind() {
 fn an_endpoint_with_no_traffic_costs_one_descriptor_and_under_400_bytes() {
     const COUNT: usize = 2000;
     Child::spawn((), |(), _| {
-        limit_descriptors(None);
+        host::allow_many_descriptors();
         let (mut connector, mut acceptor) = (Node::new(), Node::new());
         let mut connect = |count| {
             for _ in 0..count {
@@ -94,7 +89,7 @@ fn a_receiver_that_is_out_of_descriptors_loses_nothing() {
     for spare in [0, 1] {
         let mut child = Child::spawn(spare, |spare: usize, parent| {
             let mut node = Node::new();
-            limit_descriptors(Some(64));
+            host::limit(Resource::Nofile, 64);
             let mut hoard: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
             hoard.truncate(hoard.len() - spare);
             parent.send(&node.iface.address());
@@ -150,7 +145,7 @@ fn too_many_descriptors_in_flight_make_a_connection_wait() {
         let mut sets = capabilities(None).unwrap();
         sets.effective.remove(CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_RESOURCE);
         set_capabilities(None, sets).unwrap();
-        limit_descriptors(Some(200));
+        host::limit(Resource::Nofile, 200);
         connect_until_one_waits(&mut Node::new());
     })
     .join();

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, pattern, usage, wait};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rucx_test::{Child, host, pattern, usage, wait};
+use rustix::process::Resource;
 use ucs::Status;
 use uct::Iface;
 use uct::seal::Seal;
@@ -100,7 +100,7 @@ fn a_hello_that_trickles_in_is_admitted_and_an_overlong_frame_ends_it() {
 fn out_of_descriptors_a_listener_rests_and_then_serves() {
     let mut server = Child::spawn((), |(), parent| {
         let mut server = Peer::new();
-        setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) }).unwrap();
+        host::limit(Resource::Nofile, 64);
         let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         parent.send(&server.iface.address());
         parent.recv::<()>();

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use rstest::rstest;
+use rucx_test::wait::is_readable;
 use rucx_test::{Child, usage, wait};
 use uct::{Arm, Ep, Event, Iface, Post, Token};
 
-use crate::peer::{Peer, is_readable};
+use crate::peer::Peer;
 
 /// More rounds than any socket stays hot for.
 const COOLING_ROUNDS: usize = 40_000;

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
+use rucx_test::wait::is_readable;
 use rucx_test::{Child, pattern, wait};
 use ucs::Status;
 use uct::Arm;
 use uct::cm::{CallId, Cm, CmEvent, ListenerId, MAX_BLOB};
 
 use crate::admission::{assert_dropped_unanswered, knock};
-use crate::liveness::{drop_every_packet, linked};
-use crate::peer::{SHORT_TIMEOUT, is_readable, seal};
+use crate::peer::{SHORT_TIMEOUT, seal};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
@@ -192,12 +192,12 @@ fn a_killed_client_is_noticed(#[values(false, true)] accepted: bool) {
 
 #[test]
 fn a_slow_application_is_waited_for_and_a_dead_link_is_not() {
-    let [here, there] = linked();
+    let [here, there] = Namespace::linked();
     let ((mut server, _, address), mut client) =
         (there.run(|| listening("10.1.0.2:0")), Cm::new(SHORT_TIMEOUT).unwrap());
     let ours = here.run(|| client.connect(address, None, b"")).unwrap();
     request(&mut server);
     assert!(!is_readable(client.fd(), SHORT_TIMEOUT * 3 / 2));
-    drop_every_packet(&there);
+    there.drop_every_packet();
     assert_eq!(end(&mut client, ours), Status::PeerTimeout);
 }

@@ -8,7 +8,6 @@ use rucx_test::wait;
 use ucs::Status;
 use uct::{Distance, Iface};
 
-use crate::liveness::linked;
 use crate::peer::Peer;
 
 fn open(namespace: &Namespace, device: &str, settings: &[(&str, &str)]) -> Peer {
@@ -29,7 +28,7 @@ fn exchange(here: &Namespace, client: &mut Peer, server: &mut Peer) {
 }
 
 fn dual_stack() -> [Namespace; 2] {
-    let [here, there] = linked();
+    let [here, there] = Namespace::linked();
     here.ip("address add fd00::1/64 dev veth0 nodad");
     there.ip("address add fd00::2/64 dev veth0 nodad");
     [here, there]
@@ -45,7 +44,7 @@ fn only_the_selected_device_listens() {
 
 #[test]
 fn a_device_that_is_down_is_not_offered() {
-    let [here, _there] = linked();
+    let [here, _there] = Namespace::linked();
     here.ip("link set veth0 down");
     let error = here.run(|| Peer::open("veth0", wait::DEADLINE, &[])).err().unwrap();
     assert_eq!(error.status(), Status::NoDevice);

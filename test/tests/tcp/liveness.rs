@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
-use rucx_test::wait::Patience;
+use rucx_test::wait::{Patience, is_readable};
 use rucx_test::{Child, wait};
 use ucs::Status;
 use uct::{Arm, Iface, Post};
 
-use crate::peer::{Peer, SHORT_TIMEOUT, is_readable};
+use crate::peer::{Peer, SHORT_TIMEOUT};
 
 /// Long enough for the kernel's window probes to come further apart than the timeout.
 const LONG_STALL: Duration = Duration::from_secs(7);
@@ -18,21 +18,6 @@ const REPORTED_WITHIN: Duration = Duration::from_secs(10);
 
 fn impatient(device: &str) -> Peer {
     Peer::open(device, SHORT_TIMEOUT, &[]).unwrap()
-}
-
-pub fn linked() -> [Namespace; 2] {
-    let (here, there) = (Namespace::new(), Namespace::new());
-    here.link(&there, "veth0", ["10.1.0.1/24", "10.1.0.2/24"]);
-    [here, there]
-}
-
-pub fn drop_every_packet(namespace: &Namespace) {
-    namespace.exec("nft", "add table inet cut");
-    for hook in ["input", "output"] {
-        let chain =
-            format!("add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; policy drop ; }}");
-        namespace.exec("nft", &chain);
-    }
 }
 
 /// One stall serves an idle connection, a full one, one that is full both ways, and one that is being made.
@@ -79,7 +64,7 @@ fn a_stopped_peer_is_not_dead() {
 
 #[rstest]
 fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sending", "stalled")] state: &str) {
-    let [here, there] = linked();
+    let [here, there] = Namespace::linked();
     let server = there.run(|| impatient("veth0"));
     let address = server.iface.address();
     let (mut client, ep) = here.run(|| {
@@ -92,7 +77,7 @@ fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sendin
         wait::keep(SHORT_TIMEOUT, || client.round());
         assert!(client.ended.is_empty());
     }
-    drop_every_packet(&there);
+    there.drop_every_packet();
     match state {
         "sending" | "stalled" => _ = client.fill(ep),
         "asleep" if client.iface.arm().unwrap() == Arm::Armed => {
@@ -115,10 +100,10 @@ fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sendin
 
 #[test]
 fn a_connect_that_is_never_answered_is_unreachable() {
-    let [here, there] = linked();
+    let [here, there] = Namespace::linked();
     let server = there.run(|| impatient("veth0"));
     let address = server.iface.address();
-    drop_every_packet(&there);
+    there.drop_every_packet();
     let error = here.run(|| {
         let mut client = impatient("veth0");
         client.iface.connect(&address, b"").unwrap();

@@ -1,11 +1,9 @@
 //! A TCP interface that keeps a record of its events.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rucx_test::{pattern, wait};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use ucs::config::Table;
 use ucs::{Error, Result, Status};
 use uct::seal::Seal;
@@ -154,8 +152,4 @@ pub const SECRET_LEN: usize = 16;
 
 pub const fn seal(magic: &[u8; 2]) -> Seal {
     Seal { name: "blob", magic: *magic, version: 1, max_body: u16::MAX }
-}
-
-pub fn is_readable(fd: BorrowedFd<'_>, within: Duration) -> bool {
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::try_from(within).unwrap())) == Ok(1)
 }

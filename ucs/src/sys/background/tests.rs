@@ -1,3 +1,5 @@
+//! When the background thread runs callbacks, and what a drop or a fork does to them.
+
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 

@@ -1,17 +1,17 @@
 //! What a test does to, and reads from, its own process. Each change is for good, so make it in a [`Child`].
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::{panic, ptr};
 
-use rucx_test::child::Body;
-use rucx_test::{Child, Wire};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::KIB;
+use crate::child::Body;
+use crate::{Child, Wire};
 
 /// How many bytes all threads have from `malloc`.
 pub fn heap() -> usize {
@@ -24,13 +24,15 @@ pub fn heap() -> usize {
 pub fn size(name: &str) -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with(name)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
 }
 
+/// Sets the soft limit on `resource`.
 pub fn limit(resource: Resource, most: usize) {
     setrlimit(resource, Rlimit { current: Some(most as u64), ..getrlimit(resource) }).unwrap();
 }
 
+/// Raises the soft limit on descriptors to the hard one.
 pub fn allow_many_descriptors() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();

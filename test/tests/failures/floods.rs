@@ -1,19 +1,18 @@
-//! Floods, churn, sleep and exhausted buffers.
+//! More messages than a receiver may hold, or a sender has buffers for.
 
 use std::time::Duration;
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::netns::Namespace;
-use rucx_test::{Channel, Child, pattern, usage, wait};
-use rustix::event::{PollFd, PollFlags, poll};
+use rucx_test::transport::is_emulated;
+use rucx_test::{Child, host, pattern, usage, wait};
 use rustix::process::Resource;
 use ucp::Transport;
-use ucp::raw::{Arm, CloseMode, EndpointId, Posted, Span};
+use ucp::raw::{EndpointId, Posted, Span};
 
-use crate::drive::{is_emulated, sink, source};
+use crate::drive::{sink, source};
 use crate::rig::{A, B, Buffer, Node, Rig};
-use crate::{KIB, MIB, host, on_each_transport};
+use crate::{KIB, MIB, on_each_transport};
 
 /// Messages of 1 KiB. Each has its number for a tag, and a payload that differs from its neighbours'.
 struct Flood {
@@ -119,96 +118,6 @@ fn a_flood_loses_nothing_at_a_receiver_that_is_near_its_address_space_limit(tran
     sends.into_iter().for_each(|send| _ = node.finish(Ok(send)));
     child.send(&());
     child.join();
-}
-
-/// Makes `count` endpoints, two at a time, sends on each and closes it.
-fn churn(rig: &mut Rig, count: usize) {
-    let address = rig.node(B).address();
-    for _ in 0..count / 2 {
-        let endpoints = [(); 2].map(|()| rig.engine(A).connect(&address).unwrap());
-        for endpoint in endpoints {
-            rig.transfer(endpoint, source(Span::EMPTY), sink(Span::EMPTY));
-            let _ = rig.engine(A).close(endpoint, CloseMode::Flush, 0).unwrap();
-        }
-        rig.until("all to go", |rig| rig.nodes.iter().all(|node| node.engine.load() == Default::default()));
-        rig.nodes.iter_mut().for_each(|node| node.completions.clear());
-    }
-}
-
-#[apply(on_each_transport)]
-fn endpoints_that_are_made_and_closed_cost_no_memory_and_no_descriptors(transport: Transport) {
-    let body = |transport, parent: &mut Channel| {
-        let (mut rig, first) = Rig::on(transport, &[]);
-        let descriptors = usage::descriptors();
-        let _ = rig.engine(A).close(first, CloseMode::Flush, 0).unwrap();
-        let lot = if is_emulated(transport) { 2 } else { 6000 };
-        churn(&mut rig, lot);
-        let heap = host::heap();
-        for _ in 1..10 {
-            churn(&mut rig, lot);
-            parent.send(&());
-        }
-        rig.until("the descriptors to close", |_| usage::descriptors() <= descriptors);
-        // Under 3 bytes for each endpoint on the host, where the least that `malloc` gives is 32.
-        assert!(host::heap() < heap + 128 * KIB, "it grew by {}", host::heap() - heap);
-    };
-    let mut child = match transport {
-        // The ports that wait out their time after a close are then no other test's.
-        Transport::Tcp => Child::spawn_in(&Namespace::new(), transport, body),
-        _ => Child::spawn(transport, body),
-    };
-    (1..10).for_each(|_| child.recv::<()>());
-    child.join();
-}
-
-/// Makes progress until there is no more, and sleeps for up to `limit`. Says whether it was woken.
-fn doze(node: &mut Node, limit: Duration) -> bool {
-    if node.turn() || node.engine.arm().unwrap() == Arm::Busy {
-        return true;
-    }
-    let fd = node.engine.fd().unwrap();
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit.try_into().unwrap())) != Ok(0)
-}
-
-fn sleep_for(node: &mut Node, posted: Posted) {
-    while node.outcome(posted).is_none() {
-        let woken = doze(node, wait::DEADLINE / 2);
-        assert!(woken || node.outcome(posted).is_some(), "a wake-up was lost");
-    }
-    node.finish(Ok(posted));
-}
-
-fn sleeper((transport, serves): (Transport, bool), parent: &mut Channel) {
-    // Timers that watch the peer would also wake a worker whose wake-up was lost.
-    let mut node = Node::on(transport, &[("PEER_TIMEOUT", "1000s")]);
-    let endpoint = node.meet(parent);
-    for round in 0..if is_emulated(transport) { 100 } else { 20_000 } {
-        let len = if round % 100 == 0 { 200_000 } else { 8 };
-        for sends in [serves, !serves] {
-            let mut buffer = if sends { Buffer::pattern(round, len) } else { Buffer::room(len) };
-            let posted = match sends {
-                true => node.engine.tag_send(endpoint, round, buffer.source(), 0).unwrap(),
-                false => node.engine.tag_receive(round, !0, buffer.sink(), 0),
-            };
-            sleep_for(&mut node, posted);
-            pattern::check(round, len, buffer.bytes());
-        }
-    }
-    let quiet = Duration::from_millis(500);
-    wait::until("a sleep that nothing interrupts", || {
-        let before = usage::cpu_time();
-        !doze(&mut node, quiet) && usage::cpu_time() - before < quiet / 20
-    });
-    parent.send(&());
-    parent.recv::<()>();
-}
-
-#[apply(on_each_transport)]
-fn workers_that_sleep_lose_no_wake_up_and_use_no_processor_while_idle(transport: Transport) {
-    let mut children = [true, false].map(|serves| Child::spawn((transport, serves), sleeper));
-    let addresses = children.each_mut().map(|child| child.recv::<Vec<u8>>());
-    children.iter_mut().rev().zip(&addresses).for_each(|(child, address)| child.send(address));
-    children.iter_mut().for_each(|child| child.recv::<()>());
 }
 
 #[apply(on_each_transport)]
