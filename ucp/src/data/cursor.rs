@@ -6,7 +6,7 @@
 use std::ptr::{self, NonNull};
 
 use ucs::Status;
-use ucs::mem::{Span, copy};
+use ucs::mem::{Span, cache, copy};
 
 use super::{Pack, Unpack};
 
@@ -116,6 +116,16 @@ impl Cursor {
             },
             _ => count = self.read_pieces(&mut out[..count])?,
         }
+        self.offset += count;
+        Ok(count)
+    }
+
+    /// The same, round the caches where that can be done.
+    pub fn read_uncached(&mut self, out: &mut [u8]) -> Result<usize, Status> {
+        let Some(rest) = self.rest() else { return self.read(out) };
+        let count = out.len().min(rest.len());
+        // SAFETY: as in `read`.
+        unsafe { cache::stream(rest.as_ptr(), out.as_mut_ptr(), count) };
         self.offset += count;
         Ok(count)
     }

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ucs::mem::{Access, Span};
+use ucs::mem::{Access, Span, cache};
 use ucs::{Error, Result, Status};
 
 use crate::Region;
@@ -14,7 +14,6 @@ use crate::Region;
 /// How many parts ahead a copy asks for memory, and how much of each. The CPU follows a longer part by itself.
 const PARTS_AHEAD: usize = 4;
 const BYTES_AHEAD: usize = 512;
-const CACHE_LINE: usize = 64;
 
 /// Ranges of [`Region`]s, in order, for [`Endpoint::put_gathered`](crate::Endpoint::put_gathered).
 ///
@@ -145,13 +144,8 @@ impl GatherList {
 
 #[inline(always)]
 fn prefetch(part: &Span) {
-    for offset in (0..part.len().min(BYTES_AHEAD)).step_by(CACHE_LINE) {
-        let _line = part.as_ptr().wrapping_add(offset);
-        #[cfg(all(target_arch = "x86_64", not(miri)))]
-        // SAFETY: a prefetch never faults, and every x86-64 has SSE.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
+    for offset in (0..part.len().min(BYTES_AHEAD)).step_by(cache::LINE) {
+        cache::prefetch(part.as_ptr().wrapping_add(offset));
     }
 }
 

@@ -16,9 +16,9 @@ const MEMCPY_BANDWIDTH: f64 = 10.0;
 /// The share of eager messages that come before their receives, and are copied once more for it.
 const UNEXPECTED_SHARE: f64 = 0.25;
 /// A copy through shared memory is cut into this many pieces, so that both sides copy at once.
-const PIPELINE_DEPTH: usize = 8;
+const PIPELINE_DEPTH: usize = 4;
 /// Shorter pieces cost more in handing over than the overlap gains.
-const LEAST_PIECE: usize = 4096;
+const LEAST_PIECE: usize = 8 << 10;
 /// A message that would be only two such pieces gains nothing from being cut.
 const LONGEST_UNCUT: usize = 2 * LEAST_PIECE;
 
@@ -194,7 +194,7 @@ impl Plan {
     #[inline]
     pub fn piece_len(&self, len: usize) -> usize {
         if self.pipelined {
-            (len / PIPELINE_DEPTH).max(LEAST_PIECE).next_multiple_of(LEAST_PIECE)
+            len.div_ceil(PIPELINE_DEPTH.min(len / LEAST_PIECE).max(1)).next_multiple_of(ucs::mem::cache::LINE)
         } else {
             usize::MAX
         }

@@ -3,7 +3,7 @@
 
 use std::ptr;
 
-/// The most that [`copy`] moves with no call.
+/// Code that is known to [`copy`] no more than this stays short, and makes no call.
 pub const TINY: usize = 32;
 
 /// `memcpy`, with no call for the few bytes that most messages hold.
@@ -27,7 +27,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         match len {
             8..=16 => ends::<u64>(from, to, len),
-            _ if len > TINY => ptr::copy_nonoverlapping(from, to, len),
+            65.. => ptr::copy_nonoverlapping(from, to, len),
+            33.. => ends::<[u128; 2]>(from, to, len),
             17.. => ends::<u128>(from, to, len),
             4..=7 => ends::<u32>(from, to, len),
             2..=3 => ends::<u16>(from, to, len),

@@ -2,6 +2,8 @@
 
 mod access;
 mod blocks;
+#[doc(hidden)]
+pub mod cache;
 mod copy;
 mod gate;
 mod pool;

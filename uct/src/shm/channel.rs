@@ -11,6 +11,7 @@ use ucs::Status;
 use ucs::mem::Span;
 use ucs::sys::cma::{self, Fault};
 
+use super::Settings;
 use super::address::Habits;
 use super::doorbell::Button;
 use super::hub::{Counters, Doorbells, Tether};
@@ -37,22 +38,27 @@ pub(super) struct Channel {
     pub(super) tether: Option<Tether>,
     pub(super) button: Option<Box<Button>>,
     pub(super) doorbells: Doorbells,
+    pub(super) bypasses_cache: bool,
+    /// What an outlet was told of the peer's turns, at its last send of many lines.
+    pub(super) turn: u32,
     habits: Habits,
     probes: [Probe; 2],
 }
 
 impl Channel {
-    /// A channel to a peer with `habits`, from an interface that has `cma` or not.
-    pub(super) fn new(segment: Segment, habits: Habits, cma: bool) -> Self {
+    /// A channel to a peer with `habits`, from an interface with `settings`.
+    pub(super) fn new(segment: Segment, habits: Habits, settings: Settings) -> Self {
         // SAFETY: the producer is kept beside the segment.
         let producer = Producer::new(unsafe { segment.outgoing() }, segment.ring_size(), habits.sleeps());
-        let probe = if cma && habits.cma() { Probe::Untried } else { Probe::Refused };
+        let probe = if settings.cma && habits.cma() { Probe::Untried } else { Probe::Refused };
         Self {
             producer,
             segment,
             tether: None,
             button: None,
             doorbells: Doorbells::default(),
+            bypasses_cache: settings.bypass_cache,
+            turn: 0,
             habits,
             probes: [probe; 2],
         }
@@ -67,10 +73,10 @@ impl Channel {
         Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.habits.sleeps())
     }
 
-    /// Publishes the first `len` of the reserved bytes, and sees that the peer notices.
+    /// As [`Producer::publish`], and sees that the peer notices.
     #[inline(always)]
-    pub(super) fn publish(&mut self, len: usize) {
-        if self.producer.publish(len) {
+    pub(super) fn publish(&mut self, len: usize, gap: usize) {
+        if self.producer.publish(len, gap) {
             self.ring();
         }
     }

@@ -89,7 +89,7 @@ impl Ep for ShmEp<'_> {
                 // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
                 let len = pack(unsafe { &mut *channel.producer.memory.payload(offset, max_len) });
                 assert!(len <= max_len, "packed more than there was room for");
-                channel.publish(len);
+                channel.publish(len, 0);
                 return Ok(Post::Done);
             }
             if !find_room(self.links, self.id, max_len)? {

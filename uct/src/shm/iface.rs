@@ -13,8 +13,9 @@ use ucs::{Error, Result, Status};
 use super::doorbell::Doorbell;
 use super::ep::ShmEp;
 use super::hub::{Doorbells, Notice};
-use super::inbox::{Burst, Step};
+use super::inbox::Step;
 use super::links::Links;
+use super::reader::Burst;
 use super::{DEVICE, Settings, job, ring};
 use crate::iface::check_greeting;
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, Transport};
@@ -53,8 +54,9 @@ impl ShmIface {
         if settings.cma && settings.allow_attach {
             cma::allow_siblings();
         }
-        let (features, max_rma) =
+        let (mut features, max_rma) =
             if settings.cma { (Features::RMA, job::MAX_LEN) } else { (Features::empty(), 0) };
+        features.set(Features::UNCACHED, settings.bypass_cache);
         let caps = Caps {
             transport: Transport::Shm,
             device: DEVICE.into(),

@@ -3,11 +3,11 @@
 //! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
 //! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
 //! tick after its bell is set, and a slow sweep of the cold rings finds any record that was later still.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::ring::{Bell, Consumer, Record};
+use super::reader::{Burst, Reader};
+use super::ring::{Bell, Consumer, Place, Record};
 use super::segment::Ring;
 use crate::EpId;
 
@@ -18,9 +18,8 @@ const CROWD: usize = 16;
 /// How many ticks a ring must be idle before its bell is set: in a crowd, and otherwise.
 const IDLE_TICKS: (u8, u8) = (2, 16);
 
-struct Reader {
-    consumer: Consumer<Ring>,
-    ep: EpId,
+struct Watched {
+    reader: Reader,
     /// The low bits of its position at the last tick.
     seen: u32,
     idle_ticks: u8,
@@ -37,59 +36,6 @@ pub(super) enum Step {
     End,
 }
 
-/// Where a message lies in its ring.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    offset: usize,
-    len: usize,
-}
-
-/// Messages that wait in one endpoint's ring. Those that are not taken are left for the next poll.
-pub struct Burst<'a> {
-    reader: &'a mut Reader,
-    budget: &'a mut u32,
-    front: Place,
-}
-
-impl<'a> Burst<'a> {
-    /// Where they came from.
-    #[inline(always)]
-    pub fn ep(&self) -> EpId {
-        self.reader.ep
-    }
-
-    /// The oldest of them.
-    #[inline(always)]
-    pub fn front(&self) -> &'a [u8] {
-        // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
-        unsafe { &*self.reader.consumer.memory.payload(self.front.offset, self.front.len) }
-    }
-
-    /// Takes the oldest.
-    #[inline(always)]
-    pub fn take(mut self) -> &'a [u8] {
-        self.pass();
-        self.front()
-    }
-
-    /// Takes the oldest, and gives those after it if this round has room for more.
-    #[inline(always)]
-    pub fn rest(mut self) -> Option<Self> {
-        self.pass();
-        let consumer = &self.reader.consumer;
-        match (*self.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
-            Record::Message { offset, len } => Some(Self { front: Place { offset, len }, ..self }),
-            Record::Marker | Record::Damaged => None,
-        }
-    }
-
-    #[inline(always)]
-    fn pass(&mut self) {
-        *self.budget -= 1;
-        self.reader.consumer.skip(self.front.len);
-    }
-}
-
 /// What a ring's endpoint must see to.
 pub(super) enum Errand {
     WakeProducer,
@@ -99,7 +45,7 @@ pub(super) enum Errand {
 
 pub(super) struct Inbox {
     /// The hot ones come first. A ring that has never had a record is not here.
-    readers: Vec<Reader>,
+    readers: Vec<Watched>,
     hot: usize,
     /// Where each endpoint's reader is, by the endpoint's index.
     places: Vec<Option<u32>>,
@@ -108,10 +54,12 @@ pub(super) struct Inbox {
     budget: u32,
     sweeps: usize,
     cooled: u64,
+    /// Whether what has been read is put out of the caches.
+    evicts: bool,
 }
 
 impl Inbox {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(evicts: bool) -> Self {
         Self {
             readers: Vec::new(),
             hot: 0,
@@ -120,27 +68,27 @@ impl Inbox {
             budget: BUDGET,
             sweeps: 0,
             cooled: 0,
+            evicts,
         }
     }
 
     #[inline(always)]
     pub(super) fn step(&mut self) -> Step {
         while self.turn < self.hot {
-            let consumer = &self.readers[self.turn].consumer;
-            if consumer.owes_report() {
+            let reader = &self.readers[self.turn].reader;
+            if reader.consumer.owes_report() {
                 std::hint::cold_path();
                 return Step::Tend;
             }
-            match consumer.peek() {
-                Some(Record::Message { offset, len }) if self.budget > 0 => {
-                    return Step::Message(Place { offset, len });
-                }
-                Some(Record::Marker | Record::Damaged) if self.budget > 0 => {
+            match reader.consumer.peek() {
+                Some(Record::Message(place)) if self.budget > 0 => return Step::Message(place),
+                Some(Record::Marker(_) | Record::Damaged) if self.budget > 0 => {
                     std::hint::cold_path();
                     return Step::Tend;
                 }
-                _ => (self.turn, self.budget) = (self.turn + 1, BUDGET),
+                _ => reader.anticipate(),
             }
+            (self.turn, self.budget) = (self.turn + 1, BUDGET);
         }
         self.turn = 0;
         Step::End
@@ -149,20 +97,23 @@ impl Inbox {
     /// The messages from the one at `front`, which `step` has just found.
     #[inline(always)]
     pub(super) fn burst(&mut self, front: Place) -> Burst<'_> {
-        Burst { reader: &mut self.readers[self.turn], budget: &mut self.budget, front }
+        self.readers[self.turn].reader.burst(front, &mut self.budget)
     }
 
     /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.
     pub(super) fn tend(&mut self) -> Option<(EpId, Errand)> {
-        let Reader { consumer, ep, .. } = &mut self.readers[self.turn];
-        if consumer.owes_report() {
-            consumer.report().then_some((*ep, Errand::WakeProducer))
-        } else if consumer.peek() == Some(Record::Marker) {
+        let reader = &mut self.readers[self.turn].reader;
+        if reader.consumer.owes_report() {
+            if self.evicts {
+                reader.evict();
+            }
+            reader.consumer.report().then_some((reader.ep, Errand::WakeProducer))
+        } else if let Some(Record::Marker(place)) = reader.consumer.peek() {
             self.budget -= 1;
-            consumer.skip(0);
-            Some((*ep, Errand::Marker))
+            reader.consumer.skip(place);
+            Some((reader.ep, Errand::Marker))
         } else {
-            Some((*ep, Errand::Damaged))
+            Some((reader.ep, Errand::Damaged))
         }
     }
 
@@ -176,7 +127,12 @@ impl Inbox {
         if self.place(ep.index()).is_none() {
             self.places.resize(self.places.len().max(ep.index() + 1), None);
             self.places[ep.index()] = Some(self.readers.len() as u32);
-            self.readers.push(Reader { consumer: first_use(), ep, seen: 0, idle_ticks: 0, cooling: false });
+            self.readers.push(Watched {
+                reader: Reader::new(ep, first_use()),
+                seen: 0,
+                idle_ticks: 0,
+                cooling: false,
+            });
         }
         self.heat_index(ep.index());
     }
@@ -209,17 +165,17 @@ impl Inbox {
 
     /// Whether `ep`'s ring, if it is here, has nothing more to give.
     pub(super) fn is_drained(&self, ep: EpId) -> bool {
-        self.place(ep.index()).is_none_or(|place| self.readers[place].consumer.peek().is_none())
+        self.place(ep.index()).is_none_or(|place| self.readers[place].reader.consumer.peek().is_none())
     }
 
     /// Looks at one cold ring. Call it now and then, between rounds.
     pub(super) fn sweep(&mut self) {
         self.sweeps = self.sweeps.wrapping_add(1);
         let cold = &self.readers[self.hot..];
-        if let Some(reader) = self.sweeps.checked_rem(cold.len()).map(|turn| &cold[turn])
-            && reader.consumer.peek().is_some()
+        if let Some(it) = self.sweeps.checked_rem(cold.len()).map(|turn| &cold[turn])
+            && it.reader.consumer.peek().is_some()
         {
-            self.heat_index(reader.ep.index());
+            self.heat_index(it.reader.ep.index());
         }
     }
 
@@ -227,20 +183,20 @@ impl Inbox {
     pub(super) fn tick(&mut self, mut cooling: impl FnMut(EpId)) {
         let patience = if self.hot > CROWD { IDLE_TICKS.0 } else { IDLE_TICKS.1 };
         for place in (0..self.hot).rev() {
-            let reader = &mut self.readers[place];
-            let position = reader.consumer.position() as u32;
-            if position != reader.seen || reader.consumer.peek().is_some() {
-                (reader.seen, reader.idle_ticks, reader.cooling) = (position, 0, false);
-            } else if reader.cooling {
+            let it = &mut self.readers[place];
+            let position = it.reader.consumer.position() as u32;
+            if position != it.seen || it.reader.consumer.peek().is_some() {
+                (it.seen, it.idle_ticks, it.cooling) = (position, 0, false);
+            } else if it.cooling {
                 self.cool(place);
-            } else if reader.idle_ticks < patience {
-                reader.idle_ticks += 1;
+            } else if it.idle_ticks < patience {
+                it.idle_ticks += 1;
             } else {
-                reader.cooling = true;
-                reader.consumer.set_bell(Bell::Cold);
+                it.cooling = true;
+                it.reader.consumer.set_bell(Bell::Cold);
                 // Pairs with the fence in `Producer::seal`, where there is one; the next tick peeks.
                 fence(Ordering::SeqCst);
-                cooling(reader.ep);
+                cooling(it.reader.ep);
             }
         }
     }
@@ -249,12 +205,12 @@ impl Inbox {
     pub(super) fn is_idle(&self) -> bool {
         self.readers[..self.hot]
             .iter()
-            .all(|reader| reader.consumer.peek().is_none() && !reader.consumer.owes_report())
+            .all(|it| it.reader.consumer.peek().is_none() && !it.reader.consumer.owes_report())
     }
 
     /// Asks each hot ring's producer to write to its socket, and answers whether it is safe to sleep.
     pub(super) fn arm(&self) -> bool {
-        self.readers[..self.hot].iter().for_each(|reader| reader.consumer.set_bell(Bell::Asleep));
+        self.readers[..self.hot].iter().for_each(|it| it.reader.consumer.set_bell(Bell::Asleep));
         // Pairs with the fence in `Producer::seal`.
         fence(Ordering::SeqCst);
         self.is_idle()
@@ -280,7 +236,7 @@ impl Inbox {
     fn swap(&mut self, first: usize, second: usize) {
         self.readers.swap(first, second);
         for place in [first, second] {
-            self.places[self.readers[place].ep.index()] = Some(place as u32);
+            self.places[self.readers[place].reader.ep.index()] = Some(place as u32);
         }
     }
 }

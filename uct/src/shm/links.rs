@@ -43,7 +43,15 @@ impl Links {
         let hub = Hub::new(settings)?;
         let lobby = Lobby::new(&hub, Habits::new(params.wakeup, settings.cma), params.peer_timeout)?;
         let (table, busy) = Default::default();
-        Ok(Self { inbox: Inbox::new(), table, hub, doorbell: None, pending: false, busy, lobby })
+        Ok(Self {
+            inbox: Inbox::new(settings.bypass_cache),
+            table,
+            hub,
+            doorbell: None,
+            pending: false,
+            busy,
+            lobby,
+        })
     }
 
     pub(super) fn address(&self) -> &Address {
@@ -66,14 +74,14 @@ impl Links {
     }
 
     pub(super) fn connect(&mut self, to: Address, greeting: &[u8]) -> Result<EpId> {
-        let Settings { ring_size, cma, .. } = self.hub.settings;
+        let ring_size = self.hub.settings.ring_size;
         let terms = Terms { ring_size: (ring_size as u32).into(), habits: self.address().habits };
         let (segment, memfd) = Segment::create(ring_size)?;
         let mut dial = Dial::new(to, Hello { terms, greeting }.pack(&to)?, memfd);
         let ep = EpId(self.table.next_id());
         let tether = dial.attempt(ep, &mut self.hub)?;
         let dial = tether.is_none().then(|| Box::new(dial));
-        self.table.insert(Link::new(ep, Channel::new(segment, to.habits, cma), dial));
+        self.table.insert(Link::new(ep, Channel::new(segment, to.habits, self.hub.settings), dial));
         self.with(ep, |link, hub, inbox| tether.map(|tether| link.tie(tether, hub, inbox)));
         Ok(ep)
     }
@@ -111,7 +119,7 @@ impl Links {
         self.pending |= self.lobby.deadline().is_some();
         for Guest { tether, segment, habits, greeting } in guests {
             let ep = EpId(self.table.next_id());
-            self.table.insert(Link::new(ep, Channel::new(segment, habits, self.hub.settings.cma), None));
+            self.table.insert(Link::new(ep, Channel::new(segment, habits, self.hub.settings), None));
             self.hub.notices.push_back(Notice::Accepted(ep, greeting));
             let watched = self.hub.poller.add(&tether.socket, Source::Link(ep).key(), Interest::READ);
             self.with(ep, |link, hub, inbox| {

@@ -20,6 +20,7 @@ mod link;
 mod links;
 mod lobby;
 mod outlet;
+mod reader;
 mod ring;
 mod segment;
 mod socket;
@@ -27,10 +28,11 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
-pub use inbox::Burst;
 pub use outlet::Outlet;
+pub use reader::Burst;
 use ucs::Result;
-use ucs::config::{Size, Value};
+use ucs::config::{Auto, Size, Value};
+use ucs::mem::cache;
 
 use self::segment::Segment;
 use crate::any::Kind;
@@ -48,6 +50,9 @@ ucs::options! {
         /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
         /// cores share the work. With "inf", the side that starts a transfer copies all of it.
         pub split_threshold: Size = ("SHM_SPLIT_THRESH", "64K"),
+        /// Whether a reader evicts what it has read of a ring from the caches, and long messages are written round
+        /// them. With auto, that is done on AMD's processors. It loses where two processes share a core.
+        pub bypass_cache: Auto<bool> = ("SHM_BYPASS_CACHE", "auto"),
         /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
         /// cross-memory transfers between siblings need. Their debuggers can then attach too.
         pub allow_attach: bool = ("SHM_ALLOW_ATTACH", "y"),
@@ -89,6 +94,7 @@ impl Value for RingSize {
 struct Settings {
     ring_size: usize,
     split_threshold: usize,
+    bypass_cache: bool,
     allow_attach: bool,
     cma: bool,
 }
@@ -105,11 +111,16 @@ pub(crate) fn domains(
     let settings = Settings {
         ring_size: options.ring_size.0,
         split_threshold: options.split_threshold.0,
+        bypass_cache: options
+            .bypass_cache
+            .fixed()
+            .map_or_else(cache::reclaims_slowly, |wanted| wanted && cache::can_evict()),
         allow_attach: options.allow_attach,
         cma,
     };
     let details = vec![
         ("ring size", Size(settings.ring_size).to_string()),
+        ("caches", if settings.bypass_cache { "bypassed" } else { "used" }.into()),
         ("cross-memory attach", if cma { "tried for each peer" } else { "off" }.into()),
     ];
     let attr = MdAttr { name: Transport::Shm.name().into(), details, ..MdAttr::default() };

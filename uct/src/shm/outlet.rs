@@ -7,7 +7,19 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use ucs::mem::cache::{self, LINE};
+use ucs::mem::{Span, copy};
+
 use super::channel::Channel;
+use super::ring::ONE_LINE;
+use crate::Caps;
+
+/// The longest message whose lines are fetched together with its header.
+pub(super) const FEW_LINES: usize = ONE_LINE + 8 * LINE;
+/// How far the processor fetches on past what a program reads.
+const RUN_ON: usize = 16 * LINE;
+/// More claims than this at once only wait for each other.
+const MOST_CLAIMED: usize = 32 * LINE;
 
 struct Shared(UnsafeCell<Channel>);
 
@@ -51,19 +63,71 @@ impl DerefMut for Holding {
 pub struct Outlet(Arc<Shared>);
 
 impl Outlet {
-    /// Stands for a [`send`](crate::Ep::send) of just `len` bytes that answers `Done`, if the ring is known to
-    /// have room. Otherwise it does nothing, and returns false.
+    /// Stands for a [`send`](crate::Ep::send) that answers `Done`, if the ring is known to have room. Otherwise it
+    /// does nothing, and returns false. The message is `head_len` bytes that `write_head` fills, and then `body`.
+    /// `turn` is any number that changes when the peer has sent something.
     ///
     /// # Safety
-    /// No call on the interface, or on another of the endpoint's outlets, overlaps this one. An event may be held.
+    /// `body` is readable. No call on the interface, or on another of the endpoint's outlets, overlaps this one,
+    /// though an event may be held.
     #[inline(always)]
-    pub unsafe fn send(&mut self, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+    pub unsafe fn send(
+        &mut self,
+        head_len: usize,
+        write_head: impl FnOnce(&mut [u8]),
+        body: Span,
+        turn: u32,
+    ) -> bool {
         // SAFETY: the caller's promise.
         let channel = unsafe { &mut *self.0.0.get() };
-        let Some(offset) = channel.producer.reserve(len) else { return false };
+        let len = head_len.saturating_add(body.len());
+        let gap = if len > FEW_LINES { channel.gap_after(len, turn) } else { 0 };
+        let Some(offset) = channel.producer.reserve(len.saturating_add(gap)) else { return false };
+        let out = channel.producer.memory.payload(offset, len).cast::<u8>();
+        // The peer is polling the first line, and would take it back while the others were written.
+        let early = if len > ONE_LINE { ONE_LINE.saturating_sub(head_len) } else { body.len() };
         // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
-        pack(unsafe { &mut *channel.producer.memory.payload(offset, len) });
-        channel.publish(len);
+        unsafe {
+            let (from, to) = (body.as_ptr().wrapping_add(early), out.add(head_len + early));
+            if len >= Caps::LEAST_UNCACHED && channel.bypasses_cache {
+                cache::stream(from, to, body.len() - early);
+            } else if len > ONE_LINE {
+                copy(from, to, body.len() - early);
+            }
+            write_head(std::slice::from_raw_parts_mut(out, head_len));
+            copy(body.as_ptr(), out.add(head_len), early);
+        }
+        channel.publish_and_claim(len, gap);
         true
+    }
+}
+
+impl Channel {
+    /// What to leave unused after a message of many lines.
+    ///
+    /// The peer's processor fetches the lines that follow those it reads, and they would have to be taken back from
+    /// it. That delays a conversation. In a stream they have been written by then, and the fetching helps.
+    #[inline(always)]
+    fn gap_after(&mut self, len: usize, turn: u32) -> usize {
+        let is_conversation = std::mem::replace(&mut self.turn, turn) != turn;
+        if is_conversation && self.bypasses_cache && len < Caps::LEAST_UNCACHED { RUN_ON } else { 0 }
+    }
+
+    /// Publishes a message, and starts to fetch lines for those to come.
+    #[inline(always)]
+    fn publish_and_claim(&mut self, len: usize, gap: usize) {
+        let passed = self.producer.memory.line(self.producer.offset());
+        if len <= ONE_LINE {
+            cache::claim(passed.wrapping_add(RUN_ON));
+            return self.publish(len, 0);
+        }
+        self.publish(len, gap);
+        let next = self.producer.memory.line(self.producer.offset());
+        let first = next.wrapping_add(if gap > 0 { LINE } else { RUN_ON });
+        if len < Caps::LEAST_UNCACHED {
+            (0..len.min(MOST_CLAIMED))
+                .step_by(LINE)
+                .for_each(|offset| cache::claim(first.wrapping_add(offset)));
+        }
     }
 }

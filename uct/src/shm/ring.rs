@@ -1,12 +1,14 @@
 //! A ring of records from one producer to one consumer, and how each side wakes the other.
 //!
-//! A record starts on a cache line with an 8-byte header: the stamp of its lap, and its length. The
+//! A record starts on a cache line with an 8-byte header: the stamp of its lap, its length and its stride. The
 //! consumer finds a record by its stamp alone and never writes the lines, so the producer sees to it that
 //! *the word after the newest record never holds the stamp of its lap*. A record that starts before the
 //! ring's end runs on into slack behind it, and the next starts a new lap. All-zero memory is an empty ring.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
+
+use ucs::mem::cache::LINE;
 
 #[cfg(all(test, loom))]
 mod loom_model;
@@ -16,18 +18,24 @@ pub(super) const MAX_MESSAGE: usize = (32 << 10) + crate::Caps::MAX_HEADER;
 /// How far a record can run past the ring's end.
 pub(super) const SLACK: usize = record_len(MAX_MESSAGE);
 
-const LINE: usize = 64;
+/// The longest message that shares one line with its header.
+pub(super) const ONE_LINE: usize = LINE - HEADER;
+
 const HEADER: usize = size_of::<u64>();
 /// The length in the header of a marker, which has no payload and is not for the transport's user.
-const MARKER: usize = u32::MAX as usize;
+const MARKER: usize = u16::MAX as usize;
 /// The consumer reports its position this many times a lap.
-const REPORTS: usize = 8;
+const REPORTS: usize = 32;
+
+const _: () = assert!(SLACK < MARKER);
 
 /// Whether a ring of `capacity` has room for the longest message once all in it has been consumed.
 pub(super) const fn is_large_enough(capacity: usize) -> bool {
     capacity - capacity / REPORTS >= SLACK + LINE
 }
 
+/// The least stride: how far the next record starts after one with this much payload.
+#[inline(always)]
 const fn record_len(payload: usize) -> usize {
     (HEADER + payload + LINE - 1) & !(LINE - 1)
 }
@@ -109,8 +117,8 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn skip(&mut self, payload: usize) {
-        self.offset += record_len(payload);
+    fn skip(&mut self, stride: usize) {
+        self.offset += stride;
         if self.offset >= self.capacity {
             std::hint::cold_path();
             self.lap += self.capacity as u64;
@@ -169,23 +177,31 @@ impl<M: Memory> Producer<M> {
         self.cursor.position() > 0
     }
 
-    /// Publishes the first `len` of the reserved bytes. If it answers true, [take the bell](Self::take_bell).
+    /// Where the next record starts.
+    #[inline(always)]
+    pub(super) fn offset(&self) -> usize {
+        self.cursor.offset
+    }
+
+    /// Publishes the first `len` of the reserved bytes, and passes over `gap` more of them. If it answers true,
+    /// [take the bell](Self::take_bell).
     #[inline(always)]
     #[must_use]
-    pub(super) fn publish(&mut self, len: usize) -> bool {
-        self.seal(len, len)
+    pub(super) fn publish(&mut self, len: usize, gap: usize) -> bool {
+        self.seal(record_len(len + gap), len)
     }
 
     /// Publishes a marker, stalled or not, given room for 0 bytes. It answers as `publish` does.
     #[must_use]
     pub(super) fn publish_marker(&mut self) -> bool {
-        self.seal(0, MARKER)
+        self.seal(LINE, MARKER)
     }
 
     #[inline(always)]
-    fn seal(&mut self, payload: usize, stated_len: usize) -> bool {
-        let (here, header) = (self.cursor.offset, (stated_len as u64) << 32 | u64::from(self.cursor.stamp()));
-        self.cursor.skip(payload);
+    fn seal(&mut self, stride: usize, len: usize) -> bool {
+        let (here, header) =
+            (self.cursor.offset, (stride as u64) << 48 | (len as u64) << 32 | u64::from(self.cursor.stamp()));
+        self.cursor.skip(stride);
         // Only reading the next line leaves it in the consumer's cache, where it will be polled.
         let next = Word::Header(self.cursor.offset);
         if self.memory.load(next, Relaxed) as u32 == self.cursor.stamp() {
@@ -234,15 +250,20 @@ pub(super) fn take_waiter(memory: &impl Memory) -> bool {
     memory.load(Word::Waiter, Relaxed) != 0 && memory.swap(Word::Waiter, 0, Relaxed) != 0
 }
 
+/// Where a record's payload lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) offset: usize,
+    pub(super) len: usize,
+    stride: usize,
+}
+
 /// What is next in a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Record {
     /// A message of at most [`MAX_MESSAGE`] bytes.
-    Message {
-        offset: usize,
-        len: usize,
-    },
-    Marker,
+    Message(Place),
+    Marker(Place),
     /// A header that no producer writes.
     Damaged,
 }
@@ -266,23 +287,37 @@ impl<M: Memory> Consumer<M> {
         self.cursor.position()
     }
 
+    /// Where the next record starts.
+    #[inline(always)]
+    pub(super) fn offset(&self) -> usize {
+        self.cursor.offset
+    }
+
+    /// The offsets of the lines from `position` up to the next record.
+    pub(super) fn lines_since(&self, position: u64) -> impl Iterator<Item = usize> {
+        let Cursor { capacity, .. } = self.cursor;
+        (position..self.position()).step_by(LINE).map(move |line| line as usize & (capacity - 1))
+    }
+
     /// The oldest record that has not been skipped.
     #[inline(always)]
     pub(super) fn peek(&self) -> Option<Record> {
         let offset = self.cursor.offset;
         // Acquire: pairs with the Release in `Producer::seal`.
         let header = self.memory.load(Word::Header(offset), Acquire);
-        (header as u32 == self.cursor.stamp()).then(|| match (header >> 32) as usize {
-            len @ ..=MAX_MESSAGE => Record::Message { offset: offset + HEADER, len },
-            MARKER => Record::Marker,
+        let (len, stride) = (usize::from((header >> 32) as u16), (header >> 48) as usize & !(LINE - 1));
+        let place = Place { offset: offset + HEADER, len, stride };
+        (header as u32 == self.cursor.stamp()).then_some(match len {
+            ..=MAX_MESSAGE if len < stride => Record::Message(place),
+            MARKER if stride == LINE => Record::Marker(place),
             _ => Record::Damaged,
         })
     }
 
-    /// Moves past the record just seen, whose `len` bytes stay as they are until the next `report`.
+    /// Moves past the record just seen, whose bytes stay as they are until the next `report`.
     #[inline(always)]
-    pub(super) fn skip(&mut self, len: usize) {
-        self.cursor.skip(len);
+    pub(super) fn skip(&mut self, place: Place) {
+        self.cursor.skip(place.stride);
     }
 
     /// Whether the producer may be kept waiting unless [`report`](Self::report) is called.

@@ -152,6 +152,12 @@ pub(super) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
+    /// The line at `offset`, which need not be in the ring.
+    #[inline(always)]
+    pub(super) fn line(&self, offset: usize) -> *const u8 {
+        self.lines.wrapping_add(offset)
+    }
+
     /// The payload that a producer or consumer has placed at `offset`.
     #[inline(always)]
     pub(super) fn payload(&self, offset: usize, len: usize) -> *mut [u8] {

@@ -107,21 +107,23 @@ impl Endpoint {
     /// The same, with a prefix before `data`, which is a slice's or has been promised.
     #[inline(always)]
     fn write_at_once(&mut self, header: Header, prefix: &[u8], data: Span) -> bool {
-        let len = data.len().saturating_add(header.len() + prefix.len());
-        let Some(outlet) = self.outlet.as_mut().filter(|_| len < self.short_below) else { return false };
+        let head_len = header.len() + prefix.len();
+        let fits = data.len().saturating_add(head_len) < self.short_below;
+        let Some(outlet) = self.outlet.as_mut().filter(|_| fits) else { return false };
         // SAFETY: the engine, which is borrowed, has the interface and the only outlet, and is never called by a
-        // transport. The room is as long as the three parts.
+        // transport. The room after the header is as long as the prefix.
         unsafe {
             outlet.send(
-                len,
+                head_len,
                 #[inline(always)]
                 |out| {
-                    let room = header.write(out).as_mut_ptr();
+                    let room = header.write(out);
                     if !prefix.is_empty() {
-                        copy(prefix.as_ptr(), room, prefix.len());
+                        copy(prefix.as_ptr(), room.as_mut_ptr(), prefix.len());
                     }
-                    copy(data.as_ptr(), room.add(prefix.len()), data.len());
                 },
+                data,
+                self.counters.received_messages as u32,
             )
         }
     }

@@ -122,7 +122,7 @@ impl Run {
                     line.first_word.store(stamp(next_lap).into(), Relaxed);
                 }
             }
-            if producer.publish(len) && self.sleeps && producer.take_bell() != Bell::Hot {
+            if producer.publish(len, 0) && self.sleeps && producer.take_bell() != Bell::Hot {
                 pages.to_consumer.notify();
             }
         }
@@ -147,9 +147,11 @@ impl Run {
                     }
                 }
             };
-            let Record::Message { offset, len } = record else { panic!("{record:?} was never sent") };
+            let Record::Message(place @ Place { offset, len, .. }) = record else {
+                panic!("{record:?} was never sent")
+            };
             assert_eq!(len, sent, "a record that was never sent");
-            consumer.skip(len);
+            consumer.skip(place);
             for line in pages.lines(offset, len) {
                 // SAFETY: loom checks it.
                 assert_eq!(line.rest.with(|rest| unsafe { *rest }), number);
@@ -178,7 +180,7 @@ impl Run {
 /// The second message runs into the slack, and the last two start on lines that held payload.
 const WRAPPING: Run = Run { capacity: 4, lines: &[2, 3, 1, 1], sleeps: false, flaw: Flaw::None };
 /// The first message is too short to be reported, and the last has room only once the second has been.
-const LAZY: Run = Run { capacity: 16, lines: &[1, 2, 13], ..WRAPPING };
+const LAZY: Run = Run { capacity: 2 * REPORTS, lines: &[1, 2, 2 * REPORTS - 3], ..WRAPPING };
 /// Each message fills the ring, so both sides sleep.
 const SLEEPING: Run = Run { lines: &[3, 3], sleeps: true, ..WRAPPING };
 
