@@ -11,7 +11,7 @@ from rig import BenchError, Rig, run
 from tables import table
 
 # Instructions per 8-byte message on shared memory, inside each call and all that it calls.
-MAX_INSTRUCTIONS = {"ucp_tag_send_nbx": 200, "ucp_tag_recv_nbx": 110, "ucp_worker_progress": 400}
+MAX_INSTRUCTIONS = {"ucp_tag_send_nbx": 130, "ucp_tag_recv_nbx": 100, "ucp_worker_progress": 270}
 # A message needs none. This leaves room for the look at its sockets that a worker takes at times.
 MAX_SHM_CALLS_PER_MESSAGE = 0.01
 # The sender's and the receiver's together.

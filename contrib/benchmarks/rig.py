@@ -28,6 +28,25 @@ Costs = dict[Case, float]
 Rounds = dict[str, list[Costs]]
 
 
+class Placed(float):
+    """A cost, with the nanoseconds that a cache line took between the cores meanwhile, or 0."""
+
+    distance: float
+
+    def __new__(cls, cost: float, distance: float) -> "Placed":
+        placed = super().__new__(cls, cost)
+        placed.distance = distance
+        return placed
+
+
+def placed_alike(one: float, other: float) -> bool:
+    """Whether two costs are known to have been taken with the cores about as far apart."""
+    if not (isinstance(one, Placed) and isinstance(other, Placed)):
+        return False
+    near, far = sorted((one.distance, other.distance))
+    return far < 1.4 * near
+
+
 class BenchError(Exception):
     """A measurement could not be taken, or broke a limit."""
 
@@ -159,5 +178,9 @@ def find(pattern: str, output: str) -> re.Match[str]:
 def read_times(output: str) -> Costs:
     """The results that one of our programs has printed."""
     find("^time ", output)
-    lines = re.findall(r"^time (\S+) (\d+) (\S+)$", output, re.MULTILINE)
-    return {(pattern, int(size)): float(ns) for pattern, size, ns in lines if pattern != "warm-up"}
+    lines = re.findall(r"^time (\S+) (\d+) (\S+) (\d+)$", output, re.MULTILINE)
+    return {
+        (pattern, int(size)): Placed(float(ns), float(distance))
+        for pattern, size, ns, distance in lines
+        if pattern != "warm-up"
+    }

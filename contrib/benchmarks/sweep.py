@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import plot
 from rig import HOST_TRANSPORTS, Costs, Library, Rig, Rounds, read_times, run
-from tables import comparison, cost, patterns, ratio, size_text, summary, time_text
+from tables import comparison, patterns, quotient, ratio, size_text, summary
 
 # Powers of two up to 64 MiB, and the points half-way between.
 SIZES = sorted({1 << power for power in range(27)} | {3 << power for power in range(25)})
@@ -18,7 +18,7 @@ CLIFF = 1.3
 
 
 def measure(rig: Rig, transport: str, sizes: Sequence[int], library: Library) -> Costs:
-    output = run([*library.on(transport), rig.build("sweep"), rig.millis, *sizes])
+    output = run([*library.on(transport), rig.build("sweep"), "--distances", rig.millis, *sizes])
     return read_times(library.confirm(output))
 
 
@@ -27,12 +27,9 @@ def findings(rounds: Rounds) -> Iterator[str]:
         slow = [size_text(case[1]) for case in cases if ratio(rounds, "UCX", case) < FLOOR]
         cliffs = []
         for small, large in pairwise(cases):
-            before, after = cost(rounds, "rucx", small), cost(rounds, "rucx", large)
-            if not 1 / CLIFF <= after / before <= CLIFF * large[1] / small[1]:
-                cliffs.append(
-                    f"{size_text(small[1])} to {size_text(large[1])}"
-                    f" ({time_text(before)} to {time_text(after)})"
-                )
+            step = quotient(*([costs[case] for costs in rounds["rucx"]] for case in (large, small)))
+            if not 1 / CLIFF <= step <= CLIFF * large[1] / small[1]:
+                cliffs.append(f"{size_text(small[1])} to {size_text(large[1])} ({step:.2f} times)")
         yield f"- {pattern}, sizes under {FLOOR}: {', '.join(slow) or 'none'}"
         yield f"- {pattern}, cliffs: {', '.join(cliffs) or 'none'}"
 

@@ -1,9 +1,10 @@
-"""Turns rounds into Markdown. A ratio compares costs from one round, never across rounds."""
+"""Turns rounds into Markdown. A ratio compares costs taken with like cores, or else in one round."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from statistics import geometric_mean, median
 
-from rig import Case, Rounds
+from rig import Case, Rounds, placed_alike
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -31,8 +32,13 @@ def cost(rounds: Rounds, name: str, case: Case) -> float:
 
 def ratio(rounds: Rounds, rival: str, case: Case) -> float:
     """How many times our cost the rival's is."""
-    pairs = zip(rounds["rucx"], rounds[rival], strict=True)
-    return median(theirs[case] / ours[case] for ours, theirs in pairs)
+    return quotient(*([costs[case] for costs in rounds[name]] for name in (rival, "rucx")))
+
+
+def quotient(above: Sequence[float], below: Sequence[float]) -> float:
+    """The median ratio of two series of costs, each with one cost a round."""
+    alike = [pair for pair in product(above, below) if placed_alike(*pair)]
+    return median(one / other for one, other in alike or zip(above, below, strict=True))
 
 
 def patterns(rounds: Rounds) -> dict[str, list[Case]]:

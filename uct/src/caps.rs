@@ -67,8 +67,6 @@ bitflags::bitflags! {
         /// A long message arrives as a head, and [`receive_rest`](crate::Ep::receive_rest) places its body.
         /// Such a transport honours [`Local::gate`](crate::Local::gate).
         const PLACEMENT = 1 << 3;
-        /// Of a copied send, [`Caps::LEAST_UNCACHED`] bytes or more are best written round the cache.
-        const UNCACHED = 1 << 4;
     }
 }
 
@@ -117,6 +115,4 @@ impl Caps {
     pub const MIN_SEND: usize = 1024;
     /// The longest header of a zero-copy send.
     pub const MAX_HEADER: usize = 64;
-    /// See [`Features::UNCACHED`].
-    pub const LEAST_UNCACHED: usize = 6 << 10;
 }

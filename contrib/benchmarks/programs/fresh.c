@@ -3,6 +3,7 @@
  * Times MPI ping-pong (half a round trip) and two-way exchange as an application would see them:
  * every message is written just before it is sent, and read in full once it is received. */
 #include "measure.h"
+#include <fcntl.h>
 #include <mpi.h>
 
 static int rank, size;
@@ -38,11 +39,24 @@ static void exchange(long count)
     }
 }
 
+static void meet_beacons(void)
+{
+    char path[64];
+    int fd = memfd_create("beacons", 0);
+    require(fd >= 0 && ftruncate(fd, 2 * sizeof *beacons) == 0, "cannot make a page to share");
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), fd);
+    MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
+    require((fd = open(path, O_RDWR)) >= 0, "cannot open the other rank's page");
+    share_beacons(fd);
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
 int main(int argc, char **argv)
 {
     require(argc > 2, "usage: mpirun -np 2 fresh MILLISECONDS SIZE...");
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    meet_beacons();
     double millis = atof(argv[1]);
     outgoing = allocate(largest(argv + 2));
     incoming = allocate(largest(argv + 2));
@@ -51,11 +65,11 @@ int main(int argc, char **argv)
     for (char **sizes = argv + 2; *sizes; sizes++) {
         size = atoi(*sizes);
         double round_trip = measure(rank == 0, millis, agree, ping_pong);
+        if (rank == 0)
+            report("ping-pong", size, round_trip / 2, distance);
         double both_ways = measure(rank == 0, millis, agree, exchange);
-        if (rank == 0) {
-            report("ping-pong", size, round_trip / 2);
-            report("exchange", size, both_ways);
-        }
+        if (rank == 0)
+            report("exchange", size, both_ways, distance);
     }
     MPI_Finalize();
 }

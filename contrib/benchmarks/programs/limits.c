@@ -86,12 +86,12 @@ int main(int argc, char **argv)
     if (!pair.leads)
         return 0;
 
-    report("cache-line", 8, line_ns / 2);
-    report("socket", 8, socket_ns / 2);
+    report("cache-line", 8, line_ns / 2, 0);
+    report("socket", 8, socket_ns / 2, 0);
     from = allocate(largest(argv + 2));
     to = allocate(largest(argv + 2));
     for (char **sizes = argv + 2; *sizes; sizes++) {
         size = atol(*sizes);
-        report("memcpy", size, measure(true, millis, alone, copy));
+        report("memcpy", size, measure(true, millis, alone, copy), 0);
     }
 }

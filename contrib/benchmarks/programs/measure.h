@@ -1,15 +1,17 @@
 /* What the benchmark programs share: failure, checked payloads, pinned pairs and time-boxed loops.
  *
- * A result is a line "time PATTERN BYTES NANOSECONDS", printed only once its data has been checked. */
+ * A result is a line "time PATTERN BYTES NANOSECONDS DISTANCE", printed only once its data has been checked. */
 #pragma once
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -31,9 +33,45 @@ static inline double now_ns(void)
     return now.tv_sec * 1e9 + now.tv_nsec;
 }
 
-static inline void report(const char *pattern, size_t size, double ns)
+/* A host can move a virtual machine's cores nearer or further apart, which changes times severalfold.
+ * So two processes that share `beacons` also time a cache line's way between them. */
+static struct beacon {
+    _Alignas(128) atomic_long count;
+} *beacons;
+/* Its nanoseconds during the last measurement, or 0 if they changed or are not known. */
+static double distance;
+
+static inline void share_beacons(int fd)
 {
-    printf("time %s %zu %.3f\n", pattern, size, ns);
+    int flags = MAP_SHARED | (fd < 0 ? MAP_ANONYMOUS : 0);
+    beacons = mmap(NULL, 2 * sizeof *beacons, PROT_READ | PROT_WRITE, flags, fd, 0);
+    require(beacons != MAP_FAILED, "cannot share a page");
+}
+
+static inline double sound_distance(bool leads)
+{
+    enum { TRIES = 4, TRIPS = 100 };
+    double least = 0;
+    for (int try = 0; beacons && try < TRIES; try++) {
+        double start = now_ns();
+        for (int trip = 0; trip < TRIPS; trip++) {
+            long count = beacons[leads].count + 1;
+            if (leads)
+                atomic_store_explicit(&beacons[1].count, count, memory_order_release);
+            while (beacons[!leads].count < count)
+                continue;
+            if (!leads)
+                atomic_store_explicit(&beacons[0].count, count, memory_order_release);
+        }
+        double each = (now_ns() - start) / TRIPS / 2;
+        least = try == 0 || each < least ? each : least;
+    }
+    return least;
+}
+
+static inline void report(const char *pattern, size_t size, double ns, double distance)
+{
+    printf("time %s %zu %.3f %.0f\n", pattern, size, ns, distance);
 }
 
 /* Page-aligned memory that is already resident. */
@@ -124,9 +162,11 @@ static inline double measure(bool leads, double millis, long (*agree)(long), voi
     double budget = millis * 1e6, samples[BATCHES], spent = 0;
     long count = 1;
     int taken = 0;
+    double before = sound_distance(leads);
     if (!leads) {
         while ((count = agree(0)) > 0)
             run(count);
+        sound_distance(leads);
         return 0;
     }
     /* The batches that find the count are also the warm-up. The first may include connecting. */
@@ -146,6 +186,8 @@ static inline double measure(bool leads, double millis, long (*agree)(long), voi
         }
     }
     agree(0);
+    double after = sound_distance(leads);
+    distance = after < 1.5 * before && before < 1.5 * after ? after : 0;
     qsort(samples, taken, sizeof *samples, ascending);
     return samples[(taken - 1) / 2];
 }

@@ -1,7 +1,8 @@
-/* Usage: sweep [--counters] MILLISECONDS SIZE...
+/* Usage: sweep [--counters | --distances] MILLISECONDS SIZE...
  *
  * Times tagged messages between two processes at each size: half a ping-pong's round trip, and one
- * message of a windowed stream. --counters prints the sender's worker after each measurement. */
+ * message of a windowed stream. --counters prints the sender's worker after each measurement, and
+ * --distances says how far apart the cores were. */
 #include "peer.h"
 
 enum { DATA, COUNT, ACK };
@@ -52,7 +53,7 @@ static void conclude(const char *pattern, double ns, bool counters)
 {
     if (!pair.leads)
         return;
-    report(pattern, size, ns);
+    report(pattern, size, ns, distance);
     if (counters) {
         printf("messages=%ld counts=%ld\n", sent, counts_sent);
         ucp_worker_print_info(peer.worker, stdout);
@@ -62,11 +63,15 @@ static void conclude(const char *pattern, double ns, bool counters)
 int main(int argc, char **argv)
 {
     bool counters = argc > 1 && strcmp(argv[1], "--counters") == 0;
-    require(argc > 2 + counters, "usage: sweep [--counters] MILLISECONDS SIZE...");
-    double millis = atof(argv[1 + counters]);
-    char **sizes = argv + 2 + counters;
+    bool distances = argc > 1 && strcmp(argv[1], "--distances") == 0;
+    int first = 1 + counters + distances;
+    require(argc > first + 1, "usage: sweep [--counters | --distances] MILLISECONDS SIZE...");
+    double millis = atof(argv[first]);
+    char **sizes = argv + first + 1;
     uint64_t seed = 0;
 
+    if (distances)
+        share_beacons(-1);
     pair = fork_pair();
     peer = meet(pair);
     outgoing = allocate(largest(sizes));

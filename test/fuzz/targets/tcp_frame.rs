@@ -7,7 +7,7 @@
 #[path = "../../../uct/src/tcp/frame.rs"]
 mod frame;
 
-use frame::{Decoder, Frame, MAX_FRAME, MAX_SEND, PREFIX};
+use frame::{Decoder, Frame, MAX_FRAME, MAX_PADDING, MAX_SEND, PREFIX};
 use uct::Caps;
 
 libfuzzer_sys::fuzz_target!(|input: (Vec<u16>, Vec<(&[u8], u16)>)| {
@@ -16,7 +16,11 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<u16>, Vec<(&[u8], u16)>)| {
     let run = |&(bytes, more): &(&[u8], u16)| [bytes, &vec![more as u8; more.into()]].concat();
     let stream = runs.iter().take(8).map(run).collect::<Vec<_>>().concat();
     let mut cuts = cuts.iter().map(|&cut| usize::from(cut) + 1).chain(std::iter::repeat(usize::MAX));
-    let stated = |at: usize| Some(u32::from_le_bytes(*stream.get(at..)?.first_chunk()?) as usize);
+    let stated = |at: usize| {
+        let word = u32::from_le_bytes(*stream.get(at..)?.first_chunk()?) as usize;
+        Some((word % (1 << 24), word >> 24))
+    };
+    let is_allowed = |(len, padding)| len <= MAX_FRAME && padding <= MAX_PADDING;
 
     let (mut decoder, mut read, mut next_frame) = (Decoder::default(), 0, 0);
     while read < stream.len() {
@@ -27,13 +31,13 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<u16>, Vec<(&[u8], u16)>)| {
         decoder.filled(len);
         read += len;
         loop {
-            let Ok(frame) = decoder.next() else { return assert!(stated(next_frame).unwrap() > MAX_FRAME) };
+            let Ok(frame) = decoder.next() else { return assert!(!is_allowed(stated(next_frame).unwrap())) };
             let Some(Frame { data, rest }) = frame else { break };
-            let len = stated(next_frame).unwrap();
-            assert!(data.len() + rest == len && len <= MAX_FRAME);
+            let (len, padding) = stated(next_frame).unwrap();
+            assert!(data.len() + rest == len && is_allowed((len, padding)));
             assert!(rest == 0 || (len > MAX_SEND && data.len() >= Caps::MAX_HEADER));
-            assert!(stream[next_frame + PREFIX..].starts_with(decoder.bytes(data)));
-            next_frame += PREFIX + len;
+            assert!(stream[next_frame + PREFIX + padding..].starts_with(decoder.bytes(data)));
+            next_frame += PREFIX + padding + len;
             if rest > 0 {
                 let placed = rest.min(cuts.next().unwrap() - 1).min(stream.len() - read);
                 decoder.placed(placed);
@@ -42,7 +46,7 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<u16>, Vec<(&[u8], u16)>)| {
         }
     }
     assert!(
-        stated(next_frame).is_none_or(|len| next_frame + PREFIX + len > read),
+        stated(next_frame).is_none_or(|(len, padding)| next_frame + PREFIX + padding + len > read),
         "a whole frame was kept back"
     );
 });

@@ -5,6 +5,7 @@ mod attach;
 mod cold;
 mod deaths;
 mod node;
+mod outlet;
 mod resources;
 mod sleep;
 mod split;

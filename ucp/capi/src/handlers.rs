@@ -86,7 +86,7 @@ impl Loans {
 }
 
 /// Runs the handler of `message`.
-#[inline(never)]
+#[inline(always)]
 pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
     let handler = worker.handlers().0.get(usize::from(message.id())).copied().flatten();
     match (handler, message.payload()) {

@@ -130,20 +130,25 @@ impl Entered<'_> {
         // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
         unsafe {
             loop {
-                match self.engine().poll_with(
+                let polled = self.engine().poll_with(
                     #[inline(always)]
                     |completion| Request::succeed(completion),
-                ) {
+                );
+                let last = match polled {
                     Polled::Received { completion: request, last } => {
                         Request::complete(request, self, request.as_ref().success());
-                        if last {
-                            break events += 1;
-                        }
+                        last
                     }
-                    Polled::Active(message) => handlers::deliver(self, message),
+                    Polled::Active { message, last } => {
+                        handlers::deliver(self, message);
+                        last
+                    }
                     Polled::Over(more) => break events += more,
-                }
+                };
                 events += 1;
+                if last {
+                    break;
+                }
             }
             if self.engine().has_notices() || !self.postponed().is_empty() {
                 events += self.deliver() + self.catch_up();

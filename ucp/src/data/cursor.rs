@@ -6,7 +6,7 @@
 use std::ptr::{self, NonNull};
 
 use ucs::Status;
-use ucs::mem::{Span, cache, copy};
+use ucs::mem::{Copier, Span, copy};
 
 use super::{Pack, Unpack};
 
@@ -120,12 +120,13 @@ impl Cursor {
         Ok(count)
     }
 
-    /// The same, round the caches where that can be done.
-    pub fn read_uncached(&mut self, out: &mut [u8]) -> Result<usize, Status> {
-        let Some(rest) = self.rest() else { return self.read(out) };
+    /// The same, by `copier` if there is one and the data is contiguous.
+    #[inline(always)]
+    pub fn read_by(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
+        let Some((copier, rest)) = copier.zip(self.rest()) else { return self.read(out) };
         let count = out.len().min(rest.len());
         // SAFETY: as in `read`.
-        unsafe { cache::stream(rest.as_ptr(), out.as_mut_ptr(), count) };
+        unsafe { copier(rest.as_ptr(), out.as_mut_ptr(), count) };
         self.offset += count;
         Ok(count)
     }

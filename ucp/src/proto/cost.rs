@@ -168,7 +168,12 @@ impl Plan {
         let rendezvous_from = threshold.map(|size| size.0).unwrap_or_else(|| {
             let copied_out = Line { per_byte: eager.per_byte.max(copied.per_byte), ..eager };
             let by_device = one_sided.cheaper_from(copied_out).max(one_sided_from);
-            let by_pieces = if one_sided_from == 1 { usize::MAX } else { asked_for.cheaper_from(eager) };
+            let by_pieces = match one_sided_from {
+                1 => usize::MAX,
+                // A ring holds a shorter message whole, so it is seldom taken out before its receive is posted.
+                _ if caps.transport == Transport::Shm => meter::SIZES.start,
+                _ => asked_for.cheaper_from(eager),
+            };
             by_device.min(by_pieces).min(config.unexpected_budget.0 / 4).max(Caps::MIN_SEND)
         });
         let mut plan = Self {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 /// The sizes for which the answer varies. Below them pieces always win, and above them reading does.
-pub(crate) const SIZES: Range<usize> = 32 << 10..2 << 20;
+pub(crate) const SIZES: Range<usize> = 128 << 10..32 << 20;
 /// A run is this many bytes, or [`LEAST_RUN`] transfers if that is more.
 const RUN_BYTES: usize = 2 << 20;
 const LEAST_RUN: u32 = 8;
@@ -137,14 +137,14 @@ mod tests {
     #[test]
     fn each_size_settles_on_its_faster_way_and_follows_a_change() {
         let mut meter = Meter::default();
-        assert!(share_read(&mut meter, 64 << 10, [20, 10], 20_000) < 0.02);
+        assert!(share_read(&mut meter, 128 << 10, [20, 10], 20_000) < 0.02);
         assert!(share_read(&mut meter, 1 << 20, [60, 180], 20_000) > 0.98);
-        share_read(&mut meter, 64 << 10, [10, 20], 9000);
-        assert!(share_read(&mut meter, 64 << 10, [10, 20], 20_000) > 0.98);
+        share_read(&mut meter, 128 << 10, [10, 20], 9000);
+        assert!(share_read(&mut meter, 128 << 10, [10, 20], 20_000) > 0.98);
     }
 
     #[test]
     fn a_way_that_is_only_a_little_faster_does_not_take_over() {
-        assert!(share_read(&mut Meter::default(), 64 << 10, [100, 95], 20_000) > 0.98);
+        assert!(share_read(&mut Meter::default(), 128 << 10, [100, 95], 20_000) > 0.98);
     }
 }

@@ -6,7 +6,6 @@ use ucs::mem::Access;
 use uct::{Ep, Features, Local, RegisterFlags};
 
 use super::replay;
-use crate::data::Cursor;
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::Ledger;
 use crate::engine::op::{Awaits, Op, Then};
@@ -117,8 +116,8 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
     let front = header_len + wrapping.prefix.len();
     let room = traits.plan.piece_len(op.data.len()).min(traits.caps.max_send - front - replay::OVERHEAD);
     let len = cut(op.data.remaining(), room).min(wrapping.most);
-    let is_uncached = len >= uct::Caps::LEAST_UNCACHED && traits.has(Features::UNCACHED);
-    let read = if is_uncached { Cursor::read_uncached } else { Cursor::read };
+    // SAFETY: the sender has the interface, and makes no call on it meanwhile.
+    let copier = endpoint.outlet.as_ref().and_then(|outlet| unsafe { outlet.copier(len) });
     let gate = op.served_memory().map(|memory| memory.gate.clone());
     let post =
         endpoint.send(sender.lane.open(sender.ports), (front + len).max(LEAST_ROOM), id.token(), |out| {
@@ -126,7 +125,7 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
             let (header, sent) = match op
                 .result
                 .and(pass)
-                .and_then(|_pass| read(&mut op.data, &mut out[front..front + len]))
+                .and_then(|_pass| op.data.read_by(copier, &mut out[front..front + len]))
             {
                 Ok(count) => {
                     out[header_len..front].copy_from_slice(wrapping.prefix);

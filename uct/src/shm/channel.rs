@@ -16,9 +16,10 @@ use super::address::Habits;
 use super::doorbell::Button;
 use super::hub::{Counters, Doorbells, Tether};
 use super::job::{Transfer, Way};
-use super::ring::{Bell, Consumer, Producer};
+use super::ring::{Bell, Consumer, FEW_LINES, Memory, Producer, Word};
 use super::segment::{Ring, Segment};
 use super::socket::Note;
+use super::tactics::{SHORT_LAP, Tactic, Tactics};
 
 /// A shorter transfer would be over before a sleeping peer had woken to help.
 const WORTH_WAKING: usize = 4 << 20;
@@ -38,7 +39,7 @@ pub(super) struct Channel {
     pub(super) tether: Option<Tether>,
     pub(super) button: Option<Box<Button>>,
     pub(super) doorbells: Doorbells,
-    pub(super) bypasses_cache: bool,
+    pub(super) tactics: Tactics,
     /// What an outlet was told of the peer's turns, at its last send of many lines.
     pub(super) turn: u32,
     habits: Habits,
@@ -57,7 +58,7 @@ impl Channel {
             tether: None,
             button: None,
             doorbells: Doorbells::default(),
-            bypasses_cache: settings.bypass_cache,
+            tactics: Tactics::new(settings.bypass_cache),
             turn: 0,
             habits,
             probes: [probe; 2],
@@ -73,9 +74,24 @@ impl Channel {
         Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.habits.sleeps())
     }
 
+    /// Learns how much room the ring has now, and how best to use it. Long laps take one of `grants`.
+    pub(super) fn refresh(&mut self, grants: &mut u8) {
+        let Self { producer, tactics, .. } = self;
+        tactics.review(producer.position(), || producer.memory.load(Word::Beacon, Ordering::Relaxed), grants);
+        let (evicts, wanted) = (producer.memory.evicts(), u64::from(tactics.current == Tactic::Bypass));
+        if evicts.load(Ordering::Relaxed) != wanted {
+            evicts.store(wanted, Ordering::Relaxed);
+        }
+        producer.set_lap(if tactics.current == Tactic::LongLaps { usize::MAX } else { SHORT_LAP });
+        producer.refresh();
+    }
+
     /// As [`Producer::publish`], and sees that the peer notices.
     #[inline(always)]
     pub(super) fn publish(&mut self, len: usize, gap: usize) {
+        if len > FEW_LINES {
+            self.tactics.has_bulk = true;
+        }
         if self.producer.publish(len, gap) {
             self.ring();
         }
@@ -166,7 +182,7 @@ impl Channel {
     fn live_pid(&self) -> Option<u32> {
         self.tether
             .as_ref()
-            .filter(|tether| !self.segment.theirs().is_closed() && !tether.is_cut())
+            .filter(|tether| !self.segment.theirs().is_closed() && tether.has_its_id())
             .map(Tether::pid)
     }
 

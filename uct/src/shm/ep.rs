@@ -52,13 +52,13 @@ impl<'a> ShmEp<'a> {
 #[cold]
 #[inline(never)]
 fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<bool, Status> {
-    let room = links.with(id, |link, _, _| {
+    let room = links.with(id, |link, hub, _| {
         let open = link.is_open()?;
         if len > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
         if open && !link.is_fenced() {
-            link.channel.producer.refresh();
+            link.channel.refresh(&mut hub.long_rings);
         }
         let found = link.channel.producer.reserve(len).is_some();
         if !found {

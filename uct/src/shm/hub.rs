@@ -5,8 +5,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::Shutdown;
 use ucs::slots::SlotId;
@@ -16,7 +18,11 @@ use ucs::{Result, Status};
 
 use super::Settings;
 use super::socket::Socket;
+use super::tactics::LONG_RINGS;
 use crate::{EpId, Token};
+
+/// No process can die, be reaped, and leave its id to one that has been started since, in less time than this.
+const TOO_SOON_FOR_AN_HEIR: Duration = Duration::from_micros(50);
 
 /// What a descriptor in the poller belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +97,8 @@ enum Life {
 struct Process {
     pid: u32,
     life: Life,
+    /// When the kernel was last asked, if it was alive then.
+    seen_alive: Mutex<Option<Instant>>,
 }
 
 impl Process {
@@ -122,6 +130,15 @@ impl Tether {
         matches!(self.peer.0.life, Life::Over)
     }
 
+    /// Whether the process's id is still its own. The kernel is asked unless it has only just said so.
+    pub(super) fn has_its_id(&self) -> bool {
+        let (mut seen_alive, now) = (self.peer.0.seen_alive.lock(), Instant::now());
+        if seen_alive.is_none_or(|then| now - then >= TOO_SOON_FOR_AN_HEIR) {
+            *seen_alive = (!self.is_cut()).then_some(now);
+        }
+        seen_alive.is_some()
+    }
+
     /// Asks the kernel whether the peer has closed or died. If not, its id has been its own all along.
     pub(super) fn is_cut(&self) -> bool {
         let hang_up = || PollFd::new(&self.socket, PollFlags::RDHUP);
@@ -141,6 +158,8 @@ pub(super) struct Hub {
     pub(super) poller: Poller,
     pub(super) notices: VecDeque<Notice>,
     pub(super) counters: Counters,
+    /// How many more rings may have long laps.
+    pub(super) long_rings: u8,
     /// The latest process with each id.
     processes: HashMap<u32, Arc<Process>>,
 }
@@ -148,7 +167,7 @@ pub(super) struct Hub {
 impl Hub {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         let (notices, counters, processes) = Default::default();
-        Ok(Self { settings, poller: Poller::new()?, notices, counters, processes })
+        Ok(Self { settings, poller: Poller::new()?, notices, counters, long_rings: LONG_RINGS, processes })
     }
 
     /// Watches process `pid`, which is at the other end of `socket`.
@@ -168,7 +187,7 @@ impl Hub {
             },
             None => Life::Unwatched,
         };
-        let process = Arc::new(Process { pid, life });
+        let process = Arc::new(Process { pid, life, seen_alive: Mutex::default() });
         self.processes.insert(pid, process.clone());
         Ok(Peer(process))
     }

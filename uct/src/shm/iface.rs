@@ -16,6 +16,7 @@ use super::hub::{Doorbells, Notice};
 use super::inbox::Step;
 use super::links::Links;
 use super::reader::Burst;
+use super::tactics::LONG_RINGS;
 use super::{DEVICE, Settings, job, ring};
 use crate::iface::check_greeting;
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, Transport};
@@ -54,9 +55,8 @@ impl ShmIface {
         if settings.cma && settings.allow_attach {
             cma::allow_siblings();
         }
-        let (mut features, max_rma) =
+        let (features, max_rma) =
             if settings.cma { (Features::RMA, job::MAX_LEN) } else { (Features::empty(), 0) };
-        features.set(Features::UNCACHED, settings.bypass_cache);
         let caps = Caps {
             transport: Transport::Shm,
             device: DEVICE.into(),
@@ -234,6 +234,7 @@ impl Iface for ShmIface {
             ("page_doorbells", doorbells.page),
             ("copied_bytes", counters.copied_bytes),
             ("helped_bytes", counters.helped_bytes),
+            ("long_rings", (LONG_RINGS - self.links.hub.long_rings).into()),
             ("strays", counters.strays),
             ("rings_heated", heated),
             ("rings_cooled", cooled),

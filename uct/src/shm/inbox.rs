@@ -6,13 +6,11 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::reader::{Burst, Reader};
+use super::reader::{BUDGET, Burst, Reader};
 use super::ring::{Bell, Consumer, Place, Record};
 use super::segment::Ring;
 use crate::EpId;
 
-/// The most messages that one ring gives in a round.
-const BUDGET: u32 = 64;
 /// With more hot rings than this, polling them costs more than their doorbells would.
 const CROWD: usize = 16;
 /// How many ticks a ring must be idle before its bell is set: in a crowd, and otherwise.

@@ -156,7 +156,7 @@ impl Link {
                     self.channel.button = packet.fd.zip(rest.first_chunk()).and_then(button);
                 }
                 Some(Note::Refused) => {
-                    let used = self.channel.producer.is_used() || self.copier.is_some();
+                    let used = self.channel.producer.position() > 0 || self.copier.is_some();
                     let status = if used { Status::Rejected } else { Status::Unreachable };
                     let error = self.story(status, "refused the connection; its address may be out of date");
                     self.stop(Some(error), inbox);

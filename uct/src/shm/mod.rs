@@ -24,6 +24,7 @@ mod reader;
 mod ring;
 mod segment;
 mod socket;
+mod tactics;
 
 use std::sync::Arc;
 
@@ -45,13 +46,14 @@ ucs::options! {
     /// The options of shared memory.
     pub struct Options {
         /// The size of each of a connection's two rings, rounded up to a power of two.
-        /// The side that connects chooses it. Only the pages that traffic has passed through take memory.
-        pub ring_size: RingSize = ("SHM_RING_SIZE", "256K"),
+        /// The side that connects chooses it. Only the pages that traffic has passed through take memory,
+        /// and it stays within the first 256K, but for a worker's first four rings that carry long messages to a near core.
+        pub ring_size: RingSize = ("SHM_RING_SIZE", "2M"),
         /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
         /// cores share the work. With "inf", the side that starts a transfer copies all of it.
         pub split_threshold: Size = ("SHM_SPLIT_THRESH", "64K"),
-        /// Whether a reader evicts what it has read of a ring from the caches, and long messages are written round
-        /// them. With auto, that is done on AMD's processors. It loses where two processes share a core.
+        /// Whether a ring that stays within 256K keeps out of the caches: its reader evicts what it has read, and long
+        /// messages are written round them. With auto, that is done on AMD's processors.
         pub bypass_cache: Auto<bool> = ("SHM_BYPASS_CACHE", "auto"),
         /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
         /// cross-memory transfers between siblings need. Their debuggers can then attach too.

@@ -8,16 +8,16 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use ucs::mem::cache::{self, LINE};
-use ucs::mem::{Span, copy};
+use ucs::mem::{Copier, Span, copy, copy_in_steps};
 
 use super::channel::Channel;
-use super::ring::ONE_LINE;
-use crate::Caps;
+use super::ring::{FEW_LINES, ONE_LINE};
+use super::tactics::Tactic;
 
-/// The longest message whose lines are fetched together with its header.
-pub(super) const FEW_LINES: usize = ONE_LINE + 8 * LINE;
 /// How far the processor fetches on past what a program reads.
 const RUN_ON: usize = 16 * LINE;
+/// How far ahead a stream's lines are claimed: well clear of that.
+const LEAD: usize = 4 * RUN_ON;
 /// More claims than this at once only wait for each other.
 const MOST_CLAIMED: usize = 32 * LINE;
 
@@ -63,6 +63,18 @@ impl DerefMut for Holding {
 pub struct Outlet(Arc<Shared>);
 
 impl Outlet {
+    pub(super) const LEAST_UNCACHED: usize = 6 << 10;
+
+    /// What writes a send of `len` bytes on this endpoint faster than a plain copy does just now, if anything.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), but for the body.
+    #[inline(always)]
+    pub unsafe fn copier(&self, len: usize) -> Option<Copier> {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0.0.get() }.copier(len)
+    }
+
     /// Stands for a [`send`](crate::Ep::send) that answers `Done`, if the ring is known to have room. Otherwise it
     /// does nothing, and returns false. The message is `head_len` bytes that `write_head` fills, and then `body`.
     /// `turn` is any number that changes when the peer has sent something.
@@ -89,8 +101,8 @@ impl Outlet {
         // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
         unsafe {
             let (from, to) = (body.as_ptr().wrapping_add(early), out.add(head_len + early));
-            if len >= Caps::LEAST_UNCACHED && channel.bypasses_cache {
-                cache::stream(from, to, body.len() - early);
+            if let Some(copier) = channel.copier(len) {
+                copier(from, to, body.len() - early);
             } else if len > ONE_LINE {
                 copy(from, to, body.len() - early);
             }
@@ -103,6 +115,20 @@ impl Outlet {
 }
 
 impl Channel {
+    #[inline(always)]
+    fn copier(&self, len: usize) -> Option<Copier> {
+        if self.bypasses_cache(len) {
+            Some(cache::stream)
+        } else {
+            (len > MOST_CLAIMED && self.tactics.usual == Tactic::Bypass).then_some(copy_in_steps)
+        }
+    }
+
+    #[inline(always)]
+    fn bypasses_cache(&self, len: usize) -> bool {
+        len >= Outlet::LEAST_UNCACHED && self.tactics.current == Tactic::Bypass
+    }
+
     /// What to leave unused after a message of many lines.
     ///
     /// The peer's processor fetches the lines that follow those it reads, and they would have to be taken back from
@@ -110,7 +136,11 @@ impl Channel {
     #[inline(always)]
     fn gap_after(&mut self, len: usize, turn: u32) -> usize {
         let is_conversation = std::mem::replace(&mut self.turn, turn) != turn;
-        if is_conversation && self.bypasses_cache && len < Caps::LEAST_UNCACHED { RUN_ON } else { 0 }
+        if is_conversation && self.tactics.current != Tactic::Plain && !self.bypasses_cache(len) {
+            RUN_ON
+        } else {
+            0
+        }
     }
 
     /// Publishes a message, and starts to fetch lines for those to come.
@@ -118,13 +148,13 @@ impl Channel {
     fn publish_and_claim(&mut self, len: usize, gap: usize) {
         let passed = self.producer.memory.line(self.producer.offset());
         if len <= ONE_LINE {
-            cache::claim(passed.wrapping_add(RUN_ON));
+            cache::claim(passed.wrapping_add(LEAD));
             return self.publish(len, 0);
         }
         self.publish(len, gap);
         let next = self.producer.memory.line(self.producer.offset());
-        let first = next.wrapping_add(if gap > 0 { LINE } else { RUN_ON });
-        if len < Caps::LEAST_UNCACHED {
+        let first = next.wrapping_add(if gap > 0 { LINE } else { LEAD });
+        if !self.bypasses_cache(len) {
             (0..len.min(MOST_CLAIMED))
                 .step_by(LINE)
                 .for_each(|offset| cache::claim(first.wrapping_add(offset)));

@@ -1,12 +1,17 @@
 //! Taking messages out of one ring, in a way that suits the caches of both sides.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use ucs::mem::cache::{self, LINE};
 
-use super::outlet::FEW_LINES;
-use super::ring::{Consumer, ONE_LINE, Place, Record};
+use super::outlet::Outlet;
+use super::ring::{Consumer, FEW_LINES, ONE_LINE, Place, Record};
 use super::segment::Ring;
-use crate::{Caps, EpId};
+use crate::EpId;
+
+/// The most messages that one ring gives in a round.
+pub(super) const BUDGET: u32 = 64;
 
 pub(super) struct Reader {
     pub(super) consumer: Consumer<Ring>,
@@ -40,11 +45,11 @@ impl Reader {
         }
     }
 
-    /// Puts what has been read out of the caches, so that the producer does not have to take it back a line at a
+    /// Puts what has been read out of the caches, if the producer would rather not take it back a line at a
     /// time. Long messages are left, since the next ones will be written round the caches.
     pub(super) fn evict(&mut self) {
         let from = std::mem::replace(&mut self.evicted, self.consumer.position());
-        if self.last_len < Caps::LEAST_UNCACHED {
+        if self.last_len < Outlet::LEAST_UNCACHED && self.consumer.memory.evicts().load(Relaxed) != 0 {
             for offset in self.consumer.lines_since(from) {
                 // SAFETY: the line is in the ring, and only an interface that found that it can evict does so.
                 unsafe { cache::evict(self.consumer.memory.line(offset)) };
@@ -72,6 +77,13 @@ impl<'a> Burst<'a> {
     pub fn front(&self) -> &'a [u8] {
         // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
         unsafe { &*self.reader.consumer.memory.payload(self.front.offset, self.front.len) }
+    }
+
+    /// Whether the oldest is the first that this ring gives in this round. If so, it has most likely come alone,
+    /// and looking for another would cost a trip to the producer's cache.
+    #[inline(always)]
+    pub fn is_fresh(&self) -> bool {
+        *self.budget == BUDGET
     }
 
     /// Takes the oldest.

@@ -1,9 +1,10 @@
 //! A ring of records from one producer to one consumer, and how each side wakes the other.
 //!
-//! A record starts on a cache line with an 8-byte header: the stamp of its lap, its length and its stride. The
+//! A record starts on a cache line, or half-way along one after a record that short, with an 8-byte header:
+//! the stamp of its lap, its length and its stride. The
 //! consumer finds a record by its stamp alone and never writes the lines, so the producer sees to it that
 //! *the word after the newest record never holds the stamp of its lap*. A record that starts before the
-//! ring's end runs on into slack behind it, and the next starts a new lap. All-zero memory is an empty ring.
+//! ring's end runs on into slack behind it, and the next starts a new lap. The producer can also end a lap early. All-zero memory is an empty ring.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -21,21 +22,27 @@ pub(super) const SLACK: usize = record_len(MAX_MESSAGE);
 /// The longest message that shares one line with its header.
 pub(super) const ONE_LINE: usize = LINE - HEADER;
 
+/// The longest message whose lines are fetched together with its header.
+pub(super) const FEW_LINES: usize = ONE_LINE + 4 * LINE;
+
+const HALF_LINE: usize = LINE / 2;
 const HEADER: usize = size_of::<u64>();
 /// The length in the header of a marker, which has no payload and is not for the transport's user.
 const MARKER: usize = u16::MAX as usize;
-/// The consumer reports its position this many times a lap.
+/// The consumer reports its position this many times a whole lap, and at least once in so many bytes.
 const REPORTS: usize = 32;
+const MOST_UNREPORTED: usize = 8 << 10;
+/// The stride of a lap's last record, which leads past the end of any ring.
+const NEW_LAP: usize = (HALF_LINE as u32).wrapping_neg() as usize;
 
-const _: () = assert!(SLACK < MARKER);
+const _: () = assert!(MAX_MESSAGE < MARKER);
 
 /// Whether a ring of `capacity` has room for the longest message once all in it has been consumed.
 pub(super) const fn is_large_enough(capacity: usize) -> bool {
-    capacity - capacity / REPORTS >= SLACK + LINE
+    capacity - capacity / REPORTS >= SLACK + 2 * LINE
 }
 
-/// The least stride: how far the next record starts after one with this much payload.
-#[inline(always)]
+/// In whole lines.
 const fn record_len(payload: usize) -> usize {
     (HEADER + payload + LINE - 1) & !(LINE - 1)
 }
@@ -48,10 +55,12 @@ const fn stamp(position: u64) -> u32 {
 /// A word that both sides see.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Word {
-    /// The first word of the line at this offset, which is below the capacity.
+    /// The first word of the record at this offset, which is below the capacity.
     Header(usize),
     /// A position before which the consumer needs nothing any more.
     Consumed,
+    /// A copy of that, which the producer reads only to time its way.
+    Beacon,
     /// A [`Bell`].
     Bell,
     /// Not 0 while the producer may be asleep and wants to hear of what the consumer does.
@@ -107,6 +116,10 @@ impl Cursor {
         Self { offset: 0, limit, capacity, lap: 0 }
     }
 
+    fn report_interval(&self) -> usize {
+        MOST_UNREPORTED.min(self.capacity / REPORTS)
+    }
+
     fn position(&self) -> u64 {
         self.lap + self.offset as u64
     }
@@ -133,13 +146,15 @@ pub(super) struct Producer<M> {
     pub(super) memory: M,
     /// A payload is known to fit if its length plus the offset is below the limit.
     cursor: Cursor,
+    /// A record that reaches this offset is the last of its lap.
+    lap_end: usize,
     consumer_sleeps: bool,
 }
 
 impl<M: Memory> Producer<M> {
     /// It starts [stalled](Self::stall), and touches no memory yet.
     pub(super) fn new(memory: M, capacity: usize, consumer_sleeps: bool) -> Self {
-        Self { memory, cursor: Cursor::new(capacity, 0), consumer_sleeps }
+        Self { memory, cursor: Cursor::new(capacity, 0), lap_end: capacity, consumer_sleeps }
     }
 
     /// Where a payload of `len` bytes goes, if the last [`refresh`](Self::refresh) left room for it.
@@ -154,6 +169,11 @@ impl<M: Memory> Producer<M> {
         self.cursor.limit = self.current_limit();
     }
 
+    /// Keeps laps to about `len` bytes, or to the capacity if that is less.
+    pub(super) fn set_lap(&mut self, len: usize) {
+        self.lap_end = len.min(self.cursor.capacity);
+    }
+
     /// Makes `reserve` fail until the next `refresh`.
     pub(super) fn stall(&mut self) {
         self.cursor.limit = 0;
@@ -164,7 +184,7 @@ impl<M: Memory> Producer<M> {
         self.cursor.offset + len < self.current_limit()
     }
 
-    /// It keeps one line free behind the record, for `seal` to inspect.
+    /// It keeps half a line or more free behind the record, for `seal` to inspect.
     fn current_limit(&self) -> usize {
         // Acquire: pairs with the Release in `Consumer::report`.
         let consumed = self.memory.load(Word::Consumed, Acquire).min(self.cursor.position());
@@ -172,9 +192,9 @@ impl<M: Memory> Producer<M> {
             as usize
     }
 
-    /// Whether anything was ever published.
-    pub(super) fn is_used(&self) -> bool {
-        self.cursor.position() > 0
+    /// It grows with each record published.
+    pub(super) fn position(&self) -> u64 {
+        self.cursor.position()
     }
 
     /// Where the next record starts.
@@ -188,21 +208,31 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     #[must_use]
     pub(super) fn publish(&mut self, len: usize, gap: usize) -> bool {
-        self.seal(record_len(len + gap), len)
+        self.seal(len + gap, len)
     }
 
     /// Publishes a marker, stalled or not, given room for 0 bytes. It answers as `publish` does.
     #[must_use]
     pub(super) fn publish_marker(&mut self) -> bool {
-        self.seal(LINE, MARKER)
+        self.seal(0, MARKER)
     }
 
     #[inline(always)]
-    fn seal(&mut self, stride: usize, len: usize) -> bool {
-        let (here, header) =
-            (self.cursor.offset, (stride as u64) << 48 | (len as u64) << 32 | u64::from(self.cursor.stamp()));
+    fn seal(&mut self, taken: usize, len: usize) -> bool {
+        let mut stride = match HEADER + taken {
+            ..=HALF_LINE => HALF_LINE,
+            _ => record_len(self.cursor.offset + taken) - self.cursor.offset,
+        };
+        if self.cursor.offset + stride >= self.lap_end {
+            std::hint::cold_path();
+            stride = NEW_LAP;
+        }
+        let (here, header) = (
+            self.cursor.offset,
+            ((stride / HALF_LINE) as u64) << 48 | (len as u64) << 32 | u64::from(self.cursor.stamp()),
+        );
         self.cursor.skip(stride);
-        // Only reading the next line leaves it in the consumer's cache, where it will be polled.
+        // Only reading the next header leaves it in the consumer's cache, where it will be polled.
         let next = Word::Header(self.cursor.offset);
         if self.memory.load(next, Relaxed) as u32 == self.cursor.stamp() {
             std::hint::cold_path();
@@ -279,7 +309,9 @@ pub(super) struct Consumer<M> {
 
 impl<M: Memory> Consumer<M> {
     pub(super) fn new(memory: M, capacity: usize, producer_sleeps: bool) -> Self {
-        Self { memory, cursor: Cursor::new(capacity, capacity / REPORTS), producer_sleeps }
+        let mut cursor = Cursor::new(capacity, 0);
+        cursor.limit = cursor.report_interval();
+        Self { memory, cursor, producer_sleeps }
     }
 
     /// It grows with each record consumed.
@@ -293,10 +325,10 @@ impl<M: Memory> Consumer<M> {
         self.cursor.offset
     }
 
-    /// The offsets of the lines from `position` up to the next record.
+    /// The offsets of this lap's lines from that of `position` up to that of the next record.
     pub(super) fn lines_since(&self, position: u64) -> impl Iterator<Item = usize> {
-        let Cursor { capacity, .. } = self.cursor;
-        (position..self.position()).step_by(LINE).map(move |line| line as usize & (capacity - 1))
+        (position.saturating_sub(self.cursor.lap) as usize / LINE..self.cursor.offset / LINE)
+            .map(|line| line * LINE)
     }
 
     /// The oldest record that has not been skipped.
@@ -305,11 +337,14 @@ impl<M: Memory> Consumer<M> {
         let offset = self.cursor.offset;
         // Acquire: pairs with the Release in `Producer::seal`.
         let header = self.memory.load(Word::Header(offset), Acquire);
-        let (len, stride) = (usize::from((header >> 32) as u16), (header >> 48) as usize & !(LINE - 1));
+        let (len, stride) = (
+            usize::from((header >> 32) as u16),
+            ((header as i64 >> 48) as u32).wrapping_mul(HALF_LINE as u32) as usize,
+        );
         let place = Place { offset: offset + HEADER, len, stride };
         (header as u32 == self.cursor.stamp()).then_some(match len {
             ..=MAX_MESSAGE if len < stride => Record::Message(place),
-            MARKER if stride == LINE => Record::Marker(place),
+            MARKER if stride > 0 => Record::Marker(place),
             _ => Record::Damaged,
         })
     }
@@ -329,7 +364,8 @@ impl<M: Memory> Consumer<M> {
     /// Gives back the records that were skipped, and answers whether the producer must be woken.
     #[must_use]
     pub(super) fn report(&mut self) -> bool {
-        self.cursor.limit = self.cursor.offset + self.cursor.capacity / REPORTS;
+        self.cursor.limit = self.cursor.offset + self.cursor.report_interval();
+        self.memory.store(Word::Beacon, self.cursor.position(), Relaxed);
         // Release: pairs with the Acquire in `Producer::current_limit`.
         self.memory.store(Word::Consumed, self.cursor.position(), Release);
         self.producer_sleeps && take_waiter(&self.memory)

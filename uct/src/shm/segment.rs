@@ -29,6 +29,12 @@ pub(super) struct Control {
     writing: CachePadded<AtomicU64>,
     /// The transfer that this side has started.
     pub(super) job: Job,
+    /// Not 0 while this side wants the other to evict what it has read.
+    evicts: CachePadded<AtomicU64>,
+    /// Keeps the beacon from being fetched along with the words above.
+    _apart: [u8; 512],
+    beacon: CachePadded<AtomicU64>,
+    _also_apart: [u8; 384],
 }
 
 const _: () =
@@ -152,6 +158,12 @@ pub(super) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
+    /// Whether the producer wants what has been read to be evicted. Relaxed: it is only advice.
+    pub(super) fn evicts(&self) -> &AtomicU64 {
+        // SAFETY: the segment is still mapped.
+        unsafe { &(*self.control).evicts }
+    }
+
     /// The line at `offset`, which need not be in the ring.
     #[inline(always)]
     pub(super) fn line(&self, offset: usize) -> *const u8 {
@@ -166,11 +178,12 @@ impl Ring {
 
     #[inline(always)]
     fn word(&self, word: Word) -> &AtomicU64 {
-        // SAFETY: the segment is still mapped, and a header's offset is a multiple of a line inside the ring.
+        // SAFETY: the segment is still mapped, and a header's offset is a multiple of half a line inside the ring.
         unsafe {
             match word {
                 Word::Header(offset) => AtomicU64::from_ptr(self.lines.add(offset).cast()),
                 Word::Consumed => &(*self.control).consumed,
+                Word::Beacon => &(*self.control).beacon,
                 Word::Bell => &(*self.control).bell,
                 Word::Waiter => &(*self.control).waiter,
             }

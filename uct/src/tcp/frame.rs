@@ -1,6 +1,7 @@
 //! Cutting a byte stream into messages, with no I/O.
 //!
-//! A frame is a 32-bit little-endian length and that many bytes. One of up to [`MAX_SEND`] bytes comes out
+//! A frame is a 24-bit little-endian length, a byte that counts padding, that padding, and the message. One of up to
+//! [`MAX_SEND`] bytes comes out
 //! whole; a longer one comes out as soon as its header is here, and the rest is placed elsewhere or dropped.
 
 use std::ops::Range;
@@ -13,14 +14,17 @@ pub(super) const MAX_SEND: usize = (16 << 10) + Caps::MAX_HEADER;
 pub(super) const MAX_FRAME: usize = (8 << 20) + Caps::MAX_HEADER;
 /// The bytes before each message.
 pub(super) const PREFIX: usize = size_of::<u32>();
+/// The most bytes between a prefix and its message.
+pub(super) const MAX_PADDING: usize = 63;
 /// The size of a buffer, for either direction.
 pub(super) const BUFFER: usize = 128 << 10;
 
-const _: () = assert!(PREFIX + MAX_SEND < BUFFER && Caps::MIN_SEND <= MAX_SEND);
+const _: () =
+    assert!(PREFIX + MAX_PADDING + MAX_SEND < BUFFER && MAX_FRAME < 1 << 24 && Caps::MIN_SEND <= MAX_SEND);
 
 #[inline(always)]
-pub(super) fn prefix(len: usize) -> [u8; PREFIX] {
-    (len as u32).to_le_bytes()
+pub(super) fn prefix(len: usize, padding: usize) -> [u8; PREFIX] {
+    ((padding << 24 | len) as u32).to_le_bytes()
 }
 
 /// A message, or the head of one.
@@ -32,7 +36,7 @@ pub(super) struct Frame {
     pub rest: usize,
 }
 
-/// The stream states a length above [`MAX_FRAME`].
+/// The stream states a length above [`MAX_FRAME`], or padding above [`MAX_PADDING`].
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct TooLong;
 
@@ -94,19 +98,23 @@ impl Decoder {
 
     #[inline]
     pub fn next(&mut self) -> Result<Option<Frame>, TooLong> {
-        let Some((prefix, body)) = self.buffer[self.start..self.end].split_first_chunk() else {
+        let Some((&[low, middle, high, padding], padded)) =
+            self.buffer[self.start..self.end].split_first_chunk()
+        else {
             return Ok(None);
         };
-        let len = u32::from_le_bytes(*prefix) as usize;
+        let (len, padding) = (u32::from_le_bytes([low, middle, high, 0]) as usize, usize::from(padding));
+        if len > MAX_FRAME || padding > MAX_PADDING {
+            return Err(TooLong);
+        }
+        let Some(body) = padded.get(padding..) else { return Ok(None) };
         if body.len() < len {
-            if len > MAX_FRAME {
-                return Err(TooLong);
-            } else if len <= MAX_SEND || body.len() < Caps::MAX_HEADER {
+            if len <= MAX_SEND || body.len() < Caps::MAX_HEADER {
                 return Ok(None);
             }
             self.rest = len - body.len();
         }
-        let from = self.start + PREFIX;
+        let from = self.start + PREFIX + padding;
         self.start = from + len - self.rest;
         Ok(Some(Frame { data: from..self.start, rest: self.rest }))
     }
@@ -153,8 +161,11 @@ mod tests {
             let sent: Vec<&[u8]> = (0..20)
                 .map(|_| &noise[random.usize(..BUFFER)..][..random.choice(lengths).unwrap()])
                 .collect();
-            let frames: Vec<_> =
-                sent.iter().map(|bytes| [&prefix(bytes.len())[..], bytes].concat()).collect();
+            let frame = |bytes: &&[u8]| {
+                let padding = random.choice([0, 0, 1, 35, MAX_PADDING]).unwrap();
+                [&prefix(bytes.len(), padding)[..], &noise[..padding], bytes].concat()
+            };
+            let frames: Vec<_> = sent.iter().map(frame).collect();
             let received = decode(&frames.concat(), &mut random).unwrap();
             assert_eq!(received.len(), sent.len(), "seed {seed}");
             for (sent, (bytes, len)) in sent.iter().zip(received) {
@@ -181,7 +192,8 @@ mod tests {
     #[test]
     fn a_length_past_the_limit_is_refused_from_its_prefix_alone() {
         let mut random = fastrand::Rng::with_seed(0);
-        assert_eq!(decode(&prefix(MAX_FRAME), &mut random), Ok(vec![]));
-        assert_eq!(decode(&prefix(MAX_FRAME + 1), &mut random), Err(TooLong));
+        assert_eq!(decode(&prefix(MAX_FRAME, MAX_PADDING), &mut random), Ok(vec![]));
+        assert_eq!(decode(&prefix(MAX_FRAME + 1, 0), &mut random), Err(TooLong));
+        assert_eq!(decode(&prefix(0, MAX_PADDING + 1), &mut random), Err(TooLong));
     }
 }

@@ -14,7 +14,7 @@ ucs::options! {
         pub families: Vec<Family> = ("TCP_AF_PRIO", "inet,inet6"),
         /// The ports to listen on, such as 7000-7099. 0 is any free port. Each worker takes one on each address.
         pub ports: PortRange = ("TCP_PORT_RANGE", "0"),
-        /// The size of each socket's send buffer. With auto, the kernel tunes it, but on loopback it is 256K.
+        /// The size of each socket's send buffer. With auto, the kernel tunes it, but on loopback it is 512K.
         pub send_buffer: Auto<Size> = ("TCP_SNDBUF", "auto"),
         /// The size of each socket's receive buffer. With auto, the kernel tunes it.
         pub receive_buffer: Auto<Size> = ("TCP_RCVBUF", "auto"),

@@ -71,7 +71,7 @@ impl<M: Mode> State<M> {
     pub fn absorb(&mut self, polled: Polled) {
         match polled {
             Polled::Received { completion, .. } => self.complete(completion, None),
-            Polled::Active(message) => self.hear(Notice::ActiveMessage(message)),
+            Polled::Active { message, .. } => self.hear(Notice::ActiveMessage(message)),
             Polled::Over(_) => {}
         }
         self.parking.traffic(&mut self.chores);

@@ -28,8 +28,13 @@ pub enum Polled<T = Completion> {
         /// Whether further messages could only be buffered.
         last: bool,
     },
-    /// An active message has arrived, and this is in place of its notice. Poll again.
-    Active(ActiveMessage),
+    /// An active message has arrived. Poll again, unless it is likely to be the `last`.
+    Active {
+        /// In place of its notice.
+        message: ActiveMessage,
+        /// Whether it seems to have come alone, so that its answer should not wait for another look.
+        last: bool,
+    },
     /// The round is over or has been left off, after this many more events. Notices may wait.
     Over(usize),
 }
@@ -43,7 +48,7 @@ impl Engine {
         loop {
             let (notice, last) = match step(&mut self.driver, Some) {
                 Polled::Received { completion, last } => (Notice::Completed(completion), last),
-                Polled::Active(message) => (Notice::ActiveMessage(message), false),
+                Polled::Active { message, .. } => (Notice::ActiveMessage(message), false),
                 Polled::Over(more) => return events + more,
             };
             self.driver.ledger.notices.push_back(notice);
@@ -93,8 +98,9 @@ fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -
                 return polled;
             }
         } else if let Some(message) = inbox.arrive_whole(endpoint, from, burst.front()) {
+            let last = burst.is_fresh();
             burst.take();
-            return Polled::Active(message);
+            return Polled::Active { message, last };
         } else if let Some((to, bytes)) = Header::read_last_data(burst.front()) {
             if let Some(completion) = rma::initiator::answered(ledger, from, to, bytes) {
                 burst.take();

@@ -35,7 +35,11 @@ impl Engine {
     ) -> bool {
         let envelope = Envelope { id, header, flags };
         let Some(data) = source.cursor.rest().filter(|_| envelope.may_be_short()) else { return false };
-        self.send_at_once(to, envelope.first(data.len()), header, data, 0)
+        // Compiled twice, since with no header every offset is a constant.
+        match header {
+            [] => self.send_at_once(to, envelope.first(data.len()), &[], data, 0),
+            _ => self.send_at_once(to, envelope.first(data.len()), header, data, 0),
+        }
     }
 
     /// For [`put`](Self::put).

@@ -31,6 +31,7 @@ struct Line {
 struct Pages {
     lines: Vec<Line>,
     consumed: AtomicU64,
+    beacon: AtomicU64,
     bell: AtomicU64,
     waiter: AtomicU64,
     flaw: Flaw,
@@ -47,6 +48,7 @@ impl Pages {
         match word {
             Word::Header(offset) => &self.lines[offset / LINE].first_word,
             Word::Consumed => &self.consumed,
+            Word::Beacon => &self.beacon,
             Word::Bell => &self.bell,
             Word::Waiter => &self.waiter,
         }
@@ -87,6 +89,8 @@ impl Memory for Arc<Pages> {
 #[derive(Clone, Copy)]
 struct Run {
     capacity: usize,
+    /// After so many lines, the producer ends a lap.
+    lap: usize,
     lines: &'static [usize],
     sleeps: bool,
     flaw: Flaw,
@@ -99,6 +103,7 @@ impl Run {
 
     fn produce(self, pages: Arc<Pages>) {
         let mut producer = Producer::new(pages.clone(), self.capacity * LINE, self.sleeps);
+        producer.set_lap(self.lap * LINE);
         for (number, len) in self.lens() {
             let offset = loop {
                 producer.refresh();
@@ -165,10 +170,18 @@ impl Run {
         model.preemption_bound.get_or_insert(3);
         model.check(move || {
             let line = |_| Line { first_word: 0.into(), rest: UnsafeCell::new(0) };
-            let (consumed, bell, waiter, to_consumer, to_producer) = Default::default();
+            let (consumed, beacon, bell, waiter, to_consumer, to_producer) = Default::default();
             let lines = (0..2 * self.capacity).map(line).collect();
-            let pages =
-                Arc::new(Pages { lines, consumed, bell, waiter, flaw: self.flaw, to_consumer, to_producer });
+            let pages = Arc::new(Pages {
+                lines,
+                consumed,
+                beacon,
+                bell,
+                waiter,
+                flaw: self.flaw,
+                to_consumer,
+                to_producer,
+            });
             let theirs = pages.clone();
             let producer = thread::spawn(move || self.produce(theirs));
             self.consume(&pages);
@@ -178,15 +191,23 @@ impl Run {
 }
 
 /// The second message runs into the slack, and the last two start on lines that held payload.
-const WRAPPING: Run = Run { capacity: 4, lines: &[2, 3, 1, 1], sleeps: false, flaw: Flaw::None };
+const WRAPPING: Run =
+    Run { capacity: 4, lap: usize::MAX / LINE, lines: &[2, 3, 1, 1], sleeps: false, flaw: Flaw::None };
 /// The first message is too short to be reported, and the last has room only once the second has been.
 const LAZY: Run = Run { capacity: 2 * REPORTS, lines: &[1, 2, 2 * REPORTS - 3], ..WRAPPING };
+/// Each lap ends early, and the last record starts on a line that held payload.
+const SHORT_LAPS: Run = Run { capacity: 8, lap: 2, lines: &[3, 1, 1], ..WRAPPING };
 /// Each message fills the ring, so both sides sleep.
 const SLEEPING: Run = Run { lines: &[3, 3], sleeps: true, ..WRAPPING };
 
 #[test]
 fn messages_arrive_whole_and_in_order_across_a_wrap() {
     WRAPPING.check();
+}
+
+#[test]
+fn a_lap_that_ends_early_loses_and_overwrites_nothing() {
+    SHORT_LAPS.check();
 }
 
 #[test]

@@ -32,7 +32,7 @@ impl Tuning {
         let socket = Socket::new(Domain::for_address((ip, 0).into()), Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
         // Loopback has no latency to cover, and the bytes of a short queue are read while they are still in cache.
-        let send_buffer = self.send_buffer.or(ip.is_loopback().then_some(256 << 10));
+        let send_buffer = self.send_buffer.or(ip.is_loopback().then_some(512 << 10));
         send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size))?;
         self.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(size))?;
         if ip.is_loopback() {

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 
-use crate::tcp::frame::{BUFFER, PREFIX, prefix};
+use crate::tcp::frame::{BUFFER, MAX_PADDING, PREFIX, prefix};
 use crate::tcp::net::Link;
 use crate::{Local, Token};
 
@@ -65,14 +65,14 @@ impl Outbox {
     /// Whether it can take a frame of which `copied` bytes are copied.
     #[inline]
     pub fn fits(&self, copied: usize) -> bool {
-        self.end + PREFIX + copied <= BUFFER && self.payloads.len() < MAX_PAYLOADS
+        self.end + PREFIX + MAX_PADDING + copied <= BUFFER && self.payloads.len() < MAX_PAYLOADS
     }
 
     #[inline(always)]
     pub fn push(&mut self, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) {
         let (head, body) = self.buffer[self.end..][..PREFIX + max_len].split_at_mut(PREFIX);
         let len = pack(body).min(max_len);
-        head.copy_from_slice(&prefix(len));
+        head.copy_from_slice(&prefix(len, 0));
         self.end += PREFIX + len;
         self.taken += (PREFIX + len) as u64;
     }
@@ -80,11 +80,17 @@ impl Outbox {
     /// # Safety
     /// The payload stays readable until it has been written or the outbox is cleared, or its gate closes.
     pub unsafe fn push_zcopy(&mut self, header: &[u8], payload: Local<'_>) {
-        let (head, body) = self.buffer[self.end..][..PREFIX + header.len()].split_at_mut(PREFIX);
-        head.copy_from_slice(&prefix(header.len() + payload.span.len()));
-        body.copy_from_slice(header);
-        self.end += PREFIX + header.len();
-        self.taken += (PREFIX + header.len() + payload.span.len()) as u64;
+        // The kernel starts a write on a fresh page, and copies several times slower on some processors if the
+        // payload lands a few bytes further into its page than it came from. So it keeps its place in a line.
+        let padding =
+            payload.span.address().wrapping_sub(self.backlog() + PREFIX + header.len()) % (MAX_PADDING + 1);
+        let front = PREFIX + padding + header.len();
+        let (head, body) = self.buffer[self.end..][..front].split_at_mut(PREFIX);
+        head.copy_from_slice(&prefix(header.len() + payload.span.len(), padding));
+        body[..padding].fill(0);
+        body[padding..].copy_from_slice(header);
+        self.end += front;
+        self.taken += (front + payload.span.len()) as u64;
         if !payload.span.is_empty() {
             let gate = payload.gate.cloned();
             self.payloads.push_back(Payload { after: self.end, span: payload.span, gate, end: self.taken });

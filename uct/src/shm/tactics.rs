@@ -1,0 +1,125 @@
+//! How a producer keeps out of its consumer's cache, chosen from the measured distance between their cores.
+//!
+//! Writing a line that the consumer's core still holds is most of a message's cost. Cores that share a cache avoid
+//! it with laps so long that the lines have moved on to that cache. Distant cores have to go through memory.
+
+use std::time::{Duration, Instant};
+
+/// A ring's usual lap. Its other pages are never touched unless its laps grow long.
+pub(super) const SHORT_LAP: usize = 256 << 10;
+/// How many of an interface's rings may have had long laps.
+pub(super) const LONG_RINGS: u8 = 4;
+/// A line that takes this long to come from the peer does not come through a shared cache.
+const FAR: Duration = Duration::from_nanos(95);
+/// The distance is measured at most once in so many bytes.
+const SOUNDING_INTERVAL: u32 = 64 << 10;
+/// How many more soundings have to say one thing than the other to change the verdict.
+const CONVICTION: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tactic {
+    /// Short laps, and nothing more.
+    Plain,
+    /// Short laps. The consumer evicts what it has read, and long messages are written round the caches.
+    Bypass,
+    /// Laps as long as the ring.
+    LongLaps,
+}
+
+#[derive(Debug)]
+pub(super) struct Tactics {
+    pub(super) current: Tactic,
+    /// What it uses unless long laps pay.
+    pub(super) usual: Tactic,
+    /// Whether a message of many lines has been sent since the last sounding.
+    pub(super) has_bulk: bool,
+    /// From 0 for far to [`CONVICTION`] for near.
+    nearness: u8,
+    is_near: bool,
+    pub(super) is_granted: bool,
+    /// The low bits of the producer's position, and of the beacon, at the last sounding.
+    sounded_at: u32,
+    beacon: u32,
+}
+
+impl Tactics {
+    pub(super) fn new(may_bypass: bool) -> Self {
+        let usual = if may_bypass { Tactic::Bypass } else { Tactic::Plain };
+        let (nearness, is_near) = (CONVICTION / 2, false);
+        Self {
+            current: usual,
+            usual,
+            has_bulk: false,
+            nearness,
+            is_near,
+            is_granted: false,
+            sounded_at: 0,
+            beacon: 0,
+        }
+    }
+
+    /// Times `load_beacon`, a word that the consumer keeps changing, if that is due at this `position`.
+    /// Long laps take one of `grants`, for as long as the ring lasts.
+    pub(super) fn review(&mut self, position: u64, load_beacon: impl FnOnce() -> u64, grants: &mut u8) {
+        if (position as u32).wrapping_sub(self.sounded_at) < SOUNDING_INTERVAL {
+            return;
+        }
+        self.sounded_at = position as u32;
+        let (rehearsal, start, beacon, end) =
+            (Instant::now(), Instant::now(), load_beacon() as u32, Instant::now());
+        // A word that has not changed came from our own cache.
+        if std::mem::replace(&mut self.beacon, beacon) != beacon {
+            self.learn((end - start).saturating_sub(start - rehearsal), grants);
+        }
+    }
+
+    fn learn(&mut self, distance: Duration, grants: &mut u8) {
+        self.nearness =
+            if distance < FAR { CONVICTION.min(self.nearness + 1) } else { self.nearness.saturating_sub(1) };
+        self.is_near = self.nearness == CONVICTION || (self.is_near && self.nearness > 0);
+        let wants_long_laps = std::mem::take(&mut self.has_bulk) && self.is_near;
+        if wants_long_laps && !self.is_granted && *grants > 0 {
+            (self.is_granted, *grants) = (true, *grants - 1);
+        }
+        self.current = if wants_long_laps && self.is_granted { Tactic::LongLaps } else { self.usual };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Tactic::*;
+    use super::*;
+
+    /// The tactic after each of these distances, in nanoseconds.
+    fn run<const N: usize>(
+        tactics: &mut Tactics,
+        has_bulk: bool,
+        grants: &mut u8,
+        nanos: [u64; N],
+    ) -> [Tactic; N] {
+        nanos.map(|nanos| {
+            tactics.has_bulk = has_bulk;
+            tactics.learn(Duration::from_nanos(nanos), grants);
+            tactics.current
+        })
+    }
+
+    #[test]
+    fn a_stray_sounding_changes_nothing_and_a_move_is_followed() {
+        let (tactics, grants) = (&mut Tactics::new(true), &mut 1);
+        assert_eq!(run(tactics, true, grants, [40, 40, 9000, 40]), [Bypass, LongLaps, LongLaps, LongLaps]);
+        assert_eq!(
+            run(tactics, true, grants, [150, 150, 150, 40, 150]),
+            [LongLaps, LongLaps, Bypass, Bypass, Bypass]
+        );
+        assert_eq!(run(tactics, true, grants, [40, 40, 40]), [Bypass, Bypass, LongLaps]);
+    }
+
+    #[test]
+    fn only_a_few_rings_with_long_messages_take_more_memory() {
+        let grants = &mut 1;
+        assert_eq!(run(&mut Tactics::new(false), false, grants, [40; 4]), [Plain; 4]);
+        assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 2]), [Plain, LongLaps]);
+        assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 4]), [Plain; 4]);
+    }
+}
