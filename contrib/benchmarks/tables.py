@@ -1,4 +1,4 @@
-"""Turns rounds into Markdown. A ratio compares costs taken with like cores, or else in one round."""
+"""Turns rounds into Markdown. A ratio compares costs with like cores, or else from one round."""
 
 from collections.abc import Iterable, Sequence
 from itertools import product
