@@ -208,6 +208,7 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
             world.require(in_range, "sq_psn has 24 bits, timeout 5, and the retry counts 3")?;
             (attr.sq_psn, attr.max_rd_atomic, attr.rnr_retry) =
                 (new.sq_psn, new.max_rd_atomic, new.rnr_retry);
+            (attr.timeout, attr.retry_cnt) = (new.timeout, new.retry_cnt);
             IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT
         }
         _ => {
