@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 /// The sizes for which the answer varies. Below them pieces always win, and above them reading does.
-pub(crate) const SIZES: Range<usize> = 128 << 10..32 << 20;
+pub(crate) const SIZES: Range<usize> = 128 << 10..4 << 20;
 /// A run is this many bytes, or [`LEAST_RUN`] transfers if that is more.
 const RUN_BYTES: usize = 2 << 20;
 const LEAST_RUN: u32 = 8;

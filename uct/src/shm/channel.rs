@@ -76,8 +76,12 @@ impl Channel {
 
     /// Learns how much room the ring has now, and how best to use it. Long laps take one of `grants`.
     pub(super) fn refresh(&mut self, grants: &mut u8) {
-        let Self { producer, tactics, .. } = self;
+        let Self { producer, tactics, segment, .. } = self;
+        let was_granted = tactics.is_granted;
         tactics.review(producer.position(), || producer.memory.load(Word::Beacon, Ordering::Relaxed), grants);
+        if tactics.is_granted && !was_granted {
+            segment.populate();
+        }
         let (evicts, wanted) = (producer.memory.evicts(), u64::from(tactics.current == Tactic::Bypass));
         if evicts.load(Ordering::Relaxed) != wanted {
             evicts.store(wanted, Ordering::Relaxed);

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crossbeam_utils::CachePadded;
+use rustix::mm::{Advice, madvise};
 use ucs::sys::memfd::{Mapping, Memfd};
 use ucs::{Error, Result, Status};
 
@@ -129,6 +130,14 @@ impl Segment {
     /// As for [`outgoing`](Self::outgoing).
     pub(super) unsafe fn incoming(&self) -> Ring {
         self.ring(1 - self.side as usize)
+    }
+
+    /// Gives this side's whole ring its pages, in one call rather than a fault for each. An old kernel refuses.
+    pub(super) fn populate(&self) {
+        let lines = self.ring(self.side as usize).lines;
+        let start = lines.wrapping_sub(lines.addr() % rustix::param::page_size());
+        // SAFETY: the range is within the mapping, and its contents stay as they are.
+        let _ = unsafe { madvise(start.cast(), self.ring_size(), Advice::LinuxPopulateWrite) };
     }
 
     /// Whether the other side must be woken to see what this side has just stored.
