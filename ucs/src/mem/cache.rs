@@ -43,7 +43,7 @@ pub unsafe fn evict(place: *const u8) {
     unsafe { arch::evict(place) }
 }
 
-/// As [`copy`](super::copy), but whole lines go straight to memory. They are there before any later store.
+/// As `copy`, but whole lines go straight to memory. They are there before any later store.
 ///
 /// # Safety
 /// As for `copy`.
