@@ -48,6 +48,8 @@ fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_64() {
         }
     });
     assert_eq!(spent, [320, 320, 5]);
+    (0..100).for_each(|_| a.round());
+    assert_eq!(a.counter("yields"), 0, "a card needs no processor");
 }
 
 #[rstest]

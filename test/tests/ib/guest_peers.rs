@@ -48,6 +48,22 @@ fn a_peer_that_is_stopped_past_the_timeout_can_be_read_and_loses_none_of_a_flood
 }
 
 #[test]
+fn a_poller_gives_way_to_a_software_device_only_shortly_after_traffic() {
+    let open = || Node::open_with(soft_roce(), 0, wait::DEADLINE * 60);
+    let (mut a, mut b) = (open(), open());
+    let (ours, theirs) = a.link(&mut b);
+    let yields_in = |node: &mut Node, rounds| {
+        let before = node.counter("yields");
+        (0..rounds).for_each(|_| node.round());
+        node.counter("yields") - before
+    };
+    a.send(ours, 0, 8);
+    b.expect(theirs, 0, 8);
+    assert!(yields_in(&mut b, 5000) > 100);
+    assert_eq!(yields_in(&mut b, 100), 0);
+}
+
+#[test]
 fn a_read_from_a_killed_peer_fails_with_a_story() {
     let (mut node, ep, mut child, source) = spawn();
     child.kill();

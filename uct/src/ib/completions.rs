@@ -2,9 +2,9 @@
 //!
 //! Completions go from the device's queue into one fixed batch, and from there straight to their transport.
 
-use std::fmt;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::{fmt, thread};
 
 use ucs::{Error, Result, Status};
 
@@ -13,12 +13,37 @@ use super::verbs::abi::*;
 use super::verbs::{Completion, Cq, Device};
 use crate::Arm;
 
+/// Gives the processor to a software device, whose threads would otherwise have to take it from a poller that spins.
+///
+/// It does so only shortly after traffic, so that a worker's other transports do not pay for a device that is idle.
+#[derive(Default)]
+struct Courtesy {
+    /// How many more empty polls count as shortly after.
+    polls_left: u32,
+    yields: u64,
+}
+
+impl Courtesy {
+    const POLLS: u32 = 4096;
+    const POLLS_PER_YIELD: u32 = 8;
+
+    fn polled(&mut self, found: usize) {
+        self.polls_left = if found > 0 { Self::POLLS } else { self.polls_left.saturating_sub(1) };
+        if self.polls_left % Self::POLLS_PER_YIELD == 1 {
+            self.yields += 1;
+            thread::yield_now();
+        }
+    }
+}
+
 /// A completion queue, and the batch last taken from it.
 pub(crate) struct Completions {
     cq: Arc<Cq>,
     batch: [Completion; Self::BATCH],
     next: usize,
     len: usize,
+    /// `None` on a real card.
+    courtesy: Option<Courtesy>,
 }
 
 impl Completions {
@@ -27,7 +52,9 @@ impl Completions {
 
     /// Every work request that is posted to the queue can complete, signalled or not, so `depth` counts them all.
     pub fn new(device: &Arc<Device>, depth: u32, wakeup: bool) -> Result<Self> {
-        Ok(Self { cq: Cq::new(device, depth, wakeup)?, batch: Default::default(), next: 0, len: 0 })
+        let (cq, courtesy) =
+            (Cq::new(device, depth, wakeup)?, device.limits.is_software.then(Courtesy::default));
+        Ok(Self { cq, batch: Default::default(), next: 0, len: 0, courtesy })
     }
 
     pub fn cq(&self) -> &Arc<Cq> {
@@ -41,7 +68,15 @@ impl Completions {
             return false;
         }
         (self.next, self.len) = (0, self.cq.poll(&mut self.batch));
+        if let Some(courtesy) = &mut self.courtesy {
+            courtesy.polled(self.len);
+        }
         self.len < Self::BATCH
+    }
+
+    /// How often it has given way to a software device, as [`Iface::counters`](crate::Iface::counters) gives that.
+    pub fn yields(&self) -> (&'static str, u64) {
+        ("yields", self.courtesy.as_ref().map_or(0, |courtesy| courtesy.yields))
     }
 
     /// The next completion of the batch.

@@ -363,6 +363,7 @@ impl Iface for RcIface {
         let mut counters = self.table.common.sender.counts.named();
         counters.push(("receive_buffers", self.table.receives.len() as u64));
         counters.push(("failed_queue_pairs", self.table.common.failures));
+        counters.push(self.completions.yields());
         counters
     }
 }

@@ -90,7 +90,8 @@ impl Card {
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        [self.qp.counts.named(), vec![("address_handles", self.routes.made)]].concat()
+        [self.qp.counts.named(), vec![("address_handles", self.routes.made), self.completions.yields()]]
+            .concat()
     }
 }
 

@@ -64,10 +64,15 @@ impl Drop for Installed {
     }
 }
 
+/// The vendor that Soft-RoCE gives.
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// What a device can do.
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
     pub firmware: String,
+    /// Whether the kernel's threads do its work, on the processors that programs run on.
+    pub is_software: bool,
     pub ports: u8,
     pub queue_pairs: u32,
     /// Work requests in one queue of a queue pair.
@@ -103,6 +108,7 @@ impl From<ibv_device_attr_ex> for Limits {
                 .map(|&byte| char::from(byte as u8))
                 .take_while(|&c| c != '\0')
                 .collect(),
+            is_software: device.vendor_id == SOFT_ROCE_VENDOR,
             ports: device.phys_port_cnt,
             queue_pairs: device.max_qp,
             queue_depth: device.max_qp_wr,
