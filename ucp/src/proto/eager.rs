@@ -7,6 +7,7 @@ use super::pieces::{self, Wrapping};
 use super::{credit, replay};
 use crate::Protocol;
 use crate::data::Cursor;
+use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::op::{Op, Then};
@@ -29,6 +30,25 @@ pub(crate) struct Short<'a> {
 }
 
 impl Short<'_> {
+    /// Its length, header and all, if its data is contiguous and that is below `limit`.
+    #[inline(always)]
+    fn len_below(self, limit: usize) -> Option<usize> {
+        Some(self.data.rest()?.len().saturating_add(self.header.len() + self.prefix.len()))
+            .filter(|&len| len < limit)
+    }
+
+    /// The same for `lane`, with room to spare for a number.
+    fn len_on(self, lane: Lane, ports: &[Port]) -> Option<usize> {
+        self.len_below(lane.traits(ports).plan.short_below.saturating_sub(replay::OVERHEAD))
+    }
+
+    /// Pays for it and counts it, now that it has been taken.
+    #[inline(always)]
+    fn charge(self, endpoint: &mut Endpoint) {
+        endpoint.credit.available -= self.price;
+        endpoint.counters.count(self.protocol, self.data.len());
+    }
+
     /// Fills `out`, which is just as long as the message.
     #[inline(always)]
     fn write(self, out: &mut [u8]) -> usize {
@@ -87,20 +107,13 @@ fn try_numbered(
     lane: Lane,
     short: Short<'_>,
 ) -> Option<Post> {
-    let Short { header, prefix, data, price, protocol } = short;
-    let (endpoint, len) =
-        (&mut ledger.endpoints[to], data.rest()?.len().saturating_add(header.len() + prefix.len()));
-    if len.saturating_add(replay::OVERHEAD) >= lane.traits(ports).plan.short_below
-        || price > endpoint.credit.available
-    {
-        return None;
-    }
+    let endpoint = &mut ledger.endpoints[to];
+    let len = short.len_on(lane, ports).filter(|_| short.price <= endpoint.credit.available)?;
     let post = endpoint
         .send(lane.open(ports), len, Token::NONE, |out| short.write(out))
         .ok()
         .filter(|&post| post != Post::Full)?;
-    endpoint.credit.available -= price;
-    endpoint.counters.count(protocol, data.len());
+    short.charge(endpoint);
     endpoint.wiring.connected();
     Some(post)
 }
@@ -115,14 +128,10 @@ pub(crate) fn try_short(
     short: Short<'_>,
     cookie: u64,
 ) -> Option<Posted> {
-    let Short { header, prefix, data, price, protocol } = short;
     let id = ledger.next_op();
     let endpoint = ledger.endpoints.get_mut(to)?;
-    let (span, lane) = (data.rest()?, endpoint.lane?);
-    let len = span.len().saturating_add(header.len() + prefix.len());
-    if len >= endpoint.short_below || price > endpoint.credit.available {
-        return None;
-    }
+    let len = short.len_below(endpoint.short_below).filter(|_| short.price <= endpoint.credit.available)?;
+    let lane = endpoint.lane?;
     let post = lane.open(ports).send(
         len,
         id.token(),
@@ -130,14 +139,13 @@ pub(crate) fn try_short(
         |out| short.write(out),
     );
     let posted = match post.ok()? {
-        Post::Done => Posted::Done(Completion::immediate(cookie, to, span.len())),
+        Post::Done => Posted::Done(Completion::immediate(cookie, to, short.data.len())),
         Post::InFlight => Posted::Pending(id),
         Post::Full => return None,
     };
-    endpoint.credit.available -= price;
-    endpoint.counters.count(protocol, span.len());
+    short.charge(endpoint);
     if let Posted::Pending(_) = posted {
-        track(ledger, to, Op::new(cookie, data));
+        track(ledger, to, Op::new(cookie, short.data));
     }
     Some(posted)
 }
@@ -150,6 +158,15 @@ fn track(ledger: &mut Ledger, endpoint: EndpointId, op: Op) {
 
 /// Sends the next piece of an eager message.
 pub(crate) fn send(sender: &mut Sender<'_>, op: OpId, first: &mut Option<Header>, prefix: &[u8]) -> Step {
+    // A short message that had to wait goes as it would have at once. Its receiver is behind, and that costs it least.
+    if let Some(Header::TagFirst { tag, op: 0, .. }) = *first
+        && let short = Short::tagged(tag, sender.ledger.ops[op.0].data)
+        && let Some(len) = short.len_on(sender.lane, sender.ports)
+    {
+        let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
+        let post = endpoint.send(sender.lane.open(sender.ports), len, op.token(), |out| short.write(out));
+        return sender.posted(op, post);
+    }
     let (header, prefix) = first.map_or((Header::More {}, &[][..]), |header| (header, prefix));
     let step = pieces::send(sender, op, Wrapping { prefix, ..Wrapping::plain(|_| header) });
     if !matches!(step, Step::Stuck) {
