@@ -6,6 +6,8 @@
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 use x86_64 as arch;
 
+pub(super) use self::arch::is_amd;
+
 /// The bytes that move between caches as one.
 pub const LINE: usize = 64;
 
@@ -13,7 +15,7 @@ pub const LINE: usize = 64;
 ///
 /// AMD's do, a line at a time. A writer then gains if its reader [evicts](evict) what it has read, or by [`stream`].
 pub fn reclaims_slowly() -> bool {
-    arch::is_amd() && can_evict()
+    is_amd() && can_evict()
 }
 
 /// Whether [`evict`] may be called.

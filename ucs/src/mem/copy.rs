@@ -33,9 +33,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         match len {
             8..=16 => ends::<u64>(from, to, len),
-            65.. if len > VECTORISED && (1..64).contains(&(to.addr().wrapping_sub(from.addr()) % 4096)) => {
-                copy_in_steps(from, to, len)
-            }
+            65.. if len > VECTORISED => copy_long(from, to, len),
             65.. => ptr::copy_nonoverlapping(from, to, len),
             33.. => ends::<[u128; 2]>(from, to, len),
             17.. => ends::<u128>(from, to, len),
@@ -47,16 +45,43 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// As [`copy`], but keeps clear of the string copy. On AMD's processors that is slow to fill lines that are not in the
-/// cache, and several times slower if `to` lies a few bytes further into its page than `from`, as after a header.
-///
-/// # Safety
-/// As for `copy`.
+/// As [`copy`] for more than [`VECTORISED`] bytes, but keeps clear of AMD's string copy. That is slow to fill lines
+/// that are not in the cache, can halve the speed at which a ring is written behind it, and is several times slower if
+/// `to` lies a few bytes further into its page than `from`, as after a header.
 #[inline(never)]
-pub unsafe fn copy_in_steps(from: *const u8, to: *mut u8, len: usize) {
-    for offset in (0..len).step_by(VECTORISED) {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(from.add(offset), to.add(offset), VECTORISED.min(len - offset)) };
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    {
+        /// Beyond this length `memcpy` does well, and knows when to go round the caches.
+        const CACHED: usize = 2 << 20;
+        static BY_VECTORS: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| super::cache::is_amd() && is_x86_feature_detected!("avx2"));
+        if len <= CACHED && *BY_VECTORS {
+            // SAFETY: the caller's promise, and the processor has the feature.
+            return unsafe { copy_by_vectors(from, to, len) };
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(from, to, len) }
+}
+
+/// Goes forwards through the lines of `to`, two at a time. There are at least two lines' worth of bytes.
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, len: usize) {
+    use super::cache::LINE;
+
+    let (mut at, last) = (to.addr().wrapping_neg() % LINE, len - 2 * LINE);
+    // SAFETY: the caller's promise, and no step starts after `last`.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, LINE);
+        while at < last {
+            ptr::copy_nonoverlapping(from.add(at), to.add(at), 2 * LINE);
+            at += 2 * LINE;
+            // Keeps the compiler from turning the loop back into `memcpy`.
+            std::arch::asm!("", options(nostack, preserves_flags));
+        }
+        ptr::copy_nonoverlapping(from.add(last), to.add(last), 2 * LINE);
     }
 }
 
@@ -80,15 +105,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_copy_to_a_few_bytes_further_into_a_page_is_whole() {
-        let mut pages: Vec<u8> = (0..=250).cycle().take(5 * 4096).collect();
-        let (to, len) = (2 * 4096 + 13, 2 * VECTORISED + 7);
-        let mut expected = pages.clone();
-        expected.copy_within(..len, to);
-        let start = pages.as_mut_ptr();
-        // SAFETY: the two ranges lie apart in the vector.
-        unsafe { copy(start, start.add(to), len) };
-        assert_eq!(pages, expected);
+    fn a_long_copy_at_any_alignment_moves_those_bytes_and_no_more() {
+        let from: Vec<u8> = (1..=251).cycle().take(2 * VECTORISED).collect();
+        for (start, extra) in
+            (0..=64).flat_map(|start| [1, 63, 64, 127, 128, 129].map(|extra| (start, extra)))
+        {
+            let (len, mut to) = (VECTORISED + extra, vec![0; 2 * VECTORISED]);
+            let mut expected = to.clone();
+            expected[start..][..len].copy_from_slice(&from[3..][..len]);
+            // SAFETY: both are longer than that.
+            unsafe { copy(from[3..].as_ptr(), to[start..].as_mut_ptr(), len) };
+            assert_eq!(to, expected);
+        }
     }
 
     #[test]

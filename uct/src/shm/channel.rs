@@ -16,10 +16,10 @@ use super::address::Habits;
 use super::doorbell::Button;
 use super::hub::{Counters, Doorbells, Tether};
 use super::job::{Transfer, Way};
-use super::ring::{Bell, Consumer, FEW_LINES, Memory, Producer, Word};
+use super::ring::{Bell, Consumer, Memory, Producer, Word};
 use super::segment::{Ring, Segment};
 use super::socket::Note;
-use super::tactics::{SHORT_LAP, Tactic, Tactics};
+use super::tactics::{BULK, SHORT_LAP, Tactic, Tactics};
 
 /// A shorter transfer would be over before a sleeping peer had woken to help.
 const WORTH_WAKING: usize = 4 << 20;
@@ -40,7 +40,7 @@ pub(super) struct Channel {
     pub(super) button: Option<Box<Button>>,
     pub(super) doorbells: Doorbells,
     pub(super) tactics: Tactics,
-    /// What an outlet was told of the peer's turns, at its last send of many lines.
+    /// What an outlet was told of the peer's turns, at its last send of several lines.
     pub(super) turn: u32,
     habits: Habits,
     probes: [Probe; 2],
@@ -82,9 +82,9 @@ impl Channel {
         if tactics.is_granted && !was_granted {
             segment.populate();
         }
-        let (evicts, wanted) = (producer.memory.evicts(), u64::from(tactics.current == Tactic::Bypass));
-        if evicts.load(Ordering::Relaxed) != wanted {
-            evicts.store(wanted, Ordering::Relaxed);
+        let (told, current) = (producer.memory.tactic(), tactics.current as u64);
+        if told.load(Ordering::Relaxed) != current {
+            told.store(current, Ordering::Relaxed);
         }
         producer.set_lap(if tactics.current == Tactic::LongLaps { usize::MAX } else { SHORT_LAP });
         producer.refresh();
@@ -93,7 +93,7 @@ impl Channel {
     /// As [`Producer::publish`], and sees that the peer notices.
     #[inline(always)]
     pub(super) fn publish(&mut self, len: usize, gap: usize) {
-        if len > FEW_LINES {
+        if len > BULK {
             self.tactics.has_bulk = true;
         }
         if self.producer.publish(len, gap) {

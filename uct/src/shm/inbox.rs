@@ -102,9 +102,7 @@ impl Inbox {
     pub(super) fn tend(&mut self) -> Option<(EpId, Errand)> {
         let reader = &mut self.readers[self.turn].reader;
         if reader.consumer.owes_report() {
-            if self.evicts {
-                reader.evict();
-            }
+            reader.cooperate(self.evicts);
             reader.consumer.report().then_some((reader.ep, Errand::WakeProducer))
         } else if let Some(Record::Marker(place)) = reader.consumer.peek() {
             self.budget -= 1;

@@ -8,11 +8,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use ucs::mem::cache::{self, LINE};
-use ucs::mem::{Copier, Span, copy, copy_in_steps};
+use ucs::mem::{Copier, Span, copy};
 
 use super::channel::Channel;
 use super::ring::{FEW_LINES, ONE_LINE};
-use super::tactics::Tactic;
+use super::tactics::{BULK, Tactic};
 
 /// How far the processor fetches on past what a program reads.
 const RUN_ON: usize = 16 * LINE;
@@ -93,7 +93,7 @@ impl Outlet {
         // SAFETY: the caller's promise.
         let channel = unsafe { &mut *self.0.0.get() };
         let len = head_len.saturating_add(body.len());
-        let gap = if len > FEW_LINES { channel.gap_after(len, turn) } else { 0 };
+        let gap = if len > ONE_LINE { channel.gap_after(len, turn) } else { 0 };
         let Some(offset) = channel.producer.reserve(len.saturating_add(gap)) else { return false };
         let out = channel.producer.memory.payload(offset, len).cast::<u8>();
         // The peer is polling the first line, and would take it back while the others were written.
@@ -117,11 +117,7 @@ impl Outlet {
 impl Channel {
     #[inline(always)]
     fn copier(&self, len: usize) -> Option<Copier> {
-        if self.bypasses_cache(len) {
-            Some(cache::stream)
-        } else {
-            (len > MOST_CLAIMED && self.tactics.usual == Tactic::Bypass).then_some(copy_in_steps)
-        }
+        self.bypasses_cache(len).then_some(cache::stream)
     }
 
     #[inline(always)]
@@ -129,18 +125,22 @@ impl Channel {
         len >= Outlet::LEAST_UNCACHED && self.tactics.current == Tactic::Bypass
     }
 
-    /// What to leave unused after a message of many lines.
+    /// What to leave unused after a message of several lines.
     ///
     /// The peer's processor fetches the lines that follow those it reads, and they would have to be taken back from
     /// it. That delays a conversation. In a stream they have been written by then, and the fetching helps.
     #[inline(always)]
     fn gap_after(&mut self, len: usize, turn: u32) -> usize {
         let is_conversation = std::mem::replace(&mut self.turn, turn) != turn;
-        if is_conversation && self.tactics.current != Tactic::Plain && !self.bypasses_cache(len) {
-            RUN_ON
-        } else {
-            0
-        }
+        let remarks = self.tactics.remarks;
+        self.tactics.remarks =
+            if is_conversation && len <= FEW_LINES { remarks.saturating_add(1) } else { 0 };
+        let is_spaced = match self.tactics.current {
+            Tactic::Plain => false,
+            Tactic::Spaced => len > FEW_LINES || remarks > 0,
+            Tactic::Bypass | Tactic::LongLaps => len > BULK && !self.bypasses_cache(len),
+        };
+        if is_conversation && is_spaced { RUN_ON } else { 0 }
     }
 
     /// Publishes a message, and starts to fetch lines for those to come.
@@ -154,7 +154,10 @@ impl Channel {
         self.publish(len, gap);
         let next = self.producer.memory.line(self.producer.offset());
         let first = next.wrapping_add(if gap > 0 { LINE } else { LEAD });
-        if !self.bypasses_cache(len) {
+        // The peer keeps fetching the lines that the next remark will fill, so a claim on them would not last.
+        if !self.bypasses_cache(len)
+            && !(gap > 0 && len <= FEW_LINES && self.tactics.current == Tactic::Spaced)
+        {
             (0..len.min(MOST_CLAIMED))
                 .step_by(LINE)
                 .for_each(|offset| cache::claim(first.wrapping_add(offset)));

@@ -8,6 +8,7 @@ use ucs::mem::cache::{self, LINE};
 use super::outlet::Outlet;
 use super::ring::{Consumer, FEW_LINES, ONE_LINE, Place, Record};
 use super::segment::Ring;
+use super::tactics::{BULK, Tactic};
 use crate::EpId;
 
 /// The most messages that one ring gives in a round.
@@ -17,14 +18,16 @@ pub(super) struct Reader {
     pub(super) consumer: Consumer<Ring>,
     pub(super) ep: EpId,
     /// Of the last message.
-    last_len: usize,
+    last_len: u32,
+    /// The longest message whose lines are fetched together with its header.
+    most_anticipated: u32,
     /// The position of the first line that has been read and not evicted.
     evicted: u64,
 }
 
 impl Reader {
     pub(super) fn new(ep: EpId, consumer: Consumer<Ring>) -> Self {
-        Self { consumer, ep, last_len: 0, evicted: 0 }
+        Self { consumer, ep, last_len: 0, most_anticipated: BULK as u32, evicted: 0 }
     }
 
     /// The messages from the one at `front`, each of which takes one from `budget`.
@@ -37,19 +40,21 @@ impl Reader {
     /// rather than after it.
     #[inline(always)]
     pub(super) fn anticipate(&self) {
-        if (ONE_LINE + 1..=FEW_LINES).contains(&self.last_len) {
+        if (ONE_LINE as u32 + 1..=self.most_anticipated).contains(&self.last_len) {
             let first = self.consumer.memory.line(self.consumer.offset());
-            for line in 1..=(self.last_len - ONE_LINE).div_ceil(LINE) {
+            for line in 1..=(self.last_len as usize - ONE_LINE).div_ceil(LINE) {
                 cache::prefetch(first.wrapping_add(line * LINE));
             }
         }
     }
 
-    /// Puts what has been read out of the caches, if the producer would rather not take it back a line at a
-    /// time. Long messages are left, since the next ones will be written round the caches.
-    pub(super) fn evict(&mut self) {
-        let from = std::mem::replace(&mut self.evicted, self.consumer.position());
-        if self.last_len < Outlet::LEAST_UNCACHED && self.consumer.memory.evicts().load(Relaxed) != 0 {
+    /// Does the reader's part in the producer's tactic, before a report. Only with `may_evict` does that include
+    /// putting what has been read out of the caches. Long messages are left, since the next will be written round them.
+    pub(super) fn cooperate(&mut self, may_evict: bool) {
+        let (tactic, position) = (self.consumer.memory.tactic().load(Relaxed), self.consumer.position());
+        self.most_anticipated = if tactic == Tactic::Spaced as u64 { FEW_LINES } else { BULK } as u32;
+        let from = std::mem::replace(&mut self.evicted, position);
+        if may_evict && tactic == Tactic::Bypass as u64 && (self.last_len as usize) < Outlet::LEAST_UNCACHED {
             for offset in self.consumer.lines_since(from) {
                 // SAFETY: the line is in the ring, and only an interface that found that it can evict does so.
                 unsafe { cache::evict(self.consumer.memory.line(offset)) };
@@ -107,7 +112,7 @@ impl<'a> Burst<'a> {
     #[inline(always)]
     fn pass(&mut self) {
         *self.budget -= 1;
-        self.reader.last_len = self.front.len;
+        self.reader.last_len = self.front.len as u32;
         self.reader.consumer.skip(self.front);
     }
 }

@@ -22,8 +22,8 @@ pub(super) const SLACK: usize = record_len(MAX_MESSAGE);
 /// The longest message that shares one line with its header.
 pub(super) const ONE_LINE: usize = LINE - HEADER;
 
-/// The longest message whose lines are fetched together with its header.
-pub(super) const FEW_LINES: usize = ONE_LINE + 4 * LINE;
+/// The longest message whose lines can all be fetched at once.
+pub(super) const FEW_LINES: usize = ONE_LINE + 8 * LINE;
 
 const HALF_LINE: usize = LINE / 2;
 const HEADER: usize = size_of::<u64>();

@@ -30,8 +30,8 @@ pub(super) struct Control {
     writing: CachePadded<AtomicU64>,
     /// The transfer that this side has started.
     pub(super) job: Job,
-    /// Not 0 while this side wants the other to evict what it has read.
-    evicts: CachePadded<AtomicU64>,
+    /// This side's tactic, in which the other has a part.
+    tactic: CachePadded<AtomicU64>,
     /// Keeps the beacon from being fetched along with the words above.
     _apart: [u8; 512],
     beacon: CachePadded<AtomicU64>,
@@ -167,10 +167,10 @@ pub(super) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    /// Whether the producer wants what has been read to be evicted. Relaxed: it is only advice.
-    pub(super) fn evicts(&self) -> &AtomicU64 {
+    /// The producer's [tactic](super::tactics::Tactic). Relaxed: it is only advice.
+    pub(super) fn tactic(&self) -> &AtomicU64 {
         // SAFETY: the segment is still mapped.
-        unsafe { &(*self.control).evicts }
+        unsafe { &(*self.control).tactic }
     }
 
     /// The line at `offset`, which need not be in the ring.

@@ -5,6 +5,12 @@
 
 use std::time::{Duration, Instant};
 
+use ucs::mem::cache::LINE;
+
+use super::ring::ONE_LINE;
+
+/// A longer message is bulk, which gains from long laps.
+pub(super) const BULK: usize = ONE_LINE + 4 * LINE;
 /// A ring's usual lap. Its other pages are never touched unless its laps grow long.
 pub(super) const SHORT_LAP: usize = 256 << 10;
 /// How many of an interface's rings may have had long laps.
@@ -15,6 +21,8 @@ const FAR: Duration = Duration::from_nanos(95);
 const SOUNDING_INTERVAL: u32 = 64 << 10;
 /// How many more soundings have to say one thing than the other to change the verdict.
 const CONVICTION: u8 = 3;
+/// So many remarks in a row show what a ring is used for.
+const TALKATIVE: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tactic {
@@ -22,17 +30,21 @@ pub(super) enum Tactic {
     Plain,
     /// Short laps. The consumer evicts what it has read, and long messages are written round the caches.
     Bypass,
-    /// Laps as long as the ring.
+    /// Short laps, with unused lines between the messages of a conversation.
+    Spaced,
+    /// The same, with laps as long as the ring.
     LongLaps,
 }
 
 #[derive(Debug)]
 pub(super) struct Tactics {
     pub(super) current: Tactic,
-    /// What it uses unless long laps pay.
-    pub(super) usual: Tactic,
-    /// Whether a message of many lines has been sent since the last sounding.
+    /// What it uses for a stream to a distant core.
+    usual: Tactic,
+    /// Whether bulk has been sent since the last sounding.
     pub(super) has_bulk: bool,
+    /// Of the messages of several lines since then, how many in a row were remarks: a few lines in a conversation.
+    pub(super) remarks: u8,
     /// From 0 for far to [`CONVICTION`] for near.
     nearness: u8,
     is_near: bool,
@@ -50,6 +62,7 @@ impl Tactics {
             current: usual,
             usual,
             has_bulk: false,
+            remarks: 0,
             nearness,
             is_near,
             is_granted: false,
@@ -81,7 +94,14 @@ impl Tactics {
         if wants_long_laps && !self.is_granted && *grants > 0 {
             (self.is_granted, *grants) = (true, *grants - 1);
         }
-        self.current = if wants_long_laps && self.is_granted { Tactic::LongLaps } else { self.usual };
+        let is_talkative = std::mem::take(&mut self.remarks) >= TALKATIVE;
+        self.current = if wants_long_laps && self.is_granted {
+            Tactic::LongLaps
+        } else if self.is_near || is_talkative {
+            Tactic::Spaced
+        } else {
+            self.usual
+        };
     }
 }
 
@@ -118,8 +138,15 @@ mod tests {
     #[test]
     fn only_a_few_rings_with_long_messages_take_more_memory() {
         let grants = &mut 1;
-        assert_eq!(run(&mut Tactics::new(false), false, grants, [40; 4]), [Plain; 4]);
+        assert_eq!(run(&mut Tactics::new(false), false, grants, [40; 2]), [Plain, Spaced]);
         assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 2]), [Plain, LongLaps]);
-        assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 4]), [Plain; 4]);
+        assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 2]), [Plain, Spaced]);
+    }
+
+    #[test]
+    fn a_conversation_with_a_distant_core_stays_in_the_caches_while_it_lasts() {
+        let tactics = &mut Tactics::new(true);
+        tactics.remarks = TALKATIVE;
+        assert_eq!(run(tactics, false, &mut 1, [150; 2]), [Spaced, Bypass]);
     }
 }
