@@ -160,7 +160,7 @@ impl Plan {
             RendezvousScheme::Get | RendezvousScheme::Put => 1,
             // The receiver of pieces copies each of them, which a device's read spares it.
             RendezvousScheme::Auto if !caps.transport.is_local() => 1,
-            RendezvousScheme::Auto if caps.transport == Transport::Shm => meter::SIZES.start,
+            RendezvousScheme::Auto if caps.transport == Transport::Shm => meter::LEAST,
             RendezvousScheme::Auto => one_sided.cheaper_from(asked_for).max(1),
         };
         let threshold = config.rendezvous_threshold;
@@ -171,7 +171,7 @@ impl Plan {
             let by_pieces = match one_sided_from {
                 1 => usize::MAX,
                 // A ring holds a shorter message whole, so it is seldom taken out before its receive is posted.
-                _ if caps.transport == Transport::Shm => meter::SIZES.start,
+                _ if caps.transport == Transport::Shm => meter::LEAST,
                 _ => asked_for.cheaper_from(eager),
             };
             by_device.min(by_pieces).min(config.unexpected_budget.0 / 4).max(Caps::MIN_SEND)
@@ -207,7 +207,7 @@ impl Plan {
 
     /// Whether the receiver of `len` offered bytes goes by its own measurements.
     pub fn is_measured(&self, len: usize) -> bool {
-        self.pipelined && !self.scheme_is_set && meter::SIZES.contains(&len)
+        self.pipelined && !self.scheme_is_set && len >= meter::LEAST
     }
 
     /// How a rendezvous of `len` contiguous bytes moves, if its memory allows.
@@ -235,18 +235,16 @@ impl Plan {
         };
         let short_below = self.short_below.saturating_sub(SHORT_TAG_LEN);
         let one_sided_from = self.rendezvous_from.max(self.one_sided_from);
-        let unmeasured_from =
-            if self.is_measured(one_sided_from) { meter::SIZES.end } else { one_sided_from };
+        let in_place = if self.is_measured(one_sided_from) {
+            "the receiver times this against copying, and takes the faster"
+        } else {
+            "moving it in place costs least"
+        };
         let steps = [
             (0, Protocol::Short, "it fits one message of the transport".to_owned()),
             (short_below, Protocol::Eager, "a handshake would cost more than buffering it".to_owned()),
             (self.rendezvous_from, Protocol::RendezvousCopy, scheme(copy)),
-            (
-                one_sided_from,
-                self.one_sided,
-                scheme("the receiver times this against copying, and takes the faster"),
-            ),
-            (unmeasured_from, self.one_sided, scheme("moving it in place costs least")),
+            (one_sided_from, self.one_sided, scheme(in_place)),
         ];
         let ends = steps.iter().skip(1).map(|step| step.0).chain([usize::MAX]).collect::<Vec<_>>();
         let ranges = steps.into_iter().zip(ends).filter(|((start, ..), end)| start < end);
