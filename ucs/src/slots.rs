@@ -43,8 +43,6 @@ impl SlotId {
 struct Slot<T> {
     /// That of the value here, or of the next one to come.
     generation: u32,
-    /// While it is vacant, the next slot that is.
-    next: u32,
     value: Option<T>,
 }
 
@@ -52,14 +50,13 @@ struct Slot<T> {
 #[derive(Debug)]
 pub struct Slots<T> {
     slots: Vec<Slot<T>>,
-    /// The first vacant slot, or the number of slots if there is none.
-    vacant: u32,
-    len: u32,
+    /// The next key of each vacant slot. Kept apart from the slots, so that taking one waits for no other load.
+    vacant: Vec<SlotId>,
 }
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), vacant: 0, len: 0 }
+        Self { slots: Vec::new(), vacant: Vec::new() }
     }
 }
 
@@ -67,7 +64,7 @@ impl<T> Slots<T> {
     /// The key that the next [`insert`](Self::insert) returns, if nothing is removed before it.
     #[inline]
     pub fn next_id(&self) -> SlotId {
-        SlotId::new(self.vacant, self.slots.get(self.vacant as usize).map_or(1, |slot| slot.generation))
+        self.vacant.last().copied().unwrap_or(SlotId::new(self.slots.len() as u32, 1))
     }
 
     /// Stores `value` and returns its key.
@@ -87,11 +84,7 @@ impl<T> Slots<T> {
     /// As [`reserve`](Self::reserve), unless the table would have to grow.
     #[inline(always)]
     pub fn reserve_vacant(&mut self) -> Option<SlotId> {
-        let slot = self.slots.get(self.vacant as usize)?;
-        let id = SlotId::new(self.vacant, slot.generation);
-        self.vacant = slot.next;
-        self.len += 1;
-        Some(id)
+        self.vacant.pop()
     }
 
     /// Stores `value` under a key that is reserved.
@@ -104,24 +97,23 @@ impl<T> Slots<T> {
     /// Gives back a key that is reserved, which makes it stale.
     #[inline(always)]
     pub fn unreserve(&mut self, id: SlotId) {
-        let slot = &mut self.slots[id.index()];
-        slot.generation = slot.generation.wrapping_add(2);
-        slot.next = std::mem::replace(&mut self.vacant, id.index() as u32);
-        self.len -= 1;
+        let next = SlotId(id.0.wrapping_add(2 << 32));
+        self.slots[id.index()].generation = next.generation();
+        self.vacant.push(next);
     }
 
     #[cold]
     fn grow(&mut self) -> SlotId {
         let id = self.next_id();
-        self.slots.push(Slot { generation: id.generation(), next: 0, value: None });
-        self.vacant = self.vacant.checked_add(1).expect("fewer than 2^32 slots");
-        self.len += 1;
+        assert!(self.slots.len() < u32::MAX as usize, "fewer than 2^32 slots");
+        self.slots.push(Slot { generation: id.generation(), value: None });
         id
     }
 
     /// Makes room for `additional` more values, and says whether there was memory for that.
     pub fn try_reserve(&mut self, additional: usize) -> bool {
-        self.slots.try_reserve(additional.saturating_sub(self.slots.len() - self.len())).is_ok()
+        self.slots.try_reserve(additional.saturating_sub(self.vacant.len())).is_ok()
+            && self.vacant.try_reserve(self.slots.capacity() - self.vacant.len()).is_ok()
     }
 
     /// The value under `id`, unless it was removed.
@@ -161,7 +153,7 @@ impl<T> Slots<T> {
     /// How many values there are.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.slots.len() - self.vacant.len()
     }
 
     /// Whether there are no values.

@@ -35,6 +35,11 @@ type Entry = (Handler, *mut c_void);
 pub struct Handlers(Vec<Option<Entry>>);
 
 impl Handlers {
+    #[inline(always)]
+    fn get(&self, id: u16) -> Option<Entry> {
+        *self.0.get(usize::from(id))?
+    }
+
     pub fn set(&mut self, id: u16, handler: Option<Handler>, arg: *mut c_void) {
         let id = usize::from(id);
         self.0.resize(self.0.len().max(id + 1), None);
@@ -88,26 +93,26 @@ impl Loans {
 /// Runs the handler of `message`.
 #[inline(always)]
 pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
-    let handler = worker.handlers().0.get(usize::from(message.id())).copied().flatten();
-    match (handler, message.payload()) {
+    match (worker.handlers().get(message.id()), message.payload()) {
         (Some(handler), AmPayload::Arrived(bytes))
             if bytes.as_ptr().addr() & (worker.worker.settings.am_alignment - 1) == 0 =>
         {
-            let (data, lent) = (bytes.as_ptr().cast_mut().cast(), Lent::Bytes(Span::of(bytes)));
+            let (data, span) = (bytes.as_ptr().cast_mut().cast(), Span::of(bytes));
             // SAFETY: the caller's promise.
-            if unsafe { call(worker, handler, &message, data, lent) } == Some(UCS_INPROGRESS) {
-                worker.loans().keep(data, lent, message.take_data());
+            if unsafe { call(worker, handler, &message, data, Lent::Bytes(span)) } == Some(UCS_INPROGRESS) {
+                worker.loans().keep(data, Lent::Bytes(span), message.take_data());
             }
         }
         // SAFETY: the caller's promise.
-        _ => unsafe { deliver_apart(worker, handler, &message) },
+        _ => unsafe { deliver_apart(worker, &message) },
     }
     worker.engine().recycle(message);
 }
 
 /// The same, where the message's own buffer cannot hold the data pointer.
 #[inline(never)]
-unsafe fn deliver_apart(worker: &mut Entered<'_>, handler: Option<Entry>, message: &ActiveMessage) {
+unsafe fn deliver_apart(worker: &mut Entered<'_>, message: &ActiveMessage) {
+    let handler = worker.handlers().get(message.id());
     let (handler, (storage, start), lent) = match (handler, message.payload()) {
         (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
             return refuse(worker, message, handler.is_some());

@@ -255,6 +255,23 @@ impl Request {
         Outcome { info: self.info.get(), ..Outcome::local(Ok(()), 0) }
     }
 
+    /// As [`release`](Self::release), if that needs no lock and only pools the request. Says whether it did.
+    #[inline(always)]
+    pub unsafe fn release_ended(this: NonNull<Self>) -> bool {
+        // SAFETY: as in `release`, and the owner is read only where no other thread can be in the worker.
+        unsafe {
+            let (request, worker) = (this.as_ref(), this.as_ref().worker());
+            let is_plain = !worker.is_shared()
+                && request.owner.get() == Owner::Lent
+                && request.status() != UCS_INPROGRESS;
+            if is_plain {
+                request.owner.set(Owner::Pool);
+                worker.enter_unshared().requests().put(this);
+            }
+            is_plain
+        }
+    }
+
     /// Takes a request back from the client. A pending one goes on, and calls back only if `keep_callback`.
     #[inline(always)]
     pub unsafe fn release(this: NonNull<Self>, worker: &mut Entered<'_>, keep_callback: bool) {

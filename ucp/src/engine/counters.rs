@@ -63,8 +63,13 @@ impl Tally {
 
     #[inline(always)]
     pub fn count_received(&mut self, len: usize) {
-        self.received_messages += 1;
-        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
+        self.count_several_received(1, len);
+    }
+
+    #[inline(always)]
+    pub fn count_several_received(&mut self, messages: usize, bytes: usize) {
+        self.received_messages += messages as u64;
+        self.received_bytes = self.received_bytes.wrapping_add(bytes as u64);
     }
 
     pub fn read(&self) -> EndpointCounters {

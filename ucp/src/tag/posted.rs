@@ -66,16 +66,16 @@ impl Posted {
         self.recent.is_empty() && self.index.masks.is_empty()
     }
 
-    /// The receive that was posted first, unless only the index knows which that is.
+    /// The receives in the order of posting; or none, if only the index knows which was first.
     #[inline(always)]
-    pub fn oldest(&self) -> Option<&Receive> {
-        self.recent.front().filter(|_| self.index.masks.is_empty())
+    pub fn in_order(&self) -> &[Receive] {
+        if self.index.masks.is_empty() { &self.recent } else { &[] }
     }
 
-    /// Takes out what [`oldest`](Self::oldest) gave, and says whether that leaves none.
+    /// Takes out the first `count` of [those](Self::in_order), and says whether that leaves none.
     #[inline(always)]
-    pub fn drop_oldest(&mut self) -> bool {
-        self.recent.advance(1)
+    pub fn drop_oldest(&mut self, count: usize) -> bool {
+        self.recent.advance(count)
     }
 
     /// Takes the receive that a message with `tag` goes to.

@@ -337,12 +337,15 @@ impl<M: Memory> Consumer<M> {
         let offset = self.cursor.offset;
         // Acquire: pairs with the Release in `Producer::seal`.
         let header = self.memory.load(Word::Header(offset), Acquire);
+        if header as u32 != self.cursor.stamp() {
+            return None;
+        }
         let (len, stride) = (
             usize::from((header >> 32) as u16),
             ((header as i64 >> 48) as u32).wrapping_mul(HALF_LINE as u32) as usize,
         );
         let place = Place { offset: offset + HEADER, len, stride };
-        (header as u32 == self.cursor.stamp()).then_some(match len {
+        Some(match len {
             ..=MAX_MESSAGE if len < stride => Record::Message(place),
             MARKER if stride > 0 => Record::Marker(place),
             _ => Record::Damaged,

@@ -88,5 +88,12 @@ pub unsafe fn release(request: *mut c_void, keep_callback: bool) {
 /// Gives a request back. If it is pending, its operation goes on but its callback is dropped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+    if !Request::release_ended(Request::before(request)) {
+        free_somehow(request);
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn free_somehow(request: *mut c_void) {
     release(request, false);
 }

@@ -127,33 +127,38 @@ fn fill<T>(
     ops: &mut Slots<Op>,
     mut take: impl FnMut(Completion) -> Option<T>,
 ) -> Option<Polled<T>> {
-    let mut filled = 0;
+    let (receives, mut filled, mut bytes, mut taken) = (posted.in_order(), 0, 0, None);
     while let Some((tag, payload)) = Header::read_short_tag(burst.front())
-        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = posted.oldest()
+        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = receives.get(filled)
         && receive.fits(tag)
         && payload.len() <= plain.room.len()
         && endpoint.credit.owe_quietly(payload.len())
     {
         // SAFETY: the receive's memory is promised, and has room for the payload.
         unsafe { copy(payload.as_ptr(), plain.room.as_ptr(), payload.len()) };
-        endpoint.counters.count_received(payload.len());
         ops.unreserve(op.0);
-        filled += 1;
-        let last = posted.drop_oldest();
-        let completion =
-            Completion { cookie: plain.cookie, op, result: Ok(()), endpoint: from, tag, len: payload.len() };
-        if let Some(completion) = take(completion) {
-            burst.take();
-            return Some(Polled::Received { completion, last });
-        }
-        if last {
+        (filled, bytes) = (filled + 1, bytes + payload.len());
+        taken = take(Completion {
+            cookie: plain.cookie,
+            op,
+            result: Ok(()),
+            endpoint: from,
+            tag,
+            len: payload.len(),
+        });
+        if taken.is_some() || filled == receives.len() {
             burst.take();
             break;
         }
         let Some(rest) = burst.rest() else { break };
         burst = rest;
     }
-    if filled > 0 { Some(Polled::Over(filled)) } else { None }
+    if filled == 0 {
+        return None;
+    }
+    endpoint.counters.count_several_received(filled, bytes);
+    let last = posted.drop_oldest(filled);
+    Some(taken.map_or(Polled::Over(filled), |completion| Polled::Received { completion, last }))
 }
 
 /// Runs a peer's atomic operation, if that is what `message` is.
