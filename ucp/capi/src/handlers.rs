@@ -69,14 +69,14 @@ pub struct Loans {
 }
 
 impl Loans {
-    /// Lends out `bytes`, of which there is at least one.
+    /// Lends out `bytes`, which have an allocation even if there are none.
+    #[inline(never)]
     pub fn lend(&mut self, mut bytes: Vec<u8>) -> *mut c_void {
         let span = Span::new(bytes.as_mut_ptr(), bytes.len());
         self.keep(span.as_ptr().cast(), Lent::Bytes(span), bytes);
         span.as_ptr().cast()
     }
 
-    #[inline(never)]
     fn keep(&mut self, data: *mut c_void, lent: Lent, storage: Vec<u8>) {
         self.kept.insert(data, Loan { lent, _storage: storage });
     }
@@ -97,10 +97,10 @@ pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
         (Some(handler), AmPayload::Arrived(bytes))
             if bytes.as_ptr().addr() & (worker.worker.settings.am_alignment - 1) == 0 =>
         {
-            let (data, span) = (bytes.as_ptr().cast_mut().cast(), Span::of(bytes));
+            let data = bytes.as_ptr().cast_mut().cast();
             // SAFETY: the caller's promise.
-            if unsafe { call(worker, handler, &message, data, Lent::Bytes(span)) } == Some(UCS_INPROGRESS) {
-                worker.loans().keep(data, Lent::Bytes(span), message.take_data());
+            if unsafe { call(worker, handler, &message, data, Lent::Bytes(Span::of(bytes))) } == Some(UCS_INPROGRESS) {
+                worker.loans().lend(message.take_data());
             }
         }
         // SAFETY: the caller's promise.
