@@ -35,6 +35,13 @@ pub fn claim(place: *const u8) {
     arch::claim(place);
 }
 
+/// Ends a look at memory that another core is about to write, so that a loop has only one such look under way.
+/// Several would take the line from the writer in mid-write, and all but the first would then be undone.
+#[inline(always)]
+pub fn end_look() {
+    arch::end_look();
+}
+
 /// Starts to put the line at `place` out of every cache.
 ///
 /// # Safety
@@ -87,6 +94,12 @@ mod x86_64 {
     }
 
     #[inline(always)]
+    pub fn end_look() {
+        // SAFETY: every x86-64 has SSE2.
+        unsafe { _mm_lfence() }
+    }
+
+    #[inline(always)]
     pub unsafe fn evict(place: *const u8) {
         // SAFETY: the caller's promise.
         unsafe { asm!("clflushopt [{}]", in(reg) place, options(nostack, readonly, preserves_flags)) }
@@ -122,6 +135,8 @@ mod arch {
     pub fn prefetch(_: *const u8) {}
 
     pub fn claim(_: *const u8) {}
+
+    pub fn end_look() {}
 
     pub unsafe fn evict(_: *const u8) {}
 }

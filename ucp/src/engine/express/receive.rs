@@ -1,7 +1,7 @@
 //! Progress that hands a short message straight to the engine's owner.
 #![allow(unsafe_code)]
 
-use ucs::mem::copy;
+use ucs::mem::{cache, copy};
 use ucs::slots::Slots;
 use uct::shm::Burst;
 use uct::{Glance, Iface};
@@ -86,7 +86,10 @@ fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -
     let Some((first, others)) = ports.split_first_mut() else { return Polled::Over(0) };
     let burst = match first.iface.glance() {
         Glance::Messages(burst) => burst,
-        Glance::Nothing if others.iter().all(|port| port.iface.is_idle()) => return Polled::Over(0),
+        Glance::Nothing if others.iter().all(|port| port.iface.is_idle()) => {
+            cache::end_look();
+            return Polled::Over(0);
+        }
         Glance::Nothing => return Polled::Over(driver.progress_from(1)),
         _ => return Polled::Over(driver.progress_from(0)),
     };
