@@ -99,7 +99,9 @@ pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
         {
             let data = bytes.as_ptr().cast_mut().cast();
             // SAFETY: the caller's promise.
-            if unsafe { call(worker, handler, &message, data, Lent::Bytes(Span::of(bytes))) } == Some(UCS_INPROGRESS) {
+            if unsafe { call(worker, handler, &message, data, Lent::Bytes(Span::of(bytes))) }
+                == Some(UCS_INPROGRESS)
+            {
                 worker.loans().lend(message.take_data());
             }
         }

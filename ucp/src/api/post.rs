@@ -270,7 +270,10 @@ impl<M: Mode> Post<'_, M> {
             },
         );
         let success = Success { endpoint: self.endpoint, value: 0, len: source.cursor.len() };
-        ticket.map_or(Started::Worked(self.operation, success), Started::Ticketed)
+        match ticket {
+            Some(ticket) => Started::Ticketed(ticket),
+            None => Started::Worked(self.operation, success),
+        }
     }
 
     /// # Safety

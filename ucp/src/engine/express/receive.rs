@@ -161,7 +161,10 @@ fn fill<T>(
     }
     endpoint.counters.count_several_received(filled, bytes);
     let last = posted.drop_oldest(filled);
-    Some(taken.map_or(Polled::Over(filled), |completion| Polled::Received { completion, last }))
+    Some(match taken {
+        Some(completion) => Polled::Received { completion, last },
+        None => Polled::Over(filled),
+    })
 }
 
 /// Runs a peer's atomic operation, if that is what `message` is.
