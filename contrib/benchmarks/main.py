@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[Rig], Iterator[str]]] = {
     "sweep": sweep.sweep,
     **{f"sweep:{each}": partial(sweep.sweep, transports=[each]) for each in HOST_TRANSPORTS},
     "mpi": open_mpi.mpi,
+    "crowd": partial(open_mpi.mpi, crowded=True),
     "netpipe": open_mpi.netpipe,
     "perftest": tools.perftest,
     "libfabric": tools.libfabric,

@@ -1,4 +1,4 @@
-"""The `mpi` and `netpipe` parts: Open MPI on rucx, on UCX and on its own shared memory.
+"""The `mpi`, `crowd` and `netpipe` parts: Open MPI on rucx, on UCX and on its own shared memory.
 
 Each job is left one way between its ranks, so it fails rather than fall back on another.
 """
@@ -15,18 +15,23 @@ NETPIPE_RUNS = ((1, 32 << 10, 1000), (64 << 10, 8 << 20, 15))
 
 ON_UCP = {"pml": "ucx", "btl": "self", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
 ON_ITS_OWN = {"pml": "ob1", "btl": "self,vader"}
-ALWAYS = {"mpi_yield_when_idle": "0", "oob_tcp_if_include": "lo", "osc": "sm"}
+ALWAYS = {"oob_tcp_if_include": "lo", "osc": "sm"}
 
 
-def launch(rig: Rig, library: Library | None, program: Command) -> str:
-    """Runs two ranks on a library, or with `None` on Open MPI's own shared memory."""
+def launch(rig: Rig, library: Library | None, program: Command, crowded: bool = False) -> str:
+    """Runs two ranks on a library, or with `None` on Open MPI's own shared memory.
+
+    Ranks that are `crowded` share one core, and yield it when they are idle.
+    """
     command = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    command += ["--mca", "mpi_yield_when_idle", str(int(crowded))]
     for name, value in (ALWAYS | (ON_UCP if library else ON_ITS_OWN)).items():
         command += ["--mca", name, value]
     rank = library.on("shm") if library else []
     if library == rig.rucx:
         rank.append(f"UCX_STATS_DEST=file:{rig.scratch}/stats.%p")
-    first, second = (["-np", "1", *pinned(side), *rank, *program] for side in (0, 1))
+    sides = (0, 0) if crowded else (0, 1)
+    first, second = (["-np", "1", *pinned(side), *rank, *program] for side in sides)
     output = run([*command, *first, ":", *second])
 
     reports = list(rig.scratch.glob("stats.*"))
@@ -44,9 +49,10 @@ def compare(rig: Rig, measure: Callable[[Library | None], Costs]) -> Iterator[st
     yield summary(rounds)
 
 
-def mpi(rig: Rig) -> Iterator[str]:
-    program: Command = [rig.build("fresh", "mpicc.openmpi"), 2 * rig.millis, *rig.sizes(SIZES)]
-    return compare(rig, lambda library: read_times(launch(rig, library, program)))
+def mpi(rig: Rig, crowded: bool = False) -> Iterator[str]:
+    options: Command = [*([] if crowded else ["--distances"]), 2 * rig.millis, *rig.sizes(SIZES)]
+    program: Command = [rig.build("fresh", "mpicc.openmpi"), *options]
+    return compare(rig, lambda library: read_times(launch(rig, library, program, crowded)))
 
 
 def netpipe(rig: Rig) -> Iterator[str]:

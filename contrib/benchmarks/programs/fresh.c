@@ -1,7 +1,8 @@
-/* Usage: mpirun -np 2 fresh MILLISECONDS SIZE...
+/* Usage: mpirun -np 2 fresh [--distances] MILLISECONDS SIZE...
  *
  * Times MPI ping-pong (half a round trip) and two-way exchange as an application would see them:
- * every message is written just before it is sent, and read in full once it is received. */
+ * every message is written just before it is sent, and read in full once it is received.
+ * --distances says how far apart the cores were, and needs a core for each rank. */
 #include "measure.h"
 #include <fcntl.h>
 #include <mpi.h>
@@ -53,16 +54,19 @@ static void meet_beacons(void)
 
 int main(int argc, char **argv)
 {
-    require(argc > 2, "usage: mpirun -np 2 fresh MILLISECONDS SIZE...");
+    bool distances = argc > 1 && strcmp(argv[1], "--distances") == 0;
+    int first = 1 + distances;
+    require(argc > first + 1, "usage: mpirun -np 2 fresh [--distances] MILLISECONDS SIZE...");
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    meet_beacons();
-    double millis = atof(argv[1]);
-    outgoing = allocate(largest(argv + 2));
-    incoming = allocate(largest(argv + 2));
+    if (distances)
+        meet_beacons();
+    double millis = atof(argv[first]);
+    outgoing = allocate(largest(argv + first + 1));
+    incoming = allocate(largest(argv + first + 1));
     /* Connecting and first-use costs stay out of the first size. */
     measure(rank == 0, millis, agree, ping_pong);
-    for (char **sizes = argv + 2; *sizes; sizes++) {
+    for (char **sizes = argv + first + 1; *sizes; sizes++) {
         size = atoi(*sizes);
         double round_trip = measure(rank == 0, millis, agree, ping_pong);
         if (rank == 0)
