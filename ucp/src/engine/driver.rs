@@ -48,6 +48,8 @@ pub(super) struct Driver {
     pub held_back: bool,
     /// Whether progress has more to do than poll the ports.
     pub has_chores: bool,
+    /// How many more idle polls expect a message at any moment.
+    pub keen_looks: u8,
 }
 
 impl Driver {

@@ -75,6 +75,7 @@ impl Engine {
             totals: Default::default(),
             held_back: false,
             has_chores: false,
+            keen_looks: 0,
         };
         Ok(Self { driver, sleep, is_shut_down: false })
     }

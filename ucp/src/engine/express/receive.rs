@@ -17,6 +17,10 @@ use crate::rma;
 use crate::tag::{Posted, Receive};
 use crate::wire::Header;
 
+/// After a message, another from a near core is likely within so many idle polls. Those are kept from running ahead
+/// of each other, and later ones are left cheap.
+const KEEN_LOOKS: u8 = 16;
+
 /// What [`Engine::poll`] found.
 #[derive(Debug)]
 #[must_use]
@@ -80,19 +84,23 @@ impl Engine {
 /// Goes on with a round. Shared memory, if it is there, is the first port.
 #[inline(always)]
 fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
-    let Driver { ports, ledger, matcher, inbox, has_chores: false, .. } = driver else {
+    let Driver { ports, ledger, matcher, inbox, has_chores: false, keen_looks, .. } = driver else {
         return Polled::Over(driver.progress_from(0));
     };
     let Some((first, others)) = ports.split_first_mut() else { return Polled::Over(0) };
     let burst = match first.iface.glance() {
         Glance::Messages(burst) => burst,
         Glance::Nothing if others.iter().all(|port| port.iface.is_idle()) => {
-            cache::end_look();
+            if *keen_looks > 0 {
+                *keen_looks -= 1;
+                cache::end_look();
+            }
             return Polled::Over(0);
         }
         Glance::Nothing => return Polled::Over(driver.progress_from(1)),
         _ => return Polled::Over(driver.progress_from(0)),
     };
+    *keen_looks = KEEN_LOOKS;
     if let Some((from, _)) = first.owners.get(burst.ep())
         && let Some(endpoint) = ledger.endpoints.get_mut(from).filter(|endpoint| endpoint.is_receptive())
     {
