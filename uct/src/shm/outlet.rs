@@ -18,6 +18,8 @@ use super::tactics::{BULK, Tactic};
 const RUN_ON: usize = 16 * LINE;
 /// How far ahead a stream's lines are claimed: well clear of that.
 const LEAD: usize = 4 * RUN_ON;
+/// A peer that keeps up with a stream takes some of those lines back, so they are claimed again this far ahead.
+const LAST_CALL: usize = 6 * LINE;
 /// More claims than this at once only wait for each other.
 const MOST_CLAIMED: usize = 32 * LINE;
 
@@ -153,14 +155,17 @@ impl Channel {
         }
         self.publish(len, gap);
         let next = self.producer.memory.line(self.producer.offset());
-        let first = next.wrapping_add(if gap > 0 { LINE } else { LEAD });
-        // The peer keeps fetching the lines that the next remark will fill, so a claim on them would not last.
-        if !self.bypasses_cache(len)
-            && !(gap > 0 && len <= FEW_LINES && self.tactics.current == Tactic::Spaced)
-        {
-            (0..len.min(MOST_CLAIMED))
-                .step_by(LINE)
-                .for_each(|offset| cache::claim(first.wrapping_add(offset)));
+        let claim = |lead: usize| {
+            let offsets = (0..len.min(MOST_CLAIMED)).step_by(LINE);
+            offsets.for_each(|offset| cache::claim(next.wrapping_add(lead + offset)));
+        };
+        match (gap > 0, len <= FEW_LINES) {
+            _ if self.bypasses_cache(len) => {}
+            // The peer keeps fetching the lines that the next remark will fill, so a claim on them would not last.
+            (true, true) if self.tactics.current == Tactic::Spaced => {}
+            (true, _) => claim(LINE),
+            (false, true) => [LEAD, LAST_CALL].into_iter().for_each(claim),
+            (false, false) => claim(LEAD),
         }
     }
 }

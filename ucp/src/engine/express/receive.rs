@@ -76,6 +76,7 @@ impl Engine {
         if self.driver.ledger.notices.is_empty() {
             step(&mut self.driver, take)
         } else {
+            std::hint::cold_path();
             Polled::Over(self.driver.progress_from(0))
         }
     }
