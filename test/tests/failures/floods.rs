@@ -41,6 +41,24 @@ impl Flood {
         (0..self.count).map(send).collect::<Result<_, _>>().unwrap()
     }
 
+    /// Sends it to `child` once that is ready, then runs `posted`, and sees both through.
+    fn pour(
+        &self,
+        transport: Transport,
+        mut child: Child,
+        posted: impl FnOnce(&mut Node, EndpointId, &mut Child),
+    ) {
+        let mut node = Node::on(transport, &[]);
+        let endpoint = node.meet(&mut child);
+        node.send(endpoint, 0, 8);
+        node.hear::<()>(&mut child);
+        let sends = self.post(&mut node, endpoint);
+        posted(&mut node, endpoint, &mut child);
+        sends.into_iter().for_each(|send| _ = node.finish(Ok(send)));
+        child.send(&());
+        child.join();
+    }
+
     fn receive(&mut self, node: &mut Node) {
         for first in (0..self.count).step_by(Self::WINDOW) {
             let post = |room: &mut [u8; KIB]| node.engine.tag_receive(0, 0, sink(Span::of_mut(room)), 0);
@@ -58,7 +76,7 @@ impl Flood {
 fn a_flood_waits_at_its_sender_past_the_budget_and_later_messages_still_match(transport: Transport) {
     let (offered, budget) = if is_emulated(transport) { (MIB / 2, MIB / 4) } else { (256 * MIB, 16 * MIB) };
     let flood = Flood::new(offered / KIB);
-    let mut child = Child::spawn((transport, flood.count, budget), |(transport, count, budget), parent| {
+    let child = Child::spawn((transport, flood.count, budget), |(transport, count, budget), parent| {
         let small = [("UNEXPECTED_BUDGET", "256k")];
         let mut node = Node::on(transport, if is_emulated(transport) { &small } else { &[] });
         let (endpoint, mut flood) = (node.meet(parent), Flood::new(count));
@@ -76,21 +94,13 @@ fn a_flood_waits_at_its_sender_past_the_budget_and_later_messages_still_match(tr
         flood.receive(&mut node);
         node.hear::<()>(parent);
     });
-    let mut node = Node::on(transport, &[]);
-    let endpoint = node.meet(&mut child);
-    node.send(endpoint, 0, 8);
-    node.hear::<()>(&mut child);
-    let sends = flood.post(&mut node, endpoint);
-    node.send(endpoint, Flood::END, 8);
-    sends.into_iter().for_each(|send| _ = node.finish(Ok(send)));
-    child.send(&());
-    child.join();
+    flood.pour(transport, child, |node, endpoint, _| node.send(endpoint, Flood::END, 8));
 }
 
 #[apply(on_each_transport)]
 fn a_flood_loses_nothing_at_a_receiver_that_is_near_its_address_space_limit(transport: Transport) {
     let flood = Flood::new(if is_emulated(transport) { 4 * KIB } else { 32 * KIB });
-    let mut child = Child::spawn((transport, flood.count), |(transport, count), parent| {
+    let child = Child::spawn((transport, flood.count), |(transport, count), parent| {
         // A thread's own arena is address space that is taken already, and would hide the limit.
         // SAFETY: it only sets a parameter.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
@@ -109,15 +119,7 @@ fn a_flood_loses_nothing_at_a_receiver_that_is_near_its_address_space_limit(tran
         flood.receive(&mut node);
         node.hear::<()>(parent);
     });
-    let mut node = Node::on(transport, &[]);
-    let endpoint = node.meet(&mut child);
-    node.send(endpoint, 0, 8);
-    node.hear::<()>(&mut child);
-    let sends = flood.post(&mut node, endpoint);
-    child.send(&());
-    sends.into_iter().for_each(|send| _ = node.finish(Ok(send)));
-    child.send(&());
-    child.join();
+    flood.pour(transport, child, |_, _, child| child.send(&()));
 }
 
 #[apply(on_each_transport)]

@@ -77,11 +77,15 @@ pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> 
     Step::Over(result)
 }
 
-fn run(key: &KeyInner, offset: u64, action: Action, data: &mut Cursor) -> Result<(), Status> {
+/// Where `len` bytes of a mapped region are, unless its owner has unmapped it.
+pub(super) fn locate(key: &KeyInner, offset: u64, len: usize) -> Result<Span, Status> {
     let view =
         key.view.as_ref().filter(|view| view.holds(key.packed.region)).ok_or(Status::InvalidAddress)?;
-    let local = data.rest().unwrap_or(Span::EMPTY);
-    let remote = view.data().get(offset as usize, action.len(data)).ok_or(Status::OutOfRange)?;
+    view.data().get(offset as usize, len).ok_or(Status::OutOfRange)
+}
+
+fn run(key: &KeyInner, offset: u64, action: Action, data: &mut Cursor) -> Result<(), Status> {
+    let (local, remote) = (data.rest().unwrap_or(Span::EMPTY), locate(key, offset, action.len(data))?);
     // SAFETY: the view is mapped with the key's rights, which were checked, as was an atomic word's alignment.
     // The local bytes are promised, and lie in another mapping.
     unsafe {

@@ -10,6 +10,7 @@ use ucs::Status;
 use ucs::mem::{Access, Span};
 use uct::{Ep, Features, Key, Local, Remote};
 
+use super::direct;
 use super::flush::{self, Paths};
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
@@ -55,14 +56,12 @@ pub(crate) fn post(
     let (endpoint, packed) = (ledger.endpoints.open(to)?, &key.0.packed);
     let is_usable = endpoint.peer.context == packed.context && !list.is_empty();
     let Some(lane) = endpoint.lane.filter(|_| is_usable) else { return Ok(None) };
-    if let Some(view) = key.0.view.as_ref().filter(|_| endpoint.is_nearby()) {
+    if key.0.view.is_some() && endpoint.is_nearby() {
         flush::admit(ledger, to, Paths::empty());
         if ledger.endpoints[to].accesses.barriers > 0 {
             return Ok(None);
-        } else if !view.holds(packed.region) {
-            return Err(Status::InvalidAddress);
         }
-        let target = view.data().get(offset as usize, list.len()).ok_or(Status::OutOfRange)?;
+        let target = direct::locate(&key.0, offset, list.len())?;
         // SAFETY: the view is mapped with the key's rights, which were checked, and no region lies in a view.
         unsafe { list.copy_to(target.as_ptr()) };
         ledger.endpoints[to].counters.count(Protocol::DirectAccess, list.len());

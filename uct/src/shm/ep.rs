@@ -58,7 +58,7 @@ fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<bool, Status> {
             return Err(Status::InvalidParam);
         }
         if open && !link.is_fenced() {
-            link.channel.refresh(&mut hub.long_rings);
+            link.channel.refresh(&mut hub.grants);
         }
         let found = link.channel.producer.reserve(len).is_some();
         if !found {

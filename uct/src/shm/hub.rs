@@ -159,7 +159,7 @@ pub(super) struct Hub {
     pub(super) notices: VecDeque<Notice>,
     pub(super) counters: Counters,
     /// How many more rings may have long laps.
-    pub(super) long_rings: u8,
+    pub(super) grants: u8,
     /// The latest process with each id.
     processes: HashMap<u32, Arc<Process>>,
 }
@@ -167,7 +167,7 @@ pub(super) struct Hub {
 impl Hub {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         let (notices, counters, processes) = Default::default();
-        Ok(Self { settings, poller: Poller::new()?, notices, counters, long_rings: LONG_RINGS, processes })
+        Ok(Self { settings, poller: Poller::new()?, notices, counters, grants: LONG_RINGS, processes })
     }
 
     /// Watches process `pid`, which is at the other end of `socket`.

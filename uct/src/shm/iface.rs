@@ -234,7 +234,7 @@ impl Iface for ShmIface {
             ("page_doorbells", doorbells.page),
             ("copied_bytes", counters.copied_bytes),
             ("helped_bytes", counters.helped_bytes),
-            ("long_rings", (LONG_RINGS - self.links.hub.long_rings).into()),
+            ("long_rings", (LONG_RINGS - self.links.hub.grants).into()),
             ("strays", counters.strays),
             ("rings_heated", heated),
             ("rings_cooled", cooled),

@@ -90,7 +90,7 @@ impl Links {
     pub(super) fn remove(&mut self, ep: EpId) -> Option<Error> {
         let link = self.table.remove(ep.0)?;
         self.hub.counters.doorbells = self.hub.counters.doorbells.plus(link.channel.doorbells);
-        self.hub.long_rings += u8::from(link.channel.tactics.is_granted);
+        self.hub.grants += u8::from(link.channel.tactics.is_granted);
         link.error
     }
 

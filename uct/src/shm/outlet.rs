@@ -11,7 +11,7 @@ use ucs::mem::cache::{self, LINE};
 use ucs::mem::{Copier, Span, copy};
 
 use super::channel::Channel;
-use super::ring::{FEW_LINES, ONE_LINE};
+use super::ring::{FEW_LINES, ONE_LINE, record_len};
 use super::tactics::{BULK, Tactic};
 
 /// How far the processor fetches on past what a program reads.
@@ -156,7 +156,7 @@ impl Channel {
         self.publish(len, gap);
         let next = self.producer.memory.line(self.producer.offset());
         let claim = |lead: usize| {
-            let offsets = (0..len.min(MOST_CLAIMED)).step_by(LINE);
+            let offsets = (0..record_len(len).min(MOST_CLAIMED)).step_by(LINE);
             offsets.for_each(|offset| cache::claim(next.wrapping_add(lead + offset)));
         };
         match (gap > 0, len <= FEW_LINES) {

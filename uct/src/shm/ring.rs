@@ -43,7 +43,7 @@ pub(super) const fn is_large_enough(capacity: usize) -> bool {
 }
 
 /// In whole lines.
-const fn record_len(payload: usize) -> usize {
+pub(super) const fn record_len(payload: usize) -> usize {
     (HEADER + payload + LINE - 1) & !(LINE - 1)
 }
 

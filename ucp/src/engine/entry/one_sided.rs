@@ -134,6 +134,7 @@ impl Engine {
             return Ok(Posted::Done(Completion::immediate(cookie, endpoint, 0)));
         }
         self.driver.ledger.endpoints.open(endpoint)?;
+        flush::order_direct_accesses();
         let op = flush::start(&mut self.driver.ledger, endpoint, Waiter::User, cookie);
         Ok(self.finish(Posted::Pending(op)))
     }

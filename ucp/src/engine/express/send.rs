@@ -78,8 +78,11 @@ impl Engine {
     /// For [`flush`](Self::flush).
     #[inline(always)]
     pub fn flush_at_once(&mut self, endpoint: EndpointId) -> bool {
-        flush::order_direct_accesses();
-        self.driver.ledger.endpoints.open(endpoint).is_ok_and(|endpoint| flush::is_flushed(endpoint))
+        let is_over = self.driver.ledger.endpoints.open(endpoint).is_ok_and(|it| flush::is_flushed(it));
+        if is_over {
+            flush::order_direct_accesses();
+        }
+        is_over
     }
 
     #[inline(always)]
