@@ -151,6 +151,7 @@ impl Channel {
         let passed = self.producer.memory.line(self.producer.offset());
         if len <= ONE_LINE {
             cache::claim(passed.wrapping_add(LEAD));
+            cache::claim(passed.wrapping_add(LAST_CALL));
             return self.publish(len, 0);
         }
         self.publish(len, gap);
