@@ -4,6 +4,8 @@
 #![no_main]
 
 #[allow(dead_code, reason = "the sending side is not fuzzed")]
+#[path = "../../../uct/src/tcp/buffer.rs"]
+mod buffer;
 #[path = "../../../uct/src/tcp/frame.rs"]
 mod frame;
 

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::buffer::{BUFFER, Buffer};
 use crate::Caps;
 
 /// The longest message that always arrives whole.
@@ -16,8 +17,6 @@ pub(super) const MAX_FRAME: usize = (8 << 20) + Caps::MAX_HEADER;
 pub(super) const PREFIX: usize = size_of::<u32>();
 /// The most bytes between a prefix and its message.
 pub(super) const MAX_PADDING: usize = 63;
-/// The size of a buffer, for either direction.
-pub(super) const BUFFER: usize = 128 << 10;
 
 const _: () =
     assert!(PREFIX + MAX_PADDING + MAX_SEND < BUFFER && MAX_FRAME < 1 << 24 && Caps::MIN_SEND <= MAX_SEND);
@@ -40,18 +39,13 @@ pub(super) struct Frame {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct TooLong;
 
+#[derive(Default)]
 pub(super) struct Decoder {
-    buffer: Box<[u8]>,
+    buffer: Buffer,
     /// What has come and has not been given out. It is empty while `rest` is not 0.
     start: usize,
     end: usize,
     rest: usize,
-}
-
-impl Default for Decoder {
-    fn default() -> Self {
-        Self { buffer: vec![0; BUFFER].into(), start: 0, end: 0, rest: 0 }
-    }
 }
 
 impl Decoder {

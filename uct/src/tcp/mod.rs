@@ -12,6 +12,7 @@
 //! Traffic is not encrypted.
 
 mod address;
+mod buffer;
 mod desk;
 mod device;
 mod domain;

@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 
-use crate::tcp::frame::{BUFFER, MAX_PADDING, PREFIX, prefix};
+use crate::tcp::buffer::{BUFFER, Buffer};
+use crate::tcp::frame::{MAX_PADDING, PREFIX, prefix};
 use crate::tcp::net::Link;
 use crate::{Local, Token};
 
@@ -37,22 +38,16 @@ struct Mark {
     result: Result<(), Status>,
 }
 
+#[derive(Default)]
 pub(in crate::tcp) struct Outbox {
     /// Prefixes, headers and copied messages. Those in `start..end` are waiting.
-    buffer: Box<[u8]>,
+    buffer: Buffer,
     start: usize,
     end: usize,
     payloads: VecDeque<Payload>,
     marks: VecDeque<Mark>,
     taken: u64,
     written: u64,
-}
-
-impl Default for Outbox {
-    fn default() -> Self {
-        let (payloads, marks) = Default::default();
-        Self { buffer: vec![0; BUFFER].into(), start: 0, end: 0, payloads, marks, taken: 0, written: 0 }
-    }
 }
 
 impl Outbox {

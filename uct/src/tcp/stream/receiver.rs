@@ -12,8 +12,9 @@ use ucs::Status;
 use ucs::mem::{Gate, Span};
 
 use super::Wire;
+use crate::tcp::buffer::BUFFER;
 use crate::tcp::desk::{Desk, Note};
-use crate::tcp::frame::{BUFFER, Decoder, Frame, MAX_SEND, PREFIX, TooLong};
+use crate::tcp::frame::{Decoder, Frame, MAX_SEND, PREFIX, TooLong};
 use crate::{Local, Post, Token};
 
 /// The size of a read while long frames are coming: whatever it takes of one has to be copied again.

@@ -1,0 +1,40 @@
+//! The bytes that a connection reads into, or writes from.
+
+use std::ops::{Deref, DerefMut};
+
+/// The size of a buffer, for either direction.
+pub(super) const BUFFER: usize = 128 << 10;
+
+const PAGE: usize = 4096;
+/// Where in a page a buffer starts. The kernel's own copy of a stream tends to start early in one, and on some
+/// processors a copy is several times slower if it lands just a few bytes further into its page.
+const PLACE: usize = 43 * 64;
+
+/// [`BUFFER`] bytes, which start as zeros.
+pub(super) struct Buffer {
+    room: Box<[u8]>,
+    start: usize,
+}
+
+impl Default for Buffer {
+    fn default() -> Self {
+        let room: Box<[u8]> = vec![0; BUFFER + PAGE].into();
+        Self { start: PLACE.wrapping_sub(room.as_ptr().addr()) % PAGE, room }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.room[self.start..][..BUFFER]
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.room[self.start..][..BUFFER]
+    }
+}
