@@ -3,9 +3,9 @@
 //! The decoder is private to `uct`, so its source is compiled in here.
 #![no_main]
 
-#[allow(dead_code, reason = "the sending side is not fuzzed")]
 #[path = "../../../uct/src/tcp/buffer.rs"]
 mod buffer;
+#[allow(dead_code, reason = "the sending side is not fuzzed")]
 #[path = "../../../uct/src/tcp/frame.rs"]
 mod frame;
 

@@ -52,7 +52,7 @@ ucs::options! {
         /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
         /// cores share the work. With "inf", the side that starts a transfer copies all of it.
         pub split_threshold: Size = ("SHM_SPLIT_THRESH", "64K"),
-        /// Whether a ring that stays within 256K keeps out of the caches: its reader evicts what it has read, and long
+        /// Whether a stream to a distant core keeps out of the caches: its reader evicts what it has read, and long
         /// messages are written round them. With auto, that is done on AMD's processors.
         pub bypass_cache: Auto<bool> = ("SHM_BYPASS_CACHE", "auto"),
         /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
