@@ -47,15 +47,13 @@ impl<T: Copy> Line<T> {
         if self.is_empty() { None } else { self.items.get(self.head) }
     }
 
-    /// Drops the first `count`, and says whether that leaves none.
+    /// Drops the first `count`.
     #[inline(always)]
-    pub fn advance(&mut self, count: usize) -> bool {
+    pub fn advance(&mut self, count: usize) {
         self.head += count;
-        let is_spent = self.head == self.tail;
-        if is_spent {
+        if self.head == self.tail {
             (self.head, self.tail) = (0, 0);
         }
-        is_spent
     }
 
     /// Takes out the one at `position`, at a cost that grows with that.

@@ -72,10 +72,10 @@ impl Posted {
         if self.index.masks.is_empty() { &self.recent } else { &[] }
     }
 
-    /// Takes out the first `count` of [those](Self::in_order), and says whether that leaves none.
+    /// Takes out the first `count` of [those](Self::in_order).
     #[inline(always)]
-    pub fn drop_oldest(&mut self, count: usize) -> bool {
-        self.recent.advance(count)
+    pub fn drop_oldest(&mut self, count: usize) {
+        self.recent.advance(count);
     }
 
     /// Takes the receive that a message with `tag` goes to.

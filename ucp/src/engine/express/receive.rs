@@ -139,9 +139,23 @@ fn fill<T>(
     ops: &mut Slots<Op>,
     mut take: impl FnMut(Completion) -> Option<T>,
 ) -> Option<Polled<T>> {
-    let (receives, mut filled, mut bytes, mut taken) = (posted.in_order(), 0, 0, None);
+    /// Takes the receives that have been filled off the queue, also if `take` unwinds.
+    struct Filled<'a> {
+        posted: &'a mut Posted,
+        count: usize,
+    }
+
+    impl Drop for Filled<'_> {
+        #[inline(always)]
+        fn drop(&mut self) {
+            self.posted.drop_oldest(self.count);
+        }
+    }
+
+    let mut filled = Filled { posted, count: 0 };
+    let (receives, mut bytes, mut taken) = (filled.posted.in_order(), 0, None);
     while let Some((tag, payload)) = Header::read_short_tag(burst.front())
-        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = receives.get(filled)
+        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = receives.get(filled.count)
         && receive.fits(tag)
         && payload.len() <= plain.room.len()
         && endpoint.credit.owe_quietly(payload.len())
@@ -149,7 +163,7 @@ fn fill<T>(
         // SAFETY: the receive's memory is promised, and has room for the payload.
         unsafe { copy(payload.as_ptr(), plain.room.as_ptr(), payload.len()) };
         ops.unreserve(op.0);
-        (filled, bytes) = (filled + 1, bytes + payload.len());
+        (filled.count, bytes) = (filled.count + 1, bytes + payload.len());
         taken = take(Completion {
             cookie: plain.cookie,
             op,
@@ -158,21 +172,20 @@ fn fill<T>(
             tag,
             len: payload.len(),
         });
-        if taken.is_some() || filled == receives.len() {
+        if taken.is_some() || filled.count == receives.len() {
             burst.take();
             break;
         }
         let Some(rest) = burst.rest() else { break };
         burst = rest;
     }
-    if filled == 0 {
+    if filled.count == 0 {
         return None;
     }
-    endpoint.counters.count_several_received(filled, bytes);
-    let last = posted.drop_oldest(filled);
+    endpoint.counters.count_several_received(filled.count, bytes);
     Some(match taken {
-        Some(completion) => Polled::Received { completion, last },
-        None => Polled::Over(filled),
+        Some(completion) => Polled::Received { completion, last: filled.count == receives.len() },
+        None => Polled::Over(filled.count),
     })
 }
 
@@ -181,4 +194,37 @@ fn fill<T>(
 fn serve_atomic(ledger: &mut Ledger, from: EndpointId, message: &[u8]) -> bool {
     matches!(Header::read(message), Some((header @ Header::Atomic { .. }, _))
         if rma::target::atomic(ledger, from, header).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use crate::raw::{Engine, Sink, Source, Span};
+    use crate::{Config, Context};
+
+    #[test]
+    fn a_receive_is_not_filled_again_after_its_taker_has_panicked() {
+        let context =
+            Context::builder().config(Config::default().with("TLS", "shm").unwrap()).build().unwrap();
+        let mut engine = Engine::new(&context).unwrap();
+        let own = engine.connect(&engine.address(false).unwrap()).unwrap();
+        let mut room = [0];
+        // SAFETY: the room outlives each receive, and is touched only between them.
+        let (source, sink) =
+            unsafe { (Source::contiguous(Span::of(&[7])), Sink::contiguous(Span::of_mut(&mut room))) };
+        // The first messages come with the connection, and go the general way.
+        let panicked = (0..1000).any(|_| {
+            let _ = (engine.tag_receive(1, !0, sink, 0), engine.tag_send(own, 1, source, 1).unwrap());
+            catch_unwind(AssertUnwindSafe(|| {
+                while !std::iter::from_fn(|| engine.next_notice())
+                    .any(|it| matches!(it, super::Notice::Completed(it) if it.cookie == 0))
+                {
+                    let _ = engine.poll_with::<()>(|_| panic!("on purpose"));
+                }
+            }))
+            .is_err()
+        });
+        assert!(panicked && engine.driver.matcher.posted.is_empty());
+    }
 }
