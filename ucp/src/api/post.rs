@@ -354,7 +354,7 @@ impl<M: Mode> Post<'_, M> {
         self.record(state, loan, answer)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn record(&self, state: &mut State<M>, loan: Option<Loan>, answer: Answer) -> Started {
         match answer {
             Ok(Posted::Done(completion)) if completion.result.is_ok() => {
@@ -382,12 +382,12 @@ impl<M: Mode> Post<'_, M> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn refuse(&self, state: &mut State<M>, error: Error) -> Started {
         Started::Ticketed(state.tickets.issue_over(Report::refused(self.operation, self.endpoint, error)))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn see_out(&self, started: Started) -> Result<Success> {
         match started {
             Started::Worked(_, success) => Ok(success),

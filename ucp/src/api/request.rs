@@ -65,7 +65,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     ///
     /// # Errors
     /// The operation's, or `TimedOut` after the worker's [timeout](crate::Worker::set_timeout).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait(mut self) -> Result<T, T::Failure> {
         match self.stage {
             Stage::Worked(success, _) => Ok(T::succeed(self.take_kept(), success)),
@@ -119,7 +119,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     }
 
     /// Leaves the operation and its buffer to the worker, or returns its report and the buffer if it is over.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn hand_over(&mut self, fate: Fate) -> Option<(Report, T::Kept)> {
         match self.stage {
             Stage::Worked(success, operation) => Some((success.report(operation), self.take_kept())),
@@ -183,7 +183,7 @@ fn spent() -> ! {
 impl<T: Outcome, M: Mode> Future for Request<T, M> {
     type Output = Result<T, T::Failure>;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let success = match self.stage {
             Stage::Worked(success, _) => success,

@@ -158,7 +158,7 @@ impl<M: Mode> Hub<M> {
 
     /// Makes progress until `look` gives a value or the time is up. Unless `look` waits for the worker alone, it
     /// leaves the waker that it is given with whatever it does wait for.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn block<T>(
         &self,
         timeout: Option<Duration>,

@@ -45,7 +45,7 @@ impl<M: Mode> Hub<M> {
     }
 
     /// Runs `body`, which neither changes what the engine waits for nor leaves chores.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn peek<R>(&self, body: impl FnOnce(&mut State<M>) -> R) -> R {
         M::lock(&self.0, body)
     }
@@ -81,7 +81,7 @@ impl<M: Mode> Hub<M> {
     }
 
     /// The same, with `batch` taking its queue's entries. Without `wake_sleepers`, an idle turn lets them sleep.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn turn(&self, batch: Option<&mut Batch<'_>>, wake_sleepers: bool) -> usize {
         let (events, chores, callbacks) = self.peek(
             #[inline(always)]

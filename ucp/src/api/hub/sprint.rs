@@ -38,8 +38,7 @@ impl<M: Mode> State<M> {
     }
 
     /// Polls for the receive with `ticket`. If that is not the next thing to happen, `giving_up` runs first.
-    // A copy of the engine's poll at each receive is worth its time to compile only in a release build.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline(always)]
     fn poll_for(
         &mut self,
         ticket: Ticket,

@@ -57,7 +57,7 @@ impl<M: Mode> State<M> {
     }
 
     /// Returns how many events and notices there were.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self, batch: Option<&mut Batch<'_>>) -> usize {
         let events = self.engine.progress();
         if events > 0 {
@@ -91,7 +91,7 @@ impl<M: Mode> State<M> {
         count
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn complete(&mut self, completion: Completion, batch: Option<&mut Batch<'_>>) {
         let ticket = Ticket(completion.cookie as usize);
         let slot = &mut self.tickets[ticket];

@@ -16,7 +16,7 @@ use crate::tag::{self, MessageId, Probed};
 /// Messages.
 impl Engine {
     /// Sends a tagged message. It is complete once `source` may be reused.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_send(
         &mut self,
         to: EndpointId,
@@ -100,7 +100,7 @@ impl Engine {
 
     /// Receives the first message, from any endpoint, whose tag equals `tag` in the bits of `mask`.
     /// A message that is too long fills `sink` and completes with `Truncated`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_receive(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Posted {
         let Driver { ledger, matcher, .. } = &mut self.driver;
         if !matcher.unexpected.is_empty()
@@ -112,7 +112,7 @@ impl Engine {
     }
 
     /// As [`tag_receive`](Self::tag_receive), if that only has to note the receive. Otherwise it does nothing.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_receive_ahead(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Option<OpId> {
         let Driver { ledger, matcher, .. } = &mut self.driver;
         matcher.post_ahead(ledger, tag, mask, sink, cookie)
@@ -147,7 +147,7 @@ impl Engine {
     }
 
     /// Sends an active message. `header` is copied, and is at most [`max_am_header`](Self::max_am_header) long.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn am_send(
         &mut self,
         to: EndpointId,

@@ -112,7 +112,7 @@ impl Engine {
         self.access(Request { to, key, offset, action, data, region: None, cookie })
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn access(&mut self, request: Request<'_>) -> Result<Posted, Status> {
         match initiator::post(&mut self.driver.ledger, &mut self.driver.ports, request)? {
             done @ Posted::Done(_) => Ok(done),
@@ -128,7 +128,7 @@ impl Engine {
 
     /// Completes once the endpoint's earlier one-sided operations are over at the peer, and its earlier messages,
     /// apart from data that waits for a receive, are on their way.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Result<Posted, Status> {
         if self.flush_at_once(endpoint) {
             return Ok(Posted::Done(Completion::immediate(cookie, endpoint, 0)));

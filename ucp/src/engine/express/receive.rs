@@ -46,7 +46,7 @@ pub enum Polled<T = Completion> {
 /// Making progress.
 impl Engine {
     /// Polls each transport once, and returns how many events there were. Notices may wait even if that is 0.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self) -> usize {
         let mut events = 0;
         loop {
@@ -64,7 +64,7 @@ impl Engine {
     }
 
     /// As [`progress`](Self::progress), but breaks off to hand over a short message at once.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> Polled {
         self.poll_with(Some)
     }

@@ -17,14 +17,14 @@ use crate::{AtomicOp, Protocol, RemoteKey, Word};
 /// it does nothing, and says so.
 impl Engine {
     /// For [`tag_send`](Self::tag_send).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> bool {
         let Some(data) = source.cursor.rest() else { return false };
         self.send_at_once(to, Header::Tag { tag }, &[], data, credit::price(data.len()))
     }
 
     /// For [`am_send`](Self::am_send).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn am_send_at_once(
         &mut self,
         to: EndpointId,
