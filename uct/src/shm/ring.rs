@@ -11,7 +11,7 @@ use std::sync::atomic::compiler_fence;
 
 use ucs::mem::cache::LINE;
 
-#[cfg(all(test, loom))]
+#[cfg(test)]
 mod loom_model;
 
 /// The longest message: a 32 KiB fragment and its header.

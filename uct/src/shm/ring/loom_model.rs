@@ -1,7 +1,7 @@
 //! The ring's own code on loom's memory, under each order of events that the memory model allows.
 //!
-//! Run it with `RUSTFLAGS="--cfg loom" cargo test -p uct --no-default-features --lib loom`. Loom reports a
-//! payload that is read too early or overwritten too soon as a data race, and a lost wake-up as a deadlock.
+//! Loom reports a payload that is read too early or overwritten too soon as a data race, and a lost wake-up as a
+//! deadlock.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
