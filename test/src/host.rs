@@ -8,7 +8,9 @@ use std::{panic, ptr};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use rustix::thread::{
+    CapabilitySet, CpuSet, capabilities, sched_getcpu, sched_setaffinity, set_capabilities,
+};
 
 use crate::child::Body;
 use crate::{Child, Wire};
@@ -36,6 +38,13 @@ pub fn limit(resource: Resource, most: usize) {
 pub fn allow_many_descriptors() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
+
+/// Keeps this thread, and the threads and processes that it starts, on the core where it is now.
+pub fn keep_to_one_core() {
+    let mut cores = CpuSet::new();
+    cores.set(sched_getcpu());
+    sched_setaffinity(None, &cores).unwrap();
 }
 
 /// Takes `capability` from this thread and those that it starts.

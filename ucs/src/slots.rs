@@ -150,6 +150,11 @@ impl<T> Slots<T> {
             .map(|slot| SlotId::new(index as u32, slot.generation))
     }
 
+    /// How many positions there are, vacant or not.
+    pub fn positions(&self) -> usize {
+        self.slots.len()
+    }
+
     /// How many values there are.
     #[inline]
     pub fn len(&self) -> usize {

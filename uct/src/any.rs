@@ -99,6 +99,11 @@ impl Iface for AnyIface {
             || matches!(&self.0, Kind::Tcp(iface) if iface.is_idle())
     }
 
+    #[inline]
+    fn give_way(&mut self) {
+        dispatch!(&mut self.0, iface => iface.give_way())
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         dispatch!(&self.0, iface => iface.peer(id))
     }

@@ -126,6 +126,11 @@ pub trait Iface: Send {
         false
     }
 
+    /// May yield the processor to a peer that needs it. Call it on the interface that last had an event, after a
+    /// round of [`poll`](Self::poll) in which none had any.
+    #[inline]
+    fn give_way(&mut self) {}
+
     /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
     ///
     /// # Errors

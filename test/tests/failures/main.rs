@@ -3,6 +3,7 @@
 
 mod churn;
 mod costs;
+mod crowding;
 mod drive;
 mod floods;
 mod hostile;

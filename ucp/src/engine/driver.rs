@@ -6,7 +6,7 @@
 
 use ucs::mem::Span;
 use ucs::{Error, Status};
-use uct::{Ep, EpId, Event, Iface, Local, Post};
+use uct::{Ep, EpId, Event, Iface, Local, Post, Transport};
 
 use super::OpId;
 use super::endpoint::Holder;
@@ -50,6 +50,8 @@ pub(super) struct Driver {
     pub has_chores: bool,
     /// How many more idle polls expect a message at any moment.
     pub keen_looks: u8,
+    /// The port that last had an event from another worker, and so is the likeliest to be waited for.
+    pub awaited: u8,
 }
 
 impl Driver {
@@ -64,11 +66,24 @@ impl Driver {
         if self.matcher.headroom.is_short() && self.is_starved() {
             return 0;
         }
-        let mut events = (first..self.ports.len()).map(|port| self.poll(port)).sum();
+        let mut events = 0;
+        for port in first..self.ports.len() {
+            let found = self.poll(port);
+            if found > 0 && self.ports[port].iface.caps().transport != Transport::Loopback {
+                self.awaited = port as u8;
+            }
+            events += found;
+        }
         if self.held_back || self.calls.cm.is_some() || !self.ledger.timers.is_empty() {
             events += self.progress_rest();
         }
         self.note_chores();
+        if events == 0
+            && self.ledger.notices.is_empty()
+            && let Some(port) = self.ports.get_mut(usize::from(self.awaited))
+        {
+            port.iface.give_way();
+        }
         events
     }
 

@@ -76,6 +76,7 @@ impl Engine {
             held_back: false,
             has_chores: false,
             keen_looks: 0,
+            awaited: 0,
         };
         Ok(Self { driver, sleep, is_shut_down: false })
     }

@@ -85,6 +85,8 @@ pub(super) struct Counters {
     pub(super) helped_bytes: u64,
     /// Connections that were dropped without a valid hello.
     pub(super) strays: u64,
+    /// To peers on the same core.
+    pub(super) yields: u64,
 }
 
 enum Life {

@@ -29,6 +29,16 @@ const COSTS: Costs = Costs {
     zcopy_bandwidth: 12.0,
 };
 
+/// How often a round compares seats and may give way, as a mask of the count of rounds.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+enum Beat {
+    /// At each tick.
+    Usual = u8::MAX,
+    /// The last peers that spoke include one on this core, which cannot go on until it is given the processor.
+    Crowded = 7,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Rings,
@@ -40,6 +50,7 @@ pub(crate) struct ShmIface {
     phase: Phase,
     /// Rounds so far. Each time that it wraps is a tick.
     rounds: u8,
+    beat: Beat,
     /// How many notices this round has still to tell.
     due: usize,
     attention: Attention,
@@ -72,6 +83,7 @@ impl ShmIface {
         Ok(Self {
             phase: Phase::Between,
             rounds: 0,
+            beat: Beat::Usual,
             due: 0,
             attention,
             links,
@@ -84,12 +96,16 @@ impl ShmIface {
     /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
-        let quiet = self.rounds != u8::MAX
+        let quiet = !self.rounds & self.beat as u8 != 0
             && !self.links.pending
             && !self.attention.is_raised()
             && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung);
         self.rounds += u8::from(quiet);
         quiet
+    }
+
+    fn is_on_beat(&self) -> bool {
+        self.rounds & self.beat as u8 == 0
     }
 
     /// Goes on through the hot rings, or ends the round.
@@ -117,6 +133,12 @@ impl ShmIface {
                 self.attention.rearm();
             }
             self.links.answer_doorbell();
+            if self.is_on_beat()
+                && let Some(is_crowded) = self.links.compare_seats()
+            {
+                self.beat =
+                    if is_crowded && self.links.hub.settings.yields { Beat::Crowded } else { Beat::Usual };
+            }
             if self.rounds == 0 {
                 self.links.tick();
             }
@@ -197,6 +219,14 @@ impl Iface for ShmIface {
         self.next_burst().map_or(Glance::Nothing, Glance::Messages)
     }
 
+    #[inline]
+    fn give_way(&mut self) {
+        if self.beat == Beat::Crowded && self.is_on_beat() {
+            self.links.hub.counters.yields += 1;
+            std::thread::yield_now();
+        }
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         self.links.table.get(id.0)?.peer()
     }
@@ -236,6 +266,7 @@ impl Iface for ShmIface {
             ("helped_bytes", counters.helped_bytes),
             ("long_rings", (LONG_RINGS - self.links.hub.grants).into()),
             ("strays", counters.strays),
+            ("yields", counters.yields),
             ("rings_heated", heated),
             ("rings_cooled", cooled),
         ]

@@ -8,6 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::reader::{BUDGET, Burst, Reader};
 use super::ring::{Bell, Consumer, Place, Record};
+use super::seat::Seat;
 use super::segment::Ring;
 use crate::EpId;
 
@@ -20,6 +21,8 @@ struct Watched {
     reader: Reader,
     /// The low bits of its position at the last tick.
     seen: u32,
+    /// The same, at the last call of [`Inbox::speakers`].
+    heard: u32,
     idle_ticks: u8,
     /// Its bell was set at the last tick.
     cooling: bool,
@@ -126,6 +129,7 @@ impl Inbox {
             self.readers.push(Watched {
                 reader: Reader::new(ep, first_use()),
                 seen: 0,
+                heard: 0,
                 idle_ticks: 0,
                 cooling: false,
             });
@@ -195,6 +199,14 @@ impl Inbox {
                 cooling(it.reader.ep);
             }
         }
+    }
+
+    /// The seats of the peers whose rings have given something since the last call.
+    pub(super) fn speakers(&mut self) -> impl Iterator<Item = Seat> {
+        self.readers[..self.hot].iter_mut().filter_map(|Watched { reader, heard, .. }| {
+            let position = reader.consumer.position() as u32;
+            (std::mem::replace(heard, position) != position).then(|| reader.consumer.memory.seat().get())
+        })
     }
 
     /// Whether a round would find nothing to do in the rings.

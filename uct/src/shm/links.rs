@@ -19,6 +19,7 @@ use super::hub::{Hub, Notice, Source};
 use super::inbox::{Errand, Inbox};
 use super::link::Link;
 use super::lobby::{Guest, Lobby};
+use super::seat::Seat;
 use super::segment::Segment;
 use super::socket::Note;
 use crate::{EpId, IfaceParams};
@@ -35,6 +36,8 @@ pub(super) struct Links {
     /// Whether the next round must call [`advance`](Self::advance).
     pub(super) pending: bool,
     busy: Vec<EpId>,
+    /// The position of the link that was last told of this thread's seat.
+    told: usize,
     lobby: Lobby,
 }
 
@@ -50,6 +53,7 @@ impl Links {
             doorbell: None,
             pending: false,
             busy,
+            told: 0,
             lobby,
         })
     }
@@ -164,6 +168,20 @@ impl Links {
                 }
             });
         }
+    }
+
+    /// Tells the next peer in turn where this thread runs, and answers whether any peer that has spoken since the last
+    /// call competes with it. `None` if none has spoken.
+    pub(super) fn compare_seats(&mut self) -> Option<bool> {
+        let ours = Seat::current(self.address().pid.get());
+        self.told = if self.told + 1 < self.table.positions() { self.told + 1 } else { 0 };
+        if let Some(producer) = self.table.id_at(self.told).map(|id| &self.table[id].channel.producer)
+            // The pages of an unused ring stay untouched.
+            && producer.position() > 0
+        {
+            producer.memory.seat().set(ours);
+        }
+        self.inbox.speakers().map(|theirs| ours.competes_with(theirs)).reduce(|any, this| any || this)
     }
 
     /// Does a round's worth of cold work.

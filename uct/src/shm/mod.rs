@@ -22,6 +22,7 @@ mod lobby;
 mod outlet;
 mod reader;
 mod ring;
+mod seat;
 mod segment;
 mod socket;
 mod tactics;
@@ -55,6 +56,9 @@ ucs::options! {
         /// Whether a stream to a distant core keeps out of the caches: its reader evicts what it has read, and long
         /// messages are written round them. With auto, that is done on AMD's processors.
         pub bypass_cache: Auto<bool> = ("SHM_BYPASS_CACHE", "auto"),
+        /// Whether a progress call that finds nothing may yield the processor, while the last messages came from a peer
+        /// on the same core.
+        pub yields: bool = ("SHM_YIELD", "y"),
         /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
         /// cross-memory transfers between siblings need. Their debuggers can then attach too.
         pub allow_attach: bool = ("SHM_ALLOW_ATTACH", "y"),
@@ -97,6 +101,7 @@ struct Settings {
     ring_size: usize,
     split_threshold: usize,
     bypass_cache: bool,
+    yields: bool,
     allow_attach: bool,
     cma: bool,
 }
@@ -117,6 +122,7 @@ pub(crate) fn domains(
             .bypass_cache
             .fixed()
             .map_or_else(cache::reclaims_slowly, |wanted| wanted && cache::can_evict()),
+        yields: options.yields,
         allow_attach: options.allow_attach,
         cma,
     };

@@ -13,6 +13,7 @@ use ucs::{Error, Result, Status};
 
 use super::job::Job;
 use super::ring::{self, Memory, Word};
+use super::seat::SharedSeat;
 
 /// The unit of the layout. Nothing relies on it being the size of a page.
 const PAGE: usize = 4096;
@@ -32,8 +33,9 @@ pub(super) struct Control {
     pub(super) job: Job,
     /// This side's tactic, in which the other has a part.
     tactic: CachePadded<AtomicU64>,
-    /// Keeps the beacon from being fetched along with the words above.
-    _apart: [u8; 512],
+    seat: CachePadded<SharedSeat>,
+    /// With the seat, which is seldom looked at, keeps the beacon from being fetched along with the words above.
+    _apart: [u8; 384],
     beacon: CachePadded<AtomicU64>,
     _also_apart: [u8; 384],
 }
@@ -171,6 +173,12 @@ impl Ring {
     pub(super) fn tactic(&self) -> &AtomicU64 {
         // SAFETY: the segment is still mapped.
         unsafe { &(*self.control).tactic }
+    }
+
+    /// Where the producer was last seen.
+    pub(super) fn seat(&self) -> &SharedSeat {
+        // SAFETY: the segment is still mapped.
+        unsafe { &(*self.control).seat }
     }
 
     /// The line at `offset`, which need not be in the ring.

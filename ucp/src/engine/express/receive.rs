@@ -85,7 +85,7 @@ impl Engine {
 /// Goes on with a round. Shared memory, if it is there, is the first port.
 #[inline(always)]
 fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
-    let Driver { ports, ledger, matcher, inbox, has_chores: false, keen_looks, .. } = driver else {
+    let Driver { ports, ledger, matcher, inbox, has_chores: false, keen_looks, awaited, .. } = driver else {
         return Polled::Over(driver.progress_from(0));
     };
     let Some((first, others)) = ports.split_first_mut() else { return Polled::Over(0) };
@@ -101,7 +101,7 @@ fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -
         Glance::Nothing => return Polled::Over(driver.progress_from(1)),
         _ => return Polled::Over(driver.progress_from(0)),
     };
-    *keen_looks = KEEN_LOOKS;
+    (*keen_looks, *awaited) = (KEEN_LOOKS, 0);
     if let Some((from, _)) = first.owners.get(burst.ep())
         && let Some(endpoint) = ledger.endpoints.get_mut(from).filter(|endpoint| endpoint.is_receptive())
     {
