@@ -31,7 +31,7 @@ use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
 pub use outlet::Outlet;
-pub use reader::Burst;
+pub use reader::{Burst, Passed};
 use ucs::Result;
 use ucs::config::{Auto, Size, Value};
 use ucs::mem::cache;

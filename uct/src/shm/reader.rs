@@ -93,26 +93,31 @@ impl<'a> Burst<'a> {
 
     /// Takes the oldest.
     #[inline(always)]
-    pub fn take(mut self) -> &'a [u8] {
-        self.pass();
-        self.front()
+    pub fn take(self) -> &'a [u8] {
+        self.pass().0.front()
     }
 
-    /// Takes the oldest, and gives those after it if this round has room for more.
+    /// Takes the oldest, once it has been read in place.
     #[inline(always)]
-    pub fn rest(mut self) -> Option<Self> {
-        self.pass();
-        let consumer = &self.reader.consumer;
-        match (*self.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
-            Record::Message(front) => Some(Self { front, ..self }),
-            Record::Marker(_) | Record::Damaged => None,
-        }
-    }
-
-    #[inline(always)]
-    fn pass(&mut self) {
+    pub fn pass(self) -> Passed<'a> {
         *self.budget -= 1;
         self.reader.last_len = self.front.len as u32;
         self.reader.consumer.skip(self.front);
+        Passed(self)
+    }
+}
+
+/// A burst whose oldest message has been taken.
+pub struct Passed<'a>(Burst<'a>);
+
+impl<'a> Passed<'a> {
+    /// The messages after that one, if there are any and this round has room for more.
+    #[inline(always)]
+    pub fn rest(self) -> Option<Burst<'a>> {
+        let consumer = &self.0.reader.consumer;
+        match (*self.0.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
+            Record::Message(front) => Some(Burst { front, ..self.0 }),
+            Record::Marker(_) | Record::Damaged => None,
+        }
     }
 }

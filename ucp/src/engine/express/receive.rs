@@ -163,6 +163,7 @@ fn fill<T>(
         // SAFETY: the receive's memory is promised, and has room for the payload.
         unsafe { copy(payload.as_ptr(), plain.room.as_ptr(), payload.len()) };
         ops.unreserve(op.0);
+        let passed = burst.pass();
         (filled.count, bytes) = (filled.count + 1, bytes + payload.len());
         taken = take(Completion {
             cookie: plain.cookie,
@@ -173,10 +174,9 @@ fn fill<T>(
             len: payload.len(),
         });
         if taken.is_some() || filled.count == receives.len() {
-            burst.take();
             break;
         }
-        let Some(rest) = burst.rest() else { break };
+        let Some(rest) = passed.rest() else { break };
         burst = rest;
     }
     if filled.count == 0 {
@@ -204,7 +204,7 @@ mod tests {
     use crate::{Config, Context};
 
     #[test]
-    fn a_receive_is_not_filled_again_after_its_taker_has_panicked() {
+    fn neither_a_receive_nor_its_message_is_used_again_after_the_taker_has_panicked() {
         let context =
             Context::builder().config(Config::default().with("TLS", "shm").unwrap()).build().unwrap();
         let mut engine = Engine::new(&context).unwrap();
@@ -226,5 +226,7 @@ mod tests {
             .is_err()
         });
         assert!(panicked && engine.driver.matcher.posted.is_empty());
+        (0..3).for_each(|_| _ = engine.progress());
+        assert_eq!(engine.load().messages, 0);
     }
 }
