@@ -100,7 +100,7 @@ impl Iface for AnyIface {
     }
 
     #[inline]
-    fn give_way(&mut self) {
+    fn give_way(&mut self) -> bool {
         dispatch!(&mut self.0, iface => iface.give_way())
     }
 

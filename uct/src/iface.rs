@@ -126,10 +126,12 @@ pub trait Iface: Send {
         false
     }
 
-    /// May yield the processor to a peer that needs it. Call it on the interface that last had an event, after a
-    /// round of [`poll`](Self::poll) in which none had any.
+    /// May yield the processor to a peer that needs it, and says whether it did. Call it on the interface that last
+    /// had an event, after a round of [`poll`](Self::poll) in which none had any.
     #[inline]
-    fn give_way(&mut self) {}
+    fn give_way(&mut self) -> bool {
+        false
+    }
 
     /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
     ///

@@ -78,11 +78,10 @@ impl Driver {
             events += self.progress_rest();
         }
         self.note_chores();
-        if events == 0
-            && self.ledger.notices.is_empty()
-            && let Some(port) = self.ports.get_mut(usize::from(self.awaited))
-        {
-            port.iface.give_way();
+        let (is_idle, awaited) = (events == 0 && self.ledger.notices.is_empty(), usize::from(self.awaited));
+        if is_idle && self.ports.get_mut(awaited).is_some_and(|port| port.iface.give_way()) {
+            // A caller that heard of no event might yield too, before it had seen the peer's answer.
+            return self.poll_again(awaited);
         }
         events
     }
@@ -130,7 +129,7 @@ impl Driver {
         events
     }
 
-    /// Has a port write what it holds back, which it does as a round starts or ends.
+    /// Runs another round of a port. That has it write what it holds back.
     #[inline(never)]
     pub fn poll_again(&mut self, port: usize) -> usize {
         let events = self.poll(port);

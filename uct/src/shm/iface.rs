@@ -220,11 +220,13 @@ impl Iface for ShmIface {
     }
 
     #[inline]
-    fn give_way(&mut self) {
-        if self.beat == Beat::Crowded && self.is_on_beat() {
+    fn give_way(&mut self) -> bool {
+        let is_due = self.beat == Beat::Crowded && self.is_on_beat();
+        if is_due {
             self.links.hub.counters.yields += 1;
             std::thread::yield_now();
         }
+        is_due
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
