@@ -21,6 +21,21 @@ TEST(messages_arrive_whether_the_receive_comes_before_or_after)
         }
 }
 
+TEST(each_length_of_a_few_lines_arrives_whole_in_bytes_and_in_words)
+{
+    pair();
+    for (size_t width = 1; width <= 4; width *= 4)
+        for (size_t size = 0; size <= 300; size += width) {
+            ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
+                                         .datatype = ucp_dt_make_contig(width)};
+            char *in = zeroes(size + 1);
+            void *receive = ucp_tag_recv_nb(b.worker, in, size + 1, BYTES, 9, EXACT, on_recv);
+            OK(finish(ucp_tag_send_nbx(a.ep, pattern(size, 7), size / width, 9, &param)));
+            OK(finish(receive));
+            CHECK(seen.info.length == size && has_pattern(in, size, 7) && !in[size]);
+        }
+}
+
 TEST(the_receive_posted_first_wins_whatever_its_mask)
 {
     pair();

@@ -5,6 +5,8 @@ use std::ptr;
 
 /// Code that is known to [`copy`] no more than this stays short, and makes no call.
 pub const TINY: usize = 32;
+/// Up to this length it is longer, but still makes no call.
+pub const SMALL: usize = 64;
 
 /// A function that does what [`copy`] does.
 pub type Copier = unsafe fn(*const u8, *mut u8, usize);

@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use ucp::raw::{MessageId, Sink, Source};
-use ucs::mem::TINY;
+use ucp::raw::{EndpointId, MessageId, Sink, Source};
+use ucs::mem::{SMALL, TINY};
 
 use crate::abi::*;
 use crate::boundary::guard;
@@ -19,16 +19,46 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count));
-    if send.at_once(
+    let send = Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count);
+    if sent_at_once::<0, TINY>((*ep).id, send, tag) {
+        ptr::null_mut()
+    } else if count <= SMALL {
+        send_small(ep, buffer, count, tag, param)
+    } else {
+        send_somehow(ep, buffer, count, tag, param)
+    }
+}
+
+/// Compiled for just these lengths, it has no branch that only others need.
+#[inline(always)]
+unsafe fn sent_at_once<const LEAST: usize, const MOST: usize>(
+    to: EndpointId,
+    send: Operation<'_>,
+    tag: ucp_tag_t,
+) -> bool {
+    send.at_once(
         #[inline(always)]
         |worker, span| {
-            span.len() <= TINY && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
+            (LEAST..=MOST).contains(&span.len())
+                && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
         },
-    ) {
-        return ptr::null_mut();
+    )
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_small(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let send = Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count);
+    if sent_at_once::<{ TINY + 1 }, SMALL>((*ep).id, send, tag) {
+        ptr::null_mut()
+    } else {
+        send_somehow(ep, buffer, count, tag, param)
     }
-    send_somehow(ep, buffer, count, tag, param)
 }
 
 #[inline(never)]
