@@ -47,18 +47,24 @@ void *zeroes(size_t size)
     return kept[kept_count++] = calloc(1, size + !size);
 }
 
+/* A pattern repeats after so many bytes: a prime, so that no block size divides it. */
+enum { PERIOD = 251 };
+
 void *pattern(size_t size, int seed)
 {
     unsigned char *bytes = zeroes(size);
-    for (size_t i = 0; i < size; i++) bytes[i] = i % 251 + seed;
+    for (size_t i = 0; i < size && i < PERIOD; i++) bytes[i] = i + seed;
+    for (size_t done = PERIOD; done < size; done *= 2)
+        memcpy(bytes + done, bytes, done < size - done ? done : size - done);
     return bytes;
 }
 
-bool has_pattern(const void *bytes, size_t size, int seed)
+bool has_pattern(const void *memory, size_t size, int seed)
 {
-    for (size_t i = 0; i < size; i++)
-        if (((const unsigned char *)bytes)[i] != (unsigned char)(i % 251 + seed)) return false;
-    return true;
+    const unsigned char *bytes = memory;
+    for (size_t i = 0; i < size && i < PERIOD; i++)
+        if (bytes[i] != (unsigned char)(i + seed)) return false;
+    return size <= PERIOD || memcmp(bytes + PERIOD, bytes, size - PERIOD) == 0;
 }
 
 FILE *begin_text(void)

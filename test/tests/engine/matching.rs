@@ -1,5 +1,7 @@
 //! Which message goes to which receive, and when a send is over.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::pattern;
@@ -176,4 +178,27 @@ fn a_dump_says_what_each_side_waits_for() {
     assert!(receiver.contains("wait for a message: 1\n  tag 0xac"), "{receiver}");
     assert!(receiver.contains("wait for a receive: 1\n  tag 0xab, 200000 bytes"), "{receiver}");
     rig.nodes.clear();
+}
+
+#[test]
+fn neither_a_receive_nor_its_message_is_used_again_after_the_taker_has_panicked() {
+    let (mut rig, endpoint) = Rig::connected(Fabric::Shm, &[]);
+    let (mut out, mut room) = (Buffer::pattern(1, 8), Buffer::room(8));
+    let is_posted = |rig: &mut Rig| rig.engine(B).dump().contains("tag 0x1 mask");
+    // A round with cold work goes the general way, where there is no taker.
+    let panicked = (0..1000).any(|_| {
+        let receive = rig.engine(B).tag_receive(1, !0, room.sink(), 0);
+        assert!(is_posted(&mut rig));
+        let send = rig.engine(A).tag_send(endpoint, 1, out.source(), 0);
+        let poll = AssertUnwindSafe(|| rig.engine(B).poll_with::<()>(|_| panic!("on purpose")));
+        catch_unwind(poll).is_err() || {
+            rig.finish(A, send);
+            rig.finish(B, Ok(receive));
+            false
+        }
+    });
+    assert!(panicked && !is_posted(&mut rig));
+    _ = rig.engine(A).tag_send(endpoint, 1, out.source(), 0).unwrap();
+    rig.catch_up(endpoint);
+    assert_eq!(rig.engine(B).load().messages, 1, "the last message alone waits");
 }

@@ -195,38 +195,3 @@ fn serve_atomic(ledger: &mut Ledger, from: EndpointId, message: &[u8]) -> bool {
     matches!(Header::read(message), Some((header @ Header::Atomic { .. }, _))
         if rma::target::atomic(ledger, from, header).is_ok())
 }
-
-#[cfg(test)]
-mod tests {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
-
-    use crate::raw::{Engine, Sink, Source, Span};
-    use crate::{Config, Context};
-
-    #[test]
-    fn neither_a_receive_nor_its_message_is_used_again_after_the_taker_has_panicked() {
-        let context =
-            Context::builder().config(Config::default().with("TLS", "shm").unwrap()).build().unwrap();
-        let mut engine = Engine::new(&context).unwrap();
-        let own = engine.connect(&engine.address(false).unwrap()).unwrap();
-        let mut room = [0];
-        // SAFETY: the room outlives each receive, and is touched only between them.
-        let (source, sink) =
-            unsafe { (Source::contiguous(Span::of(&[7])), Sink::contiguous(Span::of_mut(&mut room))) };
-        // The first messages come with the connection, and go the general way.
-        let panicked = (0..1000).any(|_| {
-            let _ = (engine.tag_receive(1, !0, sink, 0), engine.tag_send(own, 1, source, 1).unwrap());
-            catch_unwind(AssertUnwindSafe(|| {
-                while !std::iter::from_fn(|| engine.next_notice())
-                    .any(|it| matches!(it, super::Notice::Completed(it) if it.cookie == 0))
-                {
-                    let _ = engine.poll_with::<()>(|_| panic!("on purpose"));
-                }
-            }))
-            .is_err()
-        });
-        assert!(panicked && engine.driver.matcher.posted.is_empty());
-        (0..3).for_each(|_| _ = engine.progress());
-        assert_eq!(engine.load().messages, 0);
-    }
-}
