@@ -34,16 +34,22 @@ as_root() {
     fi
 }
 
-# Runs a command while no other of these scripts is installing anything.
-exclusively() {
+# Runs a command while no other of these scripts holds the same lock: holding LOCK COMMAND...
+holding() {
     mkdir -p "$cache"
     (
         flock 9
-        "$@"
-    ) 9>"$cache/lock"
+        "${@:2}"
+    ) 9>"$cache/$1.lock"
 }
 
-apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@" >&2; }
+# Runs a command while no other of these scripts is installing anything under $cache.
+exclusively() { holding cache "$@"; }
+
+# apt waits for dpkg's lock, but not for that of its own lists.
+apt_get() {
+    holding apt as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@" >&2
+}
 
 # Installs those of the named Debian packages that are missing.
 need_packages() {
@@ -130,6 +136,27 @@ need_python() {
     exclusively need_venv python ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 "mpi4py==$mpi4py_version"
     # shellcheck disable=SC2034  # for the scripts that source this one
     python=$cache/python/bin/python
+}
+
+# Only mpi4py's source package has its tests.
+need_mpi4py_tests() {
+    [[ ! -d $RUCX_MPI4PY_TESTS ]] || return 0
+    say "fetching the tests of mpi4py $mpi4py_version"
+    local work=$RUCX_MPI4PY_TESTS.part
+    rm -rf "$work"
+    "$python" -m pip download --quiet --no-deps --no-binary mpi4py --dest "$work" "mpi4py==$mpi4py_version"
+    tar --extract --no-same-owner --strip-components 1 --directory "$work" --file "$work"/*.tar.gz
+    mv "$work/test" "$RUCX_MPI4PY_TESTS"
+    rm -rf "$work"
+}
+
+# Gets what the tests in test/mpi run, and exports RUCX_MPI4PY_TESTS.
+need_mpi() {
+    need_packages openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi netpipe-mpich2 iproute2
+    need_ucx
+    need_python
+    export RUCX_MPI4PY_TESTS=$cache/mpi4py-$mpi4py_version-tests
+    exclusively need_mpi4py_tests
 }
 
 # Builds the libraries and tools into $target/checked. With the examples, cargo picks the features
