@@ -29,6 +29,9 @@ mod status;
 pub mod sys;
 #[doc(hidden)]
 pub mod text;
+mod unwind;
 
 pub use error::{Error, Result};
 pub use status::Status;
+#[doc(hidden)]
+pub use unwind::contain;

@@ -6,6 +6,8 @@ use std::fmt::{self, Write as _};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
+#[doc(hidden)]
+pub use tracing;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
@@ -26,7 +28,7 @@ crate::choice! {
         Info = "info",
         /// Connections, fallbacks and their reasons.
         Debug = "debug",
-        /// Every message. Release builds leave these out.
+        /// The same as `Debug`, under UCX's other names.
         Trace = "trace" | "req" | "data" | "async" | "func" | "poll",
     }
 }
@@ -52,6 +54,36 @@ pub fn init(level: Level) {
         tracing::callsite::rebuild_interest_cache();
     }
 }
+
+/// Emits an event, and stops a subscriber's panic there. Events come from the middle of posts and polls, which an
+/// unwind would leave half done, with the user's buffers still posted.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! event {
+    ($level:ident, $($message:tt)+) => {
+        $crate::contain(|| $crate::log::tracing::event!($crate::log::tracing::Level::$level, $($message)+))
+    };
+}
+
+/// Logs a failure that no call can return.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! error { ($($message:tt)+) => { $crate::event!(ERROR, $($message)+) }; }
+
+/// Logs what the user should mend.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! warn { ($($message:tt)+) => { $crate::event!(WARN, $($message)+) }; }
+
+/// Logs a choice of devices or transports.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! info { ($($message:tt)+) => { $crate::event!(INFO, $($message)+) }; }
+
+/// Logs a connection, or a fallback and its reason.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! debug { ($($message:tt)+) => { $crate::event!(DEBUG, $($message)+) }; }
 
 /// Makes bytes from a peer safe to show: one line of at most 512 characters before escaping, with no
 /// control characters.

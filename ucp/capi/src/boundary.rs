@@ -67,7 +67,7 @@ pub fn explain(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
 /// Logs that `doing` failed, and returns the status.
 #[cold]
 pub fn report(doing: &str, error: &Error) -> Status {
-    tracing::error!("{doing}: {error}");
+    ucs::error!("{doing}: {error}");
     error.status()
 }
 

@@ -62,9 +62,9 @@ pub unsafe fn failed(worker: &mut Entered<'_>, id: EndpointId, error: &Error) {
         (record.handle.as_ptr(), record.on_error.and_then(|handler| Some((handler.cb?, handler.arg))));
     // At the end of a job, peers that leave first are no news.
     if handler.is_some() || error.status() == Status::ConnectionReset {
-        tracing::info!("{error}");
+        ucs::info!("{error}");
     } else {
-        tracing::error!("{error}");
+        ucs::error!("{error}");
     }
     if let Some((callback, arg)) = handler {
         // SAFETY: the client's callback, with no part of the worker borrowed.

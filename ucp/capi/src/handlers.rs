@@ -185,7 +185,7 @@ fn refuse(worker: &mut Entered<'_>, message: &ActiveMessage, has_handler: bool) 
     } else {
         "it has no handler"
     };
-    tracing::warn!("an active message with id {} is dropped: {why}", message.id());
+    ucs::warn!("an active message with id {} is dropped: {why}", message.id());
     if let AmPayload::Offered(offer) = message.payload() {
         worker.engine().discard(offer, Err(Status::Rejected));
     }

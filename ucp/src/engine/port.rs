@@ -104,7 +104,7 @@ impl Traits {
             // SAFETY: the memory is promised for these rights until the operation ends, which drops the registration.
             None => unsafe { self.md.register(span, RegisterRequest::new(rights, flags)) }
                 .inspect_err(|error| {
-                    tracing::debug!("copying {} bytes that cannot be registered: {error}", span.len())
+                    ucs::debug!("copying {} bytes that cannot be registered: {error}", span.len())
                 })
                 .ok(),
         };
@@ -141,7 +141,7 @@ pub(crate) fn open_all(context: &Context) -> Result<(Vec<Port>, Vec<Reason>)> {
                 });
             }
             Err(error) => {
-                tracing::warn!("going on without {}/{}: {error}", resource.transport, resource.device);
+                ucs::warn!("going on without {}/{}: {error}", resource.transport, resource.device);
                 missing.push((resource.transport, error.to_string()));
             }
         }

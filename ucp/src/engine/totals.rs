@@ -44,7 +44,7 @@ impl Totals {
             None => Err(std::io::Error::other("it takes stderr or file:PATH")),
         };
         if let Err(error) = written {
-            tracing::warn!("cannot write to UCX_STATS_DEST={destination}: {error}");
+            ucs::warn!("cannot write to UCX_STATS_DEST={destination}: {error}");
         }
     }
 }

@@ -210,7 +210,7 @@ pub(super) fn register_everywhere(
         // SAFETY: the region keeps the pages for as long as the registration, which has no right that they lack.
         unsafe { md.register(span, request) }
             .inspect_err(|error| {
-                tracing::debug!("{} will copy a region that it cannot register: {error}", md.attr().name)
+                ucs::debug!("{} will copy a region that it cannot register: {error}", md.attr().name)
             })
             .ok()
     };

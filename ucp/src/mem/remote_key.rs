@@ -32,7 +32,7 @@ impl RemoteKey {
         let view = packed.shared.filter(|_| nearby).and_then(|at| {
             View::attach(at, packed.region, packed.len as usize, writable)
                 .inspect_err(|error| {
-                    tracing::debug!("cannot map a peer's region, so messages will carry it: {error}")
+                    ucs::debug!("cannot map a peer's region, so messages will carry it: {error}")
                 })
                 .ok()
         });

@@ -73,7 +73,7 @@ impl Headroom {
         let found = unexpected.try_reserve(lumps * LUMP / ENVELOPE + 1)
             && can_allocate(2 * lumps * LUMP + self.largest);
         if !found && !std::mem::replace(&mut self.warned, true) {
-            tracing::warn!(
+            ucs::warn!(
                 "memory is short, so senders will wait until more receives are posted (see `ulimit -v`)"
             );
         }

@@ -28,7 +28,7 @@ use crate::wire::Header;
 pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
     let endpoint = &mut ledger.endpoints[from];
     let error = Error::new(Status::Io, format!("{} broke the protocol: it sent {what}", endpoint.peer));
-    tracing::warn!("{error}");
+    ucs::warn!("{error}");
     endpoint.fail(error);
     endpoint.wiring.deaf = true;
     ledger.errands.push_back(Errand::Break(from));
@@ -227,7 +227,7 @@ impl Closer<'_> {
             self.ledger.release(closer, Ok(()));
         }
         if holder == Holder::User {
-            tracing::debug!("{error}");
+            ucs::debug!("{error}");
             self.ledger.notices.push_back(Notice::EndpointFailed { endpoint: id, error });
         } else {
             self.remove(id);

@@ -112,7 +112,7 @@ pub(super) fn lane_lost(closer: &mut Closer<'_>, id: EndpointId, lane: Lane, cau
     let now = port::now(closer.ports);
     let endpoint = &mut closer.ledger.endpoints[id];
     if endpoint.lane == Some(lane) {
-        tracing::debug!("healing the lane to {}: {cause}", endpoint.peer);
+        ucs::debug!("healing the lane to {}: {cause}", endpoint.peer);
         let healing = endpoint.healing.as_mut().expect("an endpoint that heals");
         healing.outage.get_or_insert(Outage { since: now, pause: Duration::ZERO, cause });
         match endpoint.wiring.dialed.or(endpoint.wiring.accepted) {

@@ -129,9 +129,9 @@ impl Report {
                 continue;
             }
             if finding.is_warning() {
-                tracing::warn!("{finding}");
+                crate::warn!("{finding}");
             } else {
-                tracing::debug!("{finding}");
+                crate::debug!("{finding}");
             }
         }
     }

@@ -39,7 +39,7 @@ impl Sources {
             match fs::read(&path) {
                 Ok(bytes) => sources.settings.extend(file::read(&path, &text::decode(&bytes))?),
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound || !path.exists() => {}
-                Err(cause) => tracing::warn!("{} is ignored: {cause}", path.display()),
+                Err(cause) => crate::warn!("{} is ignored: {cause}", path.display()),
             }
         }
         Ok(sources.with_environment())

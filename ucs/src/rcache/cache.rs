@@ -53,7 +53,7 @@ impl<B: Backend> Cache<B> {
             Ternary::No => None,
             Ternary::Yes => Some(Monitor::start().map_err(|error| error.context("UCX_RCACHE_ENABLE=yes"))?),
             Ternary::Try => Monitor::start()
-                .inspect_err(|error| tracing::info!("registrations will not be cached: {error}"))
+                .inspect_err(|error| crate::info!("registrations will not be cached: {error}"))
                 .ok(),
         };
         let applied = monitor.map_or(0, |monitor| monitor.journal.head());
@@ -184,7 +184,7 @@ impl<B: Backend> Cache<B> {
         }
         // Watch first, so that no change can fall between registering and watching.
         if let Err(error) = self.watched.watch(monitor, &range) {
-            tracing::debug!("the registration of {range:#x?} will not be cached: {error}");
+            crate::debug!("the registration of {range:#x?} will not be cached: {error}");
             return exact();
         }
         let region = if merged == range || merged.len() > self.max_bytes {

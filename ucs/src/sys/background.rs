@@ -276,7 +276,7 @@ impl Thread {
                 key => self.run(key, ready),
             });
             if let Err(error) = served {
-                return tracing::error!("the background thread has stopped: {error}");
+                return crate::error!("the background thread has stopped: {error}");
             }
         }
     }
@@ -316,7 +316,7 @@ impl Thread {
             && !wait.interest.is_empty()
             && let Err(error) = self.poller.modify(fd.as_fd(), key, wait.interest | Interest::ONCE)
         {
-            tracing::error!("a background watch has stopped: {error}");
+            crate::error!("a background watch has stopped: {error}");
         }
         self.schedule(key, job, wait);
     }

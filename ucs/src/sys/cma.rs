@@ -86,7 +86,7 @@ pub fn allow_siblings() {
     if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "1")
         && let Err(cause) = set_ptracer(PTracer::Any)
     {
-        tracing::debug!("cannot allow cross-memory attach under Yama: {cause}");
+        crate::debug!("cannot allow cross-memory attach under Yama: {cause}");
     }
 }
 

@@ -235,8 +235,7 @@ impl Cm {
     fn receive(&mut self, listener: ListenerId, link: Link, request: Vec<u8>) -> Option<CmEvent> {
         let (call, link) = (CallId(self.calls.next_id()), Arc::new(link));
         let received = self.roster.enrol(&link, None).and_then(|()| Call::receive(call, link, &self.mailbox));
-        self.calls
-            .insert(received.inspect_err(|error| tracing::warn!("a request is dropped: {error}")).ok()?);
+        self.calls.insert(received.inspect_err(|error| ucs::warn!("a request is dropped: {error}")).ok()?);
         Some(CmEvent::Request { listener, call, request })
     }
 

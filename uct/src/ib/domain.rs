@@ -35,7 +35,7 @@ pub(super) fn open_all(
             Err(error) => obstacles.push(error.to_string()),
         }
     }
-    obstacles.iter().for_each(|obstacle| tracing::debug!("{obstacle}"));
+    obstacles.iter().for_each(|obstacle| ucs::debug!("{obstacle}"));
     match (found, &domains[..], &obstacles[..]) {
         (false, ..) => Err(Error::new(Status::NoDevice, "there is no InfiniBand or RoCE device")),
         (_, [], [_, ..]) => Err(Error::new(Status::NoDevice, obstacles.join("; "))),

@@ -166,7 +166,7 @@ impl Backend for Pinner {
                 format_args!("cannot register {len} bytes at {start:#x} with {device}{hint}"),
                 cause,
             );
-            tracing::debug!("{error}");
+            ucs::debug!("{error}");
             error
         })
     }

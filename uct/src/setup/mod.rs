@@ -75,7 +75,7 @@ pub fn discover(options: &Options) -> Result<Discovery> {
         return Err(Error::new(Status::NoDevice, format!("no transport can be used:{reasons}")));
     }
     if let Some(complaint) = complaint {
-        tracing::warn!("{complaint}");
+        ucs::warn!("{complaint}");
     }
     Ok(search.found)
 }

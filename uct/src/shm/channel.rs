@@ -218,7 +218,7 @@ impl Channel {
             // Where it never worked, the process may be living on without its main thread.
             Err(Fault::Gone) if *probe == Probe::Works => Err(Status::ConnectionReset),
             Err(fault) => {
-                tracing::debug!("cannot attach to process {pid} ({fault}), so data goes through the ring");
+                ucs::debug!("cannot attach to process {pid} ({fault}), so data goes through the ring");
                 *probe = Probe::Refused;
                 Err(Status::Unsupported)
             }

@@ -104,7 +104,7 @@ impl Links {
         if let Err(error) =
             self.hub.poller.wait(Some(Duration::ZERO), |key, _| sources.push(Source::from_key(key)))
         {
-            tracing::error!("shm cannot hear from its peers: {error}");
+            ucs::error!("shm cannot hear from its peers: {error}");
         }
         let mut all = sources.len() < Poller::BATCH;
         for source in sources {

@@ -88,7 +88,7 @@ impl Lobby {
     pub(super) fn serve(&mut self, hub: &mut Hub, guests: &mut Vec<Guest>) -> bool {
         self.try_serve(hub, guests).unwrap_or_else(|error| {
             if !mem::replace(&mut self.warned, true) {
-                tracing::warn!("shm connections are kept waiting: {error}");
+                ucs::warn!("shm connections are kept waiting: {error}");
             }
             hub.poller.remove(&self.listener);
             self.strangers.iter().for_each(|stranger| hub.poller.remove(&stranger.socket));

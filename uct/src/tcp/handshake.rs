@@ -170,7 +170,7 @@ impl Host {
         let (hello, greeting) = Hello::ref_from_prefix(hello).ok()?;
         // One comparison of the whole, whose time says nothing of how much was right.
         if u128::from_ne_bytes(hello.secret) ^ u128::from_ne_bytes(self.secret) != 0 {
-            tracing::debug!("{} does not know this interface's secret", link.address);
+            ucs::debug!("{} does not know this interface's secret", link.address);
             return None;
         }
         let link = Arc::new(link);

@@ -159,7 +159,7 @@ impl Radar {
             }
             // It stays where it was, and the next round finds it ended there.
             Err(error) => {
-                tracing::warn!("the connection to {} is dropped: {error}", wire.link.address);
+                ucs::warn!("the connection to {} is dropped: {error}", wire.link.address);
                 wire.link.shut(Shutdown::Both);
             }
         }

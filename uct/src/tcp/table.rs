@@ -69,7 +69,7 @@ impl Table {
                 self.greetings.push_back(greeting);
                 desk.notes.push_back(Note::Accepted(id));
             }
-            Err(error) => tracing::warn!("a peer's connection is dropped: {error}"),
+            Err(error) => ucs::warn!("a peer's connection is dropped: {error}"),
         }
     }
 

@@ -138,7 +138,7 @@ pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_
         match worker.loans().end(data).map(|loan| loan.lent) {
             Some(Lent::Offer(offer)) => worker.engine().discard(offer, Ok(())),
             Some(Lent::Bytes(_)) => {}
-            None => tracing::error!("the data at {data:p} is released, but is not on loan from this worker"),
+            None => ucs::error!("the data at {data:p} is released, but is not on loan from this worker"),
         }
     })
 }

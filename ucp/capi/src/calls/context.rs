@@ -49,7 +49,7 @@ pub unsafe extern "C" fn ucp_init_version(
             config.as_ref().map_or_else(|| super::config::read(None, None), |config| Ok(config.clone()))?;
         ucs::log::init(config.log_level);
         if (api_major_version, api_minor_version) > (UCP_API_MAJOR, UCP_API_MINOR) {
-            tracing::warn!(
+            ucs::warn!(
                 "this program was built for UCX {api_major_version}.{api_minor_version}, \
                  but rucx offers the API of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );

@@ -121,7 +121,7 @@ impl<M: Mode> Callbacks<M> {
 /// Drops a message that nobody listens for. A sender that waits hears so.
 #[cold]
 pub(in crate::api) fn refuse(engine: &mut Engine, message: raw::ActiveMessage) {
-    tracing::warn!("dropped an active message with id {}, which has no handler or inbox", message.id());
+    ucs::warn!("dropped an active message with id {}, which has no handler or inbox", message.id());
     if let AmPayload::Offered(offer) = message.payload() {
         engine.discard(offer, Err(Status::NoElement));
     }

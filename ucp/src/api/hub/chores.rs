@@ -24,7 +24,7 @@ impl Chore {
             Self::Drop(value) => drop(value),
         }));
         if let Err(panic) = outcome {
-            tracing::error!("a waker or a buffer's destructor panicked");
+            ucs::error!("a waker or a buffer's destructor panicked");
             std::mem::forget(panic);
         }
     }

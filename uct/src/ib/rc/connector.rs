@@ -228,7 +228,7 @@ impl Exchange {
                 self.mailbox.post(Mail::Accepted(established, from, greeting.into()));
             }
             Err(error) => {
-                tracing::warn!("refusing a connection from {from}: {error}");
+                ucs::warn!("refusing a connection from {from}: {error}");
                 self.send(self.letter(to, &from, Step::Refuse, call, Terms::default()));
             }
         }

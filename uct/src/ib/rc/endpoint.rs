@@ -260,7 +260,7 @@ impl Endpoint {
             link.queue.drop_chain(status, &mut common.sender);
             if let Err(error) = link.queue.qp.halt() {
                 // Then the last request cannot be posted either, and the queue pair is destroyed.
-                tracing::debug!("{error}");
+                ucs::debug!("{error}");
             }
             self.phase = Phase::Halted { marked: false };
             self.listing.tend_soon(&mut common.agenda);

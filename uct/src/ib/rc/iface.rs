@@ -389,7 +389,7 @@ impl Drop for RcIface {
             if self.table.endpoints.is_empty() || now > last_busy + FAREWELL {
                 break;
             } else if now > start + self.timing.peer_timeout {
-                tracing::warn!("{} is closing with messages that a peer has not taken", self.caps.device);
+                ucs::warn!("{} is closing with messages that a peer has not taken", self.caps.device);
                 break;
             } else if turn < 100 {
                 thread::yield_now();

@@ -69,7 +69,7 @@ impl ReceiveQueue {
             match self.add_slab(growth.slabs) {
                 Ok(()) => growth.slabs += 1,
                 Err(error) => {
-                    tracing::debug!("the receive queue stops growing: {error}");
+                    ucs::debug!("the receive queue stops growing: {error}");
                     growth.max_slabs = growth.slabs;
                 }
             }

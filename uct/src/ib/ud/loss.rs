@@ -24,7 +24,7 @@ impl<D> Lossy<D> {
 impl<D> Drop for Lossy<D> {
     fn drop(&mut self) {
         if self.rate > 0.0 {
-            tracing::info!("ud_verbs: dropped {} of {} datagrams on purpose", self.dropped, self.offered);
+            ucs::info!("ud_verbs: dropped {} of {} datagrams on purpose", self.dropped, self.offered);
         }
     }
 }

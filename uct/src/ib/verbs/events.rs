@@ -120,12 +120,12 @@ fn next(library: &Library, context: &Handle<ibv_context>) -> Option<AsyncEvent> 
 
 fn log(device: &str, event: AsyncEvent) {
     match event {
-        AsyncEvent::DeviceFailed => tracing::error!("{device} has failed; see the kernel's log"),
-        AsyncEvent::PortDown(port) => tracing::warn!("{device}:{port} has gone down"),
-        AsyncEvent::PortUp(port) => tracing::info!("{device}:{port} is up"),
+        AsyncEvent::DeviceFailed => ucs::error!("{device} has failed; see the kernel's log"),
+        AsyncEvent::PortDown(port) => ucs::warn!("{device}:{port} has gone down"),
+        AsyncEvent::PortUp(port) => ucs::info!("{device}:{port} is up"),
         AsyncEvent::PortMoved(port) => {
-            tracing::warn!("{device}:{port} has a new LID; its connections will fail")
+            ucs::warn!("{device}:{port} has a new LID; its connections will fail")
         }
-        _ => tracing::debug!("{device}: {event:?}"),
+        _ => ucs::debug!("{device}: {event:?}"),
     }
 }

@@ -56,7 +56,7 @@ impl<T> Drop for Handle<T> {
         }
         // SAFETY: the promise made to `new`.
         if let Err(cause) = check(unsafe { (self.destroy)(self.raw()) }) {
-            tracing::warn!("cannot destroy an {}: {cause}", any::type_name::<T>());
+            ucs::warn!("cannot destroy an {}: {cause}", any::type_name::<T>());
         }
     }
 }

@@ -21,7 +21,7 @@ impl Incoming {
     /// The body, once it is all here. Anything but a sound blob is `EPROTO`.
     pub fn read(&mut self, link: &Link) -> Result<Option<&[u8]>, Errno> {
         let malformed = |error| {
-            tracing::debug!("{} sent an {error}", link.address);
+            ucs::debug!("{} sent an {error}", link.address);
             Errno::PROTO
         };
         while self.filled < self.bytes.len() {

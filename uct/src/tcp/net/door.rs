@@ -170,7 +170,7 @@ impl Porter {
     /// Leaves newcomers in the kernel's queue for a while, since asking again at once would only spin.
     fn rest(&mut self, why: &Error) {
         if !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!("{why}");
+            ucs::warn!("{why}");
         }
         self.rest_until = Some(Instant::now() + REST);
         self.watch_listeners(Interest::empty());

@@ -35,6 +35,6 @@ pub(crate) fn linger(link: Arc<Link>, tail: Vec<u8>) {
     let Some(wait) = step() else { return };
     match Watch::new(link, wait, move |_| step()) {
         Ok(watch) => watch.detach(),
-        Err(error) => tracing::warn!("a closing connection may lose its last messages: {error}"),
+        Err(error) => ucs::warn!("a closing connection may lose its last messages: {error}"),
     }
 }

@@ -375,7 +375,7 @@ impl<R> Connection<R> {
             _ if dead => {
                 if self.closed && !self.window.is_empty() {
                     let Peer { host, origin, .. } = &self.peer;
-                    tracing::warn!(
+                    ucs::warn!(
                         "{} is closing with messages that {host} ({origin}) has not acknowledged",
                         cx.device.name()
                     );

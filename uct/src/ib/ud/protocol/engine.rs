@@ -302,7 +302,7 @@ impl<D: Device> Engine<D> {
                 let id = self.add(peer, Phase::Accepting(greeting.into()));
                 self.accepted.insert((origin, name), id);
             }
-            Err(error) => tracing::debug!("ud_verbs cannot answer {host}: {error}"),
+            Err(error) => ucs::debug!("ud_verbs cannot answer {host}: {error}"),
         }
     }
 
