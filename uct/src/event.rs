@@ -51,6 +51,15 @@ pub enum Event<'a> {
         /// What the peer gave to [`connect`](crate::Iface::connect).
         greeting: &'a [u8],
     },
+    /// The peer has answered no probe for the timeout, though nothing sent to it is unacknowledged. It is dead or
+    /// stopped, and the transport cannot tell which. The endpoint still works, so it is for the owner to close it if
+    /// that is waiting for the peer. The event repeats, at intervals under the timeout, until the peer is heard from.
+    Silent {
+        /// The endpoint.
+        ep: EpId,
+        /// What to fail it with.
+        error: &'a Error,
+    },
     /// The endpoint is gone and its id is stale. Each of its posts has completed, every message that the
     /// peer had been told was sent has arrived (unless the link broke or this side closed first),
     /// and the peer can no longer write this process's memory through it.
