@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod cma;
+pub mod exit;
 pub mod host;
 pub(crate) mod image;
 pub(crate) mod maps;

@@ -5,14 +5,13 @@
 //! closed window has stalled it as well may both sides fall quiet. So a link is dead when no segment of any
 //! kind has come for the timeout while nothing waited to be read. `TCP_USER_TIMEOUT` cannot do this job,
 //! since it also ends a connection whose peer merely is not reading.
-#![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use ucs::sys::background::{Wait, Watch};
+use ucs::sys::exit::Hook;
 use ucs::{Error, Result};
 
 use super::{Link, lock};
@@ -53,11 +52,8 @@ impl Roster {
             all.retain(|roster| roster.strong_count() > 0);
             all.push(Arc::downgrade(&roster));
         }
-        static IS_HOOKED: AtomicBool = AtomicBool::new(false);
-        if !IS_HOOKED.swap(true, Ordering::Relaxed) {
-            // SAFETY: the handler takes no arguments and does not unwind.
-            unsafe { libc::atexit(deliver_before_exit) };
-        }
+        static HOOK: Hook = Hook::new(deliver_before_exit);
+        HOOK.register();
         roster
     }
 
@@ -127,7 +123,7 @@ fn all_rosters() -> Option<MutexGuard<'static, Vec<Weak<Roster>>>> {
 }
 
 /// Exit closes every socket abruptly, so it waits while peers are still taking what was sent to them.
-extern "C" fn deliver_before_exit() {
+fn deliver_before_exit() {
     let mut links = Vec::new();
     for roster in all_rosters().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
         if roster.maker == process::id() {

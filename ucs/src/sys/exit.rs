@@ -1,0 +1,69 @@
+//! Work that must be done before the process exits, such as delivering what its transports still hold.
+//!
+//! Hooks run as this library is finalized: at `exit`, or when `dlclose` unloads it. That is after the program's
+//! own `atexit` handlers and static destructors, which may still send. Other threads, the background thread
+//! among them, are running meanwhile. `_exit` and fatal signals run no hook.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::{process, ptr};
+
+/// A function that runs once at exit, in each process that registered it. The newest hook runs first.
+///
+/// A forked child runs the hook only if it has registered it again. The hook then also finds whatever the child
+/// inherited, and must leave that alone.
+#[derive(Debug)]
+pub struct Hook {
+    run: fn(),
+    /// The last process to register it, or 0.
+    pid: AtomicU32,
+    is_listed: AtomicBool,
+    next: AtomicPtr<Hook>,
+}
+
+/// The head of a list that only grows. It takes no lock, which a fork could leave held.
+static NEWEST: AtomicPtr<Hook> = AtomicPtr::new(ptr::null_mut());
+
+#[used]
+// SAFETY: the section holds pointers to C functions that take no arguments, and this is one.
+#[unsafe(link_section = ".fini_array")]
+static FINALIZER: extern "C" fn() = run_hooks;
+
+impl Hook {
+    /// A hook that does nothing until it is registered.
+    pub const fn new(run: fn()) -> Self {
+        Self {
+            run,
+            pid: AtomicU32::new(0),
+            is_listed: AtomicBool::new(false),
+            next: AtomicPtr::new(ptr::null_mut()),
+        }
+    }
+
+    /// Makes the hook run when this process exits. A second call changes nothing.
+    pub fn register(&'static self) {
+        // The linker keeps the finalizer only if something that it keeps refers to it.
+        std::hint::black_box(&FINALIZER);
+        self.pid.store(process::id(), Ordering::Relaxed);
+        if !self.is_listed.swap(true, Ordering::Relaxed) {
+            // Release: pairs with the Acquire in `run_hooks`.
+            let listed = NEWEST.fetch_update(Ordering::Release, Ordering::Relaxed, |newest| {
+                self.next.store(newest, Ordering::Relaxed);
+                Some(ptr::from_ref(self).cast_mut())
+            });
+            debug_assert!(listed.is_ok());
+        }
+    }
+}
+
+extern "C" fn run_hooks() {
+    // Acquire: pairs with the Release in `Hook::register`.
+    let mut next = NEWEST.load(Ordering::Acquire);
+    // SAFETY: the list holds only `&'static Hook`s.
+    while let Some(hook) = unsafe { next.as_ref() } {
+        if hook.pid.swap(0, Ordering::Relaxed) == process::id() {
+            crate::contain(hook.run);
+        }
+        next = hook.next.load(Ordering::Relaxed);
+    }
+}
