@@ -191,7 +191,8 @@ impl Region {
         })
     }
 
-    /// Copies the bytes at `offset` into `out`. Bytes that a peer writes meanwhile may be old or new.
+    /// Copies the bytes at `offset` into `out`. Each byte that a peer or another thread writes meanwhile may be
+    /// old or new.
     ///
     /// # Errors
     /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_READ`].

@@ -16,7 +16,7 @@ pub use access::Access;
 pub use blocks::{Block, BlockPool, RegionSource};
 pub use blocks::{BlockOptions, ClassState};
 #[doc(hidden)]
-pub use copy::{Copier, SMALL, TINY, copy, refill};
+pub use copy::{Copier, SMALL, TINY, copy, copy_overlapping, refill};
 pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};
