@@ -9,11 +9,11 @@ use ucs::{Error, Result, Status};
 
 use super::keys::Keys;
 use super::world::Device;
-use super::{Network, Profile, SimIface};
+use super::{Faults, Network, Profile, SimIface};
 use crate::any::Kind;
 use crate::{
-    AnyIface, Features, IfaceParams, Key, Md, MdAttr, MdCounters, RegisterRequest, Registration, Resource,
-    Transport,
+    AnyIface, Features, IfaceParams, Key, Md, MdAttr, MdCounters, RegisterFlags, RegisterRequest,
+    Registration, Resource, Transport,
 };
 
 /// One simulated device of one simulated process.
@@ -35,7 +35,8 @@ impl Domain {
         };
         let mut world = network.0.lock();
         let id = world.devices.len();
-        world.devices.push(Device::new(profile));
+        let faults = world.faults;
+        world.devices.push(Device::new(profile, faults));
         drop(world);
         Self { network, id, attr }
     }
@@ -44,10 +45,21 @@ impl Domain {
         self.id
     }
 
-    /// Kills its open interfaces, as if their process had died: what they were told was sent arrives, their
-    /// endpoints end, and nobody reaches them again. Interfaces opened later are alive.
+    /// Kills its open interfaces, as if their process had died: their endpoints end, nobody reaches them again, and
+    /// what is still on a wire may be lost. Interfaces opened later are alive.
     pub fn kill(&self) {
         self.network.0.lock().kill_device(self.id);
+    }
+
+    /// Stops or resumes its process. A stopped one's interfaces have no events, while its device goes on. Where the
+    /// profile has [`probes`](Profile::probes), its peers find it silent after their timeout.
+    pub fn stop(&self, stopped: bool) {
+        self.network.0.lock().stop_device(self.id, stopped);
+    }
+
+    /// From now on, faults strike its posts and registrations at these rates.
+    pub fn set_faults(&self, faults: Faults) {
+        self.network.0.lock().devices[self.id].faults = faults;
     }
 
     /// Whether every registration fails from now on.
@@ -117,7 +129,8 @@ impl Md for Domain {
     unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {
         let mut registration = Registration {
             granted: request.required | request.desired,
-            relaxed_ordering: false,
+            relaxed_ordering: self.attr.needs_registration
+                && request.flags.contains(RegisterFlags::RELAXED_ORDERING),
             local_key: Key::whole(0),
             remote_key: Key::whole(0),
             owner: None,
@@ -128,7 +141,7 @@ impl Md for Domain {
         registration.granted &= possible_rights(span);
 
         let mut world = self.network.0.lock();
-        let rate = world.faults.registration;
+        let rate = world.devices[self.id].faults.registration;
         let struck = world.chance(rate);
         let device = &mut world.devices[self.id];
         let over_limit = device.keys.bytes().saturating_add(span.len()) > device.profile.registration_limit;
@@ -149,7 +162,9 @@ impl Md for Domain {
         let chunk_len = device.profile.key_chunk.max(span.len().div_ceil(Key::MAX_CHUNKS));
         let chunks =
             (0..span.len()).step_by(chunk_len).map(|at| span.slice(at, chunk_len.min(span.len() - at)));
-        let words: Vec<_> = chunks.map(|chunk| device.keys.insert(chunk, registration.granted)).collect();
+        let words: Vec<_> = chunks
+            .map(|chunk| device.keys.insert(chunk, registration.granted, registration.relaxed_ordering))
+            .collect();
         let key = |words: &[u32]| match words {
             [word] => Key::whole(*word),
             _ => Key::chunked(span.address() as u64, chunk_len as u64, words).expect("few enough chunks"),

@@ -1,6 +1,7 @@
 //! One end of a simulated connection: what is going to happen to it, and what its owner has yet to hear.
 //!
-//! Messages keep their order. Puts, gets and atomics overtake them and each other, unless a fence forbids it.
+//! Messages keep their order, and so do puts to memory whose ordering is not relaxed. All else overtakes and is
+//! overtaken, unless a fence forbids it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
-use super::transfer::{Buffer, Work};
+use super::transfer::{Buffer, OneSided, Work};
 use crate::{EpId, Token};
 
 /// When a step is due, and a serial number that orders steps due at one time.
@@ -27,20 +28,23 @@ pub(super) enum State {
 /// Something that happens to an end at a set time.
 pub(super) enum Step {
     /// The request reaches the interface with this id and secret.
-    Connect {
-        node: SlotId,
-        secret: u64,
-        greeting: Vec<u8>,
-    },
+    Connect { node: SlotId, secret: u64, greeting: Vec<u8> },
+    /// A post takes effect, and completes unless it has already.
     Post(Work, Token),
+    /// The post with this ticket completes, while it is still on the wire.
+    Depart(Ticket),
     /// There is room again.
     Wake,
     /// A message's body reaches the buffer that was named for it.
     Place(Buffer, Vec<u8>, Token),
     /// The owner's close reaches the peer.
     Close,
-    /// The owner learns that the connection has failed.
-    Report(Error),
+    /// This end notices that the link has broken.
+    Notice,
+    /// A stopped peer has been silent for the timeout.
+    Probe,
+    /// The owner learns that the connection is over.
+    Report(Option<Error>),
 }
 
 /// An event that waits to be polled.
@@ -50,8 +54,12 @@ pub(super) enum Item {
     Completed(Token, Result<u64, Status>),
     Writable,
     Accepted(Vec<u8>),
+    Silent(Error),
     Ended(Option<Error>),
 }
+
+/// What a connection fails with, and why.
+pub(super) type Cause = (Status, &'static str);
 
 pub(super) struct End {
     pub node: SlotId,
@@ -61,6 +69,12 @@ pub(super) struct End {
     pub peer: Option<SlotId>,
     pub peer_node: SlotId,
     pub state: State,
+    /// Its owner has heard of its end, or is gone. It lasts only to deliver what is on the wire.
+    pub orphaned: bool,
+    /// The link has broken. An end that is still open has not noticed, and goes on completing sends.
+    pub broken: Option<Cause>,
+    /// The longest that its posts spend on the wire.
+    pub pace: Duration,
     pub steps: BTreeMap<Ticket, Step>,
     pub items: VecDeque<Item>,
     /// It is in its interface's ready queue.
@@ -71,17 +85,25 @@ pub(super) struct End {
     pub blocked: bool,
     /// The post that is taking effect lacked a right, which breaks the connection.
     pub violated: bool,
+    /// A put that had completed has not reached the peer's memory, so no flush can succeed.
+    pub lost_a_put: bool,
     /// Posts on their way, and messages that the peer has not read.
     pub load: usize,
-    /// Steps up to this one lead to a send that answered `Done`, and so cannot be cancelled.
+    /// Steps up to this one lead to a post that has completed, and so cannot be cancelled.
     pub promised: Ticket,
-    last_message: Duration,
-    last_post: Duration,
+    /// No later message takes effect before this.
+    pub last_message: Duration,
+    /// When the last post so far takes effect.
+    pub last_post: Duration,
+    /// When every post so far has completed.
+    pub last_completion: Duration,
+    last_ordered_put: Duration,
+    last_put: Duration,
     fence: Duration,
 }
 
 impl End {
-    pub fn new(node: SlotId, device: usize, ep: EpId, peer_node: SlotId) -> Self {
+    pub fn new(node: SlotId, device: usize, ep: EpId, peer_node: SlotId, pace: Duration) -> Self {
         Self {
             node,
             device,
@@ -89,38 +111,48 @@ impl End {
             peer: None,
             peer_node,
             state: State::Connecting,
+            orphaned: false,
+            broken: None,
+            pace,
             steps: BTreeMap::new(),
             items: VecDeque::new(),
             listed: false,
             placing: false,
             blocked: false,
             violated: false,
+            lost_a_put: false,
             load: 0,
             promised: Ticket::default(),
             last_message: Duration::ZERO,
             last_post: Duration::ZERO,
+            last_completion: Duration::ZERO,
+            last_ordered_put: Duration::ZERO,
+            last_put: Duration::ZERO,
             fence: Duration::ZERO,
         }
     }
 
-    /// When `work` takes effect, given that it could at `earliest`.
-    pub fn order(&mut self, work: &Work, earliest: Duration) -> Duration {
-        let after = match work {
-            Work::Send(..) => self.last_message.max(self.fence),
-            Work::OneSided(..) => self.fence,
-            Work::Flush => self.last_post,
-        };
-        let time = earliest.max(after);
-        if let Work::Send(..) = work {
-            self.last_message = time;
+    /// When `work` takes effect, given that it could at `earliest`. A put that is `relaxed` may overtake others.
+    pub fn order(&mut self, work: &Work, earliest: Duration, relaxed: bool) -> Duration {
+        let mut time = earliest.max(self.fence);
+        match work {
+            Work::Send(..) => {
+                time = time.max(self.last_message);
+                self.last_message = time;
+            }
+            Work::OneSided(OneSided::Put(_), _) => {
+                if !relaxed {
+                    time = time.max(self.last_ordered_put);
+                    self.last_ordered_put = time;
+                }
+                self.last_put = self.last_put.max(time);
+            }
+            Work::OneSided(..) => {}
+            // It says nothing of whether messages have arrived.
+            Work::Flush => time = time.max(self.last_completion).max(self.last_put),
         }
         self.last_post = self.last_post.max(time);
         time
-    }
-
-    /// When the last post so far takes effect.
-    pub fn last_post(&self) -> Duration {
-        self.last_post
     }
 
     pub fn fence(&mut self) {
@@ -130,6 +162,15 @@ impl End {
     /// Whether no post is on its way.
     pub fn is_quiet(&self) -> bool {
         !self.steps.values().any(|step| matches!(step, Step::Post(..)))
+    }
+
+    /// Whether a flush has nothing to wait for: all that is on its way is messages whose completions have been heard.
+    pub fn is_flushed(&self) -> bool {
+        let counts = |step: &Step| match step {
+            Step::Post(work, token) => *token != Token::NONE || !matches!(work, Work::Send(..)),
+            _ => false,
+        };
+        !self.steps.values().any(counts) && !self.items.iter().any(|item| matches!(item, Item::Completed(..)))
     }
 
     /// Takes out the posts that are due after `ticket`, and returns their tokens.

@@ -12,6 +12,7 @@ use ucs::{Error, Result, Status};
 
 use super::Network;
 use super::end::{Item, State, Step};
+use super::ending::BROKEN;
 use super::transfer::{Buffer, OneSided, Work};
 use super::world::{Node, World};
 use crate::iface::check_greeting;
@@ -38,7 +39,8 @@ impl SimIface {
         let signal = params.wakeup.then(Signal::new).transpose()?.map(Arc::new);
         let mut world = network.0.lock();
         let secret = world.random.u64(..);
-        let node = world.nodes.insert(Node { device, secret, ..Node::default() });
+        let node =
+            world.nodes.insert(Node { device, secret, peer_timeout: params.peer_timeout, ..Node::default() });
         let caps = world.devices[device].profile.caps.clone();
         drop(world);
         Ok(Self { network, node, caps, signal, budget: None, current: None })
@@ -69,12 +71,15 @@ fn next_item(world: &mut World, node: SlotId) -> Option<(EpId, Item)> {
             world.unload(sender);
         }
         if let Item::Ended(error) = item {
-            world.ends.remove(id);
             world.nodes[node].eps.remove(ep.0);
+            world.disown(id);
             return Some((ep, Item::Ended(error.filter(|_| !closed))));
         }
+        if let Item::Silent(_) = item {
+            world.watch_for_silence(id, 0.5);
+        }
         world.list(id);
-        if !(closed && matches!(item, Item::Message(..) | Item::Writable)) {
+        if !(closed && matches!(item, Item::Message(..) | Item::Writable | Item::Silent(_))) {
             return Some((ep, item));
         }
     }
@@ -111,7 +116,7 @@ impl Iface for SimIface {
             return Err(Error::new(Status::Io, "the local interface was killed"));
         }
         let id = world.add_end(self.node, node);
-        world.schedule_soon(id, Step::Connect { node, secret, greeting: greeting.into() });
+        world.schedule_across(id, Step::Connect { node, secret, greeting: greeting.into() });
         Ok(world.ends[id].ep)
     }
 
@@ -122,6 +127,9 @@ impl Iface for SimIface {
     fn poll(&mut self) -> Option<Event<'_>> {
         self.current = None;
         let mut world = self.network.0.lock();
+        if world.frozen || world.devices[world.nodes[self.node].device].stopped.is_some() {
+            return None;
+        }
         let budget = self.budget.take().unwrap_or_else(|| {
             world.advance(ROUND_TIME);
             ROUND_EVENTS
@@ -137,6 +145,7 @@ impl Iface for SimIface {
             &Item::Completed(token, result) => Event::Completed { token, result },
             Item::Writable => Event::Writable { ep },
             Item::Accepted(greeting) => Event::Accepted { ep, greeting },
+            Item::Silent(error) => Event::Silent { ep, error },
             Item::Ended(error) => Event::Ended { ep, error: error.as_ref() },
         })
     }
@@ -172,9 +181,8 @@ impl Iface for SimIface {
 impl Drop for SimIface {
     fn drop(&mut self) {
         let mut world = self.network.0.lock();
-        world.kill(self.node);
         for (_, &id) in world.nodes.remove(self.node).unwrap_or_default().eps.iter() {
-            world.ends.remove(id);
+            world.abandon(id);
         }
     }
 }
@@ -232,29 +240,7 @@ impl SimEp<'_> {
             }
             return Ok(Post::InFlight);
         }
-        let rate = world.profile(id).in_flight_rate;
-        let (done, quiet) = (!world.chance(rate), world.ends[id].is_quiet());
-        let is_copy = matches!(work, Work::Send(_, None));
-        let synchronous = match work {
-            Work::Send(..) | Work::OneSided(OneSided::Atomic(_), _) => false,
-            Work::OneSided(..) => !world.profile(id).needs_registration,
-            // An earlier post is not complete until its owner has heard so.
-            Work::Flush => !world.ends[id].items.iter().any(|item| matches!(item, Item::Completed(..))),
-        };
-        if done && quiet && synchronous {
-            return match world.perform(id, work) {
-                Err(Status::ConnectionReset) => Ok(Post::Full),
-                result => result.map(|_| Post::Done),
-            };
-        }
-        let earliest = world.soon(id);
-        let time = world.ends[id].order(&work, earliest);
-        if done && is_copy {
-            world.ends[id].promised = world.schedule(id, time, Step::Post(work, Token::NONE));
-            return Ok(Post::Done);
-        }
-        world.schedule(id, time, Step::Post(work, token));
-        Ok(Post::InFlight)
+        world.post(id, work, token)
     }
 }
 
@@ -295,11 +281,11 @@ impl Ep for SimEp<'_> {
         // SAFETY: as above.
         let target = unsafe { Buffer::new(target) };
         let rate = world.profile(id).in_flight_rate;
-        if !world.chance(rate) && target.place(&body).is_ok() {
+        if world.ends[id].broken.is_none() && !world.chance(rate) && target.place(&body).is_ok() {
             return Ok(Post::Done);
         }
         world.ends[id].placing = true;
-        world.schedule_soon(id, Step::Place(target, body, token));
+        world.schedule_across(id, Step::Place(target, body, token));
         Ok(Post::InFlight)
     }
 
@@ -337,6 +323,14 @@ impl Ep for SimEp<'_> {
     fn close(&mut self) {
         let mut world = self.iface.network.0.lock();
         if let Ok(id) = self.end(&world) {
+            world.close(id);
+        }
+    }
+
+    fn sever(&mut self) {
+        let mut world = self.iface.network.0.lock();
+        if let Ok(id) = self.end(&world) {
+            world.break_link(id, BROKEN);
             world.close(id);
         }
     }

@@ -3,9 +3,16 @@
 use hashbrown::HashMap;
 use ucs::mem::{Access, Span};
 
+struct Region {
+    span: Span,
+    rights: Access,
+    /// Whether writes to it may overtake each other.
+    relaxed: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Keys {
-    regions: HashMap<u32, (Span, Access)>,
+    regions: HashMap<u32, Region>,
     last: u32,
     bytes: usize,
 }
@@ -22,21 +29,26 @@ impl Keys {
     }
 
     /// Registers `span`, and returns its local key.
-    pub fn insert(&mut self, span: Span, rights: Access) -> u32 {
+    pub fn insert(&mut self, span: Span, rights: Access, relaxed: bool) -> u32 {
         self.last += 1;
         self.bytes += span.len();
-        self.regions.insert(self.last, (span, rights));
+        self.regions.insert(self.last, Region { span, rights, relaxed });
         self.last
     }
 
     pub fn revoke(&mut self, local: u32) {
-        self.bytes -= self.regions.remove(&local).map_or(0, |(span, _)| span.len());
+        self.bytes -= self.regions.remove(&local).map_or(0, |region| region.span.len());
+    }
+
+    /// Whether writes with this remote key may overtake each other.
+    pub fn is_relaxed(&self, key: u32) -> bool {
+        self.regions.get(&Self::remote(key)).is_some_and(|region| region.relaxed)
     }
 
     /// Whether `key`, which is a remote one for a remote right, gives `right` over all of `span`.
     pub fn grants(&self, key: u32, span: Span, right: Access) -> bool {
         let local = if Access::REMOTE.contains(right) { Self::remote(key) } else { key };
-        let covers = |&(region, rights): &(Span, Access)| region.contains(span) && rights.contains(right);
+        let covers = |region: &Region| region.span.contains(span) && region.rights.contains(right);
         span.is_empty() || self.regions.get(&local).is_some_and(covers)
     }
 }

@@ -4,6 +4,10 @@
 //! by [`Network::advance`]; whatever is due then happens for every interface, as if its device did it.
 //! Buffers are touched only as their posts complete, so one that is reused too early shows.
 //!
+//! It is as unkind as the contracts allow. A send or a put completes while it is still on the wire, and is lost if
+//! the link then breaks. Each lane has its own pace, also after its endpoint is closed or its interface dropped.
+//! The two ends notice a break at different times, and a transfer or a body that it interrupts is left half done.
+//!
 //! ```
 //! use uct::sim::{Network, Profile};
 //! use uct::{Event, Iface, IfaceParams, Md};
@@ -21,8 +25,10 @@
 
 mod domain;
 mod end;
+mod ending;
 mod iface;
 mod keys;
+mod posts;
 mod profile;
 #[cfg(test)]
 mod tests;
@@ -68,9 +74,38 @@ impl Network {
         self.0.lock().advance(time);
     }
 
-    /// From now on, faults strike at these rates.
+    /// Lets time pass until the next thing happens, but no more than `limit`. It says whether anything did.
+    pub fn advance_to_next(&self, limit: Duration) -> bool {
+        let mut world = self.0.lock();
+        let end = world.now() + limit;
+        let has_stepped = world.step(end);
+        if !has_stepped {
+            world.advance(limit);
+        }
+        has_stepped
+    }
+
+    /// While it is frozen, a poll takes no time and finds nothing. A test can then wait for something real, such as
+    /// a socket, and the history does not depend on how long that takes.
+    pub fn freeze(&self, frozen: bool) {
+        self.0.lock().frozen = frozen;
+    }
+
+    /// How many ends of connections it has, open or not.
+    pub fn connection_ends(&self) -> usize {
+        self.0.lock().ends.len()
+    }
+
+    /// From now on, faults strike every domain at these rates.
     pub fn set_faults(&self, faults: Faults) {
-        self.0.lock().faults = faults;
+        let mut world = self.0.lock();
+        world.faults = faults;
+        world.devices.iter_mut().for_each(|device| device.faults = faults);
+    }
+
+    /// Breaks one of the connections between two domains, if they have any, losing what was on its way.
+    pub fn break_one_link(&self, one: &Domain, other: &Domain) {
+        self.0.lock().break_one_link([one.id(), other.id()]);
     }
 
     /// Breaks every connection between two domains, losing what was on its way. New ones can be made.

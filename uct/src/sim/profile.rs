@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{Caps, Costs, Features, Transport};
 
-/// What a simulated device can do, and how it behaves. Start from one of the three kinds and change fields.
+/// What a simulated device can do, and how it behaves. Start from one of the four kinds and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
@@ -19,6 +19,13 @@ pub struct Profile {
     pub registration_limit: usize,
     /// How long each step takes. A round of polling takes a microsecond.
     pub delay: RangeInclusive<Duration>,
+    /// The longest that the wire adds to that. Each direction of each connection draws a pace of its own up to this,
+    /// so one lane overtakes another. With zero there is no wire, and a break is noticed at once.
+    pub transit: Duration,
+    /// The chance that a message or a put completes before it crosses the wire, where it can still be lost.
+    pub early_rate: f64,
+    /// Whether peers' software answers probes, so that a [stopped](super::Domain::stop) one falls silent.
+    pub probes: bool,
     /// How many posts of an endpoint can be on their way or unread before it answers `Full`.
     pub window: usize,
     /// The chance that a post answers `Full` though there is room.
@@ -32,14 +39,14 @@ impl Profile {
     pub fn stream() -> Self {
         let mut profile = Self::basic("stream", Features::PLACEMENT, 5000.0, 3.0);
         profile.caps.max_zcopy = 1 << 30;
-        profile
+        Self { early_rate: 1.0, ..profile }
     }
 
     /// Like shared memory: copied messages, and puts and gets that need no keys and are not checked.
     pub fn shared() -> Self {
         let mut profile = Self::basic("shared", Features::RMA, 100.0, 8.0);
         (profile.caps.max_rma, profile.caps.max_unregistered) = (1 << 30, 1 << 30);
-        Self { in_flight_rate: 0.2, ..profile }
+        Self { in_flight_rate: 0.2, transit: Duration::ZERO, early_rate: 0.0, ..profile }
     }
 
     /// Like InfiniBand RC: registration, atomics, and an access error that breaks the connection.
@@ -49,6 +56,13 @@ impl Profile {
         profile.caps.max_zcopy = profile.caps.max_send;
         (profile.caps.max_rma, profile.caps.max_unregistered) = (1 << 20, 64);
         Self { needs_registration: true, ..profile }
+    }
+
+    /// Like InfiniBand UD made reliable: short messages, registration, no RMA, and probes.
+    pub fn datagram() -> Self {
+        let mut profile = Self::basic("datagram", Features::empty(), 1500.0, 6.0);
+        profile.caps.max_zcopy = profile.caps.max_send;
+        Self { needs_registration: true, probes: true, ..profile }
     }
 
     fn basic(device: &str, features: Features, latency: f64, bandwidth: f64) -> Self {
@@ -75,6 +89,9 @@ impl Profile {
             key_chunk: usize::MAX,
             registration_limit: usize::MAX,
             delay: Duration::from_micros(1)..=Duration::from_micros(8),
+            transit: Duration::from_micros(40),
+            early_rate: 0.5,
+            probes: false,
             window: 32,
             full_rate: 0.05,
             in_flight_rate: 0.5,
@@ -86,7 +103,7 @@ impl Profile {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Faults {
-    /// That a post's connection breaks instead of carrying it.
+    /// That a post's connection breaks instead of carrying it, even if the post has completed.
     pub link_break: f64,
     /// That a post's interface dies instead.
     pub kill: f64,

@@ -14,6 +14,7 @@ use crate::{
 enum Seen {
     Message(Vec<u8>),
     Completed(Result<u64, Status>),
+    Silent,
     Ended(Option<Status>),
 }
 
@@ -37,9 +38,9 @@ impl Pair {
         pair
     }
 
-    /// With no `Full` that has no reason, and this chance of `InFlight`.
+    /// With no `Full` that has no reason, no early completion, and this chance of `InFlight`.
     fn steady(profile: Profile, in_flight_rate: f64) -> Self {
-        Self::new(1, Profile { full_rate: 0.0, in_flight_rate, ..profile })
+        Self::new(1, Profile { full_rate: 0.0, early_rate: 0.0, in_flight_rate, ..profile })
     }
 
     fn round(&mut self) {
@@ -49,6 +50,7 @@ impl Pair {
                     Event::Message { data, .. } => seen.push(Seen::Message(data.into())),
                     Event::Completed { result, .. } => seen.push(Seen::Completed(result)),
                     Event::Ended { error, .. } => seen.push(Seen::Ended(error.map(ucs::Error::status))),
+                    Event::Silent { .. } => seen.push(Seen::Silent),
                     _ => {}
                 }
             }
@@ -56,7 +58,7 @@ impl Pair {
     }
 
     fn settle(&mut self) {
-        (0..50).for_each(|_| self.round());
+        (0..100).for_each(|_| self.round());
     }
 
     fn send(&mut self) -> Result<Post, Status> {
@@ -67,6 +69,10 @@ impl Pair {
         self.ep = self.ifaces[0].connect(&self.ifaces[1].address(), b"").unwrap();
         self.seen = Default::default();
         self.settle();
+    }
+
+    fn count(&self, side: usize, is_it: impl Fn(&Seen) -> bool) -> usize {
+        self.seen[side].iter().filter(|seen| is_it(seen)).count()
     }
 
     fn register(&self, memory: &[u8]) -> ucs::Result<Registration> {
@@ -104,7 +110,6 @@ fn a_partition_loses_what_is_on_its_way_and_lasts_until_it_is_healed() {
     let mut pair = Pair::steady(Profile::stream(), 1.0);
     assert_eq!(pair.send(), Ok(Post::InFlight));
     pair.network.partition(&pair.domains[1], &pair.domains[0]);
-    assert_eq!(pair.send(), Ok(Post::Full));
     pair.settle();
     let ended = || Seen::Ended(Some(Status::PeerTimeout));
     assert_eq!(pair.seen, [vec![Seen::Completed(Err(Status::PeerTimeout)), ended()], vec![ended()]]);
@@ -176,4 +181,100 @@ fn refused_rma_touches_nothing_and_leaves_the_endpoint_working() {
     pair.settle();
     assert_eq!((&pair.seen[0][..], target), (&[Seen::Completed(Err(Status::Unsupported))][..], [0; 8]));
     assert_eq!(pair.send(), Ok(Post::InFlight));
+}
+
+const SLOWEST: Duration = Duration::from_secs(1000);
+
+/// A stream whose wires take far longer than a round, with a second connection, and one send complete on each.
+fn two_sends_on_the_wire(seed: u64) -> Pair {
+    let transit = SLOWEST;
+    let mut pair =
+        Pair::new(seed, Profile { transit, full_rate: 0.0, in_flight_rate: 1.0, ..Profile::stream() });
+    let second = pair.ifaces[0].connect(&pair.ifaces[1].address(), b"").unwrap();
+    pair.network.advance(2 * transit);
+    for (byte, ep) in [(1, pair.ep), (2, second)] {
+        // SAFETY: the payload is empty.
+        let post =
+            unsafe { pair.ifaces[0].ep(ep).send_zcopy(&[byte], Local::new(Span::EMPTY, None), Token(1)) };
+        assert_eq!(post, Ok(Post::InFlight));
+    }
+    pair.settle();
+    assert_eq!(pair.seen, [vec![Seen::Completed(Ok(0)), Seen::Completed(Ok(0))], vec![]]);
+    pair
+}
+
+#[test]
+fn a_completed_send_is_lost_if_its_link_then_breaks() {
+    let mut pair = two_sends_on_the_wire(1);
+    pair.network.break_one_link(&pair.domains[0], &pair.domains[1]);
+    while pair.network.advance_to_next(SLOWEST) {}
+    pair.settle();
+    assert_eq!(pair.count(1, |seen| matches!(seen, Seen::Message(_))), 1);
+    assert_eq!(pair.count(1, |seen| *seen == Seen::Ended(Some(Status::PeerTimeout))), 1);
+}
+
+#[test]
+fn a_dropped_interface_delivers_each_lane_at_its_own_pace() {
+    let history = |seed| {
+        let mut pair = two_sends_on_the_wire(seed);
+        let domain = &pair.domains[0];
+        pair.ifaces[0] = domain.open_iface(&domain.resources()[0], &IfaceParams::default()).unwrap();
+        while pair.network.advance_to_next(SLOWEST) {
+            pair.settle();
+        }
+        assert_eq!(pair.count(1, |seen| matches!(seen, Seen::Message(_))), 2);
+        assert_eq!(pair.network.connection_ends(), 0);
+        std::mem::take(&mut pair.seen[1])
+    };
+    let histories = Vec::from_iter((1..8).map(history));
+    let ended = || Seen::Ended(Some(Status::ConnectionReset));
+    for [first, second] in [[1, 2], [2, 1]] {
+        let overtaken = vec![Seen::Message(vec![first]), ended(), Seen::Message(vec![second]), ended()];
+        assert!(histories.contains(&overtaken), "{histories:?}");
+    }
+}
+
+#[test]
+fn a_break_can_leave_a_body_half_placed() {
+    let outcome = |seed| {
+        let mut pair = Pair::new(seed, Profile { full_rate: 0.0, ..Profile::stream() });
+        let (source, mut target) = (vec![1; 10_000], vec![0; 10_000]);
+        // SAFETY: the source outlives the post.
+        _ = unsafe {
+            pair.ifaces[0].ep(pair.ep).send_zcopy(b"", Local::new(Span::of(&source), None), Token(1))
+        };
+        let (ep, rest) = loop {
+            if let Some(Event::Message { ep, rest, .. }) = pair.ifaces[1].poll() {
+                break (ep, rest);
+            }
+        };
+        pair.network.break_links(&pair.domains[0], &pair.domains[1]);
+        let room = Local::new(Span::of_mut(&mut target[..rest]), None);
+        // SAFETY: the target is left alone until the post has completed.
+        assert_eq!(unsafe { pair.ifaces[1].ep(ep).receive_rest(room, Token(1)) }, Ok(Post::InFlight));
+        pair.settle();
+        (pair.seen[1].remove(0), target[0], target[rest - 1])
+    };
+    let outcomes = Vec::from_iter((0..10).map(outcome));
+    assert!(outcomes.contains(&(Seen::Completed(Ok(0)), 1, 1)));
+    assert!(outcomes.contains(&(Seen::Completed(Err(Status::PeerTimeout)), 1, 0)));
+}
+
+#[test]
+fn a_stopped_datagram_peer_is_silent_until_a_message_waits_for_it() {
+    let mut pair = Pair::steady(Profile::datagram(), 0.0);
+    let wait = |pair: &mut Pair| {
+        pair.network.advance(IfaceParams::default().peer_timeout);
+        pair.settle();
+    };
+    pair.domains[1].stop(true);
+    (0..2).for_each(|_| wait(&mut pair));
+    pair.domains[1].stop(false);
+    wait(&mut pair);
+    assert_eq!(pair.seen, [vec![Seen::Silent, Seen::Silent], vec![]]);
+
+    pair.domains[1].stop(true);
+    assert_eq!(pair.send(), Ok(Post::Done));
+    wait(&mut pair);
+    assert_eq!(pair.seen[0][2..], [Seen::Ended(Some(Status::PeerTimeout))]);
 }

@@ -1,14 +1,13 @@
 //! The posts of a simulated device, and the only code that touches their memory.
 //!
-//! Memory is touched once, when the post takes effect, after its key and its gate have been checked.
+//! Memory is touched once, when the post completes, after its key and its gate have been checked.
 #![allow(unsafe_code)]
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ucs::Status;
-use ucs::mem::{Access, Gate, Span};
+use ucs::mem::{Access, Gate, Span, copy_overlapping};
 
 use crate::{Atomic, Local, Remote};
 
@@ -17,13 +16,28 @@ pub(super) struct Buffer {
     pub span: Span,
     pub key: Option<u32>,
     gate: Option<Arc<Gate>>,
+    /// What `span` points into, once the poster has its own memory back.
+    copy: Option<Vec<u8>>,
 }
 
 impl Buffer {
     /// # Safety
     /// Until the buffer is dropped, its bytes may be touched as its post would, while its gate is open.
     pub unsafe fn new(local: Local<'_>) -> Self {
-        Self { span: local.span, key: local.key, gate: local.gate.cloned() }
+        Self { span: local.span, key: local.key, gate: local.gate.cloned(), copy: None }
+    }
+
+    /// Whether reading it needs neither a key nor a gate, and so cannot fail.
+    pub fn is_plain(&self) -> bool {
+        self.key.is_none() && self.gate.is_none()
+    }
+
+    /// Reads the bytes now, and lets go of the poster's memory.
+    fn detach(&mut self) -> Result<(), Status> {
+        let mut copy = Vec::new();
+        let result = self.append_to(&mut copy);
+        (self.span, self.gate) = (Span::of(self.copy.insert(copy)), None);
+        result
     }
 
     /// Copies between the buffer and `other`, which is no longer: out of it if `read`, and otherwise into it.
@@ -34,7 +48,7 @@ impl Buffer {
         let _pass = self.gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
         let (from, to) = if read { (self.span, other) } else { (other, self.span) };
         // SAFETY: the promises of the caller and of `new`.
-        unsafe { ptr::copy(from.as_ptr(), to.as_ptr(), other.len().min(self.span.len())) };
+        unsafe { copy_overlapping(from.as_ptr(), to.as_ptr(), other.len().min(self.span.len())) };
         Ok(())
     }
 
@@ -107,7 +121,27 @@ pub(super) enum Work {
 }
 
 impl Work {
-    /// Its memory in this process, and the right that it needs over that.
+    /// Whether its poster can be done with it before it takes effect.
+    pub fn can_complete_early(&self) -> bool {
+        matches!(self, Self::Send(..) | Self::OneSided(OneSided::Put(_), _))
+    }
+
+    /// Copies what a message or a put has yet to read of its poster's memory.
+    pub fn detach(&mut self) -> Result<(), Status> {
+        match self {
+            Self::Send(_, Some(source)) | Self::OneSided(OneSided::Put(source), _) => source.detach(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves a put or a get only the first half of its bytes.
+    pub fn halve(&mut self) {
+        if let Self::OneSided(OneSided::Put(buffer) | OneSided::Get(buffer), _) = self {
+            buffer.span = buffer.span.slice(0, buffer.span.len() / 2);
+        }
+    }
+
+    /// The poster's memory that it still uses, and the right that it needs over that.
     pub fn buffer(&self) -> Option<(&Buffer, Access)> {
         match self {
             Self::Send(_, Some(source)) | Self::OneSided(OneSided::Put(source), _) => {
@@ -116,5 +150,6 @@ impl Work {
             Self::OneSided(OneSided::Get(target), _) => Some((target, Access::LOCAL_WRITE)),
             _ => None,
         }
+        .filter(|(buffer, _)| buffer.copy.is_none())
     }
 }
