@@ -11,6 +11,8 @@ static struct {
     /* Packing stops short at a multiple of this, as it does for a type with whole elements. */
     size_t grain;
     ucs_status_t unpacking;
+    /* Runs at the start of each pack. */
+    void (*meddle)(void);
 } reversed;
 
 static void *start_unpack(void *context, void *buffer, size_t count)
@@ -35,6 +37,7 @@ static size_t packed_size(void *state)
 static size_t pack(void *opaque, size_t offset, void *dest, size_t room)
 {
     state_t *state = opaque;
+    if (reversed.meddle) reversed.meddle();
     size_t left = state->count - offset, length = left <= room ? left : room - room % reversed.grain;
     for (size_t i = 0; i < length; i++) ((unsigned char *)dest)[i] = state->buffer[left - 1 - i];
     return length;
@@ -114,6 +117,37 @@ RUCX_TEST(a_state_is_finished_once_however_its_operation_ends)
     ucp_dt_destroy(generic);
     close_side(&b);
     CHECK(reversed.started == 4 && reversed.finished == 4);
+}
+
+static void *ended;
+
+static void free_and_post(void)
+{
+    reversed.meddle = NULL;
+    ucp_request_free(ended);
+    CHECK(UCS_PTR_IS_ERR(ucp_tag_send_nbx(a.ep, "x", 1, 2, &PLAIN)));
+    CHECK(UCS_PTR_IS_ERR(ucp_tag_recv_nbx(a.worker, NULL, 0, 2, EXACT, &PLAIN)));
+    CHECK_EQ(ucp_worker_progress(a.worker), 0);
+}
+
+RUCX_TEST(a_pack_callback_may_free_a_request_and_is_refused_the_rest_of_its_worker)
+{
+    pair();
+    ucp_datatype_t generic = make_reversed(1);
+    ucp_request_param_t param = with_datatype(generic);
+    ended = ucp_tag_recv_nbx(a.worker, NULL, 0, 2, EXACT, &PLAIN);
+    ucp_request_cancel(a.worker, ended);
+    reversed.meddle = free_and_post;
+    char *out = pattern(8, 1), in[8];
+    void *send = ucp_tag_send_sync_nbx(a.ep, out, 8, 1, &param);
+    void *other = ucp_tag_recv_nbx(a.worker, NULL, 0, 3, EXACT, &PLAIN);
+    CHECK(other != send);
+    OK(finish(ucp_tag_recv_nbx(b.worker, in, 8, 1, EXACT, &PLAIN)));
+    OK(finish(send));
+    CHECK(!reversed.meddle && is_reverse(in, out, 8));
+    CHECK_EQ(ucp_request_check_status(other), UCS_INPROGRESS);
+    ucp_request_free(other);
+    ucp_dt_destroy(generic);
 }
 
 /* `size` bytes as four pieces, one of them empty, cut at about 1/`first` and a half. */

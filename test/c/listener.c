@@ -43,22 +43,30 @@ static void serve(uint64_t handler)
     CHECK(bound.sin_port && bound.sin_addr.s_addr == htonl(INADDR_LOOPBACK));
 }
 
-static void dial(void)
+static void dial_with(ucp_ep_params_t params)
 {
-    ucp_ep_params_t params = watched_by(&a);
     params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
     params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER | UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
     params.sockaddr = (ucs_sock_addr_t){(struct sockaddr *)&bound, sizeof bound};
     OK(ucp_ep_create(a.worker, &params, &a.ep));
 }
 
-static void admit(void)
+static void dial(void)
+{
+    dial_with(watched_by(&a));
+}
+
+static void admit_with(ucp_ep_params_t params)
 {
     UNTIL(waiting);
-    ucp_ep_params_t params = watched_by(&b);
     params.field_mask |= UCP_EP_PARAM_FIELD_CONN_REQUEST;
     params.conn_request = waiting;
     OK(ucp_ep_create(b.worker, &params, &b.ep));
+}
+
+static void admit(void)
+{
+    admit_with(watched_by(&b));
 }
 
 static in_port_t port_of(const struct sockaddr_storage *address)
@@ -162,6 +170,79 @@ TEST(closing_one_end_tells_the_other)
     OK(finish(closing));
     CHECK_EQ(a.failures, 0);
     ucp_listener_destroy(listener);
+}
+
+static void *handed;
+
+static void note_arg(void *arg, ucp_ep_h ep, ucs_status_t status)
+{
+    handed = arg;
+}
+
+static void *queried(ucp_ep_h ep)
+{
+    ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_USER_DATA};
+    OK(ucp_ep_query(ep, &attr));
+    return attr.user_data;
+}
+
+enum way { BY_ADDRESS, BY_SOCKET, BY_REQUEST, BY_MODIFYING, WAYS };
+
+/* Makes an endpoint with `params` that the other side can send on, and gives the side that has it. */
+static side_t *make_endpoint(enum way way, ucp_ep_params_t params)
+{
+    serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
+    if (way == BY_ADDRESS) {
+        side_t *sides[] = {&a, &b};
+        for (int i = 0; i < 2; i++) {
+            ucp_address_t *address;
+            size_t length;
+            OK(ucp_worker_get_address(sides[!i]->worker, &address, &length));
+            params.field_mask |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+            params.address = address;
+            OK(ucp_ep_create(sides[i]->worker, &params, &sides[i]->ep));
+            ucp_worker_release_address(sides[!i]->worker, address);
+        }
+    } else if (way == BY_SOCKET) {
+        dial_with(params);
+        admit();
+    } else if (way == BY_REQUEST) {
+        dial();
+        admit_with(params);
+    } else {
+        dial();
+        admit();
+        params.field_mask &= ~UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
+        OK(finish(ucp_ep_modify_nb(a.ep, &params)));
+    }
+    ucp_listener_destroy(listener);
+    return way == BY_REQUEST ? &b : &a;
+}
+
+TEST(user_data_overrides_the_error_handlers_arg_however_the_endpoint_is_made)
+{
+    static char arg, user_data;
+    for (enum way way = 0; way < WAYS; way++)
+        for (int given = 0; given < 2; given++) {
+            ucp_ep_params_t params = watched_by(NULL);
+            params.field_mask |= given ? UCP_EP_PARAM_FIELD_USER_DATA : 0;
+            params.err_handler = (ucp_err_handler_t){note_arg, &arg};
+            params.user_data = &user_data;
+            side_t *side = make_endpoint(way, params), *other = side == &a ? &b : &a;
+            void *expected = given ? &user_data : &arg;
+            CHECK(queried(side->ep) == (given ? &user_data : NULL));
+
+            ucp_stream_poll_ep_t ready;
+            OK(finish(ucp_stream_send_nbx(other->ep, "x", 1, &PLAIN)));
+            UNTIL(ucp_stream_worker_poll(side->worker, &ready, 1, 0) == 1);
+            CHECK(ready.user_data == expected);
+
+            handed = NULL;
+            close_side(other);
+            UNTIL(handed || (finish(ucp_tag_send_nbx(side->ep, "x", 1, 1, &PLAIN)), false));
+            CHECK(handed == expected);
+            close_side(side);
+        }
 }
 
 TEST(a_port_in_use_is_busy_and_a_listener_needs_one_handler)

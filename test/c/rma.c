@@ -118,6 +118,17 @@ RUCX_TEST(the_failure_of_a_get_with_no_request_is_reported_by_the_flush)
     ucp_rkey_destroy(window.rkey);
 }
 
+RUCX_TEST(a_close_reports_an_access_that_failed_with_no_request)
+{
+    pair();
+    window_t window = expose(8, false);
+    OK(ucp_mem_unmap(b.context, window.memh));
+    CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);
+    settle();
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_ep_close_nbx(a.ep, &PLAIN))));
+    ucp_rkey_destroy(window.rkey);
+}
+
 TEST(a_fence_orders_puts)
 {
     pair();

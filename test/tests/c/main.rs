@@ -11,10 +11,10 @@ use std::process::Command;
 use rstest::rstest;
 use uct::Transport::{self, Rc, Shm, Tcp, Ud};
 
-use build::{output, prefix, sources, test_program, ucx_prefix};
+use build::{output, prefix, test_program, ucx_prefix};
 
-/// Runs the tests of `files` behind `command`, and checks that each of them ran and nothing else was printed.
-fn run(mut command: Command, library: &str, transport: Transport, files: &[&str]) {
+/// Runs the tests `names` behind `command`, and checks that each of them ran and nothing else was printed.
+fn run(mut command: Command, library: &str, transport: Transport, names: &[String]) {
     let (tls, devices) = match transport {
         Shm => ("sm", "lo"),
         Tcp => ("tcp", "lo"),
@@ -23,37 +23,36 @@ fn run(mut command: Command, library: &str, transport: Transport, files: &[&str]
         other => panic!("{other} does not join two contexts"),
     };
     let root = if library == "rucx" { prefix().to_owned() } else { ucx_prefix() };
-    command.arg(library).args(files).env("LD_LIBRARY_PATH", root.join("lib"));
+    command.arg(library).args(names).env("LD_LIBRARY_PATH", root.join("lib"));
     let printed = output(command.env("UCX_TLS", tls).env("UCX_NET_DEVICES", devices));
-
-    let mut expected = Vec::new();
-    for file in files {
-        for line in std::fs::read_to_string(sources().join(file)).unwrap().lines() {
-            let line = if library == "rucx" { line.trim_start_matches("RUCX_") } else { line };
-            expected
-                .extend(line.strip_prefix("TEST(").map(|name| format!("ok {}", name.trim_end_matches(')'))));
-        }
-    }
-    let mut printed: Vec<_> = printed.lines().collect();
-    printed.sort_unstable();
-    expected.sort_unstable();
-    assert!(!expected.is_empty());
-    assert_eq!(printed, expected);
+    let expected: Vec<_> = names.iter().map(|name| format!("ok {name}")).collect();
+    assert_eq!(printed.lines().collect::<Vec<_>>(), expected);
 }
 
-/// Every file of `test/c` that holds tests.
-fn files() -> Vec<&'static str> {
-    let name = |path: &'static Path| path.file_name().unwrap().to_str().unwrap();
-    build::c_files()
-        .iter()
-        .map(|path| name(path))
-        .filter(|name| !["main.c", "harness.c"].contains(name))
-        .collect()
+/// The file whose tests limit their process's memory.
+const NO_MEMORY: &str = "no_memory.c";
+
+/// The tests that hold for `library`, in the files of `test/c` that are `wanted`.
+fn tests_in(library: &str, wanted: impl Fn(&Path) -> bool) -> Vec<String> {
+    let mut names = Vec::new();
+    for file in build::c_files().iter().filter(|file| wanted(file)) {
+        for line in std::fs::read_to_string(file).unwrap().lines() {
+            let line = if library == "rucx" { line.trim_start_matches("RUCX_") } else { line };
+            names.extend(line.strip_prefix("TEST(").map(|name| name.trim_end_matches(')').to_owned()));
+        }
+    }
+    assert!(!names.is_empty());
+    names
+}
+
+/// Those that can share a process.
+fn tests(library: &str) -> Vec<String> {
+    tests_in(library, |file| !file.ends_with(NO_MEMORY))
 }
 
 #[rstest]
 fn the_c_tests_pass(#[values(Shm, Tcp, Rc, Ud)] transport: Transport) {
-    run(Command::new(test_program()), "rucx", transport, &files());
+    run(Command::new(test_program()), "rucx", transport, &tests("rucx"));
 }
 
 #[rstest]
@@ -62,7 +61,17 @@ fn the_c_tests_are_clean_under_valgrind(#[values(Shm, Tcp)] transport: Transport
     valgrind.args(["--quiet", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
     valgrind.args(["--show-leak-kinds=definite,indirect", "--errors-for-leak-kinds=definite,indirect"]);
     valgrind.arg(test_program());
-    run(valgrind, "rucx", transport, &files());
+    run(valgrind, "rucx", transport, &tests("rucx"));
+}
+
+#[rstest]
+fn running_out_of_memory_is_an_error_or_a_wait(#[values(Shm, Tcp)] transport: Transport) {
+    for name in tests_in("rucx", |file| file.ends_with(NO_MEMORY)) {
+        let mut command = Command::new(test_program());
+        // Or malloc would go on in the address space that it has set aside for other threads.
+        command.env("MALLOC_ARENA_MAX", "1");
+        run(command, "rucx", transport, &[name]);
+    }
 }
 
 /// Shows that the portable tests ask for what UCX does, and that a program built on our headers runs on it.
@@ -70,5 +79,5 @@ fn the_c_tests_are_clean_under_valgrind(#[values(Shm, Tcp)] transport: Transport
 fn the_portable_c_tests_pass_on_ucx_too() {
     let mut command = Command::new(test_program());
     command.env("UCX_LOG_LEVEL", "fatal");
-    run(command, "ucx", Tcp, &files());
+    run(command, "ucx", Tcp, &tests("ucx"));
 }

@@ -12,6 +12,7 @@ use ucp::raw::HEADER_LEN;
 use ucs::{Error, Result, Status};
 
 use crate::abi::*;
+use crate::reserve;
 
 /// A C return type, and how it says that a call failed.
 pub trait Answer {
@@ -62,6 +63,14 @@ pub fn guard<T: Answer>(body: impl FnOnce() -> T) -> T {
 /// Runs the body of the call `name`, and logs the story of a failure, since C gets only its status.
 pub fn explain(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
     guard(|| code(body().map_err(|error| report(name, &error))))
+}
+
+/// As [`explain`], for a call that makes something which holds memory. It is refused while that is short.
+pub fn create(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
+    explain(name, || {
+        reserve::check()?;
+        body()
+    })
 }
 
 /// Logs that `doing` failed, and returns the status.

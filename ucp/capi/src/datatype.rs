@@ -11,6 +11,7 @@ use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::refuse;
+use crate::worker::{Condition, Worker};
 
 /// `ucp_dt_make_contig`.
 pub const fn contiguous(size: usize) -> ucp_datatype_t {
@@ -46,6 +47,20 @@ pub struct Packer {
     ops: ucp_generic_dt_ops_t,
     state: *mut c_void,
     len: usize,
+    /// The operation's worker, which outlives it.
+    worker: Option<NonNull<Worker>>,
+}
+
+impl Packer {
+    /// Runs a callback during which the engine is borrowed, so that a call from it into the worker is refused.
+    fn inside_engine<T>(&self, callback: impl FnOnce() -> T) -> T {
+        // SAFETY: the worker outlives its operations.
+        let worker = self.worker.map(|worker| unsafe { worker.as_ref() });
+        worker.inspect(|worker| worker.set(Condition::Packing, true));
+        let answer = callback();
+        worker.inspect(|worker| worker.set(Condition::Packing, false));
+        answer
+    }
 }
 
 impl Pack for Packer {
@@ -56,7 +71,7 @@ impl Pack for Packer {
     fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
         let pack = self.ops.pack.ok_or(Status::InvalidParam)?;
         // SAFETY: the client's callback, on its own state, with room as stated.
-        match unsafe { pack(self.state, offset, out.as_mut_ptr().cast(), out.len()) } {
+        match self.inside_engine(|| unsafe { pack(self.state, offset, out.as_mut_ptr().cast(), out.len()) }) {
             len if (1..=out.len()).contains(&len) => Ok(len),
             len => Err(refuse(&format!("a datatype's pack wrote {len} bytes into room for {}", out.len()))),
         }
@@ -71,7 +86,8 @@ impl Unpack for Packer {
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
         let unpack = self.ops.unpack.ok_or(Status::InvalidParam)?;
         // SAFETY: the client's callback, on its own state.
-        match unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) } {
+        match self.inside_engine(|| unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) })
+        {
             UCS_OK.. => Ok(()),
             failure => Err(Status::from_code(failure).unwrap_or(Status::Io)),
         }
@@ -120,6 +136,7 @@ impl Buffer {
         count: usize,
         datatype: ucp_datatype_t,
         way: Direction,
+        worker: Option<&Worker>,
     ) -> Result<Self, Status> {
         const { assert!(size_of::<Span>() == size_of::<ucp_dt_iov_t>()) };
         match datatype & UCP_DATATYPE_CLASS_MASK {
@@ -142,7 +159,15 @@ impl Buffer {
                 Direction::Send => ops.start_pack.ok_or_else(missing)?(context, start, count),
                 Direction::Receive => ops.start_unpack.ok_or_else(missing)?(context, start.cast_mut(), count),
             };
-            Ok(Self::Generic(Box::leak(Box::new(Packer { ops, state, len: packed_size(state) })).into()))
+            Ok(Self::Generic(
+                Box::leak(Box::new(Packer {
+                    ops,
+                    state,
+                    len: packed_size(state),
+                    worker: worker.map(NonNull::from),
+                }))
+                .into(),
+            ))
         }
     }
 

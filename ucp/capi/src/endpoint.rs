@@ -31,20 +31,35 @@ impl Endpoint {
 pub struct Record {
     pub handle: Handle<Endpoint>,
     pub name: Option<String>,
-    pub user_data: *mut c_void,
-    pub on_error: Option<ucp_err_handler_t>,
+    /// What the error handler and `ucp_stream_worker_poll` are given: the `user_data` or the handler's `arg`,
+    /// whichever came last.
+    pub arg: *mut c_void,
+    /// Whether a `user_data` was ever given. Without one, a query answers null.
+    pub has_user_data: bool,
+    pub on_error: ucp_err_handler_cb_t,
 }
 
 #[derive(Default)]
 pub struct Endpoints(HashMap<EndpointId, Record>);
 
 impl Endpoints {
+    /// Makes room for an endpoint of the client's and for a reply endpoint, which cannot be refused.
+    pub fn make_room(&mut self) -> Result<(), Status> {
+        self.0.try_reserve(2).map_err(|_| Status::NoMemory)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: EndpointId) -> Option<&Record> {
+        self.0.get(&id)
+    }
+
     /// The record of the endpoint `id` of `worker`, made if there is none.
     pub fn record(&mut self, worker: &Worker, id: EndpointId) -> &mut Record {
         self.0.entry(id).or_insert_with(|| Record {
             handle: Handle::new(Endpoint { id, worker: worker.into() }),
             name: None,
-            user_data: std::ptr::null_mut(),
+            arg: std::ptr::null_mut(),
+            has_user_data: false,
             on_error: None,
         })
     }
@@ -57,9 +72,8 @@ impl Endpoints {
 
 /// Tells the client that an endpoint has failed, unless it has closed that meanwhile.
 pub unsafe fn failed(worker: &mut Entered<'_>, id: EndpointId, error: &Error) {
-    let Some(record) = worker.endpoints().0.get(&id) else { return };
-    let (ep, handler) =
-        (record.handle.as_ptr(), record.on_error.and_then(|handler| Some((handler.cb?, handler.arg))));
+    let Some(record) = worker.endpoints().get(id) else { return };
+    let (ep, handler) = (record.handle.as_ptr(), record.on_error.map(|callback| (callback, record.arg)));
     // At the end of a job, peers that leave first are no news.
     if handler.is_some() || error.status() == Status::ConnectionReset {
         ucs::info!("{error}");

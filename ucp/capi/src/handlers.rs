@@ -1,16 +1,16 @@
-//! Handing active messages to the client's handlers, and the data that the client has on loan.
+//! Handing active messages to the client's handlers.
 //!
-//! C names a loan by its data pointer alone. A loan ends once: when its handler returns without keeping it, or when
-//! the client receives or releases it, which it may do inside the handler whatever that then returns.
+//! No message is dropped for want of memory. The worker is starved instead: it delivers and polls no more, so that
+//! senders wait, until the client has freed some.
 
 use std::ptr;
 
-use hashbrown::HashMap;
-use ucp::raw::{ActiveMessage, AmPayload, MessageId, Span};
+use ucp::raw::{ActiveMessage, AmPayload, EndpointId, Span};
 use ucs::Status;
 
 use crate::abi::*;
-use crate::worker::Entered;
+use crate::loans::Lent;
+use crate::worker::{Condition, Entered};
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -30,64 +30,76 @@ pub enum Handler {
 /// A handler and its argument.
 type Entry = (Handler, *mut c_void);
 
-/// Each id's entry.
 #[derive(Default)]
-pub struct Handlers(Vec<Option<Entry>>);
+pub struct Handlers {
+    /// Each id's entry.
+    entries: Vec<Option<Entry>>,
+    /// The next message, if there was no memory to deliver it with.
+    stalled: Option<ActiveMessage>,
+    has_warned: bool,
+}
 
 impl Handlers {
     #[inline(always)]
     fn get(&self, id: u16) -> Option<Entry> {
-        *self.0.get(usize::from(id))?
+        *self.entries.get(usize::from(id))?
     }
 
-    pub fn set(&mut self, id: u16, handler: Option<Handler>, arg: *mut c_void) {
-        let id = usize::from(id);
-        self.0.resize(self.0.len().max(id + 1), None);
-        self.0[id] = handler.map(|handler| (handler, arg));
+    pub fn set(&mut self, id: u16, handler: Option<Handler>, arg: *mut c_void) -> Result<(), Status> {
+        let (id, entries) = (usize::from(id), &mut self.entries);
+        entries.try_reserve((id + 1).saturating_sub(entries.len())).map_err(|_| Status::NoMemory)?;
+        entries.resize(entries.len().max(id + 1), None);
+        entries[id] = handler.map(|handler| (handler, arg));
+        Ok(())
     }
 }
 
-/// What a data pointer stands for.
-#[derive(Clone, Copy)]
-pub enum Lent {
-    Bytes(Span),
-    /// Data that is still with its sender.
-    Offer(MessageId),
+/// Whether there is memory for what one more message may leave behind.
+fn has_room(worker: &mut Entered<'_>) -> bool {
+    worker.loans().have_room() && worker.endpoints().make_room().is_ok()
 }
 
-/// A loan, and unless its handler is still running, the allocation that its pointer is in.
-pub struct Loan {
-    pub lent: Lent,
-    _storage: Vec<u8>,
+#[cold]
+fn starve(worker: &mut Entered<'_>) {
+    worker.worker.set(Condition::Starved, true);
+    if !std::mem::replace(&mut worker.handlers().has_warned, true) {
+        ucs::warn!(
+            "memory is short, so senders will wait until active-message data is released (see `ulimit -v`)"
+        );
+    }
 }
 
-#[derive(Default)]
-pub struct Loans {
-    /// Those of the handlers that are running, innermost last. A loan that has ended is `None`.
-    running: Vec<(*mut c_void, Option<Lent>)>,
-    kept: HashMap<*mut c_void, Loan>,
+/// Follows a message that has left something behind.
+fn starve_if_full(worker: &mut Entered<'_>) {
+    if !has_room(worker) {
+        starve(worker);
+    }
 }
 
-impl Loans {
-    /// Lends out `bytes`, which have an allocation even if there are none.
-    #[inline(never)]
-    pub fn lend(&mut self, mut bytes: Vec<u8>) -> *mut c_void {
-        let span = Span::new(bytes.as_mut_ptr(), bytes.len());
-        self.keep(span.as_ptr().cast(), Lent::Bytes(span), bytes);
-        span.as_ptr().cast()
+/// Lets a starved worker go on if there is memory now. Returns how many messages that has delivered.
+pub unsafe fn resume(worker: &mut Entered<'_>) -> usize {
+    if !has_room(worker) {
+        return 0;
     }
+    worker.worker.set(Condition::Starved, false);
+    let Some(message) = worker.handlers().stalled.take() else { return 0 };
+    // SAFETY: the client's handlers are as it said.
+    unsafe { deliver(worker, message) };
+    worker.handlers().stalled.is_none().into()
+}
 
-    fn keep(&mut self, data: *mut c_void, lent: Lent, storage: Vec<u8>) {
-        self.kept.insert(data, Loan { lent, _storage: storage });
-    }
+#[inline(never)]
+fn keep_data(worker: &mut Entered<'_>, message: &mut ActiveMessage) {
+    worker.loans().lend(message.take_data());
+    starve_if_full(worker);
+}
 
-    /// Ends the loan of `data`, if there is one.
-    pub fn end(&mut self, data: *mut c_void) -> Option<Loan> {
-        match self.running.iter_mut().find(|(pointer, _)| *pointer == data) {
-            Some((_, lent)) => lent.take().map(|lent| Loan { lent, _storage: Vec::new() }),
-            None => self.kept.remove(&data),
-        }
-    }
+#[cold]
+fn first_reply_handle(worker: &mut Entered<'_>, id: EndpointId) -> ucp_ep_h {
+    let owner = worker.worker;
+    let handle = worker.endpoints().record(owner, id).handle.as_ptr();
+    starve_if_full(worker);
+    handle
 }
 
 /// Runs the handler of `message`.
@@ -102,38 +114,49 @@ pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
             if unsafe { call(worker, handler, &message, data, Lent::Bytes(Span::of(bytes))) }
                 == Some(UCS_INPROGRESS)
             {
-                worker.loans().lend(message.take_data());
+                keep_data(worker, &mut message);
             }
+            worker.engine().recycle(message);
         }
-        // SAFETY: the caller's promise.
-        _ => unsafe { deliver_apart(worker, &message) },
+        // SAFETY: the client's handlers are as it said.
+        _ => unsafe { deliver_apart(worker, message) },
     }
-    worker.engine().recycle(message);
 }
 
 /// The same, where the message's own buffer cannot hold the data pointer.
 #[inline(never)]
-unsafe fn deliver_apart(worker: &mut Entered<'_>, message: &ActiveMessage) {
-    let handler = worker.handlers().get(message.id());
-    let (handler, (storage, start), lent) = match (handler, message.payload()) {
+unsafe fn deliver_apart(worker: &mut Entered<'_>, message: ActiveMessage) {
+    let (handler, payload) = (worker.handlers().get(message.id()), message.payload());
+    let (handler, copy) = match (handler, payload) {
         (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
-            return refuse(worker, message, handler.is_some());
+            return refuse(worker, &message, handler.is_some());
         }
         (Some(handler), AmPayload::Arrived(bytes)) => {
-            let (storage, start) = aligned_copy(bytes, worker.worker.settings.am_alignment);
-            (handler, (storage, start), Lent::Bytes(Span::new(start, bytes.len())))
+            (handler, aligned_copy(bytes, worker.worker.settings.am_alignment))
         }
-        (Some(handler), AmPayload::Offered(offer)) => (handler, aligned_copy(&[], 1), Lent::Offer(offer)),
+        (Some(handler), AmPayload::Offered(_)) => (handler, aligned_copy(&[], 1)),
     };
-    // SAFETY: the caller's promise.
-    match (unsafe { call(worker, handler, message, start.cast(), lent) }, lent) {
-        (Some(UCS_INPROGRESS), _) => worker.loans().keep(start.cast(), lent, storage),
+    let Some((storage, start)) = copy else {
+        worker.handlers().stalled = Some(message);
+        return starve(worker);
+    };
+    let lent = match payload {
+        AmPayload::Arrived(bytes) => Lent::Bytes(Span::new(start, bytes.len())),
+        AmPayload::Offered(offer) => Lent::Offer(offer),
+    };
+    // SAFETY: the client's handler is as it said, and `storage` holds the data until the loan ends.
+    match (unsafe { call(worker, handler, &message, start.cast(), lent) }, lent) {
+        (Some(UCS_INPROGRESS), _) => {
+            worker.loans().keep(start.cast(), lent, storage);
+            starve_if_full(worker);
+        }
         (Some(answer), Lent::Offer(offer)) => {
             let refusal = (answer < UCS_OK).then(|| Status::from_code(answer).unwrap_or(Status::Rejected));
             worker.engine().discard(offer, refusal.map_or(Ok(()), Err));
         }
         _ => {}
     }
+    worker.engine().recycle(message);
 }
 
 /// Calls a handler with `data` on loan, and gives its answer unless it has ended the loan itself.
@@ -149,11 +172,13 @@ unsafe fn call(
         if let Lent::Bytes(_) = lent { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
     let mut param = ucp_am_recv_param_t { recv_attr: flag.into(), reply_ep: ptr::null_mut() };
     if message.wants_reply() {
-        let owner = worker.worker;
         param.recv_attr |= u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP);
-        param.reply_ep = worker.endpoints().record(owner, message.endpoint()).handle.as_ptr();
+        param.reply_ep = match worker.endpoints().get(message.endpoint()) {
+            Some(record) => record.handle.as_ptr(),
+            None => first_reply_handle(worker, message.endpoint()),
+        };
     }
-    worker.loans().running.push((data, Some(lent)));
+    worker.loans().begin_handler(data, lent);
     let (header, len) = (message.header(), message.len());
     // SAFETY: the client's callback, with no part of the worker borrowed.
     let answer = unsafe {
@@ -165,16 +190,18 @@ unsafe fn call(
             Handler::Older(handler) => handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA),
         }
     };
-    worker.loans().running.pop()?.1.map(|_| answer)
+    worker.loans().end_handler().then_some(answer)
 }
 
 /// An allocation, never empty, and where in it the bytes start.
-fn aligned_copy(bytes: &[u8], alignment: usize) -> (Vec<u8>, *mut u8) {
-    let mut storage = vec![0; bytes.len() + alignment];
+fn aligned_copy(bytes: &[u8], alignment: usize) -> Option<(Vec<u8>, *mut u8)> {
+    let mut storage = Vec::<u8>::new();
+    storage.try_reserve_exact(bytes.len() + alignment).ok()?;
     let lead = storage.as_ptr().addr().wrapping_neg() % alignment;
-    storage[lead..][..bytes.len()].copy_from_slice(bytes);
+    storage.resize(lead, 0);
+    storage.extend_from_slice(bytes);
     let start = storage.as_mut_ptr().wrapping_add(lead);
-    (storage, start)
+    Some((storage, start))
 }
 
 /// Drops a message that no handler can take.

@@ -24,8 +24,11 @@ mod device;
 mod endpoint;
 mod handlers;
 mod listener;
+mod loans;
 mod operation;
 mod request;
+mod reserve;
+mod sleep;
 mod status_text;
 mod worker;
 

@@ -7,10 +7,12 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 
 use hashbrown::HashMap;
-use ucp::raw::{ConnectionRequest, ListenerId};
+use ucp::raw::{ConnectionRequest, EndpointId, ListenerId};
+use ucs::Result;
 
 use crate::abi::*;
 use crate::boundary::{Handle, report};
+use crate::reserve;
 use crate::worker::{Entered, Worker};
 
 /// Who hears of a client.
@@ -34,6 +36,12 @@ pub struct Listener {
 /// A worker's listeners, which are freed with it.
 pub type Listeners = HashMap<ListenerId, Handle<Listener>>;
 
+/// Accepts a client if there is memory for it, and else rejects it.
+pub fn accept(worker: &mut Entered<'_>, request: ConnectionRequest) -> Result<EndpointId> {
+    reserve::check().and_then(|()| worker.endpoints().make_room())?;
+    worker.engine().accept(request)
+}
+
 /// Tells a listener's owner that a client has called. If the listener has gone, that rejects the client.
 pub unsafe fn called(worker: &mut Entered<'_>, request: Box<ConnectionRequest>) {
     let Some(listener) = worker.listeners().get(&request.listener) else { return };
@@ -42,7 +50,7 @@ pub unsafe fn called(worker: &mut Entered<'_>, request: Box<ConnectionRequest>) 
         let (Listener { on_call, arg, .. }, owner) = (*listener.as_ptr(), worker.worker);
         match on_call {
             OnCall::Ask(callback) => callback(Box::into_raw(request), arg),
-            OnCall::Accept(callback) => match worker.engine().accept(*request) {
+            OnCall::Accept(callback) => match accept(worker, *request) {
                 Ok(id) => callback(worker.endpoints().record(owner, id).handle.as_ptr(), arg),
                 Err(error) => _ = report("cannot accept a client", &error),
             },

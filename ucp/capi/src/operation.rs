@@ -12,6 +12,7 @@ use crate::abi::*;
 use crate::boundary::{Answer, guard, refuse, report};
 use crate::datatype::{self, BYTES, Buffer, Direction, Packer};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
+use crate::reserve;
 use crate::worker::{Entered, Worker};
 
 /// Neither null, nor a request, nor a failure.
@@ -171,7 +172,7 @@ impl<'a> Operation<'a> {
             Buffer::contiguous(self.start, self.count, BYTES)
         };
         match buffer {
-            Some(Buffer::Contiguous(span)) if !self.worker.is_shared() => Some(span),
+            Some(Buffer::Contiguous(span)) if self.worker.is_direct() => Some(span),
             _ => None,
         }
     }
@@ -187,7 +188,7 @@ impl<'a> Operation<'a> {
             guard(
                 #[inline(always)]
                 || {
-                    let over = post(&mut self.worker.enter_unshared(), span);
+                    let over = post(&mut self.worker.enter_directly(), span);
                     if over { self.end(Outcome::local(Ok(()), span.len())) } else { NOT_YET }
                 },
             )
@@ -206,7 +207,7 @@ impl<'a> Operation<'a> {
         let answer = guard(
             #[inline(always)]
             || unsafe {
-                let worker = &mut self.worker.enter_unshared();
+                let worker = &mut self.worker.enter_directly();
                 let Some(request) = self.own_request().or_else(|| worker.requests().peek_spare()) else {
                     return NOT_YET;
                 };
@@ -220,8 +221,15 @@ impl<'a> Operation<'a> {
     /// The request that the operation gets if it needs one.
     #[inline(always)]
     unsafe fn next_request(self, worker: &mut Entered<'_>) -> Result<NonNull<Request>, Status> {
-        // SAFETY: the caller's promise.
-        unsafe { self.own_request() }.map_or_else(|| worker.requests().peek(), Ok)
+        // While memory is short, what frees some may draw on the reserve, and nothing else may pile up.
+        // SAFETY: a request that the parameters name has a header's room before it.
+        match (unsafe { self.own_request() }, self.kind) {
+            (Some(request), Kind::Send | Kind::OneSided) => reserve::check().map(|()| request),
+            (Some(request), _) => Ok(request),
+            (None, Kind::Close | Kind::ForcedClose) => worker.requests().peek(),
+            (None, _) => (worker.requests().peek_spare())
+                .map_or_else(|| reserve::check().and_then(|()| worker.requests().peek()), Ok),
+        }
     }
 
     /// The request that the client has brought.
@@ -231,8 +239,8 @@ impl<'a> Operation<'a> {
         self.params.has(UCP_OP_ATTR_FIELD_REQUEST).then(|| unsafe { Request::before(self.params.request()) })
     }
 
-    /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a worker that
-    /// needs no lock, and apart for all else.
+    /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a direct
+    /// worker, and apart for all else.
     #[inline(always)]
     pub unsafe fn run(
         self,
@@ -251,7 +259,7 @@ impl<'a> Operation<'a> {
                                 cookie: 0,
                                 must_end: false,
                             };
-                            self.start(&mut self.worker.enter_unshared(), plain, post)
+                            self.start(&mut self.worker.enter_directly(), plain, post)
                         }
                         _ => self.run_apart(post),
                     }
@@ -290,8 +298,10 @@ impl<'a> Operation<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             let buffer = match self.kind {
-                Kind::Flush | Kind::Close => Buffer::EMPTY,
-                _ => Buffer::new(self.start, self.count, self.params.datatype(), self.way)?,
+                Kind::Flush | Kind::Close | Kind::ForcedClose => Buffer::EMPTY,
+                _ => {
+                    Buffer::new(self.start, self.count, self.params.datatype(), self.way, Some(self.worker))?
+                }
             };
             Ok(Post { buffer, region: self.params.memh().as_ref(), cookie: 0, must_end })
         }
@@ -316,7 +326,7 @@ impl<'a> Operation<'a> {
                 Ok((request, Started::Pending(op))) => self.occupy(worker, request, op, packer),
                 Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                     let handle = self.occupy(worker, request, OpId::NONE, packer);
-                    if self.kind == Kind::AmReceive {
+                    if self.kind == Kind::AmReceive && worker.postponed().try_reserve(1).is_ok() {
                         // UCXX loses a callback that comes before this call has returned.
                         worker.postponed().push_back((request, outcome));
                     } else {
@@ -326,7 +336,7 @@ impl<'a> Operation<'a> {
                 }
                 Ok((_, Started::Done(mut outcome))) => {
                     datatype::finish(packer);
-                    if self.kind == Kind::Flush {
+                    if self.kind.flushes() {
                         outcome.result = worker.unheard().add_to(outcome);
                     }
                     self.end(outcome)
@@ -352,7 +362,7 @@ impl<'a> Operation<'a> {
             Owner::Client
         } else {
             let taken = worker.requests().get_spare();
-            debug_assert!(taken == Some(request), "a datatype's callback has used the worker");
+            debug_assert!(taken == Some(request), "the pool changed during a post");
             Owner::Lent
         };
         // SAFETY: the header's room is ours, and whatever it held needs no drop.

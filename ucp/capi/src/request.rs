@@ -5,6 +5,7 @@
 //! client has already given up.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
@@ -15,7 +16,7 @@ use ucs::{Result, Status};
 use crate::abi::*;
 use crate::boundary::code;
 use crate::datatype::{self, Packer};
-use crate::worker::{Entered, Worker};
+use crate::worker::{Condition, Entered, Worker};
 
 /// What an operation is, which tells the type of its callback.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,9 +28,16 @@ pub enum Kind {
     OneSided,
     Flush,
     Close,
+    ForcedClose,
 }
 
 impl Kind {
+    /// Whether it reports the failures that are [`Unheard`].
+    #[inline(always)]
+    pub fn flushes(self) -> bool {
+        matches!(self, Self::Flush | Self::Close)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Send => "send",
@@ -38,7 +46,7 @@ impl Kind {
             Self::AmReceive => "active message receive",
             Self::OneSided => "one-sided operation",
             Self::Flush => "flush",
-            Self::Close => "close",
+            Self::Close | Self::ForcedClose => "close",
         }
     }
 }
@@ -98,7 +106,9 @@ impl Callback {
                 Kind::StreamReceive | Kind::AmReceive => {
                     function.recv_stream.unwrap_unchecked()(request, status, info.length, user_data);
                 }
-                Kind::Send | Kind::OneSided | Kind::Flush | Kind::Close => send(request, status, user_data),
+                Kind::Send | Kind::OneSided | Kind::Flush | Kind::Close | Kind::ForcedClose => {
+                    send(request, status, user_data)
+                }
             }
         }
     }
@@ -213,7 +223,7 @@ impl Request {
             let request = this.as_ref();
             datatype::finish(request.packer.take());
             let (kind, owner, callback) = (request.kind, request.owner.get(), request.callback.get());
-            if kind == Kind::Flush {
+            if kind.flushes() {
                 outcome.result = worker.unheard().add_to(outcome);
             }
             let status = code(outcome.result);
@@ -261,12 +271,12 @@ impl Request {
         // SAFETY: as in `release`, and the owner is read only where no other thread can be in the worker.
         unsafe {
             let (request, worker) = (this.as_ref(), this.as_ref().worker());
-            let is_plain = !worker.is_shared()
+            let is_plain = worker.is_direct()
                 && request.owner.get() == Owner::Lent
                 && request.status() != UCS_INPROGRESS;
             if is_plain {
                 request.owner.set(Owner::Pool);
-                worker.enter_unshared().requests().put(this);
+                worker.enter_directly().requests().put(this);
             }
             is_plain
         }
@@ -284,8 +294,11 @@ impl Request {
             }
             if request.owner.get() == Owner::Lent {
                 request.owner.set(Owner::Pool);
-                if !pending {
-                    worker.requests().put(this);
+                match (pending, worker.worker.is(Condition::Packing)) {
+                    (true, _) => {}
+                    // The post that is packing may have been promised the pool's next request.
+                    (false, true) => worker.requests().put_second(this),
+                    (false, false) => worker.requests().put(this),
                 }
             }
         }
@@ -319,15 +332,16 @@ impl ClientArea {
     }
 }
 
-/// Failures of one-sided operations whose requests the client had given up. The next flush reports them.
+/// Failures of one-sided operations whose requests the client had given up. The next flush reports the
+/// first of each endpoint.
 #[derive(Default)]
-pub struct Unheard(Vec<(EndpointId, Status)>);
+pub struct Unheard(BTreeMap<u64, Status>);
 
 impl Unheard {
     #[cold]
     fn record(&mut self, endpoint: EndpointId, status: Status) {
-        if status != Status::Canceled && self.0.iter().all(|&(failed, _)| failed != endpoint) {
-            self.0.push((endpoint, status));
+        if status != Status::Canceled {
+            self.0.entry(endpoint.to_bits()).or_insert(status);
         }
     }
 
@@ -344,8 +358,11 @@ impl Unheard {
 
     #[cold]
     pub fn take(&mut self, endpoint: EndpointId) -> Result<(), Status> {
-        let flushed =
-            self.0.extract_if(.., |&mut (failed, _)| [failed, EndpointId::NONE].contains(&endpoint));
-        flushed.last().map_or(Ok(()), |(_, status)| Err(status))
+        let failure = if endpoint == EndpointId::NONE {
+            std::mem::take(&mut self.0).into_values().next()
+        } else {
+            self.0.remove(&endpoint.to_bits())
+        };
+        failure.map_or(Ok(()), Err)
     }
 }

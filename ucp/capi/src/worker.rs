@@ -7,18 +7,21 @@ use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Arm, Engine, Notice, Polled, Waker};
+use ucp::raw::{Engine, Notice, Polled};
 use ucs::Result;
 use ucs::mem::Pool;
 
 use crate::abi::*;
 use crate::context::Context;
 use crate::endpoint::{self, Endpoints};
-use crate::handlers::{self, Handlers, Loans};
+use crate::handlers::{self, Handlers};
 use crate::listener::{self, Listeners};
+use crate::loans::Loans;
 use crate::request::{Outcome, Request, Unheard};
+use crate::sleep::{self, Sleepers};
 
 /// What the client said when making a worker.
 pub struct Settings {
@@ -28,12 +31,26 @@ pub struct Settings {
     pub am_alignment: usize,
 }
 
+/// A reason why calls cannot go straight to the engine.
+#[derive(Clone, Copy)]
+pub enum Condition {
+    /// Entering takes the lock.
+    Shared = 1,
+    /// A thread may be asleep on the descriptor.
+    Armed = 2,
+    /// Messages wait until there is memory for them.
+    Starved = 4,
+    /// A datatype's callback is running inside the engine.
+    Packing = 8,
+}
+
 pub struct Worker {
     pub settings: Settings,
+    /// Bits of [`Condition`], so that the fast paths test them all at once. They change only while it is entered.
+    conditions: AtomicU8,
     state: UnsafeCell<State>,
     lock: ReentrantMutex<()>,
-    /// Outside the state, since any thread may use it in any mode.
-    pub waker: Result<Waker>,
+    pub sleepers: Sleepers,
     pub context: Arc<Context>,
 }
 
@@ -55,7 +72,9 @@ struct State {
 impl Worker {
     pub fn new(context: Arc<Context>, settings: Settings) -> Result<Self> {
         let engine = Engine::new(&context.inner)?;
-        let waker = engine.waker();
+        let sleepers = Sleepers::new(engine.waker());
+        let conditions =
+            if settings.thread_mode == UCS_THREAD_MODE_MULTI { Condition::Shared as u8 } else { 0 }.into();
         let state = State {
             engine,
             requests: context.client_area.pool()?,
@@ -66,45 +85,104 @@ impl Worker {
             handlers: Handlers::default(),
             loans: Loans::default(),
         };
-        Ok(Self { settings, state: state.into(), lock: ReentrantMutex::new(()), waker, context })
+        Ok(Self {
+            settings,
+            conditions,
+            state: state.into(),
+            lock: ReentrantMutex::new(()),
+            sleepers,
+            context,
+        })
     }
 
-    /// Whether entering takes the lock.
     #[inline(always)]
-    pub fn is_shared(&self) -> bool {
-        self.settings.thread_mode == UCS_THREAD_MODE_MULTI
+    pub fn is(&self, condition: Condition) -> bool {
+        self.conditions.load(Ordering::Relaxed) & condition as u8 != 0
     }
 
+    /// Whether no [`Condition`] holds.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        self.conditions.load(Ordering::Relaxed) == 0
+    }
+
+    /// The caller has entered the worker.
+    pub fn set(&self, condition: Condition, holds: bool) {
+        let others = self.conditions.load(Ordering::Relaxed) & !(condition as u8);
+        self.conditions.store(if holds { others | condition as u8 } else { others }, Ordering::Relaxed);
+    }
+
+    /// Enters for a call that may make work or end a request. Leaving wakes whoever sleeps on the worker.
+    ///
     /// # Safety
     /// The client keeps to the thread mode, and no other `Entered` of this thread has the state on loan.
+    ///
+    /// # Panics
+    /// Inside a datatype's callback, before anything has changed.
     #[inline(always)]
     pub unsafe fn enter(&self) -> Entered<'_> {
-        Entered { worker: self, _lock: self.is_shared().then(|| self.lock.lock()) }
+        // SAFETY: this has the same contract.
+        Entered { _wake: Some(WakeOnDrop(self)), ..unsafe { self.enter_quietly() } }
     }
 
-    /// As [`enter`](Self::enter), for a worker that is not shared. No trace of the lock is compiled in.
+    /// As [`enter`](Self::enter), but wakes nobody.
     #[inline(always)]
-    pub unsafe fn enter_unshared(&self) -> Entered<'_> {
-        Entered { worker: self, _lock: None }
+    pub unsafe fn enter_quietly(&self) -> Entered<'_> {
+        // SAFETY: the client keeps to the thread mode, and the engine is checked not to be on loan.
+        let entered = unsafe { self.lock() };
+        assert!(!self.is(Condition::Packing), "a datatype's pack or unpack callback may not use its worker");
+        entered
     }
 
-    /// Runs `body` entered, so that a worker that is not shared pays one branch for the lock.
+    /// As [`enter_quietly`](Self::enter_quietly), for a caller that leaves the engine alone.
     #[inline(always)]
-    pub unsafe fn with<T>(&self, body: impl FnOnce(&mut Entered<'_>) -> T) -> T {
-        #[inline(never)]
-        unsafe fn locked<T>(worker: &Worker, body: impl FnOnce(&mut Entered<'_>) -> T) -> T {
-            // SAFETY: the caller's promise.
-            body(&mut unsafe { worker.enter() })
+    pub unsafe fn lock(&self) -> Entered<'_> {
+        Entered { worker: self, _wake: None, _lock: self.is(Condition::Shared).then(|| self.lock.lock()) }
+    }
+
+    /// As [`enter`](Self::enter), for a worker that [is direct](Self::is_direct). It compiles to nothing.
+    #[inline(always)]
+    pub unsafe fn enter_directly(&self) -> Entered<'_> {
+        Entered { worker: self, _wake: None, _lock: None }
+    }
+
+    /// Polls the transports and runs the callbacks that are due. Returns how many things happened.
+    #[inline(always)]
+    pub unsafe fn progress(&self) -> usize {
+        // SAFETY: the client keeps to the thread mode, and its callbacks are as it said.
+        unsafe {
+            if self.is_direct() { self.enter_directly().progress() } else { self.progress_indirectly() }
         }
-        // SAFETY: the caller's promise.
-        unsafe { if self.is_shared() { locked(self, body) } else { body(&mut self.enter_unshared()) } }
+    }
+
+    #[inline(never)]
+    unsafe fn progress_indirectly(&self) -> usize {
+        // SAFETY: as in `progress`.
+        unsafe {
+            let mut worker = self.enter_quietly();
+            sleep::note_awake(self);
+            let events = if self.is(Condition::Starved) { worker.resume() } else { worker.progress() };
+            sleep::after_progress(&mut worker, events);
+            events
+        }
     }
 }
 
 /// One thread's stay in a worker.
 pub struct Entered<'a> {
     pub worker: &'a Worker,
+    /// Dropped before the lock.
+    _wake: Option<WakeOnDrop<'a>>,
     _lock: Option<ReentrantMutexGuard<'a, ()>>,
+}
+
+struct WakeOnDrop<'a>(&'a Worker);
+
+impl Drop for WakeOnDrop<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        sleep::wake(self.0);
+    }
 }
 
 macro_rules! parts {
@@ -123,9 +201,8 @@ impl Entered<'_> {
         endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
 
-    /// Polls the transports and runs the callbacks that are due. Returns how many things happened.
     #[inline(always)]
-    pub unsafe fn progress(&mut self) -> usize {
+    unsafe fn progress(&mut self) -> usize {
         let mut events = 0;
         // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
         unsafe {
@@ -141,7 +218,7 @@ impl Entered<'_> {
                     }
                     Polled::Active { message, last } => {
                         handlers::deliver(self, message);
-                        last
+                        last || self.worker.is(Condition::Starved)
                     }
                     Polled::Over(more) => break events += more,
                 };
@@ -157,9 +234,11 @@ impl Entered<'_> {
         events
     }
 
-    /// Prepares to sleep, unless there is progress to make.
-    pub fn arm(&mut self) -> Result<Arm> {
-        if self.postponed().is_empty() { self.engine().arm() } else { Ok(Arm::Busy) }
+    /// Delivers what had to wait for memory, as far as there is some now. It takes no more from the transports.
+    #[cold]
+    unsafe fn resume(&mut self) -> usize {
+        // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
+        unsafe { handlers::resume(self) + self.deliver() + self.catch_up() }
     }
 
     #[inline(never)]
@@ -177,7 +256,9 @@ impl Entered<'_> {
     #[inline(never)]
     unsafe fn deliver(&mut self) -> usize {
         let mut count = 0;
-        while let Some(notice) = self.engine().next_notice() {
+        while !self.worker.is(Condition::Starved)
+            && let Some(notice) = self.engine().next_notice()
+        {
             count += 1;
             // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
             unsafe {

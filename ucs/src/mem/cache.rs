@@ -107,13 +107,27 @@ mod x86_64 {
 
     #[inline(always)]
     pub unsafe fn stream_lines(from: *const u8, to: *mut u8, len: usize) {
-        let (from, to) = (from.cast::<[__m128i; 4]>(), to.cast::<[__m128i; 4]>());
-        // SAFETY: the caller's promise; the fence ends the weak order of the stores.
+        // SAFETY: both hold `len` bytes, and `to` is aligned; the fence ends the weak order of the stores. The loads
+        // are assembly because another thread may write the source meanwhile.
         unsafe {
-            for line in 0..len / super::LINE {
-                for (index, part) in from.add(line).read_unaligned().into_iter().enumerate() {
-                    _mm_stream_si128(to.add(line).cast::<__m128i>().add(index), part);
-                }
+            for offset in (0..len).step_by(super::LINE) {
+                asm!(
+                    "movups {a}, [{from}]",
+                    "movups {b}, [{from} + 16]",
+                    "movups {c}, [{from} + 32]",
+                    "movups {d}, [{from} + 48]",
+                    "movntps [{to}], {a}",
+                    "movntps [{to} + 16], {b}",
+                    "movntps [{to} + 32], {c}",
+                    "movntps [{to} + 48], {d}",
+                    from = in(reg) from.add(offset),
+                    to = in(reg) to.add(offset),
+                    a = out(xmm_reg) _,
+                    b = out(xmm_reg) _,
+                    c = out(xmm_reg) _,
+                    d = out(xmm_reg) _,
+                    options(nostack, preserves_flags),
+                );
             }
             _mm_sfence();
         }
@@ -122,7 +136,7 @@ mod x86_64 {
 
 #[cfg(not(all(target_arch = "x86_64", not(miri))))]
 mod arch {
-    pub use std::ptr::copy_nonoverlapping as stream_lines;
+    pub use crate::mem::copy as stream_lines;
 
     pub fn is_amd() -> bool {
         false

@@ -118,6 +118,14 @@ impl<T> Pool<T> {
         self.free.push(element);
     }
 
+    /// As [`put`](Self::put), but what [`peek`](Self::peek) has returned stays the next.
+    ///
+    /// # Safety
+    /// As for `put`.
+    pub unsafe fn put_second(&mut self, element: NonNull<T>) {
+        self.free.insert(self.free.len().saturating_sub(1), element);
+    }
+
     /// The address of `element`'s trailer: `size_of::<T>()` bytes on.
     #[inline]
     pub fn trailer(element: NonNull<T>) -> *mut u8 {

@@ -7,7 +7,8 @@ use ucs::mem::TINY;
 use crate::abi::*;
 use crate::boundary::{explain, field, guard, invalid, refuse};
 use crate::datatype::array;
-use crate::handlers::{Handler, Lent};
+use crate::handlers::Handler;
+use crate::loans::Lent;
 use crate::operation::{Operation, Started};
 use crate::request::{Kind, Outcome};
 
@@ -23,8 +24,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let handler =
             field!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or_else(|| invalid("no cb is given"))?;
         let arg = field!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(std::ptr::null_mut());
-        (*worker).enter().handlers().set(id, handler.map(Handler::Newer), arg);
-        Ok(())
+        Ok((*worker).enter_quietly().handlers().set(id, handler.map(Handler::Newer), arg)?)
     })
 }
 
@@ -105,7 +105,7 @@ unsafe extern "C" fn send_somehow(
 }
 
 /// Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.
-/// That uses `data_desc` up.
+/// That uses `data_desc` up, unless the call fails with `UCS_ERR_NO_MEMORY`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
@@ -115,18 +115,22 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     Operation::new(Kind::AmReceive, &*worker, param).writing(buffer, count).run_apart(|worker, post| {
-        let loan = worker
+        let lent = worker
             .loans()
-            .end(data_desc)
+            .get(data_desc)
             .ok_or_else(|| refuse("its descriptor is not one that is on loan"))?;
-        match loan.lent {
+        let started = match lent {
             Lent::Bytes(bytes) => {
                 Ok(Started::Done(Outcome::local(post.buffer.fill(bytes.as_slice()), bytes.len())))
             }
             Lent::Offer(offer) => {
                 worker.engine().receive_message(offer, post.sink(), post.cookie).map(Into::into)
             }
+        };
+        if !matches!(started, Err(Status::NoMemory)) {
+            worker.loans().end(data_desc);
         }
+        started
     })
 }
 
@@ -135,7 +139,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     guard(|| {
         let mut worker = (*worker).enter();
-        match worker.loans().end(data).map(|loan| loan.lent) {
+        match worker.loans().end(data) {
             Some(Lent::Offer(offer)) => worker.engine().discard(offer, Ok(())),
             Some(Lent::Bytes(_)) => {}
             None => ucs::error!("the data at {data:p} is released, but is not on loan from this worker"),

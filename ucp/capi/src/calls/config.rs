@@ -8,7 +8,7 @@ use ucs::Result;
 use ucs::config::{Sources, Table};
 
 use crate::abi::*;
-use crate::boundary::{explain, guard, invalid, print, text};
+use crate::boundary::{create, explain, guard, invalid, print, text};
 
 /// The process's settings, with logging set up as they say.
 pub(super) fn read(prefix: Option<&str>, file: Option<&str>) -> Result<Config> {
@@ -35,7 +35,7 @@ pub unsafe extern "C" fn ucp_config_read(
     filename: *const c_char,
     config_p: *mut *mut ucp_config_t,
 ) -> ucs_status_t {
-    explain("ucp_config_read", || {
+    create("ucp_config_read", || {
         *config_p = Box::into_raw(Box::new(read(text(env_prefix).as_deref(), text(filename).as_deref())?));
         Ok(())
     })

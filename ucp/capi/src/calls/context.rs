@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ucp::Features;
 
 use crate::abi::*;
-use crate::boundary::{entity_name, explain, field, fill, guard, print, text};
+use crate::boundary::{create, entity_name, field, fill, guard, print, text};
 use crate::context::Context;
 use crate::request::{ClientArea, Request};
 
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn ucp_init_version(
     context_p: *mut ucp_context_h,
 ) -> ucs_status_t {
     static MADE: AtomicUsize = AtomicUsize::new(0);
-    explain("ucp_init", || {
+    create("ucp_init", || {
         let config =
             config.as_ref().map_or_else(|| super::config::read(None, None), |config| Ok(config.clone()))?;
         ucs::log::init(config.log_level);

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use crate::abi::*;
-use crate::boundary::{code, field, fill, guard};
+use crate::boundary::{code, create, field, fill, guard};
 use crate::datatype::{self, Buffer, Direction, Generic};
 
 /// Makes a datatype whose bytes go through `ops`, which is copied.
@@ -13,8 +13,10 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
     context: *mut c_void,
     datatype_p: *mut ucp_datatype_t,
 ) -> ucs_status_t {
-    *datatype_p = Generic { ops: *ops, context }.into_datatype();
-    UCS_OK
+    create("ucp_dt_create_generic", || {
+        *datatype_p = Generic { ops: *ops, context }.into_datatype();
+        Ok(())
+    })
 }
 
 /// Frees a datatype. Operations that use it go on.
@@ -37,9 +39,11 @@ pub unsafe extern "C" fn ucp_dt_query(
         if start.is_none() && datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG {
             return UCS_ERR_INVALID_PARAM;
         }
-        code(Buffer::new(start.unwrap_or(ptr::null()), count, datatype, Direction::Send).map(|buffer| {
-            fill!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => buffer.len());
-            datatype::finish(buffer.packer());
-        }))
+        code(Buffer::new(start.unwrap_or(ptr::null()), count, datatype, Direction::Send, None).map(
+            |buffer| {
+                fill!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => buffer.len());
+                datatype::finish(buffer.packer());
+            },
+        ))
     })
 }

@@ -1,7 +1,7 @@
 //! Making, querying and closing an endpoint.
 
 use std::mem::offset_of;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use ucp::EndpointInfo;
 use ucp::raw::{self, CloseMode, EndpointId};
@@ -13,28 +13,34 @@ use crate::boundary::{
     text,
 };
 use crate::endpoint::Endpoint;
-use crate::operation::Operation;
+use crate::operation::{Operation, Params};
 use crate::request::Kind;
-use crate::worker::Worker;
+use crate::worker::{Entered, Worker};
+use crate::{listener, reserve};
 
-unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<EndpointId> {
+unsafe fn connect(worker: &mut Entered<'_>, params: *const ucp_ep_params_t) -> Result<EndpointId> {
     let flags = field!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
     let address = field!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     let server = field!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR)
         .filter(|_| flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 || address.is_none());
+    if let (None, Some(caller)) = (server, field!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST)) {
+        let caller = NonNull::new(caller).ok_or_else(|| invalid("conn_request is null"))?;
+        return listener::accept(worker, *Box::from_raw(caller.as_ptr()));
+    }
+    reserve::check().and_then(|()| worker.endpoints().make_room())?;
     if let Some(server) = server {
         let from = field!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR)
             .map(|from| socket_address(from))
             .transpose()?;
-        let client_id =
-            if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { worker.settings.client_id } else { 0 };
-        worker.enter().engine().call(socket_address(server)?, from, client_id)
-    } else if let Some(caller) = field!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST) {
-        let caller = NonNull::new(caller).ok_or_else(|| invalid("conn_request is null"))?;
-        worker.enter().engine().accept(*Box::from_raw(caller.as_ptr()))
+        let client_id = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 {
+            worker.worker.settings.client_id
+        } else {
+            0
+        };
+        worker.engine().call(socket_address(server)?, from, client_id)
     } else {
         let address = address.ok_or_else(|| invalid("there is no address, sockaddr or conn_request"))?;
-        worker.enter().engine().connect(sealed(address.cast(), raw::address_len)?)
+        worker.engine().connect(sealed(address.cast(), raw::address_len)?)
     }
 }
 
@@ -42,8 +48,12 @@ unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<End
 pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_params_t) -> ucp_ep_h {
     let mut entered = worker.enter();
     let record = entered.endpoints().record(worker, id);
-    record.on_error = field!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).or(record.on_error);
-    record.user_data = field!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA).unwrap_or(record.user_data);
+    if let Some(handler) = field!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+        (record.on_error, record.arg) = (handler.cb, handler.arg);
+    }
+    if let Some(user_data) = field!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA) {
+        (record.arg, record.has_user_data) = (user_data, true);
+    }
     if let Some(name) = field!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|name| text(name)) {
         record.name = Some(name.into());
     }
@@ -60,31 +70,36 @@ pub unsafe extern "C" fn ucp_ep_create(
 ) -> ucs_status_t {
     explain("ucp_ep_create", || {
         // No other thread may hear of a failure before the handler is in place.
-        let _entered = (*worker).enter();
-        *ep_p = describe(&*worker, connect(&*worker, params)?, params);
+        let mut entered = (*worker).enter();
+        *ep_p = describe(&*worker, connect(&mut entered, params)?, params);
         Ok(())
     })
 }
 
 /// Closes an endpoint, also one that has failed, after a flush unless `UCP_EP_CLOSE_FLAG_FORCE` is given.
+/// Unless it is forced, it reports one-sided operations that failed with no request to say so.
 /// The handle is void from this call on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (id, close) = ((*ep).id, Operation::new(Kind::Close, (*ep).worker(), param));
-    let mode =
-        if close.params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 { CloseMode::Force } else { CloseMode::Flush };
-    close.run_apart(|worker, post| {
+    let (id, is_forced) = ((*ep).id, Params::new(param).flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
+    let (kind, mode) =
+        if is_forced { (Kind::ForcedClose, CloseMode::Force) } else { (Kind::Close, CloseMode::Flush) };
+    Operation::new(kind, (*ep).worker(), param).run_apart(|worker, post| {
+        let posted = worker.engine().close(id, mode, post.cookie);
         worker.endpoints().remove(id);
-        let _ = worker.unheard().take(id);
-        worker.engine().close(id, mode, post.cookie).map(Into::into)
+        if is_forced {
+            // The client has asked not to hear of them.
+            let _ = worker.unheard().take(id);
+        }
+        posted.map(Into::into)
     })
 }
 
 unsafe fn info(ep: &Endpoint) -> Result<EndpointInfo, Status> {
-    ep.worker().enter().engine().endpoint_info(ep.id).ok_or(Status::NotConnected)
+    ep.worker().enter_quietly().engine().endpoint_info(ep.id).ok_or(Status::NotConnected)
 }
 
 /// Fills in as many lanes as there are and fit, each only as far as the caller's entries go.
@@ -107,11 +122,11 @@ unsafe fn list_lanes(ep: &Endpoint, list: *mut ucp_transports_t) -> Result<(), S
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     let query = |ep: &Endpoint| {
-        let mut worker = ep.worker().enter();
+        let mut worker = ep.worker().enter_quietly();
         let record = worker.endpoints().record(ep.worker(), ep.id);
         let name = record.name.clone().unwrap_or_else(|| format!("endpoint {}", ep.id.index()));
         fill!(attr.name if UCP_EP_ATTR_FIELD_NAME => entity_name(&name));
-        fill!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => record.user_data);
+        fill!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => if record.has_user_data { record.arg } else { ptr::null_mut() });
         let sockets = || info(ep)?.sockets.ok_or(Status::NotConnected);
         fill!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_storage(sockets()?.0));
         fill!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => socket_storage(sockets()?.1));

@@ -1,7 +1,7 @@
 //! Taking connections at a socket address.
 
 use crate::abi::*;
-use crate::boundary::{Handle, explain, field, fill, guard, invalid, socket_address, socket_storage};
+use crate::boundary::{Handle, create, field, fill, guard, invalid, socket_address, socket_storage};
 use crate::listener::{Listener, OnCall};
 
 /// Listens at a socket address. Port 0 takes any free port, and one in use is `UCS_ERR_BUSY`.
@@ -11,7 +11,7 @@ pub unsafe extern "C" fn ucp_listener_create(
     params: *const ucp_listener_params_t,
     listener_p: *mut ucp_listener_h,
 ) -> ucs_status_t {
-    explain("ucp_listener_create", || {
+    create("ucp_listener_create", || {
         let address = field!(params.sockaddr if UCP_LISTENER_PARAM_FIELD_SOCK_ADDR)
             .ok_or_else(|| invalid("no socket address is given"))?;
         let accept = field!(params.accept_handler if UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);

@@ -10,7 +10,7 @@ use ucs::mem::protection;
 use ucs::{Error, Result, Status};
 
 use crate::abi::*;
-use crate::boundary::{explain, field, fill, guard, hand_over, invalid, print, sealed, text};
+use crate::boundary::{create, explain, field, fill, guard, hand_over, invalid, print, sealed, text};
 use crate::context::Context;
 
 fn rights(prot: c_uint) -> Access {
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn ucp_mem_map(
     params: *const ucp_mem_map_params_t,
     memh_p: *mut ucp_mem_h,
 ) -> ucs_status_t {
-    explain("ucp_mem_map", || {
+    create("ucp_mem_map", || {
         let kind = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
         if !matches!(kind, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
             return Err(Error::new(Status::Unsupported, "rucx maps only host memory"));
@@ -146,7 +146,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
     buffer_p: *mut *mut c_void,
     buffer_size_p: *mut usize,
 ) -> ucs_status_t {
-    explain("ucp_memh_pack", || {
+    create("ucp_memh_pack", || {
         if field!(params.flags if UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0) & UCP_MEMH_PACK_FLAG_EXPORT
             != 0
         {
@@ -174,9 +174,9 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     rkey_buffer: *const c_void,
     rkey_p: *mut ucp_rkey_h,
 ) -> ucs_status_t {
-    explain("ucp_ep_rkey_unpack", || {
+    create("ucp_ep_rkey_unpack", || {
         let (ep, packed) = (&*ep, sealed(rkey_buffer, RemoteKey::packed_len)?);
-        *rkey_p = Box::into_raw(Box::new(ep.worker().enter().engine().unpack_key(ep.id, packed)?));
+        *rkey_p = Box::into_raw(Box::new(ep.worker().enter_quietly().engine().unpack_key(ep.id, packed)?));
         Ok(())
     })
 }

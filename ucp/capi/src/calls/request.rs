@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use crate::abi::*;
 use crate::boundary::{explain, field, fill, guard, invalid, write_text};
 use crate::request::{Kind, Request};
+use crate::sleep;
 use crate::status_text::ucs_status_string;
 
 /// Gives `UCS_INPROGRESS`, or how the operation ended. Any thread may call it, and it takes no lock.
@@ -74,6 +75,7 @@ pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut
             worker.engine().cancel(op);
             if let Some(done) = worker.engine().take_completion(op) {
                 Request::complete(request, &mut worker, done.into());
+                sleep::after_completion(worker.worker);
             }
         }
     })
@@ -82,7 +84,7 @@ pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut
 #[inline(always)]
 pub unsafe fn release(request: *mut c_void, keep_callback: bool) {
     let request = Request::before(request);
-    guard(|| request.as_ref().worker().with(move |worker| Request::release(request, worker, keep_callback)))
+    guard(|| Request::release(request, &mut request.as_ref().worker().lock(), keep_callback))
 }
 
 /// Gives a request back. If it is pending, its operation goes on but its callback is dropped.

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use ucp::raw::Posted;
+use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::{Answer, guard};
@@ -55,7 +56,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t {
     guard(|| {
         let mut worker = (*ep).worker().enter();
-        match worker.engine().stream_take((*ep).id) {
+        let room = if worker.loans().have_room() { Ok(()) } else { Err(Status::NoMemory) };
+        match room.and_then(|()| worker.engine().stream_take((*ep).id)) {
             Ok(bytes) if bytes.is_empty() => ptr::null_mut(),
             Ok(bytes) => {
                 length.write(bytes.len());
@@ -81,13 +83,13 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     _flags: c_uint,
 ) -> isize {
     guard(|| {
-        let mut entered = (*worker).enter();
+        let mut entered = (*worker).enter_quietly();
         let readable: Vec<_> = entered.engine().readable_streams().take(max_eps).collect();
         for (index, &id) in readable.iter().enumerate() {
             let record = entered.endpoints().record(&*worker, id);
             let entry = ucp_stream_poll_ep_t {
                 ep: record.handle.as_ptr(),
-                user_data: record.user_data,
+                user_data: record.arg,
                 flags: 0,
                 reserved: [0; 16],
             };

@@ -142,7 +142,7 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
     guard(|| {
-        let Some(found) = (*worker).enter().engine().tag_probe(tag, tag_mask, remove != 0) else {
+        let Some(found) = (*worker).enter_quietly().engine().tag_probe(tag, tag_mask, remove != 0) else {
             return ptr::null_mut();
         };
         if !info.is_null() {

@@ -9,8 +9,9 @@ use ucs::{Error, Result};
 
 use crate::abi::*;
 use crate::boundary::{
-    entity_name, explain, field, fill, guard, hand_over, invalid, print, report, sealed, text,
+    create, entity_name, explain, field, fill, guard, hand_over, invalid, print, report, sealed, text,
 };
+use crate::sleep;
 use crate::worker::{Settings, Worker};
 
 /// Room for any text from `ucp_request_query`.
@@ -23,7 +24,7 @@ pub unsafe extern "C" fn ucp_worker_create(
     params: *const ucp_worker_params_t,
     worker_p: *mut ucp_worker_h,
 ) -> ucs_status_t {
-    explain("ucp_worker_create", || {
+    create("ucp_worker_create", || {
         let settings = Settings {
             thread_mode: field!(params.thread_mode if UCP_WORKER_PARAM_FIELD_THREAD_MODE)
                 .unwrap_or(UCS_THREAD_MODE_SINGLE),
@@ -59,7 +60,7 @@ pub unsafe extern "C" fn ucp_worker_create(
 }
 
 unsafe fn descriptor(worker: &Worker) -> Result<c_int> {
-    Ok(worker.enter().engine().fd()?.as_raw_fd())
+    Ok(worker.enter_quietly().engine().fd()?.as_raw_fd())
 }
 
 /// Adds the worker to the client's epoll set, which it leaves when its descriptor is closed.
@@ -83,7 +84,7 @@ unsafe fn name(worker: &Worker) -> String {
         .settings
         .name
         .clone()
-        .unwrap_or_else(|| format!("worker {:04x}", worker.enter().engine().id() >> 48))
+        .unwrap_or_else(|| format!("worker {:04x}", worker.enter_quietly().engine().id() >> 48))
 }
 
 /// Says what a worker is like, and gives its address. Whoever has that can connect.
@@ -95,12 +96,13 @@ pub unsafe extern "C" fn ucp_worker_query(
     explain("ucp_worker_query", || {
         let worker = &*worker;
         fill!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => worker.settings.thread_mode);
-        fill!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => worker.enter().engine().max_am_header());
+        fill!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => worker.enter_quietly().engine().max_am_header());
         fill!(attr.name if UCP_WORKER_ATTR_FIELD_NAME => entity_name(&name(worker)));
         fill!(attr.max_debug_string if UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => LONGEST_DESCRIPTION);
         if (*attr).field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS != 0 {
             let flags = field!(attr.address_flags if UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS).unwrap_or(0);
-            let address = worker.enter().engine().address(flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY != 0)?;
+            let address =
+                worker.enter_quietly().engine().address(flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY != 0)?;
             ((*attr).address, (*attr).address_length) = (hand_over(&address)?.cast(), address.len());
         }
         Ok(())
@@ -111,7 +113,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     guard(|| {
-        let (name, state) = (name(&*worker), (*worker).enter().engine().dump());
+        let (name, state) = (name(&*worker), (*worker).enter_quietly().engine().dump());
         print(
             stream,
             &format!("#\n# UCP worker '{name}'\n#\n#   {}\n#\n", state.trim_end().replace('\n', "\n#   ")),
@@ -141,12 +143,10 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 /// Moves data and runs the callbacks that are due. Returns 0 if nothing happened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    guard(|| {
-        (*worker).with(
-            #[inline(always)]
-            |worker| worker.progress(),
-        ) as c_uint
-    })
+    guard(
+        #[inline(always)]
+        || (*worker).progress() as c_uint,
+    )
 }
 
 /// Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`.
@@ -155,23 +155,22 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
     explain("ucp_worker_get_efd", || descriptor(&*worker).map(|found| *fd = found))
 }
 
-/// Makes the descriptor readable at the next event. After `UCS_ERR_BUSY`, make progress and try again.
+/// Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
-    guard(|| match (*worker).enter().arm() {
+    guard(|| match sleep::arm(&mut (*worker).enter_quietly()) {
         Ok(Arm::Armed) => UCS_OK,
         Ok(Arm::Busy) => UCS_ERR_BUSY,
         Err(error) => report("ucp_worker_arm", &error).code(),
     })
 }
 
-/// Sleeps until there may be progress to make. Other threads can use the worker meanwhile.
+/// Sleeps until there may be progress to make. Other threads can use the worker meanwhile, and
+/// whatever they post, cancel or complete wakes it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     explain("ucp_worker_wait", || {
-        if (*worker).enter().arm()? == Arm::Busy {
-            return Ok(());
-        }
+        let Some(_waiter) = sleep::begin_wait(&mut (*worker).enter_quietly())? else { return Ok(()) };
         let mut readable = libc::pollfd { fd: descriptor(&*worker)?, events: libc::POLLIN, revents: 0 };
         while libc::poll(&mut readable, 1, -1) < 0 {
             let cause = io::Error::last_os_error();
@@ -192,5 +191,7 @@ pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_vo
 /// Wakes a worker that sleeps or is about to. Any thread may call it, in any thread mode.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
-    explain("ucp_worker_signal", || (*worker).waker.as_ref().map(raw::Waker::wake).map_err(Error::clone))
+    explain("ucp_worker_signal", || {
+        (*worker).sleepers.waker.as_ref().map(raw::Waker::wake).map_err(Error::clone)
+    })
 }

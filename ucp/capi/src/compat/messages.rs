@@ -4,7 +4,7 @@ use std::ptr;
 
 use super::Param;
 use crate::abi::*;
-use crate::boundary::{guard, status_of};
+use crate::boundary::{code, guard, status_of};
 use crate::calls::am::ucp_am_send_nbx;
 use crate::calls::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::calls::tag::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
@@ -113,10 +113,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     arg: *mut c_void,
     _flags: u32,
 ) -> ucs_status_t {
-    guard(|| {
-        (*worker).enter().handlers().set(id, cb.map(Handler::Older), arg);
-        UCS_OK
-    })
+    guard(|| code((*worker).enter_quietly().handlers().set(id, cb.map(Handler::Older), arg)))
 }
 
 /// Sends an eager active message with no header.
