@@ -91,6 +91,59 @@ TEST(polling_finds_the_endpoint_and_its_data_is_lent)
     CHECK(has_pattern(in, 100, 3) && !ucp_stream_worker_poll(b.worker, ready, 2, 0));
 }
 
+/* The one endpoint that a poll names, or null. */
+static ucp_ep_h polled(void)
+{
+    ucp_stream_poll_ep_t ready;
+    return ucp_stream_worker_poll(b.worker, &ready, 1, 0) == 1 ? ready.ep : NULL;
+}
+
+TEST(polling_names_each_endpoint_once_for_what_has_arrived)
+{
+    ucp_ep_h senders[3], receivers[3];
+    pair();
+    for (int i = 0; i < 3; i++) {
+        connect_to(&a, b.worker);
+        connect_to(&b, a.worker);
+        senders[i] = a.ep;
+        receivers[i] = b.ep;
+    }
+    for (int round = 0; round < 2; round++) {
+        for (int i = 2; i >= 0; i--) {
+            a.ep = senders[i];
+            put("ab", 2);
+            put("cd", 2);
+            ping(&a, &b);
+        }
+        for (int i = 2; i >= 0; i--) CHECK(polled() == receivers[i]);
+        CHECK(!polled());
+    }
+}
+
+TEST(polling_names_an_endpoint_whose_bytes_came_before_it_was_made)
+{
+    open_side(&a, NULL, NULL);
+    open_side(&b, NULL, NULL);
+    connect_to(&a, b.worker);
+    put("ab", 2);
+    ping(&a, &b);
+    CHECK(!polled());
+    connect_to(&b, a.worker);
+    CHECK(polled() == b.ep && !polled());
+}
+
+RUCX_TEST(polling_names_an_endpoint_again_after_a_receive_that_left_bytes_and_never_a_closed_one)
+{
+    pair();
+    put("abc", 3);
+    UNTIL(polled() == b.ep);
+    CHECK_EQ(get(zeroes(1), 1, BYTES, 0), 1);
+    CHECK(polled() == b.ep && !polled());
+    CHECK_EQ(get(zeroes(1), 1, BYTES, 0), 1);
+    OK(finish(ucp_ep_close_nbx(b.ep, &PLAIN)));
+    CHECK(!polled());
+}
+
 TEST(closing_an_endpoint_ends_its_receives)
 {
     pair();

@@ -32,6 +32,8 @@ pub(crate) struct Stream {
     backlog: VecDeque<u8>,
     /// Each holds its operation, which is content with any whole number of the unit beside it.
     receives: VecDeque<(OpId, usize)>,
+    /// Whether its endpoint is in [`Ledger::readable`].
+    is_listed: bool,
 }
 
 fn state(endpoint: &mut Endpoint) -> &mut Stream {
@@ -41,6 +43,33 @@ fn state(endpoint: &mut Endpoint) -> &mut Stream {
 /// How many bytes wait to be received.
 pub(crate) fn backlog(endpoint: &Endpoint) -> usize {
     endpoint.stream.as_ref().map_or(0, |stream| stream.backlog.len())
+}
+
+/// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
+pub(crate) fn list_if_readable(ledger: &mut Ledger, id: EndpointId) {
+    let Ledger { endpoints, readable, .. } = ledger;
+    let stream = endpoints.get_mut(id).and_then(|endpoint| endpoint.stream.as_mut());
+    let Some(stream) = stream.filter(|stream| !stream.is_listed && !stream.backlog.is_empty()) else {
+        return;
+    };
+    stream.is_listed = true;
+    // Where nobody asks, endpoints that have gone would pile up.
+    if readable.len() > 2 * endpoints.len() {
+        readable.retain(|&id| endpoints.get(id).is_some());
+    }
+    readable.push_back(id);
+}
+
+/// Takes the next of the user's endpoints with bytes waiting out of the queue.
+pub(crate) fn next_readable(ledger: &mut Ledger) -> Option<EndpointId> {
+    loop {
+        let id = ledger.readable.pop_front()?;
+        let Some(endpoint) = ledger.endpoints.get_mut(id) else { continue };
+        state(endpoint).is_listed = false;
+        if endpoint.holder == Holder::User && backlog(endpoint) > 0 {
+            return Some(id);
+        }
+    }
 }
 
 pub(crate) fn queue_send(
@@ -105,6 +134,9 @@ pub(crate) fn receive(
         let status = endpoint.error.as_ref().map_or(Status::ConnectionReset, ucs::Error::status);
         fail_receives(ledger, from, status);
     }
+    if consumed > 0 {
+        list_if_readable(ledger, from);
+    }
     Ok(op)
 }
 
@@ -133,6 +165,7 @@ pub(crate) fn arrive(ledger: &mut Ledger, from: EndpointId, bytes: &[u8]) -> Res
         return Err(Violation("more data than it had credit for"));
     }
     backlog.extend(left);
+    list_if_readable(ledger, from);
     Ok(())
 }
 

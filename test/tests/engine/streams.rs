@@ -29,7 +29,7 @@ fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) 
     rig.until("a full backlog", |rig| rig.engine(B).endpoint_info(far).unwrap().unexpected_bytes == 100_000);
     rig.catch_up(near);
     assert_eq!(
-        (rig.node(A).outcome(sends[4]), rig.engine(B).readable_streams().collect()),
+        (rig.node(A).outcome(sends[4]), Vec::from_iter(rig.engine(B).next_readable_stream())),
         (None, vec![far])
     );
     let mut received = rig.engine(B).stream_take(far).unwrap();

@@ -38,6 +38,8 @@ pub(crate) struct Ledger {
     pub notices: VecDeque<Notice>,
     pub errands: VecDeque<Errand>,
     pub timers: Timers,
+    /// Endpoints whose streams have bytes that the user has not been told of. Some may have gone.
+    pub readable: VecDeque<EndpointId>,
     /// Counts the worker's fences.
     pub fences: u32,
     pub context: Context,
@@ -51,6 +53,7 @@ impl Ledger {
             notices: VecDeque::new(),
             errands: VecDeque::new(),
             timers: Timers::default(),
+            readable: VecDeque::new(),
             fences: 0,
             context,
         }

@@ -74,7 +74,8 @@ pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void
     super::am::ucp_am_data_release(ptr::from_ref((*ep).worker()).cast_mut(), data);
 }
 
-/// Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many.
+/// Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many. One is listed again
+/// only once more bytes have arrived, or a receive has taken some and left some.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_worker_poll(
     worker: ucp_worker_h,
@@ -84,8 +85,8 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     guard(|| {
         let mut entered = (*worker).enter_quietly();
-        let readable: Vec<_> = entered.engine().readable_streams().take(max_eps).collect();
-        for (index, &id) in readable.iter().enumerate() {
+        for index in 0..max_eps {
+            let Some(id) = entered.engine().next_readable_stream() else { return index as isize };
             let record = entered.endpoints().record(&*worker, id);
             let entry = ucp_stream_poll_ep_t {
                 ep: record.handle.as_ptr(),
@@ -95,6 +96,6 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
             };
             poll_eps.add(index).write(entry);
         }
-        readable.len() as isize
+        max_eps as isize
     })
 }

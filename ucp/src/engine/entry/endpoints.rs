@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use ucs::{Error, Result, Status};
 use uct::cm::{Cm, ListenerId};
 
-use crate::EndpointInfo;
 use crate::engine::driver::Driver;
 use crate::engine::notice::Posted;
 use crate::engine::{EndpointId, Engine, report};
 use crate::wire::address::Address;
 use crate::wireup::calls::{self, ConnectionRequest};
+use crate::{EndpointInfo, stream};
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,10 @@ impl Engine {
         let heal = options.heal.unwrap_or(self.context().config().heal);
         let Driver { ledger, ports, pairing, .. } = &mut self.driver;
         let endpoint = pairing.connect(ledger, ports, &Address::parse(address)?, heal);
+        if let Ok(id) = endpoint {
+            // The peer's endpoint may have sent before this one was made.
+            stream::list_if_readable(ledger, id);
+        }
         self.driver.settle();
         endpoint
     }

@@ -6,7 +6,6 @@ use uct::Post;
 use crate::am::{self, ActiveMessage, AmFlags, Envelope};
 use crate::data::{Sink, Source};
 use crate::engine::driver::Driver;
-use crate::engine::endpoint::Holder;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::{EndpointId, Engine, OpId};
 use crate::proto::eager::{self, Short};
@@ -220,9 +219,9 @@ impl Engine {
         bytes
     }
 
-    /// The user's endpoints whose streams have such bytes.
-    pub fn readable_streams(&self) -> impl Iterator<Item = EndpointId> {
-        let endpoints = self.driver.ledger.endpoints.iter();
-        endpoints.filter(|(_, it)| it.holder == Holder::User && stream::backlog(it) > 0).map(|(id, _)| id)
+    /// One of the user's endpoints whose stream has such bytes, the longest waiting first. It is named again only
+    /// once more have arrived, or a receive has taken some and left some.
+    pub fn next_readable_stream(&mut self) -> Option<EndpointId> {
+        stream::next_readable(&mut self.driver.ledger)
     }
 }

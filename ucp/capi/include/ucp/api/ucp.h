@@ -28,7 +28,7 @@ ucs_status_ptr_t ucp_am_send_nbx(
         const ucp_request_param_t *param);
 
 /* Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.
- * That uses `data_desc` up. */
+ * That uses `data_desc` up, unless the call fails with `UCS_ERR_NO_MEMORY`. */
 ucs_status_ptr_t ucp_am_recv_data_nbx(
         ucp_worker_h worker,
         void *data_desc,
@@ -99,6 +99,7 @@ ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
 
 /* Closes an endpoint, also one that has failed, after a flush unless `UCP_EP_CLOSE_FLAG_FORCE` is given.
+ * Unless it is forced, it reports one-sided operations that failed with no request to say so.
  * The handle is void from this call on. */
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
 
@@ -258,7 +259,8 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length);
 /* Gives those bytes back. */
 void ucp_stream_data_release(ucp_ep_h ep, void *data);
 
-/* Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many. */
+/* Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many. One is listed again
+ * only once more bytes have arrived, or a receive has taken some and left some. */
 ssize_t ucp_stream_worker_poll(
         ucp_worker_h worker,
         ucp_stream_poll_ep_t *poll_eps,
@@ -335,10 +337,11 @@ unsigned ucp_worker_progress(ucp_worker_h worker);
 /* Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`. */
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
 
-/* Makes the descriptor readable at the next event. After `UCS_ERR_BUSY`, make progress and try again. */
+/* Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again. */
 ucs_status_t ucp_worker_arm(ucp_worker_h worker);
 
-/* Sleeps until there may be progress to make. Other threads can use the worker meanwhile. */
+/* Sleeps until there may be progress to make. Other threads can use the worker meanwhile, and
+ * whatever they post, cancel or complete wakes it. */
 ucs_status_t ucp_worker_wait(ucp_worker_h worker);
 
 /* Pauses for a moment in a loop that waits for memory to change. It may return before that has. */
