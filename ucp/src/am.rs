@@ -287,7 +287,7 @@ pub(crate) fn queue(
         let header = Header::AmOffer { id, reply, header_len, len: len as u64, op: op.to_bits(), address: 0 };
         (Awaits::Answer, Work::Offer { op, header, prefix })
     };
-    ledger.insert(Op { awaits, ..Op::new(cookie, source.cursor) }, source.region);
+    ledger.insert(Op { awaits, unsent: true, ..Op::new(cookie, source.cursor) }, source.region);
     ledger.start(op, to, Queue::Ordered, work);
     Ok(op)
 }

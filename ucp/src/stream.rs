@@ -79,7 +79,7 @@ pub(crate) fn queue_send(
     cookie: u64,
 ) -> Result<OpId, Status> {
     ledger.endpoints.open(to)?.counters.count(Protocol::Stream, source.cursor.len());
-    let op = ledger.insert(Op::new(cookie, source.cursor), source.region);
+    let op = ledger.insert(Op { unsent: true, ..Op::new(cookie, source.cursor) }, source.region);
     ledger.start(op, to, Queue::Stream, Work::Stream { op });
     Ok(op)
 }

@@ -128,8 +128,9 @@ impl<T> Slots<T> {
         if self.is_current(id) { self.slots[id.index()].value.as_mut() } else { None }
     }
 
+    /// Whether `id`, which was given out, still has its value or is still reserved.
     #[inline(always)]
-    fn is_current(&self, id: SlotId) -> bool {
+    pub fn is_current(&self, id: SlotId) -> bool {
         id.index() < self.slots.len() && self.slots[id.index()].generation == id.generation()
     }
 

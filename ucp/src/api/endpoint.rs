@@ -298,13 +298,16 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Why it has failed, if it has.
+    ///
+    /// This call and the next two also ask for a peer that goes silent to count as dead. On UD, one that nothing
+    /// waits for is otherwise taken to be stopped.
     pub fn error(&self) -> Option<Error> {
-        self.hub.peek(|state| state.endpoint_error(self.id))
+        self.hub.peek(|state| state.watch_endpoint(self.id))
     }
 
     /// Waits until it fails, as it does when its peer dies, and says why. This is cancel safe.
     pub async fn failed(&self) -> Error {
-        self.hub.until(Topic::Failure(self.id), |state| state.endpoint_error(self.id)).await
+        self.hub.until(Topic::Failure(self.id), |state| state.watch_endpoint(self.id)).await
     }
 
     /// Has `handler` called, in place of any earlier one, by whoever makes progress once this endpoint has failed.
@@ -316,7 +319,7 @@ impl<M: Mode> Endpoint<M> {
                 return Some(handler);
             }
             let former = state.callbacks.error_handlers.insert(self.id, handler);
-            if let Some(error) = state.endpoint_error(self.id) {
+            if let Some(error) = state.watch_endpoint(self.id) {
                 state.callbacks.endpoint_failed(self.id, error);
             }
             former

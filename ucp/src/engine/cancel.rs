@@ -21,21 +21,15 @@ pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
     }
     let op = &mut ledger.ops[id.0];
     let Some(endpoint) = ledger.endpoints.get_mut(op.endpoint) else { return };
-    let (to, untouched) = (op.endpoint, op.data.offset() == 0);
-    let unsent = |work: &Work| match *work {
-        Work::Eager { op, first: Some(_), .. } | Work::Offer { op, .. } => op == id,
-        Work::Stream { op } => op == id && untouched,
-        _ => false,
-    };
-    let removed = [Queue::Ordered, Queue::Stream].into_iter().find_map(|queue| {
-        let queue = endpoint.queues.edit(queue);
-        queue.remove(queue.iter().rposition(unsent)?)
-    });
-    if let Some(Work::Eager { first: Some(Header::TagFirst { .. }), .. }) = removed {
+    let (to, unsent) = (op.endpoint, op.unsent);
+    if unsent && op.role == Role::Withdrawable && op.awaits != Awaits::Answer {
         endpoint.credit.available += credit::price(op.len);
     }
-    if removed.is_some() || stream::unpost(endpoint, id) {
+    if unsent || stream::unpost(endpoint, id) {
         ledger.abort(id, Status::Canceled);
+        if unsent {
+            ledger.endpoints[to].queues.note_cancelled(&ledger.ops);
+        }
         ledger.endpoints.wake(to);
     } else if op.awaits != Awaits::Nothing && op.role == Role::Withdrawable {
         op.role = Role::Plain;

@@ -8,7 +8,6 @@ use ucs::mem::Span;
 use ucs::{Error, Status};
 use uct::{Ep, EpId, Event, Iface, Local, Post, Transport};
 
-use super::OpId;
 use super::endpoint::Holder;
 use super::inbound::Receiver;
 use super::ledger::{Errand, Ledger};
@@ -16,6 +15,7 @@ use super::notice::Notice;
 use super::port::{Lane, Port};
 use super::totals::Totals;
 use super::work::Sender;
+use super::{EndpointId, OpId};
 use crate::am::Inbox;
 use crate::rma;
 use crate::tag::Matcher;
@@ -32,6 +32,7 @@ enum Sequel {
     Place { lane: Lane, op: OpId, span: Span },
     Accepted { ep: EpId, greeting: Option<Greeting> },
     Ended { ep: EpId, error: Option<Error> },
+    Silent { id: EndpointId, lane: Lane, error: Error },
 }
 
 /// The parts of an engine.
@@ -225,6 +226,7 @@ impl Driver {
                 }
             }
             Sequel::Ended { ep, error } => self.closer().lane_ended(port, ep, error),
+            Sequel::Silent { id, lane, error } => self.closer().peer_silent(id, lane, error),
         }
     }
 
@@ -303,6 +305,11 @@ fn take(event: Event<'_>, owners: &super::port::Owners, mut receiver: Receiver<'
             return Sequel::Accepted { ep, greeting: Greeting::parse(greeting) };
         }
         Event::Ended { ep, error } => return Sequel::Ended { ep, error: error.cloned() },
+        Event::Silent { ep, error } => {
+            if let Some((id, lane)) = owners.get(ep) {
+                return Sequel::Silent { id, lane, error: error.clone() };
+            }
+        }
         _ => {}
     }
     Sequel::None

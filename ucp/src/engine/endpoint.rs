@@ -10,7 +10,10 @@ use ucs::{Error, Status};
 use uct::shm::Outlet;
 use uct::{AnyEp, Ep, Post, Token};
 
+use super::OpId;
+use super::bound::BoundOps;
 use super::counters::Tally;
+use super::op::Op;
 use super::port::{Lane, Port};
 use super::queues::Queues;
 use super::work::{Queue, Work};
@@ -71,8 +74,7 @@ pub(crate) struct Endpoint {
     pub outlet: Option<Outlet>,
     /// The lane that it sends on.
     pub lane: Option<Lane>,
-    /// How many operations are bound to it.
-    pub ops: u32,
+    pub ops: BoundOps,
     pub credit: Credit,
     pub counters: Tally,
     pub accesses: Accesses,
@@ -87,6 +89,8 @@ pub(crate) struct Endpoint {
     pub holder: Holder,
     /// Whether an active message has offered it for replies.
     pub lent: bool,
+    /// Whether its user wants it to fail when the peer goes silent, though nothing waits.
+    pub watched: bool,
     /// Why it takes no more operations.
     pub error: Option<Error>,
     pub wiring: Wiring,
@@ -101,7 +105,7 @@ impl Endpoint {
             short_below: 0,
             outlet: None,
             lane: None,
-            ops: 0,
+            ops: BoundOps::default(),
             credit: Credit::new(peer.budget as usize, own_budget),
             counters: Tally::default(),
             accesses: Accesses::default(),
@@ -114,6 +118,7 @@ impl Endpoint {
             peer,
             holder,
             lent: false,
+            watched: false,
             error: None,
             wiring,
         }
@@ -162,7 +167,7 @@ impl Endpoint {
     /// Whether nothing is under way in either direction.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.ops == 0 && self.queues.len() == 0
+        self.ops.is_empty() && self.queues.len() == 0
     }
 
     /// Stops it from taking operations. The first reason stands.
@@ -250,11 +255,12 @@ impl Endpoints {
 
     /// Counts an operation out. Queued work may have waited for it, and so may closing or changing lanes.
     #[inline]
-    pub fn op_ended(&mut self, id: EndpointId) {
+    pub fn op_ended(&mut self, ops: &mut Slots<Op>, op: OpId) {
+        let id = ops[op.0].endpoint;
         let Some(endpoint) = self.get_mut(id) else { return };
-        endpoint.ops -= 1;
+        endpoint.ops.remove(ops, op);
         if endpoint.queues.await_any()
-            || (endpoint.ops == 0 && endpoint.wiring.waits_for_idle(endpoint.holder))
+            || (endpoint.ops.is_empty() && endpoint.wiring.waits_for_idle(endpoint.holder))
         {
             self.wake(id);
         }
@@ -262,6 +268,11 @@ impl Endpoints {
 
     pub fn len(&self) -> usize {
         self.slots.len()
+    }
+
+    /// The most that there have been at once.
+    pub fn peak(&self) -> usize {
+        self.slots.positions()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (EndpointId, &Endpoint)> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ucs::Status;
+use ucs::mem::can_allocate;
 use ucs::slots::Slots;
 
 use super::endpoint::Endpoints;
@@ -19,6 +20,11 @@ use super::{EndpointId, OpId};
 use crate::proto::{rndv, stripe};
 use crate::wire::Header;
 use crate::{Context, Region, rma};
+
+/// Memory is looked for once in so many operations, and not at all for the first so many.
+const ROOM_STEP: usize = 256;
+/// What an operation may allocate besides its slot, such as a key or an active message's header.
+const OP_EXTRAS: usize = 1024;
 
 /// A job that needs more of the engine than the ledger.
 pub(crate) enum Errand {
@@ -43,6 +49,8 @@ pub(crate) struct Ledger {
     /// Counts the worker's fences.
     pub fences: u32,
     pub context: Context,
+    /// How many operations there is known to be memory for.
+    room: usize,
 }
 
 impl Ledger {
@@ -56,7 +64,30 @@ impl Ledger {
             readable: VecDeque::new(),
             fences: 0,
             context,
+            room: 0,
         }
+    }
+
+    /// Makes sure that there is memory for one more operation on `endpoint`, which may be none, up to its notice.
+    #[inline(always)]
+    pub fn make_room(&mut self, endpoint: EndpointId) -> Result<(), Status> {
+        if self.ops.len() < ROOM_STEP || self.grow(endpoint) { Ok(()) } else { Err(Status::NoMemory) }
+    }
+
+    /// Grows the tables ahead of need, since what happens to an operation after its post cannot be refused.
+    #[inline(never)]
+    fn grow(&mut self, endpoint: EndpointId) -> bool {
+        if self.ops.len() >= self.room {
+            // Twice the step, for the operations that the engine starts by itself.
+            let found = self.ops.try_reserve(2 * ROOM_STEP)
+                && self.notices.try_reserve(self.ops.len() + 2 * ROOM_STEP).is_ok()
+                && can_allocate(2 * ROOM_STEP * OP_EXTRAS);
+            if !found {
+                return false;
+            }
+            self.room = self.ops.len() + ROOM_STEP;
+        }
+        self.endpoints.get_mut(endpoint).is_none_or(|endpoint| endpoint.queues.try_reserve())
     }
 
     /// The id that the next operation gets.
@@ -87,7 +118,7 @@ impl Ledger {
     pub fn bind(&mut self, id: OpId, endpoint: EndpointId) {
         self.ops[id.0].endpoint = endpoint;
         if let Some(endpoint) = self.endpoints.get_mut(endpoint) {
-            endpoint.ops += 1;
+            endpoint.ops.push(&mut self.ops, id);
         }
     }
 
@@ -169,10 +200,10 @@ impl Ledger {
 
     /// Fails the operations of an endpoint whose lanes have all ended, so that no transport holds any.
     pub fn abort_all(&mut self, endpoint: EndpointId, status: Status) {
-        if self.endpoints[endpoint].ops > 0 {
-            stripe::break_rails(self, endpoint);
-            let theirs = self.ops.iter().filter(|(_, op)| op.endpoint == endpoint).map(|(id, _)| OpId(id));
-            theirs.collect::<Vec<_>>().into_iter().for_each(|id| self.abort(id, status));
+        for _ in 0..self.endpoints[endpoint].ops.len() {
+            let Some(id) = self.endpoints[endpoint].ops.rotate(&self.ops) else { return };
+            stripe::break_rails(self, id);
+            self.abort(id, status);
         }
     }
 
@@ -185,14 +216,20 @@ impl Ledger {
 
     /// What a post that started operation `id` answers.
     pub fn outcome(&mut self, id: OpId) -> Posted {
-        if self.ops.get(id.0).is_some() {
-            return Posted::Pending(id);
+        match self.take_completion(id) {
+            Some(completion) => Posted::Done(completion),
+            None => Posted::Pending(id),
         }
-        Posted::Done(self.take_completion(id).expect("a user's operation ends with a notice"))
     }
 
     /// Takes the notice of an operation's end out of turn.
+    #[inline]
     pub fn take_completion(&mut self, id: OpId) -> Option<Completion> {
+        if self.ops.is_current(id.0) { None } else { self.take_notice_of(id) }
+    }
+
+    #[inline(never)]
+    fn take_notice_of(&mut self, id: OpId) -> Option<Completion> {
         let is_its = |notice: &Notice| matches!(notice, Notice::Completed(completion) if completion.op == id);
         match self.notices.iter().rposition(is_its).and_then(|position| self.notices.remove(position)) {
             Some(Notice::Completed(completion)) => Some(completion),
@@ -277,7 +314,7 @@ impl Ledger {
 
     /// Ends an operation.
     pub fn retire(&mut self, id: OpId) {
-        self.endpoints.op_ended(self.ops[id.0].endpoint);
+        self.endpoints.op_ended(&mut self.ops, id);
         self.retire_unbound(id);
     }
 

@@ -1,5 +1,6 @@
 //! A worker's engine: its life, and being driven. The posts are in `entry`.
 
+mod bound;
 mod cancel;
 pub(crate) mod counters;
 mod driver;

@@ -10,6 +10,7 @@ use ucs::slots::SlotId;
 use uct::{Registration, Token};
 
 use super::EndpointId;
+use super::bound::Neighbours;
 use super::port::Lane;
 use crate::data::Cursor;
 use crate::mem::Memory;
@@ -132,11 +133,14 @@ pub(crate) struct Op {
     pub role: Role,
     /// How many of the holds are those of its parts.
     pub parts: u8,
+    /// Whether it is a send of which nothing has left, and so can be cancelled at once.
+    pub unsent: bool,
+    pub neighbours: Neighbours,
     pub then: Then,
     pub pinned: Option<Box<Pinned>>,
 }
 
-const _: () = assert!(size_of::<Op>() <= 112);
+const _: () = assert!(size_of::<Op>() <= 128);
 
 impl Op {
     /// An operation of the user's, with one hold.
@@ -153,6 +157,8 @@ impl Op {
             awaits: Awaits::Nothing,
             role: Role::Plain,
             parts: 0,
+            unsent: false,
+            neighbours: Neighbours::default(),
             then: Then::Complete,
             pinned: None,
         }

@@ -2,6 +2,9 @@
 
 use std::collections::VecDeque;
 
+use ucs::slots::Slots;
+
+use super::op::Op;
 use super::work::Work;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,32 +25,69 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub(crate) struct Queues(Option<Box<[VecDeque<Work>; Queue::ALL.len()]>>);
+pub(crate) struct Queues(Option<Box<Contents>>);
+
+#[derive(Default)]
+struct Contents {
+    queues: [VecDeque<Work>; Queue::ALL.len()],
+    /// At least as many as the entries whose operations have been cancelled.
+    cancelled: usize,
+}
 
 impl Queues {
     #[inline]
     pub fn edit(&mut self, queue: Queue) -> &mut VecDeque<Work> {
-        &mut self.0.get_or_insert_default()[queue as usize]
+        &mut self.0.get_or_insert_default().queues[queue as usize]
     }
 
     #[inline]
     pub fn front(&self, queue: Queue) -> Option<&Work> {
-        self.0.as_ref()?[queue as usize].front()
+        self.0.as_ref()?.queues[queue as usize].front()
     }
 
     /// The next work of the first queue that has some, leaving out those whose bits are in `stuck`.
     #[inline]
-    pub fn pop_next(&mut self, stuck: u8) -> Option<(Queue, Work)> {
-        let queues = self.0.as_mut()?;
-        let queue = Queue::ALL
-            .into_iter()
-            .find(|&it| !queues[it as usize].is_empty() && stuck >> it as u8 & 1 == 0)?;
-        Some((queue, queues[queue as usize].pop_front()?))
+    pub fn pop_next(&mut self, stuck: u8, ops: &Slots<Op>) -> Option<(Queue, Work)> {
+        let Contents { queues, cancelled } = self.0.as_deref_mut()?;
+        loop {
+            let queue = Queue::ALL
+                .into_iter()
+                .find(|&it| !queues[it as usize].is_empty() && stuck >> it as u8 & 1 == 0)?;
+            let work = queues[queue as usize].pop_front()?;
+            if *cancelled == 0 || !work.is_cancelled(ops) {
+                return Some((queue, work));
+            }
+            *cancelled -= 1;
+        }
+    }
+
+    /// Notes that an operation has ended while its work waited here. The work is left until it comes to the front, or
+    /// until half of all is such, so that a cancel takes constant time.
+    pub fn note_cancelled(&mut self, ops: &Slots<Op>) {
+        let len = self.len();
+        let Some(Contents { queues, cancelled }) = self.0.as_deref_mut() else { return };
+        *cancelled += 1;
+        if *cancelled > len / 2 {
+            *cancelled = 0;
+            queues.iter_mut().for_each(|queue| queue.retain(|work| !work.is_cancelled(ops)));
+        }
+    }
+
+    /// Makes room for all that one operation queues, and says whether there was memory for that.
+    pub fn try_reserve(&mut self) -> bool {
+        /// A flush for a fence, what waits for that, and the operation's own work.
+        const MOST: usize = 8;
+
+        self.all_mut().all(|queue| queue.is_empty() || queue.try_reserve(MOST).is_ok())
+    }
+
+    fn all_mut(&mut self) -> impl Iterator<Item = &mut VecDeque<Work>> {
+        self.0.iter_mut().flat_map(|contents| &mut contents.queues)
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, |queues| queues.iter().map(VecDeque::len).sum())
+        self.0.as_ref().map_or(0, |contents| contents.queues.iter().map(VecDeque::len).sum())
     }
 
     /// Whether a message sent now would overtake none that it has to follow.
@@ -61,7 +101,7 @@ impl Queues {
     pub fn await_any(&self) -> bool {
         self.0
             .iter()
-            .flat_map(|queues| queues.iter())
+            .flat_map(|contents| &contents.queues)
             .any(|queue| matches!(queue.front(), Some(Work::Await { .. })))
     }
 }

@@ -4,9 +4,11 @@
 //! except behind them, so an answer is never stuck behind the operation that waits for it.
 
 use ucs::Status;
+use ucs::slots::Slots;
 use uct::{Ep, Post};
 
 use super::ledger::Ledger;
+use super::op::Op;
 use super::port::{Lane, Port};
 pub(crate) use super::queues::Queue;
 use super::{EndpointId, OpId};
@@ -82,10 +84,9 @@ impl Sender<'_> {
         match post {
             Ok(Post::Full) | Err(Status::NotConnected) => return Step::Stuck,
             Err(status) => return Step::Over(Err(status)),
-            Ok(Post::Done) => {}
-            Ok(Post::InFlight) => match self.ledger.ops.get_mut(op.0) {
-                Some(op) => op.holds += 1,
-                None => self.held_back = true,
+            Ok(post) => match self.ledger.ops.get_mut(op.0) {
+                Some(op) => (op.unsent, op.holds) = (false, op.holds + u32::from(post == Post::InFlight)),
+                None => self.held_back |= post == Post::InFlight,
             },
         }
         self.ledger.endpoints[self.endpoint].wiring.connected();
@@ -115,7 +116,9 @@ impl Sender<'_> {
         let mut stuck = 0;
         let endpoint = loop {
             let endpoint = &mut self.ledger.endpoints[self.endpoint];
-            let Some((queue, work)) = endpoint.queues.pop_next(stuck) else { break endpoint };
+            let Some((queue, work)) = endpoint.queues.pop_next(stuck, &self.ledger.ops) else {
+                break endpoint;
+            };
             match (self.finish(queue, work), queue) {
                 (true, _) => {}
                 (false, Queue::Control) => return,
@@ -204,7 +207,7 @@ pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId) {
         !for_device
     });
     for op in queue.iter().filter_map(Work::held_op) {
-        if let Some(pinned) = &mut ledger.ops[op.0].pinned {
+        if let Some(pinned) = ledger.ops.get_mut(op.0).and_then(|op| op.pinned.as_mut()) {
             pinned.registration = None;
         }
     }
@@ -212,6 +215,11 @@ pub(crate) fn reroute(ledger: &mut Ledger, id: EndpointId) {
 }
 
 impl Work {
+    /// Whether its operation has ended without it.
+    pub fn is_cancelled(&self, ops: &Slots<Op>) -> bool {
+        self.held_op().is_some_and(|op| ops.get(op.0).is_none())
+    }
+
     /// The operation that it has a hold on.
     pub fn held_op(&self) -> Option<OpId> {
         match *self {

@@ -92,7 +92,7 @@ pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefi
         return Step::Stuck;
     }
     let Op { role, data, .. } = sender.ledger.ops[id.0];
-    let striped = role != Role::Part && stripe::applies(sender.ledger, sender.endpoint, data);
+    let striped = role != Role::Part && stripe::applies(sender.ledger, sender.ports, sender.endpoint, data);
     let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
     let mut key = Vec::new();
     if let Header::TagOffer { address, .. }
@@ -194,7 +194,7 @@ pub(crate) fn accepted(
 /// Writes the bytes that the receive `to` asked for, or sends them.
 pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, parts: bool, exposed: &mut Exposed) -> Step {
     let Op { role, data, .. } = sender.ledger.ops[id.0];
-    if parts && role != Role::Part && stripe::applies(sender.ledger, sender.endpoint, data) {
+    if parts && role != Role::Part && stripe::applies(sender.ledger, sender.ports, sender.endpoint, data) {
         stripe::scatter(sender.ledger, sender.ports, id, to);
         return Step::Over(Ok(()));
     }

@@ -25,12 +25,12 @@ pub(crate) const LEAST_LEN: usize = 256 << 10;
 const GRAIN: usize = 4096;
 
 /// Whether `data` is to go to `endpoint` in parts. Rails that are missing are made for later messages.
-pub(super) fn applies(ledger: &mut Ledger, endpoint: EndpointId, data: Cursor) -> bool {
+pub(super) fn applies(ledger: &mut Ledger, ports: &[Port], endpoint: EndpointId, data: Cursor) -> bool {
     if data.len() < LEAST_LEN || data.rest().is_none() {
         return false;
     }
     let endpoints = &ledger.endpoints;
-    if rails::are_missing(endpoints, &endpoints[endpoint]) {
+    if rails::are_missing(endpoints, ports, &endpoints[endpoint]) {
         ledger.errands.push_back(Errand::OpenRails(endpoint));
     }
     rails::usable(endpoints, &endpoints[endpoint]).next().is_some()
@@ -136,10 +136,10 @@ pub(crate) fn part_ended(ledger: &mut Ledger, part: OpId) {
     ledger.release(id, verdict);
 }
 
-/// Breaks the rails on which parts of `endpoint`'s operations are under way.
-pub(crate) fn break_rails(ledger: &mut Ledger, endpoint: EndpointId) {
-    let of_its =
-        |op: &Op| op.role == Role::Part && ledger.ops[OpId::from_bits(op.cookie).0].endpoint == endpoint;
-    let rails = ledger.ops.iter().filter(|(_, op)| of_its(op)).map(|(_, part)| Errand::Break(part.endpoint));
-    ledger.errands.extend(rails);
+/// Breaks the rails on which parts of the operation `whole` are under way.
+pub(crate) fn break_rails(ledger: &mut Ledger, whole: OpId) {
+    if ledger.ops[whole.0].parts > 0 {
+        let parts = ledger.ops.iter().filter(|(_, op)| op.role == Role::Part && op.cookie == whole.to_bits());
+        ledger.errands.extend(parts.map(|(_, part)| Errand::Break(part.endpoint)));
+    }
 }

@@ -134,9 +134,16 @@ pub(crate) fn order_direct_accesses() {
 /// Whether a flush would have nothing to wait for.
 #[inline(always)]
 pub(crate) fn is_flushed(endpoint: &Endpoint) -> bool {
-    endpoint.ops == 0
+    endpoint.ops.is_empty()
         && endpoint.accesses.are_over()
         && endpoint.healing.as_ref().is_none_or(|it| it.replay.is_delivered())
+}
+
+/// Keeps a failure for the endpoint's next flush.
+pub(crate) fn fail_next(ledger: &mut Ledger, id: EndpointId, status: Status) {
+    if let Some(endpoint) = ledger.endpoints.get_mut(id) {
+        endpoint.accesses.failure.get_or_insert(status);
+    }
 }
 
 /// Queues a flush of an endpoint that is alive.

@@ -53,6 +53,7 @@ pub(crate) fn post(
     cookie: u64,
 ) -> Result<Option<Posted>, Status> {
     key.0.check(offset, list.len(), Access::REMOTE_WRITE)?;
+    ledger.make_room(to)?;
     let (endpoint, packed) = (ledger.endpoints.open(to)?, &key.0.packed);
     let is_usable = endpoint.peer.context == packed.context && !list.is_empty();
     let Some(lane) = endpoint.lane.filter(|_| is_usable) else { return Ok(None) };

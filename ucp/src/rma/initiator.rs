@@ -90,6 +90,7 @@ impl Request<'_> {
 pub(crate) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Result<Posted, Status> {
     let Request { to, key, action, data, cookie, .. } = request;
     request.check()?;
+    ledger.make_room(to)?;
     let endpoint = ledger.endpoints.open(to)?;
     if endpoint.peer.context != key.0.packed.context && endpoint.lane.is_some() {
         return Err(Status::InvalidParam);

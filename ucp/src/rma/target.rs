@@ -87,7 +87,10 @@ pub(crate) fn put(
 }
 
 pub(crate) fn get(ledger: &mut Ledger, from: EndpointId, to: u64, range: (u64, u64, u64), exposed: Exposed) {
-    match with_range(&ledger.context, range, Access::REMOTE_READ, |memory, span| Ok((memory.clone(), span))) {
+    let found = ledger.make_room(from).and_then(|()| {
+        with_range(&ledger.context, range, Access::REMOTE_READ, |memory, span| Ok((memory.clone(), span)))
+    });
+    match found {
         Ok((memory, span)) => {
             let op = serve(ledger, from, memory, span, Then::Served { to });
             ledger.endpoints[from].accesses.serving[0] = op;

@@ -3,6 +3,8 @@
 //! A message that has been polled cannot be given back, so memory is looked for ahead, a lump at a time. Without
 //! it, senders are first allowed no more offers, and then polling stops until receives have freed some.
 
+use ucs::mem::can_allocate;
+
 use super::unexpected::Unexpected;
 use crate::engine::EndpointId;
 use crate::engine::ledger::Ledger;
@@ -79,11 +81,4 @@ impl Headroom {
         }
         found
     }
-}
-
-pub(super) fn can_allocate(len: usize) -> bool {
-    let mut probe = Vec::<u8>::new();
-    let found = probe.try_reserve_exact(len).is_ok();
-    std::hint::black_box(&mut probe);
-    found
 }

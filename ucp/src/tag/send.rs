@@ -34,7 +34,7 @@ pub(crate) fn queue(
         (Awaits::Answer, Work::Offer { op: id, header, prefix: Box::default() })
     };
     ledger.insert(
-        Op { tag, awaits, role: Role::Withdrawable, ..Op::new(cookie, source.cursor) },
+        Op { tag, awaits, role: Role::Withdrawable, unsent: true, ..Op::new(cookie, source.cursor) },
         source.region,
     );
     ledger.start(id, to, Queue::Ordered, work);

@@ -3,10 +3,10 @@
 //! Of all the messages that fit a receive, the one that arrived first wins. They form one list, whose head
 //! usually matches. A mask whose search would be long gets an index, which lives until the list is empty.
 
+use ucs::mem::can_allocate;
 use ucs::slots::{SlotId, Slots};
 
 use super::chains::{Chains, Links, Pair};
-use super::headroom::can_allocate;
 use super::{INLINE_LEN, SCAN_LIMIT};
 use crate::engine::EndpointId;
 use crate::proto::rndv::Exposed;

@@ -4,24 +4,25 @@
 //! on the best transport, and the server hangs up when it arrives.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use ucs::Result;
 use uct::cm::{CallId, Caller, Cm, CmEvent, ListenerId};
 
 use super::closing::Closer;
-use super::{UNNUMBERED, pairing, random_number};
+use super::{ACCEPTED, UNNUMBERED, pairing, random_number};
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::notice::Notice;
+use crate::engine::port;
 use crate::proto::credit::Credit;
 use crate::wire::Field;
 use crate::wire::address::Address;
 use crate::wire::greeting::Identity;
 
 /// How long a lane may take to show up after its client has hung up, as one does that sends and exits.
-const LANE_GRACE: Duration = Duration::from_millis(200);
+const LANE_GRACE: Duration = Duration::from_millis(500);
 
 /// A client that waits at a listener. Any engine can [`accept`](crate::raw::Engine::accept) it, on any thread;
 /// dropping it rejects the client.
@@ -94,7 +95,6 @@ pub(crate) fn call(
     // Until the server says what it will buffer, only envelopes and the shortest payloads go ahead.
     let unknown = Identity { host: server.to_string().into(), ..Identity::default() };
     let id = closer.pairing.add(closer.ledger, unknown, Holder::User, UNNUMBERED);
-    closer.pairing.forget(closer.ledger, id);
     closer.calls.attach(&mut closer.ledger.endpoints[id], call, Call::Calling(id));
     Ok(id)
 }
@@ -102,11 +102,12 @@ pub(crate) fn call(
 pub(crate) fn accept(closer: &mut Closer<'_>, request: ConnectionRequest) -> Result<EndpointId> {
     let routes = pairing::routes(closer.ledger, closer.ports, &request.client);
     let heals = request.heal && !routes.are_local(closer.ports);
-    let number = random_number(heals);
+    let number = random_number(heals) | ACCEPTED;
     let reply = numbered_address(closer, number)?;
     let call = closer.calls.cm().adopt(request.caller)?;
     closer.calls.cm().accept(call, &reply)?;
     let id = closer.pairing.add(closer.ledger, request.client.identity, Holder::User, number);
+    closer.pairing.register(closer.ledger, id);
     closer.ledger.endpoints[id].wiring.alternatives = pairing::alternatives(closer.ledger, &routes, number);
     closer.calls.attach(&mut closer.ledger.endpoints[id], call, Call::Answered(id));
     Ok(id)
@@ -130,7 +131,9 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
                 Some(Call::Calling(id)) if closer.ledger.endpoints[id].lane.is_none() => {
                     closer.abort(id, error)
                 }
-                Some(Call::Answered(id)) => closer.ledger.timers.set(Instant::now() + LANE_GRACE, id),
+                Some(Call::Answered(id)) => {
+                    closer.ledger.timers.set(port::now(closer.ports) + LANE_GRACE, id)
+                }
                 _ => {}
             },
         }
@@ -157,7 +160,8 @@ fn answered(closer: &mut Closer<'_>, call: CallId, id: EndpointId, reply: &[u8])
     if let Some(sockets) = closer.calls.cm().addresses(call) {
         endpoint.wiring.sockets = Some(Box::new(sockets));
     }
-    closer.pairing.name(closer.ledger, id, number | UNNUMBERED);
+    pairing::set_number(endpoint, number | UNNUMBERED);
+    closer.pairing.register(closer.ledger, id);
     let routes = pairing::routes(closer.ledger, closer.ports, &server);
     closer.ledger.endpoints[id].wiring.alternatives = pairing::alternatives(closer.ledger, &routes, number);
     closer.pairing.dial(closer.ledger, closer.ports, id, Box::new(routes))

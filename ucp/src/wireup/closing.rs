@@ -16,7 +16,7 @@ use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::{Errand, Ledger};
 use crate::engine::notice::{Completion, Notice, Posted};
 use crate::engine::op::{Op, Waiter};
-use crate::engine::port::Port;
+use crate::engine::port::{Lane, Port};
 use crate::engine::totals::Totals;
 use crate::engine::{CloseMode, EndpointId, OpId};
 use crate::rma::flush;
@@ -169,6 +169,19 @@ impl Closer<'_> {
             dialed.open(self.ports).close();
         }
         self.end_if_laneless(id);
+    }
+
+    /// Gives up on a lane whose peer is dead or stopped, if anything waits for that peer or the user has asked.
+    pub fn peer_silent(&mut self, id: EndpointId, lane: Lane, error: Error) {
+        let endpoint = &mut self.ledger.endpoints[id];
+        let is_awaited = !endpoint.is_idle() || endpoint.assembly.is_some() || endpoint.error.is_some();
+        if !is_awaited && !endpoint.watched {
+            return;
+        }
+        if endpoint.healing.is_none() {
+            endpoint.fail(error.context(format!("lost {}", endpoint.peer)));
+        }
+        lane.open(self.ports).sever();
     }
 
     /// Looks at an endpoint that has had no lane for a while.

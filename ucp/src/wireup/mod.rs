@@ -7,6 +7,7 @@ pub(crate) mod calls;
 pub(crate) mod closing;
 pub(crate) mod healing;
 pub(crate) mod merge;
+mod numbering;
 pub(crate) mod pairing;
 pub(crate) mod rails;
 mod route;
@@ -27,10 +28,12 @@ use route::Routes;
 const UNNUMBERED: u64 = 1 << 63;
 /// Set in the number of a pair that heals.
 const HEALING: u64 = 1 << 62;
+/// Set in the random number of a pair that a listener's server has made. Its client's lane cannot make it again.
+const ACCEPTED: u64 = 1 << 61;
 
 /// A number for a pair that is not the nth of anything.
 fn random_number(heals: bool) -> u64 {
-    random_id() & !HEALING | UNNUMBERED | if heals { HEALING } else { 0 }
+    random_id() & !(HEALING | ACCEPTED) | UNNUMBERED | if heals { HEALING } else { 0 }
 }
 
 /// The two ends of a call: ours, then the peer's.

@@ -4,15 +4,15 @@
 //! nobody here holds, and otherwise takes a number above all that the two workers have used. Pairs that heal are
 //! numbered apart from those that do not.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use hashbrown::HashMap;
 use ucs::{Error, Result, Status};
 use uct::{Distance, Ep, EpId, Iface};
 
+use super::numbering::{Numbering, Series};
 use super::rails::Alternatives;
 use super::route::{Route, Routes};
-use super::{HEALING, UNNUMBERED, Wiring, healing, merge, random_number};
+use super::{ACCEPTED, HEALING, UNNUMBERED, Wiring, healing, merge, random_number};
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::Ledger;
@@ -26,8 +26,9 @@ pub(crate) struct Pairing {
     missing: Vec<Reason>,
     /// By the peer's id and the pair's number.
     pairs: BTreeMap<(u64, u64), EndpointId>,
-    /// By the peer's id and the first number of the series.
-    next_numbers: HashMap<(u64, u64), u64>,
+    /// The keys of those that the peer has made, until a connect has looked at them.
+    unclaimed: BTreeSet<(u64, u64)>,
+    numbering: Numbering,
     /// Endpoints through this worker's own devices, by domain.
     own_devices: Vec<(u8, EndpointId)>,
 }
@@ -52,9 +53,21 @@ pub(super) fn alternatives(ledger: &Ledger, routes: &Routes, number: u64) -> Opt
     Alternatives::new(routes, ledger.context.config().max_rails.into(), number & HEALING != 0)
 }
 
+/// The series that a pair is counted in, unless its number is random or is the last.
+fn series_of((worker, number): (u64, u64)) -> Option<Series> {
+    (number & UNNUMBERED == 0 && !(number + 1).is_multiple_of(HEALING)).then_some((worker, number & HEALING))
+}
+
+/// Gives an endpoint its pair's number.
+pub(super) fn set_number(endpoint: &mut Endpoint, number: u64) {
+    endpoint.wiring.number = number;
+    endpoint.healing = (number & HEALING != 0).then(Box::default);
+}
+
 impl Pairing {
     pub fn new(me: Identity, missing: Vec<Reason>) -> Self {
-        Self { me, missing, pairs: BTreeMap::new(), next_numbers: HashMap::new(), own_devices: Vec::new() }
+        let (pairs, unclaimed, numbering, own_devices) = Default::default();
+        Self { me, missing, pairs, unclaimed, numbering, own_devices }
     }
 
     pub fn address(&self, ports: &[Port], network_only: bool) -> Address {
@@ -72,14 +85,14 @@ impl Pairing {
         let (worker, routes) = (peer.identity.worker, routes(ledger, ports, peer));
         let series = if heal && !routes.are_local(ports) { HEALING } else { 0 };
         let alternatives = alternatives(ledger, &routes, series);
-        let mut theirs = self.pairs.range((worker, series)..(worker, series + HEALING)).map(|(_, &id)| id);
+        let theirs = self.unclaimed.extract_if((worker, series)..(worker, series + HEALING), |_| true);
         let is_free = |endpoint: &Endpoint| endpoint.holder == Holder::Nobody && endpoint.error.is_none();
-        let id = match theirs.find(|&id| is_free(&ledger.endpoints[id])) {
+        let free = theirs.map(|key| self.pairs[&key]).find(|&id| is_free(&ledger.endpoints[id]));
+        let id = match free {
             Some(id) => id,
             None => {
-                let number = self.next_numbers.get(&(worker, series)).copied().unwrap_or(series);
-                self.make(ledger, ports, &peer.identity, Holder::User, number, routes)
-                    .inspect(|_| self.count(worker, number))?
+                let number = self.numbering.next((worker, series));
+                self.make(ledger, ports, &peer.identity, Holder::User, number, routes)?
             }
         };
         let endpoint = &mut ledger.endpoints[id];
@@ -120,31 +133,31 @@ impl Pairing {
         routes: Routes,
     ) -> Result<EndpointId> {
         let id = self.add(ledger, peer.clone(), holder, number);
-        self.dial(ledger, ports, id, Box::new(routes)).map(|()| id).inspect_err(|_| {
-            self.forget(ledger, id);
-            ledger.endpoints.remove(id);
-        })
+        let dialed = self.dial(ledger, ports, id, Box::new(routes));
+        dialed.inspect_err(|_| _ = ledger.endpoints.remove(id))?;
+        self.register(ledger, id);
+        Ok(id)
     }
 
-    /// Makes an endpoint with no lane yet.
-    pub(super) fn add(
-        &mut self,
-        ledger: &mut Ledger,
-        peer: Identity,
-        holder: Holder,
-        number: u64,
-    ) -> EndpointId {
-        let id = ledger.endpoints.insert(Endpoint::new(peer, self.me.budget as usize, holder, Wiring::new()));
-        self.name(ledger, id, number);
-        id
+    /// Makes an endpoint with no lane yet, which the peer's lanes do not find until it is registered.
+    pub(super) fn add(&self, ledger: &mut Ledger, peer: Identity, holder: Holder, number: u64) -> EndpointId {
+        let mut endpoint = Endpoint::new(peer, self.me.budget as usize, holder, Wiring::new());
+        set_number(&mut endpoint, number);
+        ledger.endpoints.insert(endpoint)
     }
 
-    /// Gives an endpoint its pair's number, by which the peer's lanes find it.
-    pub(super) fn name(&mut self, ledger: &mut Ledger, id: EndpointId, number: u64) {
-        let endpoint = &mut ledger.endpoints[id];
-        endpoint.wiring.number = number;
-        endpoint.healing = (number & HEALING != 0).then(Box::default);
-        self.pairs.entry((endpoint.peer.worker, number)).or_insert(id);
+    /// Lets the peer's lanes find an endpoint by its number, unless an older one has that.
+    pub(super) fn register(&mut self, ledger: &Ledger, id: EndpointId) {
+        let endpoint = &ledger.endpoints[id];
+        let key = (endpoint.peer.worker, endpoint.wiring.number);
+        if *self.pairs.entry(key).or_insert(id) == id
+            && let Some(series) = series_of(key)
+        {
+            self.numbering.add(series, key.1);
+            if endpoint.holder == Holder::Nobody {
+                self.unclaimed.insert(key);
+            }
+        }
     }
 
     /// Keeps new lanes and connects away from an endpoint.
@@ -153,13 +166,10 @@ impl Pairing {
         let key = (endpoint.peer.worker, endpoint.wiring.number);
         if self.pairs.get(&key) == Some(&id) {
             self.pairs.remove(&key);
-        }
-    }
-
-    fn count(&mut self, worker: u64, number: u64) {
-        if number & UNNUMBERED == 0 && !(number + 1).is_multiple_of(HEALING) {
-            let next = self.next_numbers.entry((worker, number & HEALING)).or_default();
-            *next = (*next).max(number + 1);
+            self.unclaimed.remove(&key);
+            if let Some(series) = series_of(key) {
+                self.numbering.remove(series, ledger.endpoints.peak());
+            }
         }
     }
 
@@ -238,14 +248,19 @@ impl Pairing {
             |it: &Endpoint| it.error.is_none() && (it.wiring.accepted.is_none() || it.healing.is_some());
         let id = match self.pairs.get(&(worker, number)) {
             Some(&id) if expects_it(&ledger.endpoints[id]) => id,
-            // What the pair had received is forgotten, so it cannot go on.
-            _ if epoch > 0 => {
-                healing::say_gone(lane, ports);
+            // What the pair had received is forgotten, or its server has closed it, so it cannot go on.
+            _ if epoch > 0 || number & (UNNUMBERED | ACCEPTED) == UNNUMBERED | ACCEPTED => {
+                if number & HEALING != 0 {
+                    healing::say_gone(lane, ports);
+                }
                 return None;
             }
-            _ => self.add(ledger, from, Holder::Nobody, number),
+            _ => {
+                let id = self.add(ledger, from, Holder::Nobody, number);
+                self.register(ledger, id);
+                id
+            }
         };
-        self.count(worker, number);
         let endpoint = &mut ledger.endpoints[id];
         if endpoint.healing.is_none() {
             endpoint.wiring.accepted = Some(lane);

@@ -9,6 +9,7 @@ use super::random_number;
 use super::route::{Route, Routes};
 use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Endpoints, Holder};
+use crate::engine::port::{self, Port};
 use crate::wire::Header;
 
 /// A rail that has failed is made again after the peer timeout, or this if it is less.
@@ -72,13 +73,13 @@ pub(crate) fn usable<'a>(
 }
 
 /// Whether `endpoint` could have more rails than it has.
-pub(crate) fn are_missing(endpoints: &Endpoints, endpoint: &Endpoint) -> bool {
+pub(crate) fn are_missing(endpoints: &Endpoints, ports: &[Port], endpoint: &Endpoint) -> bool {
     endpoint.wiring.alternatives.as_ref().is_some_and(|alternatives| {
         let is_missing = |(route, rail): &(Route, _)| {
             endpoints.get(*rail).is_none() && endpoint.lane.is_some_and(|it| it.port != route.port)
         };
         alternatives.rails.iter().any(is_missing)
-            && alternatives.repair_at.is_none_or(|at| at <= Instant::now())
+            && alternatives.repair_at.is_none_or(|at| at <= port::now(ports))
     })
 }
 
@@ -89,7 +90,7 @@ pub(crate) fn open(closer: &mut Closer<'_>, id: EndpointId) {
         return;
     };
     let (peer, config) = (endpoint.peer.clone(), closer.ledger.context.config());
-    alternatives.repair_at = Some(Instant::now() + config.peer_timeout.min(LONGEST_PAUSE));
+    alternatives.repair_at = Some(port::now(closer.ports) + config.peer_timeout.min(LONGEST_PAUSE));
     for (route, rail) in alternatives.rails.iter_mut().filter(|(route, _)| route.port != own.port) {
         if closer.ledger.endpoints.get(*rail).is_none() {
             let made = closer.pairing.make(

@@ -21,3 +21,12 @@ pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};
 pub use span::{MemoryType, Span};
+
+/// Whether `len` more bytes could be allocated just now.
+#[doc(hidden)]
+pub fn can_allocate(len: usize) -> bool {
+    let mut probe = Vec::<u8>::new();
+    let found = probe.try_reserve_exact(len).is_ok();
+    std::hint::black_box(&mut probe);
+    found
+}

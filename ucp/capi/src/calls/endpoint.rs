@@ -47,6 +47,12 @@ unsafe fn connect(worker: &mut Entered<'_>, params: *const ucp_ep_params_t) -> R
 /// Takes what `params` says of an endpoint's name, user data and error handler, and returns its handle.
 pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_params_t) -> ucp_ep_h {
     let mut entered = worker.enter();
+    let mode = field!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+    if mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE)
+        || field!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).is_some_and(|it| it.cb.is_some())
+    {
+        entered.engine().watch_peer(id);
+    }
     let record = entered.endpoints().record(worker, id);
     if let Some(handler) = field!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
         (record.on_error, record.arg) = (handler.cb, handler.arg);

@@ -178,6 +178,12 @@ impl<M: Mode> State<M> {
         }
     }
 
+    /// As [`endpoint_error`](Self::endpoint_error), for a user who wants to hear of the peer's death.
+    pub fn watch_endpoint(&mut self, endpoint: EndpointId) -> Option<Error> {
+        self.engine.watch_peer(endpoint);
+        self.endpoint_error(endpoint)
+    }
+
     /// The error for whoever still waits for a worker that has been shut down.
     pub fn closed(&self) -> Option<Error> {
         self.is_shut_down.then(|| Error::new(Status::Canceled, "the worker has been dropped or shut down"))

@@ -137,6 +137,15 @@ impl Engine {
         Ok(self.finish(posted))
     }
 
+    /// Asks for an endpoint to fail when its peer has been silent for the timeout, though nothing waits for it. That
+    /// matters only on UD, which cannot tell a dead peer from a stopped one and otherwise goes on waiting.
+    #[doc(alias = "UCP_ERR_HANDLING_MODE_PEER")]
+    pub fn watch_peer(&mut self, endpoint: EndpointId) {
+        if let Some(endpoint) = self.driver.ledger.endpoints.get_mut(endpoint) {
+            endpoint.watched = true;
+        }
+    }
+
     /// Drops an endpoint's connections as a fault would, to try out what a program does then. It heals, or fails.
     pub fn break_lanes(&mut self, endpoint: EndpointId) {
         self.driver.closer().break_lanes(endpoint);

@@ -93,6 +93,7 @@ impl Engine {
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        self.driver.ledger.make_room(to)?;
         let op = tag::send::queue(&mut self.driver.ledger, &self.driver.ports, to, how, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -106,6 +107,12 @@ impl Engine {
             && let Some(message) = matcher.unexpected.find(tag, mask)
         {
             return self.receive_message(message, sink, cookie).expect("a message that has just been found");
+        }
+        if let Err(status) = ledger.make_room(EndpointId::NONE) {
+            return Posted::Done(Completion {
+                result: Err(status),
+                ..Completion::immediate(cookie, EndpointId::NONE, 0)
+            });
         }
         Posted::Pending(matcher.post(ledger, tag, mask, sink, cookie))
     }
@@ -176,6 +183,7 @@ impl Engine {
         {
             return Ok(posted);
         }
+        self.driver.ledger.make_room(to)?;
         let op = am::queue(&mut self.driver.ledger, &self.driver.ports, to, envelope, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -193,6 +201,7 @@ impl Engine {
 
     /// Appends to the endpoint's stream.
     pub fn stream_send(&mut self, to: EndpointId, source: Source<'_>, cookie: u64) -> Result<Posted, Status> {
+        self.driver.ledger.make_room(to)?;
         let op = stream::queue_send(&mut self.driver.ledger, to, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -208,6 +217,7 @@ impl Engine {
         unit: usize,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        self.driver.ledger.make_room(from)?;
         let op = stream::receive(&mut self.driver.ledger, from, sink, unit, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }

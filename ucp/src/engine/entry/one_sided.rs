@@ -134,9 +134,15 @@ impl Engine {
             return Ok(Posted::Done(Completion::immediate(cookie, endpoint, 0)));
         }
         self.driver.ledger.endpoints.open(endpoint)?;
+        self.driver.ledger.make_room(endpoint)?;
         flush::order_direct_accesses();
         let op = flush::start(&mut self.driver.ledger, endpoint, Waiter::User, cookie);
         Ok(self.finish(Posted::Pending(op)))
+    }
+
+    /// Has the endpoint's next flush fail, for an operation whose failure nobody else will hear of.
+    pub fn fail_next_flush(&mut self, endpoint: EndpointId, status: Status) {
+        flush::fail_next(&mut self.driver.ledger, endpoint, status);
     }
 
     /// Flushes every endpoint.
