@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::{mem, ptr};
+use std::mem;
 
 use ucs::slots::Slots;
 use ucs::sys::host;
@@ -252,13 +252,13 @@ impl LoopbackEp<'_> {
     }
 
     /// # Safety
-    /// As for [`ptr::copy`].
+    /// As for [`ucs::mem::copy_overlapping`].
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<Post, Status> {
         if self.peer()?.is_none() {
             return Ok(Post::Full);
         }
         // SAFETY: the caller's promise.
-        unsafe { ptr::copy(from, to, len) };
+        unsafe { ucs::mem::copy_overlapping(from, to, len) };
         Ok(Post::Done)
     }
 }

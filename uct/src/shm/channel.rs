@@ -42,6 +42,8 @@ pub(super) struct Channel {
     pub(super) tactics: Tactics,
     /// What an outlet was told of the peer's turns, at its last send of several lines.
     pub(super) turn: u32,
+    /// Whether the peer pays for the fences of this side's [direct](super::direct) accesses.
+    pub(super) is_unfenced: bool,
     habits: Habits,
     probes: [Probe; 2],
 }
@@ -60,6 +62,7 @@ impl Channel {
             doorbells: Doorbells::default(),
             tactics: Tactics::new(settings.bypass_cache),
             turn: 0,
+            is_unfenced: false,
             habits,
             probes: [probe; 2],
         }
@@ -166,7 +169,7 @@ impl Channel {
                 let pid = self.tether.as_ref().ok_or(gone)?.pid();
                 // SAFETY: the caller's promise. Reading a process that has taken over the id does no harm.
                 let outcome = unsafe { self.attach(pid, transfer) };
-                // Pairs with the fence in `Control::close`: bytes changed after a close show the close.
+                // Pairs with the fence in `Segment::shut_out`: bytes changed after a close show the close.
                 fence(Ordering::SeqCst);
                 self.live_pid().map_or(Err(gone), |_| outcome)
             }
@@ -190,7 +193,7 @@ impl Channel {
             .map(Tether::pid)
     }
 
-    fn wake_waiter(&mut self) {
+    pub(super) fn wake_waiter(&mut self) {
         if self.habits.sleeps() && self.segment.take_waiter() {
             self.notify(Note::Wake);
         }

@@ -208,7 +208,7 @@ impl Link {
         self.halt(error.as_ref().map_or(Status::Canceled, Error::status));
         inbox.remove(self.ep);
         if let Some(tether) = &self.channel.tether {
-            self.channel.segment.ours().close();
+            self.channel.segment.close();
             // The other half stays open, to hear when the peer has finished a copy.
             tether.socket.shut(Shutdown::Write);
         }

@@ -10,6 +10,7 @@ mod address;
 mod channel;
 mod copier;
 mod dial;
+mod direct;
 mod doorbell;
 mod ep;
 mod hub;

@@ -67,6 +67,11 @@ pub struct Outlet(Arc<Shared>);
 impl Outlet {
     pub(super) const LEAST_UNCACHED: usize = 6 << 10;
 
+    #[inline(always)]
+    pub(super) fn channel(&self) -> *mut Channel {
+        self.0.0.get()
+    }
+
     /// What writes a send of `len` bytes on this endpoint faster than a plain copy does just now, if anything.
     ///
     /// # Safety

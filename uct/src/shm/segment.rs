@@ -11,6 +11,7 @@ use rustix::mm::{Advice, madvise};
 use ucs::sys::memfd::{Mapping, Memfd};
 use ucs::{Error, Result, Status};
 
+use super::direct::CLOSED;
 use super::job::Job;
 use super::ring::{self, Memory, Word};
 use super::seat::SharedSeat;
@@ -25,10 +26,10 @@ pub(super) struct Control {
     bell: CachePadded<AtomicU64>,
     consumed: CachePadded<AtomicU64>,
     waiter: CachePadded<AtomicU64>,
-    /// Not 0 once this side has closed.
-    closed: CachePadded<AtomicU64>,
-    /// Not 0 while this side may be writing the other's private memory for a put of its own.
-    writing: CachePadded<AtomicU64>,
+    /// Whether this side has closed, and the other flags of [`direct`](super::direct).
+    pub(super) state: CachePadded<AtomicU64>,
+    /// Not 0 while this side may be writing the other's memory for an access of its own.
+    pub(super) writing: CachePadded<AtomicU64>,
     /// The transfer that this side has started.
     pub(super) job: Job,
     /// This side's tactic, in which the other has a part.
@@ -43,17 +44,11 @@ pub(super) struct Control {
 const _: () =
     assert!(2 * size_of::<Control>() <= PAGE && ring::is_large_enough(*Segment::RING_SIZES.start()));
 
-/// A side that closes sets `closed` and then loads the other's `writing`; a side that writes does the
+/// A side that closes sets its `state` and then loads the other's `writing`; a side that writes does the
 /// reverse. All four are SeqCst, so the writer sees the close or the closer sees the write.
 impl Control {
-    pub(super) fn close(&self) {
-        self.closed.store(1, Ordering::SeqCst);
-        // Whatever the owner then does to its buffers comes after the flag, for a get that is reading them.
-        fence(Ordering::SeqCst);
-    }
-
     pub(super) fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::SeqCst) != 0
+        self.state.load(Ordering::SeqCst) & CLOSED != 0
     }
 
     pub(super) fn set_writing(&self, writing: bool) {
@@ -110,10 +105,17 @@ impl Segment {
         self.ring_size as usize
     }
 
+    /// Tells the peer that this side has closed.
+    pub(super) fn close(&self) {
+        self.shut_out(CLOSED);
+    }
+
+    #[inline(always)]
     pub(super) fn ours(&self) -> &Control {
         self.control(self.side as usize)
     }
 
+    #[inline(always)]
     pub(super) fn theirs(&self) -> &Control {
         self.control(1 - self.side as usize)
     }
@@ -147,6 +149,7 @@ impl Segment {
         ring::take_waiter(&self.ring(1 - self.side as usize))
     }
 
+    #[inline(always)]
     fn control(&self, index: usize) -> &Control {
         // SAFETY: the first page holds two, aligned; they are atomic words, for which any bits will do.
         unsafe { &*self.mapping.span().as_ptr().cast::<Control>().add(index) }
