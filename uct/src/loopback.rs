@@ -3,10 +3,10 @@
 //! Posts fill one batch while the other is being polled, so a round ends however much is sent during it.
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::mem;
 
 use ucs::slots::Slots;
 use ucs::sys::host;

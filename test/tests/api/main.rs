@@ -7,6 +7,7 @@ mod endpoints;
 mod examples;
 mod one_sided;
 mod queues;
+mod revoking;
 mod rig;
 mod runtimes;
 mod stopping;

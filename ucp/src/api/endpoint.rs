@@ -15,7 +15,8 @@ use crate::{
 
 /// The way from a [`Worker`](crate::Worker) to one peer.
 ///
-/// Dropping it [closes](Self::close) it, with the flush going on as the worker makes progress.
+/// Dropping it [closes](Self::close) it, with the flush going on as the worker makes progress. The one difference is
+/// that a peer which has connected by address keeps its right to reach regions.
 ///
 /// Methods that return a [`Request`] own their buffer until it is over. Those named `_blocking` borrow it, copy
 /// no more than the others, and return once it is over or the worker's [timeout](crate::Worker::set_timeout) has
@@ -334,13 +335,22 @@ impl<M: Mode> Endpoint<M> {
 
     /// Gives it up in good order: the request is over when a [`flush`](Self::flush) would be, and the peer reads
     /// the end of the stream. Sends that wait for their receives go on, as does closing if the request is dropped.
+    ///
+    /// After that the peer's one-sided operations through its end fail, whether or not it makes progress. Those that
+    /// an RDMA device does by itself stop only with the connection, so there only [`abort`](Self::abort) is sure to.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(mut self) -> Request<(), M> {
+        if self.is_owner {
+            self.hub.enter(|state| state.engine.revoke(self.id));
+        }
         self.end(CloseMode::Flush)
     }
 
     /// Breaks the connection, which the peer sees as a failure. Its operations fail with `Canceled`, and the request
     /// is over after them. That goes on if the request is dropped.
+    ///
+    /// After that the peer reaches no region through its end, whether or not it makes progress. So the request waits
+    /// for a peer that is stopped in the middle of an access to mapped memory.
     #[doc(alias = "UCP_EP_CLOSE_FLAG_FORCE")]
     pub fn abort(mut self) -> Request<(), M> {
         self.end(CloseMode::Force)

@@ -70,7 +70,7 @@ pub(crate) struct Endpoint {
     /// A message shorter than this, header and all, may go straight to the lane. It is 0 while that would
     /// overtake something, and until the lane has taken a post.
     pub short_below: usize,
-    /// That lane's short cut, for such messages.
+    /// That lane's short cut, for such messages and for accesses to mapped memory.
     pub outlet: Option<Outlet>,
     /// The lane that it sends on.
     pub lane: Option<Lane>,
@@ -151,11 +151,8 @@ impl Endpoint {
     }
 
     /// Lets short messages go straight to the lane, now that they would overtake nothing.
-    pub fn open_short_way(&mut self, lane: Lane, ports: &mut [Port]) {
+    pub fn open_short_way(&mut self, lane: Lane, ports: &[Port]) {
         self.short_below = lane.traits(ports).plan.short_below;
-        if self.outlet.is_none() {
-            self.outlet = lane.open(ports).outlet();
-        }
     }
 
     /// Whether a tagged message can be acted on at once, just as it comes.

@@ -44,6 +44,8 @@ pub(crate) enum Work {
     Gather { op: OpId, gathering: Box<rma::gather::Gathering> },
     /// An access to mapped memory that had to wait for a fence.
     Direct { op: OpId, access: Box<Direct> },
+    /// Waits until the peer is in the middle of no access to mapped memory.
+    Revoke { op: OpId },
     /// One try of an atomic operation that a device runs.
     Device { op: OpId },
     /// A flush of the lane, or of the one that the endpoint sends on.
@@ -175,6 +177,7 @@ impl Sender<'_> {
             Work::Put { op, region, offset } => rma::initiator::send_put(self, *op, *region, *offset),
             Work::Gather { op, gathering } => gathering.step(self, *op),
             Work::Direct { op, access } => rma::direct::run_queued(self, *op, access),
+            Work::Revoke { .. } => rma::revoke::step(self),
             Work::Device { op } => rma::device::post(self, *op),
             Work::Drain { op, lane } => {
                 let post = lane.unwrap_or(self.lane).open(self.ports).flush(op.token());
@@ -234,6 +237,7 @@ impl Work {
             | Self::Put { op, .. }
             | Self::Gather { op, .. }
             | Self::Direct { op, .. }
+            | Self::Revoke { op }
             | Self::Device { op }
             | Self::Drain { op, .. }
             | Self::Stream { op } => Some(op).filter(|&op| op != OpId::NONE),

@@ -1,6 +1,7 @@
 //! Accesses to a peer's region that is mapped into this process: plain loads, stores and atomic instructions.
 //!
-//! One is over at once, unless a fence puts it behind accesses that took another path.
+//! One is over at once, unless a fence puts it behind accesses that took another path. The owner can
+//! [revoke](super::revoke) them with no help from this side.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use ucs::mem::{Access, Span};
 use super::flush::{self, Paths};
 use super::initiator::{Action, Request};
 use crate::data::Cursor;
+use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::op::Op;
@@ -26,16 +28,15 @@ pub(crate) struct Direct {
     action: Action,
 }
 
-/// Counts an access to `len` bytes and gives their place, if it is allowed and has nothing to wait for.
+/// Counts an access to `len` bytes and runs it on their place, if it is allowed and has nothing to wait for.
 #[inline(always)]
-pub(crate) fn reach(
+pub(crate) fn at_once<T>(
     ledger: &mut Ledger,
     to: EndpointId,
-    key: &RemoteKey,
-    offset: u64,
-    len: usize,
+    (key, offset, len): (&RemoteKey, u64, usize),
     right: Access,
-) -> Option<*mut u8> {
+    access: impl FnOnce(*mut u8) -> T,
+) -> Option<T> {
     let packed = &key.0.packed;
     let view =
         key.0.view.as_ref().filter(|view| packed.access.contains(right) && view.holds(packed.region))?;
@@ -46,11 +47,27 @@ pub(crate) fn reach(
         return None;
     }
     let endpoint = ledger.endpoints.open(to).ok()?;
-    (endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing())
-        .then(|| {
-            endpoint.counters.count(Protocol::DirectAccess, len);
-            place.as_ptr()
-        })
+    if !(endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing())
+    {
+        return None;
+    }
+    let result = unless_revoked(
+        endpoint,
+        #[inline(always)]
+        || access(place.as_ptr()),
+    );
+    result.ok().inspect(|_| endpoint.counters.count(Protocol::DirectAccess, len))
+}
+
+/// Runs `access` on the mapped memory of an open endpoint's peer, unless that has closed its end.
+#[inline(always)]
+pub(super) fn unless_revoked<T>(endpoint: &mut Endpoint, access: impl FnOnce() -> T) -> Result<T, Status> {
+    match &mut endpoint.outlet {
+        // SAFETY: the engine, which is borrowed, has the interface and the only outlet. A copy does not unwind.
+        Some(outlet) => unsafe { outlet.access(access) }.ok_or(Status::ConnectionReset),
+        // The peer is this worker.
+        None => Ok(access()),
+    }
 }
 
 /// Does an access that has been checked, with contiguous data, or queues it behind what a fence demands.
@@ -60,7 +77,7 @@ pub(super) fn post(ledger: &mut Ledger, request: Request<'_>) -> Result<Posted, 
     ledger.endpoints[to].counters.count(Protocol::DirectAccess, action.len(&data));
     flush::admit(ledger, to, Paths::empty());
     if ledger.endpoints[to].accesses.barriers == 0 {
-        run(&key.0, offset, action, &mut data)?;
+        unless_revoked(&mut ledger.endpoints[to], || run(&key.0, offset, action, &mut data))??;
         return Ok(Posted::Done(Completion::immediate(cookie, to, data.len())));
     }
     let op = ledger.insert(Op::new(cookie, data), region);
@@ -72,7 +89,10 @@ pub(super) fn post(ledger: &mut Ledger, request: Request<'_>) -> Result<Posted, 
 
 pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> Step {
     sender.ledger.endpoints[sender.endpoint].accesses.barriers -= 1;
-    let result = run(&access.key, access.offset, access.action, &mut sender.ledger.ops[op.0].data);
+    let Ledger { endpoints, ops, .. } = &mut *sender.ledger;
+    let result = endpoints.open(sender.endpoint).and_then(|endpoint| {
+        unless_revoked(endpoint, || run(&access.key, access.offset, access.action, &mut ops[op.0].data))?
+    });
     flush::order_direct_accesses();
     Step::Over(result)
 }

@@ -64,7 +64,7 @@ pub(crate) fn post(
         }
         let target = direct::locate(&key.0, offset, list.len())?;
         // SAFETY: the view is mapped with the key's rights, which were checked, and no region lies in a view.
-        unsafe { list.copy_to(target.as_ptr()) };
+        direct::unless_revoked(&mut ledger.endpoints[to], || unsafe { list.copy_to(target.as_ptr()) })?;
         ledger.endpoints[to].counters.count(Protocol::DirectAccess, list.len());
         return Ok(Some(Posted::Done(Completion::immediate(cookie, to, list.len()))));
     } else if endpoint.healing.is_some() {

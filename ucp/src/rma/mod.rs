@@ -8,4 +8,5 @@ pub(crate) mod direct;
 pub(crate) mod flush;
 pub(crate) mod gather;
 pub(crate) mod initiator;
+pub(crate) mod revoke;
 pub(crate) mod target;

@@ -11,7 +11,6 @@ use ucs::mem::{Access, Span};
 use uct::{Remote, Transport};
 
 use super::device::DeviceAtomic;
-use crate::Context;
 use crate::data::Cursor;
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::{Errand, Ledger};
@@ -26,12 +25,16 @@ use crate::wire::Header;
 /// Runs `access` on the bytes that a peer names. The region cannot be unmapped meanwhile.
 #[inline(always)]
 fn with_range<T>(
-    context: &Context,
+    ledger: &Ledger,
+    from: EndpointId,
     (region, offset, len): (u64, u64, u64),
     right: Access,
     access: impl FnOnce(&Arc<Memory>, Span) -> Result<T, Status>,
 ) -> Result<T, Status> {
-    let memory = context.0.regions.get(&region).ok_or(Status::InvalidAddress)?;
+    if ledger.endpoints[from].wiring.is_revoked {
+        return Err(Status::ConnectionReset);
+    }
+    let memory = ledger.context.0.regions.get(&region).ok_or(Status::InvalidAddress)?;
     access(&memory, memory.range(offset, len, right)?)
 }
 
@@ -69,7 +72,7 @@ pub(crate) fn put(
     ledger.endpoints[from].counters.count_received(payload.len());
     let Payload { bytes, rest } = payload;
     let range = (region, offset, payload.len() as u64);
-    let landing = with_range(&ledger.context, range, Access::REMOTE_WRITE, |memory, span| {
+    let landing = with_range(ledger, from, range, Access::REMOTE_WRITE, |memory, span| {
         // Release: pairs with the Acquire in `Region::load`, so that a commit word never shows before earlier puts.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
         // SAFETY: the range is mapped and writable, and the bytes are the transport's.
@@ -88,7 +91,7 @@ pub(crate) fn put(
 
 pub(crate) fn get(ledger: &mut Ledger, from: EndpointId, to: u64, range: (u64, u64, u64), exposed: Exposed) {
     let found = ledger.make_room(from).and_then(|()| {
-        with_range(&ledger.context, range, Access::REMOTE_READ, |memory, span| Ok((memory.clone(), span)))
+        with_range(ledger, from, range, Access::REMOTE_READ, |memory, span| Ok((memory.clone(), span)))
     });
     match found {
         Ok((memory, span)) => {
@@ -148,7 +151,7 @@ pub(crate) fn atomic(ledger: &mut Ledger, from: EndpointId, header: Header) -> R
     let width = request.width;
     ledger.endpoints[from].counters.count_received(width);
     let outcome =
-        with_range(&ledger.context, (region, offset, width as u64), Access::REMOTE_ATOMIC, |memory, word| {
+        with_range(ledger, from, (region, offset, width as u64), Access::REMOTE_ATOMIC, |memory, word| {
             let address = word.address() as u64;
             match memory.device_atomics.get() {
                 _ if !word.address().is_multiple_of(width) => Err(Status::InvalidParam),

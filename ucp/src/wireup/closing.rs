@@ -19,7 +19,7 @@ use crate::engine::op::{Op, Waiter};
 use crate::engine::port::{Lane, Port};
 use crate::engine::totals::Totals;
 use crate::engine::{CloseMode, EndpointId, OpId};
-use crate::rma::flush;
+use crate::rma::{flush, revoke};
 use crate::stream;
 use crate::wire::Header;
 
@@ -68,7 +68,10 @@ impl Closer<'_> {
             return Ok(Posted::Done(done));
         }
         if mode == CloseMode::Flush {
-            let flushed = flush::is_flushed(endpoint);
+            if endpoint.wiring.number & UNNUMBERED != 0 && !endpoint.wiring.is_revoked {
+                revoke::start(self.ledger, self.ports, id);
+            }
+            let flushed = flush::is_flushed(&self.ledger.endpoints[id]);
             flush::order_direct_accesses();
             self.ledger.endpoints.wake(id);
             return Ok(if flushed {
@@ -194,6 +197,7 @@ impl Closer<'_> {
                 );
                 self.abort(id, error);
             }
+            Ok(endpoint) if endpoint.healing.is_none() => self.ledger.endpoints.wake(id),
             Ok(_) => healing::retry(self, id),
             Err(_) => {}
         }

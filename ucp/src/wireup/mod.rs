@@ -60,6 +60,8 @@ pub(crate) struct Wiring {
     pub sockets: Option<Sockets>,
     said_bye: bool,
     pub peer_left: bool,
+    /// Whether the peer may no longer reach regions through it.
+    pub is_revoked: bool,
     /// Whether the peer has broken the protocol, so that nothing more of it is believed.
     pub deaf: bool,
     /// Whether its last lane has ended.
@@ -83,6 +85,7 @@ impl Wiring {
             sockets: None,
             said_bye: false,
             peer_left: false,
+            is_revoked: false,
             deaf: false,
             ended: false,
             closer: OpId::NONE,
@@ -128,7 +131,7 @@ impl Wiring {
         self.lanes().any(|own| own == lane)
     }
 
-    fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
         [self.dialed, self.accepted].into_iter().flatten()
     }
 }

@@ -267,6 +267,9 @@ impl Pairing {
         } else if !healing::admit(endpoint, ports, lane, epoch) {
             return None;
         }
+        if endpoint.wiring.is_revoked {
+            crate::rma::revoke::shut_out(endpoint, ports);
+        }
         match endpoint.lane {
             None => send_on(ledger, ports, id, lane),
             Some(own)
@@ -284,9 +287,10 @@ impl Pairing {
     }
 }
 
-fn send_on(ledger: &mut Ledger, ports: &[Port], id: EndpointId, lane: Lane) {
+fn send_on(ledger: &mut Ledger, ports: &mut [Port], id: EndpointId, lane: Lane) {
     let endpoint = &mut ledger.endpoints[id];
     let former = endpoint.lane.replace(lane);
+    endpoint.outlet = lane.open(ports).outlet();
     if former.is_some_and(|former| !former.shares_domains(lane)) {
         crate::engine::work::reroute(ledger, id);
     }

@@ -145,6 +145,13 @@ impl Engine {
         flush::fail_next(&mut self.driver.ledger, endpoint, status);
     }
 
+    /// Fails the peer's later one-sided operations through this endpoint with `ConnectionReset`. A flush then waits
+    /// for one that it is in the middle of. What an RDMA device does by itself stops only when the endpoint ends.
+    pub fn revoke(&mut self, endpoint: EndpointId) {
+        crate::rma::revoke::start(&mut self.driver.ledger, &mut self.driver.ports, endpoint);
+        self.driver.settle();
+    }
+
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, cookie: u64) -> Posted {
         flush::order_direct_accesses();

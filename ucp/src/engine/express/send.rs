@@ -46,18 +46,20 @@ impl Engine {
     #[inline(always)]
     pub fn put_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, source: Source<'_>) -> bool {
         let Some(data) = source.cursor.rest() else { return false };
-        let place = direct::reach(&mut self.driver.ledger, to, key, offset, data.len(), Access::REMOTE_WRITE);
         // SAFETY: the place is mapped with that right, and the data is promised and lies in another mapping.
-        place.inspect(|&place| unsafe { copy(data.as_ptr(), place, data.len()) }).is_some()
+        let put = |place| unsafe { copy(data.as_ptr(), place, data.len()) };
+        direct::at_once(&mut self.driver.ledger, to, (key, offset, data.len()), Access::REMOTE_WRITE, put)
+            .is_some()
     }
 
     /// For [`get`](Self::get).
     #[inline(always)]
     pub fn get_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, sink: Sink<'_>) -> bool {
         let Some(room) = sink.cursor.rest() else { return false };
-        let place = direct::reach(&mut self.driver.ledger, to, key, offset, room.len(), Access::REMOTE_READ);
         // SAFETY: as above.
-        place.inspect(|&place| unsafe { copy(place, room.as_ptr(), room.len()) }).is_some()
+        let get = |place: *mut u8| unsafe { copy(place, room.as_ptr(), room.len()) };
+        direct::at_once(&mut self.driver.ledger, to, (key, offset, room.len()), Access::REMOTE_READ, get)
+            .is_some()
     }
 
     /// For [`atomic`](Self::atomic), whose old value it returns.
@@ -69,10 +71,15 @@ impl Engine {
         offset: u64,
         op: AtomicOp<W>,
     ) -> Option<W> {
-        let word =
-            direct::reach(&mut self.driver.ledger, to, key, offset, size_of::<W>(), Access::REMOTE_ATOMIC)?;
         // SAFETY: the word is mapped with that right, and so is aligned.
-        Some(W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) }))
+        let run = |word| W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) });
+        direct::at_once(
+            &mut self.driver.ledger,
+            to,
+            (key, offset, size_of::<W>()),
+            Access::REMOTE_ATOMIC,
+            run,
+        )
     }
 
     /// For [`flush`](Self::flush).
