@@ -3,8 +3,10 @@
 //! [`options!`](crate::options) declares a [`Table`], a [`Value`] reads and prints one type in UCX's
 //! syntax, and [`load`] fills a table from `ucx.conf` files and `UCX_*` variables.
 
+mod accounts;
 mod file;
 mod names;
+mod places;
 mod report;
 mod sources;
 mod table;

@@ -59,13 +59,18 @@ pub enum Problem {
         /// The condition, as written.
         condition: String,
     },
+    /// It is a whole file, which cannot be read or trusted.
+    FileSkipped {
+        /// Why not.
+        why: String,
+    },
 }
 
 /// A setting that had no effect. It displays as a sentence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// The variable's whole name.
+    /// The variable's whole name, or the path of a file that was skipped.
     pub variable: String,
     /// Where it was set.
     pub origin: Origin,
@@ -91,6 +96,7 @@ impl fmt::Display for Finding {
             Problem::Unknown { nearest: Some(name) } => write!(f, "no such option; did you mean UCX_{name}?"),
             Problem::Unknown { nearest: None } => f.write_str("no such option; `ucx_info -c` lists them"),
             Problem::Overridden { line } => write!(f, "line {line} gives it another value"),
+            Problem::FileSkipped { why } => f.write_str(why),
             Problem::Conditional { condition } => {
                 write!(f, "rucx cannot check {condition:?}; move it out of that section")
             }

@@ -4,12 +4,12 @@
 //! bad line in a file that the user cannot edit.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
 
 use super::file::{self, Setting};
 use super::table::bad_value;
-use super::{Finding, Origin, Problem, Report, Table, names};
+use super::{Finding, Origin, Problem, Report, Table, names, places};
 use crate::{Result, text};
 
 /// Fills `table` from the [sources of this process](Sources::of_process). Call [`Report::log`] once
@@ -26,21 +26,31 @@ pub fn load(table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
     settings: Vec<Setting>,
+    skipped: Vec<Finding>,
 }
 
 impl Sources {
-    /// The [`files`](Self::files) that can be read, and then the environment.
+    /// The [`files`](Self::files), and then the environment. A file that cannot be read, or that another user owns or
+    /// can write, is left out and becomes a [`Finding`].
     ///
     /// # Errors
     /// A file that cannot be understood.
     pub fn of_process() -> Result<Self> {
-        let mut sources = Self::default();
-        for path in Self::files() {
-            match fs::read(&path) {
-                Ok(bytes) => sources.settings.extend(file::read(&path, &text::decode(&bytes))?),
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound || !path.exists() => {}
-                Err(cause) => crate::warn!("{} is ignored: {cause}", path.display()),
+        let (mut sources, mut obeyed, mut skipped) = (Self::default(), Vec::new(), Vec::new());
+        for place in places::all() {
+            let Some(identity) = place.identity() else { continue };
+            match place.read() {
+                Ok(bytes) => {
+                    sources.settings.extend(file::read(&place.path, &text::decode(&bytes))?);
+                    obeyed.push(identity);
+                }
+                Err(why) => skipped.push((identity, place.path, why.to_string())),
             }
+        }
+        // One file can be at several places, and needs no warning if it is trusted at any.
+        for (_, path, why) in skipped.into_iter().filter(|(identity, ..)| !obeyed.contains(identity)) {
+            let (variable, problem) = (path.display().to_string(), Problem::FileSkipped { why });
+            sources.skipped.push(Finding { variable, origin: Origin::Default, problem });
         }
         Ok(sources.with_environment())
     }
@@ -49,16 +59,7 @@ impl Sources {
     /// directory of the library or program, the home directory, `UCX_CONFIG_DIR`, and the current
     /// directory. A set-user-id program reads only the first.
     pub fn files() -> Vec<PathBuf> {
-        let mut directories = vec![PathBuf::from("/etc/ucx")];
-        if !crate::sys::image::is_privileged() {
-            let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-            let image = crate::sys::image::path();
-            directories.extend(image.and_then(|path| Some(path.parent()?.parent()?.join("etc/ucx"))));
-            directories.extend(variable("HOME"));
-            directories.extend(variable("UCX_CONFIG_DIR"));
-            directories.push(".".into());
-        }
-        directories.into_iter().map(|directory| directory.join("ucx.conf")).collect()
+        places::all().into_iter().map(|place| place.path).collect()
     }
 
     /// Adds the file at `path`, over what is there.
@@ -103,7 +104,7 @@ impl Sources {
             heads.extend([format!("UCX_{prefix}_"), format!("{prefix}_UCX_")]);
         }
 
-        let mut report = Report::default();
+        let mut report = Report { findings: self.skipped.clone(), ..Report::default() };
         let mut winners = BTreeMap::new();
         for setting in &self.settings {
             let names = || {

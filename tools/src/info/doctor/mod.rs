@@ -41,6 +41,9 @@ fn settings(report: &Report) -> Vec<Finding> {
             Problem::Unknown { nearest: Some(name) } => format!("rename it to UCX_{name}, or remove it"),
             Problem::OnlyInUcx => "none is needed; keep it if UCX runs here too".to_owned(),
             Problem::Conditional { .. } => "move the line out of its section if it should apply".to_owned(),
+            Problem::FileSkipped { .. } => {
+                "if it should apply, make it a file that only you can write".to_owned()
+            }
             _ => "remove it".to_owned(),
         })
     });

@@ -1,6 +1,7 @@
 //! Options: their values, their variables and their files.
 
 mod files;
+mod owners;
 mod values;
 mod variables;
 
