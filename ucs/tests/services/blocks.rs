@@ -158,6 +158,75 @@ fn a_thread_gives_back_half_when_full_and_all_when_it_ends() {
     assert_eq!((take(&pool, 16).len(), pool.state()[0].regions), (16, 1));
 }
 
+/// Two regions, for blocks of two sizes.
+const MIXED: [(&str, &str); 3] = [("SIZES", "4k,32k"), ("REGION_SIZE", "64k"), ("MAX_SIZE", "128k")];
+
+fn exhaust(pool: &BlockPool<Source>, len: usize) -> Vec<Block<Region>> {
+    std::iter::from_fn(|| pool.allocate(len).ok()).collect()
+}
+
+#[test]
+fn all_memory_passes_from_size_to_size_whichever_thread_has_cached_it() {
+    let (pool, ledger) = pool(&MIXED);
+    let (to_idler, work) = mpsc::sync_channel::<Vec<Block<Region>>>(0);
+    let idler = thread::spawn(move || work.into_iter().for_each(drop));
+    for is_freed_here in [true, false, false] {
+        for (len, count) in [(4 << 10, 32), (4 << 10, 32), (32 << 10, 4)] {
+            let blocks = exhaust(&pool, len);
+            assert_eq!((blocks.len(), ledger.live.load(Relaxed)), (count, 2));
+            if !is_freed_here {
+                to_idler.send(blocks).unwrap();
+                to_idler.send(Vec::new()).unwrap();
+            }
+        }
+    }
+    drop((pool, to_idler));
+    idler.join().unwrap();
+    assert_eq!(ledger.live.load(Relaxed), 0);
+}
+
+#[test]
+fn a_region_with_one_block_in_use_keeps_its_size_and_its_bytes() {
+    let (pool, _) = pool(&MIXED);
+    let mut kept = exhaust(&pool, 4096).swap_remove(0);
+    kept.fill(1);
+    let mut large = exhaust(&pool, 32 << 10);
+    let mut small = exhaust(&pool, 4096);
+    large.iter_mut().chain(&mut small).for_each(|block| block.fill(2));
+    assert_eq!((large.len(), small.len(), &kept[..]), (2, 15, &[1; 4096][..]));
+}
+
+#[test]
+fn idle_regions_are_released_when_the_source_refuses_another() {
+    let (pool, ledger) = pool(&MIXED);
+    drop(pool.allocate(4096));
+    ledger.refuse.store(true, Relaxed);
+    assert_eq!(pool.allocate(32 << 10).unwrap_err().status(), Status::NoMemory);
+    assert_eq!(ledger.live.load(Relaxed), 0);
+}
+
+#[test]
+fn threads_that_take_the_pool_from_each_other_never_share_a_block() {
+    let (pool, ledger) = pool(&MIXED);
+    thread::scope(|scope| {
+        let threads = [(1, 8), (2, 8), (3, 8192), (4, 8192)].map(|(mark, len)| {
+            let pool = &pool;
+            scope.spawn(move || {
+                for round in 0..2000 {
+                    let mut blocks = Vec::from_iter((0..round % 20).map_while(|_| pool.allocate(len).ok()));
+                    blocks.iter_mut().for_each(|block| block[..8].fill(mark));
+                    assert!(blocks.iter().all(|block| block[..8] == [mark; 8]));
+                }
+            })
+        });
+        // Only a join waits until a thread has given its cache back.
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+    assert_eq!(exhaust(&pool, 4096).len(), 32);
+    assert_eq!(exhaust(&pool, 8192).len(), 4);
+    assert_eq!(ledger.live.load(Relaxed), 2);
+}
+
 #[test]
 fn regions_outlive_the_pool_for_a_block_but_not_for_an_idle_threads_cache() {
     let (pool, ledger) = pool(&SMALL);

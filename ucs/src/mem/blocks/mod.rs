@@ -1,7 +1,7 @@
 //! A pool of buffers that are registered already, in a few sizes.
 //!
 //! It grows by regions, each registered once and cut into blocks of one size. A region is released when
-//! the pool and all its blocks are gone, and no sooner.
+//! none of its blocks is in use, and either the pool is gone or another size needs the memory.
 #![allow(unsafe_code)]
 
 mod block;

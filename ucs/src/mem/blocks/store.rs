@@ -1,7 +1,7 @@
 //! What all threads of a block pool share: its regions, and the free blocks in buckets.
 //!
-//! A slot is *out* while a block or a thread's stash has it. The regions, the slots and the store itself
-//! live until the pool is closed and no slot is out.
+//! A slot is *out* while a block or a thread's stash has it. A region and its slots live while any of
+//! those is out, and the store itself until the pool is closed and no slot is out.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, RwLock};
 
-use super::stash::Stash;
+use super::stash::{self, Stash};
 use super::{BlockOptions, ClassState};
 use crate::config::Size;
 use crate::mem::Span;
@@ -32,6 +32,8 @@ pub(super) struct Slot {
     pub class: usize,
     pub region: *const (),
     pub store: *const Store,
+    /// Its slab's `free`.
+    free: Arc<AtomicUsize>,
 }
 
 // SAFETY: a slot is only read, and both the region and the store are `Send` and `Sync`.
@@ -52,7 +54,7 @@ impl SlotPtr {
     /// The slot is out during `'a`.
     #[inline]
     pub unsafe fn get<'a>(self) -> &'a Slot {
-        // SAFETY: slots live while any is out.
+        // SAFETY: a slot lives while it is out.
         unsafe { self.0.as_ref() }
     }
 }
@@ -62,7 +64,24 @@ struct Slab {
     bytes: Span,
     class: usize,
     slots: Vec<Slot>,
+    /// How many of its slots are in buckets. It changes only under a bucket's lock.
+    free: Arc<AtomicUsize>,
     region: AnyRegion,
+}
+
+impl Slab {
+    fn is_idle(&self) -> bool {
+        self.free.load(Ordering::Relaxed) == self.slots.len()
+    }
+}
+
+/// Calls `count` for each run of `slots` that are of one slab, with that slab's `free` and the run's length.
+fn count_runs(slots: &[SlotPtr], count: impl Fn(&AtomicUsize, usize, Ordering) -> usize) {
+    // SAFETY: each caller has the slots out.
+    let free = |slot: &SlotPtr| unsafe { &*slot.get().free };
+    for run in slots.chunk_by(|one, next| std::ptr::eq(free(one), free(next))) {
+        count(free(&run[0]), run.len(), Ordering::Relaxed);
+    }
 }
 
 struct Class {
@@ -115,7 +134,8 @@ impl Store {
         self.classes.iter().position(|class| len <= class.size).ok_or_else(|| self.too_large(len))
     }
 
-    /// Takes out between one and `count` slots: from `bucket`, or else another, or else a new region.
+    /// Takes out between one and `count` slots: from `bucket`, or else another, or else a new region. If the pool cannot
+    /// grow, it takes back what threads have stashed, and then the memory of other sizes' idle regions.
     pub fn take(
         self: &Arc<Self>,
         class: usize,
@@ -126,17 +146,30 @@ impl Store {
         let buckets = &self.classes[class].buckets;
         let take_from = |free: &mut Vec<SlotPtr>| free.split_off(free.len().saturating_sub(count));
         let search = || {
-            let in_turn = buckets[bucket..].iter().chain(&buckets[..bucket]);
-            in_turn.map(|free| take_from(&mut free.lock())).find(|taken| !taken.is_empty())
+            buckets[bucket..].iter().chain(&buckets[..bucket]).find_map(|free| {
+                let mut free = free.lock();
+                let taken = take_from(&mut free);
+                count_runs(&taken, AtomicUsize::fetch_sub);
+                (!taken.is_empty()).then_some(taken)
+            })
+        };
+        let grow = |registered: &mut usize| {
+            let mut fresh = self.grow(class, registered, source)?;
+            let taken = take_from(&mut fresh);
+            self.put(class, bucket, &fresh);
+            Ok::<_, Error>(taken)
         };
         let taken = search().map(Ok).unwrap_or_else(|| {
-            let mut registered = self.registered.lock();
+            let registered = &mut *self.registered.lock();
             // Another thread may have grown the pool while this one waited.
-            search().map(Ok).unwrap_or_else(|| {
-                let mut fresh = self.grow(class, &mut registered, source)?;
-                let taken = take_from(&mut fresh);
-                buckets[bucket].lock().append(&mut fresh);
-                Ok::<_, Error>(taken)
+            search().map(Ok).unwrap_or_else(|| grow(registered)).or_else(|error| {
+                let stashes = self.stashes.lock().clone().unwrap_or_default();
+                stash::reclaim(&stashes, |class, slots| self.give(class, bucket, slots));
+                match search() {
+                    Some(taken) => Ok(taken),
+                    None if self.release_idle(class, registered) => grow(registered),
+                    None => Err(error),
+                }
             })
         })?;
         self.holds.fetch_add(taken.len(), Ordering::Relaxed);
@@ -145,7 +178,7 @@ impl Store {
 
     /// Brings in slots that were out.
     pub fn give(&self, class: usize, bucket: usize, slots: &[SlotPtr]) {
-        self.classes[class].buckets[bucket].lock().extend(slots);
+        self.put(class, bucket, slots);
         self.release(slots.len());
     }
 
@@ -198,6 +231,33 @@ impl Store {
         ClassState { size: *size, regions, in_use: blocks.saturating_sub(cached + free), cached, free }
     }
 
+    fn put(&self, class: usize, bucket: usize, slots: &[SlotPtr]) {
+        let mut free = self.classes[class].buckets[bucket].lock();
+        count_runs(slots, AtomicUsize::fetch_add);
+        free.extend(slots);
+    }
+
+    /// Releases every region that has no block out, so that `wanted` can have its memory. Says whether there was one.
+    fn release_idle(&self, wanted: usize, registered: &mut usize) -> bool {
+        let before = *registered;
+        for class in (0..self.classes.len()).filter(|&class| class != wanted) {
+            let mut slabs = self.slabs.write();
+            let mut buckets = Vec::from_iter(self.classes[class].buckets.iter().map(|free| free.lock()));
+            let idle = Vec::from_iter(slabs.extract_if(.., |_, slab| slab.class == class && slab.is_idle()));
+            // A count of zero marks their slots, since any other slot in a bucket counts at least itself.
+            idle.iter().for_each(|(_, slab)| slab.free.store(0, Ordering::Relaxed));
+            if !idle.is_empty() {
+                // SAFETY: a slot in a bucket is of a slab in `slabs` or in `idle`.
+                let is_kept = |slot: &SlotPtr| unsafe { slot.get() }.free.load(Ordering::Relaxed) > 0;
+                buckets.iter_mut().for_each(|free| free.retain(is_kept));
+            }
+            drop(buckets);
+            drop(slabs);
+            *registered -= idle.iter().map(|(_, slab)| slab.bytes.len()).sum::<usize>();
+        }
+        *registered < before
+    }
+
     fn grow(
         self: &Arc<Self>,
         class: usize,
@@ -212,15 +272,19 @@ impl Store {
         let len = count * size;
         let (bytes, region) = source(len)
             .map_err(|error| error.context(format!("cannot add {} to the block pool", Size(len))))?;
+        let free = Arc::default();
         let slot = |index| Slot {
             bytes: bytes.slice(index * size, size),
             class,
             region: Arc::as_ptr(&region).cast(),
             store: Arc::as_ptr(self),
+            free: Arc::clone(&free),
         };
         let slots: Vec<_> = (0..count).map(slot).collect();
         let fresh = slots.iter().rev().map(|slot| SlotPtr(slot.into())).collect();
-        self.slabs.write().insert(bytes.address(), Slab { bytes: bytes.slice(0, len), class, slots, region });
+        self.slabs
+            .write()
+            .insert(bytes.address(), Slab { bytes: bytes.slice(0, len), class, slots, free, region });
         *registered += len;
         Ok(fresh)
     }
@@ -233,10 +297,10 @@ impl Store {
     }
 
     fn exhausted(&self, class: usize) -> Error {
-        let ClassState { size, in_use, cached, .. } = self.state_of(class);
+        let ClassState { size, in_use, .. } = self.state_of(class);
         let story = format!(
-            "the pool has no free block of {}: {in_use} are in use, other threads keep {cached}, and it \
-             cannot grow; drop some blocks or raise UCX_BLOCK_POOL_MAX_SIZE from {}",
+            "the pool has no free block of {}: {in_use} are in use, and so is each region of another size; \
+             drop some blocks or raise UCX_BLOCK_POOL_MAX_SIZE from {}",
             Size(size),
             Size(self.max_size),
         );
