@@ -11,7 +11,7 @@ use super::catalog::Test;
 use crate::values::{bytes, host_memory, transport_named};
 
 /// The most pieces in one message.
-const MAX_PIECES: usize = 1 << 16;
+pub const MAX_PIECES: usize = 1 << 16;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -110,7 +110,8 @@ pub struct TestArgs {
     #[arg(short = 'm', value_name = "TYPE", value_delimiter = ',', value_parser = host_memory)]
     memory: Vec<()>,
 
-    /// How many threads run the test, each with a worker of its own
+    /// How many threads run the test, each with a worker of its own. A server lets its client have this many, or
+    /// four for each CPU if that is more
     #[arg(short = 'T', value_name = "COUNT", default_value = "1", value_parser = threads, help_heading = PROTOCOL)]
     pub threads: usize,
     /// Which threads may use a worker

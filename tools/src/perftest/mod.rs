@@ -1,6 +1,7 @@
 //! `ucx_perftest`: as a client it runs a plan of measurements, and as a server whatever its client sends.
 
 mod batch;
+mod capacity;
 mod catalog;
 mod cli;
 mod measure;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 
 use ucs::Result;
 
+use self::capacity::Share;
 use self::cli::Cli;
 use self::measure::{Bench, Side};
 use self::report::Reporter;
@@ -48,7 +50,12 @@ fn bench(cli: &Cli) -> Result<Bench> {
     if cli.local || cli.loopback {
         settings::stay_on_host(&mut config)?;
     }
-    Bench::new(config, cli.cpus.clone())
+    let share = match cli {
+        Cli { loopback: true, .. } | Cli { server: Some(_), .. } | Cli { peer: true, .. } => Share::Whole,
+        Cli { local: true, .. } => Share::WithPeer,
+        _ => Share::Spare { threads: cli.test.threads },
+    };
+    Bench::new(config, cli.cpus.clone(), share)
 }
 
 fn lead(cli: &Cli) -> Result<()> {

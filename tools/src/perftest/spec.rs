@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use ucs::Result;
 
 use super::catalog::{Api, Op, Pattern, Test};
-use super::cli::{Layout, StreamMode, TestArgs, ThreadLevel, WaitMode};
+use super::cli::{Layout, MAX_PIECES, StreamMode, TestArgs, ThreadLevel, WaitMode};
 use crate::console::refuse;
 
 const MAX_THREADS: usize = 1024;
@@ -105,9 +105,9 @@ impl Spec {
             refuse!("-O and -W take from 1 to {MAX_WINDOW} operations");
         } else if !(0.0..=100.0).contains(&self.rank) {
             refuse!("-R takes a percentile from 0 to 100");
-        } else if self.pieces.is_empty()
-            || size.max(self.header).max(self.stride.saturating_mul(self.pieces.len())) > MAX_BYTES
-        {
+        } else if !(1..=MAX_PIECES).contains(&self.pieces.len()) {
+            refuse!("-s takes from 1 to {MAX_PIECES} pieces");
+        } else if size.max(self.header).max(self.stride.saturating_mul(self.pieces.len())) > MAX_BYTES {
             refuse!("a message, with its gaps, can span at most 1 TiB");
         } else if self.stride != 0 && self.pieces.iter().any(|&piece| piece > self.stride) {
             refuse!("-i {} is less than a piece of -s, so the pieces would overlap", self.stride);

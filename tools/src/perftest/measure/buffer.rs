@@ -6,10 +6,8 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use ucs::Result;
 use ucs::mem::Span;
 
-use crate::console::refuse;
 use crate::perftest::spec::Spec;
 
 /// Where a buffer's slots and pieces lie, before it has memory.
@@ -23,7 +21,7 @@ pub struct Shape {
 impl Shape {
     /// With `scattered` a message has the pieces of `spec`, and otherwise one. All iterations share a slot, as
     /// they do in UCX's tool, unless their contents matter.
-    pub fn new(spec: &Spec, scattered: bool) -> Result<Self> {
+    pub fn new(spec: &Spec, scattered: bool) -> Self {
         let lengths = if scattered { spec.pieces.clone() } else { vec![spec.size()] };
         let (mut pieces, mut next, mut end) = (Vec::new(), 0, 0);
         for len in lengths {
@@ -31,18 +29,7 @@ impl Shape {
             (next, end) = (next + len.max(spec.stride), next + len);
         }
         let slots = if spec.verify { spec.window.next_power_of_two() } else { 1 };
-        let shape = Self { pieces, pitch: end.max(1).next_multiple_of(64), slots };
-        let host = rustix::system::sysinfo();
-        let (needed, memory) =
-            (shape.len() as u128 * spec.threads as u128, host.totalram as u128 * host.mem_unit as u128);
-        if needed > memory / 2 {
-            refuse!(
-                "sending and receiving take {} MiB each, and this host has {} MiB",
-                needed >> 20,
-                memory >> 20
-            );
-        }
-        Ok(shape)
+        Self { pieces, pitch: end.max(1).next_multiple_of(64), slots }
     }
 
     /// How much memory it takes.

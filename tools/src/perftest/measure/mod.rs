@@ -27,6 +27,7 @@ use self::meter::Timing;
 pub use self::meter::{Reading, Summary};
 use self::protocol::ProtocolLane;
 use self::transport::TransportLane;
+use super::capacity::Share;
 use super::catalog::Api;
 use super::spec::Spec;
 use crate::console::refuse;
@@ -51,6 +52,7 @@ pub type Observer<'a> = &'a mut dyn FnMut(usize, &Reading);
 pub struct Bench {
     config: Config,
     cpus: Vec<usize>,
+    share: Share,
 }
 
 /// What a measuring thread tells the main one.
@@ -61,7 +63,7 @@ enum News {
 
 impl Bench {
     /// Confines the process to `cpus`, unless there are none.
-    pub fn new(config: Config, cpus: Vec<usize>) -> Result<Self> {
+    pub fn new(config: Config, cpus: Vec<usize>, share: Share) -> Result<Self> {
         if !cpus.is_empty() {
             let usable = |cpu: usize| cpu < CpuSet::MAX_CPU && pin(&[cpu]).is_ok();
             if let Some(cpu) = cpus.iter().find(|&&cpu| !usable(cpu)) {
@@ -69,7 +71,7 @@ impl Bench {
             }
             pin(&cpus)?;
         }
-        Ok(Self { config, cpus })
+        Ok(Self { config, cpus, share })
     }
 
     /// Runs this side of `spec`. A server measures nothing.
@@ -80,7 +82,7 @@ impl Bench {
             Side::Both => (Role::Both, None),
         };
         let run = Run { spec, role, control, cpus: &self.cpus, observer };
-        let config = spec.check().map(|()| &self.config);
+        let config = spec.check().and_then(|()| self.share.admit(spec)).map(|()| &self.config);
         match spec.test.api {
             Api::Protocol => run.on(config.and_then(|config| ProtocolLane::open_all(config, spec))),
             Api::Transport => run.on(config.and_then(|config| TransportLane::open_all(config, spec, role))),

@@ -59,7 +59,7 @@ impl ProtocolLane {
             refuse!("-H {} is more than the longest header, {} bytes", spec.header, engine.max_am_header());
         }
         let allocate = |scattered, options| -> Result<_> {
-            let shape = Shape::new(spec, scattered)?;
+            let shape = Shape::new(spec, scattered);
             let region = context.allocate(shape.len(), options)?;
             // SAFETY: the region is new, and the lane keeps it for as long as the buffer.
             Ok((unsafe { Buffer::new(&shape, region.span()) }, region))

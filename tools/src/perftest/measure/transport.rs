@@ -94,8 +94,8 @@ impl TransportLane {
             _ => Access::empty(),
         };
         let scattered = spec.send_layout == Some(Layout::ShortIov);
-        let (outbox, sent) = Memory::new(domain, &Shape::new(spec, scattered)?, local, spec)?;
-        let (inbox, received) = Memory::new(domain, &Shape::new(spec, false)?, local | remote, spec)?;
+        let (outbox, sent) = Memory::new(domain, &Shape::new(spec, scattered), local, spec)?;
+        let (inbox, received) = Memory::new(domain, &Shape::new(spec, false), local | remote, spec)?;
         let (stock, target) = (Stock::new(spec, sent, received), (0, Key::whole(0)));
         Ok(Self { iface, endpoint: None, role, stock, outbox, inbox, target, zero_copy, header: spec.header })
     }

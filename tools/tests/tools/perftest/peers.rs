@@ -10,7 +10,7 @@ use rucx_test::wait;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::results;
-use crate::run::{Folder, Running, perftest};
+use crate::run::{Folder, Run, Running, perftest};
 
 /// A run that goes on until it is ended.
 const ENDLESS: &str = "-t tag_lat -E sleep -n 1000000000 -w 0";
@@ -66,8 +66,15 @@ fn a_mismatched_peer_is_one_line_on_either_side(#[case] bytes: &[u8], #[case] co
     server.finish().fails_with(complaint);
 }
 
-#[test]
-fn a_server_checks_what_it_is_asked_to_run() {
+#[rstest]
+#[case(r#""window":1,"#, r#""window":0,"#, "-O and -W take from 1")]
+#[case(r#""pieces":[8]"#, r#""pieces":[1099511627776]"#, "of which a server gives a client half")]
+#[case(r#""threads":1,"#, r#""threads":1024,"#, "-T 1024 is more than")]
+fn a_server_checks_what_it_is_asked_to_run(
+    #[case] usual: &str,
+    #[case] asked: &str,
+    #[case] complaint: &str,
+) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let _client =
         perftest(&format!("127.0.0.1 -p {} -t tag_lat", listener.local_addr().unwrap().port())).start();
@@ -75,10 +82,46 @@ fn a_server_checks_what_it_is_asked_to_run() {
     stream.write_all(b"rucx-tools control 2\n").unwrap();
     let said = Vec::from_iter(BufReader::new(&stream).lines().take(2).map(Result::unwrap)).join("\n");
 
-    let (server, port) = server("127.0.0.1", "");
+    let (server, port) = server("127.0.0.1", &one_cpu());
     let mut stream = TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
-    writeln!(stream, "{}\n{{\"Ok\":[]}}", said.replace("\"window\":1,", "\"window\":0,")).unwrap();
-    server.finish().fails_with("-O and -W take from 1");
+    writeln!(stream, "{}\n{{\"Ok\":[]}}", said.replace(usual, asked)).unwrap();
+    server.finish().fails_with(complaint);
+}
+
+fn one_cpu() -> String {
+    format!("-c {}", rustix::thread::sched_getcpu())
+}
+
+#[test]
+fn a_server_runs_more_threads_than_it_has_cpus_for_only_if_told_to() {
+    let client = |port| perftest(&format!("127.0.0.1 -p {port} -t tag_bw -n 5 -T 5 --json"));
+    let (refusing, port) = server("127.0.0.1", &one_cpu());
+    client(port).fails_with("failed: -T 5 is more than the 4 threads");
+    refusing.finish().fails_with("start it with -T 5");
+    let (_willing, port) = server("127.0.0.1", &format!("{} -T 5", one_cpu()));
+    assert_eq!(results(client(port))[0]["threads"], 5);
+}
+
+/// Shows a process files such as those of a control group with 60 MiB left.
+const IN_A_CGROUP: &str = "mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory && \
+    echo 1073741824 | tee memory.max >memory/memory.limit_in_bytes && \
+    echo 1010827264 | tee memory.current >memory/memory.usage_in_bytes";
+
+#[rstest]
+#[case::address_space("ulimit -v 262144", "left under `ulimit -v`")]
+#[case::data("ulimit -d 262144", "left under `ulimit -d`")]
+#[case::cgroup(IN_A_CGROUP, "has 60 MiB left in its control group")]
+fn a_server_keeps_within_its_limits_and_tells_both_sides(#[case] limit: &str, #[case] complaint: &str) {
+    let script = format!("{limit} && exec {} --bind 127.0.0.1 -p 0", env!("CARGO_BIN_EXE_ucx_perftest"));
+    let mut server =
+        Run::new("unshare", &format!("--mount sh -c '{script}'")).env("MALLOC_ARENA_MAX", "1").start();
+    let port = server.line().rsplit(':').next().unwrap().to_owned();
+    let client = format!("127.0.0.1 -p {port} -t tag_bw -n 2 -b tests");
+    let folder = Folder::new().with("tests", "small -s 1m\nlarge -s 64m");
+    let outcome = perftest(&client).within(&folder).finish();
+    outcome.fails_with("large at 67108864 bytes");
+    outcome.fails_with(complaint);
+    server.finish().fails_with(complaint);
 }
 
 #[test]
