@@ -32,12 +32,15 @@ class Mpi:
     library: str
 
 
-def open_mpi_launcher(program: str | Path, interface: str = "lo") -> Command:
-    """With `btl self`, Open MPI has no way between ranks but through UCP."""
+def open_mpi_launcher(program: str | Path, interface: str = "lo", osc: str = "ucx,sm") -> Command:
+    """With `btl self`, Open MPI has no way between ranks but through UCP.
+
+    One-sided calls take it only when asked, and shared-memory windows need `sm`.
+    """
     return (
         *(program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
         *("--mca", "btl", "self", "--mca", "mpi_yield_when_idle", "1"),
-        *("--mca", "oob_tcp_if_include", interface),
+        *("--mca", "oob_tcp_if_include", interface, "--mca", "osc", osc),
     )
 
 

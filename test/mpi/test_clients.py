@@ -22,10 +22,10 @@ pytestmark = [pytest.mark.clients, pytest.mark.parametrize("transport", HOST_TRA
 @pytest.mark.parametrize("part", PARTS)
 def test_mpi4py_on_open_mpi_5(part: str, transport: str, tmp_path: Path) -> None:
     prefix = Path(os.environ["RUCX_OPEN_MPI_5"])
-    # Its launcher will not start with only the loopback interface, so it gets a private one.
-    launcher = [HERE / "two-hosts", *open_mpi_launcher(prefix / "bin/mpirun", interface="veth0")]
     # Not `sm`, which would take the allocated windows.
-    launcher += ["--mca", "osc", "ucx"]
+    mpirun = open_mpi_launcher(prefix / "bin/mpirun", interface="veth0", osc="ucx")
+    # Its launcher will not start with only the loopback interface, so it gets a private one.
+    launcher = [HERE / "two-hosts", *mpirun]
     mpi = Mpi("openmpi5", launcher, f"{prefix}/lib/libmpi.so.40")
     compare_with_ucx(mpi, part, transport, tmp_path)
 

@@ -38,6 +38,12 @@ def test_an_installed_prefix_runs_open_mpi(prefix: Path, tmp_path: Path) -> None
     check_all_to_all(prefix / "bin/rucx-run", tmp_path)
 
 
+def test_rucx_run_leaves_the_one_sided_component_alone(prefix: Path) -> None:
+    settings = output_of("env", "-u", "OMPI_MCA_osc", prefix / "bin/rucx-run", "env")
+    assert "OMPI_MCA_pml=ucx" in settings
+    assert "OMPI_MCA_osc" not in settings
+
+
 def test_rucx_run_beats_an_rpath(prefix: Path, tmp_path: Path) -> None:
     rpath = f"-Wl,--disable-new-dtags,-rpath,{os.environ['RUCX_UCX_PREFIX']}/lib"
     output_of("mpicc.mpich", HERE / "programs/alltoall.c", rpath, "-o", tmp_path / "program")
