@@ -17,9 +17,18 @@ pub struct Log {
     pub blocked: bool,
     pub closed: bool,
     pub ended: Option<Option<Error>>,
+    /// The last report of the peer's silence.
+    pub silent: Option<Error>,
     took_a_post: bool,
     /// The `receive_rest` in flight, and the message that it fills.
     placing: Option<(Token, Vec<u8>)>,
+}
+
+impl Log {
+    /// Why the peer seems to be gone: what its endpoint ended with, or else its silence.
+    pub fn loss(&self) -> Option<Error> {
+        self.ended.clone().map(|error| error.expect("an error")).or_else(|| self.silent.clone())
+    }
 }
 
 /// What to do with the body of a long message.
@@ -127,6 +136,7 @@ impl Node {
                 admit(&mut self.logs, ep);
                 self.accepted.push_back((ep, greeting.into()));
             }
+            Event::Silent { ep, error } => live(&mut self.logs, ep, &event).silent = Some(error.clone()),
             Event::Ended { ep, error } => {
                 let log = live(&mut self.logs, ep, &event);
                 assert!(!self.in_flight.values().any(|&owner| owner == ep), "{event:?} before a completion");

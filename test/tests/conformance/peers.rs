@@ -72,7 +72,7 @@ fn a_killed_peer_ends_its_endpoint_and_no_other(subject: Subject, #[values(false
         rig.flood(doomed, Caps::MIN_SEND);
     }
     victim.kill();
-    let error = rig.ended(doomed).expect("an error");
+    let error = rig.get("the loss", |rig| rig.log(doomed).loss());
     // A fabric cannot tell a dead peer from a silent one.
     let timed_out = error.status() == Status::PeerTimeout && matches!(subject, Rc | Ud | UdLossy);
     assert!(error.status() == Status::ConnectionReset || timed_out, "{error:?}");
@@ -94,11 +94,10 @@ fn a_peers_death_wakes_a_sleeper_that_used_no_cpu_meanwhile(subject: Subject) {
                 thread::sleep(Duration::from_secs(1));
                 child.kill();
             });
-            let ended = wakeup::sleep_until(&mut rig.nodes[0], |node| {
+            wakeup::sleep_until(&mut rig.nodes[0], |node| {
                 turns += 1;
-                node.log(side.ep).ended.clone()
+                node.log(side.ep).loss()
             });
-            assert!(ended.is_some());
         });
         let spent = usage::cpu_time() - before;
         assert!(turns < 500 && spent < Duration::from_millis(900), "{turns} turns and {spent:?} of CPU");
@@ -123,11 +122,15 @@ fn a_stopped_peer_is_not_dead(subject: Subject) {
     let (mut child, side) = spawn(&mut rig, compute);
     rig.expect(side, 0, 8);
     child.stop();
-    rig.send(side, 1, 100);
-    // On UD alone, a stop longer than the timeout counts as death.
-    let stop =
-        if let Ud | UdLossy = subject { SHORT_TIMEOUT / 6 } else { SHORT_TIMEOUT + Duration::from_secs(1) };
-    wait::keep(stop, || _ = rig.round());
+    // On UD alone, a stop longer than the timeout counts as death if something is unacknowledged.
+    let sends_first = !matches!(subject, Ud | UdLossy);
+    if sends_first {
+        rig.send(side, 1, 100);
+    }
+    wait::keep(SHORT_TIMEOUT + Duration::from_secs(1), || _ = rig.round());
+    if !sends_first {
+        rig.send(side, 1, 100);
+    }
     child.resume();
     echo(&mut rig, side, &mut child);
 }

@@ -16,8 +16,9 @@ use crate::MIB;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
 use crate::rig::{A, B, Buffer, Node, Rig};
 
-/// Posts on one endpoint whose link is dead and leaves another idle. Both have to fail in time.
+/// Posts on one endpoint whose link is dead and leaves another idle but watched. Both have to fail in time.
 fn assert_both_fail(node: &mut Node, [busy, idle]: [EndpointId; 2]) {
+    node.engine.watch_peer(idle);
     let (start, mut short, mut long) = (Instant::now(), Buffer::room(8), Buffer::room(MIB));
     let sends = [&mut short, &mut long].map(|out| node.engine.tag_send_sync(busy, 1, out.source(), 0));
     node.until("both failures", |node| node.failures.len() == 2);

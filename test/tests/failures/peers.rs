@@ -1,5 +1,7 @@
 //! Peers that are killed, stopped, restarted or forked.
 
+mod absences;
+
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;

@@ -179,6 +179,51 @@ fn many_endpoints_all_get_their_messages_through_with(
 }
 
 #[test]
+fn one_round_takes_all_that_has_arrived() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = fabric.pair(&[]);
+    let (ours, _) = a.link(&mut b);
+    (0..100).for_each(|seed| a.send(ours, seed, 8));
+    b.round();
+    assert_eq!(b.messages.len(), 100);
+}
+
+#[test]
+fn peers_that_take_nothing_leave_requests_and_buffers_for_one_that_does() {
+    let fabric = Strict::default();
+    let mut sender =
+        fabric.node(Card::infiniband("sender", 1), &[("RC_TX_CQ_LEN", "256"), ("RC_TX_BURST", "inf")]);
+    let mut deaf = fabric.node(Card::infiniband("deaf", 2), &[("RC_RX_QUEUE_LEN", "64")]);
+    let mut living = fabric.node(Card::infiniband("living", 3), &[]);
+    let (ours, theirs) = sender.link(&mut living);
+    // Their windows overlap, so most of these packets wait at the sender.
+    for (ep, _) in [(); 20].map(|()| sender.link(&mut deaf)) {
+        while sender.try_post(ep, message(0, 1000)).is_some() {
+            sender.round();
+        }
+    }
+    for seed in 0..300 {
+        sender.send(ours, seed, 1000);
+        living.expect(theirs, seed, 1000);
+    }
+    drop(deaf);
+}
+
+#[test]
+fn a_flush_needs_no_request_once_the_peer_has_read_everything_even_if_it_has_closed_since() {
+    let fabric = Strict::default();
+    let (mut a, mut b) = quiet_pair(&fabric, &[]);
+    let (ours, theirs) = a.link(&mut b);
+    assert_eq!(cost(&mut a, |a| assert_eq!(a.iface.ep(ours).flush(Token(u64::MAX)), Ok(Post::Done))), [0; 3]);
+
+    a.send(ours, 3, 8);
+    b.expect(theirs, 3, 8);
+    b.iface.ep(theirs).close();
+    b.get("Ended", |b| b.ended.remove(&theirs));
+    assert_eq!(a.run(ours, |ep, token| ep.flush(token)), Ok(0));
+}
+
+#[test]
 fn the_caps_leave_out_what_the_device_lacks() {
     let fabric = Strict::default();
     let mut plain = small("a", 1);

@@ -1,5 +1,6 @@
 //! Peers that are slow, stopped, killed or forked, on the kernel's own verbs.
 
+use rstest::rstest;
 use rucx_test::{Channel, Child, assert_says, pattern, transport, wait};
 use ucs::Status;
 use ucs::config::Table;
@@ -124,4 +125,29 @@ fn senders_that_overfill_a_receive_queue_wait_past_the_timeout_and_lose_nothing(
         let messages = receiver.messages.iter().filter(|(ep, _)| *ep == theirs);
         messages.zip(0..).for_each(|((_, data), seed)| pattern::check(seed, 8000, data));
     }
+}
+
+#[rstest]
+fn a_sender_that_leaves_waits_past_the_timeout_for_a_receiver_whose_queue_is_full(
+    #[values(false, true)] exits: bool,
+) {
+    const ENDPOINTS: usize = 8;
+    let mut options = transport::options(Transport::Rc);
+    options.set("RC_RX_QUEUE_LEN", "16").unwrap();
+    let mut receiver = Node::open(transport::domain(&options).0);
+    let mut child = Child::spawn((receiver.iface.address(), exits), |(address, exits), parent| {
+        let mut node = Node::open(soft_roce());
+        for _ in 0..ENDPOINTS {
+            let ep = node.iface.connect(&address, b"").unwrap();
+            (0..4).for_each(|seed| node.send(ep, seed, 100));
+        }
+        parent.send(&());
+        if exits {
+            std::process::exit(0);
+        }
+    });
+    child.recv::<()>();
+    wait::keep(TIMEOUT * 3 / 2, || assert!(!child.is_finished()));
+    receiver.get("every message", |receiver| (receiver.messages.len() == 4 * ENDPOINTS).then_some(()));
+    receiver.get("the sender to go", |_| child.is_finished().then_some(()));
 }

@@ -1,14 +1,16 @@
 //! Unequal ports, small devices, links that flap and cards that fail.
 
 use std::thread;
+use std::time::Duration;
 
 use rstest::rstest;
-use rucx_test::wait;
+use rucx_test::{assert_says, wait};
 use ucs::Status;
 use ucs::config::Table;
+use ucs::mem::Span;
 use uct::ib::Options;
 use uct::ib::fake::{Card, Fabric};
-use uct::{Arm, Iface, Post};
+use uct::{Arm, Ep, Iface, IfaceParams, Local, Post, Transport};
 
 use crate::node::Node;
 use crate::talk::*;
@@ -141,7 +143,8 @@ fn a_link_that_flaps_loses_nothing_and_one_that_stays_down_is_named() {
     (0..20).for_each(|seed| expect(&mut server, peer, seed, 500));
 
     fabric.set_port("fake1", 1, false);
-    let (here, there) = (failure(&mut client, ep), failure(&mut server, peer));
+    let _ = send(&mut client, ep, 20, 8);
+    let (here, there) = (failure(&mut client, ep), silence(&mut server, peer));
     assert_eq!([here.status(), there.status()], [Status::PeerTimeout; 2]);
     let host = ucs::sys::host::name();
     assert!(here.to_string().starts_with(&format!("fake1:1 to {host} (LID 2, queue pair ")), "{here}");
@@ -149,9 +152,104 @@ fn a_link_that_flaps_loses_nothing_and_one_that_stays_down_is_named() {
     assert!(there.to_string().contains("the network drops its packets"), "{there}");
 
     fabric.set_port("fake1", 1, true);
+    assert_eq!(failure(&mut server, peer).status(), Status::ConnectionReset);
     let (ep, peer) = link(&mut client, &mut server);
     let _ = send(&mut client, ep, 7, 8);
     expect(&mut server, peer, 7, 8);
+}
+
+#[test]
+fn an_owner_in_the_middle_of_a_long_round_still_acknowledges() {
+    const COUNT: u64 = 1500;
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let (ep, peer) = link(&mut client, &mut server);
+    (0..COUNT).for_each(|seed| _ = send(&mut client, ep, seed, 8));
+    flush(&mut client, ep);
+    assert!(server.step());
+
+    let _ = send(&mut client, ep, COUNT, 8);
+    let (_, token) = client.try_post(ep, |ep, token| ep.flush(token)).unwrap();
+    while !client.results.contains_key(&token) {
+        assert!(server.step(), "the round is over, and nothing was acknowledged during it");
+        thread::sleep(Duration::from_millis(2));
+        client.round();
+    }
+    assert_eq!(client.results[&token], Ok(0));
+    (0..=COUNT).for_each(|seed| expect(&mut server, peer, seed, 8));
+}
+
+#[test]
+fn one_round_takes_all_that_has_arrived() {
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let (ep, peer) = link(&mut client, &mut server);
+    for turn in 1..=5 {
+        (0..40).for_each(|seed| _ = send(&mut client, ep, seed, 300));
+        poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
+        server.round();
+        assert_eq!(server.log(peer).messages.len(), 40 * turn);
+        flush_with(&mut client, ep, || _ = server.round());
+    }
+}
+
+#[test]
+fn a_flush_with_nothing_unacknowledged_is_done_without_a_packet() {
+    let fabric = Fabric::new();
+    let patient = |lid| try_plug(&fabric, card(lid), &[("UD_TIMEOUT", "1000s")]).unwrap();
+    let (mut client, mut server) = (patient(1), patient(2));
+    let (ep, _) = link(&mut client, &mut server);
+    let _ = send(&mut client, ep, 0, 8);
+    flush(&mut client, ep);
+    client.round();
+    let before = counter(&client, "work_requests");
+    assert_eq!(client.try_post(ep, |ep, token| ep.flush(token)).unwrap().0, Post::Done);
+    assert_eq!(counter(&client, "work_requests"), before);
+}
+
+#[test]
+fn a_send_that_the_card_refuses_ends_its_endpoint_and_no_other() {
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let [(doomed, _), (spared, peer)] = [(); 2].map(|()| link(&mut client, &mut server));
+    let unregistered = Local::new(Span::of(&[7; 1000]), Some(0xbad));
+    // SAFETY: the bytes are static, and the card checks the key before it reads them.
+    let (_, token) =
+        client.try_post(doomed, |ep, token| unsafe { ep.send_zcopy(b"", unregistered, token) }).unwrap();
+    assert_says(&failure(&mut client, doomed), &["fake1:1 to", "local protection error"]);
+    assert_eq!(client.results[&token], Err(Status::InvalidAddress));
+    let _ = send(&mut client, spared, 1, 1000);
+    expect(&mut server, peer, 1, 1000);
+}
+
+#[test]
+fn stopped_peers_that_hold_every_send_buffer_do_not_stop_a_living_one() {
+    let fabric = Fabric::new();
+    let mut client =
+        try_plug(&fabric, card(1), &[("UD_TX_MAX_BUFS", "32"), ("UD_TIMEOUT", "1000s")]).unwrap();
+    let (mut cut_off, mut living) = (plug(&fabric, card(2)), plug(&fabric, card(3)));
+    let ((hog, _), (ep, peer)) = (link(&mut client, &mut cut_off), link(&mut client, &mut living));
+    fabric.set_port("fake2", 1, false);
+    (0..32).for_each(|seed| _ = send(&mut client, hog, seed, 1000));
+    for seed in 0..100 {
+        let _ = send(&mut client, ep, seed, 4000);
+        expect(&mut living, peer, seed, 4000);
+    }
+    fabric.set_port("fake2", 1, true);
+    assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn the_timeout_of_ud_overrides_that_of_all_transports() {
+    let (fabric, mut options, mut params) = (Fabric::new(), Options::default(), IfaceParams::default());
+    options.set("UD_TIMEOUT", "200ms").unwrap();
+    params.peer_timeout = wait::DEADLINE * 60;
+    let md = fabric.host(&[card(1)], &options).unwrap().remove(0);
+    let resource = md.resources().into_iter().find(|resource| resource.transport == Transport::Ud).unwrap();
+    let mut client = Node::new(md.open_iface(&resource, &params).unwrap(), md);
+    let address = plug(&fabric, card(2)).iface.address();
+    let ep = client.connect(&address, b"").unwrap();
+    assert_eq!(failure(&mut client, ep).status(), Status::Unreachable);
 }
 
 #[test]

@@ -4,7 +4,8 @@ use std::thread;
 
 use rucx_test::{Child, transport, wait};
 use ucs::Status;
-use uct::{Iface, IfaceParams, Post, Transport};
+use ucs::mem::Span;
+use uct::{Ep, Iface, IfaceParams, Local, Post, Transport};
 
 use crate::node::Node;
 use crate::talk::*;
@@ -14,24 +15,27 @@ fn open() -> Node {
 }
 
 #[test]
-fn a_stop_longer_than_the_timeout_counts_as_death_on_both_sides() {
+fn a_stop_longer_than_the_timeout_is_a_silence_until_something_waits_and_then_a_death() {
     let mut node = open();
     let child = Child::spawn(node.iface.address(), |address, _| {
         let mut node = open();
         let ep = node.connect(&address, b"").unwrap();
-        assert_eq!(failure(&mut node, ep).status(), Status::PeerTimeout);
+        expect(&mut node, ep, 1, 8);
+        assert_eq!(failure(&mut node, ep).status(), Status::ConnectionReset);
     });
     let ep = accept(&mut node);
     child.stop();
-    let error = failure(&mut node, ep);
+    let error = silence(&mut node, ep);
     assert!(error.status() == Status::PeerTimeout && error.to_string().contains("is stopped"), "{error}");
+    silence(&mut node, ep);
+    let _ = send(&mut node, ep, 1, 8);
+    assert_eq!(failure(&mut node, ep).status(), Status::PeerTimeout);
     child.resume();
-    wait::until("a stale packet", || counter(&node, "stale_packets") > 0);
     child.join();
 }
 
 #[test]
-fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer() {
+fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer_that_lacks_nothing() {
     let (md, resource) = transport::domain(&transport::options(Transport::Ud));
     let mut params = IfaceParams::default();
     params.peer_timeout = wait::DEADLINE * 60;
@@ -42,11 +46,24 @@ fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer() {
         parent.recv::<()>();
     });
     let ep = accept(&mut node);
-    child.kill();
     assert_eq!(send(&mut node, ep, 1, 8), Post::Done);
+    flush(&mut node, ep);
+    child.kill();
     let dropping = thread::spawn(move || drop(node));
     wait::until("the drop", || dropping.is_finished());
     dropping.join().unwrap();
+}
+
+#[test]
+fn a_send_that_the_device_refuses_fails_with_the_devices_reason() {
+    let (mut client, mut server) = (open(), open());
+    let (ep, _) = link(&mut client, &mut server);
+    let unregistered = Local::new(Span::of(&[7; 1000]), Some(0xbad));
+    // SAFETY: the bytes are static, and the device checks the key before it reads them.
+    let (_, token) =
+        client.try_post(ep, |ep, token| unsafe { ep.send_zcopy(b"", unregistered, token) }).unwrap();
+    let error = failure(&mut client, ep);
+    assert!(error.status() != Status::PeerTimeout && client.results[&token].is_err(), "{error}");
 }
 
 #[test]

@@ -50,6 +50,20 @@ pub fn send(node: &mut Node, ep: EpId, seed: u64, len: usize) -> Post {
     })
 }
 
+pub fn flush(node: &mut Node, ep: EpId) {
+    flush_with(node, ep, || {});
+}
+
+/// Flushes an endpoint that is up, and calls `meanwhile` while it waits.
+pub fn flush_with(node: &mut Node, ep: EpId, mut meanwhile: impl FnMut()) {
+    let (_, token) = node.try_post(ep, |ep, token| ep.flush(token)).unwrap();
+    let result = poll(node, "the flush", |node| {
+        meanwhile();
+        node.results.remove(&token)
+    });
+    assert_eq!(result, Ok(0));
+}
+
 #[track_caller]
 pub fn expect(node: &mut Node, ep: EpId, seed: u64, len: usize) {
     pattern::check(seed, len, &poll(node, "a message", |node| node.log(ep).messages.pop_front()));
@@ -58,6 +72,12 @@ pub fn expect(node: &mut Node, ep: EpId, seed: u64, len: usize) {
 #[track_caller]
 pub fn failure(node: &mut Node, ep: EpId) -> Error {
     poll(node, "Ended", |node| node.log(ep).ended.clone()).expect("an error")
+}
+
+/// Why `ep`'s peer is said to be silent.
+#[track_caller]
+pub fn silence(node: &mut Node, ep: EpId) -> Error {
+    poll(node, "Silent", |node| node.log(ep).silent.take())
 }
 
 pub fn counter(node: &Node, name: &str) -> u64 {

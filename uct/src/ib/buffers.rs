@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use ucs::mem::Span;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::memlock;
 use super::verbs::abi::IBV_ACCESS_LOCAL_WRITE;
@@ -112,6 +112,12 @@ impl BufferPool {
         self.slabs.len() * Self::GROWTH - self.free.len()
     }
 
+    /// The most that can be out.
+    #[inline]
+    pub fn limit(&self) -> usize {
+        self.max_slabs * Self::GROWTH
+    }
+
     /// False if [`take`](Self::take) would certainly give nothing.
     #[inline]
     pub fn can_take(&self) -> bool {
@@ -120,6 +126,8 @@ impl BufferPool {
 
     #[cold]
     fn grow(&mut self) -> Result<()> {
+        self.slabs.try_reserve(1).map_err(|_| Status::NoMemory)?;
+        self.free.try_reserve((self.slabs.len() + 1) * Self::GROWTH).map_err(|_| Status::NoMemory)?;
         let slab = Slab::new(&self.device, self.buffer_len, Self::GROWTH)?;
         self.free.extend((0..Self::GROWTH).rev().map(|index| slab.buffer(index)));
         self.slabs.push(slab);

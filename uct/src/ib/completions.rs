@@ -42,19 +42,23 @@ pub(crate) struct Completions {
     batch: [Completion; Self::BATCH],
     next: usize,
     len: usize,
+    /// The device has refused a poll.
+    is_broken: bool,
     /// `None` on a real card.
     courtesy: Option<Courtesy>,
 }
 
 impl Completions {
-    /// The most completions in one round.
+    /// The most completions that are taken at a time.
     pub const BATCH: usize = 16;
+    /// The most batches in one round. They hold more than a receive queue of the default length.
+    pub const ROUND: u32 = 128;
 
     /// Every work request that is posted to the queue can complete, signalled or not, so `depth` counts them all.
     pub fn new(device: &Arc<Device>, depth: u32, wakeup: bool) -> Result<Self> {
         let (cq, courtesy) =
             (Cq::new(device, depth, wakeup)?, device.limits.is_software.then(Courtesy::default));
-        Ok(Self { cq, batch: Default::default(), next: 0, len: 0, courtesy })
+        Ok(Self { cq, batch: Default::default(), next: 0, len: 0, is_broken: false, courtesy })
     }
 
     pub fn cq(&self) -> &Arc<Cq> {
@@ -67,11 +71,20 @@ impl Completions {
         if self.next < self.len {
             return false;
         }
-        (self.next, self.len) = (0, self.cq.poll(&mut self.batch));
+        self.next = 0;
+        self.len = self.cq.poll(&mut self.batch).unwrap_or_else(|| {
+            self.is_broken = true;
+            0
+        });
         if let Some(courtesy) = &mut self.courtesy {
             courtesy.polled(self.len);
         }
         self.len < Self::BATCH
+    }
+
+    /// Fails if the device has ever refused a poll, which may have lost completions.
+    pub fn check(&self) -> Result<()> {
+        if self.is_broken { Err(Error::new(Status::Io, "cannot poll the completion queue")) } else { Ok(()) }
     }
 
     /// How often it has given way to a software device, as [`Iface::counters`](crate::Iface::counters) gives that.
@@ -113,6 +126,12 @@ impl Completions {
 /// The story of a completion that failed on `port`, in traffic with `peer` (its host and address).
 #[cold]
 pub(crate) fn story(port: &Port, peer: impl fmt::Display, completion: &Completion) -> Error {
+    explain(port, completion).context(format_args!("{} to {peer}", port.name))
+}
+
+/// Why a completion failed on `port`.
+#[cold]
+pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
     let (status, what, cause) = match completion.status() {
         IBV_WC_RETRY_EXC_ERR if !port.is_up() => {
             (Status::ConnectionReset, "transport retries exceeded", "the local port is down")
@@ -156,8 +175,7 @@ pub(crate) fn story(port: &Port, peer: impl fmt::Display, completion: &Completio
         IBV_WC_FATAL_ERR => (Status::Io, "fatal error", "the device has failed; see the kernel's log"),
         _ => (Status::Io, "unexpected status", "a fault in the device or its driver"),
     };
-    let (name, number, vendor) = (&port.name, completion.status(), completion.vendor_code());
-    let story =
-        format!("{name} to {peer}: {what} (status {number}, vendor code {vendor:#x}); likely cause: {cause}");
+    let (number, vendor) = (completion.status(), completion.vendor_code());
+    let story = format!("{what} (status {number}, vendor code {vendor:#x}); likely cause: {cause}");
     Error::new(status, story).with_vendor_code(vendor)
 }

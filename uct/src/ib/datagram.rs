@@ -7,10 +7,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::address::{Link, PortAddress};
 use super::buffers::Slab;
+use super::completions::explain;
 use super::port::Port;
 use super::verbs::{Ah, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
 
@@ -115,6 +116,9 @@ impl DatagramQp {
             halted: false,
             counts: PostCounts::default(),
         };
+        // These never hold more, so no send has to allocate.
+        this.routes.try_reserve_exact(sends as usize).map_err(|_| Status::NoMemory)?;
+        this.unposted.try_reserve_exact(sends as usize).map_err(|_| Status::NoMemory)?;
         (0..receives as usize).for_each(|slot| this.release_slot(slot));
         this.refill().map(|()| this)
     }
@@ -191,17 +195,13 @@ impl DatagramQp {
     }
 
     /// Accounts for one of this queue pair's completions, and gives the datagram if it is an arrival.
-    /// A send that failed has finished, like one that the network lost, and later sends work.
+    /// A send that failed has finished, like one that the network lost. After any failure, [`recover`](Self::recover).
     #[inline]
     pub fn complete(&mut self, completion: &Completion) -> Option<Datagram> {
         if completion.id() & SEND != 0 {
             let finished = (completion.id() & !SEND) + 1;
             self.routes.drain(..finished.saturating_sub(self.finished) as usize);
             self.finished = self.finished.max(finished);
-            if !completion.succeeded() && !completion.was_flushed() && !self.halted {
-                // If even this fails, the failures of later sends report it.
-                let _ = self.qp.resume();
-            }
             return None;
         }
         let slot = completion.id() as usize;
@@ -219,6 +219,22 @@ impl DatagramQp {
             self.release_slot(slot);
         }
         None
+    }
+
+    /// Makes later sends work after `completion` has failed. Returns the ticket of a send that was itself at fault.
+    ///
+    /// # Errors
+    /// If the whole queue pair has failed, as on Soft-RoCE after any failed send.
+    #[cold]
+    pub fn recover(&mut self, completion: &Completion, port: &Port) -> Result<Option<u64>> {
+        let is_send = completion.id() & SEND != 0;
+        if self.halted || is_send == completion.was_flushed() {
+            Ok(None)
+        } else if is_send && self.qp.resume().is_ok() {
+            Ok(completion.blames_request().then_some(completion.id() & !SEND))
+        } else {
+            Err(explain(port, completion).context("the datagram queue pair has failed"))
+        }
     }
 
     #[inline]

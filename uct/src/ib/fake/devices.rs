@@ -83,8 +83,14 @@ unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_contex
             post_recv: Some(post_recv),
             ..Default::default()
         };
-        let context =
-            ibv_context { device, ops, async_fd: feed.fd(), abi_compat: EXTENDED, ..Default::default() };
+        let context = ibv_context {
+            device,
+            ops,
+            cmd_fd: -1,
+            async_fd: feed.fd(),
+            abi_compat: EXTENDED,
+            ..Default::default()
+        };
         let sz = size_of::<ExtendedContext>();
         let extended = Box::into_raw(Box::new(ExtendedContext {
             query_device_ex: Some(query_device_ex),

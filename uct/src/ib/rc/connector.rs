@@ -91,6 +91,7 @@ impl Connector {
             heard: HashMap::new(),
             withdrawn: Recent::default(),
             answered: Recent::default(),
+            failure: None,
             own: own.clone(),
             factory: factory.clone(),
             mailbox,
@@ -137,6 +138,8 @@ struct Exchange {
     heard: HashMap<Secret, Instant>,
     withdrawn: Recent,
     answered: Recent,
+    /// Why no handshake works any more. Connections that are up do not depend on that.
+    failure: Option<Error>,
     own: Peer,
     factory: Arc<Factory>,
     mailbox: Arc<Mailbox>,
@@ -168,6 +171,10 @@ impl Exchange {
                 if let Some(message) = Message::decode(&bytes, &self.own.contact.secret) {
                     self.receive(message, now);
                 }
+            } else if !completion.succeeded()
+                && let Err(error) = self.qp.recover(&completion, &self.factory.port)
+            {
+                self.failure.get_or_insert(error);
             }
         }
         self.qp.refill()?;
@@ -223,7 +230,7 @@ impl Exchange {
         match joined {
             Ok((terms, established)) => {
                 let reply = self.letter(to, &from, Step::Reply, call, terms);
-                self.answers.insert(call, Answer { reply, qp: established.qp.number }, now);
+                self.answers.insert(call, Answer { reply, qp: established.qp.qp.number }, now);
                 self.mailbox.follow(&established.qp);
                 self.mailbox.post(Mail::Accepted(established, from, greeting.into()));
             }
@@ -261,6 +268,9 @@ impl Exchange {
                 Due::Send(Call { request, .. }) => {
                     let request = request.clone();
                     self.send(request);
+                }
+                Due::Expired(number, call) if self.failure.is_some() => {
+                    self.give_up(number, call, &self.failure.as_ref().map(Error::to_string).unwrap_or_default());
                 }
                 Due::Expired(number, call) if self.factory.port.is_up() => self.give_up(
                     number,

@@ -20,7 +20,7 @@ pub(super) struct Credits {
 pub(super) struct Violation;
 
 impl Credits {
-    /// Packets that can be unread beyond a window: two that only return credits, and a goodbye.
+    /// Packets that can be unread beyond a window: two that only return credits, and a goodbye or an exit.
     pub const UNCOUNTED: u16 = 3;
 
     /// We may send `allowed` packets, and the peer `window`.
@@ -35,6 +35,12 @@ impl Credits {
     #[inline]
     pub fn can_send(&self) -> bool {
         self.available > 0
+    }
+
+    /// Whether the peer has read every packet that was paid for.
+    #[inline]
+    pub fn is_all_returned(&self) -> bool {
+        self.available == self.allowed
     }
 
     /// Pays for a packet, after [`can_send`](Self::can_send). Returns the credits for it to carry back.

@@ -4,6 +4,7 @@
 //! then the device has let go of every buffer, and each packet that arrived is ahead in the completion queue.
 
 use std::io;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ucs::slots::SlotId;
@@ -11,6 +12,7 @@ use ucs::{Error, Status};
 
 use super::agenda::{Agenda, Common, Listing};
 use super::credits::Credits;
+use super::exit::LAST_PACKET;
 use super::handshake::{Peer, Whereabouts};
 use super::ledger::Failure;
 use super::mailbox::Established;
@@ -137,8 +139,11 @@ impl Endpoint {
         if self.blocked && header.credits > 0 {
             self.listing.tend_soon(&mut common.agenda);
         }
-        if header.kind == Kind::Goodbye {
-            self.part(common);
+        if link.credits.is_all_returned() {
+            link.queue.shared.has_messages.store(false, Ordering::Relaxed);
+        }
+        if matches!(header.kind, Kind::Goodbye | Kind::Exit) {
+            self.part(header.kind, common);
         }
         header.kind == Kind::Messages
     }
@@ -160,8 +165,18 @@ impl Endpoint {
         self.fail_because("the peer sent a malformed packet, or one that it had no credit for", true, common);
     }
 
+    /// The peer has closed or is exiting. One that is exiting may still send, and a probe finds out when it has gone.
     #[cold]
-    fn part(&mut self, common: &mut Common) {
+    fn part(&mut self, kind: Kind, common: &mut Common) {
+        if let Some(Link { queue, .. }) = &mut self.link {
+            queue.shared.peer_has_left.store(true, Ordering::Relaxed);
+            if queue.shared.is_delivered() {
+                queue.ledger.finish_flushes(&mut common.sender);
+            }
+        }
+        if kind == Kind::Exit {
+            return;
+        }
         self.blame(self.reset("the peer closed the connection", &common.port), true);
         if matches!(self.phase, Phase::Open | Phase::Closing) {
             self.phase = Phase::Parting;
@@ -175,8 +190,12 @@ impl Endpoint {
     pub fn complete(&mut self, completion: &Completion, common: &mut Common) {
         self.heard = true;
         let failure = (!completion.succeeded()).then(|| self.fail_by(completion, common));
-        if let Some(link) = &mut self.link {
+        if let Some(link) = self.link.as_mut().filter(|_| completion.id() != LAST_PACKET) {
             link.queue.ledger.retire(completion.id(), failure, &mut common.sender);
+            if failure.is_none() && !link.queue.ledger.has_transfers() {
+                link.queue.shared.has_messages.store(false, Ordering::Relaxed);
+                link.queue.shared.has_accesses.store(false, Ordering::Relaxed);
+            }
             if std::mem::take(&mut self.resting) {
                 link.queue.rest();
             }
@@ -241,7 +260,7 @@ impl Endpoint {
         let Some(Link { queue, .. }) = self.link.as_mut().filter(|_| self.phase == Phase::Open) else {
             return false;
         };
-        if !self.listing.find_room(queue, Class::Control, common) || queue.qp.halt().is_err() {
+        if !self.listing.find_room(queue, Class::Control, common) || queue.qp().halt().is_err() {
             return false;
         }
         // An idle queue pair would have nothing to flush.
@@ -258,7 +277,7 @@ impl Endpoint {
         {
             common.failures += u64::from(self.phase == Phase::Open);
             link.queue.drop_chain(status, &mut common.sender);
-            if let Err(error) = link.queue.qp.halt() {
+            if let Err(error) = link.queue.qp().halt() {
                 // Then the last request cannot be posted either, and the queue pair is destroyed.
                 ucs::debug!("{error}");
             }
@@ -295,7 +314,7 @@ impl Endpoint {
                 if room(queue, common) {
                     queue.fence();
                     queue.push_header(
-                        Header { kind: Kind::Goodbye, credits: 0 }.to_word(),
+                        Header { kind: Kind::Goodbye, credits: credits.repay() }.to_word(),
                         &mut common.sender,
                     );
                     queue.signal();

@@ -8,6 +8,7 @@ use ucs::Result;
 use ucs::sys::host;
 
 use super::credits::Credits;
+use super::exit::SharedQp;
 use super::handshake::{Contact, Terms};
 use super::mailbox::Established;
 use super::options::{Sizes, Timing};
@@ -39,6 +40,7 @@ impl Factory {
             psn: (u32::from_ne_bytes(host::secret()) >> 8).into(),
             window: receives.promise().into(),
             reads: port.device.limits.reads.min(16),
+            process: (crc32fast::hash(host::name().as_bytes()) ^ std::process::id()).into(),
         };
         Ok(Half { qp, terms })
     }
@@ -57,7 +59,8 @@ impl Factory {
             self.discard(half);
             return Err(error);
         }
-        Ok(Established { qp: half.qp, credits: Credits::new(theirs.window.get(), half.terms.window.get()) })
+        let qp = SharedQp::new(half.qp, theirs.process == half.terms.process);
+        Ok(Established { qp, credits: Credits::new(theirs.window.get(), half.terms.window.get()) })
     }
 
     pub fn discard(&self, half: Half) {

@@ -19,7 +19,7 @@ const MAX_HOST: usize = 64;
 
 const ADDRESS: Seal = Seal { name: "rc_verbs address", magic: *b"ra", version: 1, max_body: 128 };
 const HANDSHAKE: Seal =
-    Seal { name: "rc_verbs handshake", magic: *b"rh", version: 1, max_body: MAX_BODY as u16 };
+    Seal { name: "rc_verbs handshake", magic: *b"rh", version: 2, max_body: MAX_BODY as u16 };
 const MAX_BODY: usize = MAX_DATAGRAM - size_of::<Secret>() - Seal::HEADER_LEN;
 const _: () = assert!(size_of::<Fixed>() + MAX_GREETING <= MAX_BODY);
 
@@ -98,6 +98,8 @@ pub(super) struct Terms {
     pub window: U16,
     /// How many reads and atomic operations its device can have outstanding.
     pub reads: u8,
+    /// A hash of its host's name and its process id.
+    pub process: U32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

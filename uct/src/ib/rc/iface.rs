@@ -1,7 +1,8 @@
 //! The interface: its rounds of polling, its sleep, and its last effort to deliver when it is dropped.
 //!
 //! A round first does what endpoints have asked for and takes one batch of completions, and then hands out
-//! events. At its end it posts what was chained meanwhile. While there is no mail, it takes no lock and reads no clock.
+//! events. It repeats that while batches are full. At its end it posts what was chained meanwhile. While there is no
+//! mail, it takes no lock and reads no clock.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,6 +19,7 @@ use ucs::{Error, Result, Status};
 use super::agenda::Common;
 use super::connector::Connector;
 use super::endpoint::{Endpoint, Phase};
+use super::exit::{Exit, FAREWELL, warn_of_loss, warn_of_wait};
 use super::factory::Factory;
 use super::handshake::Peer;
 use super::mailbox::Mailbox;
@@ -32,14 +34,12 @@ use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
 use crate::ib::port::Port;
 use crate::ib::verbs::{Completion, Process, Receive};
-use crate::ib::{framing, memlock};
+use crate::ib::{exit, framing, memlock};
 use crate::iface::check_greeting;
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
 
 /// The most events in a round, besides its messages.
 const MAX_NOTICES: u32 = 1024;
-/// How long a drop waits for its goodbyes to be acknowledged, once all else has been.
-const FAREWELL: Duration = Duration::from_millis(200);
 
 /// A packet whose messages are being handed out.
 struct Reading {
@@ -59,6 +59,8 @@ pub(crate) struct RcIface {
     completions: Completions,
     /// How many more notices this round may hand out, or `None` between rounds.
     round: Option<u32>,
+    /// How many more batches this round may take; 0 once it has emptied the completion queue.
+    batches: u32,
     reading: Option<Reading>,
     /// Receive buffers to post again.
     spent: Vec<Receive>,
@@ -68,6 +70,7 @@ pub(crate) struct RcIface {
     next_tick: Option<Instant>,
     /// The completion channel and the mailbox's signal.
     poller: Option<Poller>,
+    _exit: Arc<Exit>,
     maker: Process,
 }
 
@@ -87,8 +90,14 @@ impl RcIface {
             poller.add(signal, 0, Interest::READ)?;
         }
         let pool = BufferPool::new(device, MAX_PACKET, sizes.send_total as usize)?;
-        let sender =
-            Sender { notices: Default::default(), pool, sizes, outstanding: 0, counts: Default::default() };
+        let sender = Sender {
+            notices: Default::default(),
+            pool,
+            sizes,
+            outstanding: 0,
+            riding: 0,
+            counts: Default::default(),
+        };
         let common = Common { sender, agenda: Default::default(), port: port.clone(), failures: 0 };
         let factory = Factory {
             port: port.clone(),
@@ -97,6 +106,9 @@ impl RcIface {
             sizes,
             timing,
         };
+        let (cq, name) = (completions.cq().clone(), port.name.clone());
+        let exit = Arc::new(Exit::new(cq, mailbox.clone(), receives.clone(), name, timing.peer_timeout));
+        exit::register(Arc::<Exit>::downgrade(&exit));
         let flag = mailbox.clone();
         Ok(Self {
             timer: Watch::timer(Wait::PARKED, move || {
@@ -108,12 +120,14 @@ impl RcIface {
             caps: caps(port),
             completions,
             round: None,
+            batches: 0,
             reading: None,
             spent: Vec::new(),
             announced: None,
             timing,
             next_tick: None,
             poller,
+            _exit: exit,
             maker: Process::current(),
         })
     }
@@ -133,8 +147,7 @@ impl RcIface {
     }
 
     #[inline]
-    fn begin_round(&mut self) {
-        self.round = Some(MAX_NOTICES);
+    fn take_batch(&mut self) {
         let agenda = &mut self.table.common.agenda;
         agenda.round = agenda.round.wrapping_add(1);
         if self.spent.len() >= self.table.receives.refill() {
@@ -146,7 +159,9 @@ impl RcIface {
         if self.table.has_work() {
             self.table.work();
         }
+        self.batches -= 1;
         if self.completions.fill() {
+            self.batches = 0;
             self.table.bury();
         }
     }
@@ -164,6 +179,9 @@ impl RcIface {
     #[cold]
     fn attend(&mut self) {
         self.table.mailbox.lower();
+        if let Err(error) = self.completions.check() {
+            self.table.broken.get_or_insert(error);
+        }
         self.table.read_mail();
         let now = Instant::now();
         self.table.finish_parting(now);
@@ -172,7 +190,9 @@ impl RcIface {
             memlock::release_stale();
         }
         if self.next_tick.is_none() && !self.table.is_idle() {
-            self.timer.set(Wait::until(*self.next_tick.insert(now + self.timing.tick())));
+            // The workers of a job start together, and should not all probe at the same moments.
+            let tick = self.timing.tick() / 256 * fastrand::u32(192..=256);
+            self.timer.set(Wait::until(*self.next_tick.insert(now + tick)));
         }
     }
 
@@ -283,6 +303,9 @@ impl Iface for RcIface {
         if let Some(error) = &self.table.broken {
             return Err(error.clone().context(&self.caps.device));
         }
+        if !self.table.reserve() {
+            return Err(Status::NoMemory.into());
+        }
         let id = self.table.endpoints.next_id();
         let call = self.connector.call(id, &peer, greeting)?;
         Ok(EpId(self.table.endpoints.insert(Endpoint::new(id, peer, Phase::Calling(call), None))))
@@ -295,7 +318,8 @@ impl Iface for RcIface {
 
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.round.is_none() {
-            self.begin_round();
+            (self.round, self.batches) = (Some(MAX_NOTICES), Completions::ROUND);
+            self.take_batch();
         }
         loop {
             if !self.table.common.sender.notices.is_empty() {
@@ -309,6 +333,10 @@ impl Iface for RcIface {
                 return Some(Event::Message { ep: EpId(ep), data: unsafe { message.as_slice() }, rest: 0 });
             }
             let Some(completion) = self.completions.pop() else {
+                if self.batches > 0 {
+                    self.take_batch();
+                    continue;
+                }
                 self.round = None;
                 // What the owner chained during this round must not wait for its next visit.
                 if !self.table.common.agenda.due.is_empty() {
@@ -370,32 +398,43 @@ impl Iface for RcIface {
 
 impl Drop for RcIface {
     /// Closes every endpoint, and waits until the peers' devices have what was posted.
+    ///
+    /// The device reports a dead peer within half the timeout. One that lives is waited for as long as it takes, unless
+    /// it is in this process, where it may be this very thread that has to poll for it.
     fn drop(&mut self) {
         if !self.maker.is_current() {
             return;
         }
         let start = Instant::now();
-        let mut last_busy = start;
-        for turn in 0_u32.. {
-            let open: Vec<_> =
-                self.table.endpoints.iter().filter(|(_, ep)| !ep.closed).map(|(id, _)| id).collect();
-            open.into_iter().for_each(|id| self.close(id));
-            while self.poll().is_some() {}
-            let now = Instant::now();
-            let mut links = self.table.endpoints.iter().filter_map(|(_, ep)| ep.link.as_ref());
-            if links.any(|link| link.queue.ledger.has_transfers()) {
-                last_busy = now;
+        let (mut last_busy, mut has_warned) = (start, false);
+        for turn in 0_u64.. {
+            for index in 0..self.table.endpoints.positions() {
+                self.table.endpoints.id_at(index).into_iter().for_each(|id| self.close(id));
             }
-            if self.table.endpoints.is_empty() || now > last_busy + FAREWELL {
-                break;
-            } else if now > start + self.timing.peer_timeout {
-                ucs::warn!("{} is closing with messages that a peer has not taken", self.caps.device);
-                break;
-            } else if turn < 100 {
+            let now = Instant::now();
+            while self.poll().is_some() {}
+            let links = self.table.endpoints.iter().filter_map(|(_, ep)| ep.link.as_ref());
+            let busy = links.map(|link| &link.queue.shared).filter(|shared| shared.is_delivering());
+            let all_local = busy.map(|shared| shared.is_local).min();
+            let is_late = now > start + self.timing.peer_timeout;
+            match all_local {
+                None if self.table.endpoints.is_empty() || now > last_busy + FAREWELL => break,
+                None => {}
+                Some(true) if is_late => {
+                    warn_of_loss(&self.caps.device);
+                    break;
+                }
+                Some(_) => last_busy = now,
+            }
+            if is_late && all_local.is_some() && !std::mem::replace(&mut has_warned, true) {
+                warn_of_wait(&self.caps.device);
+            }
+            if turn < 100 {
                 thread::yield_now();
             } else {
-                thread::sleep(Duration::from_micros(200));
+                thread::sleep(Duration::from_micros(if is_late { 5000 } else { 200 }));
             }
         }
+        self.table.mailbox.forget_all();
     }
 }

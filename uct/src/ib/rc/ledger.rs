@@ -11,13 +11,16 @@ use ucs::mem::{Span, copy};
 use super::sender::Sender;
 use crate::Token;
 use crate::ib::buffers::Buffer;
+use crate::ib::reserve;
 
 /// What a request is for, and so what its success leads to.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     /// The transport's own.
     Control,
-    /// A user's, with nothing more to do.
+    /// A user's messages, whose arrival a returned credit proves too.
+    Messages,
+    /// A put or a get, with nothing more to do.
     Transfer,
     /// A get into the request's buffer, to be copied here.
     CopyTo(Span),
@@ -76,12 +79,31 @@ impl Ledger {
 
     /// Whether a user is waiting for a completion.
     pub fn is_awaited(&self) -> bool {
-        !self.flushes.is_empty() || self.entries.iter().any(|entry| entry.token != Token::NONE)
+        !self.flushes.is_empty() || self.has_tokens()
+    }
+
+    fn has_tokens(&self) -> bool {
+        self.entries.iter().any(|entry| entry.token != Token::NONE)
+    }
+
+    /// Whether there is memory for another flush.
+    pub fn reserve_flush(&mut self) -> bool {
+        reserve(&mut self.flushes, 1)
     }
 
     /// Has `token` complete with the last request, of which there is one.
-    pub fn add_flush(&mut self, token: Token) {
+    pub fn add_flush(&mut self, token: Token, sender: &mut Sender) {
         self.flushes.push_back((self.end().wrapping_sub(1), token));
+        sender.riding += 1;
+    }
+
+    /// Completes the flushes, now that the peer has shown in another way that it has everything, unless they would
+    /// overtake an earlier post's completion.
+    pub fn finish_flushes(&mut self, sender: &mut Sender) {
+        if !self.has_tokens() {
+            sender.riding -= self.flushes.len();
+            self.flushes.drain(..).for_each(|(_, token)| sender.complete(token, Ok(0)));
+        }
     }
 
     /// Retires the request whose completion is called `id`, and all before it.
@@ -122,6 +144,7 @@ impl Ledger {
         sender.complete(token, result);
         buffer.into_iter().for_each(|buffer| sender.pool.give(buffer));
         while let Some((_, token)) = self.flushes.pop_front_if(|(sequence, _)| *sequence == self.first) {
+            sender.riding -= 1;
             sender.complete(token, failure.map_or(Ok(0), |(_, status)| Err(status)));
         }
         self.first = self.first.wrapping_add(1);

@@ -3,20 +3,22 @@
 //! Mail is read in the order in which it was posted.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 use ucs::slots::SlotId;
 use ucs::sys::poller::Signal;
 use ucs::{Error, Result};
 
 use super::credits::Credits;
+use super::exit::SharedQp;
 use super::handshake::Peer;
-use crate::ib::verbs::{AsyncEvent, Listener, Qp};
+use crate::ib::verbs::{AsyncEvent, Listener};
 
 /// A queue pair that is connected.
 pub(super) struct Established {
-    pub qp: Qp,
+    pub qp: Arc<SharedQp>,
     pub credits: Credits,
 }
 
@@ -37,20 +39,24 @@ pub(super) enum Mail {
 
 pub(super) struct Mailbox {
     raised: AtomicBool,
+    /// [`Mail::Broken`] has been posted.
+    is_broken: AtomicBool,
     mail: Mutex<Vec<Mail>>,
     /// Raised with each piece of mail, if the owner may sleep.
     pub signal: Option<Signal>,
     /// The interface's queue pairs, and its two shared queues: the events of all others are not for it.
-    qps: Mutex<HashSet<u32>>,
+    qps: Mutex<HashMap<u32, Weak<SharedQp>>>,
     queues: [usize; 2],
 }
 
 impl Mailbox {
     pub fn new(signal: Option<Signal>, queues: [usize; 2]) -> Self {
-        Self { raised: false.into(), mail: Mutex::default(), signal, qps: Mutex::default(), queues }
+        let (raised, is_broken, mail, qps) = Default::default();
+        Self { raised, is_broken, mail, signal, qps, queues }
     }
 
     pub fn post(&self, mail: Mail) {
+        self.is_broken.fetch_or(matches!(mail, Mail::Broken(_)), Ordering::Relaxed);
         self.mail.lock().push(mail);
         self.raise();
         if let Some(signal) = &self.signal {
@@ -69,6 +75,10 @@ impl Mailbox {
         self.raised.load(Ordering::Relaxed)
     }
 
+    pub fn is_broken(&self) -> bool {
+        self.is_broken.load(Ordering::Relaxed)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.mail.lock().is_empty()
     }
@@ -84,20 +94,36 @@ impl Mailbox {
     }
 
     /// Starts to pass on the device's events about `qp`.
-    pub fn follow(&self, qp: &Qp) {
-        self.qps.lock().insert(qp.number);
+    pub fn follow(&self, shared: &Arc<SharedQp>) {
+        self.qps.lock().insert(shared.qp.number, Arc::downgrade(shared));
     }
 
     /// Destroys a queue pair that was followed.
-    pub fn destroy(&self, qp: Qp) {
-        self.qps.lock().remove(&qp.number);
+    pub fn destroy(&self, shared: Arc<SharedQp>) {
+        self.qps.lock().remove(&shared.qp.number);
+    }
+
+    /// Stops following any, so that dropping a queue pair destroys it at once.
+    pub fn forget_all(&self) {
+        self.qps.lock().clear();
+    }
+
+    /// The numbers of the queue pairs that are followed.
+    pub fn followed(&self) -> Vec<u32> {
+        self.qps.lock().keys().copied().collect()
+    }
+
+    /// Runs `act` on a queue pair that is followed. The lock keeps its owner from destroying it meanwhile.
+    pub fn with_qp<T>(&self, number: u32, act: impl FnOnce(&SharedQp) -> T) -> Option<T> {
+        let qps = self.qps.lock();
+        qps.get(&number)?.upgrade().map(|shared| act(&shared))
     }
 }
 
 impl Listener for Mailbox {
     fn notify(&self, event: AsyncEvent) {
         let broken = |story| Mail::Broken(Error::new(ucs::Status::Io, story));
-        let ours = |qp| self.qps.lock().contains(&qp);
+        let ours = |qp| self.qps.lock().contains_key(&qp);
         self.post(match event {
             AsyncEvent::QpFailed(qp, why) if ours(qp) => Mail::Failed(qp, why),
             AsyncEvent::QpDrained(qp) if ours(qp) => Mail::Drained(qp),

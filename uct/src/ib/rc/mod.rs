@@ -8,11 +8,13 @@
 //! | `credits`, `packet` | Flow control, and the format of what is sent | Owner |
 //! | `post`, `send_queue`, `ledger`, `sender` | Turn posts into work requests, and completions into events | Owner |
 //! | `endpoint`, `agenda`, `table`, `iface` | An endpoint's life, all the endpoints, and the round of polling | Owner |
+//! | `exit` | Delivers what was posted, as the process exits | The exiting one |
 
 mod agenda;
 mod connector;
 mod credits;
 mod endpoint;
+mod exit;
 mod factory;
 mod handshake;
 mod iface;

@@ -16,6 +16,8 @@ pub(super) enum Kind {
     Credits = 2,
     /// The sender has closed, and nothing follows.
     Goodbye = 3,
+    /// The sender's process is exiting, so nothing need wait for it.
+    Exit = 4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +39,7 @@ impl Header {
             1 => Kind::Messages,
             2 => Kind::Credits,
             3 => Kind::Goodbye,
+            4 => Kind::Exit,
             _ => return None,
         };
         Some(Self { kind, credits: word as u16 })
@@ -49,10 +52,10 @@ mod tests {
 
     #[test]
     fn only_known_kinds_are_headers() {
-        for kind in [Kind::Messages, Kind::Credits, Kind::Goodbye] {
+        for kind in [Kind::Messages, Kind::Credits, Kind::Goodbye, Kind::Exit] {
             let header = Header { kind, credits: 0xfffe };
             assert_eq!(Header::from_word(header.to_word()), Some(header));
         }
-        assert_eq!([0, 4 << 16, u32::MAX].map(Header::from_word), [None; 3]);
+        assert_eq!([0, 5 << 16, u32::MAX].map(Header::from_word), [None; 3]);
     }
 }

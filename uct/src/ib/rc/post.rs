@@ -69,12 +69,21 @@ impl Poster<'_> {
     /// Room for a request, with a credit if it is a `packet`. Without, `Writable` or `Ended` will follow.
     #[inline]
     fn room(&mut self, packet: bool) -> Option<Room<'_>> {
+        self.room_to_post(packet, true)
+    }
+
+    /// The same, for a request that is `chained` or one that is posted by itself.
+    #[inline]
+    fn room_to_post(&mut self, packet: bool, chained: bool) -> Option<Room<'_>> {
         let Endpoint { phase, link, listing, blocked, .. } = &mut *self.ep;
         if let (Phase::Open, Some(link)) = (*phase, link)
             && (!packet || link.credits.can_send())
             && listing.find_room(&link.queue, Class::User, self.common)
         {
-            return Some(Room { link, sender: &mut self.common.sender });
+            if link.queue.reserve(chained, &mut self.common.sender) {
+                return Some(Room { link, sender: &mut self.common.sender });
+            }
+            listing.tend_soon(&mut self.common.agenda);
         }
         *blocked = true;
         None
@@ -113,13 +122,13 @@ impl Poster<'_> {
         self.posts() < self.common.sender.sizes.burst
             && self
                 .queue()
-                .is_some_and(|queue| queue.chained() == 0 && len <= queue.qp.max_inline.min(MAX_DIRECT))
+                .is_some_and(|queue| queue.chained() == 0 && len <= queue.qp().max_inline.min(MAX_DIRECT))
     }
 
     /// Sends a message that [goes directly](Self::goes_directly).
     #[inline]
     fn send_directly(&mut self, max_len: usize, token: Token, pack: impl FnOnce(&mut [u8]) -> usize) -> Post {
-        let Some(mut room) = self.room(true) else { return Post::Full };
+        let Some(mut room) = self.room_to_post(true, false) else { return Post::Full };
         let mut bytes = [0; MAX_DIRECT];
         let len = framing::write(&mut bytes, max_len, pack);
         let work = room.packet().with(Sge::new(Span::of(&bytes[..len]), 0));
@@ -148,13 +157,14 @@ impl Poster<'_> {
     /// Finishes a post whose bytes have been copied into the chain.
     #[inline]
     fn finish_copied(&mut self, token: Token) -> Post {
-        if self.defers(token) {
-            self.queue().into_iter().for_each(|queue| queue.gather(token));
+        if self.defers(token)
+            && self.ep.link.as_mut().is_some_and(|link| link.queue.gather(token, &mut self.common.sender))
+        {
+            return Post::InFlight;
         } else if self.ep.ring(self.common) {
             return Post::Done;
-        } else {
-            self.common.sender.complete(token, Err(Status::Io));
         }
+        self.common.sender.complete(token, Err(Status::Io));
         Post::InFlight
     }
 
@@ -212,7 +222,7 @@ impl Ep for RcEp<'_> {
             let len = framing::write(unsafe { buffer.span.as_mut_slice() }, max_len, pack);
             let work = room.packet().with(buffer.piece(len));
             // SAFETY: its memory is its buffer.
-            unsafe { room.push(work, Purpose::Transfer, Token::NONE, Some(buffer)) };
+            unsafe { room.push(work, Purpose::Messages, Token::NONE, Some(buffer)) };
             room.link.queue.leave_open(buffer, len);
         }
         Ok(poster.finish_copied(token))
@@ -235,7 +245,7 @@ impl Ep for RcEp<'_> {
         rest[..header.len()].copy_from_slice(header);
         let work = room.packet().with(buffer.piece(PREFIX + header.len())).with(Sge::new(payload.span, key));
         // SAFETY: the header is in its buffer, and the caller keeps the payload until `token` completes.
-        unsafe { room.push(work, Purpose::Transfer, token, Some(buffer)) };
+        unsafe { room.push(work, Purpose::Messages, token, Some(buffer)) };
         Ok(poster.finish(token))
     }
 
@@ -284,7 +294,7 @@ impl Ep for RcEp<'_> {
             return Err(Status::InvalidParam);
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok((Post::Full, 1)) };
-        let taken = &sources[..sources.len().min(room.link.queue.qp.max_pieces)];
+        let taken = &sources[..sources.len().min(room.link.queue.qp().max_pieces)];
         let pieces = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
         // SAFETY: the buffer is fresh from the pool, aligned, and kept for the request. The caller keeps the sources
         // until `token` completes.
@@ -334,23 +344,31 @@ impl Ep for RcEp<'_> {
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
         let mut poster = self.poster()?;
-        let unused = matches!(poster.ep.phase, Phase::Calling(_) | Phase::Answering);
-        if unused
-            || poster.queue().is_some_and(|queue| !queue.ledger.has_transfers() && !queue.ledger.is_awaited())
+        let Poster { ep, common, .. } = &mut poster;
+        // That can be so of an endpoint that the peer has closed, too.
+        let flushed =
+            ep.link.as_ref().map_or(matches!(ep.phase, Phase::Calling(_)), |Link { queue, .. }| {
+                queue.shared.is_delivered() && !queue.ledger.is_awaited()
+            });
+        if flushed && common.sender.notices.is_empty() {
+            return Ok(Post::Done);
+        } else if !common.sender.reserve_completion()
+            || !flushed && ep.link.as_mut().is_some_and(|link| !link.queue.ledger.reserve_flush())
         {
+            ep.blocked = true;
+            ep.listing.tend_soon(&mut common.agenda);
+            return Ok(Post::Full);
+        } else if flushed {
             // Completions that have not been polled yet must come first.
-            if poster.common.sender.notices.is_empty() {
-                return Ok(Post::Done);
-            }
-            poster.common.sender.complete(token, Ok(0));
+            common.sender.complete(token, Ok(0));
             return Ok(Post::InFlight);
         }
         if !poster.queue().is_some_and(|queue| queue.can_signal_last()) {
             let Some(room) = poster.room(false) else { return Ok(Post::Full) };
             room.link.queue.push_probe(room.sender);
         }
-        if let Some(queue) = poster.queue() {
-            queue.ledger.add_flush(token);
+        if let Some(Link { queue, .. }) = &mut poster.ep.link {
+            queue.ledger.add_flush(token, &mut poster.common.sender);
             if queue.chained() > 0 {
                 queue.signal();
             }

@@ -94,6 +94,11 @@ impl ReceiveQueue {
         self.growth.lock().slabs << self.slab_bits
     }
 
+    /// Whether it may have no buffer left, if the owner has posted none since `received` packets arrived.
+    pub fn may_be_empty(&self, received: usize) -> bool {
+        received > 0 && received + IN_HAND >= self.len()
+    }
+
     fn add_slab(&self, index: usize) -> Result<()> {
         let slab = Slab::new(&self.device, MAX_PACKET, 1 << self.slab_bits)?;
         self.slabs[index].get_or_init(|| slab);

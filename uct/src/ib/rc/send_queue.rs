@@ -6,22 +6,28 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ucs::Status;
 use ucs::mem::Span;
 
+use super::exit::SharedQp;
 use super::ledger::{Entry, Ledger, Purpose};
 use super::packet::MAX_PACKET;
 use super::sender::{Class, Sender};
 use crate::ib::buffers::{Buffer, BufferPool};
+use crate::ib::reserve;
 use crate::ib::verbs::{Qp, Work};
 use crate::{Remote, Token};
 
 /// Marks the id of a send-queue request. Its low half is the request's sequence number.
 pub(super) const SEND: u64 = 1 << 63;
+/// How many requests an endpoint can have waiting for their completion while the interface is crowded.
+const CROWDED_SHARE: usize = 4;
 
 pub(super) struct SendQueue {
-    pub qp: Qp,
+    pub shared: Arc<SharedQp>,
     pub ledger: Ledger,
     /// The requests of the last entries, which the device has not seen.
     chain: Vec<Work>,
@@ -36,10 +42,10 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(qp: Qp) -> Self {
+    pub fn new(shared: Arc<SharedQp>) -> Self {
         let (ledger, chain, gathered) = Default::default();
         Self {
-            qp,
+            shared,
             ledger,
             chain,
             tail: Span::EMPTY,
@@ -51,8 +57,25 @@ impl SendQueue {
     }
 
     #[inline]
+    pub fn qp(&self) -> &Qp {
+        &self.shared.qp
+    }
+
+    /// Whether it takes a request. If not, one of its own is certain to be posted or to complete.
+    #[inline]
     pub fn has_room(&self, class: Class, sender: &Sender) -> bool {
-        (self.ledger.entries.len() as u32) < class.share(sender.sizes.send_queue)
+        let len = self.ledger.entries.len();
+        (len as u32) < class.share(sender.sizes.send_queue)
+            && (len < self.unsignalled as usize + CROWDED_SHARE
+                || class == Class::Control
+                || !sender.is_crowded())
+    }
+
+    /// Whether there is memory for another request, and if it is `chained`, for its place and its completion.
+    #[inline]
+    pub fn reserve(&mut self, chained: bool, sender: &mut Sender) -> bool {
+        reserve(&mut self.ledger.entries, 1)
+            && (!chained || self.chain.try_reserve(1).is_ok() && sender.reserve_completion())
     }
 
     /// How many requests wait for [`ring`](Self::ring).
@@ -79,13 +102,13 @@ impl SendQueue {
     /// Its bytes, of which there are some and no more than the queue pair copies, are readable during the call.
     #[inline]
     pub unsafe fn post_inline(&mut self, mut work: Work, sender: &mut Sender) -> io::Result<()> {
-        self.enter(&mut work, Entry { purpose: Purpose::Transfer, ..Entry::CONTROL }, sender);
-        work.inline_up_to(self.qp.max_inline);
+        self.enter(&mut work, Entry { purpose: Purpose::Messages, ..Entry::CONTROL }, sender);
+        work.inline_up_to(self.qp().max_inline);
         if self.count_doorbell(1, false, sender) {
             work.signal();
         }
         // SAFETY: the caller's promise.
-        unsafe { self.qp.post(std::slice::from_mut(&mut work)) }
+        unsafe { self.qp().post(std::slice::from_mut(&mut work)) }
     }
 
     /// Gives a request the next place in the ledger.
@@ -94,6 +117,11 @@ impl SendQueue {
         work.set_id(SEND | u64::from(self.ledger.end()));
         if std::mem::take(&mut self.must_fence) {
             work.fence();
+        }
+        match entry.purpose {
+            Purpose::Control => {}
+            Purpose::Messages => self.shared.has_messages.store(true, Ordering::Relaxed),
+            _ => self.shared.has_accesses.store(true, Ordering::Relaxed),
         }
         self.must_signal |= entry.token != Token::NONE;
         self.ledger.entries.push_back(entry);
@@ -132,10 +160,15 @@ impl SendQueue {
         self.chain.last_mut().expect("only a chained request has a tail").extend(len);
     }
 
-    /// Has `token` complete when the chain is posted.
+    /// Has `token` complete when the chain is posted. False without memory for that.
     #[inline]
-    pub fn gather(&mut self, token: Token) {
-        self.gathered.push(token);
+    pub fn gather(&mut self, token: Token, sender: &mut Sender) -> bool {
+        let taken = self.gathered.try_reserve(1).is_ok() && sender.reserve_completion();
+        if taken {
+            self.gathered.push(token);
+            sender.riding += 1;
+        }
+        taken
     }
 
     /// Has the chain, which is not empty, end with a signalled request.
@@ -164,7 +197,7 @@ impl SendQueue {
         let first = self.ledger.entries.len() - count;
         let mut holds_buffer = false;
         for (work, entry) in self.chain.iter_mut().zip(self.ledger.entries.range_mut(first..)) {
-            if work.inline_up_to(self.qp.max_inline) {
+            if work.inline_up_to(self.shared.qp.max_inline) {
                 // Nothing takes it from the pool before the post below has copied it.
                 entry.buffer.take().into_iter().for_each(|buffer| sender.pool.give(buffer));
             }
@@ -174,7 +207,7 @@ impl SendQueue {
             self.chain[count - 1].signal();
         }
         // SAFETY: the promise made to `push`; an entry's buffer is kept until it is retired.
-        let posted = unsafe { self.qp.post(&mut self.chain) };
+        let posted = unsafe { self.shared.qp.post(&mut self.chain) };
         self.chain.clear();
         self.tail = Span::EMPTY;
         self.settle_gathered(if posted.is_ok() { Ok(0) } else { Err(Status::Io) }, sender);
@@ -212,6 +245,7 @@ impl SendQueue {
 
     #[inline]
     fn settle_gathered(&mut self, result: Result<u64, Status>, sender: &mut Sender) {
+        sender.riding -= self.gathered.len();
         self.gathered.drain(..).for_each(|token| sender.complete(token, result));
     }
 }

@@ -9,6 +9,7 @@ use super::options::Sizes;
 use crate::Token;
 use crate::ib::buffers::BufferPool;
 use crate::ib::datagram::PostCounts;
+use crate::ib::reserve;
 
 /// An event that is waiting to be polled.
 pub(super) enum Notice {
@@ -39,6 +40,8 @@ pub(super) struct Sender {
     pub sizes: Sizes,
     /// Requests in all queues, posted or not.
     pub outstanding: u32,
+    /// Tokens that have no request of their own: those of flushes, and of copied posts in chains.
+    pub riding: usize,
     pub counts: PostCounts,
 }
 
@@ -46,6 +49,19 @@ impl Sender {
     #[inline]
     pub fn has_room(&self, class: Class) -> bool {
         self.outstanding < class.share(self.sizes.send_total)
+    }
+
+    /// Whether so much is in use that the rest is kept for endpoints with little outstanding, which peers that take
+    /// nothing could otherwise stop. Requests that wait for no completion hold less than this.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.outstanding >= self.sizes.send_total / 8 * 5 || self.pool.taken() >= self.pool.limit() / 8 * 5
+    }
+
+    /// Whether there is memory for the completions of all posts so far, and one more.
+    #[inline]
+    pub fn reserve_completion(&mut self) -> bool {
+        reserve(&mut self.notices, self.outstanding as usize + self.riding + 1)
     }
 
     #[inline]

@@ -12,12 +12,13 @@ use ucs::slots::{SlotId, Slots};
 
 use super::agenda::Common;
 use super::endpoint::{Endpoint, Link, Outcome, Phase};
-use super::mailbox::{Mail, Mailbox};
+use super::exit::SharedQp;
+use super::mailbox::{Established, Mail, Mailbox};
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sender::{Class, Notice};
 use crate::ib::completions::Completions;
-use crate::ib::verbs::Qp;
+use crate::ib::reserve;
 
 /// Ticks after which a queue pair is taken to be drained, on devices that do not say.
 const TICKS_TO_DRAIN: u8 = 2;
@@ -26,9 +27,9 @@ const TICKS_TO_DRAIN: u8 = 2;
 pub(super) struct Table {
     pub endpoints: Slots<Endpoint>,
     /// Queue pairs of ended endpoints that may still hold a receive buffer, with their age in ticks.
-    draining: HashMap<u32, (Qp, u8)>,
+    draining: HashMap<u32, (Arc<SharedQp>, u8)>,
     /// Those whose last completions are in the queue. They go once it has been found empty.
-    drained: Vec<Qp>,
+    drained: Vec<Arc<SharedQp>>,
     by_qp: HashMap<u32, SlotId>,
     /// The entry of `by_qp` that was found last.
     recent: Option<(u32, SlotId)>,
@@ -73,13 +74,35 @@ impl Table {
         }
     }
 
+    /// Whether there is memory for one more endpoint, and for its place in each list.
+    pub fn reserve(&mut self) -> bool {
+        let (all, Common { sender, agenda, .. }) = (self.endpoints.len() + 1, &mut self.common);
+        self.endpoints.try_reserve(1)
+            && self.by_qp.try_reserve(all.saturating_sub(self.by_qp.len())).is_ok()
+            && agenda.due.try_reserve(all).is_ok()
+            && agenda.starved.iter_mut().all(|starved| reserve(starved, all))
+            && sender.reserve_completion()
+    }
+
+    fn discard(&self, Established { qp, credits }: Established) {
+        self.receives.release(credits.window());
+        self.mailbox.destroy(qp);
+    }
+
     fn read(&mut self, mail: Mail) {
+        if matches!(mail, Mail::Accepted(..))
+            && !self.reserve()
+            && let Mail::Accepted(established, ..) = mail
+        {
+            ucs::warn!("{} has no memory for a new connection, and drops it", self.common.port.name);
+            return self.discard(established);
+        }
         let Self { endpoints, by_qp, common, .. } = self;
         match mail {
             Mail::Called(id, outcome) => {
                 match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
                     (Some(ep), Ok(established)) => {
-                        by_qp.insert(established.qp.number, id);
+                        by_qp.insert(established.qp.qp.number, id);
                         ep.link = Some(established.into());
                         ep.open(&mut common.agenda);
                     }
@@ -87,12 +110,13 @@ impl Table {
                         ep.blame(error, true);
                         self.end(id);
                     }
-                    (None, _) => {}
+                    (None, Ok(established)) => self.discard(established),
+                    (None, Err(_)) => {}
                 }
             }
             Mail::Accepted(established, peer, greeting) => {
                 let id = endpoints.next_id();
-                by_qp.insert(established.qp.number, id);
+                by_qp.insert(established.qp.qp.number, id);
                 endpoints.insert(Endpoint::new(id, peer, Phase::Answering, Some(established.into())));
                 common.sender.notices.push_back(Notice::Accepted(id, greeting));
             }
@@ -134,8 +158,9 @@ impl Table {
         let (status, phase) = (ep.failure_status(), std::mem::replace(&mut ep.phase, Phase::Over));
         if let Some(Link { mut queue, credits }) = ep.link.take() {
             queue.drop_chain(status, sender);
-            let SendQueue { qp, mut ledger, .. } = queue;
-            self.by_qp.remove(&qp.number);
+            let SendQueue { shared: qp, mut ledger, .. } = queue;
+            let number = qp.qp.number;
+            self.by_qp.remove(&number);
             self.recent = None;
             self.receives.release(credits.window());
             if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
@@ -144,7 +169,7 @@ impl Table {
             } else if ep.drained {
                 self.drained.push(qp);
             } else {
-                self.draining.insert(qp.number, (qp, 0));
+                self.draining.insert(number, (qp, 0));
             }
         }
         sender.notices.push_back(Notice::Ended(id, ep.verdict()));

@@ -13,11 +13,14 @@ use super::Options;
 use super::device::{Buffer, Device, Ticket};
 use super::wire::{MAX_MESSAGE, MIN_MTU, Origin};
 use crate::ib::address::PortAddress;
-use crate::ib::buffers::BufferPool;
+use crate::ib::buffers::{BufferPool, Slab};
 use crate::ib::completions::Completions;
 use crate::ib::datagram::{Datagram, DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
 use crate::ib::verbs::{Ah, Sge};
+
+/// How many datagrams with a copied body can wait for the device.
+const COPIES: usize = 8;
 
 /// One address handle for each port, however many queue pairs and connections lie behind it.
 #[derive(Default)]
@@ -39,6 +42,7 @@ impl Routes {
             self.handles.retain(|_, handle| Arc::strong_count(handle) > 1);
             self.in_use = self.handles.len();
         }
+        self.handles.try_reserve(1).map_err(|_| Status::NoMemory)?;
         let handle = port.route(peer)?;
         self.made += 1;
         self.handles.insert(*peer, handle.clone());
@@ -51,8 +55,12 @@ pub(super) struct Card {
     pub qp: DatagramQp,
     pub completions: Completions,
     pool: BufferPool,
+    /// Buffers for bodies that are not registered, each with the ticket of its last use, and the next one's index.
+    copies: Slab,
+    copy_tickets: [Ticket; COPIES],
+    next_copy: usize,
     routes: Routes,
-    port: Arc<Port>,
+    pub port: Arc<Port>,
     /// Something with a body was pushed since the last doorbell.
     signal: bool,
 }
@@ -77,6 +85,9 @@ impl Card {
             )?,
             completions,
             pool: BufferPool::new(&port.device, MAX_MESSAGE, options.send_buffers)?,
+            copies: Slab::new(&port.device, port.address.mtu(), COPIES)?,
+            copy_tickets: [0; COPIES],
+            next_copy: 0,
             routes: Routes::default(),
             port: port.clone(),
             signal: false,
@@ -115,9 +126,13 @@ impl Device for Card {
         Ok((Destination { route, qp: peer.qp.get() }, self.port.path_mtu(&peer.port)))
     }
 
+    fn known_route(&self, peer: &Origin) -> Option<Destination> {
+        Some(Destination { route: self.routes.handles.get(&peer.port)?.clone(), qp: peer.qp.get() })
+    }
+
     #[inline]
     fn has_room(&self) -> bool {
-        self.qp.room() > 0
+        self.qp.room() > 0 && self.copy_tickets[self.next_copy % COPIES] <= self.qp.finished()
     }
 
     #[inline]
@@ -129,6 +144,17 @@ impl Device for Card {
         self.signal = true;
         // SAFETY: the caller's promise.
         unsafe { self.qp.push_with(to, &head, Sge::new(body.span, body.key)) }.map_or(0, |ticket| ticket + 1)
+    }
+
+    fn push_copy(&mut self, to: &Destination, head: [&[u8]; 2], body: &[u8]) {
+        let buffer = self.copies.buffer(self.next_copy);
+        let copy = Buffer { span: buffer.span.slice(0, body.len()), ..buffer };
+        // SAFETY: there is room only once the buffer's last ticket has finished, and the slab outlives the queue pair.
+        self.copy_tickets[self.next_copy] = unsafe {
+            copy.span.as_mut_slice().copy_from_slice(body);
+            self.push(to, head, Some(copy))
+        };
+        self.next_copy = (self.next_copy + 1) % COPIES;
     }
 
     #[inline]

@@ -24,7 +24,10 @@ pub(super) trait Device {
     /// The way to `peer`, and the longest datagram on it.
     fn route(&mut self, peer: &Origin) -> Result<(Self::Route, usize)>;
 
-    /// Whether [`push`](Self::push) takes another datagram.
+    /// The way to `peer`, if its port is one that a [`route`](Self::route) was lately made to.
+    fn known_route(&self, peer: &Origin) -> Option<Self::Route>;
+
+    /// Whether it takes another datagram.
     fn has_room(&self) -> bool;
 
     /// Queues a datagram of `head`, which is copied, and then `body`, which is not. It needs room.
@@ -32,6 +35,9 @@ pub(super) trait Device {
     /// # Safety
     /// The body stays readable and registered until the ticket has finished, or the device is dropped.
     unsafe fn push(&mut self, to: &Self::Route, head: [&[u8]; 2], body: Option<Buffer>) -> Ticket;
+
+    /// Queues a datagram of `head` and `body`, which are both copied. It needs room.
+    fn push_copy(&mut self, to: &Self::Route, head: [&[u8]; 2], body: &[u8]);
 
     fn finished(&self) -> Ticket;
 

@@ -1,7 +1,8 @@
 //! Runs the protocol on a card and the clock, for the owner while it polls and otherwise in the background.
 //!
-//! While the owner polls, the background thread only looks in now and then, and takes no lock. Once the owner
-//! has stayed away for a tick, that thread takes over, and sleeps until a datagram comes or a timer is due.
+//! While the owner keeps emptying the completion queue, the background thread only looks in now and then, and takes
+//! no lock. Once the owner has not done so for a tick, that thread takes over, and sleeps until a datagram comes or
+//! a timer is due.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -18,8 +19,10 @@ use super::card::Card;
 use super::loss::Lossy;
 use super::protocol::{Engine, Time};
 use crate::Arm;
+use crate::ib::completions::{Completions, explain};
+use crate::ib::exit::{self, Deliver};
 use crate::ib::port::Port;
-use crate::ib::verbs::{AsyncEvent, Listener, Process};
+use crate::ib::verbs::{AsyncEvent, Completion, Listener, Process};
 
 /// How often the background thread looks whether the owner still polls, unless the timeout is very short.
 const TICK: Duration = Duration::from_millis(20);
@@ -27,6 +30,8 @@ const TICK: Duration = Duration::from_millis(20);
 const BACKGROUND_BATCHES: usize = 16;
 /// Receive buffers are posted again once this many have been used.
 const REFILL: usize = 16;
+/// How long an exit waits for the lock, which the exiting thread itself may hold.
+const EXIT_LOCK_WAIT: Duration = Duration::from_secs(1);
 
 /// Everything behind the lock.
 pub(super) struct Core {
@@ -36,6 +41,8 @@ pub(super) struct Core {
     start: Instant,
     /// Datagrams since receive buffers were last posted.
     arrivals: usize,
+    /// Batches since the completion queue was last emptied.
+    behind: u32,
     /// The owner is asleep on the signal.
     asleep: bool,
 }
@@ -65,13 +72,19 @@ impl Core {
             if let Some(datagram) = self.card().qp.complete(&completion) {
                 self.arrivals += 1;
                 self.engine.receive(datagram, may_hold);
+            } else if !completion.succeeded() {
+                self.recover(&completion);
             }
             next = self.card().completions.pop();
         }
-        self.engine.expire();
+        // What a timer waits for may be among the completions that are left.
+        self.behind = if emptied { 0 } else { (self.behind + 1) % Completions::ROUND };
+        if self.behind == 0 {
+            self.engine.expire();
+        }
         if (self.arrivals >= REFILL || timers) && self.failure.is_none() {
             self.arrivals = 0;
-            if let Err(error) = self.card().qp.refill() {
+            if let Err(error) = self.card().completions.check().and_then(|()| self.card().qp.refill()) {
                 self.fail(error);
             }
         }
@@ -85,6 +98,16 @@ impl Core {
         self.engine.transmit();
         if let Err(error) = self.card().ring() {
             self.fail(error);
+        }
+    }
+
+    #[cold]
+    fn recover(&mut self, completion: &Completion) {
+        let Card { qp, port, .. } = self.card();
+        match qp.recover(completion, port).map(|ticket| Some((ticket?, explain(port, completion)))) {
+            Ok(None) => {}
+            Ok(Some((ticket, error))) => self.engine.abort_sender(ticket + 1, &error),
+            Err(error) => self.fail(error),
         }
     }
 
@@ -116,7 +139,7 @@ impl Core {
     }
 }
 
-/// The owner has polled since the background thread last looked.
+/// The owner has emptied the completion queue since the background thread last looked.
 const PRESENT: u8 = 0;
 /// It has not, and the background thread will look again within a tick.
 const UNSEEN: u8 = 1;
@@ -158,6 +181,19 @@ impl Shared {
             core.asleep = false;
             signal.raise();
         }
+    }
+}
+
+impl Deliver for Shared {
+    fn deliver(&self, first: bool) -> bool {
+        let Some(mut core) = self.core.try_lock_for(EXIT_LOCK_WAIT) else { return false };
+        if first {
+            core.read_clock();
+            core.engine.exit();
+        }
+        core.catch_up();
+        self.wake_owner(&mut core);
+        core.engine.delays_exit()
     }
 }
 
@@ -211,6 +247,7 @@ impl Driver {
                 failure: None,
                 start: Instant::now(),
                 arrivals: 0,
+                behind: 0,
                 asleep: false,
             }),
             presence: UNSEEN.into(),
@@ -219,6 +256,7 @@ impl Driver {
         });
         let events = Arc::new(Events { shared: Mutex::new(Some(shared.clone())), qp, cq });
         port.device.subscribe(Arc::<Events>::downgrade(&events));
+        exit::register(Arc::<Shared>::downgrade(&shared));
         let theirs = shared.clone();
         let watch =
             Watch::new(channel.clone(), Wait::until(Instant::now()), move |_| Some(theirs.look_in()))?;
@@ -240,7 +278,7 @@ impl Driver {
         self.shared.presence.load(Ordering::Relaxed) != PRESENT
     }
 
-    /// Call it, unlocked, after each round's pump.
+    /// Call it, unlocked, after a pump that has emptied the completion queue.
     #[inline]
     pub fn polled(&self) {
         if self.has_ticked() && self.shared.presence.swap(PRESENT, Ordering::Relaxed) == ABSENT {
@@ -286,7 +324,7 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// Waits until each peer has acknowledged what it was sent, or has been silent for two seconds, since the
+    /// Waits until each peer has acknowledged what it was sent, or has been silent for the timeout, since the
     /// process may be about to exit. That takes a round trip with a peer that is alive, whether or not its owner polls.
     fn drop(&mut self) {
         if !self.maker.is_current() {

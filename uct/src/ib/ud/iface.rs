@@ -19,6 +19,7 @@ use super::driver::{Core, Driver};
 use super::loss::Lossy;
 use super::protocol::{Engine, Notice, Payload, Time, Timing};
 use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
+use crate::ib::completions::Completions;
 use crate::ib::datagram::Datagram;
 use crate::ib::framing;
 use crate::ib::port::Port;
@@ -37,8 +38,10 @@ pub(crate) struct UdIface {
     caps: Caps,
     address: Vec<u8>,
     port: Arc<Port>,
-    /// How many more events this round may have; `None` between rounds.
+    /// How many more events the last batch of completions may give; `None` between rounds.
     budget: Option<usize>,
+    /// How many more batches this round may take; 0 once it has emptied the completion queue.
+    batches: u32,
     rounds: u32,
     /// How many messages wait for the doorbell; `None` if none was sent since the last poll.
     chained: Option<u32>,
@@ -60,16 +63,17 @@ impl UdIface {
         let address = Address { origin, secret: host::secret(), host: host::name().into() };
         // Far beyond any run, yet safe to add to.
         let nanos = |time: Duration| time.as_nanos().min((Time::MAX / 8).into()) as Time;
-        let timing =
-            Timing { timeout: nanos(params.peer_timeout).max(1_000_000), min_wait: nanos(options.min_wait) };
+        let timeout = options.timeout.unwrap_or(params.peer_timeout);
+        let timing = Timing { timeout: nanos(timeout).max(1_000_000), min_wait: nanos(options.min_wait) };
         let device = Lossy::new(card, options.drop_rate, u64::from_ne_bytes(host::secret()));
         let engine = Engine::new(device, address.clone(), timing, u128::from_ne_bytes(host::secret()));
         Ok(Self {
-            driver: Driver::start(engine, port, params.wakeup, params.peer_timeout)?,
+            driver: Driver::start(engine, port, params.wakeup, timeout)?,
             caps: caps(port),
             address: address.pack(),
             port: port.clone(),
             budget: None,
+            batches: 0,
             rounds: 0,
             chained: None,
             current: None,
@@ -91,31 +95,45 @@ impl UdIface {
     /// Takes the round's next notice, and says where a message's bytes are.
     #[inline]
     fn advance(&mut self) -> Option<Span> {
-        let mut core = self.driver.lock();
+        let (mut core, mut emptied) = (self.driver.lock(), false);
         if let Some(notice) = self.current.take() {
             core.engine.recycle(notice);
         }
-        let budget = self.budget.take().unwrap_or_else(|| {
-            (self.rounds, self.chained) = (self.rounds.wrapping_add(1), None);
-            core.pump(self.rounds.is_multiple_of(ROUNDS_PER_LOOK) || self.driver.has_ticked(), true);
-            core.engine.notices()
+        let mut budget = self.budget.take().unwrap_or_else(|| {
+            (self.rounds, self.batches) = (self.rounds.wrapping_add(1), Completions::ROUND);
+            0
         });
-        self.current = if budget > 0 { core.engine.next_notice() } else { None };
-        let Some(notice) = &self.current else {
-            // What the owner sent in answer to this round's events must not wait for its next visit.
-            if self.chained.take().is_some_and(|chained| chained > 0) {
-                core.transmit();
+        loop {
+            self.current = if budget > 0 { core.engine.next_notice() } else { None };
+            if self.current.is_some() || self.batches == 0 {
+                break;
             }
-            return None;
-        };
-        self.budget = Some(budget - 1);
-        Some(match notice {
+            self.chained = None;
+            emptied =
+                core.pump(self.rounds.is_multiple_of(ROUNDS_PER_LOOK) || self.driver.has_ticked(), true);
+            (budget, self.batches) = (core.engine.notices(), if emptied { 0 } else { self.batches - 1 });
+        }
+        let bytes = self.current.as_ref().map(|notice| match notice {
             Notice::Message { payload: Payload::Held(datagram), .. } => {
                 Span::of(&core.card().bytes(datagram)[HEADER_LEN..])
             }
             Notice::Message { payload: Payload::Copied(bytes), .. } => Span::of(bytes),
             _ => Span::EMPTY,
-        })
+        });
+        if bytes.is_some() {
+            self.budget = Some(budget - 1);
+        } else if self.chained.take().is_some_and(|chained| chained > 0) {
+            // What the owner sent in answer to this round's events must not wait for its next visit.
+            core.transmit();
+        }
+        drop(core);
+        // An owner that only hands out events answers no probe, so the background thread must stay on guard.
+        if emptied {
+            self.driver.polled();
+        } else {
+            self.driver.posted();
+        }
+        bytes
     }
 }
 
@@ -173,9 +191,7 @@ impl Iface for UdIface {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        let bytes = if self.unread.is_empty() { self.advance() } else { Some(self.unread) };
-        self.driver.polled();
-        let bytes = bytes?;
+        let bytes = if self.unread.is_empty() { self.advance()? } else { self.unread };
         Some(match self.current.as_ref()? {
             &Notice::Message { id, packed, .. } => {
                 // SAFETY: the bytes are the notice's, which only a later poll recycles.
@@ -189,6 +205,7 @@ impl Iface for UdIface {
             &Notice::Completed(token, result) => Event::Completed { token, result },
             &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
             Notice::Accepted(id, greeting) => Event::Accepted { ep: EpId(*id), greeting },
+            Notice::Silent(id, error) => Event::Silent { ep: EpId(*id), error },
             Notice::Ended(id, error) => Event::Ended { ep: EpId(*id), error: error.as_ref() },
         })
     }
@@ -290,6 +307,9 @@ impl Ep for UdEp<'_> {
     }
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
+        if self.iface.driver.lock().engine.is_flushed(self.id.0) {
+            return Ok(Post::Done);
+        }
         self.iface.at_once(|core| core.engine.flush(self.id.0, token))
     }
 

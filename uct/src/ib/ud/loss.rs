@@ -19,6 +19,15 @@ impl<D> Lossy<D> {
     pub fn new(inner: D, rate: f64, seed: u64) -> Self {
         Self { inner, rate, random: fastrand::Rng::with_seed(seed), offered: 0, dropped: 0 }
     }
+
+    /// Whether to drop the next datagram.
+    #[inline]
+    fn drops(&mut self) -> bool {
+        self.offered += 1;
+        let drops = self.rate > 0.0 && self.random.f64() < self.rate;
+        self.dropped += u64::from(drops);
+        drops
+    }
 }
 
 impl<D> Drop for Lossy<D> {
@@ -35,13 +44,21 @@ impl<D: Device> Device for Lossy<D> {
 
     #[inline]
     unsafe fn push(&mut self, to: &D::Route, head: [&[u8]; 2], body: Option<Buffer>) -> Ticket {
-        self.offered += 1;
-        if self.rate > 0.0 && self.random.f64() < self.rate {
-            self.dropped += 1;
+        if self.drops() {
             return 0;
         }
         // SAFETY: the caller's promise.
         unsafe { self.inner.push(to, head, body) }
+    }
+
+    fn push_copy(&mut self, to: &D::Route, head: [&[u8]; 2], body: &[u8]) {
+        if !self.drops() {
+            self.inner.push_copy(to, head, body);
+        }
+    }
+
+    fn known_route(&self, peer: &Origin) -> Option<D::Route> {
+        self.inner.known_route(peer)
     }
 
     fn name(&self) -> &str {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ucs::config::Auto;
+
 ucs::options! {
     /// The settings of `ud_verbs`.
     pub struct Options {
@@ -11,7 +13,10 @@ ucs::options! {
         /// How many datagrams can wait for the device to send them.
         pub send_queue: u32 = ("UD_TX_QUEUE_LEN", "256"),
         /// The most buffers, of 4 KiB each, that hold copied messages until they are acknowledged.
+        /// When all are taken, each peer can still have four packets on their way.
         pub send_buffers: usize = ("UD_TX_MAX_BUFS", "4096"),
+        /// How long a peer may go without answering on ud_verbs. With auto, UCX_PEER_TIMEOUT.
+        pub timeout: Auto<Duration> = ("UD_TIMEOUT", "auto"),
         /// The least time to wait for an acknowledgement before asking the peer what it lacks.
         /// Above this, the wait follows the measured round-trip time.
         pub min_wait: Duration = ("UD_MIN_ACK_WAIT", "2ms"),

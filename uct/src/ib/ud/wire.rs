@@ -51,7 +51,7 @@ pub(super) struct Address {
 }
 
 impl Address {
-    const VERSION: u8 = 1;
+    const VERSION: u8 = 2;
 
     pub fn pack(&self) -> Vec<u8> {
         let host = self.host_within(MAX_HOST);
@@ -94,6 +94,14 @@ pub(super) struct Name {
     pub epoch: U64,
 }
 
+/// Where to send a reset, which is all that a receiver knows of a connection that it has forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Sender {
+    pub origin: Origin,
+    pub name: Name,
+}
+
 /// The numbers of [`Packet`]'s variants on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -104,6 +112,7 @@ pub(super) enum Kind {
     Welcome = 5,
     Close = 6,
     Closed = 7,
+    Reset = 8,
 }
 
 /// The start of every datagram.
@@ -133,6 +142,10 @@ impl Header {
     pub const ECHO: u8 = 1 << 2;
     /// The packet holds several [framed](framing) messages.
     pub const PACKED: u8 = 1 << 3;
+    /// The acknowledgement's sender dropped the next packet for lack of memory.
+    pub const NO_MEMORY: u8 = 1 << 4;
+    /// The probe's sender is exiting. In an acknowledgement: such a probe has arrived.
+    pub const EXIT: u8 = 1 << 5;
 
     #[inline]
     pub fn has(&self, flag: u8) -> bool {
@@ -146,13 +159,15 @@ pub(super) enum Packet {
     Data,
     Ack(Sack),
     /// Asks for an acknowledgement at once.
-    Probe,
+    Probe(Sender),
     Hello(Box<Hello>),
     /// Answers a hello with the accepting end's name.
     Welcome(Name),
     /// The sender has closed, and everything that it sent was acknowledged.
-    Close,
+    Close(Sender),
     Closed,
+    /// Answers a probe or a close whose connection is over. Only the name in its header means anything.
+    Reset,
 }
 
 /// A request to connect.
@@ -166,8 +181,16 @@ pub(super) struct Hello {
 /// Reads a datagram that came to the interface with `secret`.
 #[inline]
 pub(super) fn parse(bytes: &[u8], secret: &Secret) -> Option<(Header, Packet)> {
-    const KINDS: [Kind; 7] =
-        [Kind::Data, Kind::Ack, Kind::Probe, Kind::Hello, Kind::Welcome, Kind::Close, Kind::Closed];
+    const KINDS: [Kind; 8] = [
+        Kind::Data,
+        Kind::Ack,
+        Kind::Probe,
+        Kind::Hello,
+        Kind::Welcome,
+        Kind::Close,
+        Kind::Closed,
+        Kind::Reset,
+    ];
     let (header, body) = Header::read_from_prefix(bytes).ok()?;
     let packet = match KINDS.get(usize::from(header.kind).wrapping_sub(1))? {
         Kind::Data
@@ -179,9 +202,10 @@ pub(super) fn parse(bytes: &[u8], secret: &Secret) -> Option<(Header, Packet)> {
         Kind::Ack => Packet::Ack(Sack::parse(body)?),
         Kind::Hello => Packet::Hello(parse_hello(body, secret)?),
         Kind::Welcome => Packet::Welcome(Name::read_from_bytes(body).ok()?),
-        Kind::Probe if body.is_empty() => Packet::Probe,
-        Kind::Close if body.is_empty() => Packet::Close,
+        Kind::Probe => Packet::Probe(Sender::read_from_bytes(body).ok()?),
+        Kind::Close => Packet::Close(Sender::read_from_bytes(body).ok()?),
         Kind::Closed if body.is_empty() => Packet::Closed,
+        Kind::Reset if body.is_empty() => Packet::Reset,
         _ => return None,
     };
     Some((header, packet))
@@ -231,7 +255,7 @@ mod tests {
 
         #[test]
         fn whatever_parses_is_of_a_known_kind_and_within_its_limits(
-            kind in 0..9_u8,
+            kind in 0..10_u8,
             rest in vec(any::<u8>(), 0..80),
             padding in prop_oneof![Just(0), 0..5000_usize],
             with_secret: bool,
@@ -246,10 +270,11 @@ mod tests {
             let (expected, fits) = match packet {
                 Packet::Data => (Kind::Data, body <= MAX_MESSAGE),
                 Packet::Ack(_) => (Kind::Ack, body <= size_of::<Sack>()),
-                Packet::Probe => (Kind::Probe, body == 0),
+                Packet::Probe(_) => (Kind::Probe, body == size_of::<Sender>()),
                 Packet::Hello(hello) => (Kind::Hello, with_secret && hello.greeting.len() <= MAX_GREETING),
                 Packet::Welcome(_) => (Kind::Welcome, body == size_of::<Name>()),
-                Packet::Close => (Kind::Close, body == 0),
+                Packet::Close(_) => (Kind::Close, body == size_of::<Sender>()),
+                Packet::Reset => (Kind::Reset, body == 0),
                 Packet::Closed => (Kind::Closed, body == 0),
             };
             prop_assert!(expected as u8 == kind && fits);

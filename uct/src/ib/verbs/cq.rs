@@ -12,6 +12,7 @@ use super::Device;
 use super::abi::*;
 use super::events::nonblocking_duplicate;
 use super::handle::{Handle, check};
+use super::tap::Tap;
 
 /// The outcome of one work request. After a failure only `id`, `qp`, `status` and `vendor_code` mean anything.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +40,11 @@ impl Completion {
     /// Whether it was given up because its queue pair had already failed.
     pub fn was_flushed(&self) -> bool {
         self.0.status == IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// Whether the request's own memory or length was refused, so that posting it again cannot help.
+    pub fn blames_request(&self) -> bool {
+        matches!(self.0.status, IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR | IBV_WC_LOC_LEN_ERR)
     }
 
     /// An `IBV_WC_*` status.
@@ -84,6 +90,7 @@ struct Channel {
 pub(crate) struct Cq {
     pub(super) handle: Handle<ibv_cq>,
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+    tap: Tap,
     channel: Option<Channel>,
     pub(super) device: Arc<Device>,
 }
@@ -106,7 +113,7 @@ impl Cq {
             let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.handle.raw());
             let raw = (library.ibv_create_cq)(context, depth as c_int, ptr::null_mut(), raw_channel, 0);
             let handle = Handle::new(raw, library.ibv_destroy_cq).map_err(failed)?;
-            Ok(Arc::new(Self { handle, poll, channel, device: device.clone() }))
+            Ok(Arc::new(Self { handle, poll, tap: Tap::default(), channel, device: device.clone() }))
         }
     }
 
@@ -115,13 +122,28 @@ impl Cq {
         self.handle.raw() as usize
     }
 
-    /// Fills the front of `batch`, and returns how much of it. A broken queue gives nothing, and is reported
-    /// by an asynchronous event.
+    /// Fills the front of `batch`, and returns how much of it. `None` if the queue is broken.
     #[inline]
-    pub fn poll(&self, batch: &mut [Completion]) -> usize {
+    pub fn poll(&self, batch: &mut [Completion]) -> Option<usize> {
+        self.tap.poll(batch, |batch| self.poll_device(batch))
+    }
+
+    /// See [`Tap::open`].
+    pub fn open_tap(&self) -> bool {
+        self.tap.open()
+    }
+
+    /// See [`Tap::read`].
+    pub fn read_tap(&self) -> Option<Vec<Completion>> {
+        self.tap.read(|batch| self.poll_device(batch))
+    }
+
+    #[inline]
+    fn poll_device(&self, batch: &mut [Completion]) -> Option<usize> {
         // SAFETY: a `Completion` is an `ibv_wc`, and the call is told how many there is room for.
-        unsafe { (self.poll)(self.handle.raw(), batch.len() as c_int, batch.as_mut_ptr().cast()) }.max(0)
-            as usize
+        unsafe { (self.poll)(self.handle.raw(), batch.len() as c_int, batch.as_mut_ptr().cast()) }
+            .try_into()
+            .ok()
     }
 
     /// Readable once a completion has been added since [`arm`](Self::arm). `None` without `wakeup`.

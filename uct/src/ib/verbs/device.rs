@@ -10,6 +10,7 @@ use ucs::{Error, Result, Status};
 
 use super::abi::*;
 use super::events::{Events, Listener};
+use super::fork::NotInherited;
 use super::handle::{Handle, check};
 use super::library::{self, Library};
 
@@ -130,6 +131,7 @@ pub(crate) struct Device {
     pub name: String,
     pub limits: Limits,
     pub(super) library: &'static Library,
+    _descriptor: Option<NotInherited>,
     events: Events,
     pub(super) pd: Handle<ibv_pd>,
     pub(super) context: Arc<Handle<ibv_context>>,
@@ -149,7 +151,10 @@ impl Device {
         };
         let limits = query(library, &context).map_err(failed)?.into();
         let events = Events::start(library, context.clone(), name)?;
-        Ok(Arc::new(Self { name: name.into(), limits, library, events, pd, context }))
+        // SAFETY: the context is open.
+        let fd = unsafe { (*context.raw()).cmd_fd };
+        let _descriptor = (fd >= 0).then(|| NotInherited::new(fd));
+        Ok(Arc::new(Self { name: name.into(), limits, library, _descriptor, events, pd, context }))
     }
 
     /// Tells `listener` of each asynchronous event for as long as it lives.

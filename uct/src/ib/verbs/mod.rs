@@ -7,10 +7,12 @@ pub(crate) mod abi;
 mod cq;
 mod device;
 mod events;
+mod fork;
 mod handle;
 pub(crate) mod library;
 mod mr;
 mod qp;
+mod tap;
 mod work;
 
 pub(crate) use cq::{Completion, Cq};

@@ -4,25 +4,31 @@
 //! deadline. So the work of a call does not grow with the number of idle connections.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeSet, VecDeque};
-use std::mem;
+use std::collections::VecDeque;
 
 use hashbrown::HashMap;
+use ucs::mem::Span;
 use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Result, Status};
+use zerocopy::IntoBytes;
 
+use super::alarms::Alarms;
 use super::connection::{Connection, Peer};
 use super::epoch::Epochs;
-use super::liveness::FAREWELL;
 use super::notices::{Notice, Notices, Payload};
 use super::phase::Phase;
 use super::segment::{Head, MAX_PACKED, Segment, Source};
+use super::window::Window;
 use super::{Context, Counts, Time, Timing};
-use crate::ib::ud::device::{Buffer, Device};
-use crate::ib::ud::wire::{self, Address, HEADER_LEN, Hello, Name, Origin, Packet};
+use crate::ib::reserve;
+use crate::ib::ud::device::{Buffer, Device, Ticket};
+use crate::ib::ud::wire::{self, Address, HEADER_LEN, Header, Hello, Kind, Name, Origin, Packet, Sender};
 use crate::{Post, Token};
 
 const NO_HEAD: Head = [0; size_of::<Head>()];
+/// A connection with fewer packets than this unacknowledged takes a message even when the pool is empty, so that
+/// peers that hold all its buffers cannot stop the others.
+const RESERVED_PACKETS: u64 = 4;
 
 pub(in crate::ib::ud) struct Engine<D: Device> {
     cx: Context<D>,
@@ -31,10 +37,9 @@ pub(in crate::ib::ud) struct Engine<D: Device> {
     connections: Slots<Connection<D::Route>>,
     /// The accepted connections, by their sender's address, queue pair and name.
     accepted: HashMap<(Origin, Name), SlotId>,
-    /// Those with something to send, and those that wait for a buffer.
+    /// Those with something to send. It has room for all.
     queued: VecDeque<SlotId>,
-    starved: VecDeque<SlotId>,
-    alarms: BTreeSet<(Time, SlotId)>,
+    alarms: Alarms,
     /// False once the interface is closing or has failed.
     listening: bool,
 }
@@ -47,21 +52,12 @@ impl<D: Device> Engine<D> {
             notices: Notices::new(),
             counts: Counts::default(),
             timing,
+            origin: address.origin,
             now: 0,
             may_hold: false,
         };
-        let (connections, accepted, queued, starved, alarms) = Default::default();
-        Self {
-            cx,
-            address,
-            epochs: Epochs::new(key),
-            connections,
-            accepted,
-            queued,
-            starved,
-            alarms,
-            listening: true,
-        }
+        let (connections, accepted, queued, alarms) = Default::default();
+        Self { cx, address, epochs: Epochs::new(key), connections, accepted, queued, alarms, listening: true }
     }
 
     #[inline]
@@ -89,20 +85,34 @@ impl<D: Device> Engine<D> {
         let hello = wire::hello(&self.address, &to, greeting, mtu);
         let room = (mtu - HEADER_LEN) as u16;
         let peer = Peer { origin: to.origin, host: to.host, route, name: Name::default(), room };
-        Ok(self.add(peer, Phase::Connecting(hello.into())))
+        self.add(peer, Phase::Connecting(hello.into()))
     }
 
-    fn add(&mut self, peer: Peer<D::Route>, phase: Phase) -> SlotId {
+    fn add(&mut self, peer: Peer<D::Route>, phase: Phase) -> Result<SlotId> {
         let id = self.connections.next_id();
+        if !(self.connections.try_reserve(1)
+            && self.accepted.try_reserve(1).is_ok()
+            && reserve(&mut self.queued, self.connections.len() + 1)
+            && self.alarms.add(id))
+        {
+            return Err(Status::NoMemory.into());
+        }
         self.connections.insert(Connection::new(id, self.epochs.issue(), peer, phase, self.cx.now));
         self.review(id);
-        id
+        Ok(id)
     }
 
     fn remove(&mut self, id: SlotId) {
-        let Some(Connection { alarm, peer, .. }) = self.connections.remove(id) else { return };
-        self.alarms.remove(&(alarm, id));
+        let Some(Connection { peer, .. }) = self.connections.remove(id) else { return };
+        self.alarms.remove(id);
         self.accepted.remove(&(peer.origin, peer.name));
+    }
+
+    /// Runs `act` for each connection, which it may remove.
+    fn for_each(&mut self, mut act: impl FnMut(&mut Self, SlotId)) {
+        for index in 0..self.connections.positions() {
+            self.connections.id_at(index).into_iter().for_each(|id| act(self, id));
+        }
     }
 
     /// Restores the invariant for a connection that was touched.
@@ -116,8 +126,8 @@ impl<D: Device> Engine<D> {
         // An alarm that is too early is left, since under traffic the deadline keeps moving away.
         let deadline = connection.deadline(&self.cx);
         if deadline < connection.alarm {
-            self.alarms.insert((deadline, id));
-            self.alarms.remove(&(mem::replace(&mut connection.alarm, deadline), id));
+            connection.alarm = deadline.max(self.cx.now).min(connection.alarm);
+            self.alarms.set(id, connection.alarm);
         }
     }
 
@@ -148,11 +158,11 @@ impl<D: Device> Engine<D> {
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status> {
         let connection = Self::usable(&mut self.connections, id)?;
-        if !connection.has_room(max_len) {
+        if !connection.admits(max_len, &mut self.cx) {
             return self.refuse(id);
         }
         let room = connection.peer.room.into();
-        if let Some(last) = connection.window.last().filter(|last| last.takes(max_len, room))
+        if let Some(last) = connection.window.joinable(max_len, room)
             && let Some(buffer) = last.buffer(|| self.cx.device.take_buffer())
         {
             // SAFETY: it is that segment's buffer.
@@ -170,11 +180,37 @@ impl<D: Device> Engine<D> {
             let body = (len > 0).then(|| Buffer { span: buffer.span.slice(0, len), ..buffer });
             connection.post(Segment { open, ..Segment::new(head, 0, body, Source::Pool(buffer), token) });
         } else {
-            if !mem::replace(&mut connection.starved, true) {
-                self.starved.push_back(id);
-            }
+            return self.send_without_pool(id, max_len, token, pack);
+        }
+        self.review(id);
+        Ok(Post::InFlight)
+    }
+
+    /// Keeps a message on the heap, if its connection has little outstanding. Otherwise the connection waits for its
+    /// own acknowledgements, and so never for another's peer.
+    #[cold]
+    fn send_without_pool(
+        &mut self,
+        id: SlotId,
+        max_len: usize,
+        token: Token,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Post, Status> {
+        let (connection, mut bytes) = (&mut self.connections[id], Vec::new());
+        if connection.window.end() - connection.window.acked() >= RESERVED_PACKETS
+            || bytes.try_reserve_exact(max_len).is_err()
+        {
+            connection.window.hurry();
             return self.refuse(id);
         }
+        bytes.resize(max_len, 0);
+        let len = pack(&mut bytes).min(max_len);
+        let body = (len > 0).then(|| Buffer { span: Span::of(&bytes[..len]), key: 0 });
+        connection.post(Segment {
+            unregistered: true,
+            ..Segment::new(NO_HEAD, 0, body, Source::Heap(bytes), token)
+        });
+        connection.window.hurry();
         self.review(id);
         Ok(Post::InFlight)
     }
@@ -191,7 +227,7 @@ impl<D: Device> Engine<D> {
         token: Token,
     ) -> Result<Post, Status> {
         let connection = Self::usable(&mut self.connections, id)?;
-        if !connection.has_room(header.len() + body.span.len()) {
+        if !connection.admits(header.len() + body.span.len(), &mut self.cx) {
             return self.refuse(id);
         }
         let mut head = NO_HEAD;
@@ -202,15 +238,32 @@ impl<D: Device> Engine<D> {
         Ok(Post::InFlight)
     }
 
-    /// Completes once everything before it has been acknowledged.
+    /// Whether a flush of `id` would have nothing to wait for: no packet, and no earlier completion.
+    #[inline]
+    pub fn is_flushed(&self, id: SlotId) -> bool {
+        self.cx.notices.is_empty()
+            && self
+                .connections
+                .get(id)
+                .is_some_and(|connection| !connection.closed && connection.window.is_delivered())
+    }
+
+    /// Completes once everything before it has been acknowledged, even if the peer has gone since.
     pub fn flush(&mut self, id: SlotId, token: Token) -> Result<Post, Status> {
-        let connection = Self::usable(&mut self.connections, id)?;
-        if connection.phase != Phase::Open {
-            return self.refuse(id);
-        } else if connection.window.is_empty() && self.cx.notices.is_empty() {
+        if self.is_flushed(id) {
             return Ok(Post::Done);
         }
-        connection.window.flush(token, &mut self.cx.notices);
+        let connection = Self::usable(&mut self.connections, id)?;
+        let (is_over, is_delivered) = (connection.phase == Phase::Over, connection.window.is_delivered());
+        if is_over && !is_delivered || !connection.reserve_notices(1, &mut self.cx) {
+            return self.refuse(id);
+        } else if is_delivered && !is_over {
+            if token != Token::NONE {
+                self.cx.notices.after(connection.window.ticket(), Notice::Completed(token, Ok(0)));
+            }
+        } else if !(connection.window.make() && connection.window.flush(token)) {
+            return self.refuse(id);
+        }
         self.review(id);
         Ok(Post::InFlight)
     }
@@ -222,29 +275,38 @@ impl<D: Device> Engine<D> {
         }
     }
 
-    /// Closes every connection, and accepts no more. A peer has at most [`FAREWELL`] from now to be heard.
+    /// Closes every connection, and accepts no more.
     pub fn close_all(&mut self) {
         self.listening = false;
-        let hurries = self.cx.timing.timeout > FAREWELL;
-        self.cx.timing.timeout = self.cx.timing.timeout.min(FAREWELL);
-        for id in Vec::from_iter(self.connections.iter().map(|(id, _)| id)) {
-            if hurries {
-                self.connections[id].forgive(self.cx.now);
-            }
-            self.close(id);
-            self.review(id);
-        }
+        self.for_each(Self::close);
+    }
+
+    /// Starts to deliver what was posted so far, and to tell each peer that this process is exiting.
+    pub fn exit(&mut self) {
+        self.for_each(|engine, id| {
+            engine.connections[id].exit(engine.cx.now);
+            engine.review(id);
+        });
+    }
+
+    /// Whether an exiting process has to wait.
+    pub fn delays_exit(&self) -> bool {
+        self.connections.iter().any(|(_, connection)| connection.delays_exit())
     }
 
     /// Ends every connection with `error`, and accepts no more.
     pub fn abort_all(&mut self, error: &Error) {
         self.listening = false;
-        for id in Vec::from_iter(self.connections.iter().map(|(id, _)| id)) {
-            match &mut self.connections[id] {
-                Connection { phase: Phase::Accepting(_), .. } => self.remove(id),
-                connection => connection.abort(error, &mut self.cx),
-            }
-        }
+        self.for_each(|engine, id| match &mut engine.connections[id] {
+            Connection { phase: Phase::Accepting(_), .. } => engine.remove(id),
+            connection => connection.abort(error, &mut engine.cx),
+        });
+    }
+
+    /// Ends the connection whose packet the device refused under `ticket`, and would refuse again.
+    pub fn abort_sender(&mut self, ticket: Ticket, error: &Error) {
+        let sender = self.connections.iter_mut().find(|(_, connection)| connection.window.has_ticket(ticket));
+        sender.into_iter().for_each(|(_, connection)| connection.abort(error, &mut self.cx));
     }
 
     /// Whether the owner has heard the end of every connection.
@@ -272,19 +334,39 @@ impl<D: Device> Engine<D> {
             Some(parsed) => {
                 let Name { index, epoch } = parsed.0.name;
                 let id = self.connections.id_at(index.get() as usize);
-                match id.map(|id| (id, &mut self.connections[id])).filter(|(_, end)| end.epoch == epoch.get())
-                {
+                let end = id.map(|id| (id, &mut self.connections[id]));
+                match end.filter(|(_, end)| end.epoch == epoch.get() && end.phase != Phase::Over) {
                     Some((id, connection)) if device.came_from(&datagram, &connection.peer.origin) => {
-                        let datagram = connection.receive(parsed, datagram, &mut self.cx);
-                        self.review(id);
-                        return datagram;
+                        if connection.prepare(&mut self.cx) {
+                            let datagram = connection.receive(parsed, datagram, &mut self.cx);
+                            self.review(id);
+                            return datagram;
+                        }
                     }
                     Some(_) => counts.invalid += 1,
-                    None => counts.stale += 1,
+                    None => {
+                        counts.stale += 1;
+                        if let Packet::Probe(sender) | Packet::Close(sender) = parsed.1
+                            && device.came_from(&datagram, &sender.origin)
+                        {
+                            self.reset(sender);
+                        }
+                    }
                 }
             }
         }
         Some(datagram)
+    }
+
+    /// Tells a peer that its connection is over. A port that we have never talked to gets no answer.
+    #[cold]
+    fn reset(&mut self, Sender { origin, name }: Sender) {
+        let device = &mut self.cx.device;
+        if let Some(route) = device.known_route(&origin).filter(|_| device.has_room()) {
+            let header = Header { kind: Kind::Reset as u8, name, ..Header::default() };
+            // SAFETY: there is no body.
+            unsafe { device.push(&route, [header.as_bytes(), &[]], None) };
+        }
     }
 
     #[cold]
@@ -296,33 +378,38 @@ impl<D: Device> Engine<D> {
         } else if !self.listening {
             return self.cx.counts.stale += 1;
         }
-        match self.cx.device.route(&origin) {
-            Ok((route, mtu)) => {
-                let peer = Peer { origin, host, route, name, room: (mtu - HEADER_LEN) as u16 };
-                let id = self.add(peer, Phase::Accepting(greeting.into()));
-                self.accepted.insert((origin, name), id);
-            }
-            Err(error) => ucs::debug!("ud_verbs cannot answer {host}: {error}"),
+        let added = self.cx.device.route(&origin).and_then(|(route, mtu)| {
+            let peer = Peer { origin, host, route, name, room: (mtu - HEADER_LEN) as u16 };
+            self.add(peer, Phase::Accepting(greeting.into()))
+        });
+        match added {
+            Ok(id) => _ = self.accepted.insert((origin, name), id),
+            Err(error) => ucs::debug!("ud_verbs cannot answer {origin}: {error}"),
         }
     }
 
     /// When [`expire`](Self::expire) is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.alarms.first().map(|&(time, _)| time)
+        self.alarms.first().map(|(time, _)| time)
     }
 
     /// Runs the timers that are due. Whatever has arrived should be received first.
     #[inline]
     pub fn expire(&mut self) {
-        while let Some(&(time, id)) = self.alarms.first().filter(|(time, _)| *time <= self.cx.now) {
-            self.alarms.remove(&(time, id));
-            self.connections[id].alarm = Time::MAX;
-            if self.connections[id].expire(&mut self.cx) {
+        let now = self.cx.now;
+        while let Some((time, id)) = self.alarms.first().filter(|&(time, _)| time <= now) {
+            let connection = &mut self.connections[id];
+            if !connection.reserve_notices(0, &mut self.cx) {
+                connection.alarm = now + self.cx.timing.timeout / 16;
+            } else if connection.expire(now - time, &mut self.cx) {
+                connection.alarm = connection.deadline(&self.cx).max(now + 1);
                 self.review(id);
             } else {
                 self.remove(id);
+                continue;
             }
+            self.alarms.set(id, self.connections[id].alarm);
         }
     }
 
@@ -338,20 +425,13 @@ impl<D: Device> Engine<D> {
         while let Some(id) = self.queued.pop_front_if(|_| self.cx.device.has_room()) {
             let Some(connection) = self.connections.get_mut(id) else { continue };
             connection.queued = false;
-            if connection.has_output() {
+            // Without memory, it is queued again at its alarm.
+            if connection.has_output() && connection.prepare(&mut self.cx) {
                 connection.transmit(&mut self.cx);
                 self.review(id);
             }
         }
-        if self.cx.notices.settle(&mut self.cx.device) {
-            while let Some(id) = self.starved.pop_front() {
-                if let Some(connection) = self.connections.get_mut(id) {
-                    connection.starved = false;
-                    connection.unblock(&mut self.cx);
-                    self.review(id);
-                }
-            }
-        }
+        self.cx.notices.settle(&mut self.cx.device);
     }
 
     /// At most how many notices are ready.
@@ -372,7 +452,13 @@ impl<D: Device> Engine<D> {
                     self.connections[id].closed
                 }
                 Notice::Writable(id) => self.connections[*id].closed,
+                Notice::Silent(id, _) => !self.connections[*id].confirm_silence(),
                 Notice::Ended(id, error) => {
+                    if let Some(token) = self.connections[*id].window.made().and_then(Window::next_late_flush)
+                    {
+                        self.cx.notices.ready.push_front(notice);
+                        return Some(Notice::Completed(token, Ok(0)));
+                    }
                     error.take_if(|_| self.connections[*id].closed);
                     self.remove(*id);
                     false

@@ -12,7 +12,8 @@ pub(super) trait Fresh: 'static {
     fn is_fresh(&self) -> bool;
 }
 
-pub(super) struct Lazy<T>(Option<Box<T>>);
+/// The box holds an array, since only that can be allocated without the risk of an abort.
+pub(super) struct Lazy<T>(Option<Box<[T; 1]>>);
 
 impl<T: Fresh> Lazy<T> {
     pub fn new() -> Self {
@@ -21,17 +22,28 @@ impl<T: Fresh> Lazy<T> {
 
     /// The state, if it has memory.
     pub fn made(&mut self) -> Option<&mut T> {
-        self.0.as_deref_mut()
+        self.0.as_deref_mut().map(|[state]| state)
     }
 
     /// Gives the memory back, if nothing is lost by that.
     pub fn shed(&mut self) {
-        self.0.take_if(|state| state.is_fresh());
+        self.0.take_if(|state| state[0].is_fresh());
+    }
+
+    /// Gives it memory, unless there is none. Call it before any change.
+    #[inline]
+    pub fn make(&mut self) -> bool {
+        self.0.is_some() || self.allocate()
     }
 
     #[cold]
-    fn make() -> Box<T> {
-        Box::new(T::FRESH)
+    fn allocate(&mut self) -> bool {
+        let mut room = Vec::new();
+        if room.try_reserve_exact(1).is_ok() {
+            room.push(T::FRESH);
+            self.0 = room.try_into().ok();
+        }
+        self.0.is_some()
     }
 }
 
@@ -40,13 +52,13 @@ impl<T: Fresh> Deref for Lazy<T> {
 
     #[inline]
     fn deref(&self) -> &T {
-        self.0.as_deref().unwrap_or(T::SHARED)
+        self.0.as_deref().map_or(T::SHARED, |[state]| state)
     }
 }
 
 impl<T: Fresh> DerefMut for Lazy<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        self.0.get_or_insert_with(Self::make)
+        self.made().expect("the state was made before it is changed")
     }
 }

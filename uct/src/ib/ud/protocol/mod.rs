@@ -8,11 +8,13 @@
 //! | Fragmentation, the sliding window, finding losses | [`window`], [`sequence`] |
 //! | Order, reassembly, credit and acknowledgement | [`reorder`], [`sack`] |
 //! | How fast to send | [`congestion`] |
-//! | When to ask again, and when to give up | [`liveness`], [`rtt`] |
+//! | When to ask again, and when to give up | [`liveness`], [`rtt`], [`alarms`] |
 //!
 //! [`connection`] puts these together for one peer, and [`Engine`] for all of an interface's.
 //! An acknowledgement waits for data to ride on, unless the sender asks for it or something is amiss.
+//! Without memory, an arriving packet counts as lost and a post answers `Full`.
 
+mod alarms;
 mod congestion;
 mod connection;
 mod engine;
@@ -37,6 +39,7 @@ pub(super) use notices::{Notice, Payload};
 pub(super) use sack::Sack;
 
 use super::device::Device;
+use super::wire::Origin;
 
 /// Nanoseconds from some start. It never goes back.
 pub(super) type Time = u64;
@@ -62,6 +65,8 @@ struct Context<D: Device> {
     notices: Notices<D::Datagram>,
     counts: Counts,
     timing: Timing,
+    /// Our own queue pair.
+    origin: Origin,
     now: Time,
     /// Whether the owner is about to read, so that a message may stay in its receive buffer.
     may_hold: bool,

@@ -2,6 +2,7 @@
 //!
 //! A buffer goes back, to the pool or in a completion, only once the device has finished reading it: an
 //! acknowledgement alone does not prove that, since a second copy may still be in the send queue.
+//! Room for notices is [reserved](Notices::reserve) before the step that makes them.
 
 use std::collections::VecDeque;
 
@@ -9,6 +10,7 @@ use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
 use crate::Token;
+use crate::ib::reserve;
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 
 /// The bytes of a message.
@@ -30,6 +32,7 @@ pub(in crate::ib::ud) enum Notice<G> {
     Completed(Token, Result<u64, Status>),
     Writable(SlotId),
     Accepted(SlotId, Vec<u8>),
+    Silent(SlotId, Error),
     Ended(SlotId, Option<Error>),
 }
 
@@ -49,11 +52,17 @@ impl<G> Notices<G> {
     const SPARES: usize = 32;
 
     pub fn new() -> Self {
-        Self { ready: VecDeque::new(), settling: VecDeque::new(), spares: Vec::new() }
+        Self { ready: VecDeque::new(), settling: VecDeque::new(), spares: Vec::with_capacity(Self::SPARES) }
     }
 
     pub fn is_empty(&self) -> bool {
         self.ready.is_empty() && self.settling.is_empty()
+    }
+
+    /// Whether there is memory for `count` more notices and buffers, ready or put off.
+    #[inline]
+    pub fn reserve(&mut self, count: usize) -> bool {
+        reserve(&mut self.ready, self.settling.len() + count) && reserve(&mut self.settling, count)
     }
 
     /// Gives `notice` once `ticket` has finished, and after everything that was put off before it.
@@ -67,20 +76,15 @@ impl<G> Notices<G> {
         self.settling.push_back((ticket, Settling::Buffer(buffer)));
     }
 
-    /// Lets go of what `device` has finished with, and says whether that gave it a buffer back.
+    /// Lets go of what `device` has finished with.
     #[inline]
-    pub fn settle(&mut self, device: &mut impl Device) -> bool {
-        let mut freed = false;
+    pub fn settle(&mut self, device: &mut impl Device) {
         while let Some((_, item)) = self.settling.pop_front_if(|(ticket, _)| *ticket <= device.finished()) {
             match item {
                 Settling::Notice(notice) => self.ready.push_back(notice),
-                Settling::Buffer(buffer) => {
-                    device.give_buffer(buffer);
-                    freed = true;
-                }
+                Settling::Buffer(buffer) => device.give_buffer(buffer),
             }
         }
-        freed
     }
 
     /// An empty vector, which may have room already.

@@ -1,13 +1,15 @@
 //! The receiving half of a connection: packets back into order, and into messages.
 //!
 //! It holds no more than a window of packets that the owner has not read, and gives each message once.
+//! A packet for which there is no memory is dropped, and its sender repeats it.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::mem;
 
 use super::Sack;
 use super::lazy::Fresh;
 use super::sequence::{FIRST, WINDOW, widen};
+use crate::ib::reserve;
 use crate::ib::ud::wire::{Header, MAX_MESSAGE};
 
 /// What a data packet is to its receiver.
@@ -21,17 +23,21 @@ pub(super) enum Place {
     Outside,
 }
 
-/// A message is longer than any sender's limit.
+/// Why the next packet was not taken.
 #[derive(Debug)]
-pub(super) struct Overlong;
+pub(super) enum Refusal {
+    /// Its message is longer than any sender's limit.
+    Overlong,
+    NoMemory,
+}
 
 pub(super) struct Reorder {
     expected: u64,
     /// The owner has read the packets below this, and the peer knows that of those below that.
     read: u64,
     announced: u64,
-    /// Each with its header's flags.
-    early: BTreeMap<u64, (u8, Vec<u8>)>,
+    /// In order, each with its number and its header's flags.
+    early: VecDeque<(u64, u8, Vec<u8>)>,
     /// The start of a message, and how many packets made it.
     partial: Vec<u8>,
     partial_packets: u32,
@@ -39,6 +45,8 @@ pub(super) struct Reorder {
     owes_ack: bool,
     /// The stamp of the probe to answer.
     echo: Option<u32>,
+    /// The next packet came and found no memory, which the peer has yet to hear.
+    refused: bool,
 }
 
 impl Fresh for Reorder {
@@ -46,11 +54,12 @@ impl Fresh for Reorder {
         expected: FIRST,
         read: FIRST,
         announced: FIRST,
-        early: BTreeMap::new(),
+        early: VecDeque::new(),
         partial: Vec::new(),
         partial_packets: 0,
         owes_ack: false,
         echo: None,
+        refused: false,
     };
     const SHARED: &Self = &Self::FRESH;
 
@@ -68,7 +77,7 @@ impl Reorder {
             Place::Outside
         } else if seq == self.expected {
             Place::Next
-        } else if seq < self.expected || self.early.contains_key(&seq) {
+        } else if seq < self.expected || self.find(seq).is_ok() {
             Place::Duplicate
         } else {
             Place::Early(seq)
@@ -77,14 +86,31 @@ impl Reorder {
         place
     }
 
+    fn find(&self, seq: u64) -> Result<usize, usize> {
+        self.early.binary_search_by_key(&seq, |&(seq, ..)| seq)
+    }
+
+    /// Keeps a packet that came early, if there is memory for it.
     pub fn keep(&mut self, seq: u64, flags: u8, bytes: &[u8]) {
-        self.early.insert(seq, (flags, bytes.into()));
+        let mut copy = Vec::new();
+        if let Err(at) = self.find(seq)
+            && reserve(&mut self.early, 1)
+            && copy.try_reserve_exact(bytes.len()).is_ok()
+        {
+            copy.extend_from_slice(bytes);
+            self.early.insert(at, (seq, flags, copy));
+        }
     }
 
     /// The next packet, if it came early.
     #[inline]
     pub fn take_early(&mut self) -> Option<(u8, Vec<u8>)> {
-        Some(self.early.first_entry().filter(|first| *first.key() == self.expected)?.remove())
+        self.early.pop_front_if(|(seq, ..)| *seq == self.expected).map(|(_, flags, bytes)| (flags, bytes))
+    }
+
+    /// The next packet was dropped for lack of memory.
+    pub fn refuse(&mut self) {
+        (self.owes_ack, self.refused) = (true, true);
     }
 
     /// Takes the next packet if it is a whole message, which the caller then delivers as it is.
@@ -101,12 +127,13 @@ impl Reorder {
         more: bool,
         bytes: &[u8],
         spare: impl FnOnce() -> Vec<u8>,
-    ) -> Result<Option<(Vec<u8>, u32)>, Overlong> {
+    ) -> Result<Option<(Vec<u8>, u32)>, Refusal> {
         if self.partial.len() + bytes.len() > MAX_MESSAGE {
-            return Err(Overlong);
+            return Err(Refusal::Overlong);
         } else if self.partial_packets == 0 {
             self.partial = spare();
         }
+        self.partial.try_reserve(bytes.len()).map_err(|_| Refusal::NoMemory)?;
         self.partial.extend_from_slice(bytes);
         self.partial_packets += 1;
         self.expected += 1;
@@ -136,19 +163,25 @@ impl Reorder {
         header.ack.set(self.expected as u32);
         header.credit.set((self.read + WINDOW - self.expected) as u16);
         self.announced = self.read;
-        self.owes_ack &= self.echo.is_some() || !self.early.is_empty();
+        self.owes_ack &= self.echo.is_some() || self.refused || !self.early.is_empty();
     }
 
-    /// The rest of a full acknowledgement: what came early, and the probe that it answers.
-    pub fn report(&mut self) -> (Sack, Option<u32>) {
+    /// The rest of a full acknowledgement: what came early, the stamp of the probe that it answers, and its flags.
+    pub fn report(&mut self) -> (Sack, u32, u8) {
         self.owes_ack = false;
-        (self.early.keys().map(|seq| seq - self.expected).collect(), self.echo.take())
+        let flags = if self.echo.is_some() { Header::ECHO } else { 0 }
+            | if mem::take(&mut self.refused) { Header::NO_MEMORY } else { 0 };
+        (
+            self.early.iter().map(|(seq, ..)| seq - self.expected).collect(),
+            self.echo.take().unwrap_or(0),
+            flags,
+        )
     }
 
     /// Frees the memory of a receiver that is not in use.
     pub fn rest(&mut self) {
         if self.early.is_empty() {
-            self.early = BTreeMap::new();
+            self.early = VecDeque::new();
         }
     }
 }

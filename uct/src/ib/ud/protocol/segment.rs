@@ -22,6 +22,8 @@ pub(super) struct Segment {
     pub flags: u8,
     /// Further messages can join it.
     pub open: bool,
+    /// Its body is not registered, so the device copies it for each transmission.
+    pub unregistered: bool,
     pub source: Source,
     pub token: Token,
     pub fate: Fate,
@@ -31,12 +33,13 @@ pub(super) struct Segment {
 }
 
 /// Whose memory a message's body is in.
-#[derive(Clone, Copy)]
 pub(super) enum Source {
     /// Nobody's that this segment answers for. Its token completes when it is first sent.
     None,
     /// This buffer of the pool. Its token completes in the same way.
     Pool(Buffer),
+    /// Its own, because the pool was empty. Its token completes in the same way.
+    Heap(#[expect(dead_code, reason = "the body points into it")] Vec<u8>),
     /// The caller's. Its token completes when it is acknowledged.
     Caller,
 }
@@ -52,7 +55,19 @@ impl Segment {
     #[inline]
     pub fn new(head: Head, head_len: usize, body: Option<Buffer>, source: Source, token: Token) -> Self {
         let (head_len, fate) = (head_len as u8, Fate::Unknown);
-        Self { head, head_len, body, flags: 0, open: false, source, token, fate, stamp: 0, ticket: 0 }
+        Self {
+            head,
+            head_len,
+            body,
+            flags: 0,
+            open: false,
+            unregistered: false,
+            source,
+            token,
+            fate,
+            stamp: 0,
+            ticket: 0,
+        }
     }
 
     #[inline]

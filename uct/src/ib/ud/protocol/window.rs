@@ -15,6 +15,7 @@ use super::notices::{Notice, Notices};
 use super::segment::{Fate, Segment, Source};
 use super::sequence::{FIRST, WINDOW, widen};
 use crate::Token;
+use crate::ib::reserve;
 use crate::ib::ud::device::{Buffer, Ticket};
 use crate::ib::ud::wire::Header;
 
@@ -43,6 +44,10 @@ pub(super) struct Window {
     /// How many in the queue have each fate.
     lost: u32,
     arrived: u32,
+    /// How often the oldest packet has been sent again.
+    resends: u8,
+    /// Packets were given up, so no flush can succeed any more.
+    has_lost_data: bool,
     /// Counts transmissions and probes.
     stamp: u64,
     /// The latest ticket of any packet that has left the queue.
@@ -63,6 +68,8 @@ impl Fresh for Window {
         asked: FIRST,
         lost: 0,
         arrived: 0,
+        resends: 0,
+        has_lost_data: false,
         stamp: FIRST,
         ticket: 0,
         flushes: VecDeque::new(),
@@ -73,7 +80,7 @@ impl Fresh for Window {
 
     /// Its probes then all have the first stamp, which says nothing about any packet.
     fn is_fresh(&self) -> bool {
-        self.end() == FIRST
+        self.end() == FIRST && self.flushes.is_empty()
     }
 }
 
@@ -99,8 +106,36 @@ impl Window {
     }
 
     #[inline]
-    fn end(&self) -> u64 {
+    pub fn resends(&self) -> u8 {
+        self.resends
+    }
+
+    /// Whether the peer has acknowledged everything that was ever posted.
+    pub fn is_delivered(&self) -> bool {
+        self.is_empty() && !self.has_lost_data
+    }
+
+    /// The number of the next packet to be posted.
+    #[inline]
+    pub fn end(&self) -> u64 {
         self.acked + self.queue.len() as u64
+    }
+
+    /// Whether it holds the packet whose latest transmission has `ticket`.
+    pub fn has_ticket(&self, ticket: Ticket) -> bool {
+        self.queue.iter().any(|segment| segment.ticket == ticket)
+    }
+
+    /// The most notices and buffers that what it holds can give rise to.
+    #[inline]
+    pub fn notices(&self) -> usize {
+        2 * self.queue.len() + self.joined.len() + self.flushes.len()
+    }
+
+    /// Whether there is memory for a message of this many packets.
+    #[inline]
+    pub fn reserve(&mut self, packets: usize) -> bool {
+        reserve(&mut self.queue, packets)
     }
 
     /// Whether it takes a message of this many packets.
@@ -120,7 +155,11 @@ impl Window {
             let piece = |at, len| Some(Buffer { span: body.span.slice(at, len), ..body });
             let cut = room - head_len;
             let front = Segment::new(message.head, head_len, piece(0, cut), Source::None, Token::NONE);
-            self.queue.push_back(Segment { flags: Header::MORE, ..front });
+            self.queue.push_back(Segment {
+                flags: Header::MORE,
+                unregistered: message.unregistered,
+                ..front
+            });
             message.body = piece(cut, body.span.len() - cut);
         }
         let awaited = matches!(message.source, Source::Caller);
@@ -130,9 +169,10 @@ impl Window {
         }
     }
 
+    /// The last packet, if a message of `len` bytes can join it within `room` bytes.
     #[inline]
-    pub fn last(&mut self) -> Option<&mut Segment> {
-        self.queue.back_mut()
+    pub fn joinable(&mut self, len: usize, room: usize) -> Option<&mut Segment> {
+        self.queue.back_mut().filter(|last| last.takes(len, room) && reserve(&mut self.joined, 1))
     }
 
     /// Completes `token` when the last packet, which its message has joined, is first sent.
@@ -154,11 +194,21 @@ impl Window {
         self.wanted = self.end();
     }
 
-    /// Completes `token` once everything so far has been acknowledged.
-    pub fn flush<G>(&mut self, token: Token, notices: &mut Notices<G>) {
-        self.flushes.push_back((self.end(), token));
-        self.hurry();
-        self.finish_flushes(Ok(0), notices);
+    /// Completes `token` once everything so far has been acknowledged. False without memory for that.
+    pub fn flush(&mut self, token: Token) -> bool {
+        let taken = reserve(&mut self.flushes, 1);
+        if taken {
+            self.flushes.push_back((self.end(), token));
+            self.hurry();
+        }
+        taken
+    }
+
+    /// A flush that was posted after the connection had ended with everything delivered.
+    pub fn next_late_flush(&mut self) -> Option<Token> {
+        std::iter::from_fn(|| self.flushes.pop_front())
+            .map(|(_, token)| token)
+            .find(|&token| token != Token::NONE)
     }
 
     #[inline]
@@ -192,6 +242,9 @@ impl Window {
         if ack_now && !again {
             self.asked = self.sent;
         }
+        if again && seq == self.acked {
+            self.resends = self.resends.saturating_add(1);
+        }
         self.stamp += 1;
         let segment = &mut self.queue[(seq - self.acked) as usize];
         (segment.fate, segment.stamp, segment.open) = (Fate::Unknown, self.stamp, false);
@@ -220,6 +273,7 @@ impl Window {
         let news = count > 0 || credit > self.credit;
         self.credit = self.credit.max(credit);
         if count > 0 {
+            self.resends = 0;
             self.congestion.acknowledged(count as u32);
             self.retire(count as usize, Ok(0), notices);
         }
@@ -246,7 +300,7 @@ impl Window {
             if (segment.fate == Fate::Unknown || doubted) && segment.stamp < horizon {
                 segment.fate = Fate::Lost;
                 (self.lost, self.arrived) = (self.lost + 1, self.arrived - u32::from(doubted));
-                self.congestion.lost(seq, self.sent);
+                self.congestion.lost(segment.stamp, self.stamp + 1);
             }
         }
         (self.lost, self.arrived) != before
@@ -254,6 +308,7 @@ impl Window {
 
     /// Gives up on everything, whose posts fail with `status`.
     pub fn abandon<G>(&mut self, status: Status, notices: &mut Notices<G>) {
+        self.has_lost_data = !self.is_empty();
         for (_, token) in self.joined.drain(..) {
             notices.after(self.ticket, Notice::Completed(token, Err(status)));
         }
@@ -275,11 +330,6 @@ impl Window {
             }
         }
         self.acked += count as u64;
-        self.finish_flushes(result, notices);
-    }
-
-    #[inline]
-    fn finish_flushes<G>(&mut self, result: Result<u64, Status>, notices: &mut Notices<G>) {
         while let Some((_, token)) = self.flushes.pop_front_if(|(end, _)| *end <= self.acked) {
             if token != Token::NONE {
                 notices.after(self.ticket, Notice::Completed(token, result));
@@ -289,7 +339,7 @@ impl Window {
 
     /// Frees the memory of a window that is not in use.
     pub fn rest(&mut self) {
-        if self.is_empty() {
+        if self.is_empty() && self.flushes.is_empty() {
             (self.queue, self.flushes, self.joined) = Default::default();
         }
     }

@@ -67,6 +67,10 @@ impl History {
                 talker.received += 1;
             }
             talker.end = log.ended.as_ref().map(|(_, error)| error.as_ref().map(ucs::Error::status));
+            // An end that still waits for messages gives a silent peer up, as a worker would.
+            if !log.silences.is_empty() {
+                talker.end = Some(Some(Status::PeerTimeout));
+            }
             let burst = if talker.end.is_some() || talker.left { 0 } else { self.world.random.u64(1..12) };
             for _ in 0..burst.min(MESSAGES - talker.sent) {
                 let send = if self.world.random.bool() { World::send } else { World::send_zcopy };
@@ -129,7 +133,7 @@ fn run(seed: u64) -> (usize, usize) {
         let peer = history.talkers.get(&(end ^ 1));
         match talker.end {
             None => whole += 1,
-            Some(Some(Status::ConnectionReset)) => {
+            Some(Some(Status::ConnectionReset)) if !peer.is_none_or(|peer| peer.side.is_none()) => {
                 assert!(
                     peer.is_some_and(|peer| peer.closed && peer.sent == talker.received),
                     "a close lost data"
@@ -137,7 +141,10 @@ fn run(seed: u64) -> (usize, usize) {
                 whole += 1;
             }
             Some(status) => {
-                assert!(matches!(status, Some(Status::PeerTimeout | Status::Unreachable)));
+                assert!(matches!(
+                    status,
+                    Some(Status::PeerTimeout | Status::Unreachable | Status::ConnectionReset)
+                ));
                 assert!(peer.map_or(!upsets.is_empty(), |peer| peer.left), "a live peer was given up");
                 failed += 1;
             }

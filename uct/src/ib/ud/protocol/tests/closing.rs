@@ -53,31 +53,99 @@ fn a_close_towards_a_dead_peer_cancels_its_posts_at_the_timeout() {
 }
 
 #[rstest]
-fn a_closing_interface_gives_a_dead_peer_two_seconds(#[values(false, true)] closed_before: bool) {
+fn a_closing_interface_or_an_exit_delivers_through_an_outage_shorter_than_the_timeout(
+    #[values(false, true)] exits: bool,
+) {
+    let (mut world, client, server) = World::pair();
+    world.drops = Box::new(|_| true);
+    world.nodes[server.0].reading = false;
+    world.stream(client, 10, 2000);
+    leave(&mut world, client.0, exits);
+    world.run(TIMEOUT * 9 / 10);
+    world.drops = Box::new(|_| false);
+    world.until(|world| !world.nodes[client.0].engine.delays_exit());
+    world.nodes[client.0].alive = false;
+
+    world.run(5 * TIMEOUT);
+    world.nodes[server.0].reading = true;
+    world.engine(server.0);
+    world.expect(server, 10, 2000);
+    assert_eq!(world.ended(server).1.unwrap().status(), Status::ConnectionReset);
+}
+
+fn leave(world: &mut World, node: usize, exits: bool) {
+    if exits { world.engine(node).exit() } else { world.engine(node).close_all() }
+}
+
+#[rstest]
+fn a_closing_interface_or_an_exit_waits_out_the_timeout_only_for_a_dead_peer_that_lacks_something(
+    #[values(false, true)] exits: bool,
+    #[values(0, 1)] messages: u64,
+) {
     let (mut world, client, server) = World::pair();
     world.nodes[server.0].alive = false;
-    world.send(client, b"never acknowledged").unwrap();
-    if closed_before {
-        world.engine(client.0).close(client.1);
-    }
-    world.run(100 * MILLI);
-    let start = world.now;
-    world.engine(client.0).close_all();
-    assert_eq!(world.ended(client).0, start + FAREWELL);
-    assert!(world.now < TIMEOUT && world.engine(client.0).is_empty());
+    world.stream(client, messages, 8);
+    leave(&mut world, client.0, exits);
+    world.until(|world| !world.nodes[client.0].engine.delays_exit());
+    assert!(if messages == 0 {
+        world.now <= FAREWELL
+    } else {
+        (TIMEOUT..TIMEOUT + MILLI).contains(&world.now)
+    });
 }
 
 #[test]
-fn a_closing_interface_delivers_to_a_peer_that_was_long_silent_and_then_is_slow() {
+fn an_exit_leaves_the_connection_working_and_spares_the_peer_the_timeout() {
     let (mut world, client, server) = World::pair();
-    world.nodes[server.0].alive = false;
-    world.run(TIMEOUT * 7 / 10);
-    world.stream(client, 10, 2000);
-    world.engine(client.0).close_all();
-    world.run(FAREWELL * 9 / 10);
-    world.nodes[server.0].alive = true;
-    world.expect(server, 10, 2000);
-    assert!(world.ended(client).1.is_none());
+    world.engine(client.0).exit();
+    world.run(2 * TIMEOUT);
+    world.stream(client, 3, 8);
+    world.expect(server, 3, 8);
+    world.nodes[client.0].alive = false;
+    let death = world.now;
+    world.send(server, b"too late").unwrap();
+    let (time, error) = world.ended(server);
+    assert!(time <= death + FAREWELL && error.unwrap().to_string().ends_with("the peer has exited"));
+}
+
+#[rstest]
+fn a_peer_that_missed_every_close_is_reset_when_it_next_speaks(#[values(false, true)] sends: bool) {
+    let (mut world, client, server) = World::pair();
+    world.drops = Box::new(|datagram| datagram.is(Kind::Close));
+    world.engine(client.0).close(client.1);
+    let (closed, _) = world.ended(client);
+    world.stream(server, sends.into(), 8);
+    let (time, error) = world.ended(server);
+    assert!(time < closed + if sends { 20 * MILLI } else { TIMEOUT / 4 });
+    assert_eq!(error.unwrap().status(), Status::ConnectionReset);
+}
+
+#[test]
+fn a_peer_that_was_given_up_while_stopped_hears_so_as_it_resumes() {
+    let (mut world, client, server) = World::pair();
+    world.stop(server.0);
+    world.stream(client, 3, 8);
+    let (resumed, _) = world.ended(client);
+    world.resume(server.0);
+    world.stream(server, 1, 8);
+    let (time, error) = world.ended(server);
+    assert!(time < resumed + 20 * MILLI && error.unwrap().to_string().contains("gave this process up"));
+    world.expect(server, 3, 8);
+}
+
+#[rstest]
+fn a_flush_after_the_peers_close_succeeds_only_if_everything_had_arrived(#[values(false, true)] lost: bool) {
+    let (mut world, client, server) = World::pair();
+    world.drops = Box::new(move |datagram| lost && datagram.is(Kind::Data));
+    world.stream(client, 3, 8);
+    world.run(2 * world.latency);
+    world.nodes[client.0].reading = false;
+    world.engine(server.0).close(server.1);
+    world.run(MILLI);
+    let flush = world.flush(client);
+    world.nodes[client.0].reading = true;
+    world.ended(client);
+    assert_eq!(flush.map(|flush| world.nodes[client.0].results[&flush]), (!lost).then_some(Ok(0)));
 }
 
 #[test]

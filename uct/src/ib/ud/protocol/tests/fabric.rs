@@ -1,12 +1,13 @@
 //! A datagram device that reads bodies as late as it may, and that poisons the buffers it gets back.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use ucs::Result;
 use ucs::mem::Span;
 use zerocopy::FromZeros;
 
+use super::allocator::refusing;
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 use crate::ib::ud::wire::{MAX_MESSAGE, Origin};
 
@@ -31,12 +32,13 @@ pub struct Nic {
     finished: Ticket,
     buffers: Vec<Vec<u8>>,
     free: Vec<Buffer>,
+    routes: BTreeSet<usize>,
 }
 
 impl Nic {
     pub fn new(node: usize, mtu: usize) -> Self {
-        let (queue, buffers, free) = Default::default();
-        Self { node, mtu, depth: 512, max_buffers: 512, queue, finished: 0, buffers, free }
+        let (queue, buffers, free, routes) = Default::default();
+        Self { node, mtu, depth: 512, max_buffers: 512, queue, finished: 0, buffers, free, routes }
     }
 
     /// Sends the oldest datagram in its queue.
@@ -76,7 +78,12 @@ impl Device for Nic {
     }
 
     fn route(&mut self, peer: &Origin) -> Result<(usize, usize)> {
+        self.routes.insert(peer.qp.get() as usize);
         Ok((peer.qp.get() as usize, self.mtu))
+    }
+
+    fn known_route(&self, peer: &Origin) -> Option<usize> {
+        self.routes.get(&(peer.qp.get() as usize)).copied()
     }
 
     fn has_room(&self) -> bool {
@@ -85,8 +92,15 @@ impl Device for Nic {
 
     unsafe fn push(&mut self, &to: &usize, head: [&[u8]; 2], body: Option<Buffer>) -> Ticket {
         assert!(self.has_room());
-        self.queue.push_back((Datagram { from: self.node, to, bytes: head.concat() }, body));
+        refusing(false, || {
+            self.queue.push_back((Datagram { from: self.node, to, bytes: head.concat() }, body))
+        });
         body.map_or(0, |_| self.finished + self.queue.len() as u64)
+    }
+
+    fn push_copy(&mut self, to: &usize, head: [&[u8]; 2], body: &[u8]) {
+        // SAFETY: there is no body.
+        unsafe { self.push(to, [&refusing(false, || head.concat()), body], None) };
     }
 
     fn finished(&self) -> Ticket {
@@ -95,7 +109,10 @@ impl Device for Nic {
 
     fn take_buffer(&mut self) -> Option<Buffer> {
         if self.free.is_empty() && self.buffers.len() < self.max_buffers {
-            self.buffers.push(vec![0; MAX_MESSAGE]);
+            refusing(false, || {
+                self.buffers.push(vec![0; MAX_MESSAGE]);
+                self.free.reserve(self.buffers.len());
+            });
             self.free.push(Buffer { span: Span::of_mut(self.buffers.last_mut()?), key: 0 });
         }
         self.free.pop()

@@ -48,6 +48,19 @@ fn a_hello_without_the_secret_gets_no_answer_and_the_story_names_both_ends() {
 }
 
 #[test]
+fn a_process_that_is_stopped_just_after_its_hello_connects_when_it_resumes() {
+    let mut world = two_nodes();
+    let client = world.connect(0, 1, b"");
+    world.run(MICRO);
+    world.stop(0);
+    world.run(2 * TIMEOUT);
+    world.resume(0);
+    world.stream(client, 3, 8);
+    world.until(|world| !world.nodes[1].accepted.is_empty());
+    world.expect((1, world.nodes[1].accepted[0].0), 3, 8);
+}
+
+#[test]
 fn a_hello_that_claims_another_sender_gets_no_answer() {
     let mut world = two_nodes();
     world.drops = Box::new(|_| true);

@@ -173,6 +173,7 @@ fn no_header_from_a_peer_that_knows_the_epoch_causes_a_panic_or_loses_a_completi
             world.inject(damaged, 0);
         }
         world.nodes[server.0].alive = false;
+        world.engine(client.0).close(client.1);
         world.ended(client);
         assert!(world.nodes[client.0].lent.is_empty());
     }

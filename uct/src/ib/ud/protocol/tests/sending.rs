@@ -3,6 +3,7 @@
 use rstest::rstest;
 
 use super::world::*;
+use crate::ib::ud::protocol::Time;
 use crate::ib::ud::protocol::sequence::WINDOW;
 use crate::ib::ud::wire::{HEADER_LEN, Kind, MAX_MESSAGE};
 
@@ -112,10 +113,59 @@ fn with_one_send_buffer_and_a_short_queue_both_directions_still_flow() {
         let nic = world.engine(node).device();
         (nic.max_buffers, nic.depth) = (1, 2);
     }
-    world.send(server, &message(0, 500)).unwrap();
-    assert_eq!(world.send(server, &message(1, 500)), None);
+    (0..4).for_each(|number| _ = world.send(server, &message(number, 500)).unwrap());
+    assert_eq!(world.send(server, &message(4, 500)), None);
     world.stream(client, 50, MAX_MESSAGE);
     world.expect(server, 50, MAX_MESSAGE);
-    world.expect(client, 1, 500);
+    world.expect(client, 4, 500);
     assert!(!world.log(server).blocked);
+}
+
+#[rstest]
+fn silent_peers_that_hold_every_send_buffer_do_not_stop_a_living_one(#[values(100, MAX_MESSAGE)] len: usize) {
+    let (mut world, client, server) = World::pair();
+    world.engine(client.0).device().max_buffers = 100;
+    for _ in 0..5 {
+        let peer = world.add();
+        let side = world.connect(client.0, peer, b"");
+        world.run(MILLI);
+        world.stop(peer);
+        while world.send_alone(side, &message(0, 500)).is_some() {}
+    }
+    assert_eq!(world.engine(client.0).device().buffers_out(), 100);
+    world.loss = 0.02;
+    world.stream(client, 300, len);
+    world.expect(server, 300, len);
+    assert!(world.now < TIMEOUT / 4);
+}
+
+#[test]
+fn many_senders_slow_down_to_what_one_receiver_takes() {
+    const EACH: Time = 2 * MICRO;
+    let mut world = World::new(1);
+    let hub = world.add();
+    let senders = Vec::from_iter((0..100).map(|_| {
+        let node = world.add();
+        world.connect(node, hub, b"")
+    }));
+    world.run(MILLI);
+    // It has room for fewer packets than there are senders.
+    world.bottleneck = Some((EACH, 64));
+    let mut flood = || {
+        for _ in 0..500 {
+            for &side in &senders {
+                while !world.log(side).blocked && world.send(side, &[0; 600]).is_some() {}
+            }
+            world.run(20 * EACH);
+        }
+        let repeated: u64 = world.nodes.iter().map(|node| node.engine.counts().retransmits).sum();
+        let logs = world.nodes[hub].logs.values_mut();
+        (logs.map(|log| log.messages.drain(..).count() as u64).sum::<u64>(), repeated)
+    };
+    let ((_, before), (arrived, after)) = (flood(), flood());
+    let repeated = after - before;
+    assert!(
+        arrived > 6000 && repeated < arrived / 2,
+        "{arrived} of a possible 10,000 arrived, and {repeated} were repeated"
+    );
 }

@@ -7,6 +7,7 @@ use ucs::mem::Span;
 use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
+use super::allocator::refusing;
 use super::fabric::{Datagram, Nic, origin};
 use crate::ib::framing;
 use crate::ib::ud::device::Buffer;
@@ -36,6 +37,8 @@ impl Datagram {
 pub struct Log {
     pub messages: Vec<Vec<u8>>,
     pub blocked: bool,
+    /// When it was told that the peer is silent.
+    pub silences: Vec<Time>,
     pub ended: Option<(Time, Option<Error>)>,
 }
 
@@ -46,6 +49,9 @@ pub struct Node {
     pub reading: bool,
     /// Whether the process runs at all.
     pub alive: bool,
+    /// What its device has taken while it is stopped.
+    backlog: Option<Vec<Datagram>>,
+    pub out_of_memory: bool,
     pub accepted: Vec<(SlotId, Vec<u8>)>,
     pub logs: BTreeMap<SlotId, Log>,
     pub results: BTreeMap<u64, Result<u64, Status>>,
@@ -76,6 +82,7 @@ impl Node {
                     assert!(self.logs.insert(*id, Log::default()).is_none());
                     self.accepted.push((*id, greeting.clone()));
                 }
+                Notice::Silent(id, _) => self.live(*id).silences.push(now),
                 Notice::Ended(id, error) => {
                     assert!(
                         self.lent.values().all(|(owner, _)| owner != id),
@@ -109,6 +116,9 @@ pub struct World {
     pub reordering: f64,
     /// The chance that a device leaves the rest of its queue for later.
     pub sloth: f64,
+    /// Node 0 takes this long over each datagram, and has room for this many.
+    pub bottleneck: Option<(Time, u64)>,
+    busy_until: Time,
     /// Sees each datagram as it is sent, and loses those for which it is true.
     pub drops: Filter,
     /// Every datagram that was sent, while this is `Some`.
@@ -131,6 +141,8 @@ impl World {
             duplication: 0.0,
             reordering: 0.0,
             sloth: 0.0,
+            bottleneck: None,
+            busy_until: 0,
             drops: Box::new(|_| false),
             trace: None,
             flying: BTreeMap::new(),
@@ -168,7 +180,29 @@ impl World {
         let timing = Timing { timeout: TIMEOUT, min_wait: 100 * MICRO };
         let engine = Engine::new(Nic::new(number, self.mtu), address.clone(), timing, self.random.u128(..));
         let (accepted, logs, results, lent) = Default::default();
-        Node { engine, address, reading: true, alive: true, accepted, logs, results, lent }
+        Node {
+            engine,
+            address,
+            reading: true,
+            alive: true,
+            backlog: None,
+            out_of_memory: false,
+            accepted,
+            logs,
+            results,
+            lent,
+        }
+    }
+
+    /// Stops a process, whose device goes on taking datagrams.
+    pub fn stop(&mut self, node: usize) {
+        (self.nodes[node].alive, self.nodes[node].backlog) = (false, Some(Vec::new()));
+    }
+
+    pub fn resume(&mut self, node: usize) {
+        self.nodes[node].alive = true;
+        self.nodes[node].backlog.take().into_iter().flatten().for_each(|datagram| self.inject(datagram, 0));
+        self.engine(node);
     }
 
     /// The engine of `node`, which is visited once the caller has done with it.
@@ -201,7 +235,8 @@ impl World {
     ) -> Option<u64> {
         self.serial += 1;
         let token = self.serial;
-        let answer = post(self.engine(node), &memory, Token(token)).unwrap();
+        let (refuses, engine) = (self.nodes[node].out_of_memory, self.engine(node));
+        let answer = refusing(refuses, || post(engine, &memory, Token(token))).unwrap();
         let node = &mut self.nodes[node];
         match answer {
             Post::Full => node.live(id).blocked = true,
@@ -296,7 +331,9 @@ impl World {
             let node = &mut self.nodes[datagram.to];
             if node.alive {
                 node.engine.set_time(now);
-                node.engine.receive(datagram, node.reading);
+                refusing(node.out_of_memory, || node.engine.receive(datagram, node.reading));
+            } else if let Some(backlog) = &mut node.backlog {
+                backlog.push(datagram);
             }
         }
         let node = &mut self.nodes[number];
@@ -304,8 +341,10 @@ impl World {
             return true;
         }
         node.engine.set_time(now);
-        node.engine.expire();
-        node.engine.transmit();
+        refusing(node.out_of_memory, || {
+            node.engine.expire();
+            node.engine.transmit();
+        });
         let mut busy = !node.engine.device().is_idle();
         if node.reading {
             node.read(now);
@@ -326,6 +365,14 @@ impl World {
             trace.push(datagram.clone());
         }
         if (self.drops)(&datagram) || self.random.f64() < self.loss {
+            return;
+        }
+        if let Some((each, room)) = self.bottleneck.filter(|_| datagram.to == 0) {
+            let wait = self.busy_until.saturating_sub(self.now);
+            if wait < each * room {
+                self.busy_until = self.now + wait + each;
+                self.inject(datagram, self.latency + wait);
+            }
             return;
         }
         let copies = 1 + usize::from(self.random.f64() < self.duplication);
