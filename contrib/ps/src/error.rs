@@ -21,7 +21,7 @@ pub enum Code {
     WrongShard,
     /// There is no such table.
     NoTable,
-    /// The table exists with another dimension or optimizer.
+    /// The table exists with another dimension or optimizer, or someone else is resetting or restoring it.
     Conflict,
     /// The server is at a memory limit. The request changed nothing.
     MemoryLimit,
@@ -29,7 +29,7 @@ pub enum Code {
     Deployment,
     /// The server has been restarted.
     Epoch,
-    /// A shard with a later epoch has taken this one's place.
+    /// A shard that is alive, in a later epoch, has taken this one's place.
     Replaced,
     /// The peer has another shard map.
     ShardMap,
@@ -39,6 +39,12 @@ pub enum Code {
     Unreachable,
     /// The server did not answer in time. A request under way may or may not have been applied.
     TimedOut,
+    /// A table, or what was staged, is on only some of the shards.
+    Incomplete,
+    /// The two sides do not have the same [`Secret`](crate::rpc::Secret).
+    Denied,
+    /// Another server that is alive has this one's address or place.
+    Duplicate,
     /// The communication library or the operating system failed.
     System,
 }

@@ -9,12 +9,13 @@ mod coordinator;
 mod deployment;
 mod error;
 mod local;
+mod log;
 pub mod rpc;
 mod store;
 
-pub use client::{Client, Table};
+pub use client::{Client, Loader, Table};
 pub use coordinator::{Coordinator, Phase, Registration, Report};
-pub use deployment::Deployment;
+pub use deployment::{Deployment, resolve};
 pub use error::{Code, Error, Result};
 pub use local::LocalShard;
 pub use store::{Op, Optimizer, Store, TableSpec};

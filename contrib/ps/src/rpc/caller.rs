@@ -1,6 +1,5 @@
 //! What a client's connections share: a worker, and a thread that sends heartbeats while the user computes.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -10,6 +9,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use ucp::{Context, EndpointId, Multi, Worker};
 
+use super::random;
 use super::wire::HEARTBEAT;
 use crate::Result;
 
@@ -22,6 +22,7 @@ pub struct Caller(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
+    id: u64,
     worker: Worker<Multi>,
     epochs: AtomicU64,
     pulses: Pulses,
@@ -41,20 +42,22 @@ impl Caller {
         let thread = thread::Builder::new()
             .name("ps-heartbeat".into())
             .spawn(move || beat(&shared.0, &shared.1, &nudges))?;
-        Ok(Self(Arc::new(Inner { worker, epochs: AtomicU64::new(1), pulses, heart: Some((nudge, thread)) })))
+        let heart = Some((nudge, thread));
+        Ok(Self(Arc::new(Inner { id: random(), worker, epochs: AtomicU64::new(1), pulses, heart })))
     }
 
     pub(super) fn worker(&self) -> &Worker<Multi> {
         &self.0.worker
     }
 
+    /// A number that its clones share, and no other caller has.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
     /// A lane epoch above all before it.
     pub(super) fn next_epoch(&self) -> u64 {
         self.0.epochs.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub(super) fn new_session(&self) -> u64 {
-        RandomState::new().hash_one((self.worker().id(), self.next_epoch()))
     }
 
     pub(super) fn start_heartbeats(&self, lane: EndpointId, interval: Duration) {

@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use ucp::{Endpoint, Multi, Region};
+use ucp::{Endpoint, Envelope, Multi, Region};
 
 use super::lane::Lane;
 use super::pace::Pace;
-use super::wire::{self, Descriptor, Frame, Hello, Identity, MAGIC, PAYLOAD_AT, Shape};
-use super::{Caller, Path, Stats};
+use super::wire::{
+    self, CallId, Descriptor, Frame, Hello, Identity, Join, MAGIC, Outcome, PAYLOAD_AT, Shape,
+};
+use super::{Caller, Path, Secret, Stats};
 use crate::error::ensure;
 use crate::{Code, Error, Result};
 
@@ -31,6 +33,8 @@ pub struct ConnectionOptions {
     pub timeout: Duration,
     /// How long to go on trying to reach the server, at first and when a lane breaks: by default 5 s.
     pub reconnect: Duration,
+    /// The server's secret: by default the one that [`Secret::VARIABLE`] names, if any.
+    pub secret: Option<Secret>,
 }
 
 impl Default for ConnectionOptions {
@@ -39,6 +43,7 @@ impl Default for ConnectionOptions {
             shape: Shape { lanes: 2, slots: 4, capacity: 256 << 10 },
             timeout: Duration::from_secs(30),
             reconnect: Duration::from_secs(5),
+            secret: None,
         }
     }
 }
@@ -108,30 +113,45 @@ pub struct Connection {
     server: SocketAddr,
     options: ConnectionOptions,
     hello: Hello,
+    claim: Option<String>,
     lanes: Vec<Lane>,
     /// Neighbours are in different lanes.
     slots: Vec<Slot>,
-    failure: Option<Error>,
+    /// Why it has failed, and the request that it waited for then.
+    failure: Option<(Error, CallId)>,
 }
 
 impl Connection {
     /// Joins the server that listens at `server`, in whichever epoch it is.
     ///
     /// # Errors
-    /// `Deployment` or `ShardMap` if it has another identity; `Unreachable`; `TimedOut`; `MemoryLimit`.
+    /// `Deployment` or `ShardMap` if it has another identity; `Denied`; `Unreachable`; `TimedOut`; `MemoryLimit`.
     pub fn open(
         caller: &Caller,
         server: SocketAddr,
         identity: Identity,
         options: ConnectionOptions,
     ) -> Result<Self> {
-        let (shape, session) = (options.shape, caller.new_session());
+        Self::open_with_claim(caller, server, identity, None, options)
+    }
+
+    /// As [`open`](Self::open), with a `claim` that the server's service [checks](super::Service::check_claim).
+    pub fn open_with_claim(
+        caller: &Caller,
+        server: SocketAddr,
+        identity: Identity,
+        claim: Option<String>,
+        mut options: ConnectionOptions,
+    ) -> Result<Self> {
+        options.secret = Secret::or_from_env(options.secret)?;
+        let (shape, session) = (options.shape, super::random());
         shape.validate()?;
         let hello =
             Hello { identity, server_epoch: None, session, shape, lane: 0, epoch: 0, key: Vec::new() };
         let slots = (0..shape.lanes * shape.slots).map(|_| Slot::default()).collect();
         let caller = caller.clone();
-        let mut connection = Self { caller, server, options, hello, lanes: Vec::new(), slots, failure: None };
+        let mut connection =
+            Self { caller, server, options, hello, claim, lanes: Vec::new(), slots, failure: None };
         for index in 0..shape.lanes {
             let lane = connection.join(index)?;
             connection.lanes.push(lane);
@@ -142,6 +162,31 @@ impl Connection {
     /// The server's epoch.
     pub fn server_epoch(&self) -> u64 {
         self.lanes[0].server_epoch
+    }
+
+    /// A number that tells this run of the server from every other.
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.lanes[0].incarnation
+    }
+
+    pub(crate) fn session(&self) -> u64 {
+        self.hello.session
+    }
+
+    /// Fails if the connection has.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    /// The request that it was waiting for when it failed, if it has failed.
+    pub fn unanswered(&self) -> Option<CallId> {
+        self.failure.as_ref().map(|&(_, call)| call)
+    }
+
+    /// Asks what became of a request that another connection left [unanswered](Self::unanswered). That connection's
+    /// session ends, so none of its requests runs later.
+    pub fn outcome(&mut self, call: CallId) -> Result<Outcome> {
+        self.call_json(wire::OUTCOME, &call)
     }
 
     /// Each lane's endpoint, which knows its route and traffic.
@@ -159,7 +204,7 @@ impl Connection {
     /// # Errors
     /// `Invalid` if it does not fit a slot or none is free, or whatever the connection has failed with.
     pub fn start(&mut self, op: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<Call> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.check()?;
         let capacity = self.options.shape.capacity;
         ensure!(len <= capacity, Invalid, "a request of {len} bytes does not fit a slot of {capacity}");
         let Some(index) = self.slots.iter().position(|slot| slot.request.is_none()) else {
@@ -178,8 +223,8 @@ impl Connection {
     /// The handler's. After `Epoch`, `Expired`, `Unreachable` or `TimedOut`, only a new connection helps.
     pub fn finish(&mut self, call: Call) -> Result<Response<'_>> {
         ensure!(call.session == self.hello.session, Invalid, "the call is another connection's");
-        self.failure.clone().map_or(Ok(()), Err)?;
-        let descriptor = self.wait(call.slot).inspect_err(|error| self.failure = Some(error.clone()))?;
+        self.check()?;
+        let descriptor = self.wait(call.slot).inspect_err(|error| self.fail(call.slot, error))?;
         self.slots[call.slot].request = None;
         let (lane, at) = self.place(call.slot);
         let region = &self.lanes[lane].responses;
@@ -206,6 +251,15 @@ impl Connection {
         self.call_json(wire::STATS, &())
     }
 
+    #[cold]
+    fn fail(&mut self, index: usize, error: &Error) {
+        ucs::warn!("the connection to {} has failed: {}", self.server, ucs::log::escape(error.to_string()));
+        let (lanes, sequence) = (self.lanes.len(), self.slots[index].sequence);
+        let (incarnation, session) = (self.incarnation(), self.session());
+        let call = CallId { incarnation, session, lane: index % lanes, slot: index / lanes, sequence };
+        self.failure = Some((error.clone(), call));
+    }
+
     /// A slot's lane, and its offset in that lane's regions.
     fn place(&self, slot: usize) -> (usize, usize) {
         let shape = self.options.shape;
@@ -218,8 +272,7 @@ impl Connection {
         let Some((code, len)) = slot.request else { return };
         let descriptor =
             Descriptor { magic: MAGIC, code, epoch: lane.epoch, sequence: slot.sequence, len: len as u64 };
-        // This fails only if the lane has gone, which `wait` learns from the endpoint.
-        _ = slot.frame.publish(descriptor, &lane.endpoint, &lane.requests, at);
+        slot.frame.publish(descriptor, &lane.endpoint, &lane.requests, at);
     }
 
     fn wait(&mut self, slot: usize) -> Result<Descriptor> {
@@ -247,9 +300,11 @@ impl Connection {
 
     fn join(&mut self, lane: usize) -> Result<Lane> {
         self.hello.lane = lane;
-        let started = Instant::now();
+        let (started, mut was_denied) = (Instant::now(), false);
         loop {
-            match Lane::join(&self.caller, self.server, &self.hello, Instant::now() + self.options.timeout) {
+            let join = Join { hello: self.hello.clone(), claim: self.claim.clone() };
+            let (secret, deadline) = (self.options.secret.as_ref(), Instant::now() + self.options.timeout);
+            match Lane::join(&self.caller, self.server, join, secret, deadline) {
                 Ok(lane) => {
                     self.hello.server_epoch = Some(lane.server_epoch);
                     return Ok(lane);
@@ -257,6 +312,10 @@ impl Connection {
                 Err(error)
                     if error.code() == Code::Unreachable && started.elapsed() < self.options.reconnect =>
                 {
+                    thread::sleep(PAUSE_BETWEEN_JOINS);
+                }
+                // A server that is closing rejects those who wait, just as it would for a wrong secret.
+                Err(error) if error.code() == Code::Denied && !std::mem::replace(&mut was_denied, true) => {
                     thread::sleep(PAUSE_BETWEEN_JOINS);
                 }
                 Err(error) => return Err(error.context(format_args!("cannot join {}", self.server))),
@@ -269,7 +328,8 @@ impl Drop for Connection {
     fn drop(&mut self) {
         // A server that does not hear this misses the heartbeats instead.
         if let Some(endpoint) = self.endpoints().find(|endpoint| endpoint.error().is_none()) {
-            _ = endpoint.send_active(wire::LEAVE, Vec::<u8>::new()).detach();
+            let header: &[u8] = if self.failure.is_some() { &[1] } else { &[] };
+            _ = endpoint.send_active(Envelope::new(wire::LEAVE).header(header), Vec::<u8>::new()).detach();
             _ = self.caller.worker().block_on_timeout(LONGEST_FAREWELL, endpoint.flush());
         }
     }

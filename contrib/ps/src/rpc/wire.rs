@@ -10,24 +10,31 @@ use serde::{Deserialize, Serialize};
 use ucp::{AmId, Endpoint, Multi, Region, RemoteKey};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::secret::Nonce;
 use crate::Result;
 use crate::error::ensure;
 
 /// The active message that carries a [`Hello`]. The answer is a `Result<Welcome>` in JSON, tagged with its epoch.
+/// With a [`Secret`](super::Secret), it follows a [`CHALLENGE`], and its header is the client's proof.
 pub const JOIN: AmId = AmId(0x5300);
 /// The active message that says a client lives.
 pub const HEARTBEAT: AmId = AmId(0x5301);
-/// The active message that ends a session.
+/// The active message that ends a session. Any header asks the server to remember which of its requests ran.
 pub const LEAVE: AmId = AmId(0x5302);
+/// The active message that carries a lane's epoch and a nonce of 32 bytes. The answer, tagged with that epoch, is the
+/// server's nonce and proof, or nothing if it has no secret.
+pub const CHALLENGE: AmId = AmId(0x5303);
 
 /// The operation that every server answers with its [`Stats`](super::Stats).
 pub const STATS: u32 = 0;
+/// The operation from a [`CallId`] to its [`Outcome`], in JSON, which every server answers too.
+pub const OUTCOME: u32 = u32::MAX;
 /// The code of a response that worked. Any other has an [`Error`](crate::Error) in JSON as its payload.
 pub const OK: u32 = 0;
 pub(super) const FAILED: u32 = 1;
 
 /// Names this protocol and its version.
-pub const MAGIC: u32 = u32::from_le_bytes(*b"rps1");
+pub const MAGIC: u32 = u32::from_le_bytes(*b"rps2");
 /// Where in a slot the descriptor is. The commit word is at 0.
 pub const DESCRIPTOR_AT: usize = PAYLOAD_AT - size_of::<Descriptor>();
 /// Where in a slot the payload is.
@@ -94,18 +101,23 @@ impl Frame {
         Arc::strong_count(&self.0) > 1
     }
 
-    /// Puts the frame in the peer's slot, and then commits that.
+    /// Puts the frame in the peer's slot, and then commits that. If a put cannot be posted, it breaks the lane, so
+    /// that the client rebuilds it and asks again.
     pub fn publish(
         &mut self,
         descriptor: Descriptor,
         endpoint: &Endpoint<Multi>,
         key: &RemoteKey,
         slot_at: usize,
-    ) -> ucp::Result<()> {
+    ) {
         Arc::make_mut(&mut self.0)[..size_of::<Descriptor>()].copy_from_slice(descriptor.as_bytes());
-        endpoint.put(key, slot_at + DESCRIPTOR_AT, self.0.clone()).detach()?;
-        endpoint.fence();
-        endpoint.put(key, slot_at, commit_word(descriptor.sequence).to_ne_bytes()).detach()
+        let posted = endpoint.put(key, slot_at + DESCRIPTOR_AT, self.0.clone()).detach().and_then(|()| {
+            endpoint.fence();
+            endpoint.put(key, slot_at, commit_word(descriptor.sequence).to_ne_bytes()).detach()
+        });
+        if posted.is_err() && endpoint.error().is_none() {
+            endpoint.break_lanes();
+        }
     }
 }
 
@@ -155,7 +167,7 @@ impl Shape {
 pub struct Identity {
     /// The deployment's id.
     pub deployment: String,
-    /// A digest of its shard map.
+    /// A digest of what every host sees alike of its shard map.
     pub digest: u64,
 }
 
@@ -178,11 +190,51 @@ pub struct Hello {
     pub key: Vec<u8>,
 }
 
+/// What a [`JOIN`] carries.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Join {
+    #[serde(flatten)]
+    pub hello: Hello,
+    /// For [`Service::check_claim`](super::Service::check_claim).
+    pub claim: Option<String>,
+}
+
+/// What a [`CHALLENGE`] carries.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Challenge {
+    pub epoch: u64,
+    pub nonce: Nonce,
+}
+
+/// Names one request, also after its session has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallId {
+    pub(super) incarnation: u64,
+    pub(super) session: u64,
+    pub(super) lane: usize,
+    pub(super) slot: usize,
+    pub(super) sequence: u64,
+}
+
+/// What became of a request whose answer never arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// It ran, and succeeded.
+    Applied,
+    /// It failed, never ran, or went with an earlier run of the server. It will not run.
+    NotApplied,
+    /// The server no longer remembers. It will not run.
+    Unknown,
+}
+
 /// Grants a lane.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     /// The server's epoch.
     pub server_epoch: u64,
+    /// A random number for this run of the server. Unlike an epoch, no user can give it twice.
+    pub incarnation: u64,
     /// How often to send a [`HEARTBEAT`].
     pub heartbeat: Duration,
     /// The packed key of the request slots.

@@ -1,19 +1,22 @@
 //! A shard: the service that holds tables. A request that fails changes no value.
 
+mod catalog;
 mod table;
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use ucp::Context;
 use zerocopy::FromBytes;
 use zerocopy::native_endian::{F32, U64};
 
+use self::catalog::Catalog;
+pub(crate) use self::catalog::{Change, Lookup, Part};
 use self::table::{Budget, Table};
 pub use self::table::{Optimizer, TableSpec};
 use crate::error::ensure;
-use crate::rpc::{Reply, Request, Rows, Service};
+use crate::rpc::{Reply, Request, Service};
 use crate::{Code, Deployment, Error, Result};
 
 /// A shard's operations.
@@ -23,9 +26,9 @@ use crate::{Code, Deployment, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Op {
-    /// From a [`TableSpec`] to the table's id and spec, in JSON.
+    /// Makes the shard's part of a table, unless it has one. This and the other operations on whole tables use JSON.
     Create = 1,
-    /// From a name to the table's id and spec, in JSON.
+    /// Describes the shard's part of a table, if it has one.
     Open,
     /// From a batch to its rows.
     Get,
@@ -39,10 +42,16 @@ pub enum Op {
     Commit,
     /// Drops them.
     Discard,
+    /// Fails if a commit would, and changes nothing.
+    Prepare,
+    /// Puts an empty part in the place of a table's, for the caller alone to fill.
+    Replace,
+    /// Makes a part one that every client may use.
+    Publish,
 }
 
 impl Op {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 11] = [
         Self::Create,
         Self::Open,
         Self::Get,
@@ -51,26 +60,36 @@ impl Op {
         Self::Stage,
         Self::Commit,
         Self::Discard,
+        Self::Prepare,
+        Self::Replace,
+        Self::Publish,
     ];
 }
 
-/// Gradients whose rows exist already, so that applying them cannot fail.
+/// Gradients whose rows exist already, so that applying them cannot fail while their table lasts.
 #[derive(Debug)]
 struct Staged {
-    table: Arc<Table>,
+    table_id: u64,
     rows: Vec<usize>,
     gradients: Vec<F32>,
     cost: usize,
 }
 
+/// A batch that has been checked.
+struct Batch<'a> {
+    table_id: u64,
+    table: Arc<Table>,
+    keys: &'a [U64],
+    values: &'a [F32],
+}
+
 /// The tables of one shard. They live in memory, and go with it.
 #[derive(Debug)]
 pub struct Store {
-    context: Context,
     deployment: Deployment,
     shard: usize,
-    budget: Budget,
-    tables: RwLock<Vec<Arc<Table>>>,
+    budget: Arc<Budget>,
+    catalog: Catalog,
     /// By session.
     staged: Mutex<HashMap<u64, Vec<Staged>>>,
 }
@@ -89,48 +108,21 @@ impl Store {
     ) -> Result<Self> {
         let count = deployment.shards().len();
         ensure!(shard < count, Invalid, "there is no shard {shard} in a map of {count}; they count from 0");
+        let budget = Arc::new(Budget::new(memory_limit));
         Ok(Self {
-            context: context.clone(),
             deployment: deployment.clone(),
             shard,
-            budget: Budget::new(memory_limit),
-            tables: RwLock::default(),
+            catalog: Catalog::new(context, &budget),
+            budget,
             staged: Mutex::default(),
         })
     }
 
-    fn create(&self, spec: TableSpec) -> Result<Reply> {
-        spec.validate()?;
-        let mut tables = self.tables.write();
-        let id = tables.iter().position(|table| table.spec.name == spec.name).unwrap_or(tables.len());
-        if id == tables.len() {
-            // Its last chunk may be all but empty.
-            tables
-                .push(Arc::new(self.budget.spend(Rows::CHUNK, || Table::new(&self.context, spec.clone()))?));
-        }
-        let TableSpec { name, dimension, optimizer } = &tables[id].spec;
-        ensure!(
-            tables[id].spec == spec,
-            Conflict,
-            "table {name:?} exists with dimension {dimension} and {optimizer:?}"
-        );
-        Reply::json(&(id, spec))
-    }
-
-    fn open(&self, name: &str) -> Result<Reply> {
-        match self.tables.read().iter().enumerate().find(|(_, table)| table.spec.name == name) {
-            Some((id, table)) => Reply::json(&(id, &table.spec)),
-            None => Err(Error::new(Code::NoTable, format!("there is no table {name:?}"))),
-        }
-    }
-
     /// Checks a batch, and takes it apart.
-    fn batch<'a>(&self, payload: &'a [u8], has_rows: bool) -> Result<(Arc<Table>, &'a [U64], &'a [F32])> {
+    fn batch<'a>(&self, payload: &'a [u8], has_rows: bool) -> Result<Batch<'a>> {
         let malformed = || Error::new(Code::Malformed, "malformed batch: its length does not fit its keys");
         let ([id, count], rest) = <[u64; 2]>::read_from_prefix(payload).map_err(|_| malformed())?;
-        let Some(table) = self.tables.read().get(id as usize).cloned() else {
-            return Err(Error::new(Code::NoTable, format!("there is no table with id {id}")));
-        };
+        let table = self.catalog.table(id)?;
         let (keys, rest) =
             <[U64]>::ref_from_prefix_with_elems(rest, count as usize).map_err(|_| malformed())?;
         let value_count = if has_rows { keys.len() * table.spec.dimension } else { 0 };
@@ -143,23 +135,31 @@ impl Store {
                 "wrong shard: key {key} belongs to shard {owner}, not {shard}"
             );
         }
-        Ok((table, keys, values))
+        Ok(Batch { table_id: id, table, keys, values })
     }
 
     fn write(&self, op: Op, request: Request<'_>) -> Result<()> {
-        let (table, keys, values) = self.batch(request.payload, true)?;
-        let resolve = || table.resolve(keys, &self.budget);
+        let Batch { table_id, table, keys, values } = self.batch(request.payload, true)?;
+        let resolve = || table.resolve(keys);
         match op {
             Op::Put => table.put(&resolve()?, values),
             Op::Update => table.update(&resolve()?, values),
             _ => {
                 let cost = request.payload.len() + size_of::<Staged>();
                 let rows = self.budget.spend(cost, resolve)?;
-                let staged = Staged { table, rows, gradients: values.to_vec(), cost };
+                let staged = Staged { table_id, rows, gradients: values.to_vec(), cost };
                 self.staged.lock().entry(request.session).or_default().push(staged);
             }
         }
         Ok(())
+    }
+
+    /// The table of each of a session's staged batches.
+    fn tables_of(&self, staged: &[Staged]) -> Result<Vec<Arc<Table>>> {
+        ensure!(!staged.is_empty(), Incomplete, "the shard has none of the staged gradients");
+        let reset =
+            |_| Error::new(Code::Incomplete, "a table has been reset since its gradients were staged");
+        staged.iter().map(|batch| self.catalog.table(batch.table_id).map_err(reset)).collect()
     }
 
     fn unstage(&self, session: u64) -> Vec<Staged> {
@@ -175,15 +175,29 @@ impl Service for Store {
             return Err(Error::new(Code::Malformed, format!("a shard has no operation {}", request.op)));
         };
         match op {
-            Op::Create => return self.create(serde_json::from_slice(request.payload)?),
-            Op::Open => return self.open(&serde_json::from_slice::<String>(request.payload)?),
+            Op::Create => {
+                return Reply::json(&self.catalog.create(serde_json::from_slice(request.payload)?)?);
+            }
+            Op::Open => return Reply::json(&self.catalog.look_up(&serde_json::from_slice(request.payload)?)),
+            Op::Replace => {
+                return Reply::json(&self.catalog.replace(serde_json::from_slice(request.payload)?)?);
+            }
+            Op::Publish => {
+                return Reply::json(&self.catalog.publish(serde_json::from_slice(request.payload)?)?);
+            }
             Op::Get => {
-                let (table, keys, _) = self.batch(request.payload, false)?;
+                let Batch { table, keys, .. } = self.batch(request.payload, false)?;
                 return Ok(Reply::Rows(table.gather(keys)));
             }
             Op::Put | Op::Update | Op::Stage => self.write(op, request)?,
+            Op::Prepare => {
+                _ = self.tables_of(self.staged.lock().get(&request.session).map_or(&[], Vec::as_slice))?
+            }
             Op::Commit => {
-                self.unstage(request.session).iter().for_each(|it| it.table.update(&it.rows, &it.gradients));
+                let staged = self.unstage(request.session);
+                for (table, batch) in self.tables_of(&staged)?.iter().zip(&staged) {
+                    table.update(&batch.rows, &batch.gradients);
+                }
             }
             Op::Discard => self.forget(request.session),
         }
@@ -194,8 +208,12 @@ impl Service for Store {
         self.unstage(session);
     }
 
+    fn check_claim(&self, claim: &str) -> Result<()> {
+        self.deployment.check_claim(claim, Some(self.shard))
+    }
+
     fn gauges(&self) -> Vec<(&'static str, u64)> {
-        let tables = self.tables.read();
+        let tables = self.catalog.tables();
         vec![
             ("tables", tables.len() as u64),
             ("rows", tables.iter().map(|table| table.row_count() as u64).sum()),

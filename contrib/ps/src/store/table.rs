@@ -76,6 +76,10 @@ impl TableSpec {
         self.dimension * size_of::<f32>()
     }
 
+    fn row_cost(&self) -> usize {
+        self.row_len() + self.state_len() * size_of::<f32>() + ROW_OVERHEAD
+    }
+
     /// How many numbers the optimizer keeps for a row.
     fn state_len(&self) -> usize {
         if matches!(self.optimizer, Optimizer::Adagrad { .. }) { self.dimension } else { 0 }
@@ -121,6 +125,8 @@ impl Budget {
 #[derive(Debug)]
 pub(super) struct Table {
     pub spec: TableSpec,
+    /// Its rows count against this until it is dropped.
+    budget: Arc<Budget>,
     index: RwLock<HashMap<u64, usize>>,
     /// The optimizer's, row after row.
     state: Mutex<Vec<f32>>,
@@ -128,9 +134,9 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn new(context: &Context, spec: TableSpec) -> Result<Self> {
+    pub fn new(context: &Context, spec: TableSpec, budget: Arc<Budget>) -> Result<Self> {
         let rows = Arc::new(RwLock::new(Rows::new(context, spec.row_len())?));
-        Ok(Self { spec, index: RwLock::default(), state: Mutex::default(), rows })
+        Ok(Self { spec, budget, index: RwLock::default(), state: Mutex::default(), rows })
     }
 
     pub fn row_count(&self) -> usize {
@@ -148,7 +154,7 @@ impl Table {
     }
 
     /// Each key's row. Those that are missing are made as zeros, all of them or none.
-    pub fn resolve(&self, keys: &[U64], budget: &Budget) -> Result<Vec<usize>> {
+    pub fn resolve(&self, keys: &[U64]) -> Result<Vec<usize>> {
         if let Some(rows) = self.find(keys).into_iter().collect() {
             return Ok(rows);
         }
@@ -156,18 +162,15 @@ impl Table {
         let new: HashSet<_> =
             keys.iter().map(|key| key.get()).filter(|key| !index.contains_key(key)).collect();
         let (count, state_len) = (index.len() + new.len(), self.spec.state_len());
-        budget.spend(
-            new.len() * (self.spec.row_len() + state_len * size_of::<f32>() + ROW_OVERHEAD),
-            || {
-                let mut state = self.state.lock();
-                let has_room =
-                    index.try_reserve(new.len()).is_ok() && state.try_reserve(new.len() * state_len).is_ok();
-                ensure!(has_room, MemoryLimit, "the host is out of memory");
-                self.rows.write().grow(count)?;
-                state.resize(count * state_len, 0.0);
-                Ok(())
-            },
-        )?;
+        self.budget.spend(new.len() * self.spec.row_cost(), || {
+            let mut state = self.state.lock();
+            let has_room =
+                index.try_reserve(new.len()).is_ok() && state.try_reserve(new.len() * state_len).is_ok();
+            ensure!(has_room, MemoryLimit, "the host is out of memory");
+            self.rows.write().grow(count)?;
+            state.resize(count * state_len, 0.0);
+            Ok(())
+        })?;
         let row_of = |key: &U64| {
             let next = index.len();
             *index.entry(key.get()).or_insert(next)
@@ -202,5 +205,11 @@ impl Table {
             }
             rows.write(row, weights.as_bytes());
         }
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.budget.refund(self.row_count() * self.spec.row_cost());
     }
 }

@@ -10,9 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::{ANY_PORT, Cluster, eventually, map_of, ucx_ps};
 
 fn output_of(transport: &str, arguments: &str) -> String {
-    let output = ucx_ps(transport, arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    crate::output_of(&mut ucx_ps(transport, arguments))
 }
 
 fn figure(output: &str, name: &str) -> u64 {
@@ -56,7 +54,7 @@ fn stats_shows_a_shards_counters() {
     let (mut client, table) = cluster.client(2);
     client.put(&table, &cluster.keys_of(0, 3), &[1.0; 6]).unwrap();
     let output = output_of("tcp", &format!("stats --shards {}", map_of(&cluster.deployment)));
-    assert_eq!((figure(&output, "rows"), figure(&output, "requests")), (3, 3));
+    assert_eq!((figure(&output, "rows"), figure(&output, "requests")), (3, 4));
     assert!(figure(&output, "handle_ns") > 0);
 }
 

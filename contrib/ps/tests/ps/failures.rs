@@ -1,11 +1,13 @@
 //! Members that die, stop and come back.
 
 use std::process::Stdio;
+use std::thread;
 use std::time::Duration;
 
 use rstest::rstest;
 use rucx_ps::rpc::{Caller, ConnectionOptions, Health, Liveness, Server, ServerOptions};
 use rucx_ps::{Code, Coordinator, LocalShard, Phase, Registration, Report};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{ANY_PORT, Cluster, counter, eventually, get, map_of, ucx_ps};
 
@@ -30,6 +32,7 @@ fn a_killed_client_turns_stale_then_dead_and_others_go_on(#[values("sm", "tcp")]
     update_until("stale_clients", &|count| count > 0);
     update_until("dead_clients", &|count| count == 2);
     update_until("slot_bytes", &|bytes| bytes == slot_bytes);
+    eventually(|| cluster.log.text().matches("is dead").count() == 2);
     // This one has made no call for longer than it takes to die.
     assert_eq!(get(&mut idle, &table, &[1, 2, 3]), [updates; 3]);
 }
@@ -58,8 +61,27 @@ fn a_killed_shard_costs_the_other_no_update_and_rejoins_under_a_new_epoch(
     client.rejoin(1).unwrap();
     assert!(client.shards()[1].server_epoch() > epoch);
     assert_eq!(client.get(&table, &keys, &mut [0.0; 2]).unwrap_err().code(), Code::Epoch);
-    let table = client.create_table(table.spec()).unwrap();
-    assert_eq!(get(&mut client, &table, &keys), [3.0, 0.0]);
+    assert_eq!(get(&mut client, &table, &keys[..1]), [3.0]);
+}
+
+#[test]
+fn a_shard_that_was_stopped_does_not_take_its_clients_for_dead() {
+    let cluster = Cluster::start("tcp", "--stale-after 1 --dead-after 4");
+    let bench =
+        format!("bench --clients 1 --rows 100 --seconds 300 --shards {}", map_of(&cluster.deployment));
+    let mut worker = ucx_ps("tcp", &bench).stdout(Stdio::null()).spawn().unwrap();
+    let (mut client, _) = cluster.client(1);
+    eventually(|| counter(&mut client, "rows") == 100);
+    let signal = |id: u32, signal| kill_process(Pid::from_raw(id as i32).unwrap(), signal).unwrap();
+    // As when a whole job is suspended, and the shards wake first.
+    let members = [cluster.shards[0].id(), cluster.shards[1].id(), worker.id()];
+    members.iter().for_each(|&id| signal(id, Signal::STOP));
+    thread::sleep(Duration::from_millis(4200));
+    members[..2].iter().for_each(|&id| signal(id, Signal::CONT));
+    let dead = counter(&mut client, "dead_clients") + counter(&mut client, "dead_clients");
+    worker.kill().unwrap();
+    worker.wait().unwrap();
+    assert_eq!(dead, 0);
 }
 
 #[rstest]
@@ -80,7 +102,7 @@ fn the_coordinator_follows_each_shard_and_refuses_an_old_epoch() {
     let address = bound.address();
     let Cluster { deployment, mut shards, .. } =
         Cluster::start("tcp", &format!("--coordinator {address} --epoch 7"));
-    let liveness = Liveness { stale_after: Duration::from_millis(300), dead_after: Duration::from_secs(2) };
+    let liveness = Liveness { stale_after: Duration::from_secs(1), dead_after: Duration::from_secs(3) };
     let coordinator = Coordinator::new(&deployment, liveness);
     let _server = bound.serve(deployment.identity(), coordinator, ServerOptions::default()).unwrap();
     let caller = Caller::new(&context).unwrap();
@@ -100,4 +122,15 @@ fn the_coordinator_follows_each_shard_and_refuses_an_old_epoch() {
     watcher.report(Report { shard: 1, epoch: 8, phase: Phase::Ready }).unwrap();
     let error = watcher.report(Report { shard: 1, epoch: 7, phase: Phase::Ready }).unwrap_err();
     assert_eq!(error.code(), Code::Replaced);
+
+    let caller = Caller::new(&context).unwrap();
+    let mut twin = Registration::open(&caller, address, &deployment, ConnectionOptions::default()).unwrap();
+    for epoch in [8, 9] {
+        watcher.take_over(Report { shard: 1, epoch: 8, phase: Phase::Ready }).unwrap();
+        assert_eq!(
+            twin.report(Report { shard: 1, epoch, phase: Phase::Ready }).unwrap_err().code(),
+            Code::Duplicate
+        );
+    }
+    eventually(|| twin.report(Report { shard: 1, epoch: 3, phase: Phase::Ready }).is_ok());
 }

@@ -2,17 +2,26 @@
 
 mod command;
 mod failures;
+mod hosts;
 #[path = "../../examples/train/model.rs"]
 mod model;
+mod repairs;
+mod retries;
 mod rpc;
+mod secrets;
+mod starts;
 mod tables;
 
+use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::process::Command;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{self, Command, Output};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rucx_ps::rpc::ConnectionOptions;
+use rucx_ps::rpc::{ConnectionOptions, Secret};
 use rucx_ps::{Client, Deployment, LocalShard, Optimizer, Table, TableSpec};
 use ucp::{Config, Context, Features};
 
@@ -25,13 +34,67 @@ fn context(transport: &str) -> Context {
 
 fn ucx_ps(transport: &str, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ucx_ps"));
-    command.args(arguments.split_whitespace()).env("UCX_TLS", transport);
+    command.args(arguments.split_whitespace()).env("UCX_TLS", transport).env_remove(Secret::VARIABLE);
     command.env("UCX_NET_DEVICES", if transport == "rc" { "rxe0:1" } else { "lo" });
     command
 }
 
+/// What a command that has to succeed prints.
+#[track_caller]
+fn output_of(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+/// What a command that has to fail says.
+#[track_caller]
+fn complaint_of(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert_eq!(status.code(), Some(1));
+    String::from_utf8([stdout, stderr].concat()).unwrap()
+}
+
+/// A file that is removed with its handle.
+struct Scratch(PathBuf);
+
+impl Scratch {
+    fn new(contents: impl AsRef<[u8]>) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("rucx-ps-{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let path = std::env::temp_dir().join(name);
+        fs::write(&path, contents).unwrap();
+        fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
+        Self(path)
+    }
+
+    /// Sends what `command` logs here.
+    fn catch(&self, mut command: Command) -> Command {
+        command.stderr(File::options().append(true).open(&self.0).unwrap());
+        command
+    }
+
+    fn text(&self) -> String {
+        fs::read_to_string(&self.0).unwrap()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
+}
+
+fn spec(dimension: usize) -> TableSpec {
+    TableSpec::new("counts", dimension, Optimizer::Sgd { rate: 1.0 })
+}
+
 /// Two shards, each a process.
 struct Cluster {
+    transport: String,
+    options: String,
+    /// What all of them have logged.
+    log: Scratch,
     context: Context,
     deployment: Deployment,
     shards: Vec<LocalShard>,
@@ -39,21 +102,48 @@ struct Cluster {
 
 impl Cluster {
     fn start(transport: &str, options: &str) -> Self {
+        let log = Scratch::new("");
         let serve = |shard| {
-            ucx_ps(transport, &format!("serve --shards - --listen {ANY_PORT} --shard {shard} {options}"))
+            log.catch(ucx_ps(
+                transport,
+                &format!("serve --shards - --listen {ANY_PORT} --shard {shard} {options}"),
+            ))
         };
         let (deployment, shards) = LocalShard::deploy("default", 2, serve).unwrap();
-        Self { context: context(transport), deployment, shards }
+        Self {
+            context: context(transport),
+            transport: transport.into(),
+            options: options.into(),
+            log,
+            deployment,
+            shards,
+        }
+    }
+
+    /// Kills a shard, and starts it again as it was.
+    fn restart(&mut self, shard: usize) {
+        self.shards.remove(shard);
+        let serve = format!("serve --shards {} --shard {shard} {}", map_of(&self.deployment), self.options);
+        self.shards
+            .insert(shard, LocalShard::spawn(self.log.catch(ucx_ps(&self.transport, &serve))).unwrap());
+    }
+
+    fn connect(&self) -> Client {
+        let mut options = ConnectionOptions::default();
+        options.reconnect = Duration::from_millis(300);
+        Client::connect(&self.context, &self.deployment, options).unwrap()
     }
 
     /// A client, and a table in which a gradient of -1 adds 1.
     fn client(&self, dimension: usize) -> (Client, Table) {
-        let mut options = ConnectionOptions::default();
-        options.reconnect = Duration::from_millis(300);
-        let mut client = Client::connect(&self.context, &self.deployment, options).unwrap();
-        let table =
-            client.create_table(&TableSpec::new("counts", dimension, Optimizer::Sgd { rate: 1.0 })).unwrap();
+        let mut client = self.connect();
+        let table = client.create_table(&spec(dimension)).unwrap();
         (client, table)
+    }
+
+    /// A key of each shard.
+    fn pair(&self) -> [u64; 2] {
+        [0, 1].map(|shard| self.keys_of(shard, 1)[0])
     }
 
     fn keys_of(&self, shard: usize, count: usize) -> Vec<u64> {

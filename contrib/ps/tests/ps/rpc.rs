@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use rstest::rstest;
 use rucx_ps::rpc::wire::{self, Descriptor, Hello, Shape, Welcome};
 use rucx_ps::rpc::{
-    Caller, Connection, ConnectionOptions, Gather, Identity, Reply, Request, Rows, Server, ServerOptions,
-    Service, SharedRows,
+    Caller, Connection, ConnectionOptions, Gather, Identity, Outcome, Reply, Request, Rows, Server,
+    ServerOptions, Service, SharedRows,
 };
 use rucx_ps::{Code, Error, Result};
 use ucp::{Context, Endpoint, Envelope, MapOptions, Region, RemoteKey, Tag, Worker};
@@ -200,6 +201,41 @@ fn a_request_whose_lane_breaks_after_it_has_run_is_not_run_again(#[values("sm", 
     assert_eq!(rig.counter("replays"), 1);
     assert_eq!(connection.call_json::<u64>(COUNT, &()).unwrap(), 2);
     assert_eq!(bystander.call_json::<u64>(COUNT, &()).unwrap(), 3);
+}
+
+#[test]
+fn a_server_says_whether_an_unanswered_request_ran_until_too_many_sessions_have_ended() {
+    let rig = Rig::new("tcp");
+    let mut options = ConnectionOptions::default();
+    (options.shape.lanes, options.timeout) = (1, Duration::from_secs(2));
+    let mut old =
+        Connection::open(&Caller::new(&rig.context).unwrap(), rig.server.address(), identity(), options)
+            .unwrap();
+    rig.state.holds.store(true, Ordering::SeqCst);
+    assert_eq!(old.call(COUNT, &[]).unwrap_err().code(), Code::TimedOut);
+    rig.state.holds.store(false, Ordering::SeqCst);
+    let (mut new, call) = (rig.connect(), old.unanswered().unwrap());
+    drop(old);
+    assert_eq!(new.outcome(call).unwrap(), Outcome::Applied);
+
+    // Each of these has 4,096 records, and the server keeps 131,072.
+    let (worker, shape) =
+        (Worker::new(&rig.context).unwrap(), Shape { lanes: 64, slots: 64, capacity: 4096 });
+    let responses = rig.context.allocate(shape.region_len(), MapOptions::new()).unwrap();
+    for session in 1..=32 {
+        assert_eq!(new.outcome(call).unwrap(), Outcome::Applied);
+        let key = responses.pack_key().unwrap();
+        let hello =
+            Hello { identity: identity(), server_epoch: None, session, shape, lane: 0, epoch: 1, key };
+        let endpoint = worker.connect_socket(rig.server.address()).unwrap();
+        endpoint
+            .send_active_blocking(Envelope::new(wire::JOIN).eager(), serde_json::to_vec(&hello).unwrap())
+            .unwrap();
+        worker.receive_blocking(Tag(1), vec![0u8; 1 << 16]).unwrap();
+        endpoint.send_active_blocking(Envelope::new(wire::LEAVE).header(&[1]), []).unwrap();
+        eventually(|| worker.progress() == 0 && rig.counter("clients") == 1);
+    }
+    assert_eq!(new.outcome(call).unwrap(), Outcome::Unknown);
 }
 
 /// Answers with more rows than a socket's buffers hold.

@@ -4,10 +4,10 @@ use std::thread;
 
 use rstest::rstest;
 use rucx_ps::rpc::ConnectionOptions;
-use rucx_ps::{Client, Code, Deployment, Op, Optimizer, TableSpec};
+use rucx_ps::{Client, Code, Deployment, Op};
 use zerocopy::IntoBytes;
 
-use crate::{Cluster, counter, get, model};
+use crate::{Cluster, counter, get, model, spec};
 
 #[rstest]
 fn training_through_two_shards_gives_the_same_loss_as_in_one_process(#[values("sm", "tcp")] transport: &str) {
@@ -87,7 +87,6 @@ fn at_the_memory_limit_a_request_changes_nothing_and_old_rows_still_work() {
 fn bad_requests_get_a_status_that_says_why() {
     let cluster = Cluster::start("tcp", "");
     let (mut client, table) = cluster.client(2);
-    let spec = |dimension| TableSpec::new("counts", dimension, Optimizer::Sgd { rate: 1.0 });
     assert_eq!(client.create_table(&spec(3)).unwrap_err().code(), Code::Conflict);
     assert_eq!(client.create_table(&spec(0)).unwrap_err().code(), Code::Invalid);
     assert_eq!(client.open_table("other").unwrap_err().code(), Code::NoTable);
@@ -116,4 +115,6 @@ fn a_client_of_another_deployment_or_shard_map_is_refused_by_name() {
     assert!(code == Code::Deployment && message.contains("deployment id"), "{message}");
     let (code, message) = refusal("default", vec![shards[1], shards[0]]);
     assert!(code == Code::ShardMap && message.contains("shard map"), "{message}");
+    let (code, _) = refusal("default", vec![shards[0], ([127, 0, 0, 2], shards[1].port()).into()]);
+    assert_eq!(code, Code::ShardMap);
 }

@@ -11,7 +11,7 @@ use std::{env, thread};
 
 use clap::Args;
 use hdrhistogram::Histogram;
-use rucx_ps::rpc::ConnectionOptions;
+use rucx_ps::rpc::{ConnectionOptions, Secret};
 use rucx_ps::{Client, Code, Deployment, Error, LocalShard, Optimizer, Result, Table, TableSpec};
 use ucp::Config;
 
@@ -31,9 +31,8 @@ pub struct Bench {
     /// Every shard's HOST:PORT, in order, with commas between. It fills a table named bench-DIMENSION there
     #[arg(long)]
     shards: Option<String>,
-    /// The deployment's id
-    #[arg(long, default_value = "default")]
-    deployment: String,
+    #[command(flatten)]
+    credentials: crate::Credentials,
     /// Checks every value of every get, and then that updates apply once
     #[arg(long)]
     verify: bool,
@@ -91,6 +90,7 @@ impl Bench {
         let (dimension, optimizer) = (self.dimension.get(), Optimizer::Sgd { rate: 1.0 });
         let spec = TableSpec::new(format!("bench-{dimension}"), dimension, optimizer);
         let mut options = ConnectionOptions::default();
+        options.secret = self.credentials.secret()?;
         options.shape.capacity =
             options.shape.capacity.max((dimension.min(1 << 20) * 8).next_multiple_of(64));
         let connect = |_| -> Result<_> {
@@ -149,13 +149,14 @@ impl Bench {
 
     fn deploy(&self, stays_on_loopback: bool) -> Result<(Deployment, Vec<LocalShard>)> {
         if let Some(shards) = &self.shards {
-            return Ok((crate::deployment(&self.deployment, shards)?, Vec::new()));
+            return Ok((self.credentials.deployment(shards)?, Vec::new()));
         }
         let program = env::current_exe()?;
-        LocalShard::deploy(&self.deployment, self.local_shards.get(), |shard| {
+        LocalShard::deploy(&self.credentials.deployment, self.local_shards.get(), |shard| {
             let mut command = Command::new(&program);
             command.args(["serve", "--shards", "-", "--listen", "127.0.0.1:0", "--memory-limit", "16g"]);
-            command.args(["--deployment", &self.deployment, "--shard", &shard.to_string()]);
+            command.args(["--deployment", &self.credentials.deployment, "--shard", &shard.to_string()]);
+            command.envs(self.credentials.secret_file.iter().map(|path| (Secret::VARIABLE, path)));
             command.envs(stays_on_loopback.then_some(("UCX_NET_DEVICES", "lo")));
             command
         })

@@ -2,18 +2,22 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod listen;
 mod placement;
 mod redis;
+mod repair;
+mod reporter;
 mod serve;
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use rucx_ps::rpc::{Caller, Connection, ConnectionOptions};
-use rucx_ps::{Code, Deployment, Error, Registration, Result};
+use rucx_ps::rpc::{Caller, ConnectionOptions, Secret};
+use rucx_ps::{Code, Deployment, Error, Registration, Result, resolve};
 use ucp::{Config, Context, Features};
 
 /// A sharded parameter server. Tables live in memory, and do not outlive their server.
@@ -28,8 +32,34 @@ enum Cli {
     Coordinate(serve::Roster),
     /// Prints each shard's counters
     Stats(Stats),
+    /// Empties a table on every shard, and fills it with any rows that are given
+    Reset(repair::Reset),
+    /// Fills the shards that have lost their part of a table, and keeps the others' rows
+    Restore(repair::Restore),
     /// Measures batched gets
     Bench(bench::Bench),
+}
+
+/// What every member needs in order to join.
+#[derive(Args)]
+struct Credentials {
+    /// The deployment's id
+    #[arg(long, default_value = "default")]
+    deployment: String,
+    /// A file with the secret that all members share, which a server needs beyond loopback
+    /// [default: $RUCX_PS_SECRET_FILE]
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+}
+
+impl Credentials {
+    fn secret(&self) -> Result<Option<Secret>> {
+        self.secret_file.as_ref().map_or_else(Secret::from_env, |path| Secret::from_file(path).map(Some))
+    }
+
+    fn deployment(&self, map: &str) -> Result<Deployment> {
+        Deployment::from_map(&self.deployment, map)
+    }
 }
 
 #[derive(Args)]
@@ -37,19 +67,19 @@ struct Stats {
     /// Every shard's HOST:PORT, in order, with commas between
     #[arg(long)]
     shards: String,
-    /// The deployment's id
-    #[arg(long, default_value = "default")]
-    deployment: String,
+    #[command(flatten)]
+    credentials: Credentials,
     /// Prints the roster of the coordinator at this HOST:PORT too
-    #[arg(long, value_parser = address)]
+    #[arg(long, value_parser = resolve)]
     coordinator: Option<SocketAddr>,
 }
 
 impl Stats {
     /// Shows all that it can reach, and then fails if that was not everything.
     fn run(self) -> Result<()> {
-        let deployment = deployment(&self.deployment, &self.shards)?;
-        let (caller, options) = (Caller::new(&context(Config::from_env()?)?)?, impatient());
+        let deployment = self.credentials.deployment(&self.shards)?;
+        let (caller, options) =
+            (Caller::new(&context(Config::from_env()?)?)?, impatient(self.credentials.secret()?));
         let roster = |address| Registration::open(&caller, address, &deployment, options)?.roster();
         let roster = self.coordinator.map_or(Ok(Vec::new()), roster);
         let (mut out, mut outcome) = (io::stdout(), Ok(()));
@@ -66,9 +96,7 @@ impl Stats {
                 Some(None) => writeln!(out, "  {:20} not registered", "roster")?,
                 None => {}
             }
-            match Connection::open(&caller, address, deployment.identity(), options)
-                .and_then(|mut it| it.stats())
-            {
+            match deployment.join(&caller, shard, options).and_then(|mut it| it.stats()) {
                 Ok(stats) => {
                     writeln!(out, "  {:20} {}", "epoch", stats.epoch)?;
                     stats
@@ -87,10 +115,13 @@ impl Stats {
 }
 
 fn main() -> ExitCode {
+    ucs::log::init(Default::default());
     let outcome = match Cli::parse() {
         Cli::Serve(shard) => shard.run(),
         Cli::Coordinate(roster) => roster.run(),
         Cli::Stats(stats) => stats.run(),
+        Cli::Reset(reset) => reset.run(),
+        Cli::Restore(restore) => restore.run(),
         Cli::Bench(bench) => bench.run(),
     };
     outcome.map_or_else(
@@ -103,30 +134,21 @@ fn main() -> ExitCode {
 }
 
 fn context(config: Config) -> Result<Context> {
+    ucs::log::init(config.log_level);
     Ok(Context::builder().config(config).features(Features::WAKEUP).build()?)
 }
 
 /// For a connection that carries no rows, and whose user has other things to do.
-fn impatient() -> ConnectionOptions {
+fn impatient(secret: Option<Secret>) -> ConnectionOptions {
     let mut options = ConnectionOptions::default();
     (options.shape.lanes, options.shape.slots, options.shape.capacity) = (1, 1, 4096);
     (options.timeout, options.reconnect) = (Duration::from_secs(10), Duration::ZERO);
+    options.secret = secret;
     options
 }
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(Code::Invalid, message)
-}
-
-fn deployment(id: &str, shards: &str) -> Result<Deployment> {
-    Deployment::new(id, shards.split(',').map(address).collect::<Result<_>>()?)
-}
-
-fn address(text: &str) -> Result<SocketAddr> {
-    let found =
-        text.trim().to_socket_addrs().map_err(|error| invalid(format!("{text:?} is no HOST:PORT: {error}")));
-    // The least, so that every member picks the same of a name's addresses.
-    found?.min().ok_or_else(|| invalid(format!("{text:?} has no address")))
 }
 
 fn seconds(text: &str) -> Result<Duration> {

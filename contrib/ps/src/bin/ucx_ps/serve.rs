@@ -8,14 +8,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use rucx_ps::rpc::{Caller, Liveness, Server, ServerOptions};
-use rucx_ps::{Code, Coordinator, Deployment, Phase, Registration, Report, Result, Store};
+use rucx_ps::rpc::{Caller, Liveness, ServerOptions};
+use rucx_ps::{Coordinator, Deployment, Phase, Report, Result, Store, resolve};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use ucp::Config;
 
-use crate::{address, bytes, invalid, placement, seconds};
-
-const PAUSE_WITHOUT_COORDINATOR: Duration = Duration::from_secs(1);
+use crate::listen::{self, HostPort};
+use crate::reporter::Reporter;
+use crate::{Credentials, bytes, impatient, invalid, placement, seconds};
 
 #[derive(Args)]
 struct Member {
@@ -23,9 +23,8 @@ struct Member {
     /// the address has been printed, and the server drains when its input ends
     #[arg(long)]
     shards: String,
-    /// The deployment's id
-    #[arg(long, default_value = "default")]
-    deployment: String,
+    #[command(flatten)]
+    credentials: Credentials,
     /// The seconds of silence after which a member is stale
     #[arg(long, value_parser = seconds, default_value = "5")]
     stale_after: Duration,
@@ -35,29 +34,35 @@ struct Member {
 }
 
 impl Member {
-    fn options(&self) -> ServerOptions {
+    fn options(&self) -> Result<ServerOptions> {
         let mut options = ServerOptions::default();
+        options.secret = self.credentials.secret()?;
         options.liveness = Liveness { stale_after: self.stale_after, dead_after: self.dead_after };
-        options
+        Ok(options)
     }
 
-    /// Says where the server listens, and learns the shard map.
-    fn announce(&self, address: SocketAddr, stop: &Stop) -> Result<Deployment> {
+    /// The deployment, unless its map comes only after the address has been announced.
+    fn early_deployment(&self) -> Result<Option<Deployment>> {
+        (self.shards != "-").then(|| self.credentials.deployment(&self.shards)).transpose()
+    }
+
+    /// Says where the server listens, and learns the shard map if it is not `known`.
+    fn announce(&self, address: SocketAddr, known: Option<Deployment>, stop: &Stop) -> Result<Deployment> {
         writeln!(io::stdout(), "listening at {address}")?;
-        if self.shards != "-" {
-            return crate::deployment(&self.deployment, &self.shards);
+        if let Some(deployment) = known {
+            return Ok(deployment);
         }
         let (line, flag) = (io::stdin().lines().next().transpose()?.unwrap_or_default(), stop.0.clone());
         thread::spawn(move || {
             _ = io::copy(&mut io::stdin(), &mut io::sink());
             flag.store(true, Ordering::Relaxed);
         });
-        crate::deployment(&self.deployment, &line)
+        self.credentials.deployment(&line)
     }
 }
 
 /// Whether the process has been asked to end.
-struct Stop(Arc<AtomicBool>);
+pub struct Stop(Arc<AtomicBool>);
 
 impl Stop {
     fn on_signals() -> Result<Self> {
@@ -68,7 +73,7 @@ impl Stop {
         Ok(Self(flag))
     }
 
-    fn comes_within(&self, time: Duration) -> bool {
+    pub fn comes_within(&self, time: Duration) -> bool {
         let start = Instant::now();
         while !self.0.load(Ordering::Relaxed) && start.elapsed() < time {
             thread::sleep(time.min(Duration::from_millis(20)));
@@ -82,15 +87,16 @@ pub struct Roster {
     #[command(flatten)]
     member: Member,
     /// The HOST:PORT to listen at
-    #[arg(long, value_parser = address)]
-    listen: SocketAddr,
+    #[arg(long, value_parser = HostPort::parse)]
+    listen: HostPort,
 }
 
 impl Roster {
     pub fn run(self) -> Result<()> {
-        let (stop, options) = (Stop::on_signals()?, self.member.options());
-        let bound = Server::bind(&crate::context(Config::from_env()?)?, self.listen)?;
-        let deployment = self.member.announce(bound.address(), &stop)?;
+        let (stop, options) = (Stop::on_signals()?, self.member.options()?);
+        let (context, known) = (crate::context(Config::from_env()?)?, self.member.early_deployment()?);
+        let bound = self.listen.bind(&context, known.as_ref(), &options)?;
+        let deployment = self.member.announce(bound.address(), known, &stop)?;
         let _server =
             bound.serve(deployment.identity(), Coordinator::new(&deployment, options.liveness), options)?;
         stop.comes_within(Duration::MAX);
@@ -106,10 +112,10 @@ pub struct Shard {
     #[arg(long, default_value_t = 0)]
     shard: usize,
     /// The HOST:PORT to listen at [default: this shard's in the map]
-    #[arg(long, value_parser = address, required_if_eq("shards", "-"))]
-    listen: Option<SocketAddr>,
+    #[arg(long, value_parser = HostPort::parse, required_if_eq("shards", "-"))]
+    listen: Option<HostPort>,
     /// The HOST:PORT of a coordinator to register with
-    #[arg(long, value_parser = address)]
+    #[arg(long, value_parser = resolve)]
     coordinator: Option<SocketAddr>,
     /// A number above that of every earlier run of this shard [default: the time in microseconds]
     #[arg(long)]
@@ -140,10 +146,20 @@ pub struct Shard {
 impl Shard {
     pub fn run(self) -> Result<()> {
         let (stop, shard, options) = (Stop::on_signals()?, self.shard, self.options()?);
-        let listen = self.listen.map_or_else(|| self.address_in_map(), Ok)?;
-        let context = crate::context(Config::from_env()?)?;
-        let bound = Server::bind(&context, listen)?;
-        let deployment = self.member.announce(bound.address(), &stop)?;
+        let (context, known) = (crate::context(Config::from_env()?)?, self.member.early_deployment()?);
+        let in_map = known.as_ref().map(|deployment| self.entry(deployment)).transpose()?;
+        let listen =
+            self.listen.as_ref().or(in_map.as_ref()).expect("--listen is required where the map comes later");
+        let cannot_start = |error: rucx_ps::Error| error.context(format_args!("cannot start shard {shard}"));
+        let mut bound = listen.bind(&context, known.as_ref(), &options).map_err(cannot_start)?;
+        let deployment = self.member.announce(bound.address(), known, &stop)?;
+        let holds_address =
+            self.listen.is_none() || self.entry(&deployment)?.hold(&mut bound).map_err(cannot_start)?;
+        let patience = impatient(options.secret);
+        if !holds_address {
+            listen::check_vacant(&Caller::new(&context)?, &deployment, shard, patience)
+                .map_err(cannot_start)?;
+        }
         let store = Store::new(&context, &deployment, shard, self.memory_limit)?;
         let Some(coordinator) = self.coordinator else {
             let _server = bound.serve(deployment.identity(), store, options)?;
@@ -151,42 +167,26 @@ impl Shard {
             return Ok(());
         };
 
-        let (caller, epoch, mut joined, mut has_warned) =
-            (Caller::new(&context)?, options.epoch, None, false);
-        // A refusal ends the shard. An absent coordinator does not, since clients can do without it.
-        let mut report = |phase| {
-            let open = || Registration::open(&caller, coordinator, &deployment, crate::impatient());
-            let outcome = joined.take().map_or_else(open, Ok).and_then(|mut registration| {
-                let pause = registration.report(Report { shard, epoch, phase })?;
-                (joined, has_warned) = (Some(registration), false);
-                Ok(pause)
-            });
-            outcome.or_else(|error| match error.code() {
-                Code::Deployment | Code::ShardMap | Code::Replaced | Code::Malformed => Err(error),
-                _ => {
-                    if !std::mem::replace(&mut has_warned, true) {
-                        eprintln!("ucx_ps: will keep trying the coordinator: {error}");
-                    }
-                    Ok(PAUSE_WITHOUT_COORDINATOR)
-                }
-            })
-        };
-        report(Phase::Registered)?;
+        let first = Report { shard, epoch: options.epoch, phase: Phase::Registered };
+        let mut reporter = Reporter::new(Caller::new(&context)?, coordinator, &deployment, patience, first);
+        reporter.register(holds_address, options.liveness, &stop).map_err(cannot_start)?;
         let server = bound.serve(deployment.identity(), store, options)?;
-        while !stop.comes_within(report(Phase::Ready)?) {}
+        while !stop.comes_within(reporter.report(Phase::Ready)) {}
         drop(server);
-        report(Phase::Stopped).map(drop)
+        reporter.report(Phase::Stopped);
+        Ok(())
     }
 
-    fn address_in_map(&self) -> Result<SocketAddr> {
-        let deployment = crate::deployment(&self.member.deployment, &self.member.shards)?;
+    /// This shard's entry in the map.
+    fn entry(&self, deployment: &Deployment) -> Result<HostPort> {
         let missing = || invalid(format!("there is no shard {} in the map; they count from 0", self.shard));
-        deployment.shards().get(self.shard).copied().ok_or_else(missing)
+        let name = deployment.names().get(self.shard).ok_or_else(missing)?;
+        Ok(HostPort::new(name, deployment.shards()[self.shard]))
     }
 
     /// The server's options. This binds the calling thread, and so all later ones, to the NUMA node.
     fn options(&self) -> Result<ServerOptions> {
-        let mut options = self.member.options();
+        let mut options = self.member.options()?;
         options.epoch = self.epoch.unwrap_or(options.epoch);
         options.cores = self.cores.as_deref().map_or(Ok(Vec::new()), placement::core_list)?;
         (options.pollers, options.payload_workers) = (self.pollers, self.payload_workers);

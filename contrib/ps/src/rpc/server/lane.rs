@@ -2,6 +2,7 @@
 //!
 //! The client can write its slots at any time, so a request is copied out before it is looked at.
 
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -63,9 +64,9 @@ impl Lane {
         shared: &Arc<Shared>,
         worker: &Worker<Multi>,
         from: EndpointId,
+        client: SocketAddr,
         hello: &Hello,
     ) -> Result<(Self, Welcome)> {
-        sessions::check(shared, hello)?;
         let (endpoint, shape) = (worker.reply_endpoint(from), hello.shape);
         let key = endpoint.unpack_key(&hello.key)?;
         ensure!(
@@ -76,10 +77,11 @@ impl Lane {
         let requests = Slots::new(shared, worker, shape.region_len())?;
         let welcome = Welcome {
             server_epoch: shared.options.epoch,
+            incarnation: shared.incarnation,
             heartbeat: shared.options.liveness.heartbeat(),
             key: requests.region.pack_key()?,
         };
-        let session = sessions::admit(shared, hello)?;
+        let session = sessions::admit(shared, client, hello)?;
         let link = Arc::new(Link::new(endpoint, key, hello, &shared.options));
         let slots = (0..shape.slots).map(|slot| (0, Outlet::new(&link, shape.slot_at(slot)))).collect();
         Ok((Self { session, index: hello.lane, link, requests, slots, next: 0, counted: [0; 3] }, welcome))
@@ -144,6 +146,10 @@ impl Lane {
         descriptor.validate(word, self.session.shape.capacity).inspect_err(|_| counters.malformed.add(1))?;
         payload.resize(descriptor.len as usize, 0);
         region.read(at + PAYLOAD_AT, payload)?;
+        if descriptor.code == wire::OUTCOME {
+            // This locks another session's records, and so must hold none. Asking twice does no harm.
+            return Reply::json(&sessions::outcome(shared, serde_json::from_slice(payload)?)).map(Some);
+        }
 
         let mut record = self.session.record(self.index, slot).lock();
         if descriptor.epoch != self.link.epoch || !self.is_current() || descriptor.sequence < record.sequence
@@ -163,7 +169,7 @@ impl Lane {
             Ok(Reply::Bytes(bytes)) => Some(Ok(bytes.clone())),
             Err(error) => Some(Err(error.clone())),
         };
-        *record = Record { sequence: descriptor.sequence, answer };
+        *record = Record { sequence: descriptor.sequence, has_succeeded: reply.is_ok(), answer };
         reply.map(Some)
     }
 }

@@ -1,11 +1,13 @@
 //! A server: its threads, what they share, and the service that they run.
 
+mod admission;
 mod lane;
 mod poller;
 mod respond;
 mod sessions;
 
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -14,15 +16,16 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::Serialize;
-use ucp::{Context, Listener, Multi, Worker};
+use ucp::{Context, Listener, Multi, Status, Worker};
 
 use self::poller::Poller;
 use self::respond::Offloaded;
 use self::sessions::Sessions;
 use super::stats::Counters;
-use super::{Gather, Identity, Liveness, Stats};
+use super::{Gather, Identity, Liveness, Secret, Stats};
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::log::Throttle;
+use crate::{Code, Error, Result};
 
 /// What a server does with requests. Each polling thread calls it.
 pub trait Service: Send + Sync + 'static {
@@ -31,6 +34,14 @@ pub trait Service: Send + Sync + 'static {
 
     /// Drops what it keeps for a session whose client has left or died. No request of that session follows.
     fn forget(&self, _session: u64) {}
+
+    /// Checks the claim of a client that joins [with one](super::Connection::open_with_claim). An error refuses it.
+    fn check_claim(&self, _claim: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Does what depends on time alone. It is called about 20 times a second.
+    fn tick(&self) {}
 
     /// Figures to add to the server's [`Stats`].
     fn gauges(&self) -> Vec<(&'static str, u64)> {
@@ -44,7 +55,7 @@ pub trait Service: Send + Sync + 'static {
 pub struct Request<'a> {
     /// The client's session.
     pub session: u64,
-    /// The operation, which is never [`STATS`](super::wire::STATS).
+    /// The operation, which is never [`STATS`](super::wire::STATS) or [`OUTCOME`](super::wire::OUTCOME).
     pub op: u32,
     /// A copy of the payload, which the client cannot change any more.
     pub payload: &'a [u8],
@@ -90,6 +101,9 @@ pub struct ServerOptions {
     pub slot_memory: usize,
     /// When a silent client is stale, and dead.
     pub liveness: Liveness,
+    /// What clients need in order to join: by default the one that [`Secret::VARIABLE`] names, if any.
+    /// Without one, a server listens only on loopback.
+    pub secret: Option<Secret>,
 }
 
 impl Default for ServerOptions {
@@ -103,22 +117,53 @@ impl Default for ServerOptions {
             direct_from: None,
             slot_memory: 4 << 30,
             liveness: Liveness::default(),
+            secret: None,
         }
+    }
+}
+
+impl ServerOptions {
+    /// Checks that a server may listen at `address` with these options.
+    ///
+    /// # Errors
+    /// `Invalid` if other hosts could reach it, and there is no secret.
+    pub fn check_exposure(&self, address: SocketAddr) -> Result<()> {
+        ensure!(
+            address.ip().to_canonical().is_loopback() || Secret::or_from_env(self.secret)?.is_some(),
+            Invalid,
+            "other hosts can reach {address}, so a server there needs a shared secret: make one with \
+             `(umask 077; head -c 32 /dev/urandom | base64 >FILE)`, copy it to every member, \
+             and name it in {} or with --secret-file",
+            Secret::VARIABLE
+        );
+        Ok(())
     }
 }
 
 /// What a server's threads share.
 struct Shared {
     identity: Identity,
+    incarnation: u64,
     options: ServerOptions,
     service: Box<dyn Service>,
     sessions: Sessions,
     counters: Counters,
     slot_bytes: AtomicUsize,
     is_draining: AtomicBool,
+    /// Warnings of joins that lack the secret, of other refused joins, and of dead clients.
+    denials: Throttle,
+    refusals: Throttle,
+    deaths: Throttle,
 }
 
 impl Shared {
+    /// Runs a part of the service that answers no request, and stops its panic.
+    fn guard<T>(&self, call: impl FnOnce(&dyn Service) -> T) -> Option<T> {
+        catch_unwind(AssertUnwindSafe(|| call(&*self.service)))
+            .inspect_err(|_| self.counters.panics.add(1))
+            .ok()
+    }
+
     fn stats(&self) -> Stats {
         let (clients, stale) = self.sessions.census(self.options.liveness);
         let slot_bytes = self.slot_bytes.load(Ordering::Relaxed) as u64;
@@ -132,20 +177,41 @@ impl Shared {
 #[derive(Debug)]
 pub struct Bound {
     worker: Worker<Multi>,
-    listener: Listener<Multi>,
+    listeners: Vec<Listener<Multi>>,
 }
 
 impl Bound {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.listener.local_address()
+        self.listeners[0].local_address()
+    }
+
+    /// Listens at one more address.
+    ///
+    /// # Errors
+    /// As for [`Server::bind`].
+    pub fn also_listen(&mut self, address: SocketAddr) -> Result<()> {
+        self.listeners.push(self.worker.listen(address).map_err(|error| match error.status() {
+            Status::Busy => {
+                Error::new(Code::Duplicate, format!("another server listens at {address} already"))
+            }
+            _ => error.into(),
+        })?);
+        Ok(())
     }
 
     /// Starts to run `service` for clients that have the same `identity`.
     ///
     /// # Errors
-    /// `Invalid` options, or a thread that cannot be started or bound to its core.
-    pub fn serve(self, identity: Identity, service: impl Service, options: ServerOptions) -> Result<Server> {
+    /// `Invalid` options, as with no secret beyond loopback, or a thread that cannot be started or bound to its core.
+    pub fn serve(
+        self,
+        identity: Identity,
+        service: impl Service,
+        mut options: ServerOptions,
+    ) -> Result<Server> {
+        options.secret = Secret::or_from_env(options.secret)?;
+        self.listeners.iter().try_for_each(|listener| options.check_exposure(listener.local_address()))?;
         let Liveness { stale_after, dead_after } = options.liveness;
         ensure!(options.pollers > 0, Invalid, "a server needs at least one polling thread");
         ensure!(
@@ -155,12 +221,16 @@ impl Bound {
         );
         let shared = Arc::new(Shared {
             identity,
+            incarnation: super::random(),
             options: options.clone(),
             service: Box::new(service),
             sessions: Sessions::default(),
             counters: Counters::default(),
             slot_bytes: AtomicUsize::new(0),
             is_draining: AtomicBool::new(false),
+            denials: Throttle::default(),
+            refusals: Throttle::default(),
+            deaths: Throttle::default(),
         });
         let mut server = Server { shared: shared.clone(), address: self.address(), threads: Vec::new() };
 
@@ -172,7 +242,7 @@ impl Bound {
         }
 
         let (doors, arrivals): (Vec<_>, Vec<_>) = (0..options.pollers).map(|_| mpsc::channel()).unzip();
-        let (context, mut first) = (self.worker.context(), Some((self.worker, (self.listener, doors))));
+        let (context, mut first) = (self.worker.context(), Some((self.worker, (self.listeners, doors))));
         let mut cores = options.cores.iter().copied().cycle();
         for arrivals in arrivals {
             let (worker, reception) = first.take().unzip();
@@ -195,10 +265,10 @@ impl Server {
     /// Listens at `address`. With [`ucp::Features::WAKEUP`], an idle server answers sooner on TCP.
     ///
     /// # Errors
-    /// If the address is in use, or is not this host's.
+    /// `Duplicate` if the address is in use; `System` if it is not this host's.
     pub fn bind(context: &Context, address: SocketAddr) -> Result<Bound> {
-        let worker = Worker::with_mode(context, Multi)?;
-        Ok(Bound { listener: worker.listen(address)?, worker })
+        let mut bound = Bound { worker: Worker::with_mode(context, Multi)?, listeners: Vec::new() };
+        bound.also_listen(address).map(|()| bound)
     }
 
     /// Where it listens.

@@ -1,5 +1,6 @@
 //! A polling thread: its worker, the clients that were dealt to it, and their control messages.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -9,10 +10,11 @@ use ucp::{ActiveMessage, ConnectionRequest, Endpoint, EndpointId, Inbox, Listene
 
 use super::lane::Lane;
 use super::respond::{Direct, Job, Offloaded};
-use super::{Shared, sessions};
+use super::{Shared, admission, sessions};
 use crate::Result;
 use crate::rpc::pace::Pace;
-use crate::rpc::wire::{HEARTBEAT, Hello, JOIN, LEAVE, Shape};
+use crate::rpc::secret::Nonces;
+use crate::rpc::wire::{CHALLENGE, HEARTBEAT, JOIN, LEAVE, Shape};
 
 /// How often control messages are read, and how often the dead are looked for.
 const CONTROL_INTERVAL: Duration = Duration::from_micros(500);
@@ -20,12 +22,15 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a drain waits for clients to take their responses.
 const LONGEST_DRAIN: Duration = Duration::from_secs(5);
 
-/// The listener, and the way to each polling thread.
-type Reception = (Listener<Multi>, Vec<mpsc::Sender<ConnectionRequest>>);
+/// The listeners, and the way to each polling thread.
+type Reception = (Vec<Listener<Multi>>, Vec<mpsc::Sender<ConnectionRequest>>);
 
 struct Peer {
     endpoint: Endpoint<Multi>,
+    address: SocketAddr,
     accepted: Instant,
+    /// From its challenge until its join.
+    nonces: Option<Nonces>,
     /// Once it has joined.
     lane: Option<Lane>,
 }
@@ -34,6 +39,7 @@ pub(super) struct Poller {
     shared: Arc<Shared>,
     reception: Option<Reception>,
     arrivals: mpsc::Receiver<ConnectionRequest>,
+    challenges: Inbox<Multi>,
     joins: Inbox<Multi>,
     heartbeats: Inbox<Multi>,
     farewells: Inbox<Multi>,
@@ -58,6 +64,7 @@ impl Poller {
             shared,
             reception,
             arrivals,
+            challenges: worker.inbox(CHALLENGE)?,
             joins: worker.inbox(JOIN)?,
             heartbeats: worker.inbox(HEARTBEAT)?,
             farewells: worker.inbox(LEAVE)?,
@@ -115,49 +122,84 @@ impl Poller {
     }
 
     fn control(&mut self) {
-        if let Some((listener, doors)) = &mut self.reception {
-            while let Some(request) = listener.try_next() {
+        if let Some((listeners, doors)) = &mut self.reception {
+            let requests = std::iter::from_fn(|| listeners.iter().find_map(Listener::try_next));
+            for request in requests.filter(|request| admission::has_ticket(&self.shared, request)) {
                 _ = doors[0].send(request);
                 doors.rotate_left(1);
             }
         }
-        // A client that cannot be accepted sees its endpoint fail.
-        for endpoint in self.arrivals.try_iter().filter_map(|request| request.accept(&self.worker).ok()) {
-            self.peers.insert(endpoint.id(), Peer { endpoint, accepted: Instant::now(), lane: None });
+        for request in self.arrivals.try_iter() {
+            let (address, accepted) = (request.client_address(), Instant::now());
+            match request.accept(&self.worker) {
+                Ok(endpoint) => {
+                    self.peers.insert(
+                        endpoint.id(),
+                        Peer { endpoint, address, accepted, nonces: None, lane: None },
+                    );
+                }
+                // The client sees its endpoint fail.
+                Err(error) => admission::note_refusal(&self.shared, address, &error.into()),
+            }
+        }
+        while let Some(message) = self.challenges.try_next() {
+            self.challenge(&message);
         }
         while let Some(message) = self.joins.try_next() {
             self.join(&message);
         }
-        let lane_of = |message: ActiveMessage<Multi>| self.peers.get(&message.sender())?.lane.as_ref();
-        for lane in std::iter::from_fn(|| self.heartbeats.try_next()).filter_map(lane_of) {
+        let lane_of = |message: &ActiveMessage<Multi>| self.peers.get(&message.sender())?.lane.as_ref();
+        for lane in std::iter::from_fn(|| self.heartbeats.try_next()).filter_map(|message| lane_of(&message))
+        {
             lane.session.hear();
         }
-        for lane in std::iter::from_fn(|| self.farewells.try_next()).filter_map(lane_of) {
-            sessions::end(&self.shared, lane.session.id);
+        while let Some(message) = self.farewells.try_next() {
+            let Some(lane) = lane_of(&message) else { continue };
+            sessions::end(&self.shared, lane.session.id, !message.header().is_empty());
+        }
+    }
+
+    fn challenge(&mut self, message: &ActiveMessage<Multi>) {
+        let Some(peer) = self.peers.get_mut(&message.sender()) else { return };
+        let bytes = message.data().filter(|_| peer.nonces.is_none() && peer.lane.is_none());
+        let Some((epoch, answer, nonces)) =
+            bytes.and_then(|it| admission::answer_challenge(&self.shared, it))
+        else {
+            self.shared.counters.malformed.add(1);
+            return self.dismiss(message.sender());
+        };
+        peer.nonces = Some(nonces);
+        if peer.endpoint.send(Tag(epoch), answer).detach().is_err() {
+            self.dismiss(message.sender());
         }
     }
 
     fn join(&mut self, message: &ActiveMessage<Multi>) {
-        let Some(peer) = self.peers.get_mut(&message.sender()).filter(|peer| peer.lane.is_none()) else {
-            return;
-        };
-        let Some(hello) = message.data().and_then(|bytes| serde_json::from_slice::<Hello>(bytes).ok()) else {
-            self.shared.counters.malformed.add(1);
-            return self.dismiss(message.sender());
-        };
-        let answer =
-            Lane::join(&self.shared, &self.worker, message.sender(), &hello).map(|(lane, welcome)| {
+        let (shared, from) = (&self.shared, message.sender());
+        let Some(peer) = self.peers.get_mut(&from).filter(|peer| peer.lane.is_none()) else { return };
+        let note = |error: &_| admission::note_refusal(shared, peer.address, error);
+        let join =
+            admission::read_join(shared, peer.nonces.take(), message.header(), message.data().unwrap_or(&[]));
+        let Ok(join) = join.inspect_err(note) else { return self.dismiss(from) };
+        let answer = admission::check(shared, &join)
+            .and_then(|()| Lane::join(shared, &self.worker, from, peer.address, &join.hello))
+            .inspect_err(note)
+            .map(|(lane, welcome)| {
                 peer.lane = Some(lane);
                 welcome
             });
-        self.shared.counters.refused_joins.add(u64::from(answer.is_err()));
         let answer = serde_json::to_vec(&answer).expect("an answer is plain data");
-        _ = peer.endpoint.send(Tag(hello.epoch), answer).detach();
+        if peer.endpoint.send(Tag(join.hello.epoch), answer).detach().is_err() {
+            self.dismiss(from);
+        }
     }
 
     /// Reclaims the slots of lanes that have failed, have been replaced, or whose client is gone.
     fn sweep(&mut self) {
         sessions::end_the_dead(&self.shared);
+        if self.reception.is_some() {
+            self.shared.guard(|service| service.tick());
+        }
         let mut gone = Vec::new();
         for (&id, peer) in &mut self.peers {
             let info = peer.endpoint.info();

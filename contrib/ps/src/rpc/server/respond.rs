@@ -63,8 +63,7 @@ impl Outlet {
     fn commit(&self, frame: &mut Frame, code: u32, sequence: u64, len: usize) {
         let Link { endpoint, key, epoch, .. } = &*self.link;
         let descriptor = Descriptor { magic: MAGIC, code, epoch: *epoch, sequence, len: len as u64 };
-        // This fails only if the lane has gone, and then the client asks again.
-        _ = frame.publish(descriptor, endpoint, key, self.at);
+        frame.publish(descriptor, endpoint, key, self.at);
     }
 
     fn send_bytes(&self, code: u32, sequence: u64, bytes: &[u8]) {

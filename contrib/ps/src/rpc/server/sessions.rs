@@ -1,12 +1,14 @@
 //! The clients that a server knows, and what it last answered each of their slots.
 //!
 //! A session outlives its lanes. A request runs with its slot's record locked, so the copies that two epochs of a
-//! lane deliver, even to two threads, run once.
+//! lane deliver, even to two threads, run once. The records of a session that did not end in good order are kept
+//! for a while, so that its client can ask whether its last request ran.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -14,18 +16,25 @@ use parking_lot::Mutex;
 use super::Shared;
 use crate::Result;
 use crate::error::ensure;
-use crate::rpc::wire::{Hello, Shape};
+use crate::rpc::wire::{CallId, Hello, Outcome, Shape};
 use crate::rpc::{Health, Liveness};
+
+/// How many records of ended sessions are kept: those of 16,384 sessions of the default shape, in about 12 MiB.
+const KEPT_RECORDS: usize = 128 << 10;
+/// For any longer between two sweeps, the server takes itself to have been stopped.
+const LONGEST_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Record {
     pub sequence: u64,
+    pub has_succeeded: bool,
     /// The answer to that request, unless it is one that may run again.
     pub answer: Option<Result<Vec<u8>>>,
 }
 
 pub(super) struct Session {
     pub id: u64,
+    client: SocketAddr,
     pub shape: Shape,
     /// Each lane's latest epoch.
     epochs: Vec<AtomicU64>,
@@ -54,56 +63,38 @@ impl Session {
 }
 
 #[derive(Default)]
-pub(super) struct Sessions(Mutex<HashMap<u64, Arc<Session>>>);
+struct State {
+    live: HashMap<u64, Arc<Session>>,
+    /// Oldest first.
+    ended: VecDeque<Arc<Session>>,
+    ended_records: usize,
+    swept: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Sessions(Mutex<State>);
 
 impl Sessions {
     /// How many there are, and how many of them are stale.
     pub fn census(&self, liveness: Liveness) -> (u64, u64) {
-        let all = self.0.lock();
+        let all = &self.0.lock().live;
         (all.len() as u64, all.values().filter(|it| it.health(liveness) != Health::Alive).count() as u64)
     }
 }
 
-/// Checks that `hello` is meant for this server.
-pub(super) fn check(shared: &Shared, hello: &Hello) -> Result<()> {
-    let (ours, theirs, epoch) = (&shared.identity, &hello.identity, shared.options.epoch);
-    ensure!(
-        ours.deployment == theirs.deployment,
-        Deployment,
-        "deployment id mismatch: the server is in {:?}, not {:?}",
-        ours.deployment,
-        theirs.deployment
-    );
-    ensure!(
-        ours.digest == theirs.digest,
-        ShardMap,
-        "shard map mismatch: the server's digest is {:016x}, not {:016x}; list the same addresses in the same order",
-        ours.digest,
-        theirs.digest
-    );
-    let expected = hello.server_epoch.unwrap_or(epoch);
-    ensure!(
-        expected == epoch,
-        Epoch,
-        "epoch mismatch: the server is in epoch {epoch}, not {expected}; it has restarted and lost what it held"
-    );
-    hello.shape.validate()?;
-    ensure!(hello.lane < hello.shape.lanes, Malformed, "there is no lane {}", hello.lane);
-    Ok(())
-}
-
 /// Finds or makes the session of a `hello` that has been checked, and shuts out its lane's earlier epochs.
-pub(super) fn admit(shared: &Shared, hello: &Hello) -> Result<Arc<Session>> {
-    let (mut all, shape) = (shared.sessions.0.lock(), hello.shape);
+pub(super) fn admit(shared: &Shared, client: SocketAddr, hello: &Hello) -> Result<Arc<Session>> {
+    let (all, shape) = (&mut shared.sessions.0.lock().live, hello.shape);
     ensure!(
         hello.server_epoch.is_none() || all.contains_key(&hello.session),
         Expired,
-        "the session has expired: the server heard no heartbeat for {:?}",
+        "the session has expired: the server heard no heartbeat for {:?}, or has restarted",
         shared.options.liveness.dead_after
     );
     let session = all.entry(hello.session).or_insert_with(|| {
         Arc::new(Session {
             id: hello.session,
+            client,
             shape,
             epochs: (0..shape.lanes).map(|_| AtomicU64::new(0)).collect(),
             records: (0..shape.lanes * shape.slots).map(|_| Mutex::default()).collect(),
@@ -119,21 +110,59 @@ pub(super) fn admit(shared: &Shared, hello: &Hello) -> Result<Arc<Session>> {
     Ok(session.clone())
 }
 
-/// Forgets a session, once its running requests are over. Returns whether it was known.
-pub(super) fn end(shared: &Shared, id: u64) -> bool {
-    let Some(session) = shared.sessions.0.lock().remove(&id) else { return false };
+/// Ends a session, once its running requests are over. Returns whether it was live.
+pub(super) fn end(shared: &Shared, id: u64, keeps_records: bool) -> bool {
+    let mut state = shared.sessions.0.lock();
+    let Some(session) = state.live.remove(&id) else { return false };
     session.is_over.store(true, Ordering::Relaxed);
-    session.records.iter().for_each(|record| record.lock().answer = None);
-    if catch_unwind(AssertUnwindSafe(|| shared.service.forget(id))).is_err() {
-        shared.counters.panics.add(1);
+    if keeps_records {
+        state.ended_records += session.records.len();
+        state.ended.push_back(session.clone());
+        while state.ended_records > KEPT_RECORDS
+            && let Some(oldest) = state.ended.pop_front()
+        {
+            state.ended_records -= oldest.records.len();
+        }
     }
+    drop(state);
+    session.records.iter().for_each(|record| record.lock().answer = None);
+    shared.guard(|service| service.forget(id));
     true
 }
 
+/// Ends the session of `call`, and says what became of that.
+pub(super) fn outcome(shared: &Shared, call: CallId) -> Outcome {
+    if call.incarnation != shared.incarnation {
+        return Outcome::NotApplied;
+    }
+    end(shared, call.session, true);
+    let session = shared.sessions.0.lock().ended.iter().rfind(|session| session.id == call.session).cloned();
+    let Some(session) = session.filter(|it| call.lane < it.shape.lanes && call.slot < it.shape.slots) else {
+        return Outcome::Unknown;
+    };
+    match &*session.record(call.lane, call.slot).lock() {
+        record if record.sequence > call.sequence => Outcome::Unknown,
+        record if record.sequence == call.sequence && record.has_succeeded => Outcome::Applied,
+        _ => Outcome::NotApplied,
+    }
+}
+
 pub(super) fn end_the_dead(shared: &Shared) {
-    let is_dead = |session: &&Arc<Session>| session.health(shared.options.liveness) == Health::Dead;
-    let dead: Vec<_> = shared.sessions.0.lock().values().filter(is_dead).map(|session| session.id).collect();
-    for id in dead {
-        shared.counters.dead_clients.add(u64::from(end(shared, id)));
+    let (mut state, now, liveness) = (shared.sessions.0.lock(), Instant::now(), shared.options.liveness);
+    // Time in which the server did not run is no silence of its clients.
+    if let Some(stop) = state.swept.replace(now).and_then(|swept| (now - swept).checked_sub(LONGEST_GAP)) {
+        for mut heard in state.live.values().map(|session| session.heard.lock()) {
+            *heard = now.min(*heard + stop);
+        }
+    }
+    let dead: Vec<_> =
+        state.live.values().filter(|it| it.health(liveness) == Health::Dead).cloned().collect();
+    drop(state);
+    for session in dead.iter().filter(|session| end(shared, session.id, true)) {
+        shared.counters.dead_clients.add(1);
+        shared.deaths.warn(format_args!(
+            "the client at {} is dead: it has sent no heartbeat for {:?}, and what it staged is dropped",
+            session.client, liveness.dead_after
+        ));
     }
 }
