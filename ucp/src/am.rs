@@ -113,6 +113,11 @@ impl ActiveMessage {
         std::mem::take(&mut self.0.data)
     }
 
+    /// Notes where its data can be received now.
+    pub(crate) fn set_offer(&mut self, offer: MessageId) {
+        self.0.offer = Some(offer);
+    }
+
     #[cold]
     fn fresh() -> Self {
         let (from, header, data) = (EndpointId::NONE, Vec::new(), Vec::new());
@@ -191,7 +196,7 @@ impl Inbox {
         if let Header::AmOffer { op, address, .. } = header {
             let body = Body::Offered(rndv::exposed(ledger, from, lane, address, rest)?);
             message.0.offer =
-                Some(matcher.unexpected.set_aside(Arrival { tag: 0, from, len, sender_op: op, body }));
+                Some(matcher.unexpected.set_aside(Arrival { tag: 0, from, len, sender_op: op, body }, 0));
         } else {
             message.0.data.reserve_exact(len.clamp(1, TRUSTED_LEN));
             assembly::begin_active(ledger, from, message, len)?;

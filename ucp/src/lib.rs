@@ -34,6 +34,7 @@
 
 mod am;
 mod api;
+mod chains;
 mod config;
 mod context;
 mod data;

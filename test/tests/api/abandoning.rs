@@ -12,7 +12,7 @@ enum How {
 }
 
 /// How many stages are one turn apart, before each is twice the last.
-const FINE_STAGES: usize = 8;
+pub const FINE_STAGES: usize = 8;
 
 /// Calls `attempt` with ever more turns, until it says that its request was over.
 fn at_each_stage(mut attempt: impl FnMut(usize, How) -> bool) {
@@ -50,7 +50,7 @@ fn settle(pair: &Pair, releases: &Releases, how: How) {
 }
 
 /// A pair and a size for each protocol of tagged and active messages.
-fn each_protocol(transport: Transport, mut test: impl FnMut(&Pair, usize)) {
+pub fn each_protocol(transport: Transport, mut test: impl FnMut(&Pair, usize)) {
     let pair = Pair::new(transport);
     test(&pair, SIZES[0]);
     test(&pair, SIZES[1]);
@@ -59,7 +59,7 @@ fn each_protocol(transport: Transport, mut test: impl FnMut(&Pair, usize)) {
     }
 }
 
-#[apply(everywhere)]
+#[apply(anywhere)]
 fn an_abandoned_send_arrives_whole_or_not_at_all(transport: Transport) {
     each_protocol(transport, |pair, len| {
         for synchronous in [false, true] {
@@ -81,7 +81,7 @@ fn an_abandoned_send_arrives_whole_or_not_at_all(transport: Transport) {
     });
 }
 
-#[apply(everywhere)]
+#[apply(anywhere)]
 fn an_abandoned_receive_lets_its_sender_finish(transport: Transport) {
     each_protocol(transport, |pair, len| {
         at_each_stage(|turns, how| {
@@ -92,7 +92,7 @@ fn an_abandoned_receive_lets_its_sender_finish(transport: Transport) {
             pair.round_trip();
             match pair.b.worker.try_claim(TAG) {
                 Some(unmatched) => pattern::check(1, len, &pair.run(unmatched.into_vec()).unwrap()),
-                None => assert!(turns > 0 || how == How::Forget, "a cancelled receive took a message"),
+                None => assert_eq!(how, How::Forget, "a dropped receive took a message"),
             }
             pair.run(send).unwrap();
             settle(pair, &releases, how);
@@ -101,7 +101,7 @@ fn an_abandoned_receive_lets_its_sender_finish(transport: Transport) {
     });
 }
 
-#[apply(everywhere)]
+#[apply(anywhere)]
 fn either_end_of_an_active_message_can_be_abandoned(transport: Transport) {
     each_protocol(transport, |pair, len| {
         let inbox = pair.b.worker.inbox(AmId(1)).unwrap();
@@ -123,13 +123,14 @@ fn either_end_of_an_active_message_can_be_abandoned(transport: Transport) {
             let receive = pair.run(inbox.next()).unwrap().receive(releases.buffer(vec![0; len]));
             let was_over = abandon(pair, receive, turns, how);
             pair.run(send).unwrap();
+            assert_eq!(inbox.try_next().is_some(), how == How::Drop);
             settle(pair, &releases, how);
             was_over
         });
     });
 }
 
-#[apply(everywhere)]
+#[apply(anywhere)]
 fn either_end_of_a_stream_can_be_abandoned(transport: Transport) {
     at_each_stage(|turns, how| {
         let (pair, releases) = (Pair::new(transport), Releases::default());
@@ -148,7 +149,7 @@ fn either_end_of_a_stream_can_be_abandoned(transport: Transport) {
     });
 }
 
-#[apply(everywhere)]
+#[apply(anywhere)]
 fn abandoned_one_sided_operations_take_effect(transport: Transport) {
     let pair = Pair::new(transport);
     let context = pair.b.worker.context();

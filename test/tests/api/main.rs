@@ -3,6 +3,8 @@
 mod abandoning;
 mod active;
 mod buffers;
+mod cancel_safety;
+mod costs;
 mod endpoints;
 mod examples;
 mod one_sided;
@@ -10,10 +12,12 @@ mod queues;
 mod revoking;
 mod rig;
 mod runtimes;
+mod sleeping;
 mod stopping;
 mod streams;
 mod tags;
 mod threads;
+mod unwinding;
 
 use rstest_reuse::template;
 use rucx_test::usage::CountingAllocator;
@@ -25,3 +29,19 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 #[template]
 #[rstest]
 fn everywhere(#[values(Transport::Shm, Transport::Tcp, Transport::Rc, Transport::Ud)] transport: Transport) {}
+
+/// The same, and also on `self` and the simulator, which the sanitizers can follow.
+#[template]
+#[rstest]
+fn anywhere(
+    #[values(
+        Transport::Loopback,
+        Transport::Sim,
+        Transport::Shm,
+        Transport::Tcp,
+        Transport::Rc,
+        Transport::Ud
+    )]
+    transport: Transport,
+) {
+}

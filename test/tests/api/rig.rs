@@ -10,8 +10,9 @@ pub use rstest_reuse::apply;
 pub use rucx_test::pattern;
 use rucx_test::{transport, wait};
 pub use ucp::*;
+use uct::sim::{Network, Profile};
 
-pub(crate) use crate::everywhere;
+pub(crate) use crate::{anywhere, everywhere};
 
 /// Messages from this size wait for their receive.
 pub const RENDEZVOUS_FROM: usize = 64 << 10;
@@ -28,6 +29,10 @@ pub fn config(transport: Transport) -> Config {
 
 pub fn context(config: Config) -> Context {
     Context::builder().config(config).features(Features::WAKEUP).build().unwrap()
+}
+
+pub fn simulated(network: &Network, config: Config) -> Context {
+    Context::builder().config(config).domains(vec![network.domain(Profile::verbs())]).build().unwrap()
 }
 
 /// A worker whose blocking calls fail rather than hang.
@@ -58,9 +63,20 @@ impl Pair {
 }
 
 impl<M: Mode> Pair<M> {
-    /// Each side has a context of its own, and has heard from the other.
+    /// Each side has a context of its own, and has heard from the other. On `self` both are one worker.
     pub fn with(config: Config) -> Self {
-        let (a, b) = (worker(&context(config.clone())), worker(&context(config)));
+        let is_on = |transport| config.transports.tls == [transport].into_iter().collect();
+        if is_on(Transport::Loopback) {
+            let worker = worker(&context(config));
+            let endpoint = worker.connect(worker.address().unwrap()).unwrap();
+            let b = Side { endpoint: worker.reply_endpoint(endpoint.id()), worker: worker.clone() };
+            return Self { a: Side { endpoint, worker }, b };
+        }
+        let network = is_on(Transport::Sim).then(|| Network::new(7));
+        let [a, b] = [config.clone(), config].map(|config| match &network {
+            Some(network) => worker(&simulated(network, config)),
+            None => worker(&context(config)),
+        });
         let a_to_b = a.connect(b.address().unwrap()).unwrap();
         let sent = a_to_b.send(TAG, []);
         run(&[&a, &b], b.receive(TAG, Vec::new())).unwrap();

@@ -179,3 +179,29 @@ fn a_thread_that_sleeps_sends_on_what_another_has_left_behind(transport: Transpo
         assert_eq!(sleeper.join().unwrap().unwrap_err().status(), Status::Canceled);
     });
 }
+
+#[test]
+fn threads_that_copy_one_region_at_once_see_only_bytes_that_were_written() {
+    const LEN: usize = 5000;
+    let context = context(config(Transport::Loopback));
+    let region = context.map(vec![1; LEN], MapOptions::new()).unwrap();
+    let copy = |byte| {
+        let worker = worker::<Single>(&context);
+        let endpoint = worker.connect(worker.address().unwrap()).unwrap();
+        let key = endpoint.unpack_key(&region.pack_key().unwrap()).unwrap();
+        for len in [1, 3, 7, 16, 31, 64, 500, LEN].repeat(10) {
+            let (mut list, mut seen) =
+                (GatherList::new(vec![region.clone()].into()), [(); 3].map(|()| vec![0; len]));
+            region.write(0, &vec![byte; len]).unwrap();
+            endpoint.put_blocking(&key, 0, vec![byte; len]).unwrap();
+            endpoint.send_blocking(TAG, vec![byte; len]).unwrap();
+            worker.receive_blocking(TAG, region.clone()).unwrap();
+            endpoint.send_blocking(TAG, region.slice(..len).unwrap()).unwrap();
+            worker.receive_blocking(TAG, &mut seen[0]).unwrap();
+            region.read(0, &mut seen[1]).unwrap();
+            list.push(0, 0, len).and_then(|()| list.read(&mut seen[2])).unwrap();
+            assert!(seen.concat().iter().all(|byte| [1, 2].contains(byte)));
+        }
+    };
+    std::thread::scope(|scope| _ = [1, 2].map(|byte| scope.spawn(move || copy(byte))));
+}

@@ -75,14 +75,16 @@ impl From<AmId> for Envelope<'_> {
 /// Long data stays with the sender until it is [received](Self::receive), or the message is dropped.
 pub struct ActiveMessage<M: Mode = Single> {
     hub: Hub<M>,
-    /// Taken only by `drop`.
+    /// Taken only by what consumes it.
     raw: Option<raw::ActiveMessage>,
+    /// The number that it was taken from an inbox as, unless it went to a handler.
+    number: Option<u64>,
 }
 
 impl<M: Mode> ActiveMessage<M> {
     #[inline]
     pub(super) fn new(hub: Hub<M>, raw: raw::ActiveMessage) -> Self {
-        Self { hub, raw: Some(raw) }
+        Self { hub, raw: Some(raw), number: None }
     }
 
     #[inline]
@@ -135,42 +137,76 @@ impl<M: Mode> ActiveMessage<M> {
         self.raw().wants_reply().then(|| Endpoint::borrowed(&self.hub, self.sender()))
     }
 
-    /// Receives its data into `buffer`, wherever that is. Dropping the request loses the data.
+    /// Receives its data into `buffer`, wherever that is.
+    ///
+    /// # Cancel safety
+    /// If the request is dropped, a message from an [`Inbox`] goes back to its old place there, with all of its data.
+    /// One that a handler was given is discarded.
     #[doc(alias = "ucp_am_recv_data_nbx")]
-    pub fn receive<B: ReceiveBuffer + Owned>(self, buffer: B) -> Request<Received<B>, M> {
+    pub fn receive<B: ReceiveBuffer + Owned>(mut self, buffer: B) -> Request<Received<B>, M> {
         let post = Post { hub: &self.hub, operation: Operation::ActiveReceive, endpoint: self.sender() };
-        match self.raw().payload() {
+        let mut request = match self.raw().payload() {
             AmPayload::Arrived(bytes) => post.fill(buffer, bytes),
             AmPayload::Offered(offer) => {
-                post.write(buffer, |engine, sink, cookie| engine.receive_message(offer, sink, cookie))
+                post.receive(buffer, |engine, sink, cookie| engine.receive_message(offer, sink, cookie))
+            }
+        };
+        if let Some(active) = self.take_numbered() {
+            request.hold(active);
+        }
+        request
+    }
+
+    /// Its data as a vector, with no copy if it has arrived.
+    ///
+    /// # Cancel safety
+    /// As for [`receive`](Self::receive).
+    ///
+    /// # Errors
+    /// The receive's, or `NoMemory`.
+    pub fn into_vec(self) -> impl Future<Output = Result<Vec<u8>>> {
+        let data = match self.data() {
+            Some(_) => Ok(Unread(self)),
+            None => Err(super::buffer::zeroed(self.len()).map(|buffer| self.receive(buffer))),
+        };
+        async {
+            match data {
+                Ok(unread) => Ok(unread.read()),
+                Err(request) => Ok(request?.await?.into_vec()),
             }
         }
     }
 
-    /// Its data as a vector, with no copy if it has arrived. Dropping the future loses the data.
-    ///
-    /// # Errors
-    /// The receive's, or `NoMemory`.
-    pub async fn into_vec(mut self) -> Result<Vec<u8>> {
-        if let Some(raw) = self.raw.as_mut().filter(|raw| matches!(raw.payload(), AmPayload::Arrived(_))) {
-            return Ok(raw.take_data());
+    /// Empties it if it came from an inbox.
+    fn take_numbered(&mut self) -> Option<(u64, raw::ActiveMessage)> {
+        Some((self.number?, self.raw.take()?))
+    }
+}
+
+/// A message with its data, which goes back to its inbox unless that is read.
+struct Unread<M: Mode>(ActiveMessage<M>);
+
+impl<M: Mode> Unread<M> {
+    fn read(mut self) -> Vec<u8> {
+        self.0.number = None;
+        self.0.raw.as_mut().map(raw::ActiveMessage::take_data).unwrap_or_default()
+    }
+}
+
+impl<M: Mode> Drop for Unread<M> {
+    fn drop(&mut self) {
+        if let Some(active) = self.0.take_numbered() {
+            self.0.hub.enter(|state| state.announce_return(Some(active)));
         }
-        let buffer = super::buffer::zeroed(self.len())?;
-        Ok(self.receive(buffer).await?.into_vec())
     }
 }
 
 impl<M: Mode> Drop for ActiveMessage<M> {
     #[inline]
     fn drop(&mut self) {
-        let Some(raw) = self.raw.take() else { return };
-        self.hub.enter(|state| {
-            // The id of an offer that has been received is stale, and discards nothing.
-            if let AmPayload::Offered(offer) = raw.payload() {
-                state.engine.discard(offer, Ok(()));
-            }
-            state.engine.recycle(raw);
-        });
+        if let Some(raw) = self.raw.take() {
+            self.hub.enter(|state| callbacks::discard(&mut state.engine, raw));
+        }
     }
 }
 
@@ -198,25 +234,35 @@ impl<M: Mode> Inbox<M> {
     /// `Canceled` once the worker has been shut down.
     pub async fn next(&self) -> Result<ActiveMessage<M>> {
         let next = |state: &mut State<M>| self.pop(state).map(Ok).or_else(|| state.closed().map(Err));
-        Ok(ActiveMessage::new(self.hub.clone(), self.hub.until(Topic::Inbox(self.id), next).await?))
+        Ok(self.message(self.hub.until(Topic::Inbox(self.id), next).await?))
     }
 
     /// The next message, if one is here. This makes no progress.
     pub fn try_next(&self) -> Option<ActiveMessage<M>> {
-        Some(ActiveMessage::new(self.hub.clone(), self.hub.peek(|state| self.pop(state))?))
+        Some(self.message(self.hub.peek(|state| self.pop(state))?))
     }
 
-    fn pop(&self, state: &mut State<M>) -> Option<raw::ActiveMessage> {
-        match state.callbacks.routes.get_mut(&self.id)? {
-            Route::Inbox(messages) => messages.pop_front(),
-            Route::Handler(_) => None,
-        }
+    fn message(&self, (number, raw): (u64, raw::ActiveMessage)) -> ActiveMessage<M> {
+        ActiveMessage { hub: self.hub.clone(), raw: Some(raw), number: Some(number) }
+    }
+
+    fn pop(&self, state: &mut State<M>) -> Option<(u64, raw::ActiveMessage)> {
+        let callbacks = &mut state.callbacks;
+        callbacks.take_returned(self.id).or_else(|| {
+            let Route::Inbox(messages) = callbacks.routes.get_mut(&self.id)? else { return None };
+            let message = messages.pop_front()?;
+            callbacks.taken += 1;
+            Some((callbacks.taken, message))
+        })
     }
 }
 
 impl<M: Mode> Drop for Inbox<M> {
     fn drop(&mut self) {
         self.hub.enter(|state| {
+            while let Some((_, message)) = state.callbacks.take_returned(self.id) {
+                callbacks::refuse(&mut state.engine, message);
+            }
             if let Some(Route::Inbox(messages)) = state.callbacks.routes.remove(&self.id) {
                 messages.into_iter().for_each(|message| callbacks::refuse(&mut state.engine, message));
             }

@@ -50,7 +50,7 @@ impl<M: Mode> Driver<M> {
             self.pace.busy();
         } else {
             let phase = self.pace.idle();
-            let is_armed = matches!(phase, Phase::Sleep(_)) && hub.arm(Some(cx.waker()))?;
+            let is_armed = matches!(phase, Phase::Sleep(_)) && hub.arm(Some(cx.waker()), false)?;
             if hub.peek(|state| state.is_shut_down) {
                 return Ok(Step::Stop);
             } else if phase == Phase::Yield {

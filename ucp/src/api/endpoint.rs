@@ -138,21 +138,30 @@ impl<M: Mode> Endpoint<M> {
         self.post(Operation::StreamSend).read_blocking(data, self.streamed())
     }
 
-    /// Receives as many bytes as have arrived and fit, and at least one. A length of 0 means that the peer has
-    /// closed the endpoint, and that all it sent has been received.
+    /// Ends the outgoing stream after the bytes so far, which the peer reads as the end of the file. Later sends on it
+    /// fail, while the incoming stream and all other operations go on.
     ///
     /// # Cancel safety
-    /// A request that is dropped takes along any bytes that it has. A [`Stream`] loses none.
-    #[doc(alias = "ucp_stream_recv_nbx")]
-    pub fn stream_receive<B: ReceiveBuffer + Owned>(&self, buffer: B) -> Request<Received<B>, M> {
-        self.post(Operation::StreamReceive).write(buffer, self.unstreamed(1))
+    /// It goes on if the request is dropped.
+    pub fn stream_shutdown(&self) -> Request<(), M> {
+        self.post(Operation::StreamSend).bare(|engine, cookie| engine.stream_shutdown(self.id, cookie))
     }
 
-    /// As [`stream_receive`](Self::stream_receive), and no more cancel safe, but waits until `buffer` is full.
+    /// Receives as many bytes as have arrived and fit, and at least one. A length of 0 means that the peer has
+    /// shut its stream or closed the endpoint, and that all it sent has been received.
+    ///
+    /// # Cancel safety
+    /// If the request is dropped, any bytes that it has go back to the front of the stream.
+    #[doc(alias = "ucp_stream_recv_nbx")]
+    pub fn stream_receive<B: ReceiveBuffer + Owned>(&self, buffer: B) -> Request<Received<B>, M> {
+        self.post(Operation::StreamReceive).receive(buffer, self.unstreamed(1))
+    }
+
+    /// As [`stream_receive`](Self::stream_receive), and as cancel safe, but waits until `buffer` is full.
     /// If the stream ends part of the way, it fails with `ConnectionReset`.
     #[doc(alias = "UCP_STREAM_RECV_FLAG_WAITALL")]
     pub fn stream_receive_exact<B: ReceiveBuffer + Owned>(&self, buffer: B) -> Request<Received<B>, M> {
-        self.post(Operation::StreamReceive).write(buffer, self.unstreamed(usize::MAX))
+        self.post(Operation::StreamReceive).receive(buffer, self.unstreamed(usize::MAX))
     }
 
     /// As [`stream_receive`](Self::stream_receive), blocking. It returns the length.
@@ -356,7 +365,7 @@ impl<M: Mode> Endpoint<M> {
         self.end(CloseMode::Force)
     }
 
-    pub(super) fn end(&mut self, mode: CloseMode) -> Request<(), M> {
+    fn end(&mut self, mode: CloseMode) -> Request<(), M> {
         if !std::mem::take(&mut self.is_owner) {
             return self.flush();
         }

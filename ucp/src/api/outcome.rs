@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use ucs::{Error, Status};
 
-use super::buffer::{Buffer, Parked};
+use super::buffer::{Buffer, Parked, Room};
 use super::report::Success;
 use crate::Tag;
 use crate::raw::EndpointId;
@@ -31,12 +31,20 @@ pub trait Outcome: Sized + Keeps {
 pub trait Keeps {
     /// What the request holds meanwhile.
     type Kept;
+    /// Where a receive's message is, so that it can be given back.
+    type Room: Copy + Default;
     /// Whether it comes of a receive, which is usually not over at once.
     const IS_RECEIVE: bool = false;
+
+    #[inline(always)]
+    fn room(_: Self::Room) -> Option<Room> {
+        None
+    }
 }
 
 impl<B: Buffer> Keeps for B {
     type Kept = Parked<B>;
+    type Room = ();
 }
 
 impl<B: Buffer> Outcome for B {
@@ -55,7 +63,13 @@ impl<B: Buffer> Outcome for B {
 
 impl<B: Buffer> Keeps for Received<B> {
     type Kept = Parked<B>;
+    type Room = Room;
     const IS_RECEIVE: bool = true;
+
+    #[inline(always)]
+    fn room(room: Room) -> Option<Room> {
+        Some(room)
+    }
 }
 
 impl<B: Buffer> Outcome for Received<B> {
@@ -76,6 +90,7 @@ macro_rules! bufferless {
     ($($outcome:ty: $convert:expr;)*) => {$(
         impl Keeps for $outcome {
             type Kept = ();
+            type Room = ();
         }
 
         impl Outcome for $outcome {
@@ -117,7 +132,7 @@ pub struct Received<B> {
 
 impl<B> Received<B> {
     #[inline(always)]
-    pub(super) fn new(buffer: B, Success { endpoint, value, len }: Success) -> Self {
+    pub(super) fn new(buffer: B, Success { endpoint, value, len, .. }: Success) -> Self {
         Self { buffer, len, tag: Tag(value), sender: endpoint }
     }
 }

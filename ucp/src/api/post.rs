@@ -6,8 +6,8 @@
 
 use ucs::{Error, Result, Status};
 
-use super::buffer::{Keepable, Loan, Origin, Parked, Readable, Writable};
-use super::call::{Answer, Reads, Starts, Tries, Writes};
+use super::buffer::{Keepable, Loan, Origin, Parked, Readable, Room, Writable};
+use super::call::{Answer, Reads, Starts, Tries, Writes, writes};
 use super::hub::Hub;
 use super::hub::state::State;
 use super::hub::tickets::{Fate, Ticket, Tickets};
@@ -26,6 +26,8 @@ pub(super) enum Started {
     Worked(Operation, Success),
     /// It is pending, or has failed.
     Ticketed(Ticket),
+    /// There was no memory for a ticket.
+    Refused(Operation, EndpointId),
 }
 
 /// An operation that is about to start.
@@ -41,7 +43,7 @@ impl<M: Mode> Post<'_, M> {
     #[inline(always)]
     pub fn bare(self, call: impl FnOnce(&mut Engine, u64) -> Answer) -> Request<(), M> {
         let started = self.start(None, |engine, _, cookie| call(engine, cookie));
-        Request::new(self.hub, (), |()| None, started)
+        Request::new(self.hub, ((), Default::default()), |()| None, started)
     }
 
     /// An atomic operation that fetches a `W`.
@@ -51,7 +53,7 @@ impl<M: Mode> Post<'_, M> {
             None,
             #[inline(always)]
             |engine, tickets, cookie| {
-                let word = tickets.stage(&[0; size_of::<u64>()]).slice(0, size_of::<W>());
+                let word = tickets.stage(&[0; size_of::<u64>()])?.slice(0, size_of::<W>());
                 // SAFETY: staged bytes stay until the ticket is given back.
                 let mut posted = call(engine, unsafe { Sink::contiguous(word) }, cookie)?;
                 if let Posted::Done(completion) = &mut posted {
@@ -60,7 +62,7 @@ impl<M: Mode> Post<'_, M> {
                 Ok(posted)
             },
         );
-        Request::new(self.hub, (), |()| None, started)
+        Request::new(self.hub, ((), Default::default()), |()| None, started)
     }
 
     #[inline(always)]
@@ -68,7 +70,7 @@ impl<M: Mode> Post<'_, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_reading(parked.get(), loan, call) };
-        Request::new(self.hub, parked, B::erase, started)
+        Request::new(self.hub, (parked, Default::default()), B::erase, started)
     }
 
     /// A put of `list`, which `call` gets both as it is and as a source.
@@ -80,33 +82,50 @@ impl<M: Mode> Post<'_, M> {
         // SAFETY: the request keeps the list, whose parts are on the heap, and with it their regions.
         let source = unsafe { Source::scattered(list.parts()) };
         let started = self.start(None, |engine, _, cookie| call(engine, (&list, source), cookie));
-        Request::new(self.hub, Parked::new(list), GatherList::erase, started)
+        Request::new(self.hub, (Parked::new(list), ()), GatherList::erase, started)
     }
 
     #[inline(always)]
-    pub fn write<B, T>(self, buffer: B, call: impl Writes) -> Request<T, M>
-    where
-        B: Writable + Keepable,
-        T: Outcome + Keeps<Kept = Parked<B>>,
-    {
+    pub fn write<B: Writable + Keepable>(self, buffer: B, call: impl Writes) -> Request<B, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: as in `read`.
         let started = unsafe { self.start_writing(parked.get(), loan, call) };
-        Request::new(self.hub, parked, B::erase, started)
+        Request::new(self.hub, (parked, ()), B::erase, started)
+    }
+
+    /// As [`write`](Self::write), for a receive, which gives its message back if it is dropped.
+    #[inline(always)]
+    pub fn receive<B: Writable + Keepable>(self, buffer: B, call: impl Writes) -> Request<Received<B>, M> {
+        self.receive_by(buffer, move |sink, loan| self.start_returnable(sink, loan, call))
+    }
+
+    #[inline(always)]
+    fn receive_by<B: Writable + Keepable>(
+        self,
+        buffer: B,
+        start: impl FnOnce(Sink<'_>, Option<Loan>) -> Started,
+    ) -> Request<Received<B>, M> {
+        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
+        // SAFETY: as in `read`.
+        let (room, started) = match unsafe { parked.get().sink() } {
+            Ok(sink) => (Room(sink.cursor), start(sink, loan)),
+            Err(error) => (Room::default(), self.hub.peek(|state| self.refuse(state, error))),
+        };
+        Request::new(self.hub, (parked, room), B::erase, started)
     }
 
     #[inline(always)]
     pub fn read_blocking(self, mut buffer: impl Readable, call: impl Reads) -> Result<()> {
         // SAFETY: `see_out` is not left before the operation is over.
         let started = unsafe { self.start_reading(&mut buffer, None, call) };
-        self.see_out(started).map(drop)
+        self.see_out(started, None).map(drop)
     }
 
     #[inline(always)]
     pub fn write_blocking<B: Writable>(self, mut buffer: B, call: impl Writes) -> Result<Received<B>> {
         // SAFETY: as in `read_blocking`.
         let started = unsafe { self.start_writing(&mut buffer, None, call) };
-        let success = self.see_out(started)?;
+        let success = self.see_out(started, None)?;
         Ok(Received::new(buffer, success))
     }
 
@@ -121,7 +140,7 @@ impl<M: Mode> Post<'_, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: as in `read`.
         let started = unsafe { self.start_sending(parked.get(), loan, at_once, call) };
-        Request::new(self.hub, parked, B::erase, started)
+        Request::new(self.hub, (parked, Default::default()), B::erase, started)
     }
 
     #[inline(always)]
@@ -133,28 +152,38 @@ impl<M: Mode> Post<'_, M> {
     ) -> Result<()> {
         // SAFETY: as in `read_blocking`.
         let started = unsafe { self.start_sending(&mut buffer, None, at_once, call) };
-        self.see_out(started).map(drop)
+        self.see_out(started, None).map(drop)
     }
 
-    /// As [`write`](Self::write) for a tagged receive. If that is all there is for whoever drives the worker to wait
+    /// As [`receive`](Self::receive) for a tagged message. If that is all there is for whoever drives the worker to wait
     /// for, it makes their next turn now, and so takes no ticket for a message that is here.
     #[inline(always)]
-    pub fn receive<B: Writable + Keepable>(self, buffer: B, tags: TagPattern) -> Request<Received<B>, M> {
-        let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
-        // SAFETY: as in `read`.
-        let started = match unsafe { parked.get().sink() } {
-            Ok(sink) => self.start_receiving(sink, tags, loan, false),
-            Err(error) => self.hub.peek(|state| self.refuse(state, error)),
-        };
-        Request::new(self.hub, parked, B::erase, started)
+    pub fn receive_tagged<B: Writable + Keepable>(
+        self,
+        buffer: B,
+        tags: TagPattern,
+    ) -> Request<Received<B>, M> {
+        self.receive_by(
+            buffer,
+            #[inline(always)]
+            move |sink, loan| {
+                if sink.cursor.is_opaque() {
+                    let call =
+                        writes(|it, sink, cookie| Ok(it.tag_receive(tags.tag, tags.mask, sink, cookie)));
+                    return self.start_returnable(sink, loan, call);
+                }
+                self.start_receiving(sink, tags, loan, false)
+            },
+        )
     }
 
     /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
     #[inline(always)]
     pub fn receive_blocking<B: Writable>(self, mut buffer: B, tags: TagPattern) -> Result<Received<B>> {
         // SAFETY: as in `read_blocking`.
-        let started = self.start_receiving(unsafe { buffer.sink() }?, tags, None, true);
-        let success = self.see_out(started)?;
+        let sink = unsafe { buffer.sink() }?;
+        let room = Some(Room(sink.cursor)).filter(|room| !room.0.is_opaque());
+        let success = self.see_out(self.start_receiving(sink, tags, None, true), room)?;
         Ok(Received::new(buffer, success))
     }
 
@@ -166,7 +195,7 @@ impl<M: Mode> Post<'_, M> {
         at_once: impl FnOnce(&mut Engine, Source<'_>) -> Result<bool, Status>,
         call: impl Reads,
     ) -> Result<()> {
-        self.hub.enter(
+        self.hub.post(
             #[inline(always)]
             |state| {
                 // SAFETY: `at_once` is done with the bytes when it returns.
@@ -177,11 +206,14 @@ impl<M: Mode> Post<'_, M> {
                 if state.copies.get(&self.endpoint).is_some_and(|waiting| waiting + price > COPY_LIMIT) {
                     return Err(Status::NoResource.into());
                 }
+                if !state.reserve_ticket() || state.copies.try_reserve(1).is_err() {
+                    return Err(Status::NoMemory.into());
+                }
                 // SAFETY: staged bytes stay until the ticket is given back.
-                let source = unsafe { Source::contiguous(state.tickets.stage(bytes)) };
+                let source = unsafe { Source::contiguous(state.tickets.stage(bytes)?) };
                 let answer = call(&mut state.engine, source, state.tickets.next().0 as u64);
                 let Started::Ticketed(ticket) = self.record(state, None, answer) else { return Ok(()) };
-                if let Some(report) = state.tickets.redeem(ticket) {
+                if let Some(report) = state.redeem(ticket) {
                     return report.result();
                 }
                 state.adopt(ticket, Fate::Copied(self.endpoint, price), None);
@@ -200,15 +232,15 @@ impl<M: Mode> Post<'_, M> {
                 |status| hub.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()));
             sink.fill(bytes).map_err(explain)
         });
-        let success = Success { endpoint, value: 0, len: bytes.len() };
+        let success = Success { endpoint, value: 0, len: bytes.len(), order: 0 };
         let started = match filled {
             Ok(()) => Started::Worked(operation, success),
             Err(error) => {
                 let report = Report { error: Some(error), ..success.report(operation) };
-                Started::Ticketed(hub.peek(|state| state.tickets.issue_over(report)))
+                hub.peek(|state| self.ticket_over(state, report))
             }
         };
-        Request::new(hub, Parked::new(buffer), B::erase, started)
+        Request::new(hub, (Parked::new(buffer), Room::default()), B::erase, started)
     }
 
     /// # Safety
@@ -228,7 +260,7 @@ impl<M: Mode> Post<'_, M> {
         self.start(
             loan,
             #[inline(always)]
-            |engine, tickets, cookie| call(engine, steady(origin, tickets), cookie),
+            |engine, tickets, cookie| call(engine, steady(origin, tickets)?, cookie),
         )
     }
 
@@ -252,26 +284,25 @@ impl<M: Mode> Post<'_, M> {
             // SAFETY: `at_once` is done with the bytes when it returns.
             Origin::Moving(bytes) => unsafe { Source::contiguous(Span::of(bytes)) },
         };
-        let ticket = self.hub.enter(
+        let ticket = self.hub.post(
             #[inline(always)]
             |state| {
-                if loan.is_none_or(|loan| loan.worker == state.engine.id())
-                    && at_once(&mut state.engine, source)
-                {
+                if loan.is_none_or(|loan| loan.worker == state.serial) && at_once(&mut state.engine, source) {
                     return None;
                 }
                 std::hint::cold_path();
                 match self.start_apart(state, loan, move |it, tickets, cookie| {
-                    call(it, steady(origin, tickets), cookie)
+                    call(it, steady(origin, tickets)?, cookie)
                 }) {
                     Started::Worked(..) => None,
-                    Started::Ticketed(ticket) => Some(ticket),
+                    Started::Ticketed(ticket) => Some(Some(ticket)),
+                    Started::Refused(..) => Some(None),
                 }
             },
         );
-        let success = Success { endpoint: self.endpoint, value: 0, len: source.cursor.len() };
+        let success = Success { endpoint: self.endpoint, value: 0, len: source.cursor.len(), order: 0 };
         match ticket {
-            Some(ticket) => Started::Ticketed(ticket),
+            Some(ticket) => self.ticketed(ticket),
             None => Started::Worked(self.operation, success),
         }
     }
@@ -298,20 +329,21 @@ impl<M: Mode> Post<'_, M> {
 
     #[inline(always)]
     fn start_receiving(self, sink: Sink<'_>, tags: TagPattern, loan: Option<Loan>, blocks: bool) -> Started {
-        let started = self.hub.enter(
+        let started = self.hub.post(
             #[inline(always)]
             |state| {
                 let (TagPattern { tag, mask }, ticket) = (tags, state.tickets.next());
                 if loan.is_none()
                     && !state.is_shut_down
+                    && state.tickets.has_next()
                     && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, ticket.0 as u64)
                 {
                     return if blocks
                         || (!M::THREADS && state.tickets.are_all_in() && state.parking.is_driven())
                     {
-                        state.sprint_unticketed(op, ticket, blocks).ok_or(ticket)
+                        state.sprint_unticketed(op, ticket, blocks).ok_or(Some(ticket))
                     } else {
-                        Err(state.tickets.issue(op, self.operation))
+                        Err(Some(state.tickets.issue(op, self.operation)))
                     };
                 }
                 std::hint::cold_path();
@@ -319,19 +351,46 @@ impl<M: Mode> Post<'_, M> {
                     Ok(it.tag_receive(tag, mask, sink, cookie))
                 }) {
                     Started::Worked(_, success) => Ok(success),
-                    Started::Ticketed(ticket) => Err(ticket),
+                    Started::Ticketed(ticket) => Err(Some(ticket)),
+                    Started::Refused(..) => Err(None),
                 }
             },
         );
         match started {
             Ok(success) => Started::Worked(self.operation, success),
-            Err(ticket) => Started::Ticketed(ticket),
+            Err(ticket) => self.ticketed(ticket),
         }
+    }
+
+    /// Starts a receive, which keeps a copy of its message if `sink` could not give that back.
+    #[inline(always)]
+    fn start_returnable(self, mut sink: Sink<'_>, loan: Option<Loan>, call: impl Writes) -> Started {
+        self.hub.post(|state| {
+            let is_copied = sink.cursor.is_opaque();
+            let started = self.start_in(state, loan, |engine, _, cookie| {
+                if is_copied && !engine.keep_copy(&mut sink, cookie) {
+                    return Err(Status::NoMemory);
+                }
+                call(engine, sink, cookie)
+            });
+            match started {
+                // The copy lasts as long as the ticket.
+                Started::Worked(operation, success) if is_copied => {
+                    self.ticket_over(state, success.report(operation))
+                }
+                started => started,
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn ticketed(&self, ticket: Option<Ticket>) -> Started {
+        ticket.map_or(Started::Refused(self.operation, self.endpoint), Started::Ticketed)
     }
 
     #[inline(always)]
     fn start(&self, loan: Option<Loan>, call: impl Starts) -> Started {
-        self.hub.enter(
+        self.hub.post(
             #[inline(always)]
             |state| self.start_in(state, loan, call),
         )
@@ -345,9 +404,12 @@ impl<M: Mode> Post<'_, M> {
 
     #[inline(always)]
     fn start_in(&self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
-        if loan.is_some_and(|loan| loan.worker != state.engine.id()) {
+        if loan.is_some_and(|loan| loan.worker != state.serial) {
             let story = "the buffer was lent by a scope of another worker";
             return self.refuse(state, Error::new(Status::InvalidParam, story));
+        }
+        if !state.reserve_ticket() {
+            return self.ticketed(None);
         }
         let cookie = state.tickets.next().0 as u64;
         let answer = call(&mut state.engine, &mut state.tickets, cookie);
@@ -368,7 +430,7 @@ impl<M: Mode> Post<'_, M> {
                 let ticket = state.tickets.issue(op, self.operation);
                 if let Some(loan) = loan {
                     state.tickets[ticket].scope = Some(loan.scope);
-                    state.scopes[loan.scope].lent();
+                    state.scopes.lent(loan.scope, ticket);
                 }
                 if state.is_shut_down {
                     state.cancel([op]);
@@ -384,27 +446,33 @@ impl<M: Mode> Post<'_, M> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn refuse(&self, state: &mut State<M>, error: Error) -> Started {
-        Started::Ticketed(state.tickets.issue_over(Report::refused(self.operation, self.endpoint, error)))
+        self.ticket_over(state, Report::refused(self.operation, self.endpoint, error))
+    }
+
+    #[cold]
+    fn ticket_over(self, state: &mut State<M>, report: Report) -> Started {
+        self.ticketed(state.reserve_ticket().then(|| state.tickets.issue_over(report)))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn see_out(&self, started: Started) -> Result<Success> {
+    fn see_out(&self, started: Started, room: Option<Room>) -> Result<Success> {
         match started {
             Started::Worked(_, success) => Ok(success),
             Started::Ticketed(ticket) => {
                 std::hint::cold_path();
-                self.hub.see_out(ticket).split().map_err(|(error, _)| error)
+                self.hub.see_out(ticket, room).split().map_err(|(error, _)| error)
             }
+            Started::Refused(..) => Err(Status::NoMemory.into()),
         }
     }
 }
 
 /// A source that stays where it is for as long as the next ticket's operation.
 #[inline(always)]
-fn steady<'a>(origin: Origin<'a>, tickets: &mut Tickets) -> Source<'a> {
+fn steady<'a>(origin: Origin<'a>, tickets: &mut Tickets) -> Result<Source<'a>, Status> {
     match origin {
-        Origin::InPlace(source) => source,
+        Origin::InPlace(source) => Ok(source),
         // SAFETY: staged bytes stay until the ticket is given back.
-        Origin::Moving(bytes) => unsafe { Source::contiguous(tickets.stage(bytes)) },
+        Origin::Moving(bytes) => Ok(unsafe { Source::contiguous(tickets.stage(bytes)?) }),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use ucs::Result;
 use ucs::slots::SlotId;
+use ucs::{Result, Status};
 
 use super::hub::Hub;
 use super::hub::queues::{Batch, Queue};
@@ -11,7 +11,7 @@ use super::hub::tickets::Fate;
 use crate::{Counts, Entry, Mode, Outcome, Request, Single};
 
 /// Collects the ends of a worker's operations, to be read in batches, and counts them.
-/// Dropping it [cancels](Request::cancel) those that are pending.
+/// Dropping it [cancels](Request::cancel) those that are pending, and drops its entries with what they have received.
 ///
 /// ```
 /// # use ucp::{Entry, Tag};
@@ -37,14 +37,14 @@ pub struct CompletionQueue<M: Mode = Single> {
 
 impl<M: Mode> CompletionQueue<M> {
     pub(super) fn new(hub: &Hub<M>) -> Self {
-        let (id, worker) = hub.peek(|state| (state.queues.0.insert(Queue::default()), state.engine.id()));
+        let (id, worker) = hub.peek(|state| (state.queues.table.insert(Queue::default()), state.serial));
         Self { hub: hub.clone(), id, worker }
     }
 
     /// Has the end of `request` counted, and given as an entry with `token`.
     ///
     /// # Panics
-    /// If it is pending on another worker.
+    /// If it is pending on another worker, or if there is no memory for its entry. See [`reserve`](Self::reserve).
     #[inline(always)]
     pub fn track<T: Outcome>(&self, token: u64, request: Request<T, M>) {
         self.add(token, false, request);
@@ -56,8 +56,21 @@ impl<M: Mode> CompletionQueue<M> {
         self.add(token, true, request);
     }
 
+    /// Makes room to track one more request. A program that has to survive a lack of memory calls this before it posts.
+    ///
+    /// # Errors
+    /// `NoMemory`.
+    #[inline]
+    pub fn reserve(&self) -> Result<()> {
+        let has_room = self.hub.peek(|state| state.queues.table[self.id].try_reserve());
+        if has_room { Ok(()) } else { Err(Status::NoMemory.into()) }
+    }
+
     #[inline(always)]
     fn add<T: Outcome>(&self, token: u64, quiet: bool, request: Request<T, M>) {
+        if !(quiet && request.has_worked()) {
+            self.reserve().expect("memory for a completion queue's entry");
+        }
         let fate = Fate::Queued { queue: self.id, token, quiet };
         if let Some((report, mut buffer)) = request.enqueue(self.worker, fate) {
             self.hub.enter(|state| state.queues.report(self.id, (token, quiet), report, &mut buffer, None));
@@ -66,13 +79,10 @@ impl<M: Mode> CompletionQueue<M> {
 
     /// [Cancels](Request::cancel) the pending operations that were tracked under `token`.
     pub fn cancel(&self, token: u64) {
-        self.cancel_if(|its| its == token);
-    }
-
-    fn cancel_if(&self, wanted: impl Fn(u64) -> bool) {
-        let is_ours =
-            |fate| matches!(fate, Fate::Queued { queue, token, .. } if queue == self.id && wanted(token));
-        self.hub.enter(|state| state.cancel(state.tickets.pending(|slot| slot.fate.is_some_and(is_ours))));
+        self.hub.enter(|state| {
+            let pending = state.queues.pending_under(self.id, token, &state.tickets);
+            state.cancel(pending);
+        });
     }
 
     /// Makes progress, fills the front of `entries`, and returns how many it filled.
@@ -101,10 +111,10 @@ impl<M: Mode> CompletionQueue<M> {
     #[inline]
     fn overflow_into<'a>(&self, entries: &'a mut [Entry]) -> Batch<'a> {
         let mut batch = Batch { queue: self.id, entries, filled: 0 };
-        if self.hub.peek(|state| !state.queues.0[self.id].overflow.is_empty()) {
+        if self.hub.peek(|state| !state.queues.table[self.id].overflow.is_empty()) {
             self.hub.enter(|state| {
                 while batch.has_room()
-                    && let Some(entry) = state.queues.0[self.id].overflow.pop_front()
+                    && let Some(entry) = state.queues.table[self.id].overflow.pop_front()
                 {
                     state.chores.release(batch.push(entry));
                 }
@@ -131,14 +141,18 @@ impl<M: Mode> CompletionQueue<M> {
 
     #[inline]
     fn counted(&self) -> Counts {
-        self.hub.peek(|state| state.queues.0[self.id].counts)
+        self.hub.peek(|state| state.queues.table[self.id].counts)
     }
 }
 
 impl<M: Mode> Drop for CompletionQueue<M> {
     fn drop(&mut self) {
-        drop(self.hub.peek(|state| state.queues.0.remove(self.id)));
-        self.cancel_if(|_| true);
+        drop(self.hub.enter(|state| {
+            let pending = state.queues.pending(self.id, &state.tickets);
+            let queue = state.queues.table.remove(self.id);
+            state.cancel(pending);
+            queue
+        }));
     }
 }
 

@@ -77,6 +77,10 @@ impl Operation {
                 "the header is longer than `max_active_header`"
             }
             Status::NoElement if self == Self::ActiveSend => "the peer has no handler or inbox for that id",
+            Status::NotConnected if self == Self::StreamSend => {
+                "the stream has been shut down, its endpoint closed, or its worker dropped"
+            }
+            Status::ConnectionReset if one_sided => "the peer has closed its end",
             Status::NotConnected => "the endpoint has been closed, or its worker has been dropped",
             Status::Io => "input/output error, or a Pack or Unpack panicked",
             _ => return status.to_string(),
@@ -92,18 +96,25 @@ pub struct Success {
     /// The sender's tag, or the value that an atomic operation fetched.
     pub(super) value: u64,
     pub(super) len: usize,
+    /// Where a receive's message goes back to, if it does.
+    pub(super) order: u64,
 }
 
 impl Success {
     #[inline(always)]
     pub(super) fn of(completion: Completion) -> Self {
-        Self { endpoint: completion.endpoint, value: completion.tag, len: completion.len }
+        Self {
+            endpoint: completion.endpoint,
+            value: completion.tag,
+            len: completion.len,
+            order: completion.order,
+        }
     }
 
     #[inline]
     pub(super) fn report(self, operation: Operation) -> Report {
-        let Self { endpoint, value, len } = self;
-        Report { operation, endpoint, value, len, error: None }
+        let Self { endpoint, value, len, order } = self;
+        Report { operation, endpoint, value, len, order, error: None }
     }
 }
 
@@ -115,31 +126,38 @@ pub struct Report {
     /// The sender's tag, or the value that an atomic operation fetched.
     pub(super) value: u64,
     pub(super) len: usize,
+    pub(super) order: u64,
     pub(super) error: Option<Error>,
 }
 
 impl Report {
     #[inline(always)]
     pub(super) fn of(engine: &Engine, operation: Operation, completion: Completion) -> Self {
-        let Completion { endpoint, tag, len, result, .. } = completion;
+        let Completion { endpoint, tag, len, order, result, .. } = completion;
         let error = result.err().and_then(|status| match operation {
             Operation::StreamReceive if len == 0 && is_end_of_stream(engine, endpoint, status) => None,
             _ => Some(explain(engine, operation, endpoint, status, len)),
         });
-        Self { operation, endpoint, value: tag, len, error }
+        Self { operation, endpoint, value: tag, len, order, error }
     }
 
     /// Of an operation that never started.
     #[inline]
     pub(super) fn refused(operation: Operation, endpoint: EndpointId, error: Error) -> Self {
-        Self { operation, endpoint, value: 0, len: 0, error: Some(error) }
+        Self { operation, endpoint, value: 0, len: 0, order: 0, error: Some(error) }
+    }
+
+    /// Of an operation for which there was no ticket.
+    #[cold]
+    pub(super) fn no_memory(operation: Operation, endpoint: EndpointId) -> Self {
+        Self::refused(operation, endpoint, Status::NoMemory.into())
     }
 
     /// A failure comes with its length.
     #[inline(always)]
     pub(super) fn split(self) -> Result<Success, (Error, usize)> {
-        let Self { endpoint, value, len, error, .. } = self;
-        error.map_or(Ok(Success { endpoint, value, len }), |error| Err((error, len)))
+        let Self { endpoint, value, len, order, error, .. } = self;
+        error.map_or(Ok(Success { endpoint, value, len, order }), |error| Err((error, len)))
     }
 
     #[inline(always)]
@@ -150,7 +168,7 @@ impl Report {
 
 #[cold]
 fn is_end_of_stream(engine: &Engine, endpoint: EndpointId, status: Status) -> bool {
-    status == Status::ConnectionReset && engine.endpoint_info(endpoint).is_some_and(|info| info.peer_closed)
+    status == Status::ConnectionReset && engine.stream_is_finished(endpoint)
 }
 
 /// A sentence that names the operation, the peer, the local device and the likely cause.
@@ -162,7 +180,8 @@ pub(super) fn explain(
     status: Status,
     len: usize,
 ) -> Error {
-    if status == Status::Canceled {
+    // Telling more would take memory.
+    if matches!(status, Status::Canceled | Status::NoMemory) {
         return status.into();
     }
     let info = engine.endpoint_info(endpoint);

@@ -1,6 +1,6 @@
 //! Many operations at once on borrowed memory.
 //!
-//! A scope counts the pending operations on what it has lent, and is not left while there are any. That rests on a
+//! A scope lists the pending operations on what it has lent, and is not left while there are any. That rests on a
 //! guard in its own stack frame, which no caller can forget.
 #![allow(unsafe_code)]
 
@@ -107,11 +107,11 @@ pub(super) fn run<'env, M: Mode, T>(
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
 ) -> Result<T> {
     let loan =
-        hub.peek(|state| Loan { worker: state.engine.id(), scope: state.scopes.insert(Loans::default()) });
+        hub.peek(|state| Loan { worker: state.serial, scope: state.scopes.table.insert(Loans::default()) });
     let (scope, guard) = (Scope { loan, lifetimes: PhantomData }, Guard { hub, scope: loan.scope });
     let value = body(&scope)?;
     hub.finish(|state| guard.is_over(state), |state| guard.pending(state))?;
-    hub.peek(|state| state.scopes[loan.scope].error.take()).map_or(Ok(value), Err)
+    hub.peek(|state| state.scopes.table[loan.scope].error.take()).map_or(Ok(value), Err)
 }
 
 /// Stops what is left of a scope's operations.
@@ -122,11 +122,11 @@ struct Guard<'a, M: Mode> {
 
 impl<M: Mode> Guard<'_, M> {
     fn is_over(&self, state: &State<M>) -> bool {
-        state.scopes[self.scope].pending == 0
+        state.scopes.pending(self.scope).next().is_none()
     }
 
     fn pending(&self, state: &State<M>) -> Vec<OpId> {
-        state.tickets.pending(|slot| slot.scope == Some(self.scope))
+        state.tickets.ops(state.scopes.pending(self.scope))
     }
 }
 
@@ -135,6 +135,6 @@ impl<M: Mode> Drop for Guard<'_, M> {
         if !self.hub.peek(|state| self.is_over(state)) {
             self.hub.stop(&|state| self.is_over(state), &|state| self.pending(state));
         }
-        self.hub.peek(|state| state.scopes.remove(self.scope));
+        self.hub.peek(|state| state.scopes.table.remove(self.scope));
     }
 }

@@ -8,8 +8,7 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use crate::raw::CloseMode;
-use crate::{Endpoint, Mode, Received, Request, Single};
+use crate::{Endpoint, Mode, Received, Request, Result, Single};
 
 /// The least and the most that is read ahead, and the most that is written behind.
 const LEAST_READ: usize = 4 << 10;
@@ -18,8 +17,9 @@ const CHUNK: usize = 256 << 10;
 /// The stream of an [`Endpoint`]. It is `Read` and `Write`, and `AsyncRead` and `AsyncWrite` both of `futures`
 /// and, with the `tokio` feature, of tokio.
 ///
-/// The end of the file is the peer's orderly close, and its death is an error. Closing, shutting down or dropping a
-/// stream [closes](Endpoint::close) the endpoint in both directions, after what has been written.
+/// Shutting a stream down, or closing it as `futures` does, [ends its writing](Endpoint::stream_shutdown) and flushes
+/// that, while reading goes on. Dropping it drops the endpoint, after what has been written. The peer reads either as
+/// the end of the file. A stream that was cut off in any other way reads as an error.
 ///
 /// # Cancel safety
 /// Dropping a future that reads or writes loses no bytes.
@@ -31,23 +31,22 @@ pub struct Stream<M: Mode = Single> {
     unread: Range<usize>,
     writing: Option<Request<Vec<u8>, M>>,
     output: Vec<u8>,
-    closing: Option<Request<(), M>>,
-    is_closed: bool,
+    shutdown: Shutdown<M>,
+}
+
+/// How far the writing side has got in ending.
+#[derive(Debug)]
+enum Shutdown<M: Mode> {
+    No,
+    Ending(Request<(), M>),
+    Flushing(Request<(), M>),
+    Over(Result<()>),
 }
 
 impl<M: Mode> Stream<M> {
     pub(super) fn new(endpoint: Endpoint<M>) -> Self {
         let (input, output) = (Vec::new(), Vec::new());
-        Self {
-            endpoint,
-            reading: None,
-            input,
-            unread: 0..0,
-            writing: None,
-            output,
-            closing: None,
-            is_closed: false,
-        }
+        Self { endpoint, reading: None, input, unread: 0..0, writing: None, output, shutdown: Shutdown::No }
     }
 
     /// Its endpoint, for other kinds of operation.
@@ -57,7 +56,7 @@ impl<M: Mode> Stream<M> {
 
     /// Up to `most` bytes, which then count as read.
     fn poll_bytes(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<&[u8]>> {
-        if self.unread.is_empty() && most > 0 && !self.is_closed {
+        if self.unread.is_empty() && most > 0 {
             let request = self.reading.get_or_insert_with(|| {
                 self.input.resize(self.input.len().max(most.clamp(LEAST_READ, CHUNK)), 0);
                 self.endpoint.stream_receive(std::mem::take(&mut self.input))
@@ -106,20 +105,26 @@ impl<M: Mode> Stream<M> {
 
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_written(cx))?;
-        if !std::mem::replace(&mut self.is_closed, true) {
-            self.closing = Some(self.endpoint.end(CloseMode::Flush));
+        loop {
+            self.shutdown = match &mut self.shutdown {
+                Shutdown::No => Shutdown::Ending(self.endpoint.stream_shutdown()),
+                Shutdown::Ending(request) => match ready!(Pin::new(request).poll(cx)) {
+                    Ok(()) => Shutdown::Flushing(self.endpoint.flush()),
+                    failed => Shutdown::Over(failed),
+                },
+                Shutdown::Flushing(request) => Shutdown::Over(ready!(Pin::new(request).poll(cx))),
+                // A peer that has closed the endpoint waits for no end.
+                Shutdown::Over(Err(_)) if self.endpoint.info().is_some_and(|info| info.peer_closed) => {
+                    Shutdown::Over(Ok(()))
+                }
+                Shutdown::Over(result) => return Poll::Ready(Ok(result.clone()?)),
+            };
         }
-        if let Some(request) = &mut self.closing {
-            let closed = ready!(Pin::new(request).poll(cx));
-            self.closing = None;
-            closed?;
-        }
-        Poll::Ready(Ok(()))
     }
 
     fn check_open(&self) -> io::Result<()> {
-        if self.is_closed {
-            return Err(io::Error::new(io::ErrorKind::BrokenPipe, "the stream has been closed"));
+        if !matches!(self.shutdown, Shutdown::No) {
+            return Err(io::Error::new(io::ErrorKind::BrokenPipe, "the stream has been shut down"));
         }
         Ok(())
     }
@@ -137,9 +142,9 @@ impl<M: Mode> Drop for Stream<M> {
 
 impl<M: Mode> io::Read for Stream<M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if let Some(request) = self.reading.take().filter(|_| !self.is_closed) {
+        if let Some(request) = self.reading.take() {
             self.keep(request.wait()?);
-        } else if self.unread.is_empty() && !buffer.is_empty() && !self.is_closed {
+        } else if self.unread.is_empty() && !buffer.is_empty() {
             return Ok(self.endpoint.stream_receive_blocking(buffer)?);
         }
         self.take(buffer.len()).read(buffer)

@@ -78,21 +78,27 @@ impl<M: Mode> Message<M> {
         MessageInfo::of(self.probed)
     }
 
-    /// Receives it into `buffer`. Dropping the request loses the message.
+    /// Receives it into `buffer`.
+    ///
+    /// # Cancel safety
+    /// If the request is dropped, the message is no longer claimed, and waits in its old place for a receive.
     #[doc(alias = "ucp_tag_msg_recv_nbx")]
     pub fn receive<B: ReceiveBuffer + Owned>(self, buffer: B) -> Request<Received<B>, M> {
         let Probed { endpoint, message, .. } = self.probed;
         Post { hub: &self.hub, operation: Operation::Receive, endpoint }
-            .write(buffer, |engine, sink, cookie| engine.receive_message(message, sink, cookie))
+            .receive(buffer, |engine, sink, cookie| engine.receive_message(message, sink, cookie))
     }
 
-    /// Receives it into a new vector, of whatever length its sender chose. Dropping the future loses the message.
+    /// Receives it into a new vector, of whatever length its sender chose.
+    ///
+    /// # Cancel safety
+    /// As for [`receive`](Self::receive).
     ///
     /// # Errors
     /// The receive's, or `NoMemory`.
-    pub async fn into_vec(self) -> Result<Vec<u8>> {
-        let buffer = zeroed(self.probed.len)?;
-        Ok(self.receive(buffer).await?.into_vec())
+    pub fn into_vec(self) -> impl Future<Output = Result<Vec<u8>>> {
+        let request = zeroed(self.probed.len).map(|buffer| self.receive(buffer));
+        async { Ok(request?.await?.into_vec()) }
     }
 }
 

@@ -157,14 +157,14 @@ impl<M: Mode> Worker<M> {
     /// order sent. One that is too long fills `buffer`, and fails this receive alone with `Truncated`.
     ///
     /// # Cancel safety
-    /// A request that is dropped after it has matched takes the message along. See [`Request`].
+    /// If the request is dropped, its message is left for the next receive that fits. See [`Request`].
     #[doc(alias = "ucp_tag_recv_nbx")]
     #[inline(always)]
     pub fn receive<B>(&self, tags: impl Into<TagPattern>, buffer: B) -> Request<Received<B>, M>
     where
         B: ReceiveBuffer + Owned,
     {
-        self.post(Operation::Receive).receive(buffer, tags.into())
+        self.post(Operation::Receive).receive_tagged(buffer, tags.into())
     }
 
     /// As [`receive`](Self::receive), blocking, and so on any borrowed buffer.
@@ -347,7 +347,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Prepares to sleep on [`fd`](Self::fd), as the last call before doing so. `false` means that there is work
-    /// already: make progress and try again.
+    /// already: make progress, take what waits in completion queues, inboxes and listeners, and try again.
     #[doc(alias = "ucp_worker_arm")]
     pub fn arm(&self) -> Result<bool> {
         /// Lets another thread's use of the worker end the sleep.
@@ -360,10 +360,11 @@ impl<M: Mode> Worker<M> {
         }
 
         let nudge = M::THREADS.then(|| self.waker()).transpose()?.map(|waker| Arc::new(Nudge(waker)).into());
-        self.0.arm(nudge.as_ref())
+        self.0.arm(nudge.as_ref(), true)
     }
 
-    /// Sleeps until there may be progress to make, the [waker](Self::waker) is used, or `timeout` has passed.
+    /// Sleeps until there may be progress to make, the [waker](Self::waker) is used, or `timeout` has passed. It
+    /// returns at once if [`arm`](Self::arm) finds work.
     #[doc(alias = "ucp_worker_wait")]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {

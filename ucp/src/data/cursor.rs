@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use ucs::Status;
 use ucs::mem::{Copier, Span, copy};
 
+use super::tee::Tee;
 use super::{Pack, Unpack};
 
 #[derive(Clone, Copy)]
@@ -20,6 +21,8 @@ pub(super) enum Shape {
     },
     Packed(NonNull<dyn Pack>),
     Unpacked(NonNull<dyn Unpack>),
+    /// The tee lives until its receive is over.
+    Teed(*mut Tee),
 }
 
 #[derive(Clone, Copy)]
@@ -71,6 +74,32 @@ impl Cursor {
             Shape::Contiguous(start) => Some(Span::new(start.wrapping_add(self.offset), self.remaining())),
             _ => None,
         }
+    }
+
+    /// Whether what is written to it cannot be read back.
+    #[inline(always)]
+    pub fn is_opaque(&self) -> bool {
+        matches!(self.shape, Shape::Unpacked(_) | Shape::Teed(_))
+    }
+
+    /// The failure that a [tee](super::tee) has put off until the whole message has passed, if there is one.
+    #[inline(always)]
+    pub fn verdict(&self) -> Result<(), Status> {
+        // SAFETY: the receive is not over, so its tee lives.
+        if let Shape::Teed(tee) = self.shape { unsafe { &*tee }.verdict() } else { Ok(()) }
+    }
+
+    /// A copy of the next `len` bytes of a sink, or of as many as there are.
+    ///
+    /// # Errors
+    /// `NoMemory`, or `Unsupported` if it is [opaque](Self::is_opaque).
+    pub fn read_back(mut self, len: usize) -> Result<Vec<u8>, Status> {
+        if self.is_opaque() {
+            return Err(Status::Unsupported);
+        }
+        let mut bytes = <u8 as zerocopy::FromZeros>::new_vec_zeroed(len.min(self.remaining()))
+            .map_err(|_| Status::NoMemory)?;
+        self.read(&mut bytes).map(|_| bytes)
     }
 
     /// All of the data, if it is contiguous.
@@ -168,6 +197,11 @@ impl Cursor {
 
     #[inline(never)]
     fn write_pieces(&mut self, bytes: &[u8]) -> Result<(), Status> {
+        if let Shape::Teed(tee) = self.shape {
+            // SAFETY: the receive is not over, so its tee lives, and only this cursor uses it.
+            unsafe { &mut *tee }.write(bytes);
+            return Ok(());
+        }
         let Shape::Unpacked(mut unpack) = self.shape else {
             // SAFETY: each piece is promised memory, and `at + piece.len()` is within `bytes`.
             self.walk(bytes.len(), |piece, at| unsafe {

@@ -4,11 +4,13 @@
 #![allow(unsafe_code)]
 
 mod cursor;
+mod tee;
 
 use std::ptr::NonNull;
 
 pub(crate) use cursor::Cursor;
 use cursor::Shape;
+pub(crate) use tee::Tees;
 use ucs::Status;
 use ucs::mem::Span;
 

@@ -25,7 +25,7 @@ pub(super) fn cancel(ledger: &mut Ledger, matcher: &mut Matcher, id: OpId) {
     if unsent && op.role == Role::Withdrawable && op.awaits != Awaits::Answer {
         endpoint.credit.available += credit::price(op.len);
     }
-    if unsent || stream::unpost(endpoint, id) {
+    if unsent || stream::unpost(endpoint, id, op.tag) {
         ledger.abort(id, Status::Canceled);
         if unsent {
             ledger.endpoints[to].queues.note_cancelled(&ledger.ops);

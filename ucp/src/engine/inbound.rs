@@ -154,11 +154,12 @@ impl Receiver<'_> {
             }
             Header::Data { to, last } => return pieces::data_arrived(ledger, from, to, last != 0, payload),
             Header::Done { to, status } => done(ledger, from, to, Header::verdict(status))?,
-            Header::Withdraw { tag, op } => matcher.withdraw(ledger, from, tag, op),
+            Header::Withdraw { op, .. } => matcher.withdraw(ledger, from, op),
             Header::Credit { tag, stream, offers } => {
                 credit::returned(ledger, from, tag as usize, stream as usize, offers)
             }
             Header::Stream {} => stream::arrive(ledger, from, bytes)?,
+            Header::StreamEnd { status } => stream::ended(ledger, from, Header::verdict(status)),
             Header::Put { region, offset } => {
                 return Ok(rma::target::put(ledger, from, region, offset, payload));
             }

@@ -17,6 +17,7 @@ use super::port::Lane;
 use super::timers::Timers;
 use super::work::{Queue, Work};
 use super::{EndpointId, OpId};
+use crate::data::Tees;
 use crate::proto::{rndv, stripe};
 use crate::wire::Header;
 use crate::{Context, Region, rma};
@@ -46,6 +47,7 @@ pub(crate) struct Ledger {
     pub timers: Timers,
     /// Endpoints whose streams have bytes that the user has not been told of. Some may have gone.
     pub readable: VecDeque<EndpointId>,
+    pub tees: Tees,
     /// Counts the worker's fences.
     pub fences: u32,
     pub context: Context,
@@ -62,6 +64,7 @@ impl Ledger {
             errands: VecDeque::new(),
             timers: Timers::default(),
             readable: VecDeque::new(),
+            tees: Tees::default(),
             fences: 0,
             context,
             room: 0,
@@ -290,7 +293,7 @@ impl Ledger {
 
     /// Ends an operation and tells the user.
     pub fn complete(&mut self, id: OpId) {
-        let Op { cookie, endpoint, tag, len, result, data, role, .. } = self.ops[id.0];
+        let Op { cookie, endpoint, tag, order, len, result, data, role, .. } = self.ops[id.0];
         match role {
             Role::Part => return stripe::part_ended(self, id),
             Role::Metered(way) => {
@@ -300,15 +303,9 @@ impl Ledger {
             }
             Role::Plain | Role::Withdrawable => {}
         }
-        self.notices.push_back(Notice::Completed(Completion::received(
-            cookie,
-            id,
-            endpoint,
-            tag,
-            len,
-            result,
-            data.len(),
-        )));
+        let completion =
+            Completion::received(cookie, id, endpoint, tag, len, result.and(data.verdict()), data.len());
+        self.notices.push_back(Notice::Completed(Completion { order, ..completion }));
         self.retire(id);
     }
 

@@ -25,13 +25,15 @@ pub struct Completion {
     pub tag: u64,
     /// The message's whole length, also when it was truncated; for a stream receive, the bytes received.
     pub len: usize,
+    /// As [`Op::order`](super::op::Op::order).
+    pub(crate) order: u64,
 }
 
 impl Completion {
     /// Of an operation that went to `endpoint` within its post.
     #[inline(always)]
     pub(crate) fn immediate(cookie: u64, endpoint: EndpointId, len: usize) -> Self {
-        Self { cookie, op: OpId::NONE, result: Ok(()), endpoint, tag: 0, len }
+        Self { cookie, op: OpId::NONE, result: Ok(()), endpoint, tag: 0, len, order: 0 }
     }
 
     /// Of a message of `len` bytes that was `written` into room for `capacity`.
@@ -46,7 +48,7 @@ impl Completion {
         capacity: usize,
     ) -> Self {
         let result = written.and(if len > capacity { Err(Status::Truncated) } else { Ok(()) });
-        Self { cookie, op, result, endpoint, tag, len }
+        Self { cookie, op, result, endpoint, tag, len, order: 0 }
     }
 }
 

@@ -124,6 +124,8 @@ pub(crate) struct Op {
     pub endpoint: EndpointId,
     /// The message's tag, or what a device's atomic operation returned.
     pub tag: u64,
+    /// For a receive, its message's place in the order of arrival, or its first byte's in the stream.
+    pub order: u64,
     /// The length to report.
     pub len: usize,
     pub holds: u32,
@@ -140,7 +142,7 @@ pub(crate) struct Op {
     pub pinned: Option<Box<Pinned>>,
 }
 
-const _: () = assert!(size_of::<Op>() <= 128);
+const _: () = assert!(size_of::<Op>() <= 136);
 
 impl Op {
     /// An operation of the user's, with one hold.
@@ -151,6 +153,7 @@ impl Op {
             data,
             endpoint: EndpointId::NONE,
             tag: 0,
+            order: 0,
             len: data.len(),
             holds: 1,
             result: Ok(()),

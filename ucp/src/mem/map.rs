@@ -9,7 +9,7 @@ use ucs::sys::memfd::Mapping;
 use ucs::{Error, Result, Status};
 use uct::{RegisterFlags, RegisterRequest, Registration};
 
-use super::region::Backing;
+use super::region::{Backing, Owner};
 use super::shared::SharedMemory;
 use super::{Memory, Region};
 use crate::Context;
@@ -83,7 +83,7 @@ impl Context {
             (shared.span(), Backing::Shared(shared))
         } else {
             let mapping = Mapping::anonymous(len)?;
-            (mapping.span(), Backing::Owned { _owner: Box::new(mapping) })
+            (mapping.span(), Backing::Owned { _owner: Owner::new(mapping) })
         };
         if options.huge_pages {
             // SAFETY: the pages are the new region's, and this advice changes none of their bytes.
@@ -141,7 +141,7 @@ impl Context {
         // a `Vec` can then move without invalidating pointers into it.
         let mut owner = vec![buffer];
         let span = span_of(&mut owner[0]);
-        let backing = Backing::Owned { _owner: Box::new(owner) };
+        let backing = Backing::Owned { _owner: Owner::new(owner) };
         self.region(random_id(), span, rights(span, allowed, options)?, backing, options)
     }
 

@@ -27,9 +27,24 @@ pub(super) enum Backing {
     /// The user, who promised that they stay.
     Borrowed,
     Owned {
-        _owner: Box<dyn Any + Send + Sync>,
+        _owner: Owner,
     },
     Shared(SharedMemory),
+}
+
+/// The user's value. Whatever holds the region last drops it, so a panic in its destructor goes no further.
+pub(super) struct Owner(Option<Box<dyn Any + Send + Sync>>);
+
+impl Owner {
+    pub fn new(value: impl Any + Send + Sync) -> Self {
+        Self(Some(Box::new(value)))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        ucs::contain(|| drop(self.0.take()));
+    }
 }
 
 /// The part of a region that transfers hold.

@@ -211,7 +211,7 @@ pub(crate) fn answered(ledger: &mut Ledger, from: EndpointId, to: u64, bytes: &[
     unsafe { copy(bytes.as_ptr(), room.as_ptr(), len) };
     ledger.endpoints[from].counters.received_bytes += len as u64;
     ledger.retire(id);
-    Some(Completion { cookie, op: id, result: Ok(()), endpoint: from, tag, len })
+    Some(Completion { cookie, op: id, result: Ok(()), endpoint: from, tag, len, order: 0 })
 }
 
 /// Sends the next piece of a put that starts at `offset`.

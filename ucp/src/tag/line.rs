@@ -34,12 +34,27 @@ impl<T: Copy> Line<T> {
         }
     }
 
+    /// Sees to it that the next push allocates nothing, and says whether there was memory for that.
+    #[inline(always)]
+    pub fn try_reserve(&mut self) -> bool {
+        self.tail < self.items.len() || self.try_grow()
+    }
+
+    #[cold]
+    fn try_grow(&mut self) -> bool {
+        self.items.try_reserve(Self::room_for(self.len()).saturating_sub(self.items.len())).is_ok()
+    }
+
+    fn room_for(len: usize) -> usize {
+        2 * len + 8
+    }
+
     /// Leaves at least half of the room free, so that moving costs a constant for each push.
     #[cold]
     fn make_room(&mut self, filler: T) {
         self.items.copy_within(self.head..self.tail, 0);
         (self.head, self.tail) = (0, self.tail - self.head);
-        self.items.resize(self.items.len().max(2 * self.tail + 8), filler);
+        self.items.resize(self.items.len().max(Self::room_for(self.tail)), filler);
     }
 
     #[inline(always)]

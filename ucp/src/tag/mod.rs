@@ -3,16 +3,20 @@
 //! A message is matched when its envelope arrives, or if it is buffered, when its last piece has. No later
 //! message of its sender can come between, so each sender's messages match in the order sent.
 
-mod chains;
+mod groups;
 mod headroom;
+mod indices;
 mod line;
 mod posted;
+mod returns;
 pub(crate) mod send;
 mod unexpected;
 
+use hashbrown::HashMap;
 use headroom::Headroom;
 use posted::Plain;
 pub(crate) use posted::{Posted, Receive};
+pub(crate) use returns::Receipt;
 use ucs::Status;
 pub use unexpected::MessageId;
 use unexpected::Unexpected;
@@ -50,6 +54,8 @@ pub(crate) struct Matcher {
     pub posted: Posted,
     pub unexpected: Unexpected,
     pub headroom: Headroom,
+    /// The receives that wait for a message which is [being given back](returns).
+    waiters: HashMap<OpId, MessageId>,
 }
 
 impl Matcher {
@@ -59,13 +65,14 @@ impl Matcher {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             headroom: Headroom::new(largest),
+            waiters: HashMap::new(),
         }
     }
 
     /// Keeps a message until its receive is posted.
     pub fn keep(&mut self, arrival: Arrival) {
         let len = arrival.bytes().map_or(0, <[u8]>::len);
-        self.unexpected.push(arrival);
+        self.unexpected.push(arrival, self.posted.arrivals);
         self.headroom.spend(&mut self.unexpected, len);
     }
 
@@ -97,7 +104,9 @@ impl Matcher {
 
     /// Takes the receive that a message with `tag` goes to.
     pub fn take(&mut self, ledger: &mut Ledger, tag: u64) -> Option<OpId> {
-        self.posted.take(tag).map(|receive| operation(ledger, receive))
+        let op = operation(ledger, self.posted.take(tag)?);
+        ledger.ops[op.0].order = self.posted.arrivals;
+        Some(op)
     }
 
     /// Ends a receive that is still posted, and says whether it was.
@@ -119,13 +128,14 @@ impl Matcher {
             Some(plain) => (plain.cookie, plain.cursor()),
             None => (ledger.ops[op.0].cookie, ledger.ops[op.0].data),
         };
-        let written = data.write(payload);
+        ledger.tees.widen(&mut data, cookie, payload.len());
+        let written = data.write(payload).and(data.verdict());
         match plain {
             Some(_) => ledger.ops.unreserve(op.0),
             None => ledger.retire_unbound(op),
         }
         let completion = Completion::received(cookie, op, from, tag, payload.len(), written, data.len());
-        ledger.notices.push_back(Notice::Completed(completion));
+        ledger.notices.push_back(Notice::Completed(Completion { order: self.posted.arrivals, ..completion }));
         credit::passed_through(ledger, from, payload.len());
     }
 
@@ -161,18 +171,37 @@ impl Matcher {
     }
 
     /// Drops a message that its sender has taken back, unless a receive or a probe has it already.
-    pub fn withdraw(&mut self, ledger: &mut Ledger, from: EndpointId, tag: u64, op: u64) {
-        if let Some(id) = self.unexpected.find_where(tag, !0, |it| it.from == from && it.sender_op == op) {
+    pub fn withdraw(&mut self, ledger: &mut Ledger, from: EndpointId, op: u64) {
+        if let Some(id) = self.unexpected.find_sent(from, op) {
             self.discard(ledger, id, Err(Status::Canceled));
         }
     }
 
+    /// Receives a message that waits, unless it has been received or discarded before.
+    pub fn receive(
+        &mut self,
+        ledger: &mut Ledger,
+        id: MessageId,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Option<notice::Posted> {
+        if let Body::Returning { waiter } = self.unexpected.get(id)?.body {
+            let op =
+                (waiter == OpId::NONE).then(|| ledger.insert(Op::new(cookie, sink.cursor), sink.region))?;
+            self.await_return(ledger, id, op);
+            return Some(notice::Posted::Pending(op));
+        }
+        let (order, arrival) = self.unexpected.take(id)?;
+        Some(receive(ledger, (order, arrival), sink, cookie))
+    }
+
     /// Drops a message unread. A sender that waits completes with `verdict`.
     pub fn discard(&mut self, ledger: &mut Ledger, id: MessageId, verdict: Result<(), Status>) {
-        let Some(arrival) = self.unexpected.take(id) else { return };
-        if !matches!(arrival.body, Body::Offered(_)) {
-            credit::released(ledger, arrival.from, arrival.len);
+        if self.unexpected.get(id).is_some_and(Arrival::is_awaited) {
+            return;
         }
+        let Some((_, arrival)) = self.unexpected.take(id) else { return };
+        arrival.release_credit(ledger);
         if arrival.sender_op != 0 {
             ledger.reply(arrival.from, Header::done(arrival.sender_op, verdict));
         }
@@ -202,27 +231,21 @@ fn operation(ledger: &mut Ledger, receive: Receive) -> OpId {
 }
 
 /// Receives `arrival` into `sink`: at once if its bytes are here and its sender waits for nothing.
-pub(crate) fn receive(
+fn receive(
     ledger: &mut Ledger,
-    arrival: Arrival,
+    (order, arrival): (u64, Arrival),
     mut sink: Sink<'_>,
     cookie: u64,
 ) -> notice::Posted {
-    if let Some(bytes) = arrival.bytes().filter(|_| arrival.sender_op == 0) {
-        let written = sink.cursor.write(bytes);
-        credit::released(ledger, arrival.from, arrival.len);
-        let Arrival { from, tag, len, .. } = arrival;
-        return notice::Posted::Done(Completion::received(
-            cookie,
-            OpId::NONE,
-            from,
-            tag,
-            len,
-            written,
-            sink.cursor.len(),
-        ));
+    if arrival.bytes().is_some() && arrival.sender_op == 0 {
+        let (Arrival { from, tag, len, .. }, data) = (&arrival, &mut sink.cursor);
+        ledger.tees.widen(data, cookie, *len);
+        let written = arrival.write(data).and(data.verdict());
+        arrival.release_credit(ledger);
+        let completion = Completion::received(cookie, OpId::NONE, *from, *tag, *len, written, data.len());
+        return notice::Posted::Done(Completion { order, ..completion });
     }
-    let op = ledger.insert(Op::new(cookie, sink.cursor), sink.region);
+    let op = ledger.insert(Op { order, ..Op::new(cookie, sink.cursor) }, sink.region);
     start(ledger, op, arrival);
     notice::Posted::Pending(op)
 }
@@ -231,6 +254,7 @@ pub(crate) fn receive(
 pub(crate) fn assign(ledger: &mut Ledger, id: OpId, from: EndpointId, tag: u64, len: usize, sender_op: u64) {
     let op = &mut ledger.ops[id.0];
     (op.tag, op.len) = (tag, len);
+    ledger.tees.widen(&mut op.data, op.cookie, len);
     if sender_op != 0 {
         op.then = Then::Acknowledge { to: sender_op };
     }
@@ -242,8 +266,8 @@ fn start(ledger: &mut Ledger, id: OpId, arrival: Arrival) {
     let result = match arrival.body {
         Body::Offered(exposed) => rndv::matched(ledger, id, arrival.sender_op, exposed),
         _ => {
-            credit::released(ledger, arrival.from, arrival.len);
-            ledger.ops[id.0].data.write(arrival.bytes().unwrap_or_default())
+            arrival.release_credit(ledger);
+            arrival.write(&mut ledger.ops[id.0].data)
         }
     };
     ledger.release(id, result);
@@ -253,8 +277,26 @@ impl Arrival {
     fn bytes(&self) -> Option<&[u8]> {
         match &self.body {
             Body::Inline(bytes) => Some(&bytes[..self.len]),
-            Body::Buffered(bytes) => Some(bytes),
-            Body::Offered(_) => None,
+            Body::Buffered(bytes) | Body::Returned(bytes, _) => Some(bytes),
+            Body::Offered(_) | Body::Returning { .. } => None,
+        }
+    }
+
+    /// Writes the bytes that are here to `data`.
+    fn write(&self, data: &mut Cursor) -> Result<(), Status> {
+        let written = data.write(self.bytes().unwrap_or_default());
+        if let Body::Returned(_, Err(status)) = self.body { Err(status) } else { written }
+    }
+
+    /// Whether a receive has it already, though it is still here.
+    fn is_awaited(&self) -> bool {
+        matches!(self.body, Body::Returning { waiter } if waiter != OpId::NONE)
+    }
+
+    /// Gives its sender back the credit that its payload holds.
+    fn release_credit(&self, ledger: &mut Ledger) {
+        if matches!(self.body, Body::Inline(_) | Body::Buffered(_)) {
+            credit::released(ledger, self.from, self.len);
         }
     }
 }

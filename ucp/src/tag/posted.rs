@@ -1,13 +1,13 @@
 //! Receives that are posted and not yet matched.
 //!
 //! Of all the receives that fit a message, the one posted first wins, whatever its mask. New receives join a
-//! plain queue, whose head usually matches. When a search would be long, the whole queue moves into an index,
-//! where a lookup costs one probe for each mask in use.
+//! plain queue, whose head usually matches. When a search would be long, the whole queue moves into
+//! [groups](super::groups).
 
 use ucs::mem::Span;
 
 use super::SCAN_LIMIT;
-use super::chains::Chains;
+use super::groups::Groups;
 use super::line::Line;
 use crate::engine::OpId;
 
@@ -39,13 +39,21 @@ pub(crate) struct Plain {
 pub(crate) struct Posted {
     /// All younger than those in `index`.
     recent: Line<Receive>,
-    index: Index,
+    index: Groups,
+    /// Grows whenever a message looks for its receive, and so numbers the messages in the order of their arrival.
+    pub arrivals: u64,
 }
 
 impl Posted {
     #[inline(always)]
     pub fn push(&mut self, tag: u64, mask: u64, op: OpId, plain: Option<Plain>) {
         self.recent.push(Receive { tag: tag & mask, mask, op, plain });
+    }
+
+    /// Makes room for a [`push`](Self::push), and says whether there was memory for that.
+    #[inline(always)]
+    pub fn try_reserve(&mut self) -> bool {
+        self.recent.try_reserve()
     }
 
     /// As [`push`](Self::push) for the operation that `reserve` gives, if that moves and allocates nothing.
@@ -63,25 +71,27 @@ impl Posted {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.index.masks.is_empty()
+        self.recent.is_empty() && self.index.is_empty()
     }
 
     /// The receives in the order of posting; or none, if only the index knows which was first.
     #[inline(always)]
     pub fn in_order(&self) -> &[Receive] {
-        if self.index.masks.is_empty() { &self.recent } else { &[] }
+        if self.index.is_empty() { &self.recent } else { &[] }
     }
 
     /// Takes out the first `count` of [those](Self::in_order).
     #[inline(always)]
     pub fn drop_oldest(&mut self, count: usize) {
         self.recent.advance(count);
+        self.arrivals += count as u64;
     }
 
     /// Takes the receive that a message with `tag` goes to.
     #[inline]
     pub fn take(&mut self, tag: u64) -> Option<Receive> {
-        if self.index.masks.is_empty() && self.recent.front()?.fits(tag) {
+        self.arrivals += 1;
+        if self.index.is_empty() && self.recent.front()?.fits(tag) {
             return Some(self.recent.remove(0));
         }
         self.search(tag)
@@ -104,65 +114,22 @@ impl Posted {
     fn take_recent(
         &mut self,
         wanted: impl Fn(&Receive) -> bool,
-        indexed: impl FnOnce(&mut Index) -> Option<Receive>,
+        indexed: impl FnOnce(&mut Groups) -> Option<Receive>,
     ) -> Option<Receive> {
-        if let Some(position) = self.recent.iter().take(SCAN_LIMIT).position(wanted) {
+        if let Some(position) = self.recent.iter().take(SCAN_LIMIT).position(&wanted) {
             return Some(self.recent.remove(position));
         }
         if self.recent.len() <= SCAN_LIMIT {
             return None;
         }
-        self.recent.iter().for_each(|&receive| self.index.insert(receive));
-        self.recent.advance(self.recent.len());
-        indexed(&mut self.index)
+        let moved = self.recent.iter().take_while(|&&receive| self.index.try_insert(receive)).count();
+        self.recent.advance(moved);
+        // Those for which there was no memory are still in the queue.
+        indexed(&mut self.index).or_else(|| Some(self.recent.remove(self.recent.iter().position(wanted)?)))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Receive> {
-        self.index.members.iter().flatten().map(|(receive, _)| receive).chain(self.recent.iter())
-    }
-}
-
-#[derive(Default)]
-struct Index {
-    /// Each mask in use, and by how many.
-    masks: Vec<(u64, usize)>,
-    chains: Chains<(u64, u64)>,
-    /// Each receive and its place in the order of posting, at its operation's slot.
-    members: Vec<Option<(Receive, u64)>>,
-    inserted: u64,
-}
-
-impl Index {
-    fn insert(&mut self, receive: Receive) {
-        match self.masks.iter_mut().find(|(mask, _)| *mask == receive.mask) {
-            Some((_, users)) => *users += 1,
-            None => self.masks.push((receive.mask, 1)),
-        }
-        let slot = receive.op.index();
-        if slot >= self.members.len() {
-            self.members.resize(slot + 1, None);
-        }
-        self.inserted += 1;
-        self.members[slot] = Some((receive, self.inserted));
-        self.chains.push((receive.mask, receive.tag), slot);
-    }
-
-    fn take(&mut self, tag: u64) -> Option<Receive> {
-        let heads = self
-            .masks
-            .iter()
-            .filter_map(|&(mask, _)| self.members[self.chains.iter((mask, tag & mask)).next()?]);
-        self.remove(heads.min_by_key(|(_, order)| *order)?.0.op)
-    }
-
-    fn remove(&mut self, op: OpId) -> Option<Receive> {
-        let (receive, _) = self.members.get_mut(op.index())?.take_if(|(receive, _)| receive.op == op)?;
-        self.chains.remove((receive.mask, receive.tag), op.index());
-        self.masks.retain_mut(|(mask, users)| {
-            *users -= usize::from(*mask == receive.mask);
-            *users > 0
-        });
-        Some(receive)
+        self.index.iter().chain(self.recent.iter())
     }
 }
 
@@ -178,10 +145,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn the_first_receive_that_fits_wins(steps in prop::collection::vec((0..8, 0u64..64, 0usize..4), 0..400)) {
+        fn the_first_receive_that_fits_wins(steps in prop::collection::vec((0..8, 0u64..256, any::<u8>()), 0..600), few: bool) {
             let (mut posted, mut model, mut ops) = (Posted::default(), Vec::new(), Slots::default());
             for (action, tag, mask) in steps {
-                let mask = [!0, !0, 0b11_1100, 0b00_1111][mask];
+                let mask = if few { [!0, !0, 0b11_1100, 0b00_1111][usize::from(mask % 4)] } else { u64::from(mask) | 1 << (tag % 8) };
                 let gone = match action {
                     0..5 => {
                         let op = OpId(ops.insert(()));

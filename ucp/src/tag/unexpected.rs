@@ -1,20 +1,19 @@
 //! Messages that have arrived before their receives.
 //!
-//! Of all the messages that fit a receive, the one that arrived first wins. They form one list, whose head
-//! usually matches. A mask whose search would be long gets an index, which lives until the list is empty.
+//! Of all the messages that fit a receive, the one that arrived first wins. They form one list, whose head usually
+//! matches, and which gets [indices](super::indices) when it does not.
+//!
+//! A message that a receive has [given back](super::returns) belongs somewhere inside that list. It waits in a second
+//! one, in no order, until searching that has cost as much as merging the two.
 
-use ucs::mem::can_allocate;
+use ucs::Status;
 use ucs::slots::{SlotId, Slots};
 
-use super::chains::{Chains, Links, Pair};
+use super::indices::{Indices, Query};
 use super::{INLINE_LEN, SCAN_LIMIT};
-use crate::engine::EndpointId;
+use crate::chains::{Links, Pair};
+use crate::engine::{EndpointId, OpId};
 use crate::proto::rndv::Exposed;
-
-/// The most masks with an index at once, which bounds the memory of each message.
-const MAX_INDICES: usize = 4;
-/// The most that an index needs for each message while it grows.
-const INDEX_ENTRY: usize = 80;
 
 /// A message that a probe has claimed, or the data of an active message, waiting to be received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +37,13 @@ pub(crate) enum Body {
     Buffered(Vec<u8>),
     /// Still with the sender.
     Offered(Exposed),
+    /// Given back, and still on its way into the buffer of the receive that gave it. The next receive, if there is
+    /// one yet, is the `waiter`. Neither this nor the next holds any credit.
+    Returning {
+        waiter: OpId,
+    },
+    /// Given back. With an error, these are not all of its bytes.
+    Returned(Vec<u8>, Result<(), Status>),
 }
 
 pub(crate) struct Arrival {
@@ -49,118 +55,171 @@ pub(crate) struct Arrival {
     pub body: Body,
 }
 
+/// Which list a message is in. Receives can match it unless it is set aside.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum List {
+    Aside,
+    Main,
+    Returned,
+}
+
 struct Entry {
     arrival: Arrival,
-    /// Whether receives can still match it.
-    listed: bool,
+    /// The low bytes of its place in the order of arrival. They last for a century at the highest message rates.
+    order: [u8; 7],
+    list: List,
 }
 
 // With its slot, links and an index, an envelope has to stay within 128 bytes.
 const _: () = assert!(size_of::<Entry>() <= 80);
 
+impl Entry {
+    fn order(&self) -> u64 {
+        let mut bytes = [0; 8];
+        bytes[..7].copy_from_slice(&self.order);
+        u64::from_le_bytes(bytes)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Unexpected {
     entries: Slots<Entry>,
-    order: Pair,
+    main: Pair,
+    returned: Pair,
     links: Links,
-    /// By mask, the oldest first.
-    indices: Vec<(u64, Chains<u64>)>,
+    indices: Indices,
+    /// The steps that searches have taken in `returned` beyond their share, since it was last merged.
+    wasted: usize,
+    /// How many messages the two lists have.
+    listed: usize,
 }
 
 impl Unexpected {
+    /// Whether there is no message that a receive could match.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.order.next().is_none()
+        self.listed == 0
     }
 
-    pub fn push(&mut self, arrival: Arrival) {
-        let tag = arrival.tag;
-        let slot = self.entries.insert(Entry { arrival, listed: true }).index();
-        self.links.push(&mut self.order, slot);
-        for (mask, chains) in &mut self.indices {
-            chains.push(tag & *mask, slot);
-        }
+    /// Adds a message whose `order` is above that of all the others.
+    pub fn push(&mut self, arrival: Arrival, order: u64) {
+        let id = self.set_aside(arrival, order);
+        self.enlist(id.0);
+        self.listed += 1;
+    }
+
+    /// Lets receives match a message that has been set aside, at its old place in the order of arrival.
+    pub fn relist(&mut self, id: MessageId) {
+        (self.entries[id.0].list, self.listed) = (List::Returned, self.listed + 1);
+        self.links.push(&mut self.returned, id.0.index());
     }
 
     /// Makes room for `additional` more messages, and says whether there was memory for that.
     pub fn try_reserve(&mut self, additional: usize) -> bool {
-        let total = self.entries.len() + additional;
-        if !self.indices.is_empty() && !can_allocate(total * INDEX_ENTRY * self.indices.len()) {
-            self.indices.clear();
-        }
-        self.entries.try_reserve(additional) && self.links.try_reserve(total)
+        self.entries.try_reserve(additional) && self.links.try_reserve(self.entries.len() + additional)
     }
 
     /// Keeps a message that no receive can match.
-    pub fn set_aside(&mut self, arrival: Arrival) -> MessageId {
-        MessageId(self.entries.insert(Entry { arrival, listed: false }))
+    pub fn set_aside(&mut self, arrival: Arrival, order: u64) -> MessageId {
+        let [order @ .., _] = order.to_le_bytes();
+        MessageId(self.entries.insert(Entry { arrival, order, list: List::Aside }))
     }
 
     /// The first message that fits.
     #[inline]
     pub fn find(&mut self, tag: u64, mask: u64) -> Option<MessageId> {
-        self.find_where(tag, mask, |_| true)
+        let query = Query::Tag { tag, mask };
+        let slot = if self.returned.next().is_none() { self.search(query) } else { self.search_both(query) };
+        self.entries.id_at(slot?).map(MessageId)
     }
 
-    /// The first message that fits and is `wanted`.
-    pub fn find_where(
-        &mut self,
-        tag: u64,
-        mask: u64,
-        wanted: impl Fn(&Arrival) -> bool,
-    ) -> Option<MessageId> {
-        let entries = &self.entries;
-        let at = |slot| entries.id_at(slot).expect("a listed message");
-        let fits = |&id: &SlotId| (entries[id].arrival.tag ^ tag) & mask == 0 && wanted(&entries[id].arrival);
-        let mut listed = self.links.iter(self.order).map(at);
-        if let Some(id) = listed.by_ref().take(SCAN_LIMIT).find(fits) {
-            return Some(MessageId(id));
+    /// The message that the sender's operation `op` waits on, unless a receive or a probe has had it.
+    pub fn find_sent(&mut self, from: EndpointId, op: u64) -> Option<MessageId> {
+        let slot = self.search(Query::Sender { from, op })?;
+        self.entries.id_at(slot).map(MessageId)
+    }
+
+    #[inline]
+    fn search(&mut self, query: Query) -> Option<usize> {
+        let (list, at) = (|| self.links.iter(self.main), |slot| &listed(&self.entries, slot).arrival);
+        match list().take(SCAN_LIMIT).find(|&slot| query.accepts(at(slot))) {
+            None if self.indices.len() > SCAN_LIMIT => self.indices.find(query, list, at),
+            found => found,
         }
-        let mut listed = listed.peekable();
-        listed.peek()?;
-        let position = self.indices.iter().position(|(indexed, _)| *indexed == mask);
-        if position.is_none() && !can_allocate(entries.len() * INDEX_ENTRY) {
-            return listed.find(fits).map(MessageId);
+    }
+
+    #[cold]
+    fn search_both(&mut self, query: Query) -> Option<usize> {
+        self.wasted += (self.listed - self.indices.len()).saturating_sub(SCAN_LIMIT);
+        if self.wasted >= self.listed {
+            self.wasted = 0;
+            self.merge();
         }
-        let position = position.unwrap_or_else(|| {
-            let mut chains = Chains::default();
-            self.links
-                .iter(self.order)
-                .for_each(|slot| chains.push(entries[at(slot)].arrival.tag & mask, slot));
-            if self.indices.len() == MAX_INDICES {
-                self.indices.remove(0);
-            }
-            self.indices.push((mask, chains));
-            self.indices.len() - 1
-        });
-        self.indices[position].1.iter(tag & mask).map(at).find(fits).map(MessageId)
+        let (main, entry) = (self.search(query), |slot| listed(&self.entries, slot));
+        let returned = self.links.iter(self.returned).filter(|&slot| query.accepts(&entry(slot).arrival));
+        returned.chain(main).min_by_key(|&slot| entry(slot).order())
+    }
+
+    /// Moves the messages that were given back into the main list, if there is memory to sort them.
+    fn merge(&mut self) {
+        let mut slots = Vec::new();
+        if slots.try_reserve_exact(self.listed).is_err() {
+            return;
+        }
+        slots.extend(self.links.iter(self.main).chain(self.links.iter(self.returned)));
+        slots.sort_unstable_by_key(|&slot| listed(&self.entries, slot).order());
+        (self.main, self.returned, self.indices) = Default::default();
+        for slot in slots {
+            self.enlist(self.entries.id_at(slot).expect("a listed message"));
+        }
+    }
+
+    /// Puts a message at the end of the main list.
+    #[inline]
+    fn enlist(&mut self, id: SlotId) {
+        let entry = &mut self.entries[id];
+        entry.list = List::Main;
+        self.links.push(&mut self.main, id.index());
+        self.indices.push(id.index(), &entry.arrival);
     }
 
     pub fn get(&self, id: MessageId) -> Option<&Arrival> {
         self.entries.get(id.0).map(|entry| &entry.arrival)
     }
 
-    /// Hides a message from later searches.
-    pub fn unlist(&mut self, id: MessageId) {
-        let Some(entry) = self.entries.get_mut(id.0).filter(|entry| entry.listed) else { return };
-        entry.listed = false;
-        self.links.remove(&mut self.order, id.0.index());
-        if self.order.next().is_none() {
-            self.indices.clear();
-        }
-        for (mask, chains) in &mut self.indices {
-            chains.remove(entry.arrival.tag & *mask, id.0.index());
-        }
+    /// A message's place in the order of arrival, whether receives can match it, and its body.
+    pub(super) fn edit(&mut self, id: MessageId) -> Option<(u64, bool, &mut Body)> {
+        self.entries.get_mut(id.0).map(|it| (it.order(), it.list != List::Aside, &mut it.arrival.body))
     }
 
-    pub fn take(&mut self, id: MessageId) -> Option<Arrival> {
+    /// Hides a message from later searches.
+    pub fn unlist(&mut self, id: MessageId) {
+        let (Some(entry), slot) = (self.entries.get_mut(id.0), id.0.index()) else { return };
+        match std::mem::replace(&mut entry.list, List::Aside) {
+            List::Aside => return,
+            List::Returned => self.links.remove(&mut self.returned, slot),
+            List::Main => {
+                self.links.remove(&mut self.main, slot);
+                self.indices.remove(slot, &entry.arrival);
+            }
+        }
+        self.listed -= 1;
+    }
+
+    /// Takes a message out, with its place in the order of arrival.
+    pub fn take(&mut self, id: MessageId) -> Option<(u64, Arrival)> {
         self.unlist(id);
-        self.entries.remove(id.0).map(|entry| entry.arrival)
+        self.entries.remove(id.0).map(|entry| (entry.order(), entry.arrival))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arrival> {
         self.entries.iter().map(|(_, entry)| &entry.arrival)
     }
+}
+
+#[inline]
+fn listed(entries: &Slots<Entry>, slot: usize) -> &Entry {
+    &entries[entries.id_at(slot).expect("a listed message")]
 }
 
 #[cfg(test)]
@@ -171,21 +230,49 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
 
         #[test]
-        fn the_first_message_that_fits_wins(steps in prop::collection::vec((0..8, 0u64..64, 56u64..64), 0..400)) {
-            let (mut unexpected, mut model) = (Unexpected::default(), Vec::new());
-            for (len, (action, tag, mask)) in steps.into_iter().enumerate() {
-                if action < 5 {
-                    let from = EndpointId::from_bits(0);
-                    unexpected.push(Arrival { tag, from, len, sender_op: 0, body: Body::Buffered(Vec::new()) });
-                    model.push((tag, len));
-                } else {
-                    let expected = model.iter().position(|(it, _)| (it ^ tag) & mask == 0).map(|at| model.remove(at));
-                    let taken = unexpected.find(tag, mask).and_then(|id| unexpected.take(id));
-                    prop_assert_eq!(taken.map(|arrival| (arrival.tag, arrival.len)), expected);
+        fn the_first_message_that_fits_wins(
+            steps in prop::collection::vec((0..16, 0u64..512, 0u64..512), 0..3000), forced in 0u64..512,
+        ) {
+            let (mut unexpected, mut model, mut claimed) = (Unexpected::default(), Vec::new(), Vec::new());
+            let from = EndpointId::from_bits(0);
+            for (order, (action, tag, mask)) in (1..).zip(steps) {
+                let (expected, found) = match action {
+                    0..8 => {
+                        let body = Body::Buffered(Vec::new());
+                        unexpected.push(Arrival { tag, from, len: 0, sender_op: order, body }, order);
+                        model.push((order, tag));
+                        continue;
+                    }
+                    8 if tag % 16 == 0 => {
+                        for (id, message) in claimed.drain(..) {
+                            unexpected.relist(id);
+                            model.push(message);
+                        }
+                        model.sort_unstable();
+                        continue;
+                    }
+                    9 if unexpected.returned.next().is_none() => {
+                        (model.iter().position(|&(op, _)| op == tag), unexpected.find_sent(from, tag))
+                    }
+                    _ => {
+                        let mask = mask | forced;
+                        (model.iter().position(|(_, it)| (it ^ tag) & mask == 0), unexpected.find(tag, mask))
+                    }
+                };
+                let expected = expected.map(|position| model.remove(position));
+                prop_assert_eq!(found.map(|id| unexpected.edit(id).unwrap().0), expected.map(|(order, _)| order));
+                match found.zip(expected) {
+                    Some((id, message)) if action < 13 => {
+                        unexpected.unlist(id);
+                        claimed.push((id, message));
+                    }
+                    Some((id, _)) => _ = unexpected.take(id),
+                    None => {}
                 }
+                prop_assert_eq!(unexpected.listed, model.len());
             }
         }
     }

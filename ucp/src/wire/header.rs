@@ -101,6 +101,8 @@ headers! {
     23 => Ack { expected: u32 },
     /// The endpoint is gone, so this lane will not heal.
     24 => Gone {},
+    /// The stream has no more bytes. With a `status`, it was cut off in the middle of a send.
+    25 => StreamEnd { status: i8 },
 }
 
 #[inline(always)]
@@ -161,7 +163,7 @@ mod tests {
                     prop_assert_eq!(Header::read_last_data(&message), last_data);
                     prop_assert_eq!(again, message);
                 }
-                None => prop_assert!(!(1..=24).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
+                None => prop_assert!(!(1..=25).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
             }
         }
     }

@@ -19,6 +19,7 @@ use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
 pub use vectored::Vectored;
 
+use crate::data::Cursor;
 use crate::raw::{Sink, Source};
 
 /// What a send or a put reads.
@@ -82,9 +83,24 @@ pub trait Writable: Send + Sized {
 /// lifetimes when it asks whether a future is `Send`.
 pub trait Buffer {}
 
+/// A receive's buffer as it was posted, through which its message can be read back.
+#[derive(Clone, Copy)]
+pub struct Room(pub(super) Cursor);
+
+// SAFETY: it is used only by value, by whoever has the receive.
+unsafe impl Sync for Room {}
+
+impl Default for Room {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(Cursor::EMPTY)
+    }
+}
+
 /// Names a scope.
 #[derive(Clone, Copy, Debug)]
 pub struct Loan {
+    /// Its worker's [serial number](super::hub::state::State::serial).
     pub(super) worker: u64,
     pub(super) scope: SlotId,
 }

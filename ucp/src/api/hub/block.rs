@@ -104,7 +104,7 @@ impl<M: Mode> Wait<'_, M> {
             return None;
         };
         let waker = Waker::from(bell.clone());
-        match self.hub.arm(Some(&waker)) {
+        match self.hub.arm(Some(&waker), false) {
             Ok(true) => {}
             Ok(false) => return None,
             Err(_) => {
@@ -203,10 +203,15 @@ impl<M: Mode> Hub<M> {
     /// Cancels the operations that are `pending`, and returns once they `are_over`, whatever their peers do.
     #[cold]
     pub fn stop(&self, are_over: &dyn Fn(&State<M>) -> bool, pending: &dyn Fn(&State<M>) -> Vec<OpId>) {
-        let stopping = catch_unwind(AssertUnwindSafe(|| self.try_to_stop(are_over, pending)));
-        if let Err(panic) = stopping {
-            // A handler's panic has to wait: the caller may be the last guard of borrowed memory.
-            self.stop(are_over, pending);
+        // A handler's panic has to wait: the caller may be the last guard of borrowed memory.
+        let mut first = None;
+        while let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.try_to_stop(are_over, pending))) {
+            match first {
+                None => first = Some(panic),
+                Some(_) => ucs::contain(|| drop(panic)),
+            }
+        }
+        if let Some(panic) = first {
             resume_unwind(panic);
         }
     }

@@ -4,7 +4,7 @@
 //! runs, even in a call that it makes, waits until it has returned.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
 use ucs::{Error, Status};
@@ -49,6 +49,10 @@ enum Event {
 pub(in crate::api) struct Callbacks<M: Mode> {
     pub routes: HashMap<AmId, Route<M>>,
     pub error_handlers: HashMap<EndpointId, ErrorHandler>,
+    /// How many messages have been taken from inboxes.
+    pub taken: u64,
+    /// Those that were given back, under the number that each was taken as. They come before all others in their inbox.
+    pub returned: BTreeMap<(AmId, u64), raw::ActiveMessage>,
     events: VecDeque<Event>,
     is_running: bool,
 }
@@ -58,6 +62,8 @@ impl<M: Mode> Default for Callbacks<M> {
         Self {
             routes: HashMap::new(),
             error_handlers: HashMap::new(),
+            taken: 0,
+            returned: BTreeMap::new(),
             events: VecDeque::new(),
             is_running: false,
         }
@@ -86,6 +92,21 @@ impl<M: Mode> Callbacks<M> {
         None
     }
 
+    /// Whether any inbox has a message.
+    pub fn have_mail(&self) -> bool {
+        !self.returned.is_empty()
+            || self
+                .routes
+                .values()
+                .any(|route| matches!(route, Route::Inbox(messages) if !messages.is_empty()))
+    }
+
+    /// The first of the messages that were given back to the inbox for `id`, with its number.
+    pub fn take_returned(&mut self, id: AmId) -> Option<(u64, raw::ActiveMessage)> {
+        let (&key, _) = self.returned.range((id, 0)..=(id, u64::MAX)).next()?;
+        Some((key.1, self.returned.remove(&key)?))
+    }
+
     pub fn endpoint_failed(&mut self, endpoint: EndpointId, error: Error) {
         if let Some(handler) = self.error_handlers.remove(&endpoint) {
             self.events.push_back(Event::Failure(handler, error));
@@ -97,6 +118,7 @@ impl<M: Mode> Callbacks<M> {
         chores.drop(Box::new((
             take(&mut self.routes),
             take(&mut self.error_handlers),
+            take(&mut self.returned),
             take(&mut self.events),
         )));
     }
@@ -116,6 +138,16 @@ impl<M: Mode> Callbacks<M> {
             }
         }
     }
+}
+
+/// Drops a message that its user is done with, and any data that is still with its sender.
+#[inline]
+pub(in crate::api) fn discard(engine: &mut Engine, message: raw::ActiveMessage) {
+    // The id of an offer that has been received is stale, and discards nothing.
+    if let AmPayload::Offered(offer) = message.payload() {
+        engine.discard(offer, Ok(()));
+    }
+    engine.recycle(message);
 }
 
 /// Drops a message that nobody listens for. A sender that waits hears so.

@@ -4,7 +4,6 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 
 use crate::api::buffer::Erased;
@@ -18,15 +17,11 @@ pub(super) enum Chore {
 impl Chore {
     #[inline]
     pub fn run(self) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| match self {
+        ucs::contain(|| match self {
             Self::Wake(waker) => waker.wake(),
             Self::Release(buffer) => drop(buffer),
             Self::Drop(value) => drop(value),
-        }));
-        if let Err(panic) = outcome {
-            ucs::error!("a waker or a buffer's destructor panicked");
-            std::mem::forget(panic);
-        }
+        });
     }
 }
 
@@ -37,6 +32,11 @@ impl Chores {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Makes room for `total` of them, and says whether there was memory for that.
+    pub fn try_reserve(&mut self, total: usize) -> bool {
+        self.0.try_reserve(total.saturating_sub(self.0.len())).is_ok()
     }
 
     /// The oldest, and whether there are more.

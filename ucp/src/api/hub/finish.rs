@@ -6,6 +6,7 @@ use super::Hub;
 use super::state::State;
 use super::tickets::Ticket;
 use crate::Mode;
+use crate::api::buffer::Room;
 use crate::api::report::{Operation, Report};
 use crate::raw::OpId;
 
@@ -18,7 +19,7 @@ impl<M: Mode> Hub<M> {
             |state| match state.sprint(ticket, true) {
                 Some(success) => Some(success.report(Operation::Receive)),
                 None if state.callbacks.are_due() => None,
-                None => state.tickets.redeem(ticket),
+                None => state.redeem(ticket),
             },
         );
         sprinted.unwrap_or_else(|| self.wait_in_full(ticket))
@@ -28,7 +29,7 @@ impl<M: Mode> Hub<M> {
     fn wait_in_full(&self, ticket: Ticket) -> Report {
         self.run_handlers();
         let in_time = self.finish(|state| state.tickets[ticket].op.is_none(), |state| pending(state, ticket));
-        let mut report = self.peek(|state| state.tickets.redeem(ticket)).expect("an operation that is over");
+        let mut report = self.peek(|state| state.redeem(ticket)).expect("an operation that is over");
         if let Err(timed_out) = in_time
             && let Some(error) = report.error.as_mut().filter(|error| error.status() == Status::Canceled)
         {
@@ -37,20 +38,24 @@ impl<M: Mode> Hub<M> {
         report
     }
 
-    /// Waits for an operation on borrowed memory. If a handler panics meanwhile, it stops the operation first.
+    /// Waits for an operation on borrowed memory. If a handler panics meanwhile, it stops the operation first,
+    /// and gives back what a receive has taken into its `room`.
     #[inline(never)]
-    pub fn see_out(&self, ticket: Ticket) -> Report {
-        struct Stop<'a, M: Mode>(&'a Hub<M>, Ticket);
+    pub fn see_out(&self, ticket: Ticket, room: Option<Room>) -> Report {
+        struct Stop<'a, M: Mode>(&'a Hub<M>, Ticket, Option<Room>);
 
         impl<M: Mode> Drop for Stop<'_, M> {
             fn drop(&mut self) {
-                let Self(hub, ticket) = *self;
+                let Self(hub, ticket, room) = *self;
                 hub.stop(&|state| state.tickets[ticket].op.is_none(), &|state| pending(state, ticket));
-                hub.peek(|state| state.tickets.redeem(ticket));
+                hub.enter(|state| match room {
+                    Some(room) => _ = state.give_back_ticketed(ticket, room),
+                    None => _ = state.redeem(ticket),
+                });
             }
         }
 
-        let stop = Stop(self, ticket);
+        let stop = Stop(self, ticket, room);
         let report = self.wait(ticket);
         std::mem::forget(stop);
         report

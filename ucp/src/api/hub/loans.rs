@@ -1,25 +1,42 @@
-//! The worker's side of a scope: how many operations still use what it has lent.
+//! The worker's side of its scopes: which operations still use what each has lent.
 
 use ucs::Error;
+use ucs::slots::{SlotId, Slots};
+
+use super::tickets::Ticket;
+use crate::chains::{Links, Pair};
 
 #[derive(Default)]
 pub(in crate::api) struct Loans {
-    pub pending: usize,
+    /// The tickets of those operations.
+    pending: Pair,
     /// The first failure of a detached operation.
     pub error: Option<Error>,
 }
 
-impl Loans {
+#[derive(Default)]
+pub(in crate::api) struct Scopes {
+    pub table: Slots<Loans>,
+    pub links: Links,
+}
+
+impl Scopes {
     #[inline]
-    pub fn lent(&mut self) {
-        self.pending += 1;
+    pub fn lent(&mut self, scope: SlotId, ticket: Ticket) {
+        self.links.push(&mut self.table[scope].pending, ticket.0);
     }
 
     #[inline]
-    pub fn returned(&mut self, error: Option<&Error>) {
-        self.pending -= 1;
-        if self.error.is_none() {
-            self.error = error.cloned();
+    pub fn returned(&mut self, scope: SlotId, ticket: Ticket, error: Option<&Error>) {
+        let loans = &mut self.table[scope];
+        self.links.remove(&mut loans.pending, ticket.0);
+        if loans.error.is_none() {
+            loans.error = error.cloned();
         }
+    }
+
+    /// The slots of a scope's pending operations.
+    pub fn pending(&self, scope: SlotId) -> impl Iterator<Item = usize> {
+        self.links.iter(self.table[scope].pending)
     }
 }

@@ -14,6 +14,7 @@ pub(super) mod loans;
 pub(super) mod pace;
 mod park;
 pub(super) mod queues;
+mod returns;
 mod sprint;
 pub(super) mod state;
 pub(super) mod tickets;
@@ -64,6 +65,31 @@ impl<M: Mode> Hub<M> {
         result
     }
 
+    /// As [`enter`](Self::enter), for a `body` that posts an operation on memory which nothing guards yet.
+    ///
+    /// No code of the user's can unwind out of the engine. If a fault of our own did, the memory would be freed under
+    /// the operation, so that ends the process instead.
+    #[inline(always)]
+    pub fn post<R>(&self, body: impl FnOnce(&mut State<M>) -> R) -> R {
+        struct Abort;
+
+        impl Drop for Abort {
+            fn drop(&mut self) {
+                std::process::abort();
+            }
+        }
+
+        self.enter(
+            #[inline(always)]
+            |state| {
+                let abort = Abort;
+                let result = body(state);
+                std::mem::forget(abort);
+                result
+            },
+        )
+    }
+
     #[inline(never)]
     fn do_chores(&self) {
         while let Some((chore, more)) = self.peek(|state| state.chores.next()) {
@@ -104,11 +130,14 @@ impl<M: Mode> Hub<M> {
     }
 
     /// Prepares to sleep on the engine's descriptor, and says whether there is nothing to do first.
-    /// If so, the next use of the engine wakes `sleeper`.
-    pub fn arm(&self, sleeper: Option<&Waker>) -> Result<bool> {
+    /// If so, the next use of the engine wakes `sleeper`. One that `reads` the worker's queues, inboxes and listeners
+    /// has something to do while they are not empty.
+    pub fn arm(&self, sleeper: Option<&Waker>, reads: bool) -> Result<bool> {
         let mut sleeper = sleeper.cloned();
         let armed = self.peek(|state| -> Result<bool> {
-            let armed = state.engine.arm()? == Arm::Armed && !state.callbacks.are_due();
+            let armed = state.engine.arm()? == Arm::Armed
+                && !state.callbacks.are_due()
+                && !(reads && state.has_unread());
             if armed {
                 state.chores.wake_once(&mut sleeper);
             }

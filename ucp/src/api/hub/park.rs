@@ -127,7 +127,7 @@ impl<M: Mode> Hub<M> {
     #[inline(never)]
     pub fn poll_ticket(&self, ticket: Ticket, waker: &Waker) -> Poll<Report> {
         self.run_handlers();
-        self.poll(waker, |state| state.tickets.redeem(ticket), |state| &mut state.tickets[ticket].waker)
+        self.poll(waker, |state| state.redeem(ticket), |state| state.tickets.park(ticket))
     }
 
     /// Asks `ready` for a value, and otherwise sees to it that `waker` is woken, by leaving it in `place` if need be.
@@ -198,7 +198,9 @@ impl<M: Mode> Drop for Driving<M> {
         self.0.enter(|State { parking, tickets, chores, .. }| {
             parking.drivers -= 1;
             if parking.drivers == 0 && std::mem::take(&mut parking.relied_on) {
-                tickets.wakers().for_each(|waker| chores.wake(waker));
+                while let Some(waker) = tickets.unpark() {
+                    chores.wake(waker);
+                }
                 parking.wake_all(chores);
             }
         });

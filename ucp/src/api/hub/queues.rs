@@ -6,9 +6,12 @@ use std::collections::VecDeque;
 
 use ucs::slots::{SlotId, Slots};
 
+use super::tickets::{Fate, Ticket, Tickets};
 use crate::api::buffer::Erased;
 use crate::api::entry::{Counts, Entry};
 use crate::api::report::Report;
+use crate::chains::{Chains, Links, Pair};
+use crate::raw::OpId;
 
 /// The caller's slice, while a queue is polled.
 pub(in crate::api) struct Batch<'a> {
@@ -35,12 +38,81 @@ impl Batch<'_> {
 pub(in crate::api) struct Queue {
     pub overflow: VecDeque<Entry>,
     pub counts: Counts,
+    /// The tickets of its pending operations, and how many they are.
+    pending: Pair,
+    len: usize,
+    /// The same by token, from the first cancellation until none is pending.
+    by_token: Option<Chains<u64>>,
+}
+
+impl Queue {
+    /// Makes room for the entries of its pending operations and of one more, and says whether there was memory for that.
+    #[inline]
+    pub fn try_reserve(&mut self) -> bool {
+        self.overflow.try_reserve(self.len + 1).is_ok()
+    }
 }
 
 #[derive(Default)]
-pub(in crate::api) struct Queues(pub Slots<Queue>);
+pub(in crate::api) struct Queues {
+    pub table: Slots<Queue>,
+    pub links: Links,
+}
 
 impl Queues {
+    /// Notes a pending operation of the queue `id`.
+    #[inline]
+    pub fn join(&mut self, id: SlotId, token: u64, ticket: Ticket) {
+        let queue = &mut self.table[id];
+        self.links.push(&mut queue.pending, ticket.0);
+        queue.len += 1;
+        queue.by_token.take_if(|chains| !chains.try_push(token, ticket.0));
+    }
+
+    /// Notes that it is over.
+    #[inline]
+    pub fn leave(&mut self, id: SlotId, token: u64, ticket: Ticket) {
+        let Some(queue) = self.table.get_mut(id) else { return };
+        self.links.remove(&mut queue.pending, ticket.0);
+        queue.len -= 1;
+        queue.by_token.take_if(|chains| {
+            chains.remove(token, ticket.0);
+            queue.len == 0
+        });
+    }
+
+    /// A queue's pending operations.
+    pub fn pending(&self, id: SlotId, tickets: &Tickets) -> Vec<OpId> {
+        tickets.ops(self.links.iter(self.table[id].pending))
+    }
+
+    /// Those of them with `token`.
+    pub fn pending_under(&mut self, id: SlotId, token: u64, tickets: &Tickets) -> Vec<OpId> {
+        let queue = &mut self.table[id];
+        let mut slots = self.links.iter(queue.pending);
+        let token_of = |slot| match tickets[Ticket(slot)].fate {
+            Some(Fate::Queued { token, .. }) => token,
+            _ => unreachable!("a queue lists only its own operations"),
+        };
+        let chains = match queue.by_token.take() {
+            Some(chains) => chains,
+            None => {
+                let mut chains = Chains::default();
+                if !slots.all(|slot| chains.try_push(token_of(slot), slot)) {
+                    return tickets
+                        .ops(self.links.iter(queue.pending).filter(|&slot| token_of(slot) == token));
+                }
+                chains
+            }
+        };
+        tickets.ops(queue.by_token.insert(chains).iter(token))
+    }
+
+    /// Whether any queue has an entry that nobody has polled.
+    pub fn have_entries(&self) -> bool {
+        self.table.iter().any(|(_, queue)| !queue.overflow.is_empty())
+    }
+
     /// Counts an operation, and makes its entry. Whatever is in `buffer` afterwards is to be dropped.
     #[inline]
     pub fn report(
@@ -51,8 +123,8 @@ impl Queues {
         buffer: &mut Option<Erased>,
         batch: Option<&mut Batch<'_>>,
     ) {
-        let Some(Queue { overflow, counts }) = self.0.get_mut(id) else { return };
-        let Report { operation, endpoint, value, len, error } = report;
+        let Some(Queue { overflow, counts, .. }) = self.table.get_mut(id) else { return };
+        let Report { operation, endpoint, value, len, error, .. } = report;
         *if error.is_none() { &mut counts.successes } else { &mut counts.errors } += 1;
         if quiet && error.is_none() {
             return;

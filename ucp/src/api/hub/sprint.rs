@@ -29,7 +29,7 @@ impl<M: Mode> State<M> {
     #[inline(always)]
     pub fn sprint(&mut self, ticket: Ticket, may_spin: bool) -> Option<Success> {
         let slot = &self.tickets[ticket];
-        if slot.op.is_none() || slot.scope.is_some() || slot.waker.is_some() {
+        if slot.op.is_none() || slot.scope.is_some() || slot.waker.is_some() || slot.active.is_some() {
             return None;
         }
         let success = self.poll_for(ticket, may_spin, |_| {})?;

@@ -1,15 +1,15 @@
 //! The engine, and who is to hear each of its notices.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use ucs::slots::Slots;
 use ucs::{Error, Status};
 
 use super::Chores;
-use super::callbacks::Callbacks;
-use super::loans::Loans;
+use super::callbacks::{self, Callbacks};
+use super::loans::Scopes;
 use super::park::{Parking, Topic};
 use super::queues::{Batch, Queues};
 use super::tickets::{Fate, Ticket, Tickets};
@@ -21,12 +21,14 @@ use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId,
 pub(in crate::api) struct State<M: Mode> {
     /// First, so that it lets go of memory before anything frees it.
     pub engine: Engine,
+    /// Tells it from every other worker of this process, as the id of a simulated one does not.
+    pub serial: u64,
     pub tickets: Tickets,
     pub chores: Chores,
     pub callbacks: Callbacks<M>,
     pub parking: Parking,
     pub queues: Queues,
-    pub scopes: Slots<Loans>,
+    pub scopes: Scopes,
     /// The clients that wait at each listener.
     pub listeners: HashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
     /// How much `try_send` has copied for each endpoint and not yet sent.
@@ -39,21 +41,65 @@ pub(in crate::api) struct State<M: Mode> {
 }
 
 impl<M: Mode> State<M> {
-    pub fn new(engine: Engine) -> Self {
+    pub fn new(mut engine: Engine) -> Self {
+        static WORKERS: AtomicU64 = AtomicU64::new(0);
+        engine.copy_truncated_messages();
         Self {
             engine,
+            serial: WORKERS.fetch_add(1, Ordering::Relaxed),
             tickets: Tickets::default(),
             chores: Chores::default(),
             callbacks: Callbacks::default(),
             parking: Parking::default(),
             queues: Queues::default(),
-            scopes: Slots::default(),
+            scopes: Scopes::default(),
             listeners: HashMap::new(),
             copies: HashMap::new(),
             timeout: None,
             owners: 1,
             is_shut_down: false,
         }
+    }
+
+    /// Sees to it that there is a next ticket, and says whether there was memory for that.
+    #[inline(always)]
+    pub fn reserve_ticket(&mut self) -> bool {
+        self.tickets.has_next() || self.grow()
+    }
+
+    /// Adds a ticket, and room for all that its operation's end can lead to.
+    #[cold]
+    fn grow(&mut self) -> bool {
+        let end = self.tickets.positions() + 1;
+        self.scopes.links.try_reserve(end)
+            && self.queues.links.try_reserve(end)
+            && self.chores.try_reserve(end)
+            && self.tickets.try_grow()
+    }
+
+    /// The operation's report, if it is over, in which case the ticket is given back.
+    #[inline(always)]
+    pub fn redeem(&mut self, ticket: Ticket) -> Option<Report> {
+        let report = self.tickets[ticket].report.take()?;
+        self.vacate(ticket);
+        Some(report)
+    }
+
+    /// Gives back the ticket of an operation that is over, and drops what was kept to undo it.
+    #[inline(always)]
+    pub(super) fn vacate(&mut self, ticket: Ticket) {
+        self.engine.drop_copy(ticket.0 as u64);
+        if let Some((_, message)) = self.tickets[ticket].active.take() {
+            callbacks::discard(&mut self.engine, message);
+        }
+        self.tickets.vacate(ticket);
+    }
+
+    /// Whether a completion queue, an inbox or a listener has something that nobody has taken.
+    pub fn has_unread(&self) -> bool {
+        self.queues.have_entries()
+            || self.callbacks.have_mail()
+            || self.listeners.values().any(|clients| !clients.is_empty())
     }
 
     /// Returns how many events and notices there were.
@@ -98,7 +144,7 @@ impl<M: Mode> State<M> {
         let report = slot.end(&self.engine, completion);
         if let Some(scope) = slot.scope.take() {
             let unheard = matches!(slot.fate, Some(Fate::Detached));
-            self.scopes[scope].returned(report.error.as_ref().filter(|_| unheard));
+            self.scopes.returned(scope, ticket, report.error.as_ref().filter(|_| unheard));
         }
         self.chores.wake(&mut slot.waker);
         match slot.fate.take() {
@@ -111,9 +157,10 @@ impl<M: Mode> State<M> {
     #[inline(never)]
     fn bury(&mut self, ticket: Ticket, fate: Fate, report: Report, batch: Option<&mut Batch<'_>>) {
         let mut buffer = self.tickets[ticket].buffer.take();
-        self.tickets.vacate(ticket);
         match fate {
+            Fate::Returned(message, room) => self.refill(message, ticket.0 as u64, room, &report),
             Fate::Queued { queue, token, quiet } => {
+                self.queues.leave(queue, token, ticket);
                 self.queues.report(queue, (token, quiet), report, &mut buffer, batch);
             }
             Fate::Copied(endpoint, price) => {
@@ -123,6 +170,7 @@ impl<M: Mode> State<M> {
             }
             Fate::Detached | Fate::Dropped => {}
         }
+        self.vacate(ticket);
         self.chores.release(buffer);
     }
 
@@ -135,6 +183,8 @@ impl<M: Mode> State<M> {
         if let Fate::Dropped = fate {
             let op = slot.op;
             self.cancel(op);
+        } else if let Fate::Queued { queue, token, .. } = fate {
+            self.queues.join(queue, token, ticket);
         }
     }
 
@@ -155,7 +205,10 @@ impl<M: Mode> State<M> {
             Notice::EndpointFailed { endpoint, error } => self.endpoint_failed(endpoint, error),
             Notice::EndpointGone { endpoint } => self.endpoint_failed(endpoint, gone()),
             Notice::ConnectionRequest(request) => {
-                if let Some(clients) = self.listeners.get_mut(&request.listener) {
+                // A client for which there is no memory is rejected.
+                if let Some(clients) = self.listeners.get_mut(&request.listener)
+                    && clients.try_reserve(1).is_ok()
+                {
                     self.parking.wake(Topic::Listener(request.listener), &mut self.chores);
                     clients.push_back(*request);
                 }

@@ -4,12 +4,13 @@
 
 use std::task::Waker;
 
+use ucs::Status;
 use ucs::mem::Span;
 use ucs::slots::SlotId;
 
-use crate::api::buffer::Erased;
+use crate::api::buffer::{Erased, Room};
 use crate::api::report::{Operation, Report};
-use crate::raw::{Completion, Engine, OpId};
+use crate::raw::{self, Completion, Engine, MessageId, OpId};
 
 /// A slot that is given back keeps no more scratch space than this.
 const IDLE_SCRATCH: usize = 1024;
@@ -22,6 +23,8 @@ pub(in crate::api) struct Ticket(pub usize);
 pub(in crate::api) enum Fate {
     /// It has been cancelled, and nobody cares how it ends.
     Dropped,
+    /// It is a receive whose message will be copied out of its buffer, and given back in this place.
+    Returned(MessageId, Room),
     /// It goes on, and only its scope hears of a failure.
     Detached,
     /// It sends a copy, which counts this much against its endpoint.
@@ -44,9 +47,13 @@ pub(in crate::api) struct Slot {
     pub fate: Option<Fate>,
     /// The buffer of a request that has gone.
     pub buffer: Option<Erased>,
+    /// The message from an inbox whose data it receives, with its number, in case that has to go back.
+    pub active: Option<(u64, raw::ActiveMessage)>,
     /// Bytes of its own, which stay put when the table grows.
     scratch: Vec<u8>,
     next_vacant: usize,
+    /// Its link in [`Tickets::parked`], while it is in that list.
+    next_parked: Option<Option<Ticket>>,
 }
 
 impl Slot {
@@ -67,21 +74,38 @@ impl Slot {
     }
 }
 
+#[derive(Default)]
 pub(in crate::api) struct Tickets {
     slots: Vec<Slot>,
-    /// The first of a list of vacant slots, which is never empty and ends with the last slot.
+    /// The first of a list of vacant slots, which ends just past the last slot.
     vacant: usize,
     /// How many are not vacant.
     issued: usize,
-}
-
-impl Default for Tickets {
-    fn default() -> Self {
-        Self { slots: vec![Slot::default()], vacant: 0, issued: 0 }
-    }
+    /// The first of a list of the slots that may have a waker.
+    parked: Option<Ticket>,
 }
 
 impl Tickets {
+    /// Whether there is a [next](Self::next) ticket.
+    #[inline(always)]
+    pub fn has_next(&self) -> bool {
+        self.vacant < self.slots.len()
+    }
+
+    /// How many slots there are.
+    pub fn positions(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Adds a slot, and says whether there was memory for that.
+    pub fn try_grow(&mut self) -> bool {
+        let has_room = self.slots.try_reserve(1).is_ok();
+        if has_room {
+            self.slots.push(Slot { next_vacant: self.slots.len() + 1, ..Slot::default() });
+        }
+        has_room
+    }
+
     /// The ticket that [`issue`](Self::issue) gives next.
     #[inline(always)]
     pub fn next(&self) -> Ticket {
@@ -90,11 +114,12 @@ impl Tickets {
 
     /// Copies `bytes` to where they stay for as long as the next ticket does.
     #[inline(always)]
-    pub fn stage(&mut self, bytes: &[u8]) -> Span {
+    pub fn stage(&mut self, bytes: &[u8]) -> Result<Span, Status> {
         let scratch = &mut self.slots[self.vacant].scratch;
         scratch.clear();
+        scratch.try_reserve(bytes.len()).map_err(|_| Status::NoMemory)?;
         scratch.extend_from_slice(bytes);
-        Span::new(scratch.as_mut_ptr(), scratch.len())
+        Ok(Span::new(scratch.as_mut_ptr(), scratch.len()))
     }
 
     #[inline(always)]
@@ -102,7 +127,7 @@ impl Tickets {
         self.occupy(Some(op), operation)
     }
 
-    /// A ticket for an operation that has failed within its post, so that no other path has to carry an error.
+    /// A ticket for an operation that is over within its post, and has an error or something to keep.
     #[cold]
     pub fn issue_over(&mut self, report: Report) -> Ticket {
         let ticket = self.occupy(None, report.operation);
@@ -117,24 +142,7 @@ impl Tickets {
         (slot.op, slot.operation) = (op, operation);
         self.vacant = slot.next_vacant;
         self.issued += 1;
-        if ticket.0 + 1 == self.slots.len() {
-            self.grow();
-        }
         ticket
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        self.vacant = self.slots.len();
-        self.slots.push(Slot::default());
-    }
-
-    /// The operation's report, if it is over, in which case the ticket is given back.
-    #[inline(always)]
-    pub fn redeem(&mut self, ticket: Ticket) -> Option<Report> {
-        let report = self[ticket].report.take()?;
-        self.vacate(ticket);
-        Some(report)
     }
 
     #[inline(always)]
@@ -159,13 +167,25 @@ impl Tickets {
         self.issued == 1
     }
 
-    /// The pending operations that `wanted` accepts.
-    pub fn pending(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<OpId> {
-        self.slots.iter().filter(|slot| wanted(slot)).filter_map(|slot| slot.op).collect()
+    /// The pending operations among these slots.
+    pub fn ops(&self, slots: impl Iterator<Item = usize>) -> Vec<OpId> {
+        slots.filter_map(|slot| self.slots[slot].op).collect()
     }
 
-    pub fn wakers(&mut self) -> impl Iterator<Item = &mut Option<Waker>> {
-        self.slots.iter_mut().map(|slot| &mut slot.waker)
+    /// The place for the waker of whoever waits for `ticket`.
+    pub fn park(&mut self, ticket: Ticket) -> &mut Option<Waker> {
+        let slot = &mut self.slots[ticket.0];
+        if slot.next_parked.is_none() {
+            slot.next_parked = Some(self.parked.replace(ticket));
+        }
+        &mut slot.waker
+    }
+
+    /// One of the places that [`park`](Self::park) has given out since this last gave it.
+    pub fn unpark(&mut self) -> Option<&mut Option<Waker>> {
+        let slot = &mut self.slots[self.parked?.0];
+        self.parked = slot.next_parked.take().flatten();
+        Some(&mut slot.waker)
     }
 }
 

@@ -108,7 +108,8 @@ impl Engine {
         {
             return self.receive_message(message, sink, cookie).expect("a message that has just been found");
         }
-        if let Err(status) = ledger.make_room(EndpointId::NONE) {
+        let has_room = matcher.posted.try_reserve().then_some(()).ok_or(Status::NoMemory);
+        if let Err(status) = has_room.and_then(|()| ledger.make_room(EndpointId::NONE)) {
             return Posted::Done(Completion {
                 result: Err(status),
                 ..Completion::immediate(cookie, EndpointId::NONE, 0)
@@ -141,8 +142,8 @@ impl Engine {
         sink: Sink<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        let arrival = self.driver.matcher.unexpected.take(message).ok_or(Status::InvalidParam)?;
-        let posted = tag::receive(&mut self.driver.ledger, arrival, sink, cookie);
+        let Driver { ledger, matcher, .. } = &mut self.driver;
+        let posted = matcher.receive(ledger, message, sink, cookie).ok_or(Status::InvalidParam)?;
         Ok(self.finish(posted))
     }
 
@@ -204,6 +205,20 @@ impl Engine {
         self.driver.ledger.make_room(to)?;
         let op = stream::queue_send(&mut self.driver.ledger, to, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
+    }
+
+    /// Ends the endpoint's outgoing stream after the sends so far. Later ones fail with `NotConnected`, while the
+    /// incoming stream and all other operations go on.
+    pub fn stream_shutdown(&mut self, to: EndpointId, cookie: u64) -> Result<Posted, Status> {
+        self.driver.ledger.make_room(to)?;
+        let op = stream::queue_shutdown(&mut self.driver.ledger, to, cookie)?;
+        Ok(self.finish(Posted::Pending(op)))
+    }
+
+    /// Whether the peer has shut its stream or closed the endpoint, with no byte lost. A receive that fails with
+    /// `ConnectionReset` has then met the end of the stream.
+    pub fn stream_is_finished(&self, from: EndpointId) -> bool {
+        self.driver.ledger.endpoints.get(from).is_some_and(stream::is_finished)
     }
 
     /// Receives from the endpoint's stream until `sink` is full, or holds a whole number of `unit` bytes and no more

@@ -3,3 +3,4 @@
 pub(super) mod endpoints;
 mod messages;
 mod one_sided;
+mod returns;

@@ -172,6 +172,7 @@ fn fill<T>(
             endpoint: from,
             tag,
             len: payload.len(),
+            order: filled.posted.arrivals + filled.count as u64,
         });
         if taken.is_some() || filled.count == receives.len() {
             break;

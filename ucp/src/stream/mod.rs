@@ -1,13 +1,19 @@
 //! An endpoint pair's two streams of bytes.
 //!
 //! Bytes wait in a backlog only while no receive is posted, and the sender stops when the backlog could be full.
+//! Each stream ends on its own, when its writer shuts it or closes the endpoint.
+
+mod receives;
+mod returned;
 
 use std::collections::VecDeque;
 
+use receives::{Receive, Receives};
+use returned::Returned;
 use ucs::Status;
 
 use crate::Protocol;
-use crate::data::{Sink, Source};
+use crate::data::{Cursor, Sink, Source};
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::inbound::Violation;
 use crate::engine::ledger::Ledger;
@@ -30,8 +36,15 @@ pub(crate) struct Stream {
     /// Bytes consumed that this side has not.
     owed: usize,
     backlog: VecDeque<u8>,
-    /// Each holds its operation, which is content with any whole number of the unit beside it.
-    receives: VecDeque<(OpId, usize)>,
+    /// Where in the stream the backlog starts.
+    position: u64,
+    /// These bytes come before the backlog, and their credit has gone back already.
+    returned: Returned,
+    receives: Receives,
+    /// How the incoming stream has ended, after the backlog: in good order, or cut off.
+    read_end: Option<Result<(), Status>>,
+    /// The same for the outgoing stream, after the sends that are queued.
+    write_end: Option<Result<(), Status>>,
     /// Whether its endpoint is in [`Ledger::readable`].
     is_listed: bool,
 }
@@ -42,7 +55,7 @@ fn state(endpoint: &mut Endpoint) -> &mut Stream {
 
 /// How many bytes wait to be received.
 pub(crate) fn backlog(endpoint: &Endpoint) -> usize {
-    endpoint.stream.as_ref().map_or(0, |stream| stream.backlog.len())
+    endpoint.stream.as_ref().map_or(0, |stream| stream.backlog.len() + stream.returned.len())
 }
 
 /// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
@@ -78,9 +91,21 @@ pub(crate) fn queue_send(
     source: Source<'_>,
     cookie: u64,
 ) -> Result<OpId, Status> {
-    ledger.endpoints.open(to)?.counters.count(Protocol::Stream, source.cursor.len());
+    let endpoint = ledger.endpoints.open(to)?;
+    if let Some(end) = state(endpoint).write_end {
+        return Err(end.err().unwrap_or(Status::NotConnected));
+    }
+    endpoint.counters.count(Protocol::Stream, source.cursor.len());
     let op = ledger.insert(Op { unsent: true, ..Op::new(cookie, source.cursor) }, source.region);
     ledger.start(op, to, Queue::Stream, Work::Stream { op });
+    Ok(op)
+}
+
+/// Ends the outgoing stream, behind the sends that are queued.
+pub(crate) fn queue_shutdown(ledger: &mut Ledger, to: EndpointId, cookie: u64) -> Result<OpId, Status> {
+    (*state(ledger.endpoints.open(to)?).write_end.get_or_insert(Ok(())))?;
+    let op = ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
+    ledger.start(op, to, Queue::Stream, Work::Say { header: Header::StreamEnd { status: 0 }, op });
     Ok(op)
 }
 
@@ -89,7 +114,9 @@ pub(crate) fn send(sender: &mut Sender<'_>, id: OpId) -> Step {
     let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
     let most = (endpoint.peer.budget as usize).max(LEAST_WINDOW).saturating_sub(state(endpoint).unreturned);
     let before = sender.ledger.ops[id.0].data.remaining();
-    if before == 0 {
+    if let Some(Err(status)) = state(endpoint).write_end {
+        return Step::Over(Err(status));
+    } else if before == 0 {
         return Step::Over(Ok(()));
     } else if most == 0 {
         return Step::Stuck;
@@ -101,6 +128,14 @@ pub(crate) fn send(sender: &mut Sender<'_>, id: OpId) -> Step {
     );
     let sent = before - sender.ledger.ops[id.0].data.remaining();
     state(&mut sender.ledger.endpoints[sender.endpoint]).unreturned += sent;
+    let op = &sender.ledger.ops[id.0];
+    if let Err(status) = if let Step::Over(result) = step { op.result.and(result) } else { Ok(()) }
+        && op.data.offset() > 0
+    {
+        // Part of the send has gone, so whatever followed would be read as the rest of it.
+        state(&mut sender.ledger.endpoints[sender.endpoint]).write_end = Some(Err(status));
+        sender.ledger.reply(sender.endpoint, Header::StreamEnd { status: status.code() });
+    }
     step
 }
 
@@ -112,32 +147,90 @@ pub(crate) fn receive(
     unit: usize,
     cookie: u64,
 ) -> Result<OpId, Status> {
-    ledger
-        .endpoints
-        .get(from)
-        .filter(|endpoint| endpoint.holder != Holder::Released)
-        .ok_or(Status::NotConnected)?;
-    let op = ledger.insert(Op { len: 0, ..Op::new(cookie, sink.cursor) }, None);
+    let endpoint = ledger.endpoints.get_mut(from).filter(|endpoint| endpoint.holder != Holder::Released);
+    let number = state(endpoint.ok_or(Status::NotConnected)?).receives.try_reserve()?;
+    let op = ledger.insert(Op { len: 0, tag: number, ..Op::new(cookie, sink.cursor) }, None);
     ledger.bind(op, from);
-    let stream = state(&mut ledger.endpoints[from]);
-    stream.receives.push_back((op, unit.max(1)));
-    let mut backlog = std::mem::take(&mut stream.backlog);
-    let (front, back) = backlog.as_slices();
-    let consumed = fill(ledger, from, [front, back]);
-    backlog.drain(..consumed);
+    state(&mut ledger.endpoints[from]).receives.push(Receive { op, unit: unit.max(1), room: sink.cursor });
+    serve(ledger, from);
+    Ok(op)
+}
+
+/// Gives the posted receives the bytes that wait, and fails those for which no more will come.
+fn serve(ledger: &mut Ledger, from: EndpointId) {
+    while let Some((position, mut bytes)) = state(&mut ledger.endpoints[from]).returned.pop() {
+        let taken = fill(ledger, from, position, bytes.as_slices().into());
+        bytes.drain(..taken);
+        if !bytes.is_empty() {
+            return state(&mut ledger.endpoints[from]).returned.insert(position + taken as u64, bytes);
+        }
+    }
+    let mut backlog = std::mem::take(&mut state(&mut ledger.endpoints[from]).backlog);
+    let taken = fill_in_turn(ledger, from, backlog.as_slices().into());
+    backlog.drain(..taken);
     if backlog.is_empty() {
         backlog.shrink_to(IDLE_ROOM);
     }
     let endpoint = &mut ledger.endpoints[from];
     state(endpoint).backlog = backlog;
-    if endpoint.wiring.ended || endpoint.wiring.peer_left {
+    if let Some(end) = state(endpoint).read_end {
+        fail_receives(ledger, from, end.err().unwrap_or(Status::ConnectionReset));
+    } else if endpoint.wiring.ended || endpoint.wiring.peer_left {
         let status = endpoint.error.as_ref().map_or(Status::ConnectionReset, ucs::Error::status);
         fail_receives(ledger, from, status);
     }
-    if consumed > 0 {
+    if taken > 0 {
         list_if_readable(ledger, from);
     }
-    Ok(op)
+}
+
+/// Puts back the `bytes` of a receive that is over, the first of which was at `position`.
+pub(crate) fn give_back(
+    ledger: &mut Ledger,
+    from: EndpointId,
+    position: u64,
+    bytes: Result<Vec<u8>, Status>,
+) {
+    let Some(endpoint) = ledger.endpoints.get_mut(from).filter(|it| it.holder != Holder::Released) else {
+        return;
+    };
+    let stream = state(endpoint);
+    let kept = bytes.map(|bytes| stream.returned.restore(position, bytes));
+    // A receive that is partly filled has later bytes, and so starts again.
+    if let Some(Receive { op: id, room, .. }) = stream.receives.front()
+        && let op = &mut ledger.ops[id.0]
+        && op.len > 0
+    {
+        if let Ok(bytes) = room.read_back(op.len) {
+            stream.returned.restore(op.order, bytes);
+            (op.data, op.len) = (room, 0);
+        } else {
+            stream.receives.pop();
+            ledger.release(id, Err(Status::Canceled));
+        }
+    }
+    if let Err(status) = kept {
+        // What follows the gap must not be read.
+        let stream = state(&mut ledger.endpoints[from]);
+        (stream.read_end, stream.backlog, stream.returned) =
+            (Some(Err(status)), VecDeque::new(), Returned::default());
+    }
+    serve(ledger, from);
+}
+
+/// Takes the peer's word that it will write no more.
+pub(crate) fn ended(ledger: &mut Ledger, from: EndpointId, verdict: Result<(), Status>) {
+    state(&mut ledger.endpoints[from]).read_end.get_or_insert(verdict);
+    serve(ledger, from);
+}
+
+/// Whether the peer has ended its stream in good order.
+pub(crate) fn is_finished(endpoint: &Endpoint) -> bool {
+    endpoint
+        .stream
+        .as_ref()
+        .and_then(|stream| stream.read_end)
+        .map_or(endpoint.wiring.peer_left, |end| end.is_ok())
 }
 
 /// Takes the whole backlog.
@@ -155,11 +248,11 @@ pub(crate) fn arrive(ledger: &mut Ledger, from: EndpointId, bytes: &[u8]) -> Res
     let window = window(ledger);
     let endpoint = &mut ledger.endpoints[from];
     endpoint.counters.count_received(bytes.len());
-    if endpoint.holder == Holder::Released {
+    if endpoint.holder == Holder::Released || state(endpoint).read_end.is_some() {
         consumed(ledger, from, bytes.len());
         return Ok(());
     }
-    let left = &bytes[fill(ledger, from, [bytes, &[]])..];
+    let left = &bytes[fill_in_turn(ledger, from, [bytes, &[]])..];
     let backlog = &mut state(&mut ledger.endpoints[from]).backlog;
     if backlog.len() + left.len() > window {
         return Err(Violation("more data than it had credit for"));
@@ -169,10 +262,18 @@ pub(crate) fn arrive(ledger: &mut Ledger, from: EndpointId, bytes: &[u8]) -> Res
     Ok(())
 }
 
-/// Gives the bytes of `parts` to the posted receives, and returns how many they took.
-fn fill(ledger: &mut Ledger, from: EndpointId, mut parts: [&[u8]; 2]) -> usize {
+/// As [`fill`], for the next bytes that no receive has had yet.
+fn fill_in_turn(ledger: &mut Ledger, from: EndpointId, parts: [&[u8]; 2]) -> usize {
+    let position = state(&mut ledger.endpoints[from]).position;
+    let taken = fill(ledger, from, position, parts);
+    consumed(ledger, from, taken);
+    taken
+}
+
+/// Gives the bytes of `parts`, which start at `position`, to the posted receives, and returns how many they took.
+fn fill(ledger: &mut Ledger, from: EndpointId, position: u64, mut parts: [&[u8]; 2]) -> usize {
     let mut total = 0;
-    while let Some(&(id, unit)) = state(&mut ledger.endpoints[from]).receives.front() {
+    while let Some(Receive { op: id, unit, .. }) = state(&mut ledger.endpoints[from]).receives.front() {
         let op = &mut ledger.ops[id.0];
         let (filled, mut result) = (op.data.offset(), Ok(()));
         let reach = filled + parts.iter().map(|part| part.len()).sum::<usize>();
@@ -182,6 +283,10 @@ fn fill(ledger: &mut Ledger, from: EndpointId, mut parts: [&[u8]; 2]) -> usize {
         } else {
             reach - reach % unit
         };
+        if end > filled {
+            let returned = &mut state(&mut ledger.endpoints[from]).returned;
+            returned.note_run(&mut op.order, filled, position + total as u64);
+        }
         for part in &mut parts {
             let taken = part
                 .split_off(..end.saturating_sub(op.data.offset()).min(part.len()))
@@ -193,17 +298,17 @@ fn fill(ledger: &mut Ledger, from: EndpointId, mut parts: [&[u8]; 2]) -> usize {
         if op.data.remaining() > 0 && (op.len == 0 || !op.len.is_multiple_of(unit)) {
             break;
         }
-        state(&mut ledger.endpoints[from]).receives.pop_front();
+        op.tag = 0;
+        state(&mut ledger.endpoints[from]).receives.pop();
         ledger.release(id, result);
     }
-    consumed(ledger, from, total);
     total
 }
 
 fn consumed(ledger: &mut Ledger, from: EndpointId, len: usize) {
     let lump = window(ledger) / RETURN_FRACTION;
     let stream = state(&mut ledger.endpoints[from]);
-    stream.owed += len;
+    (stream.owed, stream.position) = (stream.owed + len, stream.position + len as u64);
     if stream.owed >= lump {
         let stream = std::mem::take(&mut stream.owed) as u64;
         ledger.reply(from, Header::Credit { tag: 0, stream, offers: 0 });
@@ -214,21 +319,19 @@ fn window(ledger: &Ledger) -> usize {
     ledger.context.config().unexpected_budget.0.max(LEAST_WINDOW)
 }
 
-/// Takes `op` out of the posted receives, and says whether it was there.
-pub(crate) fn unpost(endpoint: &mut Endpoint, op: OpId) -> bool {
-    let Some(stream) = &mut endpoint.stream else { return false };
-    stream
-        .receives
-        .iter()
-        .position(|&(posted, _)| posted == op)
-        .and_then(|at| stream.receives.remove(at))
-        .is_some()
+/// Takes `op` out of the posted receives, and says whether it was there. Its tag is its `number` among them.
+pub(crate) fn unpost(endpoint: &mut Endpoint, op: OpId, number: u64) -> bool {
+    endpoint.stream.as_mut().is_some_and(|stream| stream.receives.remove(op, number))
 }
 
 /// Ends every posted receive, with the bytes that it has.
 pub(crate) fn fail_receives(ledger: &mut Ledger, from: EndpointId, status: Status) {
-    let receives = ledger.endpoints[from].stream.as_mut().map(|stream| std::mem::take(&mut stream.receives));
-    receives.into_iter().flatten().for_each(|(op, _)| ledger.release(op, Err(status)));
+    while let Some(Receive { op, .. }) =
+        ledger.endpoints[from].stream.as_mut().and_then(|it| it.receives.pop())
+    {
+        ledger.ops[op.0].tag = 0;
+        ledger.release(op, Err(status));
+    }
 }
 
 /// Drops what nobody will read any more.

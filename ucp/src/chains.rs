@@ -9,7 +9,7 @@ const NONE: u32 = u32::MAX;
 
 /// The two ends of a list, or the two neighbours of a member.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Pair {
+pub(crate) struct Pair {
     back: u32,
     forth: u32,
 }
@@ -30,7 +30,7 @@ impl Pair {
 
 /// The neighbours of each index, which is in at most one list.
 #[derive(Default)]
-pub(super) struct Links(Vec<Pair>);
+pub(crate) struct Links(Vec<Pair>);
 
 impl Links {
     #[inline]
@@ -67,7 +67,7 @@ impl Links {
 }
 
 /// One list for each key.
-pub(super) struct Chains<K> {
+pub(crate) struct Chains<K> {
     ends: HashMap<K, Pair>,
     links: Links,
 }
@@ -79,6 +79,26 @@ impl<K> Default for Chains<K> {
 }
 
 impl<K: Hash + Eq> Chains<K> {
+    /// How many lists there are.
+    pub fn keys(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// Makes room for so many more `keys`, and for the indices below `end`. Says whether there was memory for that.
+    pub fn try_reserve(&mut self, keys: usize, end: usize) -> bool {
+        self.ends.try_reserve(keys).is_ok() && self.links.try_reserve(end)
+    }
+
+    /// Adds `index` to the list for `key`, and says whether there was memory for that.
+    #[must_use]
+    pub fn try_push(&mut self, key: K, index: usize) -> bool {
+        let has_room = self.try_reserve(1, index + 1);
+        if has_room {
+            self.push(key, index);
+        }
+        has_room
+    }
+
     pub fn push(&mut self, key: K, index: usize) {
         self.links.push(self.ends.entry(key).or_default(), index);
     }
