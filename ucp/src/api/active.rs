@@ -261,10 +261,10 @@ impl<M: Mode> Drop for Inbox<M> {
     fn drop(&mut self) {
         self.hub.enter(|state| {
             while let Some((_, message)) = state.callbacks.take_returned(self.id) {
-                callbacks::refuse(&mut state.engine, message);
+                state.callbacks.refuse(&mut state.engine, message);
             }
             if let Some(Route::Inbox(messages)) = state.callbacks.routes.remove(&self.id) {
-                messages.into_iter().for_each(|message| callbacks::refuse(&mut state.engine, message));
+                messages.into_iter().for_each(|message| state.callbacks.refuse(&mut state.engine, message));
             }
         });
     }

@@ -346,7 +346,7 @@ impl<M: Mode> Endpoint<M> {
     /// the end of the stream. Sends that wait for their receives go on, as does closing if the request is dropped.
     ///
     /// After that the peer's one-sided operations through its end fail, whether or not it makes progress. Those that
-    /// an RDMA device does by itself stop only with the connection, so there only [`abort`](Self::abort) is sure to.
+    /// an RC device does by itself stop only with the connection, which [`abort`](Self::abort) ends at once.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(mut self) -> Request<(), M> {
         if self.is_owner {

@@ -55,6 +55,7 @@ pub(in crate::api) struct Callbacks<M: Mode> {
     pub returned: BTreeMap<(AmId, u64), raw::ActiveMessage>,
     events: VecDeque<Event>,
     is_running: bool,
+    has_warned: bool,
 }
 
 impl<M: Mode> Default for Callbacks<M> {
@@ -66,6 +67,7 @@ impl<M: Mode> Default for Callbacks<M> {
             returned: BTreeMap::new(),
             events: VecDeque::new(),
             is_running: false,
+            has_warned: false,
         }
     }
 }
@@ -87,9 +89,25 @@ impl<M: Mode> Callbacks<M> {
                 return Some(id);
             }
             Some(Route::Handler(_)) => self.events.push_back(Event::Message(message)),
-            None => refuse(engine, message),
+            None => self.refuse(engine, message),
         }
         None
+    }
+
+    /// Drops a message that nobody listens for. A sender that waits hears so.
+    #[cold]
+    pub fn refuse(&mut self, engine: &mut Engine, message: raw::ActiveMessage) {
+        let id = message.id();
+        if std::mem::replace(&mut self.has_warned, true) {
+            ucs::debug!("dropped an active message with id {id}, which has no handler or inbox");
+        } else {
+            ucs::warn!(
+                "dropped an active message with id {id}, which has no handler or inbox; more are logged as debug"
+            );
+        }
+        if let AmPayload::Offered(offer) = message.payload() {
+            engine.discard(offer, Err(Status::NoElement));
+        }
     }
 
     /// Whether any inbox has a message.
@@ -133,7 +151,7 @@ impl<M: Mode> Callbacks<M> {
                     Some(Route::Handler(slot)) => {
                         return Some(Call::Message(slot.take().expect("no handler is running"), message));
                     }
-                    _ => refuse(engine, message),
+                    _ => self.refuse(engine, message),
                 },
             }
         }
@@ -148,15 +166,6 @@ pub(in crate::api) fn discard(engine: &mut Engine, message: raw::ActiveMessage) 
         engine.discard(offer, Ok(()));
     }
     engine.recycle(message);
-}
-
-/// Drops a message that nobody listens for. A sender that waits hears so.
-#[cold]
-pub(in crate::api) fn refuse(engine: &mut Engine, message: raw::ActiveMessage) {
-    ucs::warn!("dropped an active message with id {}, which has no handler or inbox", message.id());
-    if let AmPayload::Offered(offer) = message.payload() {
-        engine.discard(offer, Err(Status::NoElement));
-    }
 }
 
 enum Call<M: Mode> {
