@@ -85,6 +85,36 @@ pub fn log_of<A: Wire>(variables: &[(&str, &str)], argument: A, body: Body<A>) -
     text
 }
 
+/// Forks a helper that never uses the library, as a data loader is. It lives until the test drops this process's
+/// [`Child`], even if this process dies first.
+pub fn fork_helper() {
+    let mut channel = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLRDHUP, revents: 0 };
+    // SAFETY: the copy makes only system calls, and `channel` is one entry.
+    unsafe {
+        let helper = libc::fork();
+        assert!(helper >= 0, "cannot fork: {}", io::Error::last_os_error());
+        if helper == 0 {
+            libc::poll(&mut channel, 1, -1);
+            exit_now(0);
+        }
+    }
+}
+
+/// Runs `body` in a forked copy of this process, which then calls `exit`, and waits for that.
+///
+/// # Safety
+/// No other thread holds a lock that `body` takes.
+#[track_caller]
+pub unsafe fn in_fork(body: impl FnOnce()) {
+    // SAFETY: the caller promises that the copy finds no lock held.
+    let (copy, mut status) = (unsafe { libc::fork() }, -1);
+    if copy == 0 {
+        std::process::exit(panic::catch_unwind(panic::AssertUnwindSafe(body)).map_or(101, |()| 0));
+    }
+    // SAFETY: `status` is writable.
+    assert_eq!((unsafe { libc::waitpid(copy, &mut status, 0) }, status), (copy, 0));
+}
+
 /// Ends a forked or sandboxed process with no more system calls than one.
 pub fn exit_now(status: i32) -> ! {
     // SAFETY: it never returns.

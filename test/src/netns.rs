@@ -67,6 +67,11 @@ impl Namespace {
         }
     }
 
+    /// Undoes [`drop_every_packet`](Self::drop_every_packet).
+    pub fn deliver_again(&self) {
+        self.exec("nft", "delete table inet cut");
+    }
+
     /// Runs `ip` inside, with `arguments` split at spaces, and returns what it printed.
     #[track_caller]
     pub fn ip(&self, arguments: &str) -> String {

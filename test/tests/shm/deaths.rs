@@ -194,13 +194,7 @@ fn a_forked_child_that_holds_the_socket_does_not_hide_a_death() {
     let mut node = Node::new();
     let (mut child, ep) = node.spawn(|address, parent| {
         let _node = Node::new().join(&address);
-        // SAFETY: the copy only waits for the test to close its channel, which is standard input.
-        unsafe {
-            if libc::fork() == 0 {
-                libc::read(libc::STDIN_FILENO, [0_u8].as_mut_ptr().cast(), 1);
-                libc::_exit(0);
-            }
-        }
+        rucx_test::host::fork_helper();
         parent.send(&());
         parent.recv::<()>();
     });

@@ -4,6 +4,7 @@
 mod attach;
 mod cold;
 mod deaths;
+mod launcher;
 mod node;
 mod outlet;
 mod resources;

@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{fmt, process, ptr, thread};
 
+use super::fork::CloseOnFork;
 use super::poller::{Alarm, Interest, Poller};
 use crate::{Error, Result};
 
@@ -157,8 +158,7 @@ impl Attention {
     /// # Errors
     /// If the thread cannot start, or the process is out of descriptors.
     pub fn new(fd: impl AsFd) -> Result<Self> {
-        let fd = fd.as_fd().try_clone_to_owned();
-        let fd = fd.map_err(|cause| Error::os("cannot duplicate a descriptor", cause))?;
+        let fd = CloseOnFork::duplicate(fd)?;
         let raised = Arc::new(AtomicBool::new(false));
         let flag = raised.clone();
         let watch = Watch::new(fd, Wait::READABLE, move |_| {

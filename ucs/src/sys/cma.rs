@@ -6,8 +6,9 @@
 use std::ffi::c_long;
 use std::{fs, io};
 
-use rustix::process::{PTracer, set_ptracer};
+use rustix::process::{PTracer, Pid, set_ptracer};
 
+use super::launcher;
 use crate::mem::Span;
 
 /// Why a copy stopped.
@@ -80,11 +81,20 @@ unsafe fn copy(call: c_long, pid: u32, mut local: Span, mut remote: u64) -> Resu
     Ok(())
 }
 
-/// Where Yama lets only ancestors attach (`ptrace_scope` 1), lets any process of the same user attach to
-/// this one, debuggers included. Under any other policy it does nothing.
+/// Where Yama lets only ancestors attach (`ptrace_scope` 1), lets this process's [launcher](launcher::find) and
+/// that one's descendants attach too. Under any other policy it does nothing.
 pub fn allow_siblings() {
+    allow(|| Pid::from_raw(launcher::find() as i32).map_or(PTracer::None, PTracer::ProcessID));
+}
+
+/// The same, for every process of the same user.
+pub fn allow_anyone() {
+    allow(|| PTracer::Any);
+}
+
+fn allow(whom: fn() -> PTracer) {
     if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "1")
-        && let Err(cause) = set_ptracer(PTracer::Any)
+        && let Err(cause) = set_ptracer(whom())
     {
         crate::debug!("cannot allow cross-memory attach under Yama: {cause}");
     }

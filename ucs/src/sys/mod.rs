@@ -3,8 +3,10 @@
 pub mod background;
 pub mod cma;
 pub mod exit;
+pub mod fork;
 pub mod host;
 pub(crate) mod image;
+pub mod launcher;
 pub(crate) mod maps;
 pub mod memfd;
 pub mod numa;

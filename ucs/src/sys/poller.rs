@@ -1,15 +1,16 @@
 //! Readiness of descriptors: an epoll set, and the two descriptors that exist to be waited on.
 //!
-//! Every descriptor here is close-on-exec, and only [`Poller::wait`] ever blocks.
+//! Every descriptor here is closed on exec and [on fork](super::fork), and only [`Poller::wait`] ever blocks.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+use super::fork::CloseOnFork;
 use crate::{Error, Result};
 
 bitflags::bitflags! {
@@ -48,7 +49,7 @@ impl Interest {
 ///
 /// Remove a descriptor before closing it: a forked child's copy would keep it in the set.
 #[derive(Debug)]
-pub struct Poller(OwnedFd);
+pub struct Poller(CloseOnFork);
 
 impl Poller {
     /// The most descriptors that one [`wait`](Self::wait) reports. The others come first next time.
@@ -59,7 +60,7 @@ impl Poller {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn new() -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
+        let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
         epoll.map(Self).map_err(|cause| Error::os("cannot create an epoll set", cause))
     }
 
@@ -98,8 +99,9 @@ impl Poller {
         // Not through rustix, which leaves an unused argument unset, and so fails programs under valgrind.
         // SAFETY: the array has room for as many events as are asked for.
         #[expect(unsafe_code)]
-        let count =
-            unsafe { libc::epoll_wait(self.0.as_raw_fd(), events.as_mut_ptr(), Self::BATCH as i32, millis) };
+        let count = unsafe {
+            libc::epoll_wait(self.as_fd().as_raw_fd(), events.as_mut_ptr(), Self::BATCH as i32, millis)
+        };
         match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
             Ok(count) => {
                 events[..count].iter().for_each(|event| {
@@ -122,7 +124,7 @@ impl AsFd for Poller {
 /// A descriptor that is readable from [`raise`](Self::raise) until [`clear`](Self::clear).
 #[derive(Debug)]
 #[doc(alias = "eventfd")]
-pub struct Signal(OwnedFd);
+pub struct Signal(CloseOnFork);
 
 impl Signal {
     /// A signal that is not raised.
@@ -130,7 +132,7 @@ impl Signal {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn new() -> Result<Self> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let fd = CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         fd.map(Self).map_err(|cause| Error::os("cannot create an eventfd", cause))
     }
 
@@ -146,13 +148,6 @@ impl Signal {
     }
 }
 
-/// Adopts a non-blocking eventfd, such as one that another process sent.
-impl From<OwnedFd> for Signal {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd)
-    }
-}
-
 impl AsFd for Signal {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
@@ -162,7 +157,7 @@ impl AsFd for Signal {
 /// A descriptor that becomes readable at a set time.
 #[derive(Debug)]
 #[doc(alias = "timerfd")]
-pub struct Alarm(OwnedFd);
+pub struct Alarm(CloseOnFork);
 
 impl Alarm {
     /// An alarm that is not set.
@@ -171,7 +166,7 @@ impl Alarm {
     /// If the process is out of descriptors.
     pub fn new() -> Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let fd = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
+        let fd = CloseOnFork::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags));
         fd.map(Self).map_err(|cause| Error::os("cannot create a timerfd", cause))
     }
 
@@ -199,7 +194,7 @@ impl AsFd for Alarm {
     }
 }
 
-fn drain(counter: &OwnedFd) -> bool {
+fn drain(counter: &CloseOnFork) -> bool {
     rustix::io::read(counter, &mut [0; size_of::<u64>()]).is_ok()
 }
 

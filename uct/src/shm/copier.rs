@@ -57,6 +57,11 @@ impl Copier {
             && (self.job.is_none() || claims.is_open() || !claims.helped || channel.tether.is_none())
     }
 
+    /// Makes room for one more operation, its completion and a fence after it, and says whether there was memory.
+    pub(super) fn reserve(&mut self, hub: &mut Hub) -> bool {
+        self.queue.try_reserve(2).is_ok() && hub.notices.try_reserve(BATCH + 1).is_ok()
+    }
+
     /// # Safety
     /// As for [`Ep::put`](crate::Ep::put) or [`Ep::get`](crate::Ep::get).
     pub(super) unsafe fn post(
@@ -75,14 +80,17 @@ impl Copier {
     }
 
     /// Queues a flush behind the operations that are in the queue.
-    pub(super) fn flush(&mut self, token: Token) {
+    pub(super) fn flush(&mut self, token: Token) -> Post {
         self.queue.push_back(Op::Flush(token));
+        Post::InFlight
     }
 
     /// Queues a fence behind the operations that are in the queue.
     pub(super) fn fence(&mut self) {
-        self.fences += 1;
-        self.queue.push_back(Op::Fence);
+        if !matches!(self.queue.back(), Some(Op::Fence)) {
+            self.fences += 1;
+            self.queue.push_back(Op::Fence);
+        }
     }
 
     /// Starts nothing more, and fails with `status` whatever is not complete.

@@ -11,7 +11,8 @@ use std::{iter, mem};
 
 use crossbeam_utils::CachePadded;
 use ucs::Result;
-use ucs::sys::memfd::{Mapping, Memfd};
+use ucs::sys::fork::WipeOnFork;
+use ucs::sys::memfd::Memfd;
 
 const WORD_BITS: usize = u64::BITS as usize;
 /// Endpoints whose indices differ by a multiple of this share a bit.
@@ -27,13 +28,13 @@ struct Page {
 }
 
 impl Page {
-    fn map(memfd: &Memfd) -> Result<Mapping> {
-        memfd.map(0, size_of::<Self>(), true)
+    fn map(memfd: &Memfd) -> Result<WipeOnFork> {
+        WipeOnFork::new(memfd.map(0, size_of::<Self>(), true)?)
     }
 
     /// `mapping` came from `map`.
     #[inline(always)]
-    fn of(mapping: &Mapping) -> &Self {
+    fn of(mapping: &WipeOnFork) -> &Self {
         // SAFETY: the mapping is long enough and aligned, and any bits will do for atomic words.
         unsafe { &*mapping.span().as_ptr().cast() }
     }
@@ -42,7 +43,7 @@ impl Page {
 /// The owner's side.
 pub(super) struct Doorbell {
     memfd: Memfd,
-    mapping: Mapping,
+    mapping: WipeOnFork,
 }
 
 impl Doorbell {
@@ -84,7 +85,7 @@ impl AsFd for Doorbell {
 
 /// A peer's bit of the page.
 pub(super) struct Button {
-    mapping: Mapping,
+    mapping: WipeOnFork,
     bit: usize,
 }
 

@@ -13,6 +13,7 @@ use super::outlet::Outlet;
 use super::ring::MAX_MESSAGE;
 use crate::{Ep, EpId, Local, Post, Remote, Token};
 
+/// It [trusts its peer](super#trust) with any address, and is trusted likewise.
 pub(crate) struct ShmEp<'a> {
     links: &'a mut Links,
     id: EpId,
@@ -39,6 +40,7 @@ impl<'a> ShmEp<'a> {
             _ if link.channel.is_refused(way) => Err(Status::Unsupported),
             _ if len > job::MAX_LEN => Err(Status::InvalidParam),
             false => Ok(block(link, 0)),
+            true if !link.copier.get_or_insert_default().reserve(hub) => Ok(block(link, 0)),
             // SAFETY: the caller's promise.
             true => Ok(unsafe {
                 link.copier.get_or_insert_default().post(transfer, token, &mut link.channel, hub)
@@ -127,8 +129,7 @@ impl Ep for ShmEp<'_> {
                 (false, _) => block(link, 0),
                 // A completion that is queued but not yet told counts as still to come.
                 (true, Some(copier)) if !copier.is_idle() || !hub.notices.is_empty() => {
-                    copier.flush(token);
-                    Post::InFlight
+                    if copier.reserve(hub) { copier.flush(token) } else { block(link, 0) }
                 }
                 (true, _) => Post::Done,
             })

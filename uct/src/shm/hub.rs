@@ -1,7 +1,7 @@
 //! What an interface's connections share: the poller, the peer processes, and the events still to be told.
 //!
 //! Each peer process is watched by one descriptor, however many connections lead to it. The socket alone
-//! would not do, since a forked child's copy keeps it open when the peer dies.
+//! would not do, since a child that was forked without the fork handlers keeps it open when the peer dies.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use rustix::net::Shutdown;
 use ucs::slots::SlotId;
 use ucs::sys::pidfd::Pidfd;
 use ucs::sys::poller::{Interest, Poller};
-use ucs::{Result, Status};
+use ucs::{Error, Result, Status};
 
 use super::Settings;
 use super::socket::Socket;
@@ -177,6 +177,9 @@ impl Hub {
         if let Some(process) = self.processes.get(&pid).filter(|process| !process.has_exited()) {
             return Ok(Peer(process.clone()));
         }
+        self.processes
+            .try_reserve(1)
+            .map_err(|_| Error::new(Status::NoMemory, "no memory for another peer"))?;
         let life = match (pid != std::process::id()).then(|| Pidfd::of_peer(socket, pid)) {
             Some(Ok(pidfd)) => {
                 self.poller.add(&pidfd, Source::Process(pid).key(), Interest::READ | Interest::ONCE)?;
@@ -192,6 +195,11 @@ impl Hub {
         let process = Arc::new(Process { pid, life, seen_alive: Mutex::default() });
         self.processes.insert(pid, process.clone());
         Ok(Peer(process))
+    }
+
+    /// Whether any connection leads to a process with this id.
+    pub(super) fn holds(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
     }
 
     pub(super) fn release(&mut self, Peer(process): Peer) {

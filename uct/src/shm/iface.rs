@@ -46,6 +46,7 @@ enum Phase {
     Notices,
 }
 
+/// It [trusts its peers](super#trust) with any address.
 pub(crate) struct ShmIface {
     phase: Phase,
     /// Rounds so far. Each time that it wraps is a tick.
@@ -64,7 +65,7 @@ pub(crate) struct ShmIface {
 impl ShmIface {
     pub(super) fn new(settings: Settings, params: &IfaceParams) -> Result<Self> {
         if settings.cma && settings.allow_attach {
-            cma::allow_siblings();
+            if settings.allow_any_attach { cma::allow_anyone() } else { cma::allow_siblings() }
         }
         let (features, max_rma) =
             if settings.cma { (Features::RMA, job::MAX_LEN) } else { (Features::empty(), 0) };

@@ -73,6 +73,12 @@ impl Inbox {
         }
     }
 
+    /// Makes room for the rings of the endpoints whose indices are below `total`, and says whether there was memory.
+    pub(super) fn reserve(&mut self, total: usize) -> bool {
+        self.readers.try_reserve(total.saturating_sub(self.readers.len())).is_ok()
+            && self.places.try_reserve(total.saturating_sub(self.places.len())).is_ok()
+    }
+
     #[inline(always)]
     pub(super) fn step(&mut self) -> Step {
         while self.turn < self.hot {

@@ -8,7 +8,7 @@ use std::{mem, thread};
 use smallvec::SmallVec;
 use ucs::slots::Slots;
 use ucs::sys::poller::{Interest, Poller};
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::Settings;
 use super::address::{Address, Habits, Hello, Terms};
@@ -18,7 +18,7 @@ use super::doorbell::{self, Doorbell};
 use super::hub::{Hub, Notice, Source};
 use super::inbox::{Errand, Inbox};
 use super::link::Link;
-use super::lobby::{Guest, Lobby};
+use super::lobby::{self, Guest, Lobby};
 use super::seat::Seat;
 use super::segment::Segment;
 use super::socket::Note;
@@ -77,7 +77,18 @@ impl Links {
         Some(answer)
     }
 
+    /// Makes room for `count` more links in all that grows with them.
+    fn reserve(&mut self, count: usize) -> Result<()> {
+        let total = self.table.positions().max(self.table.len() + count);
+        let has_room = self.table.try_reserve(count)
+            && self.busy.try_reserve(total.saturating_sub(self.busy.len())).is_ok()
+            && self.hub.notices.try_reserve(count).is_ok()
+            && self.inbox.reserve(total);
+        has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
+    }
+
     pub(super) fn connect(&mut self, to: Address, greeting: &[u8]) -> Result<EpId> {
+        self.reserve(1)?;
         let ring_size = self.hub.settings.ring_size;
         let terms = Terms { ring_size: (ring_size as u32).into(), habits: self.address().habits };
         let (segment, memfd) = Segment::create(ring_size)?;
@@ -107,11 +118,14 @@ impl Links {
             ucs::error!("shm cannot hear from its peers: {error}");
         }
         let mut all = sources.len() < Poller::BATCH;
+        // Once its sockets have told of a death, no search for the process's links is needed.
+        sources.sort_by_key(|source| matches!(source, Source::Process(_)));
         for source in sources {
             match source {
                 Source::Lobby => all &= !self.admit(),
                 Source::Link(ep) => _ = self.with(ep, Link::hear),
-                Source::Process(pid) => self.bury(pid),
+                Source::Process(pid) if self.hub.holds(pid) => self.bury(pid),
+                Source::Process(_) => {}
             }
         }
         all
@@ -120,7 +134,8 @@ impl Links {
     /// Takes in a batch of new connections, and answers whether more may be ready.
     fn admit(&mut self) -> bool {
         let mut guests = Vec::new();
-        let more = self.lobby.serve(&mut self.hub, &mut guests);
+        let room = self.reserve(lobby::MOST_AT_ONCE);
+        let more = self.lobby.serve(room, &mut self.hub, &mut guests);
         self.pending |= self.lobby.deadline().is_some();
         for Guest { tether, segment, habits, greeting } in guests {
             let ep = EpId(self.table.next_id());

@@ -22,7 +22,9 @@ use super::socket::{Note, Socket};
 /// The most connections that may be silent at once. One more drops the oldest.
 const MAX_STRANGERS: usize = 64;
 /// The most connections that one call accepts.
-const BATCH: usize = 256;
+const BATCH: usize = 64;
+/// The most guests that one call gives.
+pub(super) const MOST_AT_ONCE: usize = MAX_STRANGERS + BATCH;
 /// How long to wait when descriptors or memory have run out.
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -84,9 +86,9 @@ impl Lobby {
         self.listener.shut(Shutdown::Both);
     }
 
-    /// Adds a batch of connections to `guests`, and answers whether more may be ready.
-    pub(super) fn serve(&mut self, hub: &mut Hub, guests: &mut Vec<Guest>) -> bool {
-        self.try_serve(hub, guests).unwrap_or_else(|error| {
+    /// Adds a batch of connections to `guests`, and answers whether more may be ready. Without `room`, they wait.
+    pub(super) fn serve(&mut self, room: Result<()>, hub: &mut Hub, guests: &mut Vec<Guest>) -> bool {
+        room.and_then(|()| self.try_serve(hub, guests)).unwrap_or_else(|error| {
             if !mem::replace(&mut self.warned, true) {
                 ucs::warn!("shm connections are kept waiting: {error}");
             }

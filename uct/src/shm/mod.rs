@@ -4,7 +4,14 @@
 //! carries the memory at the start and, after that, only wake-ups and the news of an end. A message makes no
 //! system call. Puts and gets use cross-memory attach, and a peer that is polling copies part of a long one.
 //!
-//! A peer that knows the interface's secret is trusted not to be malicious, though it may die at any point.
+//! # Trust
+//!
+//! A peer that knows the interface's secret is trusted with all of this process's memory, though it may die at any
+//! point. It can name any address for a put or a get, and [`poll`](crate::Iface::poll) then copies part of those bytes
+//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::Ep::send) can likewise hand any
+//! address to a peer whose protocol takes addresses from messages, as ucp's does. Like `/proc/self/mem`, this is beyond
+//! what Rust's types guard: pass an address only to processes that could attach a debugger to this one, and send a
+//! ucp worker nothing but what ucp itself wrote.
 
 mod address;
 mod channel;
@@ -60,9 +67,11 @@ ucs::options! {
         /// Whether a progress call that finds nothing may yield the processor, while the last messages came from a peer
         /// on the same core.
         pub yields: bool = ("SHM_YIELD", "y"),
-        /// Where Yama's ptrace_scope is 1, let the user's other processes attach to this one, which
-        /// cross-memory transfers between siblings need. Their debuggers can then attach too.
+        /// Where Yama's ptrace_scope is 1, let the descendants of this process's launcher attach to it, which
+        /// cross-memory transfers between siblings need. Other peers' data is copied through shared memory.
         pub allow_attach: bool = ("SHM_ALLOW_ATTACH", "y"),
+        /// Widen SHM_ALLOW_ATTACH to all of the user's processes, debuggers included, for peers that were started apart.
+        pub allow_any_attach: bool = ("SHM_ALLOW_ANY_ATTACH", "n"),
     }
 }
 
@@ -104,6 +113,7 @@ struct Settings {
     bypass_cache: bool,
     yields: bool,
     allow_attach: bool,
+    allow_any_attach: bool,
     cma: bool,
 }
 
@@ -125,6 +135,7 @@ pub(crate) fn domains(
             .map_or_else(cache::reclaims_slowly, |wanted| wanted && cache::can_evict()),
         yields: options.yields,
         allow_attach: options.allow_attach,
+        allow_any_attach: options.allow_any_attach,
         cma,
     };
     let details = vec![

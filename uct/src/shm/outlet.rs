@@ -62,6 +62,7 @@ impl DerefMut for Holding {
 /// A short cut into the ring of one endpoint, from [`Ep::outlet`](crate::Ep::outlet).
 ///
 /// It takes nothing once the endpoint is closed or has ended, but keeps the rings' memory until it is dropped.
+/// The peer is [trusted](super#trust).
 pub struct Outlet(Arc<Shared>);
 
 impl Outlet {

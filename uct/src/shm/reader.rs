@@ -64,6 +64,8 @@ impl Reader {
 }
 
 /// Messages that wait in one endpoint's ring. Those that are not taken are left for the next poll.
+///
+/// Their bytes are in memory that the peer can write, and it is [trusted](super#trust) not to.
 pub struct Burst<'a> {
     reader: &'a mut Reader,
     budget: &'a mut u32,

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crossbeam_utils::CachePadded;
 use rustix::mm::{Advice, madvise};
-use ucs::sys::memfd::{Mapping, Memfd};
+use ucs::sys::fork::WipeOnFork;
+use ucs::sys::memfd::Memfd;
 use ucs::{Error, Result, Status};
 
 use super::direct::CLOSED;
@@ -70,7 +71,7 @@ enum Side {
 /// A connection's shared memory, as one side sees it.
 #[derive(Debug)]
 pub(super) struct Segment {
-    mapping: Mapping,
+    mapping: WipeOnFork,
     ring_size: u32,
     side: Side,
 }
@@ -93,7 +94,7 @@ impl Segment {
         if !Self::RING_SIZES.contains(&ring_size) || !ring_size.is_power_of_two() {
             return Err(Error::new(Status::InvalidParam, format!("{ring_size} bytes is not a ring's size")));
         }
-        let mapping = memfd.map(0, Self::ring_offset(ring_size, 2), true)?;
+        let mapping = WipeOnFork::new(memfd.map(0, Self::ring_offset(ring_size, 2), true)?)?;
         Ok(Self { mapping, ring_size: ring_size as u32, side })
     }
 

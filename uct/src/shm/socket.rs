@@ -1,6 +1,6 @@
 //! Unix packet sockets with abstract names, which leave nothing behind in any file system.
 //!
-//! No call here blocks or raises `SIGPIPE`, and every descriptor is close-on-exec.
+//! No call here blocks or raises `SIGPIPE`, and every socket is closed on exec and on fork.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -11,6 +11,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
 };
+use ucs::sys::fork::CloseOnFork;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
@@ -44,11 +45,12 @@ pub(super) struct Packet<'a> {
 }
 
 #[derive(Debug)]
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket(CloseOnFork);
 
 impl Socket {
     fn new() -> Result<Self> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+        CloseOnFork::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+            .map(Self)
     }
 
     /// Listens with the longest backlog that the host allows.
@@ -65,7 +67,7 @@ impl Socket {
     }
 
     pub(super) fn accept(&self) -> Result<Self> {
-        net::accept_with(self, FLAGS).map(Self)
+        CloseOnFork::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
 
     pub(super) fn notify(&self, note: Note) -> Result<()> {
