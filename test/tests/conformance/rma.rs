@@ -78,25 +78,42 @@ fn a_put_is_in_place_before_a_message_sent_after_its_completion(subject: Subject
     }
 }
 
+/// Posts a put, a get, a put and a message, several times, and says whether they always took effect in that order.
+fn keeps_order(subject: Subject, is_fenced: bool) -> bool {
+    let (mut rig, client, server) = Rig::pair(subject);
+    let fence = |rig: &mut Rig| {
+        if is_fenced {
+            uct::Iface::ep(&mut rig.nodes[client.node].iface, client.ep).fence();
+        }
+    };
+    // Shared memory finishes a short transfer within its post, and leaves nothing to overtake.
+    let (len, rounds) = if subject == Shm { (3 << 20, 2) } else { (9000, 20) };
+    let theirs = rig.region(server, 0, len, Access::all());
+    (0..rounds).all(|round| {
+        let [first, second, seen] = [1, 2, 3].map(|at| rig.region(client, 3 * round + at, len, LOCAL));
+        put(&mut rig, client, first.local(0, len), theirs.remote(0)).unwrap();
+        fence(&mut rig);
+        get(&mut rig, client, seen.local(0, len), theirs.remote(0)).unwrap();
+        fence(&mut rig);
+        put(&mut rig, client, second.local(0, len), theirs.remote(0)).unwrap();
+        fence(&mut rig);
+        rig.send(client, round, 8);
+        rig.expect(server, round, 8);
+        let was_in_place = theirs.bytes() == second.bytes();
+        flush(&mut rig, client).unwrap();
+        was_in_place && seen.bytes() == first.bytes()
+    })
+}
+
 #[apply(with_rma)]
 fn a_fence_orders_puts_gets_and_messages(subject: Subject) {
-    let (mut rig, client, server) = Rig::pair(subject);
-    let fence = |rig: &mut Rig| uct::Iface::ep(&mut rig.nodes[client.node].iface, client.ep).fence();
-    let theirs = rig.region(server, 0, 9000, Access::all());
-    for seed in (0..60).step_by(3) {
-        let [first, second, seen] = [1, 2, 3].map(|at| rig.region(client, seed + at, 9000, LOCAL));
-        put(&mut rig, client, first.local(0, 9000), theirs.remote(0)).unwrap();
-        fence(&mut rig);
-        get(&mut rig, client, seen.local(0, 9000), theirs.remote(0)).unwrap();
-        fence(&mut rig);
-        put(&mut rig, client, second.local(0, 9000), theirs.remote(0)).unwrap();
-        fence(&mut rig);
-        rig.send(client, seed, 8);
-        rig.expect(server, seed, 8);
-        pattern::check(seed + 2, 9000, &theirs.bytes());
-        flush(&mut rig, client).unwrap();
-        pattern::check(seed + 1, 9000, &seen.bytes());
-    }
+    assert!(keeps_order(subject, true));
+}
+
+/// This shows that the test above can fail.
+#[rstest]
+fn without_the_fence_they_overtake_each_other(#[values(Shm, SimShared, SimVerbs)] subject: Subject) {
+    assert!(!keeps_order(subject, false));
 }
 
 #[apply(with_rma)]
