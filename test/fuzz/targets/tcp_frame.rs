@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<u16>, Vec<(&[u8], u16)>)| {
     };
     let is_allowed = |(len, padding)| len <= MAX_FRAME && padding <= MAX_PADDING;
 
-    let (mut decoder, mut read, mut next_frame) = (Decoder::default(), 0, 0);
+    let (mut decoder, mut read, mut next_frame) = (Decoder::new().unwrap(), 0, 0);
     while read < stream.len() {
         let room = decoder.room(cuts.next().unwrap());
         let len = room.len().min(stream.len() - read);

@@ -1,7 +1,5 @@
 //! Nothing that was reported sent is lost, however the sender leaves.
 
-use std::time::Duration;
-
 use rstest::rstest;
 use rucx_test::{Child, wait};
 use ucs::Status;
@@ -26,42 +24,6 @@ fn a_full_socket_with_unread_input_is_delivered_after(#[values("close", "drop")]
     assert_eq!(server.send(back, 1, b"after the close"), Post::Done);
     server.drain(count);
     assert_eq!(server.failure().status(), Status::ConnectionReset);
-}
-
-#[test]
-fn a_full_socket_is_delivered_though_its_process_has_exited_before_the_peer_reads() {
-    let mut server = Peer::new();
-    let mut client = Child::spawn(server.iface.address(), |address, parent| {
-        let mut client = Peer::new();
-        let ep = client.connect(&address);
-        parent.send(&client.fill(ep));
-    });
-    let count = client.recv();
-    client.join();
-    server.drain(count);
-}
-
-#[rstest]
-fn a_process_that_exits_with_unread_input_waits_for_a_peer_that_is_reading(
-    #[values(true, false)] drops: bool,
-) {
-    let mut server = Peer::new();
-    let mut client = Child::spawn((server.iface.address(), drops), |(address, drops), parent| {
-        let mut client = Peer::new();
-        let ep = client.connect(&address);
-        parent.send(&client.fill(ep));
-        parent.recv::<()>();
-        if !drops {
-            std::process::exit(0);
-        }
-    });
-    let back = server.accept();
-    let count = client.recv();
-    assert_eq!(server.send(back, 1, b"never read"), Post::Done);
-    client.send(&());
-    std::thread::sleep(Duration::from_millis(50));
-    server.drain(count);
-    client.join();
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A dead link is reported, and a peer that is only stopped or busy never is.
 
 use std::time::Duration;
+use std::{fs, thread};
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
@@ -15,10 +16,6 @@ use crate::peer::{Peer, SHORT_TIMEOUT};
 const LONG_STALL: Duration = Duration::from_secs(7);
 /// Room for a loaded machine, yet far below the minutes that the kernel alone would take.
 const REPORTED_WITHIN: Duration = Duration::from_secs(10);
-
-fn impatient(device: &str) -> Peer {
-    Peer::open(device, SHORT_TIMEOUT, &[]).unwrap()
-}
 
 /// One stall serves an idle connection, a full one, one that is full both ways, and one that is being made.
 #[test]
@@ -36,7 +33,7 @@ fn a_stopped_peer_is_not_dead() {
         peer.until("the test's end", |_| parent.try_recv::<()>().is_some());
     });
     let address: Vec<u8> = child.recv();
-    let [mut both_ways, mut idle, mut sending, mut connecting] = ["lo"; 4].map(impatient);
+    let [mut both_ways, mut idle, mut sending, mut connecting] = ["lo"; 4].map(Peer::impatient);
     let eps = [&mut both_ways, &mut idle, &mut sending].map(|peer| peer.connect(&address));
     child.send(&());
     let incoming = child.recv();
@@ -65,10 +62,10 @@ fn a_stopped_peer_is_not_dead() {
 #[rstest]
 fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sending", "stalled")] state: &str) {
     let [here, there] = Namespace::linked();
-    let server = there.run(|| impatient("veth0"));
+    let server = there.run(|| Peer::impatient("veth0"));
     let address = server.iface.address();
     let (mut client, ep) = here.run(|| {
-        let mut client = impatient("veth0");
+        let mut client = Peer::impatient("veth0");
         let ep = client.connect(&address);
         (client, ep)
     });
@@ -101,14 +98,81 @@ fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sendin
 #[test]
 fn a_connect_that_is_never_answered_is_unreachable() {
     let [here, there] = Namespace::linked();
-    let server = there.run(|| impatient("veth0"));
+    let server = there.run(|| Peer::impatient("veth0"));
     let address = server.iface.address();
     there.drop_every_packet();
     let error = here.run(|| {
-        let mut client = impatient("veth0");
+        let mut client = Peer::impatient("veth0");
         client.iface.connect(&address, b"").unwrap();
         client.failure()
     });
     assert_eq!(error.status(), Status::Unreachable);
     assert!(error.to_string().contains("no answer"), "{error}");
+}
+
+/// Left alone, the kernel retransmits about 7 s and 13 s into a silence, and so not between its end and the timeout.
+#[test]
+fn a_blackout_that_ends_before_the_timeout_fails_nothing() {
+    const TIMEOUT: Duration = Duration::from_secs(12);
+    const BLACKOUT: Duration = Duration::from_millis(7500);
+    let [here, there] = Namespace::linked();
+    let open = || Peer::open("veth0", TIMEOUT, &[]).unwrap();
+    let (mut server, [mut busy, mut idle, mut late]) =
+        (there.run(open), here.run(|| [(); 3].map(|()| open())));
+    let address = server.iface.address();
+    let (ep, back) = (here.run(|| busy.connect(&address)), server.accept());
+    here.run(|| idle.connect(&address));
+    // Each side loses what comes in. Its kernel would notice the loss of what goes out, and retry sooner.
+    for namespace in [&here, &there] {
+        namespace.drop_every_packet();
+        namespace.exec("nft", "delete chain inet cut output");
+    }
+    assert_eq!((busy.send(ep, 1, b"there"), server.send(back, 1, b"back")), (Post::Done, Post::Done));
+    here.run(|| late.iface.connect(&address, b"").unwrap());
+    thread::sleep(BLACKOUT);
+    [&here, &there].into_iter().for_each(Namespace::deliver_again);
+    thread::sleep(TIMEOUT - BLACKOUT);
+    for peer in [&mut server, &mut busy, &mut idle, &mut late] {
+        wait::keep(Duration::from_millis(20), || peer.round());
+        assert!(peer.ended.is_empty(), "{:?}", peer.ended);
+    }
+    assert_eq!((server.receive(1), busy.receive(1)), (vec![b"there".to_vec()], vec![b"back".to_vec()]));
+    server.until("the late connection", |server| server.accepted.len() == 2);
+}
+
+/// The connection is either still unanswered when the process resumes, or was made and dropped for its silence.
+#[rstest]
+fn a_process_that_is_stopped_while_it_connects_goes_on(#[values("unanswered", "dropped")] state: &str) {
+    const TIMEOUT: Duration = Duration::from_secs(5);
+    let [here, there] = Namespace::linked();
+    let mut server = there.run(|| Peer::impatient("veth0"));
+    there.drop_every_packet();
+    let mut client = Child::spawn_in(&here, server.iface.address(), |address, parent| {
+        let mut client = Peer::open("veth0", TIMEOUT, &[]).unwrap();
+        let ep = client.iface.connect(&address, b"").unwrap();
+        parent.send(&());
+        client.until("the connection", |client| {
+            assert!(client.ended.is_empty(), "{:?}", client.ended);
+            client.send(ep, 1, b"at last") == Post::Done
+        });
+    });
+    client.recv::<()>();
+    client.stop();
+    if state == "unanswered" {
+        thread::sleep(TIMEOUT);
+        client.resume();
+        thread::sleep(Duration::from_millis(200));
+        there.deliver_again();
+    } else {
+        const CLOSE_WAIT: &str = "08";
+        there.deliver_again();
+        wait::until("the server to drop the connection", || {
+            thread::sleep(Duration::from_millis(50));
+            let sockets = fs::read_to_string(format!("/proc/{}/net/tcp", client.pid())).unwrap();
+            sockets.lines().any(|line| line.split_whitespace().nth(3) == Some(CLOSE_WAIT))
+        });
+        client.resume();
+    }
+    client.join();
+    assert_eq!(server.receive(1), [b"at last"]);
 }

@@ -6,7 +6,10 @@ mod batching;
 mod closing;
 mod cm;
 mod devices;
+mod exiting;
+mod flushing;
 mod liveness;
+mod memory;
 mod peer;
 mod placement;
 

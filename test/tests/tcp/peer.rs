@@ -44,6 +44,11 @@ impl Peer {
         Ok(Self { iface, accepted: vec![], messages: vec![], completed: vec![], ended: vec![] })
     }
 
+    /// One with the shortest timeout.
+    pub fn impatient(device: &str) -> Self {
+        Self::open(device, SHORT_TIMEOUT, &[]).unwrap()
+    }
+
     /// Two interfaces on loopback, and the first one's endpoint to the second, which has accepted it.
     pub fn pair() -> (Self, Self, EpId) {
         let (mut client, mut server) = (Self::new(), Self::new());

@@ -2,13 +2,13 @@
 //!
 //! The background thread always watches its socket, for the answer or for the end, and reports by mail.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use ucs::Result;
 use ucs::sys::background::{Wait, Watch};
-use ucs::{Error, Result};
+use ucs::sys::fork::CloseOnFork;
 
 use super::{CallId, ListenerId, wire};
 use crate::tcp::net::{Dial, Link, Mailbox, Outgoing};
@@ -46,12 +46,17 @@ impl Call {
         id: CallId,
         link: Arc<Link>,
         request: Vec<u8>,
-        connect_within: Duration,
+        timeout: Duration,
         mailbox: &Arc<Mailbox<Mail>>,
     ) -> Result<Self> {
         // The answer is the application's to give, and may take any time.
-        let (question, answer, answer_within) = (request, &wire::ANSWER, None);
-        let dial = Dial { link: link.clone(), question, answer, connect_within, answer_within };
+        let dial = Dial {
+            link: link.clone(),
+            question: request,
+            answer: &wire::ANSWER,
+            timeout,
+            answer_timeouts: None,
+        };
         let (socket, mailbox) = (link.clone(), mailbox.clone());
         let watch = dial.start(move |answer| {
             mailbox.post(Mail::Outcome { call: id, outcome: wire::reply(&socket, answer) })
@@ -87,8 +92,8 @@ impl Call {
         let (link, mut answer) = (self.link.clone(), Outgoing::new(answer));
         let mut write = move || (answer.write(&link) == Ok(false)).then_some(Wait::WRITABLE);
         if let Some(wait) = write() {
-            let fd = self.link.as_fd().try_clone_to_owned();
-            let fd = fd.map_err(|cause| Error::os("cannot send a connection reply", cause))?;
+            let fd = CloseOnFork::duplicate(&self.link)
+                .map_err(|error| error.context("cannot send a connection reply"))?;
             Watch::new(fd, wait, move |_| write())?.detach();
         }
         Ok(())

@@ -148,6 +148,7 @@ impl Cm {
     /// `ExceedsLimit` for a request over [`MAX_BLOB`], or if no socket can be made at `from`.
     pub fn connect(&mut self, to: SocketAddr, from: Option<SocketAddr>, request: &[u8]) -> Result<CallId> {
         let request = wire::REQUEST.close(request)?;
+        self.reserve()?;
         let link = Arc::new(Link::toward(to, from, Tuning::default())?);
         self.roster.enrol(&link, None)?;
         let id = CallId(self.calls.next_id());
@@ -192,6 +193,7 @@ impl Cm {
     /// # Errors
     /// If its socket cannot be watched.
     pub fn adopt(&mut self, mut caller: Caller) -> Result<CallId> {
+        self.reserve()?;
         let link = caller.0.take().expect("a caller has its link until it is adopted");
         self.roster.enrol(&link, None)?;
         let call = Call::receive(CallId(self.calls.next_id()), link, &self.mailbox)?;
@@ -219,6 +221,11 @@ impl Cm {
         self.mailbox.as_fd()
     }
 
+    fn reserve(&mut self) -> Result<()> {
+        let has_room = self.calls.try_reserve(1);
+        has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
+    }
+
     #[cold]
     fn next_event(&mut self) -> Option<CmEvent> {
         loop {
@@ -234,7 +241,8 @@ impl Cm {
 
     fn receive(&mut self, listener: ListenerId, link: Link, request: Vec<u8>) -> Option<CmEvent> {
         let (call, link) = (CallId(self.calls.next_id()), Arc::new(link));
-        let received = self.roster.enrol(&link, None).and_then(|()| Call::receive(call, link, &self.mailbox));
+        let enrolled = self.reserve().and_then(|()| self.roster.enrol(&link, None));
+        let received = enrolled.and_then(|()| Call::receive(call, link, &self.mailbox));
         self.calls.insert(received.inspect_err(|error| ucs::warn!("a request is dropped: {error}")).ok()?);
         Some(CmEvent::Request { listener, call, request })
     }

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use zerocopy::FromZeros;
+
 /// The size of a buffer, for either direction.
 pub(super) const BUFFER: usize = 128 << 10;
 
@@ -16,10 +18,11 @@ pub(super) struct Buffer {
     start: usize,
 }
 
-impl Default for Buffer {
-    fn default() -> Self {
-        let room: Box<[u8]> = vec![0; BUFFER + PAGE].into();
-        Self { start: PLACE.wrapping_sub(room.as_ptr().addr()) % PAGE, room }
+impl Buffer {
+    /// `None` if there is no memory for it.
+    pub fn new() -> Option<Self> {
+        let room = <[u8]>::new_box_zeroed_with_elems(BUFFER + PAGE).ok()?;
+        Some(Self { start: PLACE.wrapping_sub(room.as_ptr().addr()) % PAGE, room })
     }
 }
 

@@ -4,11 +4,12 @@
 
 use std::collections::VecDeque;
 
-use ucs::Status;
+use ucs::sys::poller::Poller;
+use ucs::{Error, Result, Status};
 
 use super::radar::Radar;
 use super::stream::{Inbox, Outbox};
-use crate::{EpId, Token};
+use crate::{EpId, Post, Token};
 
 /// An event that the owner has yet to poll.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +33,12 @@ pub(super) struct Counters {
 
 pub(super) struct Desk {
     pub notes: VecDeque<Note>,
+    /// How many of the notes are completions.
+    completions: usize,
+    /// Posts whose completion the owner has yet to poll.
+    in_flight: usize,
+    /// Connections with flushes that wait for the peer's kernel.
+    pub flushing: Vec<EpId>,
     /// Connections with sends that wait for the burst to end.
     pub held: Vec<EpId>,
     /// Changes whenever the owner starts or ends a round.
@@ -45,46 +52,96 @@ pub(super) struct Desk {
 }
 
 impl Desk {
-    pub fn new(radar: Radar) -> Self {
-        let (notes, held, inboxes, outboxes, counters) = Default::default();
-        Self { notes, held, burst: 1, is_armed: false, inboxes, outboxes, radar, counters }
+    pub fn new(radar: Radar) -> Result<Self> {
+        let (inboxes, outboxes) = (Spares::new(Inbox::new)?, Spares::new(Outbox::new)?);
+        let (notes, flushing, held, counters) = Default::default();
+        Ok(Self {
+            notes,
+            completions: 0,
+            in_flight: 0,
+            flushing,
+            held,
+            burst: 1,
+            is_armed: false,
+            inboxes,
+            outboxes,
+            radar,
+            counters,
+        })
     }
 
     pub fn has_completions(&self) -> bool {
-        self.notes.iter().any(|note| matches!(note, Note::Completed(..)))
+        self.completions > 0
+    }
+
+    /// Makes room for the completion of one more post, and says whether there was memory for that.
+    #[inline]
+    pub fn reserve_completion(&mut self) -> bool {
+        /// For the other notes of a round.
+        const SLACK: usize = 4 * Poller::BATCH;
+        self.notes.try_reserve(self.in_flight.saturating_sub(self.completions) + SLACK).is_ok()
+    }
+
+    /// Counts a post that got `answer`, and returns that.
+    #[inline(always)]
+    pub fn count(&mut self, token: Token, answer: Post) -> Post {
+        self.in_flight += usize::from(answer == Post::InFlight && token != Token::NONE);
+        answer
     }
 
     #[inline]
     pub fn complete(&mut self, token: Token, result: Result<(), Status>) {
         if token != Token::NONE {
             self.notes.push_back(Note::Completed(token, result));
+            self.completions += 1;
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) {
+        if let Some(Note::Completed(..)) = self.notes.pop_front() {
+            self.completions -= 1;
+            self.in_flight -= 1;
         }
     }
 }
 
 /// Empty buffers. The one given last is taken first, while it is still in the cache.
-#[derive(Default)]
-pub(super) struct Spares<T>(Vec<Box<T>>);
+///
+/// One is made at the start, so that traffic goes on if memory runs out later.
+pub(super) struct Spares<T> {
+    kept: Vec<Box<T>>,
+    make: fn() -> Option<T>,
+}
 
-impl<T: Default> Spares<T> {
+impl<T> Spares<T> {
     const KEPT_WHILE_BUSY: usize = 80;
     const KEPT_WHILE_IDLE: usize = 2;
 
+    fn new(make: fn() -> Option<T>) -> Result<Self> {
+        let mut kept = Vec::with_capacity(Self::KEPT_WHILE_BUSY);
+        kept.push(Box::new(
+            make().ok_or_else(|| Error::new(Status::NoMemory, "no memory for a TCP buffer"))?,
+        ));
+        Ok(Self { kept, make })
+    }
+
+    /// `None` if all are in use, and there is no memory for another.
     #[inline]
-    pub fn take(&mut self) -> Box<T> {
-        self.0.pop().unwrap_or_default()
+    pub fn take(&mut self) -> Option<Box<T>> {
+        self.kept.pop().or_else(|| (self.make)().map(Box::new))
     }
 
     #[inline]
     pub fn give(&mut self, spare: Option<Box<T>>) {
         if let Some(spare) = spare
-            && self.0.len() < Self::KEPT_WHILE_BUSY
+            && self.kept.len() < Self::KEPT_WHILE_BUSY
         {
-            self.0.push(spare);
+            self.kept.push(spare);
         }
     }
 
     pub fn trim(&mut self) {
-        self.0.truncate(Self::KEPT_WHILE_IDLE);
+        self.kept.truncate(Self::KEPT_WHILE_IDLE);
     }
 }

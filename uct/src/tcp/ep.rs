@@ -35,7 +35,9 @@ impl TcpEp<'_> {
 impl Drop for TcpEp<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.desk.is_armed && !(self.desk.held.is_empty() && self.desk.notes.is_empty()) {
+        if self.desk.is_armed
+            && !(self.desk.held.is_empty() && self.desk.notes.is_empty() && self.desk.flushing.is_empty())
+        {
             self.desk.is_armed = false;
             self.switchboard.mailbox.post(Mail::Nudge);
         }
@@ -56,7 +58,7 @@ impl Ep for TcpEp<'_> {
         let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
         let post = stream.sender.send(&stream.wire, self.desk, max_len, token, pack);
         stream.touch(self.desk);
-        Ok(post)
+        Ok(self.desk.count(token, post))
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
@@ -67,7 +69,7 @@ impl Ep for TcpEp<'_> {
         // SAFETY: the caller's promise.
         let post = unsafe { stream.sender.send_zcopy(&stream.wire, self.desk, header, payload, token) };
         stream.touch(self.desk);
-        Ok(post)
+        Ok(self.desk.count(token, post))
     }
 
     unsafe fn receive_rest(&mut self, target: Local<'_>, token: Token) -> Result<Post, Status> {
@@ -75,17 +77,13 @@ impl Ep for TcpEp<'_> {
         // SAFETY: the caller's promise.
         let post = unsafe { stream.receiver.receive_rest(&stream.wire, self.desk, target, token) };
         stream.touch(self.desk);
-        post
+        post.map(|post| self.desk.count(token, post))
     }
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
         let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
-        // A completion that is still on the desk may be this connection's, and has to come first.
-        if stream.is_settled() && !self.desk.has_completions() {
-            return Ok(Post::Done);
-        }
-        stream.flush(self.desk, token);
-        Ok(Post::InFlight)
+        let post = stream.flush(self.desk, token);
+        Ok(self.desk.count(token, post))
     }
 
     fn close(&mut self) {

@@ -3,6 +3,7 @@
 //! A frame is a 24-bit little-endian length, a byte that counts padding, that padding, and the message. One of up to
 //! [`MAX_SEND`] bytes comes out
 //! whole; a longer one comes out as soon as its header is here, and the rest is placed elsewhere or dropped.
+//! Padding is zeros, but for that of [`ACK_REQUEST`].
 
 use std::ops::Range;
 
@@ -20,6 +21,9 @@ pub(super) const MAX_PADDING: usize = 63;
 
 const _: () =
     assert!(PREFIX + MAX_PADDING + MAX_SEND < BUFFER && MAX_FRAME < 1 << 24 && Caps::MIN_SEND <= MAX_SEND);
+
+/// An empty frame that is no message. It asks the receiver not to delay its kernel's acknowledgement.
+pub(super) const ACK_REQUEST: [u8; PREFIX + 1] = [0, 0, 0, 1, 1];
 
 #[inline(always)]
 pub(super) fn prefix(len: usize, padding: usize) -> [u8; PREFIX] {
@@ -39,7 +43,6 @@ pub(super) struct Frame {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct TooLong;
 
-#[derive(Default)]
 pub(super) struct Decoder {
     buffer: Buffer,
     /// What has come and has not been given out. It is empty while `rest` is not 0.
@@ -49,6 +52,11 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
+    /// `None` if there is no memory for it.
+    pub fn new() -> Option<Self> {
+        Some(Self { buffer: Buffer::new()?, start: 0, end: 0, rest: 0 })
+    }
+
     /// Whether it is between frames, and holds nothing.
     #[inline]
     pub fn is_idle(&self) -> bool {
@@ -113,6 +121,12 @@ impl Decoder {
         Ok(Some(Frame { data: from..self.start, rest: self.rest }))
     }
 
+    /// Whether `frame`, which `next` has just given, is an [`ACK_REQUEST`].
+    #[inline]
+    pub fn is_ack_request(&self, frame: &Frame) -> bool {
+        frame.data.is_empty() && self.buffer[..frame.data.start].ends_with(&ACK_REQUEST)
+    }
+
     #[inline]
     pub fn bytes(&self, range: Range<usize>) -> &[u8] {
         &self.buffer[range]
@@ -126,7 +140,7 @@ mod tests {
     /// Feeds `stream` in random pieces. The rest of each long frame is placed in part, and then dropped.
     /// Returns what came of each frame, with its stated length.
     fn decode(mut stream: &[u8], random: &mut fastrand::Rng) -> Result<Vec<(Vec<u8>, usize)>, TooLong> {
-        let (mut decoder, mut messages) = (Decoder::default(), Vec::new());
+        let (mut decoder, mut messages) = (Decoder::new().unwrap(), Vec::new());
         while !stream.is_empty() {
             let scale = random.u32(0..19);
             let room = decoder.room(random.usize(1..=1 << scale));

@@ -148,8 +148,8 @@ impl Switchboard {
             link: link.clone(),
             question: plan.hello.clone(),
             answer: &WELCOME,
-            connect_within: self.roster.timeout(),
-            answer_within: Some(self.roster.timeout() * WELCOME_TIMEOUTS),
+            timeout: self.roster.timeout(),
+            answer_timeouts: Some(WELCOME_TIMEOUTS),
         };
         let mailbox = self.mailbox.clone();
         let watch =
@@ -174,7 +174,10 @@ impl Host {
             return None;
         }
         let link = Arc::new(link);
-        self.roster.enrol(&link, Some(hello.probe_period.get())).ok()?;
+        let enrolled = self.roster.enrol(&link, Some(hello.probe_period.get()));
+        enrolled
+            .inspect_err(|error| ucs::warn!("the connection from {} is dropped: {error}", link.address))
+            .ok()?;
         let welcome = WELCOME.close(&[]).ok()?;
         // A new socket always has room for it.
         (link.write(&welcome) == Ok(welcome.len()))

@@ -4,7 +4,8 @@
 //! bounded whatever the owner posts meanwhile. Held sends are written when a round starts or ends.
 
 use std::os::fd::BorrowedFd;
-use std::process;
+use std::time::Instant;
+use std::{mem, process};
 
 use rustix::io::Errno;
 use ucs::sys::poller::Interest;
@@ -44,7 +45,7 @@ impl TcpIface {
         Ok(Self {
             is_awake: false,
             due: None,
-            desk: Desk::new(Radar::new(&switchboard.mailbox)?),
+            desk: Desk::new(Radar::new(&switchboard.mailbox)?)?,
             table: Table::default(),
             ready: Vec::new(),
             switchboard,
@@ -93,13 +94,28 @@ impl TcpIface {
                 stream.cool(desk);
             }
         }
-        desk.notes.len()
+        if !desk.flushing.is_empty() {
+            self.look_at_flushes();
+        }
+        self.desk.notes.len()
+    }
+
+    #[inline(never)]
+    fn look_at_flushes(&mut self) {
+        let (mut flushing, now) = (mem::take(&mut self.desk.flushing), Instant::now());
+        flushing.retain(|&id| {
+            self.table
+                .stream(id)
+                .is_some_and(|stream| stream.sender.look_at_flushes(&stream.wire, &mut self.desk, now))
+        });
+        self.desk.flushing = flushing;
     }
 
     fn end_round(&mut self) {
         self.due = None;
         self.end_burst();
-        self.is_awake = !self.desk.notes.is_empty() || self.desk.radar.is_busy();
+        self.is_awake =
+            !self.desk.notes.is_empty() || !self.desk.flushing.is_empty() || self.desk.radar.is_busy();
         if !self.is_awake {
             self.desk.inboxes.trim();
             self.desk.outboxes.trim();
@@ -113,7 +129,7 @@ impl TcpIface {
             let frame = if let Note::Readable(id) = note { self.next_frame(id) } else { None };
             // A note of messages stays while more may follow.
             if frame.as_ref().is_none_or(|frame| frame.rest > 0) {
-                self.desk.notes.pop_front();
+                self.desk.pop();
                 due -= 1;
             }
             self.due = Some(due);
@@ -143,7 +159,7 @@ impl TcpIface {
     #[inline]
     fn next_frame(&mut self, id: EpId) -> Option<Frame> {
         let stream = self.table.stream(id)?;
-        match stream.receiver.next(&mut self.desk) {
+        match stream.receiver.next(&stream.wire, &mut self.desk) {
             Ok(frame) => frame,
             Err(TooLong) => {
                 let error = stream.wire.link.explain(Errno::PROTO);
@@ -231,6 +247,14 @@ impl Iface for TcpIface {
         Some(self.desk.radar.fd())
     }
 
+    fn deadline(&self) -> Option<Instant> {
+        let next_look = |id: &EpId| match self.table.slots.get(id.0)? {
+            Connection::Open(stream) => stream.sender.next_look(),
+            _ => None,
+        };
+        self.desk.flushing.iter().filter_map(next_look).min()
+    }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let Desk { counters, radar, .. } = &self.desk;
         vec![
@@ -250,8 +274,12 @@ impl Drop for TcpIface {
     fn drop(&mut self) {
         // A forked child shares the sockets and the epoll set with its parent, and must not touch them.
         if self.maker == process::id() {
-            let ids: Vec<_> = self.table.slots.iter().map(|(id, _)| EpId(id)).collect();
-            ids.into_iter().for_each(|id| self.table.close(&mut self.desk, id));
+            for index in 0..self.table.slots.positions() {
+                if let Some(id) = self.table.slots.id_at(index) {
+                    self.table.close(&mut self.desk, EpId(id));
+                    self.desk.notes.clear();
+                }
+            }
         }
     }
 }

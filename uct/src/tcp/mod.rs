@@ -7,7 +7,8 @@
 //! | Receiving | A few busy sockets are read with no `epoll_wait` first; an idle round makes no system call |
 //! | Long messages | Written from the caller's buffer, and read straight into the receiver's |
 //! | Liveness | A silent link is reported within the peer timeout, or 2 s if that is more; a stopped peer is not |
-//! | Closing | A socket lingers on the background thread until the peer's kernel has all that was sent |
+//! | Flushing | A flush completes once the peer's kernel has all that was sent |
+//! | Closing | A socket lingers until then too: on the background thread, and at exit |
 //!
 //! Traffic is not encrypted.
 

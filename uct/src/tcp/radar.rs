@@ -110,6 +110,9 @@ impl Radar {
             MAIL => has_mail = true,
             key => ready.push((EpId(SlotId::from_bits(key)), state)),
         });
+        if let Err(error) = &found {
+            ucs::error!("tcp cannot hear from its peers: {error}");
+        }
         if matches!(found, Ok(0)) && self.round >= self.watchful_until && self.is_alerted() {
             self.changes += 1;
             self.attention.rearm();

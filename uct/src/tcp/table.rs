@@ -8,7 +8,7 @@ use std::mem;
 use std::sync::Arc;
 
 use ucs::slots::Slots;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::address::Address;
 use super::desk::{Desk, Note};
@@ -44,8 +44,14 @@ impl Table {
     }
 
     pub fn call(&mut self, switchboard: &Switchboard, peer: &Address, greeting: &[u8]) -> Result<EpId> {
+        self.reserve()?;
         let call = switchboard.call(EpId(self.slots.next_id()), peer, greeting)?;
         Ok(EpId(self.slots.insert(Connection::Calling(Box::new(call)))))
+    }
+
+    fn reserve(&mut self) -> Result<()> {
+        let has_room = self.slots.try_reserve(1) && self.greetings.try_reserve(1).is_ok();
+        has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
     }
 
     #[cold]
@@ -54,6 +60,8 @@ impl Table {
         for mail in (0..mailbox.len()).map_while(|_| mailbox.edit(VecDeque::pop_front)) {
             match mail {
                 Mail::Nudge => {}
+                // The peer may have sent already, so its connection waits for memory.
+                Mail::Arrived { .. } if self.reserve().is_err() => mailbox.post(mail),
                 Mail::Arrived { link, greeting } => self.accept(desk, link, greeting),
                 Mail::Answered { id, outcome: Ok(()) } => self.open(desk, id),
                 Mail::Answered { id, outcome: Err(why) } => self.call_again(switchboard, desk, id, why),

@@ -35,6 +35,10 @@ impl Incoming {
         }
         self.seal.open(&self.bytes).map(Some).map_err(malformed)
     }
+
+    pub fn has_begun(&self) -> bool {
+        self.filled > 0
+    }
 }
 
 pub(crate) struct Outgoing {
@@ -57,5 +61,9 @@ impl Outgoing {
 
     pub fn has_begun(&self) -> bool {
         self.written > 0
+    }
+
+    pub fn rewind(&mut self) {
+        self.written = 0;
     }
 }

@@ -1,6 +1,7 @@
 //! The calling side of a handshake: connect, say one blob, and hear one back.
 //!
-//! The outcome is reported once, unless the watch is dropped first.
+//! The outcome is reported once, unless the watch is dropped first. Time limits count only the time in which this
+//! process ran.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use ucs::Result;
 use ucs::sys::background::{Wait, Watch};
 
 use super::blob::Incoming;
+use super::liveness::{CHECKS_PER_TIMEOUT, SHORTEST_TIMEOUT};
 use super::{Link, Outgoing};
 use crate::seal::Seal;
 
@@ -27,16 +29,25 @@ pub(crate) struct Dial {
     /// Sealed.
     pub question: Vec<u8>,
     pub answer: &'static Seal,
-    pub connect_within: Duration,
-    pub answer_within: Option<Duration>,
+    /// How long connecting may take.
+    pub timeout: Duration,
+    /// How many of those the answer may take.
+    pub answer_timeouts: Option<u32>,
 }
 
 struct Progress {
     link: Arc<Link>,
     question: Outgoing,
     answer: Incoming,
-    connect_by: Instant,
-    answer_by: Option<Instant>,
+    /// When connecting began.
+    started: Instant,
+    /// The question went out so late that the other side may have stopped waiting for it.
+    is_late: bool,
+    /// Time passes in ticks, and a stop of this process takes only one, however long it is.
+    tick: Duration,
+    next_tick: Instant,
+    ticks: u32,
+    answer_ticks: Option<u32>,
 }
 
 enum Step {
@@ -50,13 +61,17 @@ impl Dial {
         self,
         report: impl Fn(Result<Vec<u8>, Unanswered>) + Send + 'static,
     ) -> Result<Option<Watch>> {
-        let now = Instant::now();
+        let (now, tick) = (Instant::now(), self.timeout / CHECKS_PER_TIMEOUT);
         let mut progress = Progress {
             link: self.link.clone(),
             question: Outgoing::new(self.question),
             answer: Incoming::new(self.answer),
-            connect_by: now + self.connect_within,
-            answer_by: self.answer_within.map(|patience| now + patience),
+            started: now,
+            is_late: false,
+            tick,
+            next_tick: now + tick,
+            ticks: 0,
+            answer_ticks: self.answer_timeouts.map(|timeouts| timeouts * CHECKS_PER_TIMEOUT),
         };
         let first = match self.link.connect() {
             Ok(()) => progress.step(),
@@ -75,7 +90,13 @@ impl Dial {
 
 impl Progress {
     fn step(&mut self) -> Step {
-        self.advance().unwrap_or_else(|cause| {
+        let step = match self.advance() {
+            Err(Errno::CONNRESET | Errno::PIPE) if self.is_late && !self.answer.has_begun() => {
+                self.start_again()
+            }
+            step => step,
+        };
+        step.unwrap_or_else(|cause| {
             let was_connected = self.question.has_begun() || matches!(cause, Errno::CONNRESET | Errno::PIPE);
             Step::Over(Err(if was_connected {
                 Unanswered::Dropped(cause)
@@ -85,7 +106,21 @@ impl Progress {
         })
     }
 
+    fn start_again(&mut self) -> Result<Step, Errno> {
+        self.question.rewind();
+        self.started = Instant::now();
+        self.link.reconnect()?;
+        self.advance()
+    }
+
     fn advance(&mut self) -> Result<Step, Errno> {
+        let now = Instant::now();
+        if !self.question.has_begun() {
+            self.is_late = now - self.started >= SHORTEST_TIMEOUT;
+        }
+        if now >= self.next_tick {
+            (self.ticks, self.next_tick) = (self.ticks.saturating_add(1), now + self.tick);
+        }
         let wait = if !self.question.write(&self.link)? {
             Wait::WRITABLE
         } else if let Some(answer) = self.answer.read(&self.link)? {
@@ -93,9 +128,9 @@ impl Progress {
         } else {
             Wait::READABLE
         };
-        match if self.question.has_begun() { self.answer_by } else { Some(self.connect_by) } {
-            Some(deadline) if deadline <= Instant::now() => Err(Errno::TIMEDOUT),
-            Some(deadline) => Ok(Step::Waiting(wait.or_until(deadline))),
+        match if self.question.has_begun() { self.answer_ticks } else { Some(CHECKS_PER_TIMEOUT) } {
+            Some(most) if self.ticks >= most => Err(Errno::TIMEDOUT),
+            Some(_) => Ok(Step::Waiting(wait.or_until(self.next_tick))),
             None => Ok(Step::Waiting(wait)),
         }
     }

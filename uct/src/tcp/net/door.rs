@@ -4,6 +4,7 @@
 //! and the oldest makes way for a newcomer, so that they can never keep a real peer out.
 
 use std::collections::VecDeque;
+use std::process;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,7 @@ const REST: Duration = Duration::from_millis(50);
 pub(crate) struct Door {
     _watch: Watch,
     porter: Arc<Mutex<Porter>>,
+    maker: u32,
 }
 
 impl Door {
@@ -52,14 +54,17 @@ impl Door {
         }));
         let shared = porter.clone();
         let watch = Watch::new(poller, Wait::READABLE, move |_| Some(lock(&shared).serve()))?;
-        Ok(Self { _watch: watch, porter })
+        Ok(Self { _watch: watch, porter, maker: process::id() })
     }
 
     /// Admits those who have knocked already, and stops listening.
     pub fn close(self) {
-        let Self { _watch: watch, porter } = self;
+        let Self { _watch: watch, porter, maker } = self;
         drop(watch);
-        lock(&porter).serve();
+        // In a forked child, the lock may be held by a thread that was not copied.
+        if maker == process::id() {
+            lock(&porter).serve();
+        }
     }
 }
 
@@ -141,8 +146,9 @@ impl Porter {
                 }
                 self.last_key += 1;
                 let (key, deadline) = (self.last_key, Instant::now() + self.patience);
-                if self.poller.add(&link, key, Interest::READ).is_ok() {
-                    self.unfinished.push_back(Visitor { key, link, blob, deadline });
+                match self.poller.add(&link, key, Interest::READ) {
+                    Ok(()) => self.unfinished.push_back(Visitor { key, link, blob, deadline }),
+                    Err(error) => ucs::warn!("the connection from {} is dropped: {error}", link.address),
                 }
             }
             Err(_) => {}

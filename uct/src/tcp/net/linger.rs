@@ -18,7 +18,7 @@ const RAREST_LOOK: Duration = Duration::from_secs(1);
 
 /// Sends `tail`, and closes `link` once that is safe. It returns at once.
 pub(crate) fn linger(link: Arc<Link>, tail: Vec<u8>) {
-    if tail.is_empty() && !link.vitals().is_delivering {
+    if tail.is_empty() && !link.is_delivering() {
         return;
     }
     let (socket, mut tail, mut pause) = (link.clone(), Outgoing::new(tail), FIRST_LOOK);
@@ -30,7 +30,7 @@ pub(crate) fn linger(link: Arc<Link>, tail: Vec<u8>) {
         socket.shut(Shutdown::Write);
         let look_again = Instant::now() + pause;
         pause = RAREST_LOOK.min(pause * 2);
-        socket.vitals().is_delivering.then_some(Wait::READABLE.or_until(look_again))
+        socket.is_delivering().then_some(Wait::READABLE.or_until(look_again))
     };
     let Some(wait) = step() else { return };
     match Watch::new(link, wait, move |_| step()) {

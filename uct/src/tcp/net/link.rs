@@ -1,20 +1,24 @@
 //! One TCP socket, and the system calls on it.
 //!
-//! No call blocks or raises `SIGPIPE`. A socket ends when the process that made it drops it, whatever
-//! forked children hold a copy; a child that drops its copy leaves the connection alone.
+//! No call blocks or raises `SIGPIPE`. A socket ends with the process that made it, or when that drops it. A forked
+//! child has no copy, unless it was made without the fork handlers; then it still leaves the connection alone.
 #![allow(unsafe_code)]
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{io, mem, process};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use ucs::mem::Span;
+use ucs::sys::fork::CloseOnFork;
 use ucs::{Error, Result, Status};
+
+use super::exit;
 
 /// What a read or a write came to: a number of bytes, 0 if it would have blocked, or the end.
 /// The peer's orderly close reads as `ECONNRESET`.
@@ -28,8 +32,10 @@ pub(crate) struct Tuning {
 }
 
 impl Tuning {
-    fn socket(self, ip: IpAddr) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address((ip, 0).into()), Type::STREAM.nonblocking(), None)?;
+    fn socket(self, ip: IpAddr) -> io::Result<CloseOnFork> {
+        let domain = Domain::for_address((ip, 0).into());
+        let fd = CloseOnFork::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None).map(Into::into))?;
+        let socket = SockRef::from(&fd);
         socket.set_tcp_nodelay(true)?;
         // Loopback has no latency to cover, and the bytes of a short queue are read while they are still in cache.
         let send_buffer = self.send_buffer.or(ip.is_loopback().then_some(512 << 10));
@@ -39,54 +45,49 @@ impl Tuning {
             // Loopback has no congestion to control, and a pacing algorithm would only slow it down.
             let _ = socket.set_tcp_congestion(b"reno");
         }
-        Ok(socket)
+        Ok(fd)
     }
-}
-
-/// What the kernel knows of a connection's health.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Vitals {
-    /// Segments of any kind from the peer, modulo 2^32. Always 0 on a kernel that does not count.
-    pub heard: u32,
-    /// Bytes that the peer's kernel has taken.
-    pub acknowledged: u64,
-    /// Whether written bytes are still on their way to the peer's kernel.
-    pub is_delivering: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Link {
-    fd: OwnedFd,
+    fd: CloseOnFork,
     /// The other end; for a listener, its own address.
     pub address: SocketAddr,
     maker: u32,
     given_up: AtomicBool,
+    is_local: OnceLock<bool>,
 }
 
 impl Link {
-    fn new(socket: Socket, address: SocketAddr) -> Self {
-        Self { fd: socket.into(), address, maker: process::id(), given_up: false.into() }
+    fn new(fd: CloseOnFork, address: SocketAddr) -> Self {
+        Self { fd, address, maker: process::id(), given_up: false.into(), is_local: OnceLock::new() }
     }
 
     pub fn listen(at: SocketAddr, tuning: Tuning) -> Result<Self> {
         /// Clients speak first, so the kernel holds back a connection that has said nothing for so long.
         const DEFER_SECONDS: i32 = 3;
         let listen = || -> io::Result<Self> {
-            let socket = tuning.socket(at.ip())?;
+            let fd = tuning.socket(at.ip())?;
+            let socket = SockRef::from(&fd);
             socket.set_reuse_address(true)?;
             socket.bind(&at.into())?;
             socket.listen(i32::MAX)?;
-            set_hint(&socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, DEFER_SECONDS);
+            set_hint(&fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, DEFER_SECONDS);
             let bound = socket.local_addr()?.as_socket().unwrap_or(at);
-            Ok(Self::new(socket, bound))
+            Ok(Self::new(fd, bound))
         };
         listen().map_err(|cause| Error::os(format_args!("cannot listen on {at}"), cause))
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        let listener = socket2::SockRef::from(&self.fd);
-        let (socket, peer) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
-        Ok(Self::new(socket, peer.as_socket().unwrap_or(self.address)))
+        let mut address = self.address;
+        let fd = CloseOnFork::open(|| {
+            let (socket, peer) = SockRef::from(&self.fd).accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+            address = peer.as_socket().unwrap_or(address);
+            io::Result::Ok(socket.into())
+        })?;
+        Ok(Self::new(fd, address))
     }
 
     /// A socket that is ready to [`connect`](Self::connect) to `to`.
@@ -94,11 +95,13 @@ impl Link {
         let socket = tuning.socket(to.ip());
         let socket =
             socket.map_err(|cause| Error::os(format_args!("cannot open a socket to {to}"), cause))?;
+        // The caller decides how long to try.
+        set_hint(&socket, libc::IPPROTO_TCP, libc::TCP_SYNCNT, 127);
         if let Some(from) = from {
             // Choosing the port only at connect lets connections to different peers share one.
             set_hint(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             set_hint(&socket, libc::SOL_SOCKET, libc::SO_REUSEADDR, (from.port() != 0).into());
-            let bound = socket.bind(&from.into());
+            let bound = SockRef::from(&socket).bind(&from.into());
             bound.map_err(|cause| Error::os(format_args!("cannot connect from {from}"), cause))?;
         }
         Ok(Self::new(socket, to))
@@ -110,6 +113,19 @@ impl Link {
             Err(Errno::INPROGRESS | Errno::INTR) => Ok(()),
             result => result,
         }
+    }
+
+    /// Drops the connection, and starts to make another to the same address.
+    pub fn reconnect(&self) -> Result<(), Errno> {
+        rustix::net::connect_unspec(&self.fd)?;
+        self.connect()
+    }
+
+    /// Whether both ends are in one network namespace.
+    pub fn is_local(&self) -> bool {
+        let ip = self.address.ip().to_canonical();
+        let is_ours = |local: SocketAddr| local.ip().to_canonical() == ip;
+        *self.is_local.get_or_init(|| ip.is_loopback() || self.local_address().is_some_and(is_ours))
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
@@ -129,7 +145,7 @@ impl Link {
     /// `room` is not empty.
     #[inline]
     pub fn read(&self, room: &mut [u8]) -> Moved {
-        read(rustix::net::recv(&self.fd, room, RecvFlags::empty()).map(|(len, _)| len))
+        unless_exiting(read(rustix::net::recv(&self.fd, room, RecvFlags::empty()).map(|(len, _)| len)))
     }
 
     /// Drops some of what has arrived.
@@ -142,55 +158,44 @@ impl Link {
     /// # Safety
     /// The spans are readable.
     pub unsafe fn write_spans(&self, spans: &[Span]) -> Moved {
-        // SAFETY: the caller's promise.
-        written(outcome(unsafe { libc::sendmsg(self.fd.as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL) }))
+        // SAFETY: the caller promises that the spans are readable.
+        written(outcome(unsafe {
+            libc::sendmsg(self.as_fd().as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL)
+        }))
     }
 
     /// # Safety
     /// The spans are writable, and nothing else touches them.
     pub unsafe fn read_spans(&self, spans: &[Span]) -> Moved {
-        // SAFETY: the caller's promise. The kernel does not write the list itself.
-        read(outcome(unsafe { libc::recvmsg(self.fd.as_raw_fd(), &mut message(spans), 0) }))
+        // SAFETY: the caller promises that the spans are writable. The kernel does not write the list itself.
+        unless_exiting(read(outcome(unsafe {
+            libc::recvmsg(self.as_fd().as_raw_fd(), &mut message(spans), 0)
+        })))
     }
 
     pub fn has_unread(&self) -> bool {
         rustix::io::ioctl_fionread(&self.fd).is_ok_and(|len| len > 0)
     }
 
-    pub fn vitals(&self) -> Vitals {
-        /// Linux's `struct tcp_info`, as far as is needed.
-        #[derive(Default)]
-        #[repr(C)]
-        struct Info {
-            state: u8,
-            _to_unacked: [u8; 23],
-            unacked: u32,
-            _to_bytes_acked: [u32; 23],
-            bytes_acked: u64,
-            _to_segs_in: [u32; 3],
-            segs_in: u32,
-            notsent_bytes: u32,
-        }
-        const SYN_SENT: u8 = 2;
-        const CLOSE: u8 = 7;
-        let (mut info, mut len) = (Info::default(), size_of::<Info>() as libc::socklen_t);
-        let fd = self.fd.as_raw_fd();
-        // SAFETY: `info` has `len` bytes, and any bytes are valid for it. A failure leaves it zero.
-        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
-        let is_queued = info.unacked > 0 || info.notsent_bytes > 0;
-        Vitals {
-            heard: info.segs_in,
-            acknowledged: info.bytes_acked,
-            is_delivering: is_queued && !matches!(info.state, SYN_SENT | CLOSE) && !self.is_given_up(),
-        }
+    /// Acknowledges what has arrived now, rather than after the kernel's delay.
+    pub fn acknowledge(&self) {
+        set_hint(&self.fd, libc::IPPROTO_TCP, libc::TCP_QUICKACK, 1);
     }
 
-    /// Has the kernel probe an idle connection each `period`, and end it after `probes` go unanswered.
-    pub fn keep_alive(&self, period: Duration, probes: u32) -> Result<(), Errno> {
-        sockopt::set_tcp_keepidle(&self.fd, period)?;
-        sockopt::set_tcp_keepintvl(&self.fd, period)?;
+    /// Has the kernel probe a connection that has been `idle` for so long, repeat that at each `interval`, and
+    /// end it after `probes` go unanswered.
+    pub fn keep_alive(&self, idle: Duration, interval: Duration, probes: u32) -> Result<(), Errno> {
+        sockopt::set_tcp_keepidle(&self.fd, idle)?;
+        sockopt::set_tcp_keepintvl(&self.fd, interval)?;
         sockopt::set_tcp_keepcnt(&self.fd, probes)?;
         sockopt::set_socket_keepalive(&self.fd, true)
+    }
+
+    /// Keeps the kernel's later retransmissions and window probes at most `most` apart, within its range of 1 s
+    /// to 120 s. It says whether the kernel can, as Linux does from 6.15.
+    pub fn limit_backoff(&self, most: Duration) -> bool {
+        const TCP_RTO_MAX_MS: i32 = 44;
+        set_hint(&self.fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, most.as_millis().clamp(1000, 120_000) as i32)
     }
 
     pub fn shut(&self, how: Shutdown) {
@@ -206,7 +211,7 @@ impl Link {
         self.shut(Shutdown::Both);
     }
 
-    fn is_given_up(&self) -> bool {
+    pub(super) fn is_given_up(&self) -> bool {
         // Acquire: pairs with the Release in `give_up`.
         self.given_up.load(Ordering::Acquire)
     }
@@ -244,11 +249,16 @@ impl Drop for Link {
     }
 }
 
-/// Sets an option that the socket works without.
-fn set_hint(socket: &Socket, level: i32, name: i32, value: i32) {
+/// Sets an option that the socket works without, and says whether the kernel took it.
+fn set_hint(socket: impl AsFd, level: i32, name: i32, value: i32) -> bool {
     let len = size_of_val(&value) as libc::socklen_t;
     // SAFETY: `value` has `len` bytes.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) };
+    unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), len) == 0 }
+}
+
+#[inline(always)]
+fn unless_exiting(read: Moved) -> Moved {
+    if exit::is_discarding() { Ok(0) } else { read }
 }
 
 fn message(spans: &[Span]) -> libc::msghdr {

@@ -5,25 +5,28 @@
 //! closed window has stalled it as well may both sides fall quiet. So a link is dead when no segment of any
 //! kind has come for the timeout while nothing waited to be read. `TCP_USER_TIMEOUT` cannot do this job,
 //! since it also ends a connection whose peer merely is not reading.
+//!
+//! A link that comes back before the timeout must be heard from in time, so while the kernel gets no answer, its
+//! retransmissions and probes are kept to a small part of the timeout apart.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{mem, process, thread};
 
 use ucs::sys::background::{Wait, Watch};
 use ucs::sys::exit::Hook;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
-use super::{Link, lock};
+use super::{Link, exit, lock};
 
 /// The kernel probes in whole seconds, so no shorter silence means anything.
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
-const CHECKS_PER_TIMEOUT: u32 = 10;
+pub(super) const CHECKS_PER_TIMEOUT: u32 = 20;
 /// Checks are counted, not timed, so that a stop of this process is not held against the peer.
-const FATAL_QUIET_CHECKS: u32 = 8;
-/// How long an exiting process waits for a peer that takes none of what was sent to it.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const FATAL_QUIET_CHECKS: u32 = CHECKS_PER_TIMEOUT - 1;
+/// The kernel gives up by itself after 15 retransmissions, which must take longer than the timeout.
+const RETRIES_PER_TIMEOUT: u32 = 8;
 
 /// The connections of one owner, lingering ones included. The background thread checks them while any lives.
 pub(crate) struct Roster {
@@ -41,7 +44,8 @@ struct State {
 struct Member {
     link: Weak<Link>,
     heard: u32,
-    quiet_checks: u32,
+    quiet_checks: u16,
+    is_backoff_limited: bool,
 }
 
 impl Roster {
@@ -52,7 +56,7 @@ impl Roster {
             all.retain(|roster| roster.strong_count() > 0);
             all.push(Arc::downgrade(&roster));
         }
-        static HOOK: Hook = Hook::new(deliver_before_exit);
+        static HOOK: Hook = Hook::new(exit::deliver);
         HOOK.register();
         roster
     }
@@ -63,7 +67,7 @@ impl Roster {
 
     /// The seconds between probes that this side needs, from its own kernel and from the peer's.
     pub fn probe_period(&self) -> u16 {
-        (self.timeout.as_secs() / 4).max(1) as u16
+        (self.timeout.as_secs() / 10).max(1) as u16
     }
 
     /// Watches `link` for as long as it lives. `peer_period` is the peer's `probe_period`, if it is known.
@@ -71,8 +75,9 @@ impl Roster {
         /// The most that `TCP_KEEPCNT` takes.
         const MAX_PROBES: u64 = 127;
         let period = u64::from(peer_period.unwrap_or(u16::MAX).clamp(1, self.probe_period()));
-        let probes = (self.timeout.as_secs() / period).min(MAX_PROBES) as u32;
-        let probing = link.keep_alive(Duration::from_secs(period), probes);
+        let interval = (period / 3).max(1);
+        let probes = (self.timeout.as_secs() / interval).min(MAX_PROBES) as u32;
+        let probing = link.keep_alive(Duration::from_secs(period), Duration::from_secs(interval), probes);
         probing.map_err(|cause| Error::os("cannot turn on TCP keepalive", cause))?;
 
         let mut state = lock(&self.state);
@@ -84,9 +89,15 @@ impl Roster {
         if state.members.len() == state.members.capacity() {
             state.members.retain(|member| member.link.strong_count() > 0);
             let living = state.members.len();
-            state.members.reserve(living / 2);
+            let room = state.members.try_reserve(living / 2 + 1);
+            room.map_err(|_| Error::new(Status::NoMemory, "no memory to watch another connection"))?;
         }
-        state.members.push(Member { link: Arc::downgrade(link), heard: 0, quiet_checks: 0 });
+        state.members.push(Member {
+            link: Arc::downgrade(link),
+            heard: 0,
+            quiet_checks: 0,
+            is_backoff_limited: false,
+        });
         Ok(())
     }
 
@@ -96,23 +107,34 @@ impl Roster {
 
     fn check(&self) -> Option<Wait> {
         let mut state = lock(&self.state);
-        state.members.retain_mut(Member::is_alive);
+        state.members.retain_mut(|member| member.is_alive(self.timeout));
         state.is_checked = !state.members.is_empty();
         state.is_checked.then(|| self.next_check())
     }
 }
 
 impl Member {
-    fn is_alive(&mut self) -> bool {
+    fn is_alive(&mut self, timeout: Duration) -> bool {
         let Some(link) = self.link.upgrade() else { return false };
-        let heard = link.vitals().heard;
-        let is_quiet = heard == self.heard && heard != 0 && !link.has_unread();
-        self.heard = heard;
+        let (vitals, backoff) = (link.vitals(), timeout / RETRIES_PER_TIMEOUT);
+        // The limit is lifted again, since it also shortens how long the kernel serves a socket whose process has gone.
+        if mem::replace(&mut self.is_backoff_limited, vitals.is_retrying()) != vitals.is_retrying() {
+            link.limit_backoff(if vitals.is_retrying() { backoff } else { Duration::MAX });
+        }
+        let is_quiet = vitals.heard() == self.heard && self.heard != 0 && !link.has_unread();
+        self.heard = vitals.heard();
         self.quiet_checks = if is_quiet { self.quiet_checks + 1 } else { 0 };
-        if self.quiet_checks == FATAL_QUIET_CHECKS {
+        // A kernel that goes on doubling its pauses may next try only at twice the length of the silence.
+        let is_dead = match u32::from(self.quiet_checks) {
+            ..FATAL_QUIET_CHECKS => false,
+            checks => {
+                checks >= 2 * FATAL_QUIET_CHECKS || !vitals.is_delivering() || link.limit_backoff(backoff)
+            }
+        };
+        if is_dead {
             link.give_up();
         }
-        self.quiet_checks < FATAL_QUIET_CHECKS
+        !is_dead
     }
 }
 
@@ -122,27 +144,13 @@ fn all_rosters() -> Option<MutexGuard<'static, Vec<Weak<Roster>>>> {
     (0..100).find_map(|_| ALL.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok())
 }
 
-/// Exit closes every socket abruptly, so it waits while peers are still taking what was sent to them.
-fn deliver_before_exit() {
+/// Every connection of this process.
+pub(super) fn all_links() -> Vec<Arc<Link>> {
     let mut links = Vec::new();
     for roster in all_rosters().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
         if roster.maker == process::id() {
-            links.extend(lock(&roster.state).members.iter().map(|member| member.link.clone()));
+            links.extend(lock(&roster.state).members.iter().filter_map(|member| member.link.upgrade()));
         }
     }
-    let (mut delivered, mut since) = (0, Instant::now());
-    while since.elapsed() < EXIT_PATIENCE {
-        let mut total = 0;
-        links.retain(|link| {
-            let vitals = link.upgrade().map(|link| link.vitals()).unwrap_or_default();
-            total += vitals.acknowledged;
-            vitals.is_delivering
-        });
-        if links.is_empty() {
-            return;
-        } else if total != delivered {
-            (delivered, since) = (total, Instant::now());
-        }
-        thread::sleep(Duration::from_millis(1));
-    }
+    links
 }

@@ -5,10 +5,12 @@
 mod blob;
 mod dial;
 mod door;
+mod exit;
 mod linger;
 mod link;
 mod liveness;
 mod mailbox;
+mod vitals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -19,6 +21,7 @@ pub(crate) use linger::linger;
 pub(crate) use link::{Link, Tuning};
 pub(crate) use liveness::Roster;
 pub(crate) use mailbox::Mailbox;
+pub(crate) use vitals::Offset;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

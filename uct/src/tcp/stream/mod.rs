@@ -2,6 +2,7 @@
 //!
 //! Whatever moves bytes ends by telling the radar, so a connection that waits for its socket is always watched.
 
+mod flushes;
 mod outbox;
 mod pace;
 mod receiver;
@@ -20,7 +21,7 @@ use ucs::{Error, Result, Status};
 use super::desk::Desk;
 use super::net::{Link, linger};
 use super::radar::Seat;
-use crate::{EpId, Token};
+use crate::{EpId, Post, Token};
 
 /// What both halves need to know.
 pub(super) struct Wire {
@@ -77,18 +78,23 @@ impl Stream {
         self.wire.link.explain(self.sender.broken().unwrap_or(cause))
     }
 
-    /// Whether it works, and has no post in flight.
-    pub fn is_settled(&self) -> bool {
-        self.sender.is_settled() && !self.receiver.is_placing()
-    }
-
-    /// Has `token` complete after every earlier post.
-    pub fn flush(&mut self, desk: &mut Desk, token: Token) {
-        if self.receiver.is_placing() {
+    /// Has `token` complete after every earlier post, and once the peer's kernel has all that was sent.
+    pub fn flush(&mut self, desk: &mut Desk, token: Token) -> Post {
+        let is_placing = self.receiver.is_placing();
+        // A completion that is still on the desk may be this connection's, and has to come first.
+        if !is_placing && !desk.has_completions() && self.sender.is_delivered(&self.wire) {
+            return Post::Done;
+        }
+        if !self.sender.reserve_flush(desk) || (is_placing && self.flushes.try_reserve(1).is_err()) {
+            return self.sender.defer(&self.wire, desk);
+        }
+        if is_placing {
             self.flushes.push(token);
         } else {
             self.sender.flush(&self.wire, desk, token);
         }
+        self.touch(desk);
+        Post::InFlight
     }
 
     /// Writes what it can, cancels the rest, and leaves the socket to linger.
@@ -100,7 +106,7 @@ impl Stream {
 
     /// Fails every post in flight with `status`, and gives up the socket.
     pub fn abandon(mut self, desk: &mut Desk, status: Status) -> Arc<Link> {
-        self.sender.abandon(desk, status);
+        self.sender.abandon(&self.wire, desk, status);
         self.receiver.abandon(desk, status);
         self.flushes.into_iter().for_each(|token| desk.complete(token, Err(status)));
         desk.radar.remove(&self.wire, &self.seat);

@@ -12,7 +12,7 @@ use ucs::Status;
 use ucs::mem::{Gate, Span};
 
 use crate::tcp::buffer::{BUFFER, Buffer};
-use crate::tcp::frame::{MAX_PADDING, PREFIX, prefix};
+use crate::tcp::frame::{ACK_REQUEST, MAX_PADDING, PREFIX, prefix};
 use crate::tcp::net::Link;
 use crate::{Local, Token};
 
@@ -32,13 +32,14 @@ struct Payload {
 }
 
 /// A post that is complete once the stream is `end` bytes long.
-struct Mark {
+pub(super) struct Mark {
     end: u64,
-    token: Token,
-    result: Result<(), Status>,
+    pub token: Token,
+    pub result: Result<(), Status>,
+    /// It is a flush, which then has still to wait for the peer's kernel.
+    pub is_flush: bool,
 }
 
-#[derive(Default)]
 pub(in crate::tcp) struct Outbox {
     /// Prefixes, headers and copied messages. Those in `start..end` are waiting.
     buffer: Buffer,
@@ -51,6 +52,12 @@ pub(in crate::tcp) struct Outbox {
 }
 
 impl Outbox {
+    /// `None` if there is no memory for it.
+    pub fn new() -> Option<Self> {
+        let (payloads, marks) = Default::default();
+        Some(Self { buffer: Buffer::new()?, start: 0, end: 0, payloads, marks, taken: 0, written: 0 })
+    }
+
     /// How many bytes are waiting.
     #[inline]
     pub fn backlog(&self) -> usize {
@@ -61,6 +68,19 @@ impl Outbox {
     #[inline]
     pub fn fits(&self, copied: usize) -> bool {
         self.end + PREFIX + MAX_PADDING + copied <= BUFFER && self.payloads.len() < MAX_PAYLOADS
+    }
+
+    /// Makes room for one more mark, and says whether there was memory for that.
+    #[inline]
+    pub fn reserve_mark(&mut self) -> bool {
+        self.marks.try_reserve(1).is_ok()
+    }
+
+    /// The outbox is empty.
+    pub fn push_ack_request(&mut self) {
+        self.buffer[..ACK_REQUEST.len()].copy_from_slice(&ACK_REQUEST);
+        self.end = ACK_REQUEST.len();
+        self.taken += ACK_REQUEST.len() as u64;
     }
 
     #[inline(always)]
@@ -96,8 +116,13 @@ impl Outbox {
     #[inline]
     pub fn mark(&mut self, token: Token) {
         if token != Token::NONE {
-            self.marks.push_back(Mark { end: self.taken, token, result: Ok(()) });
+            self.marks.push_back(Mark { end: self.taken, token, result: Ok(()), is_flush: false });
         }
+    }
+
+    /// The same, for a flush.
+    pub fn mark_flush(&mut self, token: Token) {
+        self.marks.push_back(Mark { end: self.taken, token, result: Ok(()), is_flush: true });
     }
 
     /// Writes as much as one system call takes.
@@ -160,8 +185,8 @@ impl Outbox {
 
     /// The next post whose bytes have all been written.
     #[inline]
-    pub fn completed(&mut self) -> Option<(Token, Result<(), Status>)> {
-        self.marks.pop_front_if(|mark| mark.end <= self.written).map(|mark| (mark.token, mark.result))
+    pub(super) fn completed(&mut self) -> Option<Mark> {
+        self.marks.pop_front_if(|mark| mark.end <= self.written)
     }
 
     /// The waiting bytes that can be sent with no caller's buffer: those before the first payload.

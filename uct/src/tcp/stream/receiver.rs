@@ -28,7 +28,6 @@ struct Placement {
     token: Token,
 }
 
-#[derive(Default)]
 pub(in crate::tcp) struct Inbox {
     decoder: Decoder,
     placement: Option<Placement>,
@@ -57,7 +56,9 @@ impl Receiver {
             return Ok(false);
         }
         self.is_on_offer = false;
-        let inbox = self.inbox.get_or_insert_with(|| desk.inboxes.take());
+        self.inbox = self.inbox.take().or_else(|| desk.inboxes.take());
+        // With no memory, the bytes wait in the socket.
+        let Some(inbox) = &mut self.inbox else { return Ok(false) };
         desk.counters.reads += 1;
         let (placed, buffered) = if inbox.placement.is_some() {
             let (placed, buffered, result) = inbox.place(wire)?;
@@ -90,8 +91,8 @@ impl Receiver {
 
     /// The next message that has been read. After `None` or a frame with a rest, the note is used up.
     #[inline]
-    pub fn next(&mut self, desk: &mut Desk) -> Result<Option<Frame>, TooLong> {
-        let frame = self.inbox.as_mut().map_or(Ok(None), |inbox| inbox.decoder.next())?;
+    pub fn next(&mut self, wire: &Wire, desk: &mut Desk) -> Result<Option<Frame>, TooLong> {
+        let frame = self.inbox.as_mut().map_or(Ok(None), |inbox| inbox.next_message(wire))?;
         match &frame {
             Some(Frame { data, rest }) => {
                 desk.counters.received += 1;
@@ -169,6 +170,21 @@ impl Receiver {
 type Placed = (usize, usize, Option<Result<(), Status>>);
 
 impl Inbox {
+    /// `None` if there is no memory for it.
+    pub fn new() -> Option<Self> {
+        Some(Self { decoder: Decoder::new()?, placement: None })
+    }
+
+    #[inline]
+    fn next_message(&mut self, wire: &Wire) -> Result<Option<Frame>, TooLong> {
+        loop {
+            match self.decoder.next()? {
+                Some(frame) if self.decoder.is_ack_request(&frame) => wire.link.acknowledge(),
+                frame => return Ok(frame),
+            }
+        }
+    }
+
     /// Reads into the placement's target, and with the same call a sip of what follows.
     fn place(&mut self, wire: &Wire) -> Result<Placed, Errno> {
         let Some(Placement { target, gate, .. }) = &mut self.placement else { return Ok(Placed::default()) };

@@ -4,10 +4,14 @@
 //! but leaves the end of the connection to the receiving half, so that what has arrived is still delivered.
 #![allow(unsafe_code)]
 
+use std::mem;
+use std::time::Instant;
+
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 use ucs::Status;
 
+use super::flushes::Flushes;
 use super::pace::Pace;
 use super::{Outbox, Wire};
 use crate::tcp::desk::{Desk, Note};
@@ -19,6 +23,8 @@ const WORTH_A_WRITE: usize = 256 << 10;
 #[derive(Default)]
 pub(in crate::tcp) struct Sender {
     outbox: Option<Box<Outbox>>,
+    /// It is there exactly while the connection is in `Desk::flushing`.
+    flushes: Option<Box<Flushes>>,
     pace: Pace,
     /// Why a write failed.
     broken: Option<Errno>,
@@ -27,6 +33,8 @@ pub(in crate::tcp) struct Sender {
     /// The connection is in `Desk::held`.
     is_listed: bool,
     owes_writable: bool,
+    /// Bytes have been written that the peer's kernel is not known to have.
+    is_in_doubt: bool,
 }
 
 impl Sender {
@@ -35,8 +43,15 @@ impl Sender {
         self.is_blocked
     }
 
-    pub fn is_settled(&self) -> bool {
+    fn is_settled(&self) -> bool {
         self.outbox.is_none() && self.broken.is_none()
+    }
+
+    /// Whether it works, and the peer's kernel has all that was posted.
+    pub fn is_delivered(&mut self, wire: &Wire) -> bool {
+        let is_idle = self.is_settled() && self.flushes.as_ref().is_none_or(|flushes| flushes.is_empty());
+        self.is_in_doubt = self.is_in_doubt && !(is_idle && wire.link.undelivered().is_none());
+        is_idle && !self.is_in_doubt
     }
 
     pub fn broken(&self) -> Option<Errno> {
@@ -79,19 +94,75 @@ impl Sender {
         Post::InFlight
     }
 
-    /// Has `token` complete after every earlier send.
+    /// Makes room for a flush, and says whether there was memory for that.
+    pub fn reserve_flush(&mut self, desk: &mut Desk) -> bool {
+        desk.reserve_completion()
+            && self.outbox.as_mut().is_none_or(|outbox| outbox.reserve_mark())
+            && self.flushes.as_mut().is_none_or(|flushes| flushes.reserve())
+    }
+
+    /// Has `token` complete after every earlier send, and once the peer's kernel has them.
     pub fn flush(&mut self, wire: &Wire, desk: &mut Desk, token: Token) {
         match (&mut self.outbox, self.broken) {
-            (Some(outbox), _) => outbox.mark(token),
-            (None, None) => desk.complete(token, Ok(())),
+            (Some(outbox), _) => outbox.mark_flush(token),
+            (None, None) => {
+                if self.await_delivery(wire, desk, token) {
+                    self.request_ack(wire, desk);
+                }
+            }
             (None, Some(cause)) => desk.complete(token, Err(wire.link.explain(cause).status())),
         }
+    }
+
+    /// Has `token` complete once the peer's kernel has all that was written, and says whether it has to wait.
+    #[inline(never)]
+    fn await_delivery(&mut self, wire: &Wire, desk: &mut Desk, token: Token) -> bool {
+        let end = self.is_in_doubt.then(|| wire.link.undelivered()).flatten();
+        self.is_in_doubt = end.is_some();
+        if let Some(end) = end {
+            let flushes = self.flushes.get_or_insert_with(|| {
+                desk.flushing.push(wire.id);
+                Box::new(Flushes::new())
+            });
+            flushes.push(end, token);
+        } else {
+            self.flushes.iter_mut().for_each(|flushes| flushes.finish(wire, desk, Ok(())));
+            desk.complete(token, Ok(()));
+        }
+        self.is_in_doubt
+    }
+
+    /// Spares a flush the peer's delayed acknowledgement, if the peer is polling. Nothing waits to be written.
+    #[inline(never)]
+    fn request_ack(&mut self, wire: &Wire, desk: &mut Desk) {
+        self.outbox = desk.outboxes.take();
+        if let Some(outbox) = &mut self.outbox {
+            outbox.push_ack_request();
+            self.write(wire, desk);
+        }
+    }
+
+    /// Completes the flushes that are over, if it is time to look, and says whether the connection stays in the list.
+    pub fn look_at_flushes(&mut self, wire: &Wire, desk: &mut Desk, now: Instant) -> bool {
+        if let Some(flushes) = self.flushes.as_mut().filter(|flushes| flushes.next_look <= now) {
+            flushes.look(wire, desk, now);
+        }
+        self.flushes.take_if(|flushes| flushes.is_empty());
+        self.flushes.is_some()
+    }
+
+    pub fn next_look(&self) -> Option<Instant> {
+        self.flushes.as_ref().map(|flushes| flushes.next_look)
     }
 
     #[inline(always)]
     fn room(&mut self, wire: &Wire, desk: &mut Desk, copied: usize) -> Option<&mut Outbox> {
         if !self.outbox.as_ref().is_some_and(|outbox| outbox.fits(copied)) {
             self.make_room(wire, desk)?;
+        }
+        if !(desk.reserve_completion() && self.outbox.as_mut().is_some_and(|outbox| outbox.reserve_mark())) {
+            let _ = self.defer(wire, desk);
+            return None;
         }
         self.outbox.as_deref_mut()
     }
@@ -104,8 +175,18 @@ impl Sender {
             self.owes_writable = true;
             return None;
         }
-        self.outbox = Some(desk.outboxes.take());
+        self.outbox = desk.outboxes.take();
         Some(())
+    }
+
+    /// Refuses a post for want of memory, and has the owner try again after this burst.
+    #[cold]
+    pub fn defer(&mut self, wire: &Wire, desk: &mut Desk) -> Post {
+        self.owes_writable = true;
+        if !mem::replace(&mut self.is_listed, true) {
+            desk.held.push(wire.id);
+        }
+        Post::Full
     }
 
     /// Writes or holds the frame that was just pushed.
@@ -128,10 +209,11 @@ impl Sender {
 
     fn write_now(&mut self, wire: &Wire, desk: &mut Desk, token: Token) -> Post {
         self.write(wire, desk);
-        if self.is_settled() {
-            return Post::Done;
+        match (&mut self.outbox, self.broken) {
+            (None, None) => return Post::Done,
+            (Some(outbox), _) => outbox.mark(token),
+            (None, Some(cause)) => desk.complete(token, Err(wire.link.explain(cause).status())),
         }
-        self.flush(wire, desk, token);
         Post::InFlight
     }
 
@@ -140,6 +222,9 @@ impl Sender {
         self.is_listed = false;
         if !self.is_blocked {
             self.write(wire, desk);
+        }
+        if self.is_settled() && mem::take(&mut self.owes_writable) {
+            desk.notes.push_back(Note::Writable(wire.id));
         }
     }
 
@@ -152,18 +237,26 @@ impl Sender {
             self.broken = Some(cause);
             // Whatever the cause, the receiving half now gets what has arrived and then the end.
             wire.link.shut(Shutdown::Both);
-            self.abandon(desk, wire.link.explain(cause).status());
+            self.abandon(wire, desk, wire.link.explain(cause).status());
             return true;
         }
-        while let Some((token, result)) = outbox.completed() {
-            desk.complete(token, result);
+        let (after, mut awaits_ack) = (outbox.backlog(), false);
+        self.is_in_doubt = true;
+        while let Some(mark) = self.outbox.as_mut().and_then(|outbox| outbox.completed()) {
+            if mark.is_flush {
+                awaits_ack |= self.await_delivery(wire, desk, mark.token);
+            } else {
+                desk.complete(mark.token, mark.result);
+            }
         }
-        let after = outbox.backlog();
         self.is_blocked = after > 0;
         if !self.is_blocked {
             desk.outboxes.give(self.outbox.take());
-            if std::mem::take(&mut self.owes_writable) {
+            if mem::take(&mut self.owes_writable) {
                 desk.notes.push_back(Note::Writable(wire.id));
+            }
+            if awaits_ack {
+                self.request_ack(wire, desk);
             }
         }
         after < before
@@ -175,7 +268,8 @@ impl Sender {
     }
 
     /// Fails every post in flight.
-    pub fn abandon(&mut self, desk: &mut Desk, status: Status) {
+    pub fn abandon(&mut self, wire: &Wire, desk: &mut Desk, status: Status) {
+        self.flushes.iter_mut().for_each(|flushes| flushes.finish(wire, desk, Err(status)));
         self.is_blocked = false;
         if let Some(outbox) = &mut self.outbox {
             outbox.clear().for_each(|token| desk.complete(token, Err(status)));
