@@ -85,23 +85,32 @@ fn a_peer_that_connected_by_address_goes_on_after_a_drop(transport: Transport) {
 
 #[rstest]
 fn a_put_that_is_under_way_ends_before_the_close_does(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
     #[values(Endpoint::abort, Endpoint::close)] end: fn(Endpoint<Serialized>) -> Request<(), Serialized>,
 ) {
     const LEN: usize = 8 << 20;
     for _ in 0..4 {
-        let Pair::<Serialized> { a, b } = Pair::with(config(Transport::Shm));
+        let Pair::<Serialized> { a, b } = Pair::with(config(transport));
         let region = a.worker.context().allocate(LEN, MapOptions::new()).unwrap();
         let key = b.endpoint.unpack_key(&region.pack_key().unwrap()).unwrap();
-        let (ones, is_late) = (vec![1; LEN], AtomicBool::new(false));
+        let (ones, mut bytes, is_late) = (vec![1; LEN], vec![0; LEN], AtomicBool::new(false));
         std::thread::scope(|scope| {
-            scope.spawn(|| {
+            let writer = scope.spawn(|| {
                 while !is_late.load(Ordering::SeqCst) && b.endpoint.put_blocking(&key, 0, &ones).is_ok() {}
             });
-            wait::until("a put", || region.load(0).unwrap() != 0);
+            let until = |what, done: &dyn Fn() -> bool| {
+                wait::until(what, || {
+                    a.worker.progress();
+                    done()
+                })
+            };
+            until("a put", &|| region.load(0).unwrap() != 0);
             end(a.endpoint).wait().unwrap();
-            region.write(LEN / 2, &[0; 8]).unwrap();
+            region.write(0, &bytes).unwrap();
             is_late.store(true, Ordering::SeqCst);
+            until("the writer", &|| writer.is_finished());
         });
-        assert_eq!(region.load(LEN / 2).unwrap(), 0);
+        region.read(0, &mut bytes).unwrap();
+        assert!(bytes == vec![0; LEN]);
     }
 }

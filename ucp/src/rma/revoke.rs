@@ -26,6 +26,14 @@ pub(crate) fn start(ledger: &mut Ledger, ports: &mut [Port], id: EndpointId) {
         let op = ledger.insert(Op::internal(Then::Vanish), None);
         ledger.start(op, id, Queue::Ordered, Work::Revoke { op });
     }
+    // A transport may be in the middle of reading a put straight into its region.
+    for _ in 0..ledger.endpoints[id].ops.len() {
+        if let Some(op) = ledger.endpoints[id].ops.rotate(&ledger.ops)
+            && matches!(ledger.ops[op.0].then, Then::Landed)
+        {
+            ledger.endpoints.push(id, Queue::Ordered, Work::Await { op });
+        }
+    }
 }
 
 /// Waits for the access that was under way.
