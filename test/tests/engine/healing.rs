@@ -156,7 +156,7 @@ fn a_peer_that_closes_or_goes_is_not_waited_for(#[values(true, false)] destroyed
 }
 
 /// Sends large messages until a second rail is up.
-fn raise_rail(rig: &mut Rig, near: EndpointId) {
+pub fn raise_rail(rig: &mut Rig, near: EndpointId) {
     while rig.engine(A).endpoint_info(near).unwrap().rails.is_empty() {
         large_message(rig, near, 300_000, |_| {});
     }

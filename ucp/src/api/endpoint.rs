@@ -254,7 +254,7 @@ impl<M: Mode> Endpoint<M> {
             .fetch(|engine, old, cookie| engine.atomic(self.id, key, offset as u64, op, Some(old), cookie))
     }
 
-    /// Makes later one-sided operations take effect after earlier ones. It is [the worker's](crate::Worker::fence).
+    /// Makes later operations, messages included, take effect after earlier ones. It is [the worker's](crate::Worker::fence).
     #[inline]
     pub fn fence(&self) {
         self.hub.enter(|state| state.engine.fence());

@@ -226,7 +226,7 @@ impl<M: Mode> Worker<M> {
         Inbox::new(&self.0, id)
     }
 
-    /// Makes each endpoint's later one-sided operations take effect after its earlier ones.
+    /// Makes each endpoint's later operations, messages included, take effect after its earlier ones.
     #[doc(alias = "ucp_worker_fence")]
     #[inline]
     pub fn fence(&self) {

@@ -22,7 +22,7 @@ use crate::tag::Matcher;
 use crate::wire::Header;
 use crate::wire::greeting::Greeting;
 use crate::wireup::calls::{self, Calls};
-use crate::wireup::closing::Closer;
+use crate::wireup::closing::{self, Closer};
 use crate::wireup::pairing::Pairing;
 use crate::wireup::{healing, rails};
 
@@ -216,8 +216,13 @@ impl Driver {
                 match unsafe { lane.open(&mut self.ports).receive_rest(target, op.token()) } {
                     Ok(Post::InFlight) => {}
                     Ok(Post::Done) => self.ledger.release(op, Ok(())),
-                    Ok(Post::Full) => self.ledger.release(op, Err(Status::Io)),
-                    Err(status) => self.ledger.release(op, Err(status)),
+                    refused => {
+                        let status = refused.err().unwrap_or(Status::Io);
+                        let error = Error::from(status).context("cannot read the rest of a message");
+                        let from = self.ledger.ops[op.0].endpoint;
+                        closing::give_up(&mut self.ledger, from, error);
+                        self.ledger.release(op, Err(status));
+                    }
                 }
             }
             Sequel::Accepted { ep, greeting } => {

@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use uct::Iface;
 
 use super::ledger::Ledger;
-use super::op::{Awaits, Op, Then};
+use super::op::{Awaits, Op, Role, Then};
 use super::port::Port;
 use super::report::traits;
 use crate::tag::Matcher;
@@ -72,9 +72,12 @@ pub(crate) fn dump(ledger: &Ledger, matcher: &Matcher, ports: &[Port]) -> String
 fn waits_for(op: &Op) -> &'static str {
     match (op.awaits, &op.then) {
         (Awaits::Answer, _) => "waits for the peer to post its receive",
-        (Awaits::Done, Then::Flushed { .. }) => "waits for the peer to progress and answer a flush",
+        (Awaits::Done, Then::Flushed(_)) => "waits for the peer to progress and answer a flush",
+        (Awaits::Done, _) if op.role == Role::Part => "waits for the peer to progress and acknowledge a part",
         (Awaits::Done, _) => "waits for the peer to match it",
-        (Awaits::Data | Awaits::Written, _) => "waits for the peer to progress and send the data",
+        (Awaits::Data | Awaits::Written | Awaits::Parts, _) => {
+            "waits for the peer to progress and send the data"
+        }
         (Awaits::Nothing, _) => "waits for the transport, or for the peer to progress or send",
     }
 }

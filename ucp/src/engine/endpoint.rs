@@ -16,12 +16,13 @@ use super::counters::Tally;
 use super::op::Op;
 use super::port::{Lane, Port};
 use super::queues::Queues;
+use super::recent::{Marks, Recent};
 use super::work::{Queue, Work};
 use crate::proto::assembly::Assembly;
 use crate::proto::cost::Plan;
 use crate::proto::credit::Credit;
 use crate::proto::meter::Meter;
-use crate::rma::flush::Accesses;
+use crate::rma::order::Accesses;
 use crate::stream::Stream;
 use crate::wire::greeting::Identity;
 use crate::wireup::Wiring;
@@ -78,6 +79,9 @@ pub(crate) struct Endpoint {
     pub credit: Credit,
     pub counters: Tally,
     pub accesses: Accesses,
+    /// How many flushes of it are under way.
+    pub flushes: u32,
+    pub marks: Marks,
     pub assembly: Option<Assembly>,
     pub stream: Option<Box<Stream>>,
     pub healing: Option<Box<Healing>>,
@@ -109,6 +113,8 @@ impl Endpoint {
             credit: Credit::new(peer.budget as usize, own_budget),
             counters: Tally::default(),
             accesses: Accesses::default(),
+            flushes: 0,
+            marks: Marks::empty(),
             assembly: None,
             stream: None,
             healing: None,
@@ -150,6 +156,12 @@ impl Endpoint {
         }
     }
 
+    /// Whether a message sent now would overtake nothing that it has to follow.
+    #[inline]
+    pub fn has_clear_way(&self) -> bool {
+        self.queues.have_clear_way() && !self.accesses.hold_messages()
+    }
+
     /// Lets short messages go straight to the lane, now that they would overtake nothing.
     pub fn open_short_way(&mut self, lane: Lane, ports: &[Port]) {
         self.short_below = lane.traits(ports).plan.short_below;
@@ -179,6 +191,7 @@ impl Endpoint {
 pub(crate) struct Endpoints {
     slots: Slots<Endpoint>,
     due: VecDeque<EndpointId>,
+    recent: Recent,
 }
 
 impl Endpoints {
@@ -187,7 +200,40 @@ impl Endpoints {
     }
 
     pub fn remove(&mut self, id: EndpointId) -> Option<Endpoint> {
-        self.slots.remove(id.0)
+        let endpoint = self.slots.remove(id.0);
+        self.recent.prune(self.slots.len(), |id| self.slots.get(id.0).is_some());
+        endpoint
+    }
+
+    /// Notes that an endpoint has something for a flush or a fence to see to.
+    #[inline(always)]
+    pub fn touch(&mut self, id: EndpointId) {
+        if !self[id].marks.is_all() {
+            self.list_as_recent(id);
+        }
+    }
+
+    #[inline(never)]
+    fn list_as_recent(&mut self, id: EndpointId) {
+        let marks = std::mem::replace(&mut self[id].marks, Marks::all());
+        self.recent.add(id, marks);
+    }
+
+    /// The endpoints that have been touched since the last call.
+    pub fn take_unflushed(&mut self) -> Vec<EndpointId> {
+        let mut ids = std::mem::take(&mut self.recent.unflushed);
+        ids.retain(|id| self.slots.get_mut(id.0).map(|it| it.marks -= Marks::UNFLUSHED).is_some());
+        ids
+    }
+
+    /// An endpoint that has been touched since this last returned it.
+    #[inline]
+    pub fn next_unfenced(&mut self) -> Option<&mut Endpoint> {
+        let id =
+            std::iter::from_fn(|| self.recent.unfenced.pop()).find(|id| self.slots.get(id.0).is_some())?;
+        let endpoint = &mut self[id];
+        endpoint.marks -= Marks::UNFENCED;
+        Some(endpoint)
     }
 
     #[inline(always)]
@@ -229,6 +275,7 @@ impl Endpoints {
             if !std::mem::replace(&mut endpoint.due, true) {
                 self.due.push_back(id);
             }
+            self.touch(id);
         }
     }
 

@@ -152,6 +152,9 @@ impl Receiver<'_> {
                 let exposed = rndv::exposed(ledger, from, lane, address, bytes)?;
                 stripe::offered(ledger, from, header, exposed)?;
             }
+            Header::PartDone { to, offset, status } => {
+                stripe::acknowledged(ledger, from, to, offset, Header::verdict(status));
+            }
             Header::Data { to, last } => return pieces::data_arrived(ledger, from, to, last != 0, payload),
             Header::Done { to, status } => done(ledger, from, to, Header::verdict(status))?,
             Header::Withdraw { op, .. } => matcher.withdraw(ledger, from, op),
@@ -191,7 +194,10 @@ fn done(
         ledger.awaiting(from, to, &expected).ok_or(Violation("an answer that nothing waits for"))?;
     let (awaited, len, missing) = (op.awaits, op.data.len(), op.data.remaining());
     match awaited {
-        Awaits::Data if verdict.is_ok() && missing > 0 => {
+        // Bytes that the peer writes itself are all of them or none.
+        Awaits::Data | Awaits::Written
+            if verdict.is_ok() && missing > 0 && (awaited == Awaits::Data || missing < len) =>
+        {
             return Err(Violation("less data than was asked for"));
         }
         Awaits::Answer if verdict.is_ok() => {

@@ -48,8 +48,6 @@ pub(crate) struct Ledger {
     /// Endpoints whose streams have bytes that the user has not been told of. Some may have gone.
     pub readable: VecDeque<EndpointId>,
     pub tees: Tees,
-    /// Counts the worker's fences.
-    pub fences: u32,
     pub context: Context,
     /// How many operations there is known to be memory for.
     room: usize,
@@ -65,7 +63,6 @@ impl Ledger {
             timers: Timers::default(),
             readable: VecDeque::new(),
             tees: Tees::default(),
-            fences: 0,
             context,
             room: 0,
         }
@@ -213,7 +210,7 @@ impl Ledger {
     /// Ends an operation that no queue or transport holds any longer, whatever it awaits. Its parts go first.
     pub fn abort(&mut self, id: OpId, status: Status) {
         let Some(op) = self.ops.get_mut(id.0) else { return };
-        (op.holds, op.awaits) = (op.parts.into(), Awaits::Nothing);
+        (op.holds, op.awaits) = (op.parts().len() as u32, Awaits::Nothing);
         self.settle(id, Err(status));
     }
 
@@ -264,7 +261,7 @@ impl Ledger {
             Then::Acknowledge { to } => return self.acknowledge(id, Header::done(to, Ok(()))),
             Then::Fetched { to } => return rndv::fetched(self, id, to),
             Then::Stored { to } => return rndv::stored(self, id, to),
-            Then::Striped { to } => return rndv::conclude(self, id, to),
+            Then::Striped(stripes) => return stripe::ended(self, id, &stripes),
             Then::Dispatch(spilled) if result.is_ok() => {
                 self.errands.push_back(Errand::Replay {
                     from: endpoint,
@@ -272,12 +269,13 @@ impl Ledger {
                     message: spilled.1,
                 });
             }
+            // Only the end of its lane fails a body that is being read, and that fails the endpoint.
             Then::Dispatch(_) => {}
             Then::Landed => rma::target::note_failure(self, endpoint, result),
             Then::Served { to: 0 } => {}
             Then::Served { to } => return rma::target::served(self, id, to),
             Then::Device(atomic) => return rma::device::returned(self, id, atomic),
-            Then::Flushed { accesses, waiter } => return rma::flush::flushed(self, id, accesses, waiter),
+            Then::Flushed(flush) => return rma::flush::flushed(self, id, flush),
         }
         self.retire(id);
     }
@@ -301,7 +299,7 @@ impl Ledger {
                     meter.end(len, way, Instant::now());
                 }
             }
-            Role::Plain | Role::Withdrawable => {}
+            Role::Plain | Role::Withdrawable | Role::Fetch => {}
         }
         let completion =
             Completion::received(cookie, id, endpoint, tag, len, result.and(data.verdict()), data.len());
@@ -311,6 +309,9 @@ impl Ledger {
 
     /// Ends an operation.
     pub fn retire(&mut self, id: OpId) {
+        if let Op { role: Role::Fetch, endpoint, .. } = self.ops[id.0] {
+            rma::order::fetched(&mut self.endpoints[endpoint]);
+        }
         self.endpoints.op_ended(&mut self.ops, id);
         self.retire_unbound(id);
     }

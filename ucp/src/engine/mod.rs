@@ -14,6 +14,7 @@ pub(crate) mod notice;
 pub(crate) mod op;
 pub(crate) mod port;
 mod queues;
+pub(crate) mod recent;
 pub(crate) mod report;
 pub(crate) mod sleep;
 pub(crate) mod timers;

@@ -15,7 +15,9 @@ use super::port::Lane;
 use crate::data::Cursor;
 use crate::mem::Memory;
 use crate::proto::meter::Way;
+use crate::proto::stripe::Stripes;
 use crate::rma::device::DeviceAtomic;
+use crate::rma::flush::Flush;
 
 /// Names a pending operation, and nothing once that has completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +61,8 @@ pub(crate) enum Awaits {
     Data,
     /// `Done` once the peer has written the bytes itself, or else `Data`.
     Written,
+    /// All of its bytes as parts.
+    Parts,
 }
 
 /// An operation's next stage.
@@ -76,8 +80,8 @@ pub(crate) enum Then {
     Fetched { to: u64 },
     /// Tell the receive `to` that its data has been written, or send it if it could not be.
     Stored { to: u64 },
-    /// Tell the receive `to` that all its parts have been sent.
-    Striped { to: u64 },
+    /// Tell the user, who has sent or received a message in parts.
+    Striped(Box<Stripes>),
     /// Dispatch a message that has been read into a buffer of its own.
     Dispatch(Box<(Lane, Vec<u8>)>),
     /// Remember a failure for the peer's next flush.
@@ -86,18 +90,8 @@ pub(crate) enum Then {
     Served { to: u64 },
     /// Take what a device's atomic operation returned.
     Device(Box<DeviceAtomic>),
-    /// Note that the endpoint's first `accesses` are over.
-    Flushed { accesses: u32, waiter: Waiter },
-}
-
-/// Who waits for an endpoint's flush.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Waiter {
-    User,
-    /// The flush of a whole worker.
-    Parent(OpId),
-    /// The accesses after a fence.
-    Fence,
+    /// Note what a flush has shown.
+    Flushed(Flush),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +101,8 @@ pub(crate) enum Role {
     Withdrawable,
     /// A receive whose way its endpoint's meter has chosen.
     Metered(Way),
+    /// A get or an atomic operation that later accesses may have to wait for, until it has its answer.
+    Fetch,
     /// A part of the operation that its cookie names, at the offset in its tag.
     Part,
 }
@@ -133,8 +129,6 @@ pub(crate) struct Op {
     pub result: Result<(), Status>,
     pub awaits: Awaits,
     pub role: Role,
-    /// How many of the holds are those of its parts.
-    pub parts: u8,
     /// Whether it is a send of which nothing has left, and so can be cancelled at once.
     pub unsent: bool,
     pub neighbours: Neighbours,
@@ -159,7 +153,6 @@ impl Op {
             result: Ok(()),
             awaits: Awaits::Nothing,
             role: Role::Plain,
-            parts: 0,
             unsent: false,
             neighbours: Neighbours::default(),
             then: Then::Complete,
@@ -174,6 +167,11 @@ impl Op {
 
     pub fn fail(&mut self, status: Status) {
         self.result = self.result.and(Err(status));
+    }
+
+    /// Its parts that are under way, if it is striped.
+    pub fn parts(&self) -> &[OpId] {
+        if let Then::Striped(stripes) = &self.then { &stripes.parts } else { &[] }
     }
 
     pub fn registration(&self) -> Option<&Registration> {

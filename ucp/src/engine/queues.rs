@@ -11,9 +11,9 @@ use super::work::Work;
 pub(crate) enum Queue {
     /// Answers, and other short messages of the engine's own.
     Control,
-    /// The user's stream sends, which can wait for credit.
+    /// Stream sends that had no credit when their turn came, and those behind them.
     Stream,
-    /// The user's other operations.
+    /// The user's operations.
     Ordered,
     /// Data that the peer has asked for, and data that we read from it.
     Bulk,
@@ -59,6 +59,18 @@ impl Queues {
             }
             *cancelled -= 1;
         }
+    }
+
+    /// Moves a stream send out of the way of the user's other operations, and says whether there was memory for that.
+    /// If not, it is back at the front of those.
+    pub fn set_aside(&mut self, work: Work) -> bool {
+        let has_room = self.edit(Queue::Stream).try_reserve(1).is_ok();
+        if has_room {
+            self.edit(Queue::Stream).push_back(work);
+        } else {
+            self.edit(Queue::Ordered).push_front(work);
+        }
+        has_room
     }
 
     /// Notes that an operation has ended while its work waited here. The work is left until it comes to the front, or

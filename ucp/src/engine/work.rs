@@ -3,9 +3,9 @@
 //! Each queue is first in, first out. Control messages go before everything else, and no queue waits for another
 //! except behind them, so an answer is never stuck behind the operation that waits for it.
 
-use ucs::Status;
 use ucs::slots::Slots;
-use uct::{Ep, Post};
+use ucs::{Error, Status};
+use uct::Post;
 
 use super::ledger::Ledger;
 use super::op::Op;
@@ -17,6 +17,7 @@ use crate::proto::transfer::{self, Transfer};
 use crate::proto::{eager, pieces};
 use crate::rma::direct::Direct;
 use crate::wire::Header;
+use crate::wireup::closing;
 use crate::{rma, stream};
 
 pub(crate) enum Work {
@@ -50,6 +51,8 @@ pub(crate) enum Work {
     Device { op: OpId },
     /// A flush of the lane, or of the one that the endpoint sends on.
     Drain { op: OpId, lane: Option<Lane> },
+    /// Keeps what follows it, and direct accesses, behind all that was queued before a fence.
+    Fence,
     /// The answer to the peer's flush `to`.
     Flushed { to: u64 },
     /// A stream send.
@@ -92,7 +95,17 @@ impl Sender<'_> {
             },
         }
         self.ledger.endpoints[self.endpoint].wiring.connected();
+        self.ledger.endpoints.touch(self.endpoint);
         Step::Over(Ok(()))
+    }
+
+    /// As [`posted`](Self::posted), for a message. The peer would miss one that is refused, so that ends the endpoint.
+    pub fn sent(&mut self, op: OpId, post: Result<Post, Status>) -> Step {
+        let step = self.posted(op, post);
+        let Step::Over(Err(status)) = step else { return step };
+        let doing = format!("cannot send to {}", self.ledger.endpoints[self.endpoint].peer);
+        closing::give_up(self.ledger, self.endpoint, Error::from(status).context(doing));
+        Step::Stuck
     }
 
     /// Sends `header` and then each of `parts`, as one message.
@@ -106,7 +119,7 @@ impl Sender<'_> {
                 }
                 len
             });
-        self.posted(op, post)
+        self.sent(op, post)
     }
 
     /// Does as much of the endpoint's work as can be done now.
@@ -127,7 +140,7 @@ impl Sender<'_> {
                 (false, _) => stuck |= 1 << queue as u8,
             }
         };
-        if endpoint.queues.have_clear_way()
+        if endpoint.has_clear_way()
             && endpoint.error.is_none()
             && endpoint.wiring.is_connected()
             && endpoint.healing.is_none()
@@ -140,6 +153,10 @@ impl Sender<'_> {
     #[inline]
     fn finish(&mut self, queue: Queue, mut work: Work) -> bool {
         loop {
+            let endpoint = &mut self.ledger.endpoints[self.endpoint];
+            if queue == Queue::Ordered && stream::has_to_wait(endpoint, &work) {
+                return endpoint.queues.set_aside(work);
+            }
             match self.step(&mut work) {
                 Step::More => {}
                 Step::Stuck => {
@@ -179,10 +196,8 @@ impl Sender<'_> {
             Work::Direct { op, access } => rma::direct::run_queued(self, *op, access),
             Work::Revoke { .. } => rma::revoke::step(self),
             Work::Device { op } => rma::device::post(self, *op),
-            Work::Drain { op, lane } => {
-                let post = lane.unwrap_or(self.lane).open(self.ports).flush(op.token());
-                self.posted(*op, post)
-            }
+            Work::Drain { op, lane } => rma::flush::drain(self, *op, *lane),
+            Work::Fence => rma::order::pass_fence(self),
             Work::Flushed { to } => rma::target::answer_flush(self, *to),
             Work::Stream { op } => stream::send(self, *op),
             Work::Await { op } if self.ledger.ops.get(op.0).is_some() => Step::Stuck,
@@ -241,7 +256,9 @@ impl Work {
             | Self::Device { op }
             | Self::Drain { op, .. }
             | Self::Stream { op } => Some(op).filter(|&op| op != OpId::NONE),
-            Self::Value { .. } | Self::Flushed { .. } | Self::Await { .. } | Self::Switch => None,
+            Self::Value { .. } | Self::Flushed { .. } | Self::Await { .. } | Self::Fence | Self::Switch => {
+                None
+            }
         }
     }
 }

@@ -78,7 +78,7 @@ pub(crate) fn try_copy(
     short: Short<'_>,
 ) -> Result<Option<(Lane, Post)>, Status> {
     let endpoint = ledger.endpoints.open(to)?;
-    let Some(lane) = endpoint.lane.filter(|_| endpoint.queues.have_clear_way()) else { return Ok(None) };
+    let Some(lane) = endpoint.lane.filter(|_| endpoint.has_clear_way()) else { return Ok(None) };
     if endpoint.healing.is_some() {
         return Ok(try_numbered(ledger, ports, to, lane, short).map(|post| (lane, post)));
     }
@@ -115,6 +115,7 @@ fn try_numbered(
         .filter(|&post| post != Post::Full)?;
     short.charge(endpoint);
     endpoint.wiring.connected();
+    ledger.endpoints.touch(to);
     Some(post)
 }
 
@@ -144,6 +145,9 @@ pub(crate) fn try_short(
         Post::Full => return None,
     };
     short.charge(endpoint);
+    if !endpoint.marks.is_all() {
+        ledger.endpoints.touch(to);
+    }
     if let Posted::Pending(_) = posted {
         track(ledger, to, Op::new(cookie, short.data));
     }
@@ -165,7 +169,7 @@ pub(crate) fn send(sender: &mut Sender<'_>, op: OpId, first: &mut Option<Header>
     {
         let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
         let post = endpoint.send(sender.lane.open(sender.ports), len, op.token(), |out| short.write(out));
-        return sender.posted(op, post);
+        return sender.sent(op, post);
     }
     let (header, prefix) = first.map_or((Header::More {}, &[][..]), |header| (header, prefix));
     let step = pieces::send(sender, op, Wrapping { prefix, ..Wrapping::plain(|_| header) });

@@ -99,7 +99,7 @@ fn send_in_place(
     // SAFETY: the operation's memory and registration stay until the post has released its hold.
     let post =
         unsafe { sender.lane.open(sender.ports).send_zcopy(&bytes[..header.len()], piece, id.token()) };
-    let step = sender.posted(id, post);
+    let step = sender.sent(id, post);
     if let Step::Over(Ok(())) = step {
         sender.ledger.ops[id.0].data.skip(len);
     }
@@ -149,7 +149,7 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
             header.write(out);
             sent
         });
-    sender.posted(id, post)
+    sender.sent(id, post)
 }
 
 /// Sends the next piece that the peer's operation `to` asked for.

@@ -162,6 +162,9 @@ pub(crate) fn fetched(ledger: &mut Ledger, id: OpId, to: u64) {
     if let (Some(endpoint), Ok(())) = (ledger.endpoints.get_mut(endpoint), result) {
         endpoint.counters.received_bytes += len as u64;
     }
+    if ledger.ops[id.0].role == Role::Part {
+        return ledger.complete(id);
+    }
     ledger.acknowledge(id, Header::done(to, result));
 }
 
@@ -203,6 +206,7 @@ pub(crate) fn push(sender: &mut Sender<'_>, id: OpId, to: u64, parts: bool, expo
     let transfer = if heals { None } else { reach(sender, id, Direction::Put, exposed) };
     let ledger = &mut *sender.ledger;
     let Some(transfer) = transfer else {
+        await_if_part(&mut ledger.ops[id.0]);
         ledger.endpoints[sender.endpoint].counters.count(Protocol::RendezvousCopy, ledger.ops[id.0].len);
         return Step::Over(ledger.follow_up(id, Queue::Bulk, Work::Data { op: id, to }));
     };
@@ -226,16 +230,19 @@ pub(crate) fn stored(ledger: &mut Ledger, id: OpId, to: u64) {
     if let (Some(endpoint), Ok(())) = (ledger.endpoints.get_mut(endpoint), result) {
         endpoint.counters.count(Protocol::RendezvousPut, len);
     }
-    conclude(ledger, id, to);
-}
-
-/// Tells the receive `to` how its data has fared. It is not complete without this word, so the send is not either.
-pub(crate) fn conclude(ledger: &mut Ledger, id: OpId, to: u64) {
-    let result = ledger.ops[id.0].result;
+    await_if_part(&mut ledger.ops[id.0]);
+    // The receive is not complete without this word, so the send is not either.
     if let Err(status) =
         ledger.follow_up(id, Queue::Control, Work::Say { header: Header::done(to, result), op: id })
     {
         ledger.abort(id, status);
+    }
+}
+
+/// Has a part that is going out last until its receiver has acknowledged it.
+fn await_if_part(op: &mut Op) {
+    if op.role == Role::Part && op.result.is_ok() {
+        op.awaits = Awaits::Done;
     }
 }
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use ucs::Status;
 use ucs::mem::{Access, Span};
 
-use super::flush::{self, Paths};
 use super::initiator::{Action, Request};
+use super::order::{self, Paths};
 use crate::data::Cursor;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
@@ -75,7 +75,7 @@ pub(super) fn unless_revoked<T>(endpoint: &mut Endpoint, access: impl FnOnce() -
 pub(super) fn post(ledger: &mut Ledger, request: Request<'_>) -> Result<Posted, Status> {
     let Request { to, key, offset, action, mut data, region, cookie } = request;
     ledger.endpoints[to].counters.count(Protocol::DirectAccess, action.len(&data));
-    flush::admit(ledger, to, Paths::empty());
+    order::admit(ledger, to, request.access(Paths::empty(), true));
     if ledger.endpoints[to].accesses.barriers == 0 {
         unless_revoked(&mut ledger.endpoints[to], || run(&key.0, offset, action, &mut data))??;
         return Ok(Posted::Done(Completion::immediate(cookie, to, data.len())));
@@ -93,7 +93,7 @@ pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> 
     let result = endpoints.open(sender.endpoint).and_then(|endpoint| {
         unless_revoked(endpoint, || run(&access.key, access.offset, access.action, &mut ops[op.0].data))?
     });
-    flush::order_direct_accesses();
+    order::order_direct_accesses();
     Step::Over(result)
 }
 

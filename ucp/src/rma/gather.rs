@@ -11,7 +11,7 @@ use ucs::mem::{Access, Span};
 use uct::{Ep, Features, Key, Local, Remote};
 
 use super::direct;
-use super::flush::{self, Paths};
+use super::order::{self, Paths};
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
@@ -57,8 +57,13 @@ pub(crate) fn post(
     let (endpoint, packed) = (ledger.endpoints.open(to)?, &key.0.packed);
     let is_usable = endpoint.peer.context == packed.context && !list.is_empty();
     let Some(lane) = endpoint.lane.filter(|_| is_usable) else { return Ok(None) };
+    // It goes as messages only where nothing can go any other way.
+    let access = |path| {
+        let range = packed.base + offset..packed.base + offset + list.len() as u64;
+        order::Access { path, range, writes: true, fetches: false, has_other_paths: false }
+    };
     if key.0.view.is_some() && endpoint.is_nearby() {
-        flush::admit(ledger, to, Paths::empty());
+        order::admit(ledger, to, access(Paths::empty()));
         if ledger.endpoints[to].accesses.barriers > 0 {
             return Ok(None);
         }
@@ -84,7 +89,7 @@ pub(crate) fn post(
     } else {
         return Ok(None);
     };
-    flush::admit(ledger, to, path);
+    order::admit(ledger, to, access(path));
     ledger.endpoints[to].counters.count(protocol, list.len());
     let op = ledger.insert(Op { len: list.len(), ..Op::new(cookie, Cursor::EMPTY) }, None);
     ledger.start(

@@ -7,7 +7,7 @@ use uct::{Features, RegisterFlags, Remote, Transport};
 
 use super::device::DeviceAtomic;
 use super::direct;
-use super::flush::{self, Paths};
+use super::order::{self, Paths};
 use crate::data::Cursor;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
@@ -79,6 +79,19 @@ impl Request<'_> {
         }
     }
 
+    /// What ordering has to know of it, if it goes on `path`. Its range has been checked.
+    #[inline(always)]
+    pub(super) fn access(&self, path: Paths, has_other_paths: bool) -> order::Access {
+        let start = self.key.0.packed.base + self.offset;
+        order::Access {
+            path,
+            range: start..start + self.action.len(&self.data) as u64,
+            writes: !matches!(self.action, Action::Get),
+            fetches: !matches!(self.action, Action::Put) && self.data.len() > 0,
+            has_other_paths,
+        }
+    }
+
     #[inline(always)]
     fn runs_on_device(&self) -> bool {
         matches!(self.action, Action::Atomic(_)) && self.key.0.packed.atomic_domain.is_some()
@@ -120,12 +133,12 @@ fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> 
     let (direction, rights, path) = match action {
         Action::Put if packed.relaxed_ordering => (Direction::Put, Access::LOCAL_READ, Paths::DEVICE_OTHER),
         Action::Put => (Direction::Put, Access::LOCAL_READ, Paths::DEVICE_WRITE),
-        Action::Get => (Direction::Get, Access::LOCAL_WRITE, Paths::DEVICE_OTHER),
+        Action::Get => (Direction::Get, Access::LOCAL_WRITE, Paths::DEVICE_GET),
         Action::Atomic(atomic)
             if packed.atomic_domain == Some(lane.peer_domain) && traits.has(Features::ATOMIC) =>
         {
             let atomic = DeviceAtomic::new(atomic, Remote { address, key: device_key.at(address)?.0 }, None);
-            flush::admit(ledger, to, Paths::DEVICE_OTHER);
+            order::admit(ledger, to, request.access(Paths::DEVICE_OTHER, true));
             ledger.endpoints[to].counters.count(Protocol::DeviceAccess, size_of::<u64>());
             let op =
                 ledger.insert(Op { then: Then::Device(Box::new(atomic)), ..Op::new(cookie, data) }, None);
@@ -142,7 +155,7 @@ fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> 
         ledger.retire_unbound(op);
         return None;
     }
-    flush::admit(ledger, to, path);
+    ledger.ops[op.0].role = order::admit(ledger, to, request.access(path, true));
     ledger.endpoints[to].counters.count(Protocol::DeviceAccess, data.len());
     let transfer = Transfer { direction, lane: None, address, key: Some(Box::new(device_key.clone())) };
     ledger.start(op, to, Queue::Ordered, Work::Transfer { op, transfer });
@@ -152,8 +165,13 @@ fn post_to_device(ledger: &mut Ledger, ports: &[Port], request: Request<'_>) -> 
 #[inline(always)]
 fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Posted {
     let Request { to, key, offset, action, data, cookie, .. } = request;
-    let later = matches!(action, Action::Get) || request.runs_on_device();
-    flush::admit(ledger, to, if later { Paths::MESSAGE_LATER } else { Paths::MESSAGE });
+    let path = match action {
+        Action::Get => Paths::MESSAGE_GET,
+        _ if request.runs_on_device() => Paths::RELAYED,
+        _ => Paths::MESSAGE,
+    };
+    let has_other_paths = key.0.view.is_some() || !key.0.packed.keys.is_empty();
+    let role = order::admit(ledger, to, request.access(path, has_other_paths));
     let (op, region, protocol) = (ledger.next_op(), key.id(), Protocol::EmulatedAccess);
     let asker = if data.len() == 0 { 0 } else { op.to_bits() };
     let (header, awaits) = match action {
@@ -189,11 +207,11 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
     let endpoint = &mut ledger.endpoints[to];
     endpoint.counters.count(protocol, action.len(&data));
     if awaits != Awaits::Nothing && endpoint.say_at_once(header, &[]) {
-        ledger.insert(Op { awaits, holds: 0, ..Op::new(cookie, data) }, request.region);
+        ledger.insert(Op { awaits, role, holds: 0, ..Op::new(cookie, data) }, request.region);
         ledger.bind(op, to);
         return Posted::Pending(op);
     }
-    ledger.insert(Op { awaits, ..Op::new(cookie, data) }, request.region);
+    ledger.insert(Op { awaits, role, ..Op::new(cookie, data) }, request.region);
     ledger.start(op, to, Queue::Ordered, work);
     Posted::Pending(op)
 }
@@ -202,7 +220,16 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
 #[inline(always)]
 pub(crate) fn answered(ledger: &mut Ledger, from: EndpointId, to: u64, bytes: &[u8]) -> Option<Completion> {
     let (id, op) = ledger.awaiting(from, to, &[Awaits::Data])?;
-    let Op { cookie, tag, len, holds: 0, result: Ok(()), role: Role::Plain, then: Then::Complete, .. } = *op
+    let Op {
+        cookie,
+        tag,
+        len,
+        holds: 0,
+        result: Ok(()),
+        role: Role::Plain | Role::Fetch,
+        then: Then::Complete,
+        ..
+    } = *op
     else {
         return None;
     };

@@ -9,4 +9,6 @@ pub(crate) mod flush;
 pub(crate) mod gather;
 pub(crate) mod initiator;
 pub(crate) mod revoke;
+pub(crate) mod order;
+mod ranges;
 pub(crate) mod target;

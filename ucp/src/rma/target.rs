@@ -96,7 +96,7 @@ pub(crate) fn get(ledger: &mut Ledger, from: EndpointId, to: u64, range: (u64, u
     match found {
         Ok((memory, span)) => {
             let op = serve(ledger, from, memory, span, Then::Served { to });
-            ledger.endpoints[from].accesses.serving[0] = op;
+            ledger.endpoints[from].accesses.serve(op, false);
             let may_linger = exposed.is_open();
             ledger.endpoints.push(from, Queue::Bulk, Work::Serve { op, to, exposed });
             if may_linger {
@@ -169,7 +169,7 @@ pub(crate) fn atomic(ledger: &mut Ledger, from: EndpointId, header: Header) -> R
         Ok(Outcome::ForDevice(domain, word)) => {
             let atomic = DeviceAtomic::new(request, word, Some((from, to)));
             let op = ledger.insert(Op::internal(Then::Device(Box::new(atomic))), None);
-            ledger.endpoints[from].accesses.serving[1] = op;
+            ledger.endpoints[from].accesses.serve(op, true);
             ledger.errands.push_back(Errand::Relay { op, domain });
         }
         Err(status) => refuse(ledger, from, to, status),
@@ -188,7 +188,7 @@ pub(super) fn return_value(ledger: &mut Ledger, peer: EndpointId, to: u64, value
 
 /// Answers a flush, behind all that is still being done for the peer.
 pub(crate) fn flush(ledger: &mut Ledger, from: EndpointId, to: u64) {
-    for op in ledger.endpoints[from].accesses.serving {
+    for op in ledger.endpoints[from].accesses.serving() {
         if ledger.ops.get(op.0).is_some() {
             ledger.endpoints.push(from, Queue::Bulk, Work::Await { op });
         }

@@ -97,7 +97,7 @@ pub(crate) fn queue_send(
     }
     endpoint.counters.count(Protocol::Stream, source.cursor.len());
     let op = ledger.insert(Op { unsent: true, ..Op::new(cookie, source.cursor) }, source.region);
-    ledger.start(op, to, Queue::Stream, Work::Stream { op });
+    ledger.start(op, to, Queue::Ordered, Work::Stream { op });
     Ok(op)
 }
 
@@ -105,16 +105,31 @@ pub(crate) fn queue_send(
 pub(crate) fn queue_shutdown(ledger: &mut Ledger, to: EndpointId, cookie: u64) -> Result<OpId, Status> {
     (*state(ledger.endpoints.open(to)?).write_end.get_or_insert(Ok(())))?;
     let op = ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
-    ledger.start(op, to, Queue::Stream, Work::Say { header: Header::StreamEnd { status: 0 }, op });
+    ledger.start(op, to, Queue::Ordered, Work::Say { header: Header::StreamEnd { status: 0 }, op });
     Ok(op)
+}
+
+/// How many more bytes the peer has room for.
+fn credit(endpoint: &mut Endpoint) -> usize {
+    (endpoint.peer.budget as usize).max(LEAST_WINDOW).saturating_sub(state(endpoint).unreturned)
+}
+
+/// Whether `work`, whose turn has come, is the stream's and has to wait for credit, or behind some that does.
+#[inline]
+pub(crate) fn has_to_wait(endpoint: &mut Endpoint, work: &Work) -> bool {
+    let is_behind = |endpoint: &Endpoint| endpoint.queues.front(Queue::Stream).is_some();
+    match work {
+        Work::Stream { .. } => is_behind(endpoint) || credit(endpoint) == 0,
+        Work::Say { header: Header::StreamEnd { .. }, .. } => is_behind(endpoint),
+        _ => false,
+    }
 }
 
 /// Sends as much of the next piece as there is credit for.
 pub(crate) fn send(sender: &mut Sender<'_>, id: OpId) -> Step {
-    let endpoint = &mut sender.ledger.endpoints[sender.endpoint];
-    let most = (endpoint.peer.budget as usize).max(LEAST_WINDOW).saturating_sub(state(endpoint).unreturned);
+    let most = credit(&mut sender.ledger.endpoints[sender.endpoint]);
     let before = sender.ledger.ops[id.0].data.remaining();
-    if let Some(Err(status)) = state(endpoint).write_end {
+    if let Some(Err(status)) = state(&mut sender.ledger.endpoints[sender.endpoint]).write_end {
         return Step::Over(Err(status));
     } else if before == 0 {
         return Step::Over(Ok(()));

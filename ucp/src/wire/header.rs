@@ -93,8 +93,9 @@ headers! {
     19 => Leaving {},
     /// What follows on this lane comes after `Leaving` on the other.
     20 => Joining {},
-    /// As `TagOffer`, for the bytes at `offset` of what an operation on any endpoint of this peer's asked for.
-    21 => PartOffer { to: u64, offset: u64, len: u64, op: u64, address: u64 },
+    /// As `TagOffer`, for the bytes at `offset` of the send `whole`, which the receive `to` has asked for on any
+    /// endpoint to this peer. `PartDone` answers it in the end, however its bytes move.
+    21 => PartOffer { to: u64, whole: u64, offset: u64, len: u64, op: u64, address: u64 },
     /// On an endpoint that heals, comes before each of the headers above.
     22 => Numbered { number: u32 },
     /// All numbered messages before `expected` have arrived.
@@ -103,6 +104,8 @@ headers! {
     24 => Gone {},
     /// The stream has no more bytes. With a `status`, it was cut off in the middle of a send.
     25 => StreamEnd { status: i8 },
+    /// The receiver has no more need of the part at `offset` of the send `to`.
+    26 => PartDone { to: u64, offset: u64, status: i8 },
 }
 
 #[inline(always)]
@@ -131,7 +134,12 @@ impl Header {
 
     /// The answer that ends the peer's operation `to`.
     pub fn done(to: u64, result: Result<(), ucs::Status>) -> Self {
-        Self::Done { to, status: result.err().map_or(0, ucs::Status::code) }
+        Self::Done { to, status: Self::status(result) }
+    }
+
+    /// The `status` field that says `result`.
+    pub fn status(result: Result<(), ucs::Status>) -> i8 {
+        result.err().map_or(0, ucs::Status::code)
     }
 
     /// What a `status` field means. A failure that we do not know is still a failure.

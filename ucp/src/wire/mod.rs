@@ -7,7 +7,7 @@ mod header;
 pub(crate) use header::{Header, SHORT_TAG_LEN};
 
 /// The version of every format here. Workers whose versions differ refuse each other's addresses.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// A number with a fixed size on the wire.
 pub(crate) trait Field: Sized {

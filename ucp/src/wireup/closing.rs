@@ -15,11 +15,12 @@ use crate::data::Cursor;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::ledger::{Errand, Ledger};
 use crate::engine::notice::{Completion, Notice, Posted};
-use crate::engine::op::{Op, Waiter};
+use crate::engine::op::Op;
 use crate::engine::port::{Lane, Port};
 use crate::engine::totals::Totals;
 use crate::engine::{CloseMode, EndpointId, OpId};
-use crate::rma::{flush, revoke};
+use crate::rma::flush::{self, Waiter};
+use crate::rma::{order, revoke};
 use crate::stream;
 use crate::wire::Header;
 
@@ -29,9 +30,15 @@ pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
     let endpoint = &mut ledger.endpoints[from];
     let error = Error::new(Status::Io, format!("{} broke the protocol: it sent {what}", endpoint.peer));
     ucs::warn!("{error}");
-    endpoint.fail(error);
     endpoint.wiring.deaf = true;
-    ledger.errands.push_back(Errand::Break(from));
+    give_up(ledger, from, error);
+}
+
+/// Fails an endpoint that cannot go on without losing or mixing up bytes, and has its lanes closed.
+#[cold]
+pub(crate) fn give_up(ledger: &mut Ledger, id: EndpointId, error: Error) {
+    ledger.endpoints[id].fail(error);
+    ledger.errands.push_back(Errand::Break(id));
 }
 
 pub(super) fn closed_by_peer(endpoint: &Endpoint) -> Error {
@@ -72,7 +79,7 @@ impl Closer<'_> {
                 revoke::start(self.ledger, self.ports, id);
             }
             let flushed = flush::is_flushed(&self.ledger.endpoints[id]);
-            flush::order_direct_accesses();
+            order::order_direct_accesses();
             self.ledger.endpoints.wake(id);
             return Ok(if flushed {
                 Posted::Done(done)

@@ -40,6 +40,8 @@ pub(super) fn start(ledger: &mut Ledger, id: EndpointId) {
     endpoint.wiring.moving = Move::Left;
     // No later send may count as complete before the marker that lets it through is on its way.
     let op = ledger.announce(id, Header::Leaving {});
+    // A later flush asks only the new lane. This fails only on an endpoint that has ended, and so has no such flush.
+    _ = ledger.follow_up(op, Queue::Control, Work::Drain { op, lane: None });
     ledger.endpoints.push(id, Queue::Control, Work::Await { op });
     ledger.endpoints.push(id, Queue::Control, Work::Switch);
     ledger.reply(id, Header::Joining {});

@@ -279,7 +279,7 @@ unsafe extern "C" fn atomic_somehow(
     )
 }
 
-/// Makes each endpoint's later one-sided operations take effect after its earlier ones.
+/// Makes each endpoint's later operations, messages included, take effect after its earlier ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     guard(|| {

@@ -9,6 +9,7 @@ use crate::engine::driver::Driver;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::{EndpointId, Engine, OpId};
 use crate::proto::eager::{self, Short};
+use crate::rma::order;
 use crate::stream;
 use crate::tag::{self, MessageId, Probed};
 
@@ -63,7 +64,17 @@ impl Engine {
             .map_or(Ok(false), |short| self.try_send(to, short))
     }
 
+    /// Gets an endpoint ready for a message that is about to be queued.
+    #[inline]
+    fn admit_message(&mut self, to: EndpointId) -> Result<(), Status> {
+        self.driver.ledger.make_room(to)?;
+        order::admit_message(&mut self.driver.ledger, to);
+        Ok(())
+    }
+
     fn try_send(&mut self, to: EndpointId, short: Short<'_>) -> Result<bool, Status> {
+        order::admit_message(&mut self.driver.ledger, to);
+        self.driver.settle();
         let Driver { ledger, ports, .. } = &mut self.driver;
         Ok(match eager::try_copy(ledger, ports, to, short)? {
             Some((lane, Post::InFlight)) => {
@@ -93,7 +104,7 @@ impl Engine {
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        self.driver.ledger.make_room(to)?;
+        self.admit_message(to)?;
         let op = tag::send::queue(&mut self.driver.ledger, &self.driver.ports, to, how, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -184,7 +195,7 @@ impl Engine {
         {
             return Ok(posted);
         }
-        self.driver.ledger.make_room(to)?;
+        self.admit_message(to)?;
         let op = am::queue(&mut self.driver.ledger, &self.driver.ports, to, envelope, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -202,7 +213,7 @@ impl Engine {
 
     /// Appends to the endpoint's stream.
     pub fn stream_send(&mut self, to: EndpointId, source: Source<'_>, cookie: u64) -> Result<Posted, Status> {
-        self.driver.ledger.make_room(to)?;
+        self.admit_message(to)?;
         let op = stream::queue_send(&mut self.driver.ledger, to, source, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }

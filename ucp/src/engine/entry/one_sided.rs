@@ -4,11 +4,11 @@ use ucs::{Error, Result, Status};
 
 use crate::data::{Cursor, Sink, Source};
 use crate::engine::notice::{Completion, Posted};
-use crate::engine::op::Waiter;
 use crate::engine::{EndpointId, Engine};
 use crate::mem::AtomicRequest;
-use crate::rma::flush;
+use crate::rma::flush::{self, Waiter};
 use crate::rma::initiator::{self, Action, Request};
+use crate::rma::order;
 use crate::{AtomicOp, RemoteKey, Word};
 
 /// One-sided operations. A post fails with `OutOfRange` past the region's end, with `InvalidAddress` without the
@@ -120,14 +120,15 @@ impl Engine {
         }
     }
 
-    /// Makes each endpoint's later one-sided operations take effect after its earlier ones.
+    /// Makes each endpoint's later operations take effect after its earlier ones, messages included. Of a message that
+    /// waits for its receive, only the envelope is ordered.
     #[inline]
     pub fn fence(&mut self) {
-        flush::fence_all(&mut self.driver.ledger);
+        order::fence_all(&mut self.driver.ledger);
     }
 
     /// Completes once the endpoint's earlier one-sided operations are over at the peer, and its earlier messages,
-    /// apart from data that waits for a receive, are on their way.
+    /// apart from data that waits for a receive, would arrive without this process.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Result<Posted, Status> {
         if self.flush_at_once(endpoint) {
@@ -135,7 +136,7 @@ impl Engine {
         }
         self.driver.ledger.endpoints.open(endpoint)?;
         self.driver.ledger.make_room(endpoint)?;
-        flush::order_direct_accesses();
+        order::order_direct_accesses();
         let op = flush::start(&mut self.driver.ledger, endpoint, Waiter::User, cookie);
         Ok(self.finish(Posted::Pending(op)))
     }
@@ -154,7 +155,7 @@ impl Engine {
 
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, cookie: u64) -> Posted {
-        flush::order_direct_accesses();
+        order::order_direct_accesses();
         let op = flush::start_all(&mut self.driver.ledger, cookie);
         self.finish(Posted::Pending(op))
     }

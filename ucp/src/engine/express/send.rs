@@ -9,7 +9,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::{EndpointId, Engine};
 use crate::mem::AtomicRequest;
 use crate::proto::credit;
-use crate::rma::{direct, flush};
+use crate::rma::{direct, flush, order};
 use crate::wire::Header;
 use crate::{AtomicOp, Protocol, RemoteKey, Word};
 
@@ -87,7 +87,7 @@ impl Engine {
     pub fn flush_at_once(&mut self, endpoint: EndpointId) -> bool {
         let is_over = self.driver.ledger.endpoints.open(endpoint).is_ok_and(|it| flush::is_flushed(it));
         if is_over {
-            flush::order_direct_accesses();
+            order::order_direct_accesses();
         }
         is_over
     }
