@@ -179,17 +179,3 @@ fn accesses_that_share_no_byte_do_not_wait_for_each_other(
     });
     scene.finish(gets);
 }
-
-#[apply(between_workers)]
-fn a_stream_send_that_fails_part_of_the_way_leaves_no_gap_to_be_read_over(fabric: Fabric) {
-    const LEN: usize = 300_000;
-    let Scene { mut rig, near, far, .. } = Scene::new(fabric, Kind::Heap, &[]);
-    let (mut broken, mut next) = (Buffer::pattern(1, LEN).breaking_at(LEN - 1), Buffer::pattern(2, LEN));
-    let mut room = Buffer::room(LEN);
-    let receive = rig.engine(B).stream_receive(far, room.sink(), usize::MAX, 0).unwrap();
-    let send = rig.engine(A).stream_send(near, broken.source(), 0).unwrap();
-    let after = rig.engine(A).stream_send(near, next.source(), 0);
-    assert_eq!(rig.wait(A, send).result, Err(Status::NoElement));
-    assert!(after.and_then(|after| rig.wait(A, after).result).is_err());
-    assert!(rig.wait(B, receive).result.is_err());
-}

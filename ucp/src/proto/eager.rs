@@ -129,6 +129,7 @@ pub(crate) fn try_short(
     short: Short<'_>,
     cookie: u64,
 ) -> Option<Posted> {
+    ledger.make_room(EndpointId::NONE).ok()?;
     let id = ledger.next_op();
     let endpoint = ledger.endpoints.get_mut(to)?;
     let len = short.len_below(endpoint.short_below).filter(|_| short.price <= endpoint.credit.available)?;

@@ -8,7 +8,7 @@ pub(crate) mod direct;
 pub(crate) mod flush;
 pub(crate) mod gather;
 pub(crate) mod initiator;
-pub(crate) mod revoke;
 pub(crate) mod order;
 mod ranges;
+pub(crate) mod revoke;
 pub(crate) mod target;

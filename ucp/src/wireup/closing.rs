@@ -71,10 +71,11 @@ impl Closer<'_> {
             if mode == CloseMode::Flush && !endpoint.accesses.are_over() {
                 done.result = self.ledger.endpoints.open(id).map(drop);
             }
-            self.remove(id);
-            return Ok(Posted::Done(done));
-        }
-        if mode == CloseMode::Flush {
+            if !self.ledger.endpoints[id].wiring.waits_for_parts {
+                self.remove(id);
+                return Ok(Posted::Done(done));
+            }
+        } else if mode == CloseMode::Flush {
             if endpoint.wiring.number & UNNUMBERED != 0 && !endpoint.wiring.is_revoked {
                 revoke::start(self.ledger, self.ports, id);
             }
@@ -87,10 +88,10 @@ impl Closer<'_> {
                 Posted::Pending(flush::start(self.ledger, id, Waiter::User, cookie))
             });
         }
-        if endpoint.wiring.closer != OpId::NONE {
+        if self.ledger.endpoints[id].wiring.closer != OpId::NONE {
             return Err(Status::NotConnected);
         }
-        let op = self.ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
+        let op = self.ledger.insert(Op { result: done.result, ..Op::new(cookie, Cursor::EMPTY) }, None);
         self.ledger.endpoints[id].wiring.closer = op;
         self.abort(id, Status::Canceled.into());
         Ok(Posted::Pending(op))
@@ -99,6 +100,9 @@ impl Closer<'_> {
     /// Takes the next step of an endpoint whose queues have just been looked at.
     pub fn tidy(&mut self, id: EndpointId) {
         let endpoint = &mut self.ledger.endpoints[id];
+        if endpoint.wiring.waits_for_parts {
+            return self.conclude(id);
+        }
         merge::close_left_lane(endpoint, self.ports);
         if !endpoint.wiring.waits_for_idle(endpoint.holder) || !endpoint.is_idle() || endpoint.error.is_some()
         {
@@ -236,7 +240,7 @@ impl Closer<'_> {
     /// Ends an endpoint that has failed, and whose memory no transport touches any more.
     pub fn end(&mut self, id: EndpointId) {
         let endpoint = &mut self.ledger.endpoints[id];
-        let error = endpoint.error.clone().expect("an endpoint fails before it ends");
+        let status = endpoint.error.as_ref().expect("an endpoint fails before it ends").status();
         self.totals.add(endpoint, self.ports);
         (endpoint.wiring.ended, endpoint.wiring.moving, endpoint.wiring.routes) =
             (true, merge::Move::No, None);
@@ -244,9 +248,20 @@ impl Closer<'_> {
         self.calls.hang_up(endpoint);
         let rails = endpoint.wiring.alternatives.iter().flat_map(|alternatives| alternatives.rails());
         self.ledger.errands.extend(rails.map(Errand::Break));
+        stream::fail_receives(self.ledger, id, status);
+        self.ledger.abort_all(id, status);
+        self.conclude(id);
+    }
+
+    /// Reports the end of an endpoint, once the last of its operations has completed.
+    fn conclude(&mut self, id: EndpointId) {
+        let endpoint = &mut self.ledger.endpoints[id];
+        endpoint.wiring.waits_for_parts = !endpoint.ops.is_empty();
+        if endpoint.wiring.waits_for_parts {
+            return;
+        }
+        let error = endpoint.error.clone().expect("an endpoint fails before it ends");
         let (closer, holder) = (std::mem::replace(&mut endpoint.wiring.closer, OpId::NONE), endpoint.holder);
-        stream::fail_receives(self.ledger, id, error.status());
-        self.ledger.abort_all(id, error.status());
         if closer != OpId::NONE {
             self.ledger.release(closer, Ok(()));
         }

@@ -13,7 +13,7 @@ use super::closing::Closer;
 use crate::engine::EndpointId;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::inbound::Violation;
-use crate::engine::ledger::{Errand, Ledger};
+use crate::engine::ledger::Ledger;
 use crate::engine::port::{self, Lane, Port};
 use crate::proto::replay::Replay;
 use crate::wire::Header;
@@ -63,10 +63,8 @@ pub(crate) fn take_number<'a>(
             }
         }
         Some((Header::Ack { expected }, _)) => healing.replay.acknowledged(expected),
-        Some((Header::Gone {}, _)) => {
-            endpoint.fail(super::closing::closed_by_peer(endpoint));
-            ledger.errands.push_back(Errand::Break(from));
-        }
+        // This stops the healing. The peer ends the lanes, of which another may still be delivering.
+        Some((Header::Gone {}, _)) => endpoint.fail(super::closing::closed_by_peer(endpoint)),
         _ => return Err(Violation("a message with no number")),
     }
     ledger.endpoints.wake(from);

@@ -66,6 +66,8 @@ pub(crate) struct Wiring {
     pub deaf: bool,
     /// Whether its last lane has ended.
     pub ended: bool,
+    /// Whether it has, and yet some operations last until the rails that carry their parts have ended too.
+    waits_for_parts: bool,
     /// A forced close, which is held until then.
     closer: OpId,
 }
@@ -88,6 +90,7 @@ impl Wiring {
             is_revoked: false,
             deaf: false,
             ended: false,
+            waits_for_parts: false,
             closer: OpId::NONE,
         }
     }
@@ -107,6 +110,7 @@ impl Wiring {
     #[inline]
     pub fn waits_for_idle(&self, holder: Holder) -> bool {
         holder == Holder::Released
+            || self.waits_for_parts
             || (holder == Holder::Nobody && self.peer_left)
             || matches!(self.moving, Move::Wanted)
     }

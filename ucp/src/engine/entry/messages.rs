@@ -221,7 +221,7 @@ impl Engine {
     /// Ends the endpoint's outgoing stream after the sends so far. Later ones fail with `NotConnected`, while the
     /// incoming stream and all other operations go on.
     pub fn stream_shutdown(&mut self, to: EndpointId, cookie: u64) -> Result<Posted, Status> {
-        self.driver.ledger.make_room(to)?;
+        self.admit_message(to)?;
         let op = stream::queue_shutdown(&mut self.driver.ledger, to, cookie)?;
         Ok(self.finish(Posted::Pending(op)))
     }
