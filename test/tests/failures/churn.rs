@@ -1,15 +1,19 @@
 //! Endpoints that come and go leave nothing behind.
 
+use std::thread;
+use std::time::Duration;
+
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::netns::Namespace;
 use rucx_test::transport::is_emulated;
 use rucx_test::{Channel, Child, host, usage};
+use rustix::process::Resource;
 use ucp::Transport;
 use ucp::raw::{CloseMode, Span};
 
 use crate::drive::{sink, source};
-use crate::rig::{A, B, Rig};
+use crate::rig::{A, B, Node, Rig};
 use crate::{KIB, on_each_transport};
 
 /// Makes `count` endpoints, two at a time, sends on each and closes it.
@@ -50,4 +54,33 @@ fn endpoints_that_are_made_and_closed_cost_no_memory_and_no_descriptors(transpor
     };
     (1..10).for_each(|_| child.recv::<()>());
     child.join();
+}
+
+/// The client makes progress only while an operation is pending, and may not hold a descriptor for each cycle.
+#[rstest]
+fn a_client_that_connects_sends_and_closes_in_a_quick_loop_does_not_run_out(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+    #[values(false, true)] server_is_late: bool,
+) {
+    const DESCRIPTORS: usize = 200;
+    const CYCLES: u64 = 2 * DESCRIPTORS as u64;
+    Child::spawn((transport, server_is_late), |(transport, is_late), _| {
+        host::limit(Resource::Nofile, DESCRIPTORS);
+        let mut node = Node::on(transport, &[]);
+        let client = Child::spawn((transport, node.address()), |(transport, address), _| {
+            let mut node = Node::on(transport, &[]);
+            for seed in 0..CYCLES {
+                let endpoint = node.engine.connect(&address).unwrap();
+                node.send(endpoint, seed, 8);
+                let closing = node.engine.close(endpoint, CloseMode::Flush, 0);
+                node.finish(closing);
+            }
+        });
+        if is_late {
+            thread::sleep(Duration::from_secs(1));
+        }
+        (0..CYCLES).for_each(|seed| node.expect(seed, 8));
+        client.join();
+    })
+    .join();
 }

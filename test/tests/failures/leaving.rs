@@ -14,7 +14,11 @@ use crate::rig::{Buffer, Node};
 fn sender((transport, how, (len, most)): (Transport, String, (usize, u64)), parent: &mut Channel) {
     let mut node = Node::on(transport, &[]);
     let endpoint = node.meet(parent);
-    node.converse(endpoint);
+    // By the end of this, both directions use one connection.
+    for seed in 0..20 {
+        node.send(endpoint, seed, 8);
+        node.expect(seed, 8);
+    }
     parent.send(&());
     node.hear::<()>(parent);
     let mut buffers = Vec::new();

@@ -156,3 +156,31 @@ fn a_ring_size_outside_the_limits_is_an_error_that_gives_them() {
     let error = uct::shm::Options::default().set("SHM_RING_SIZE", "4k").unwrap_err().to_string();
     assert!(error.contains("SHM_RING_SIZE") && error.contains("from 64K to 1G"), "{error}");
 }
+
+#[test]
+fn closing_frees_the_descriptor_with_no_poll() {
+    Child::spawn((), |(), _| {
+        let (mut connector, acceptor) = (Node::new(), Node::new());
+        let descriptors = usage::descriptors();
+        let ep = connector.connect(&acceptor.iface.address());
+        assert_eq!(connector.try_send(ep, 1, 8), Post::Done);
+        connector.iface.ep(ep).close();
+        assert_eq!(usage::descriptors(), descriptors);
+    })
+    .join();
+}
+
+#[test]
+fn past_256_connections_to_one_process_a_send_waits_until_that_has_accepted() {
+    Child::spawn((), |(), _| {
+        host::allow_many_descriptors();
+        let (mut connector, mut acceptor) = (Node::sleepy(), Node::new());
+        let eps = [(); 257].map(|()| connector.connect(&acceptor.iface.address()));
+        assert_eq!([eps[255], eps[256]].map(|ep| connector.try_send(ep, 1, 8)), [Post::Done, Post::Full]);
+        acceptor.until("them all", |node| (node.accepted.len() == eps.len()).then_some(()));
+        connector.send(eps[256], 2, 8);
+        acceptor.expect(acceptor.accepted[255], 1, 8);
+        acceptor.expect(acceptor.accepted[256], 2, 8);
+    })
+    .join();
+}

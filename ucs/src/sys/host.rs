@@ -1,8 +1,10 @@
-//! Which machine and namespaces this process is in, and secrets from its kernel.
+//! Which machine and namespaces this process is in, what it is short of, and secrets from its kernel.
 
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 
+use rustix::process::{Resource, getrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// What two processes compare to learn how near they are.
@@ -34,6 +36,11 @@ impl Locality {
 /// This host's name.
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Whether half of this process's descriptors were in use when it opened `newest`, which got the lowest free number.
+pub fn is_short_of_descriptors(newest: impl AsFd) -> bool {
+    getrlimit(Resource::Nofile).current.is_some_and(|limit| newest.as_fd().as_raw_fd() as u64 >= limit / 2)
 }
 
 /// Bytes that nobody can guess.

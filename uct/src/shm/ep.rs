@@ -138,6 +138,6 @@ impl Ep for ShmEp<'_> {
     }
 
     fn close(&mut self) {
-        self.links.with(self.id, |link, _, inbox| link.close(inbox));
+        self.links.with(self.id, Link::close);
     }
 }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::Shutdown;
 use ucs::slots::SlotId;
+use ucs::sys::host;
 use ucs::sys::pidfd::Pidfd;
 use ucs::sys::poller::{Interest, Poller};
 use ucs::{Error, Result, Status};
@@ -23,6 +24,9 @@ use crate::{EpId, Token};
 
 /// No process can die, be reaped, and leave its id to one that has been started since, in less time than this.
 const TOO_SOON_FOR_AN_HEIR: Duration = Duration::from_micros(50);
+
+/// So many connections to one process are a crowd; or the second number, when descriptors are running short.
+const CROWD: (usize, usize) = (256, 16);
 
 /// What a descriptor in the poller belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +129,13 @@ pub(super) struct Tether {
 impl Tether {
     pub(super) fn pid(&self) -> u32 {
         self.peer.0.pid
+    }
+
+    /// Whether this new connection is one of a crowd to its process.
+    pub(super) fn is_in_a_crowd(&self) -> bool {
+        // The hub's list has one of the references.
+        let others = Arc::strong_count(&self.peer.0).saturating_sub(2);
+        others >= CROWD.0 || (others >= CROWD.1 && host::is_short_of_descriptors(&self.socket))
     }
 
     /// Whether the process had gone before it could be watched, so that the poller will not report it.

@@ -73,12 +73,6 @@ impl Inbox {
         }
     }
 
-    /// Makes room for the rings of the endpoints whose indices are below `total`, and says whether there was memory.
-    pub(super) fn reserve(&mut self, total: usize) -> bool {
-        self.readers.try_reserve(total.saturating_sub(self.readers.len())).is_ok()
-            && self.places.try_reserve(total.saturating_sub(self.places.len())).is_ok()
-    }
-
     #[inline(always)]
     pub(super) fn step(&mut self) -> Step {
         while self.turn < self.hot {
@@ -127,9 +121,14 @@ impl Inbox {
         (self.turn, self.budget) = (0, BUDGET);
     }
 
-    /// Makes `ep`'s ring hot. `first_use` gives its consumer if it is not here yet.
-    pub(super) fn heat(&mut self, ep: EpId, first_use: impl FnOnce() -> Consumer<Ring>) {
+    /// Makes `ep`'s ring hot, unless there is no memory for it. `first_use` gives its consumer if it is not here yet.
+    #[must_use]
+    pub(super) fn heat(&mut self, ep: EpId, first_use: impl FnOnce() -> Consumer<Ring>) -> bool {
         if self.place(ep.index()).is_none() {
+            let more_places = (ep.index() + 1).saturating_sub(self.places.len());
+            if self.readers.try_reserve(1).is_err() || self.places.try_reserve(more_places).is_err() {
+                return false;
+            }
             self.places.resize(self.places.len().max(ep.index() + 1), None);
             self.places[ep.index()] = Some(self.readers.len() as u32);
             self.readers.push(Watched {
@@ -141,6 +140,7 @@ impl Inbox {
             });
         }
         self.heat_index(ep.index());
+        true
     }
 
     /// Makes hot the ring of each endpoint whose index is `first` plus a multiple of `stride`.

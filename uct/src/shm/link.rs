@@ -7,6 +7,7 @@
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use rustix::io::Errno;
 use rustix::net::Shutdown;
 use ucs::{Error, Status};
 
@@ -47,6 +48,10 @@ pub(super) struct Link {
     /// The peer has a job that it wants help with.
     pub(super) invited: bool,
     doorbell_sent: bool,
+    /// It takes no posts until the peer has accepted it.
+    awaits_pong: bool,
+    /// Its ring has to be read, and there was no memory to put it in the inbox.
+    must_heat: bool,
     /// It is in the interface's list of links to [advance](Self::advance).
     pub(super) listed: bool,
 }
@@ -64,6 +69,8 @@ impl Link {
             closed: false,
             invited: false,
             doorbell_sent: false,
+            awaits_pong: false,
+            must_heat: false,
             listed: false,
         }
     }
@@ -77,9 +84,22 @@ impl Link {
         }
     }
 
+    /// The same, for a link that this side has dialed.
+    ///
+    /// An owner that connects and sends in a loop would never have to poll, or to wait for the peer, and so would never
+    /// learn that its earlier connections are over. So a connection that joins a crowd waits to be accepted.
+    pub(super) fn tie_dialed(&mut self, tether: Tether, hub: &mut Hub, inbox: &mut Inbox) {
+        self.awaits_pong = tether.is_in_a_crowd() && tether.socket.notify(Note::Ping).is_ok();
+        self.tie(tether, hub, inbox);
+    }
+
     /// Whether it takes posts now.
     pub(super) fn is_open(&self) -> Result<bool, Status> {
-        if self.closed { Err(Status::NotConnected) } else { Ok(matches!(self.stage, Stage::Open)) }
+        if self.closed {
+            Err(Status::NotConnected)
+        } else {
+            Ok(matches!(self.stage, Stage::Open) && !self.awaits_pong)
+        }
     }
 
     pub(super) fn is_fenced(&self) -> bool {
@@ -89,7 +109,7 @@ impl Link {
     /// Whether it needs [`advance`](Self::advance) each round.
     pub(super) fn is_busy(&self) -> bool {
         match self.stage {
-            Stage::Open => self.blocked.is_some() || self.invited || !self.is_copier_idle(),
+            Stage::Open => self.blocked.is_some() || self.invited || self.must_heat || !self.is_copier_idle(),
             Stage::Dialing(_) | Stage::Draining | Stage::Stopping => true,
             Stage::Over => false,
         }
@@ -104,6 +124,7 @@ impl Link {
         match self.stage {
             Stage::Dialing(_) | Stage::Over => true,
             Stage::Draining => false,
+            Stage::Open if self.must_heat => false,
             Stage::Open | Stage::Stopping => {
                 self.channel.producer.expect_wake();
                 let copier_ready = self.copier.as_ref().is_some_and(|copier| copier.is_ready(&self.channel));
@@ -118,7 +139,7 @@ impl Link {
             && dial.retry_at <= Instant::now()
         {
             match dial.attempt(self.ep, hub) {
-                Ok(Some(tether)) => self.tie(tether, hub, inbox),
+                Ok(Some(tether)) => self.tie_dialed(tether, hub, inbox),
                 Ok(None) => {}
                 Err(error) => self.stop(Some(error.with_status(Status::Unreachable)), inbox),
             }
@@ -130,7 +151,10 @@ impl Link {
             self.blocked = None;
             hub.notices.push_back(Notice::Writable(self.ep));
         }
-        if matches!(self.stage, Stage::Draining) && inbox.is_drained(self.ep) {
+        if self.must_heat {
+            self.heat(inbox);
+        }
+        if matches!(self.stage, Stage::Draining) && !self.must_heat && inbox.is_drained(self.ep) {
             inbox.remove(self.ep);
             self.stage = Stage::Stopping;
         }
@@ -161,6 +185,13 @@ impl Link {
                     let error = self.story(status, "refused the connection; its address may be out of date");
                     self.stop(Some(error), inbox);
                 }
+                Some(Note::Ping) => {
+                    // A peer that has gone needs no answer, and what it sent is still to be read.
+                    if let Err(cause @ (Errno::NOMEM | Errno::NOBUFS)) = tether.socket.notify(Note::Pong) {
+                        self.stop(Some(Error::os("shm on memory: cannot answer a new peer", cause)), inbox);
+                    }
+                }
+                Some(Note::Pong) => self.awaits_pong = false,
                 Some(Note::Wake) | None => {}
             }
         }
@@ -180,9 +211,13 @@ impl Link {
     }
 
     /// Ends it at the owner's wish.
-    pub(super) fn close(&mut self, inbox: &mut Inbox) {
+    pub(super) fn close(&mut self, hub: &mut Hub, inbox: &mut Inbox) {
         self.stop(None, inbox);
         (self.closed, self.error) = (true, None);
+        // Its descriptor does not wait for the owner to poll.
+        if self.has_stopped() {
+            self.channel.tether.take().into_iter().for_each(|tether| hub.untie(tether));
+        }
     }
 
     /// Ends it because its ring holds something that is not a record.
@@ -223,11 +258,11 @@ impl Link {
         }
     }
 
-    fn heat(&self, inbox: &mut Inbox) {
-        if matches!(self.stage, Stage::Open) {
-            // SAFETY: every way from `Open` to `Over`, when the link is dropped, takes it out of the inbox.
-            inbox.heat(self.ep, || unsafe { self.channel.consumer() });
-        }
+    fn heat(&mut self, inbox: &mut Inbox) {
+        // SAFETY: every way from these stages to `Over`, when the link is dropped, takes it out of the inbox.
+        let consumer = || unsafe { self.channel.consumer() };
+        self.must_heat =
+            matches!(self.stage, Stage::Open | Stage::Draining) && !inbox.heat(self.ep, consumer);
     }
 
     fn is_copier_idle(&self) -> bool {
@@ -235,7 +270,7 @@ impl Link {
     }
 
     fn is_writable(&self) -> bool {
-        matches!(self.stage, Stage::Open)
+        self.is_open() == Ok(true)
             && self
                 .blocked
                 .is_some_and(|len| !self.is_fenced() && self.channel.producer.has_room(len as usize))

@@ -18,7 +18,7 @@ use super::doorbell::{self, Doorbell};
 use super::hub::{Hub, Notice, Source};
 use super::inbox::{Errand, Inbox};
 use super::link::Link;
-use super::lobby::{self, Guest, Lobby};
+use super::lobby::{Guest, Lobby};
 use super::seat::Seat;
 use super::segment::Segment;
 use super::socket::Note;
@@ -77,18 +77,8 @@ impl Links {
         Some(answer)
     }
 
-    /// Makes room for `count` more links in all that grows with them.
-    fn reserve(&mut self, count: usize) -> Result<()> {
-        let total = self.table.positions().max(self.table.len() + count);
-        let has_room = self.table.try_reserve(count)
-            && self.busy.try_reserve(total.saturating_sub(self.busy.len())).is_ok()
-            && self.hub.notices.try_reserve(count).is_ok()
-            && self.inbox.reserve(total);
-        has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
-    }
-
     pub(super) fn connect(&mut self, to: Address, greeting: &[u8]) -> Result<EpId> {
-        self.reserve(1)?;
+        reserve(&mut self.table, &mut self.busy, &mut self.hub, 1)?;
         let ring_size = self.hub.settings.ring_size;
         let terms = Terms { ring_size: (ring_size as u32).into(), habits: self.address().habits };
         let (segment, memfd) = Segment::create(ring_size)?;
@@ -97,7 +87,7 @@ impl Links {
         let tether = dial.attempt(ep, &mut self.hub)?;
         let dial = tether.is_none().then(|| Box::new(dial));
         self.table.insert(Link::new(ep, Channel::new(segment, to.habits, self.hub.settings), dial));
-        self.with(ep, |link, hub, inbox| tether.map(|tether| link.tie(tether, hub, inbox)));
+        self.with(ep, |link, hub, inbox| tether.map(|tether| link.tie_dialed(tether, hub, inbox)));
         Ok(ep)
     }
 
@@ -134,8 +124,8 @@ impl Links {
     /// Takes in a batch of new connections, and answers whether more may be ready.
     fn admit(&mut self) -> bool {
         let mut guests = Vec::new();
-        let room = self.reserve(lobby::MOST_AT_ONCE);
-        let more = self.lobby.serve(room, &mut self.hub, &mut guests);
+        let mut room = |hub: &mut Hub, count| reserve(&mut self.table, &mut self.busy, hub, count);
+        let more = self.lobby.serve(&mut room, &mut self.hub, &mut guests);
         self.pending |= self.lobby.deadline().is_some();
         for Guest { tether, segment, habits, greeting } in guests {
             let ep = EpId(self.table.next_id());
@@ -256,6 +246,14 @@ impl Links {
     }
 }
 
+/// Makes room for `count` more links in all that grows with them.
+fn reserve(table: &mut Slots<Link>, busy: &mut Vec<EpId>, hub: &mut Hub, count: usize) -> Result<()> {
+    let has_room = table.try_reserve(count)
+        && busy.try_reserve((table.len() + count).saturating_sub(busy.len())).is_ok()
+        && hub.notices.try_reserve(count).is_ok();
+    has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
+}
+
 impl Drop for Links {
     /// It waits only for a peer that is in the middle of a copy.
     fn drop(&mut self) {
@@ -267,7 +265,7 @@ impl Drop for Links {
         self.lobby.shut();
         while self.admit() {}
         let all: Vec<_> = self.table.iter().map(|(id, _)| EpId(id)).collect();
-        all.into_iter().for_each(|ep| _ = self.with(ep, |link, _, inbox| link.close(inbox)));
+        all.into_iter().for_each(|ep| _ = self.with(ep, Link::close));
         loop {
             self.advance();
             if self.busy.is_empty() {

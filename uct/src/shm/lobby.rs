@@ -22,9 +22,7 @@ use super::socket::{Note, Socket};
 /// The most connections that may be silent at once. One more drops the oldest.
 const MAX_STRANGERS: usize = 64;
 /// The most connections that one call accepts.
-const BATCH: usize = 64;
-/// The most guests that one call gives.
-pub(super) const MOST_AT_ONCE: usize = MAX_STRANGERS + BATCH;
+const BATCH: usize = 256;
 /// How long to wait when descriptors or memory have run out.
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -35,6 +33,9 @@ pub(super) struct Guest {
     pub(super) habits: Habits,
     pub(super) greeting: Box<[u8]>,
 }
+
+/// Makes room for so many new connections, or fails for want of memory.
+type Room<'a> = &'a mut dyn FnMut(&mut Hub, usize) -> Result<()>;
 
 struct Stranger {
     socket: Socket,
@@ -86,9 +87,9 @@ impl Lobby {
         self.listener.shut(Shutdown::Both);
     }
 
-    /// Adds a batch of connections to `guests`, and answers whether more may be ready. Without `room`, they wait.
-    pub(super) fn serve(&mut self, room: Result<()>, hub: &mut Hub, guests: &mut Vec<Guest>) -> bool {
-        room.and_then(|()| self.try_serve(hub, guests)).unwrap_or_else(|error| {
+    /// Adds a batch of connections to `guests`, and answers whether more may be ready.
+    pub(super) fn serve(&mut self, room: Room<'_>, hub: &mut Hub, guests: &mut Vec<Guest>) -> bool {
+        self.try_serve(room, hub, guests).unwrap_or_else(|error| {
             if !mem::replace(&mut self.warned, true) {
                 ucs::warn!("shm connections are kept waiting: {error}");
             }
@@ -99,7 +100,7 @@ impl Lobby {
         })
     }
 
-    fn try_serve(&mut self, hub: &mut Hub, guests: &mut Vec<Guest>) -> Result<bool> {
+    fn try_serve(&mut self, room: Room<'_>, hub: &mut Hub, guests: &mut Vec<Guest>) -> Result<bool> {
         let now = Instant::now();
         if self.paused_until.take().is_some() {
             for socket in self.strangers.iter().map(|stranger| &stranger.socket).chain([&self.listener]) {
@@ -108,7 +109,7 @@ impl Lobby {
         }
         for place in (0..self.strangers.len()).rev() {
             let expired = self.strangers[place].expiry.is_some_and(|expiry| expiry <= now);
-            self.question(place, expired, hub, guests)?;
+            self.question(place, expired, room, hub, guests)?;
         }
         for _ in 0..BATCH {
             let socket = match self.listener.accept() {
@@ -120,12 +121,12 @@ impl Lobby {
             };
             let place = self.strangers.len();
             self.strangers.push_back(Stranger { socket, expiry: now.checked_add(self.patience) });
-            self.question(place, false, hub, guests)?;
+            self.question(place, false, room, hub, guests)?;
             if let Some(silent) = self.strangers.get(place) {
                 hub.poller.add(&silent.socket, Source::Lobby.key(), Interest::READ)?;
             }
             if self.strangers.len() > MAX_STRANGERS {
-                self.question(0, true, hub, guests)?;
+                self.question(0, true, room, hub, guests)?;
             }
         }
         Ok(true)
@@ -136,9 +137,11 @@ impl Lobby {
         &mut self,
         place: usize,
         last_chance: bool,
+        room: Room<'_>,
         hub: &mut Hub,
         guests: &mut Vec<Guest>,
     ) -> Result<()> {
+        room(hub, guests.len() + 1)?;
         let socket = &self.strangers[place].socket;
         let mut verdict = self.judge(socket, hub)?;
         if last_chance && matches!(verdict, Verdict::Silent) {

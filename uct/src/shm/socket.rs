@@ -27,11 +27,17 @@ pub(super) enum Note {
     Doorbell = 3,
     /// The hello was not accepted.
     Refused = 4,
+    /// Asks for a `Pong`.
+    Ping = 5,
+    /// The sender has accepted the connection.
+    Pong = 6,
 }
 
 impl Note {
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Record, Self::Wake, Self::Doorbell, Self::Refused].into_iter().find(|&note| note as u8 == byte)
+        [Self::Record, Self::Wake, Self::Doorbell, Self::Refused, Self::Ping, Self::Pong]
+            .into_iter()
+            .find(|&note| note as u8 == byte)
     }
 }
 

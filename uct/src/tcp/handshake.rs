@@ -1,7 +1,8 @@
 //! How two interfaces meet: the caller's hello, and the welcome that answers it.
 //!
 //! The background thread does both sides. A hello without this interface's secret gets no answer, and the
-//! owner never hears of it.
+//! owner never hears of it. While an owner that does not poll is running out of descriptors, the welcome is left to it,
+//! so that callers wait rather than make ever more connections.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -33,6 +34,9 @@ const WELCOME: Seal = Seal { name: "TCP welcome", magic: *b"tw", version: 1, max
 /// so a welcome is awaited for so many timeouts.
 const WELCOME_TIMEOUTS: u32 = 10;
 
+/// So many connections are welcomed ahead of the owner's poll, even if descriptors are running short.
+const ALWAYS_WELCOME: usize = 16;
+
 /// The greeting follows it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -47,6 +51,7 @@ pub(super) enum Mail {
     Arrived {
         link: Arc<Link>,
         greeting: Vec<u8>,
+        is_welcomed: bool,
     },
     Answered {
         id: EpId,
@@ -178,9 +183,14 @@ impl Host {
         enrolled
             .inspect_err(|error| ucs::warn!("the connection from {} is dropped: {error}", link.address))
             .ok()?;
-        let welcome = WELCOME.close(&[]).ok()?;
-        // A new socket always has room for it.
-        (link.write(&welcome) == Ok(welcome.len()))
-            .then(|| self.mailbox.post(Mail::Arrived { link, greeting: greeting.to_vec() }))
+        let is_welcomed = self.mailbox.len() < ALWAYS_WELCOME || !host::is_short_of_descriptors(&link);
+        (!is_welcomed || welcome(&link))
+            .then(|| self.mailbox.post(Mail::Arrived { link, greeting: greeting.to_vec(), is_welcomed }))
     }
+}
+
+/// Answers a hello, and says whether the caller is still there.
+pub(super) fn welcome(link: &Link) -> bool {
+    // A new socket always has room for it.
+    WELCOME.close(&[]).is_ok_and(|welcome| link.write(&welcome) == Ok(welcome.len()))
 }

@@ -12,7 +12,7 @@ use ucs::{Error, Result, Status};
 
 use super::address::Address;
 use super::desk::{Desk, Note};
-use super::handshake::{Call, Mail, Switchboard};
+use super::handshake::{Call, Mail, Switchboard, welcome};
 use super::net::{Link, Unanswered};
 use super::stream::Stream;
 use crate::EpId;
@@ -62,7 +62,11 @@ impl Table {
                 Mail::Nudge => {}
                 // The peer may have sent already, so its connection waits for memory.
                 Mail::Arrived { .. } if self.reserve().is_err() => mailbox.post(mail),
-                Mail::Arrived { link, greeting } => self.accept(desk, link, greeting),
+                Mail::Arrived { link, greeting, is_welcomed } => {
+                    if is_welcomed || welcome(&link) {
+                        self.accept(desk, link, greeting);
+                    }
+                }
                 Mail::Answered { id, outcome: Ok(()) } => self.open(desk, id),
                 Mail::Answered { id, outcome: Err(why) } => self.call_again(switchboard, desk, id, why),
             }
