@@ -103,6 +103,9 @@ impl Connector {
 
     /// Starts to connect endpoint `ep` to `peer`, and returns the call's number.
     pub fn call(&self, ep: SlotId, peer: &Peer, greeting: &[u8]) -> Result<u64> {
+        if !self.exchange.lock().reserve() {
+            return Err(Status::NoMemory.into());
+        }
         let to = destination(&self.factory.port, &peer.contact)?;
         let (half, call, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
         let request =
@@ -146,6 +149,11 @@ struct Exchange {
 }
 
 impl Exchange {
+    /// Whether the tables have memory for one more handshake, and for the outcomes of all.
+    fn reserve(&mut self) -> bool {
+        self.calls.reserve() && self.answers.reserve() && self.mailbox.reserve(self.calls.len() + 1)
+    }
+
     /// One bounded turn on the background thread.
     fn serve(&mut self) -> Option<Wait> {
         let now = Instant::now();
@@ -219,6 +227,7 @@ impl Exchange {
         if self.answers.len() >= MAX_ANSWERING
             || self.answers.contains(call)
             || self.answered.0.contains(&call)
+            || !self.reserve()
         {
             return;
         }

@@ -93,6 +93,11 @@ impl Mailbox {
         self.raised.store(false, Ordering::Relaxed);
     }
 
+    /// Whether there is memory to follow `more` queue pairs, and for the mail that announces them.
+    pub fn reserve(&self, more: usize) -> bool {
+        self.qps.lock().try_reserve(more).is_ok() && self.mail.lock().try_reserve(more).is_ok()
+    }
+
     /// Starts to pass on the device's events about `qp`.
     pub fn follow(&self, shared: &Arc<SharedQp>) {
         self.qps.lock().insert(shared.qp.number, Arc::downgrade(shared));

@@ -45,6 +45,11 @@ impl<T> Retries<T> {
         self.entries.contains_key(&key)
     }
 
+    /// Whether there is memory for the table to take another entry.
+    pub fn reserve(&mut self) -> bool {
+        self.entries.try_reserve(1).is_ok()
+    }
+
     /// Adds `value` under a new key. It is due at once.
     pub fn insert(&mut self, key: u64, value: T, now: Instant) {
         self.entries.insert(key, Entry { value, due: now, pause: FIRST_PAUSE, since: now });

@@ -166,6 +166,11 @@ impl Table {
             if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
                 self.mailbox.destroy(qp);
                 ledger.abandon(status, sender);
+            } else if self.drained.try_reserve(self.draining.len() + 1).is_err()
+                || self.draining.try_reserve(1).is_err()
+            {
+                // That may cost a receive buffer, and no message.
+                self.mailbox.destroy(qp);
             } else if ep.drained {
                 self.drained.push(qp);
             } else {
