@@ -191,8 +191,9 @@ fn one_round_takes_all_that_has_arrived() {
 #[test]
 fn peers_that_take_nothing_leave_requests_and_buffers_for_one_that_does() {
     let fabric = Strict::default();
-    let mut sender =
-        fabric.node(Card::infiniband("sender", 1), &[("RC_TX_CQ_LEN", "256"), ("RC_TX_BURST", "inf")]);
+    let scarce =
+        fabric.domain(Card::infiniband("sender", 1), &[("RC_TX_CQ_LEN", "256"), ("RC_TX_BURST", "inf")]);
+    let mut sender = Node::open_with(scarce, 0, wait::DEADLINE * 60);
     let mut deaf = fabric.node(Card::infiniband("deaf", 2), &[("RC_RX_QUEUE_LEN", "64")]);
     let mut living = fabric.node(Card::infiniband("living", 3), &[]);
     let (ours, theirs) = sender.link(&mut living);
