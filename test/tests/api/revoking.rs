@@ -96,7 +96,11 @@ fn a_put_that_is_under_way_ends_before_the_close_does(
         let (ones, mut bytes, is_late) = (vec![1; LEN], vec![0; LEN], AtomicBool::new(false));
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| {
-                while !is_late.load(Ordering::SeqCst) && b.endpoint.put_blocking(&key, 0, &ones).is_ok() {}
+                while b.endpoint.put_blocking(&key, 0, &ones).is_ok() {
+                    if is_late.load(Ordering::SeqCst) {
+                        break;
+                    }
+                }
             });
             let until = |what, done: &dyn Fn() -> bool| {
                 wait::until(what, || {

@@ -35,6 +35,9 @@ impl Tee {
     }
 }
 
+/// A tee's copy, unless memory ran out, and its [verdict](Tee::verdict).
+type Kept = (Option<Vec<u8>>, Result<(), Status>);
+
 /// A worker's tees, by the cookies of their receives. Each has to be [removed](Self::remove) once its receive is over.
 #[derive(Default)]
 pub(crate) struct Tees {
@@ -82,8 +85,8 @@ impl Tees {
         Cursor::new(Shape::Teed(tee), len)
     }
 
-    /// Ends the tee of a receive that is over. Returns its copy, unless memory ran out, and its verdict.
-    pub fn remove(&mut self, cookie: u64) -> Option<(Option<Vec<u8>>, Result<(), Status>)> {
+    /// Ends the tee of a receive that is over.
+    pub fn remove(&mut self, cookie: u64) -> Option<Kept> {
         let tee = self.all.remove(&cookie)?.pop()?;
         self.spare += tee.price;
         let verdict = tee.verdict();
