@@ -16,6 +16,7 @@ use crate::engine::op::{Awaits, Op};
 use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Work};
 use crate::engine::{EndpointId, OpId};
+use crate::proto::credit::Cost;
 use crate::proto::eager::Short;
 use crate::proto::{assembly, rndv};
 use crate::tag::{Arrival, Body, Matcher, MessageId};
@@ -124,8 +125,14 @@ impl ActiveMessage {
         Self(Box::new(Contents { id: 0, from, reply: false, header, data, len: 0, offer: None }))
     }
 
-    pub(crate) fn extend(&mut self, bytes: &[u8]) {
-        self.0.data.extend_from_slice(bytes);
+    /// Adds to its data, and says whether there was memory for that.
+    pub(crate) fn extend(&mut self, bytes: &[u8]) -> bool {
+        self.0.data.try_reserve(bytes.len()).map(|()| self.0.data.extend_from_slice(bytes)).is_ok()
+    }
+
+    /// How many bytes came with it.
+    pub(crate) fn arrived_len(&self) -> usize {
+        self.0.header.len() + if self.0.offer.is_none() { self.0.len } else { 0 }
     }
 }
 
@@ -195,10 +202,12 @@ impl Inbox {
         ledger.endpoints[from].lent |= reply;
         if let Header::AmOffer { op, address, .. } = header {
             let body = Body::Offered(rndv::exposed(ledger, from, lane, address, rest)?);
+            matcher.headroom.spend(&mut matcher.unexpected, user_header.len());
             message.0.offer =
                 Some(matcher.unexpected.set_aside(Arrival { tag: 0, from, len, sender_op: op, body }, 0));
         } else {
-            message.0.data.reserve_exact(len.clamp(1, TRUSTED_LEN));
+            // Each piece makes sure of its own room.
+            _ = message.0.data.try_reserve_exact(len.clamp(1, TRUSTED_LEN));
             assembly::begin_active(ledger, from, message, len)?;
             return assembly::piece(ledger, matcher, from, Payload { bytes: rest, rest: 0 });
         }
@@ -248,7 +257,7 @@ impl<'a> Envelope<'a> {
             header: self.first(data.len()),
             prefix: self.header,
             data,
-            price: 0,
+            cost: Cost::active(self.header.len() + data.len()),
             protocol: Protocol::Short,
         };
         self.may_be_short().then_some(short)

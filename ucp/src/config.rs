@@ -76,9 +76,13 @@ ucs::options! {
         pub rendezvous_scheme: RendezvousScheme = ("RNDV_SCHEME", "auto"),
         /// The size from which a network transport sends straight from the user's memory.
         pub zcopy_threshold: Auto<Size> = ("ZCOPY_THRESH", "auto"),
-        /// How many payload bytes one peer endpoint may have waiting here for a receive, for tags and for
-        /// streams each. Past that, its sends wait for their receive.
+        /// How many payload bytes one peer endpoint may have waiting here, for tags, streams and inboxes each.
+        /// Past that its sends wait, unless this worker waits too and so has to stretch the budget.
         pub unexpected_budget: Size = ("UNEXPECTED_BUDGET", "16m"),
+        /// The most that a worker stretches those budgets by, all together.
+        pub max_unexpected_size: Size = ("MAX_UNEXPECTED_SIZE", "1g"),
+        /// How many messages may wait at a worker before it makes its senders wait.
+        pub max_unexpected_messages: usize = ("MAX_UNEXPECTED_MESSAGES", "8000000"),
         /// How many endpoints a worker has, or expects, before it prefers ud_verbs to rc_verbs.
         pub rc_max_endpoints: usize = ("RC_VERBS_MAX_NUM_EPS", "256"),
         /// How long a peer may go without answering before it counts as dead.

@@ -44,6 +44,34 @@ fn a_server_that_never_connected_replies_from_its_handler(transport: Transport) 
     }
 }
 
+/// Sends messages of 4 KiB until one has to wait, and returns that and how many went before it.
+fn flood(pair: &Pair) -> (usize, Request<Vec<u8>>) {
+    for count in 0..1 << 14 {
+        let send = pair.a.endpoint.send_active(Envelope::new(ID).eager(), pattern::bytes(count as u64, 4096));
+        let held_up = std::time::Instant::now() + std::time::Duration::from_millis(500);
+        pair.until("a send", || send.is_finished() || std::time::Instant::now() > held_up);
+        if !send.is_finished() {
+            return (count, send);
+        }
+    }
+    panic!("64 MiB went into an inbox");
+}
+
+#[rstest]
+fn a_flood_of_an_inbox_waits_at_its_sender_until_messages_are_taken_or_others_are_awaited(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+) {
+    let pair = Pair::with(config(transport).with("UNEXPECTED_BUDGET", "1m").unwrap());
+    let [inbox, other] = [ID, AmId(4)].map(|id| pair.b.worker.inbox(id).unwrap());
+    let (count, held_up) = flood(&pair);
+    pair.a.endpoint.send_active(AmId(4), "behind the flood").detach().unwrap();
+    assert_eq!(pair.run(other.next()).unwrap().data(), Some(&b"behind the flood"[..]));
+    for seed in 0..=count as u64 {
+        pattern::check(seed, 4096, pair.run(inbox.next()).unwrap().data().unwrap());
+    }
+    pair.run(held_up).unwrap();
+}
+
 #[test]
 fn a_handler_that_makes_progress_is_not_entered_again_and_may_replace_itself() {
     let (pair, log) = (Pair::new(Transport::Shm), Rc::new(RefCell::new(Vec::new())));

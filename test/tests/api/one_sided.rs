@@ -38,6 +38,31 @@ fn each_form_reaches_the_region(transport: Transport, #[values(false, true)] all
     );
 }
 
+#[test]
+fn the_failure_of_a_put_that_nobody_awaits_fails_the_next_flush() {
+    struct Unreadable;
+
+    impl Pack for Unreadable {
+        fn packed_len(&self) -> usize {
+            8
+        }
+
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> Result<usize, Status> {
+            Err(Status::NoElement)
+        }
+    }
+
+    let pair = Pair::new(Transport::Shm);
+    let ((_region, key), endpoint) = (target(&pair, false), &pair.a.endpoint);
+    // It overlaps the get, and so is still waiting when its request goes.
+    let get = endpoint.get(&key, 0, vec![0; 8]);
+    endpoint.put(&key, 0, Packed::new(Unreadable)).detach().unwrap();
+    pair.run(get).unwrap();
+    pair.round_trip();
+    assert_eq!(pair.run(endpoint.flush()).unwrap_err().status(), Status::NoElement);
+    pair.run(endpoint.flush()).unwrap();
+}
+
 #[apply(everywhere)]
 fn blocking_accesses_are_served_by_a_peer_that_sleeps(transport: Transport) {
     on_two_threads(

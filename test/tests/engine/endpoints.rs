@@ -184,6 +184,27 @@ fn a_listener_leads_to_the_best_transport_and_a_close_reaches_the_peer(
     assert!(error.to_string().contains("has closed the endpoint"), "{error}");
 }
 
+#[rstest]
+fn a_client_hears_of_a_server_that_accepts_and_closes_at_once(
+    #[values(Fabric::Shm, Fabric::Tcp, Fabric::Rc, Fabric::Ud)] fabric: Fabric,
+) {
+    for (mode, heal) in [(CloseMode::Force, "n"), (CloseMode::Flush, "n"), (CloseMode::Force, "y")] {
+        let mut rig = Rig::new(fabric, &[("HEAL", heal)]);
+        let (_, address) = rig.engine(B).listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        let near = rig.engine(A).call(address, None, 0).unwrap();
+        let mut room = Buffer::room(8);
+        let receive = rig.engine(A).stream_receive(near, room.sink(), 1, 0).unwrap();
+        let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
+        let far = rig.engine(B).accept(request).unwrap();
+        let close = rig.engine(B).close(far, mode, 0);
+        rig.finish(B, close);
+        let (failed, error) = rig.get("word of the close", |rig| rig.node(A).failures.pop());
+        assert_eq!((failed, error.status()), (near, Status::ConnectionReset), "{error}");
+        assert_eq!(rig.wait(A, receive).result, Err(Status::ConnectionReset));
+        rig.until("the server to let go", |rig| rig.engine(B).load().endpoints == 0);
+    }
+}
+
 #[test]
 fn a_call_that_is_rejected_or_unanswered_fails_with_its_sends() {
     let mut rig = Rig::new(Fabric::Shm, &[]);

@@ -11,6 +11,7 @@ mod protocols;
 mod rails;
 mod rig;
 mod simulation;
+mod stalls;
 mod streams;
 
 use rstest_reuse::template;

@@ -84,3 +84,27 @@ fn a_client_that_connects_sends_and_closes_in_a_quick_loop_does_not_run_out(
     })
     .join();
 }
+
+#[rstest]
+fn clients_that_connect_send_and_leave_do_not_grow_their_server(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+) {
+    Child::spawn_in(&Namespace::new(), transport, |transport, _| {
+        let (mut rig, _) = Rig::on(transport, &[]);
+        let (address, context) = (rig.node(B).address(), rig.engine(A).context().clone());
+        let mut serve = |clients| {
+            for _ in 0..clients {
+                rig.nodes[A] = Node::new(&context);
+                let endpoint = rig.engine(A).connect(&address).unwrap();
+                rig.transfer(endpoint, source(Span::EMPTY), sink(Span::EMPTY));
+                rig.engine(A).shut_down();
+                rig.until("the client to go", |rig| rig.engine(B).load() == Default::default());
+                rig.node(B).completions.clear();
+            }
+            host::heap()
+        };
+        let (before, after) = (serve(700), serve(1500));
+        assert!(after < before + 16 * KIB, "it grew by {}", after - before);
+    })
+    .join();
+}

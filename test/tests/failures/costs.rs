@@ -7,11 +7,11 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::{Child, host, usage};
-use ucp::raw::{EndpointId, Notice, Posted, Span};
+use ucp::raw::{CloseMode, EndpointId, Engine, Notice, Posted, Span};
 use ucp::{Context, Transport};
 
 use crate::drive::{sink, source};
-use crate::rig::{A, B, Node, Rig, config};
+use crate::rig::{A, B, Fabric, Node, Rig, config, op};
 use crate::{KIB, on_each_transport};
 
 /// Callgrind counts only inside this, and writes a file each time that it returns.
@@ -77,6 +77,70 @@ fn the_cost_of_a_match_does_not_grow_with_the_unexpected_messages() {
     let (few, many) = (few / COUNTS[0], many / COUNTS[1]);
     println!("instructions a match: {few} among {}, {many} among {}", COUNTS[0], COUNTS[1]);
     assert!(many < few * 5 / 4);
+}
+
+/// Calls that are made once an operation, or once an endpoint.
+#[derive(Clone, Copy, Debug)]
+enum Call {
+    CancelOldestFirst,
+    CancelNewestFirst,
+    Close,
+    Connect,
+    FenceAndFlushAll,
+}
+
+#[rstest]
+fn a_call_costs_no_more_beside_many_operations_and_endpoints(
+    #[values(
+        Call::CancelOldestFirst,
+        Call::CancelNewestFirst,
+        Call::Close,
+        Call::Connect,
+        Call::FenceAndFlushAll
+    )]
+    call: Call,
+) {
+    const CALLS: usize = 50;
+    let [alone, beside] = instructions(|| {
+        for others in [0, 2000] {
+            // Only the first node ever makes progress, so its sends stay queued.
+            let (mut rig, busy) = Rig::connected(Fabric::SimStream, &[]);
+            let (address, engine) = (rig.node(B).address(), rig.engine(A));
+            let send =
+                |engine: &mut Engine, to| op(engine.tag_send_sync(to, 0, source(Span::EMPTY), 0).unwrap());
+            let mut sends = Vec::new();
+            if let Call::Connect | Call::FenceAndFlushAll = call {
+                (0..others).for_each(|_| _ = engine.connect(&address).unwrap());
+            } else {
+                sends.extend((0..others + 4 * CALLS).map(|_| send(engine, busy)));
+            }
+            let mut doomed = Vec::new();
+            if let Call::Close = call {
+                doomed.extend((0..CALLS).map(|_| engine.connect(&address).unwrap()));
+                doomed.iter().for_each(|&to| _ = send(engine, to));
+            }
+            counted_by_callgrind(&mut || {
+                for index in 0..CALLS {
+                    let engine = rig.engine(A);
+                    match call {
+                        Call::CancelOldestFirst => engine.cancel(sends[index]),
+                        Call::CancelNewestFirst => engine.cancel(sends[sends.len() - 1 - index]),
+                        Call::Connect => _ = engine.connect(&address).unwrap(),
+                        Call::FenceAndFlushAll => {
+                            engine.fence();
+                            assert!(matches!(engine.flush_all(0), Posted::Done(_)));
+                        }
+                        Call::Close => {
+                            let close = engine.close(doomed[index], CloseMode::Force, 0);
+                            rig.node(A).finish(close);
+                        }
+                    }
+                }
+            });
+        }
+    });
+    println!("instructions a call: {} alone, {} beside others", alone / CALLS as u64, beside / CALLS as u64);
+    assert!(beside < 2 * alone);
 }
 
 #[rstest]

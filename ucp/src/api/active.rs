@@ -216,7 +216,9 @@ impl<M: Mode> fmt::Debug for ActiveMessage<M> {
     }
 }
 
-/// Keeps the active messages with one id, in order and without limit, until they are asked for.
+/// Keeps the active messages with one id, in order, until they are asked for.
+///
+/// Past [`Config::unexpected_budget`](crate::Config::unexpected_budget) of them, their sender waits.
 pub struct Inbox<M: Mode = Single> {
     hub: Hub<M>,
     id: AmId,
@@ -250,7 +252,11 @@ impl<M: Mode> Inbox<M> {
         let callbacks = &mut state.callbacks;
         callbacks.take_returned(self.id).or_else(|| {
             let Route::Inbox(messages) = callbacks.routes.get_mut(&self.id)? else { return None };
-            let message = messages.pop_front()?;
+            let Some(message) = messages.pop_front() else {
+                state.engine.note_miss();
+                return None;
+            };
+            state.engine.let_go(&message);
             callbacks.taken += 1;
             Some((callbacks.taken, message))
         })
@@ -264,7 +270,10 @@ impl<M: Mode> Drop for Inbox<M> {
                 state.callbacks.refuse(&mut state.engine, message);
             }
             if let Some(Route::Inbox(messages)) = state.callbacks.routes.remove(&self.id) {
-                messages.into_iter().for_each(|message| state.callbacks.refuse(&mut state.engine, message));
+                for message in messages {
+                    state.engine.let_go(&message);
+                    state.callbacks.refuse(&mut state.engine, message);
+                }
             }
         });
     }

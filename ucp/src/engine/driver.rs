@@ -13,10 +13,12 @@ use super::inbound::Receiver;
 use super::ledger::{Errand, Ledger};
 use super::notice::Notice;
 use super::port::{Lane, Port};
+use super::timers::Timer;
 use super::totals::Totals;
 use super::work::Sender;
 use super::{EndpointId, OpId};
 use crate::am::Inbox;
+use crate::proto::stall;
 use crate::rma;
 use crate::tag::Matcher;
 use crate::wire::Header;
@@ -117,9 +119,12 @@ impl Driver {
             self.settle();
         }
         while !self.ledger.timers.is_empty()
-            && let Some(endpoint) = self.ledger.timers.take_due(super::port::now(&self.ports))
+            && let Some((endpoint, timer)) = self.ledger.timers.take_due(super::port::now(&self.ports))
         {
-            self.closer().timer_due(endpoint);
+            match timer {
+                Timer::Wiring => self.closer().timer_due(endpoint),
+                Timer::Stall => stall::look(&mut self.ledger, &self.ports, endpoint),
+            }
             self.settle();
             events += 1;
         }
@@ -281,6 +286,7 @@ impl Driver {
                 Ok(endpoint) => rma::device::start(ledger, op, endpoint),
                 Err(status) => ledger.abort(op, status),
             },
+            Errand::Prefetched(prefetch, result) => matcher.prefetched(ledger, *prefetch, result),
             Errand::OpenRails(id) => rails::open(&mut self.closer(), id),
             Errand::Break(id) => self.closer().abort(id, Status::Io.into()),
         }

@@ -10,7 +10,7 @@ use super::op::{Awaits, Op, Then};
 use super::port::Lane;
 use super::{EndpointId, OpId};
 use crate::am::Inbox;
-use crate::proto::{assembly, credit, pieces, rndv, stripe};
+use crate::proto::{assembly, credit, pieces, rndv, stall, stripe};
 use crate::tag::{Arrival, Body, Matcher};
 use crate::wire::Header;
 use crate::wireup::{closing, healing, merge};
@@ -106,18 +106,29 @@ impl Receiver<'_> {
         Ok(match landing {
             Landing::Nothing => None,
             Landing::Place { op, span } => Some((op, span)),
-            Landing::Spill(header) => Some(self.spill(from, lane, header, payload)),
+            Landing::Spill(header) => self.spill(from, lane, header, payload),
         })
     }
 
-    fn spill(&mut self, from: EndpointId, lane: Lane, header: Header, payload: Payload<'_>) -> (OpId, Span) {
-        let mut message = vec![0; header.len() + payload.len()];
+    fn spill(
+        &mut self,
+        from: EndpointId,
+        lane: Lane,
+        header: Header,
+        payload: Payload<'_>,
+    ) -> Option<(OpId, Span)> {
+        let (mut message, len) = (Vec::new(), header.len() + payload.len());
+        if message.try_reserve_exact(len).is_err() {
+            closing::out_of_memory(self.ledger, from, len);
+            return None;
+        }
+        message.resize(len, 0);
         let (head, rest) = header.write(&mut message).split_at_mut(payload.bytes.len());
         head.copy_from_slice(payload.bytes);
         let span = Span::of_mut(rest);
         let op = self.ledger.insert(Op::internal(Then::Dispatch(Box::new((lane, message)))), None);
         self.ledger.bind(op, from);
-        (op, span)
+        Some((op, span))
     }
 
     fn handle(
@@ -139,6 +150,12 @@ impl Receiver<'_> {
                 let body = Body::Offered(rndv::exposed(ledger, from, lane, address, bytes)?);
                 matcher.offered(ledger, Arrival { tag, from, len: len as usize, sender_op: op, body });
             }
+            Header::TagDeferred { tag, len, op } => {
+                matcher.offered(
+                    ledger,
+                    Arrival { tag, from, len: len as usize, sender_op: op, body: Body::Deferred },
+                );
+            }
             Header::AmFirst { .. } | Header::AmOffer { .. } => {
                 return inbox.arrive(ledger, matcher, (from, lane), header, bytes);
             }
@@ -158,8 +175,15 @@ impl Receiver<'_> {
             Header::Data { to, last } => return pieces::data_arrived(ledger, from, to, last != 0, payload),
             Header::Done { to, status } => done(ledger, from, to, Header::verdict(status))?,
             Header::Withdraw { op, .. } => matcher.withdraw(ledger, from, op),
-            Header::Credit { tag, stream, offers } => {
-                credit::returned(ledger, from, tag as usize, stream as usize, offers)
+            Header::Credit { tag, stream, lumps } => {
+                credit::returned(ledger, from, tag as usize, stream as usize, lumps)
+            }
+            Header::WantEnvelopes {} => credit::wanted(ledger, matcher, from),
+            Header::Stalled { deferred, paid, again } => {
+                stall::reported(ledger, matcher, from, (deferred as usize, paid as usize), again != 0);
+            }
+            Header::StallAnswer { tag, stream, stretched } => {
+                stall::answered(ledger, from, (tag as usize, stream as usize), stretched != 0);
             }
             Header::Stream {} => stream::arrive(ledger, from, bytes)?,
             Header::StreamEnd { status } => stream::ended(ledger, from, Header::verdict(status)),

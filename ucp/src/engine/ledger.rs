@@ -18,7 +18,9 @@ use super::timers::Timers;
 use super::work::{Queue, Work};
 use super::{EndpointId, OpId};
 use crate::data::Tees;
+use crate::proto::stall::{self, Stalls};
 use crate::proto::{rndv, stripe};
+use crate::tag::Prefetch;
 use crate::wire::Header;
 use crate::{Context, Region, rma};
 
@@ -33,6 +35,8 @@ pub(crate) enum Errand {
     Replay { from: EndpointId, lane: Lane, message: Vec<u8> },
     /// Run an atomic operation through this worker's own device in that domain.
     Relay { op: OpId, domain: u8 },
+    /// Give a message the bytes that have been fetched for it.
+    Prefetched(Box<Prefetch>, Result<(), Status>),
     /// Make the rails that an endpoint lacks.
     OpenRails(EndpointId),
     /// Close the lanes of an endpoint that has been given an error.
@@ -48,6 +52,7 @@ pub(crate) struct Ledger {
     /// Endpoints whose streams have bytes that the user has not been told of. Some may have gone.
     pub readable: VecDeque<EndpointId>,
     pub tees: Tees,
+    pub stalls: Stalls,
     pub context: Context,
     /// How many operations there is known to be memory for.
     room: usize,
@@ -63,6 +68,7 @@ impl Ledger {
             timers: Timers::default(),
             readable: VecDeque::new(),
             tees: Tees::default(),
+            stalls: Stalls::default(),
             context,
             room: 0,
         }
@@ -271,6 +277,7 @@ impl Ledger {
             }
             // Only the end of its lane fails a body that is being read, and that fails the endpoint.
             Then::Dispatch(_) => {}
+            Then::Prefetched(prefetch) => self.errands.push_back(Errand::Prefetched(prefetch, result)),
             Then::Landed => rma::target::note_failure(self, endpoint, result),
             Then::Served { to: 0 } => {}
             Then::Served { to } => return rma::target::served(self, id, to),
@@ -299,7 +306,7 @@ impl Ledger {
                     meter.end(len, way, Instant::now());
                 }
             }
-            Role::Plain | Role::Withdrawable | Role::Fetch => {}
+            Role::Plain | Role::Withdrawable | Role::Fetch => stall::undefer(self, id),
         }
         let completion =
             Completion::received(cookie, id, endpoint, tag, len, result.and(data.verdict()), data.len());

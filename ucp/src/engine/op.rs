@@ -18,6 +18,7 @@ use crate::proto::meter::Way;
 use crate::proto::stripe::Stripes;
 use crate::rma::device::DeviceAtomic;
 use crate::rma::flush::Flush;
+use crate::tag::Prefetch;
 
 /// Names a pending operation, and nothing once that has completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,6 +85,8 @@ pub(crate) enum Then {
     Striped(Box<Stripes>),
     /// Dispatch a message that has been read into a buffer of its own.
     Dispatch(Box<(Lane, Vec<u8>)>),
+    /// Give a message that waits for its receive the bytes that have been fetched for it.
+    Prefetched(Box<Prefetch>),
     /// Remember a failure for the peer's next flush.
     Landed,
     /// Tell the peer's get `to` whether its data was good, unless that is 0.
@@ -131,6 +134,8 @@ pub(crate) struct Op {
     pub role: Role,
     /// Whether it is a send of which nothing has left, and so can be cancelled at once.
     pub unsent: bool,
+    /// Whether it is a send that was offered for want of credit, and has had no answer.
+    pub is_deferred: bool,
     pub neighbours: Neighbours,
     pub then: Then,
     pub pinned: Option<Box<Pinned>>,
@@ -154,6 +159,7 @@ impl Op {
             awaits: Awaits::Nothing,
             role: Role::Plain,
             unsent: false,
+            is_deferred: false,
             neighbours: Neighbours::default(),
             then: Then::Complete,
             pinned: None,

@@ -4,6 +4,7 @@
 
 use ucs::Status;
 
+use super::stall::{self, Budget};
 use super::{credit, pieces};
 use crate::am::ActiveMessage;
 use crate::engine::inbound::{Landing, Payload, Violation};
@@ -13,6 +14,7 @@ use crate::engine::op::Then;
 use crate::engine::{EndpointId, OpId};
 use crate::tag::{self, Arrival, Body, Matcher};
 use crate::wire::Header;
+use crate::wireup::closing;
 
 pub(crate) struct Assembly {
     /// The bytes still to come.
@@ -55,7 +57,7 @@ pub(crate) fn begin_tagged(
     len: usize,
     sender_op: u64,
 ) -> Result<(), Violation> {
-    if credit::price(len) > ledger.context.config().unexpected_budget.0 {
+    if stall::exceeds(ledger, from, Budget::Tagged, credit::price(len)) {
         return Err(Violation("more data than it had credit for"));
     }
     begin(ledger, from, len, Target::Announced { tag, sender_op })
@@ -91,7 +93,10 @@ pub(crate) fn piece(
             Some(Landing::Nothing)
         }
         Target::Active(message) => {
-            message.extend(payload.bytes);
+            if !message.extend(payload.bytes) {
+                closing::out_of_memory(ledger, from, message.len());
+                return Ok(Landing::Nothing);
+            }
             Some(Landing::Nothing)
         }
         Target::Announced { .. } => unreachable!("it has looked for its receive"),

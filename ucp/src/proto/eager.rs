@@ -3,6 +3,7 @@
 use ucs::Status;
 use uct::{Ep, Post, Token};
 
+use super::credit::Cost;
 use super::pieces::{self, Wrapping};
 use super::{credit, replay};
 use crate::Protocol;
@@ -23,8 +24,7 @@ pub(crate) struct Short<'a> {
     /// Bytes between the header and the data.
     pub prefix: &'a [u8],
     pub data: Cursor,
-    /// The credit that it takes.
-    pub price: usize,
+    pub cost: Cost,
     /// What to count it as.
     pub protocol: Protocol,
 }
@@ -45,7 +45,7 @@ impl Short<'_> {
     /// Pays for it and counts it, now that it has been taken.
     #[inline(always)]
     fn charge(self, endpoint: &mut Endpoint) {
-        endpoint.credit.available -= self.price;
+        endpoint.credit.pay(self.cost);
         endpoint.counters.count(self.protocol, self.data.len());
     }
 
@@ -64,7 +64,7 @@ impl Short<'_> {
             header: Header::Tag { tag },
             prefix: &[],
             data,
-            price: credit::price(data.len()),
+            cost: Cost::tagged(data.len()),
             protocol: Protocol::Short,
         }
     }
@@ -108,7 +108,7 @@ fn try_numbered(
     short: Short<'_>,
 ) -> Option<Post> {
     let endpoint = &mut ledger.endpoints[to];
-    let len = short.len_on(lane, ports).filter(|_| short.price <= endpoint.credit.available)?;
+    let len = short.len_on(lane, ports).filter(|_| endpoint.credit.covers(short.cost))?;
     let post = endpoint
         .send(lane.open(ports), len, Token::NONE, |out| short.write(out))
         .ok()
@@ -132,7 +132,7 @@ pub(crate) fn try_short(
     ledger.make_room(EndpointId::NONE).ok()?;
     let id = ledger.next_op();
     let endpoint = ledger.endpoints.get_mut(to)?;
-    let len = short.len_below(endpoint.short_below).filter(|_| short.price <= endpoint.credit.available)?;
+    let len = short.len_below(endpoint.short_below).filter(|_| endpoint.credit.covers(short.cost))?;
     let lane = endpoint.lane?;
     let post = lane.open(ports).send(
         len,
@@ -163,6 +163,16 @@ fn track(ledger: &mut Ledger, endpoint: EndpointId, op: Op) {
 
 /// Sends the next piece of an eager message.
 pub(crate) fn send(sender: &mut Sender<'_>, op: OpId, first: &mut Option<Header>, prefix: &[u8]) -> Step {
+    let len = sender.ledger.ops[op.0].len;
+    let cost = match first {
+        None => return send_piece(sender, op, first, prefix),
+        Some(Header::TagFirst { .. }) => Cost::tagged(len),
+        Some(_) => Cost::active(prefix.len() + len),
+    };
+    credit::with_envelopes(sender, cost.envelopes, |sender| send_piece(sender, op, first, prefix))
+}
+
+fn send_piece(sender: &mut Sender<'_>, op: OpId, first: &mut Option<Header>, prefix: &[u8]) -> Step {
     // A short message that had to wait goes as it would have at once. Its receiver is behind, and that costs it least.
     if let Some(Header::TagFirst { tag, op: 0, .. }) = *first
         && let short = Short::tagged(tag, sender.ledger.ops[op.0].data)

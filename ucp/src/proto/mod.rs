@@ -8,5 +8,6 @@ pub(crate) mod meter;
 pub(crate) mod pieces;
 pub(crate) mod replay;
 pub(crate) mod rndv;
+pub(crate) mod stall;
 pub(crate) mod stripe;
 pub(crate) mod transfer;

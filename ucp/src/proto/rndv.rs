@@ -15,8 +15,8 @@ use ucs::mem::Access;
 use uct::{Features, Key, RegisterFlags};
 
 use super::meter::Way;
-use super::stripe;
 use super::transfer::{Direction, Transfer};
+use super::{credit, stall, stripe};
 use crate::Protocol;
 use crate::engine::inbound::Violation;
 use crate::engine::ledger::Ledger;
@@ -85,12 +85,20 @@ pub(crate) fn reach(
     usable.then(|| Transfer { direction, lane: Some(lane), address, key: exposed.key.take() })
 }
 
-/// Sends a message's envelope.
-pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefix: &[u8]) -> Step {
-    let price = u32::from(matches!(header, Header::TagOffer { .. }));
-    if sender.ledger.endpoints[sender.endpoint].credit.offers < price {
-        return Step::Stuck;
+/// Sends a message's envelope, or a part's.
+pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, header: Header, prefix: &[u8]) -> Step {
+    match header {
+        Header::PartOffer { .. } => expose_and_offer(sender, id, header, prefix),
+        Header::TagDeferred { .. } => {
+            credit::with_envelopes(sender, credit::OFFER_COST, |sender| sender.say(id, header, &[]))
+        }
+        _ => credit::with_envelopes(sender, credit::OFFER_COST, |sender| {
+            expose_and_offer(sender, id, header, prefix)
+        }),
     }
+}
+
+fn expose_and_offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefix: &[u8]) -> Step {
     let Op { role, data, .. } = sender.ledger.ops[id.0];
     let striped = role != Role::Part && stripe::applies(sender.ledger, sender.ports, sender.endpoint, data);
     let (traits, op) = (sender.lane.traits(sender.ports), &mut sender.ledger.ops[id.0]);
@@ -103,11 +111,7 @@ pub(crate) fn offer(sender: &mut Sender<'_>, id: OpId, mut header: Header, prefi
     {
         (*address, key) = expose(traits, op, Access::LOCAL_READ | Access::REMOTE_READ);
     }
-    let step = sender.say(id, header, &[prefix, &key]);
-    if let Step::Over(Ok(())) = step {
-        sender.ledger.endpoints[sender.endpoint].credit.offers -= price;
-    }
-    step
+    sender.say(id, header, &[prefix, &key])
 }
 
 /// Has the receive `id` answer the offer `to`.
@@ -146,7 +150,8 @@ pub(crate) fn pull(sender: &mut Sender<'_>, id: OpId, to: u64, exposed: &mut Exp
         Protocol::RendezvousPut => expose(traits, op, Access::LOCAL_WRITE | Access::REMOTE_WRITE),
         _ => (0, Vec::new()),
     };
-    let parts = (op.role != Role::Part && op.data.rest().is_some()).into();
+    let parts =
+        (op.role != Role::Part && matches!(op.then, Then::Complete) && op.data.rest().is_some()).into();
     op.awaits = if address == 0 { Awaits::Data } else { Awaits::Written };
     let header = Header::Accept { to, op: id.to_bits(), len: op.data.len() as u64, parts, address };
     sender.say(id, header, &[&key])
@@ -184,6 +189,8 @@ pub(crate) fn accepted(
     if len > offer.data.len() {
         return Err(Violation("a request for more than was offered"));
     }
+    stall::undefer(ledger, id);
+    let offer = &mut ledger.ops[id.0];
     offer.data.limit(len);
     offer.len = len;
     if offer.role == Role::Withdrawable {

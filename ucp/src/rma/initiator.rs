@@ -16,6 +16,7 @@ use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::mem::AtomicRequest;
+use crate::proto::credit::Cost;
 use crate::proto::eager::{self, Short};
 use crate::proto::pieces::{self, Wrapping};
 use crate::proto::transfer::{Direction, Transfer};
@@ -196,7 +197,7 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
         }
     };
     let work = if let Action::Put = action {
-        let short = Short { header, prefix: &[], data, price: 0, protocol };
+        let short = Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol };
         if let Some(posted) = eager::try_short(ledger, ports, to, short, cookie) {
             return posted;
         }

@@ -13,6 +13,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::op::{Op, Then};
 use crate::engine::port::{self, Port};
+use crate::engine::timers::Timer;
 use crate::engine::work::{Queue, Sender, Step, Work};
 
 /// How often to look at a peer that is in the middle of an access.
@@ -41,7 +42,7 @@ pub(crate) fn step(sender: &mut Sender<'_>) -> Step {
     if shut_out(&sender.ledger.endpoints[sender.endpoint], sender.ports) {
         return Step::Over(Ok(()));
     }
-    sender.ledger.timers.set(port::now(sender.ports) + LOOK_EVERY, sender.endpoint);
+    sender.ledger.timers.set(port::now(sender.ports) + LOOK_EVERY, sender.endpoint, Timer::Wiring);
     Step::Stuck
 }
 

@@ -22,7 +22,9 @@ use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::proto::credit::RETURN_FRACTION;
 use crate::proto::pieces::{self, Wrapping};
+use crate::proto::stall::{self, Budget};
 use crate::wire::Header;
+use crate::wireup::closing;
 
 /// A stream can always have this much under way, however small the budget.
 const LEAST_WINDOW: usize = 4096;
@@ -33,7 +35,9 @@ const IDLE_ROOM: usize = 256 << 10;
 pub(crate) struct Stream {
     /// Bytes sent that the peer has not yet given credit back for.
     pub unreturned: usize,
-    /// Bytes consumed that this side has not.
+    /// What the peer has stretched its window by.
+    extra_window: usize,
+    /// Bytes consumed that this side has not given credit back for.
     owed: usize,
     backlog: VecDeque<u8>,
     /// Where in the stream the backlog starts.
@@ -111,7 +115,20 @@ pub(crate) fn queue_shutdown(ledger: &mut Ledger, to: EndpointId, cookie: u64) -
 
 /// How many more bytes the peer has room for.
 fn credit(endpoint: &mut Endpoint) -> usize {
-    (endpoint.peer.budget as usize).max(LEAST_WINDOW).saturating_sub(state(endpoint).unreturned)
+    let window = window(endpoint.peer.budget as usize).saturating_add(state(endpoint).extra_window);
+    window.saturating_sub(state(endpoint).unreturned)
+}
+
+/// Lets the outgoing stream have so many more bytes under way.
+pub(crate) fn widen(endpoint: &mut Endpoint, extra: usize) {
+    if let Some(stream) = &mut endpoint.stream {
+        stream.extra_window = stream.extra_window.saturating_add(extra);
+    }
+}
+
+/// How much of the incoming stream's window is taken.
+pub(crate) fn outstanding(endpoint: &Endpoint) -> usize {
+    endpoint.stream.as_ref().map_or(0, |stream| stream.backlog.len() + stream.owed)
 }
 
 /// Whether `work`, whose turn has come, is the stream's and has to wait for credit, or behind some that does.
@@ -134,6 +151,7 @@ pub(crate) fn send(sender: &mut Sender<'_>, id: OpId) -> Step {
     } else if before == 0 {
         return Step::Over(Ok(()));
     } else if most == 0 {
+        stall::watch(sender.ledger, sender.ports, sender.endpoint);
         return Step::Stuck;
     }
     let step = pieces::send(
@@ -260,7 +278,6 @@ pub(crate) fn take(ledger: &mut Ledger, from: EndpointId) -> Result<Vec<u8>, Sta
 }
 
 pub(crate) fn arrive(ledger: &mut Ledger, from: EndpointId, bytes: &[u8]) -> Result<(), Violation> {
-    let window = window(ledger);
     let endpoint = &mut ledger.endpoints[from];
     endpoint.counters.count_received(bytes.len());
     if endpoint.holder == Holder::Released || state(endpoint).read_end.is_some() {
@@ -268,9 +285,14 @@ pub(crate) fn arrive(ledger: &mut Ledger, from: EndpointId, bytes: &[u8]) -> Res
         return Ok(());
     }
     let left = &bytes[fill_in_turn(ledger, from, [bytes, &[]])..];
-    let backlog = &mut state(&mut ledger.endpoints[from]).backlog;
-    if backlog.len() + left.len() > window {
+    let len = state(&mut ledger.endpoints[from]).backlog.len() + left.len();
+    if stall::exceeds(ledger, from, Budget::Stream, len) {
         return Err(Violation("more data than it had credit for"));
+    }
+    let backlog = &mut state(&mut ledger.endpoints[from]).backlog;
+    if backlog.try_reserve(left.len()).is_err() && backlog.try_reserve_exact(left.len()).is_err() {
+        closing::out_of_memory(ledger, from, len);
+        return Ok(());
     }
     backlog.extend(left);
     list_if_readable(ledger, from);
@@ -321,17 +343,21 @@ fn fill(ledger: &mut Ledger, from: EndpointId, position: u64, mut parts: [&[u8];
 }
 
 fn consumed(ledger: &mut Ledger, from: EndpointId, len: usize) {
-    let lump = window(ledger) / RETURN_FRACTION;
+    let lump = window(ledger.context.config().unexpected_budget.0) / RETURN_FRACTION;
+    if len > 0 {
+        ledger.endpoints[from].credit.stalls = 0;
+    }
     let stream = state(&mut ledger.endpoints[from]);
     (stream.owed, stream.position) = (stream.owed + len, stream.position + len as u64);
     if stream.owed >= lump {
         let stream = std::mem::take(&mut stream.owed) as u64;
-        ledger.reply(from, Header::Credit { tag: 0, stream, offers: 0 });
+        ledger.reply(from, Header::Credit { tag: 0, stream, lumps: 0 });
     }
 }
 
-fn window(ledger: &Ledger) -> usize {
-    ledger.context.config().unexpected_budget.0.max(LEAST_WINDOW)
+/// How many bytes a stream may have under way to a worker with this budget.
+pub(crate) fn window(budget: usize) -> usize {
+    budget.max(LEAST_WINDOW)
 }
 
 /// Takes `op` out of the posted receives, and says whether it was there. Its tag is its `number` among them.

@@ -1,20 +1,19 @@
 //! Making sure that there is memory for messages before they are taken from a transport.
 //!
 //! A message that has been polled cannot be given back, so memory is looked for ahead, a lump at a time. Without
-//! it, senders are first allowed no more offers, and then polling stops until receives have freed some.
+//! it, senders first get no more envelope credit, and then polling stops until receives have freed some. They also
+//! get none while the worker holds as many messages as it may.
 
 use ucs::mem::can_allocate;
 
 use super::unexpected::Unexpected;
 use crate::engine::EndpointId;
 use crate::engine::ledger::Ledger;
-use crate::proto::credit::OFFER_LUMP;
+use crate::proto::credit::ENVELOPE;
 use crate::wire::Header;
 
 /// How much is buffered between looks.
 const LUMP: usize = 256 << 10;
-/// What a message costs besides its payload.
-const ENVELOPE: usize = 128;
 
 pub(crate) struct Headroom {
     /// What may still be buffered before the next look.
@@ -23,14 +22,17 @@ pub(crate) struct Headroom {
     largest: usize,
     /// Whether polling has to wait.
     pub starved: bool,
-    /// Endpoints that are each owed a lump of offers.
-    owed: Vec<EndpointId>,
-    warned: bool,
+    /// How many active messages wait for the user.
+    pub held: usize,
+    /// The endpoints that are owed envelope credit, each with how many lumps.
+    owed: Vec<(EndpointId, u8)>,
+    /// Whether there has been a warning of a lack of memory, and of the limit on messages.
+    warned: (bool, bool),
 }
 
 impl Headroom {
     pub fn new(largest: usize) -> Self {
-        Self { left: LUMP, largest, starved: false, owed: Vec::new(), warned: false }
+        Self { left: LUMP, largest, starved: false, held: 0, owed: Vec::new(), warned: (false, false) }
     }
 
     /// Whether [`recover`](Self::recover) has something to do.
@@ -47,34 +49,44 @@ impl Headroom {
         }
     }
 
-    /// Notes an offer, and lets its sender make more if there is room for them.
-    pub fn offered(&mut self, ledger: &mut Ledger, unexpected: &mut Unexpected, from: EndpointId) {
-        let seen = &mut ledger.endpoints[from].credit.offers_seen;
-        *seen = (*seen + 1) % OFFER_LUMP;
-        if *seen == 0 {
-            self.owed.push(from);
-            self.recover(ledger, unexpected);
-        }
+    /// Owes an endpoint `lumps` of envelope credit, which [`recover`](Self::recover) gives once there is room.
+    pub fn owe(&mut self, to: EndpointId, lumps: u8) {
+        self.owed.push((to, lumps));
     }
 
-    /// Goes on with whatever there is memory for now.
+    /// Goes on with whatever there is room for now.
     #[cold]
     pub fn recover(&mut self, ledger: &mut Ledger, unexpected: &mut Unexpected) {
         // With nothing buffered, no receive could free anything.
-        let idle = unexpected.is_empty();
+        let idle = unexpected.is_empty() && self.held == 0;
         self.starved = self.starved && !idle && !self.has_room(unexpected, 1);
-        // Offers stop well before polling does, since receiving one needs polling.
-        if !self.owed.is_empty() && (idle || self.has_room(unexpected, 4)) {
-            for to in self.owed.drain(..) {
-                ledger.reply(to, Header::Credit { tag: 0, stream: 0, offers: OFFER_LUMP });
+        // Envelopes stop well before polling does, since receiving an offer needs polling.
+        if !self.owed.is_empty()
+            && self.is_below_limit(ledger, unexpected)
+            && (idle || self.has_room(unexpected, 4))
+        {
+            for (to, lumps) in self.owed.drain(..) {
+                ledger.reply(to, Header::Credit { tag: 0, stream: 0, lumps });
             }
         }
+    }
+
+    fn is_below_limit(&mut self, ledger: &Ledger, unexpected: &Unexpected) -> bool {
+        let count = unexpected.len() + self.held;
+        let is_below = count < ledger.context.config().max_unexpected_messages.max(1);
+        if !is_below && !std::mem::replace(&mut self.warned.1, true) {
+            ucs::warn!(
+                "{count} messages have not been received, so senders will wait until some are \
+                 (see UCX_MAX_UNEXPECTED_MESSAGES)"
+            );
+        }
+        is_below
     }
 
     fn has_room(&mut self, unexpected: &mut Unexpected, lumps: usize) -> bool {
         let found = unexpected.try_reserve(lumps * LUMP / ENVELOPE + 1)
             && can_allocate(2 * lumps * LUMP + self.largest);
-        if !found && !std::mem::replace(&mut self.warned, true) {
+        if !found && !std::mem::replace(&mut self.warned.0, true) {
             ucs::warn!(
                 "memory is short, so senders will wait until more receives are posted (see `ulimit -v`)"
             );

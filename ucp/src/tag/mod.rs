@@ -8,6 +8,7 @@ mod headroom;
 mod indices;
 mod line;
 mod posted;
+mod prefetch;
 mod returns;
 pub(crate) mod send;
 mod unexpected;
@@ -16,6 +17,7 @@ use hashbrown::HashMap;
 use headroom::Headroom;
 use posted::Plain;
 pub(crate) use posted::{Posted, Receive};
+pub(crate) use prefetch::Prefetch;
 pub(crate) use returns::Receipt;
 use ucs::Status;
 pub use unexpected::MessageId;
@@ -154,7 +156,6 @@ impl Matcher {
 
     /// Takes an offer.
     pub fn offered(&mut self, ledger: &mut Ledger, arrival: Arrival) {
-        self.headroom.offered(ledger, &mut self.unexpected, arrival.from);
         match self.take(ledger, arrival.tag) {
             Some(op) => start(ledger, op, arrival),
             None => self.keep(arrival),
@@ -265,6 +266,14 @@ fn start(ledger: &mut Ledger, id: OpId, arrival: Arrival) {
     assign(ledger, id, arrival.from, arrival.tag, arrival.len, arrival.sender_op);
     let result = match arrival.body {
         Body::Offered(exposed) => rndv::matched(ledger, id, arrival.sender_op, exposed),
+        Body::Deferred => {
+            ledger
+                .endpoints
+                .get_mut(arrival.from)
+                .into_iter()
+                .for_each(|endpoint| endpoint.credit.stalls = 0);
+            rndv::matched(ledger, id, arrival.sender_op, Default::default())
+        }
         _ => {
             arrival.release_credit(ledger);
             arrival.write(&mut ledger.ops[id.0].data)
@@ -278,7 +287,7 @@ impl Arrival {
         match &self.body {
             Body::Inline(bytes) => Some(&bytes[..self.len]),
             Body::Buffered(bytes) | Body::Returned(bytes, _) => Some(bytes),
-            Body::Offered(_) | Body::Returning { .. } => None,
+            Body::Offered(_) | Body::Deferred | Body::Returning { .. } => None,
         }
     }
 

@@ -37,6 +37,8 @@ pub(crate) enum Body {
     Buffered(Vec<u8>),
     /// Still with the sender.
     Offered(Exposed),
+    /// Still with the sender, which would have sent it if it had had the credit.
+    Deferred,
     /// Given back, and still on its way into the buffer of the receive that gave it. The next receive, if there is
     /// one yet, is the `waiter`. Neither this nor the next holds any credit.
     Returning {
@@ -190,6 +192,34 @@ impl Unexpected {
     /// A message's place in the order of arrival, whether receives can match it, and its body.
     pub(super) fn edit(&mut self, id: MessageId) -> Option<(u64, bool, &mut Body)> {
         self.entries.get_mut(id.0).map(|it| (it.order(), it.list != List::Aside, &mut it.arrival.body))
+    }
+
+    /// The next of `from`'s deferred messages and its length, from `position` in the table on, which it moves on.
+    pub(super) fn next_deferred(&self, from: EndpointId, position: &mut usize) -> Option<(MessageId, usize)> {
+        let is_its = |&id: &SlotId| matches!(self.entries[id].arrival, Arrival { body: Body::Deferred, from: its, .. } if its == from);
+        let id =
+            (*position..self.entries.positions()).filter_map(|at| self.entries.id_at(at)).find(is_its)?;
+        *position = id.index() + 1;
+        Some((MessageId(id), self.entries[id].arrival.len))
+    }
+
+    /// Gives a message another body, and returns the sender's operation, which no receive now has to answer.
+    pub(super) fn answer(&mut self, id: MessageId, body: Body) -> u64 {
+        // It may be indexed by that operation.
+        let was_listed = self.entries[id.0].list != List::Aside;
+        self.unlist(id);
+        let arrival = &mut self.entries[id.0].arrival;
+        arrival.body = body;
+        let sender_op = std::mem::take(&mut arrival.sender_op);
+        if was_listed {
+            self.relist(id);
+        }
+        sender_op
+    }
+
+    /// How many messages it has, those that are set aside included.
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// Hides a message from later searches.

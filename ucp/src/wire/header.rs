@@ -75,8 +75,8 @@ headers! {
     10 => Done { to: u64, status: i8 },
     /// Takes back a tagged message, if no receive has matched it.
     11 => Withdraw { tag: u64, op: u64 },
-    /// These many more payload bytes, and tagged offers, may be sent ahead of their receives.
-    12 => Credit { tag: u64, stream: u64, offers: u32 },
+    /// These many more payload bytes, and lumps of envelopes, may be sent ahead of their receives.
+    12 => Credit { tag: u64, stream: u64, lumps: u8 },
     /// The next bytes of the stream.
     13 => Stream {},
     /// Bytes for a region.
@@ -106,6 +106,15 @@ headers! {
     25 => StreamEnd { status: i8 },
     /// The receiver has no more need of the part at `offset` of the send `to`.
     26 => PartDone { to: u64, offset: u64, status: i8 },
+    /// As `TagOffer`, for a message that would have been eager if its sender had had the credit.
+    27 => TagDeferred { tag: u64, len: u64, op: u64 },
+    /// Asks for a lump of envelope credit.
+    28 => WantEnvelopes {},
+    /// The sender is out of credit, and has been since its last such report if this is `again`. It has `deferred` bytes
+    /// on offer, and gives up `paid` of its credit for them.
+    29 => Stalled { deferred: u64, paid: u64, again: u8 },
+    /// Answers `Stalled` with credit for tagged payload, and with how much wider the stream's window has become.
+    30 => StallAnswer { tag: u64, stream: u64, stretched: u8 },
 }
 
 #[inline(always)]
@@ -159,7 +168,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_reads_as_a_header_writes_back_the_same(kind in 0u8..28, rest in prop::collection::vec(any::<u8>(), 0..70)) {
+        fn whatever_reads_as_a_header_writes_back_the_same(kind in 0u8..34, rest in prop::collection::vec(any::<u8>(), 0..70)) {
             let message = [&[kind][..], &rest].concat();
             match Header::read(&message) {
                 Some((header, payload)) => {
@@ -171,7 +180,7 @@ mod tests {
                     prop_assert_eq!(Header::read_last_data(&message), last_data);
                     prop_assert_eq!(again, message);
                 }
-                None => prop_assert!(!(1..=25).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
+                None => prop_assert!(!(1..=30).contains(&kind) || message.len() < uct::Caps::MAX_HEADER),
             }
         }
     }

@@ -16,6 +16,7 @@ use crate::engine::EndpointId;
 use crate::engine::endpoint::{Endpoint, Holder};
 use crate::engine::notice::Notice;
 use crate::engine::port;
+use crate::engine::timers::Timer;
 use crate::proto::credit::Credit;
 use crate::wire::Field;
 use crate::wire::address::Address;
@@ -132,7 +133,7 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
                     closer.abort(id, error)
                 }
                 Some(Call::Answered(id)) => {
-                    closer.ledger.timers.set(port::now(closer.ports) + LANE_GRACE, id)
+                    closer.ledger.timers.set(port::now(closer.ports) + LANE_GRACE, id, Timer::Wiring)
                 }
                 _ => {}
             },

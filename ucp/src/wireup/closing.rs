@@ -34,6 +34,16 @@ pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
     give_up(ledger, from, error);
 }
 
+/// Gives up on a peer of which `len` bytes have been polled that there is no memory for.
+#[cold]
+pub(crate) fn out_of_memory(ledger: &mut Ledger, from: EndpointId, len: usize) {
+    let endpoint = &mut ledger.endpoints[from];
+    let story = format!("there is no memory for {len} bytes from {} (see `ulimit -v`)", endpoint.peer);
+    ucs::warn!("{story}");
+    endpoint.wiring.deaf = true;
+    give_up(ledger, from, Error::new(Status::NoMemory, story));
+}
+
 /// Fails an endpoint that cannot go on without losing or mixing up bytes, and has its lanes closed.
 #[cold]
 pub(crate) fn give_up(ledger: &mut Ledger, id: EndpointId, error: Error) {
@@ -246,6 +256,7 @@ impl Closer<'_> {
             (true, merge::Move::No, None);
         (endpoint.queues, endpoint.assembly) = Default::default();
         self.calls.hang_up(endpoint);
+        self.ledger.stalls.forget(id);
         let rails = endpoint.wiring.alternatives.iter().flat_map(|alternatives| alternatives.rails());
         self.ledger.errands.extend(rails.map(Errand::Break));
         stream::fail_receives(self.ledger, id, status);

@@ -15,6 +15,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::inbound::Violation;
 use crate::engine::ledger::Ledger;
 use crate::engine::port::{self, Lane, Port};
+use crate::engine::timers::Timer;
 use crate::proto::replay::Replay;
 use crate::wire::Header;
 
@@ -130,7 +131,7 @@ fn schedule(closer: &mut Closer<'_>, id: EndpointId) {
     let pause = if endpoint.wiring.alternatives.is_some() { outage.pause } else { PAUSES.1 };
     outage.pause = (outage.pause * 2).clamp(PAUSES.0, PAUSES.1);
     let at = now + pause.min(timeout.saturating_sub(now - outage.since));
-    closer.ledger.timers.set(at, id);
+    closer.ledger.timers.set(at, id, Timer::Wiring);
 }
 
 /// Dials again or gives up, unless the endpoint has found a lane meanwhile.

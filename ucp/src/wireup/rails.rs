@@ -103,7 +103,7 @@ pub(crate) fn open(closer: &mut Closer<'_>, id: EndpointId) {
             );
             *rail = made.unwrap_or(EndpointId::NONE);
             // A first post shows when it is up.
-            closer.ledger.reply(*rail, Header::Credit { tag: 0, stream: 0, offers: 0 });
+            closer.ledger.reply(*rail, Header::Credit { tag: 0, stream: 0, lumps: 0 });
         }
     }
     closer.ledger.endpoints[id].wiring.alternatives = Some(alternatives);

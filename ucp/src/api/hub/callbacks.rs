@@ -42,7 +42,8 @@ pub(in crate::api) fn error_handler<M: Mode>(
 }
 
 enum Event {
-    Message(raw::ActiveMessage),
+    /// With whether it came while a handler ran, and so counts against its sender's budget.
+    Message(raw::ActiveMessage, bool),
     Failure(ErrorHandler, Error),
 }
 
@@ -85,10 +86,16 @@ impl<M: Mode> Callbacks<M> {
         let id = AmId(message.id());
         match self.routes.get_mut(&id) {
             Some(Route::Inbox(messages)) => {
+                engine.hold(&message);
                 messages.push_back(message);
                 return Some(id);
             }
-            Some(Route::Handler(_)) => self.events.push_back(Event::Message(message)),
+            Some(Route::Handler(_)) => {
+                if self.is_running {
+                    engine.hold(&message);
+                }
+                self.events.push_back(Event::Message(message, self.is_running));
+            }
             None => self.refuse(engine, message),
         }
         None
@@ -147,12 +154,15 @@ impl<M: Mode> Callbacks<M> {
         loop {
             match self.events.pop_front()? {
                 Event::Failure(handler, error) => return Some(Call::Failure(handler, error)),
-                Event::Message(message) => match self.routes.get_mut(&AmId(message.id())) {
-                    Some(Route::Handler(slot)) => {
+                Event::Message(message, is_held) => {
+                    if is_held {
+                        engine.let_go(&message);
+                    }
+                    if let Some(Route::Handler(slot)) = self.routes.get_mut(&AmId(message.id())) {
                         return Some(Call::Message(slot.take().expect("no handler is running"), message));
                     }
-                    _ => self.refuse(engine, message),
-                },
+                    self.refuse(engine, message);
+                }
             }
         }
     }

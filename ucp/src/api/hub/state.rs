@@ -15,7 +15,7 @@ use super::queues::{Batch, Queues};
 use super::tickets::{Fate, Ticket, Tickets};
 use crate::Mode;
 use crate::api::buffer::Erased;
-use crate::api::report::Report;
+use crate::api::report::{Operation, Report};
 use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId, Polled};
 
 pub(in crate::api) struct State<M: Mode> {
@@ -168,7 +168,13 @@ impl<M: Mode> State<M> {
                     .entry(endpoint)
                     .and_replace_entry_with(|_, all| (all > price).then(|| all - price));
             }
-            Fate::Detached | Fate::Dropped => {}
+            Fate::Detached | Fate::Dropped => {
+                if let (Operation::Put | Operation::Atomic | Operation::Flush, Some(error)) =
+                    (report.operation, &report.error)
+                {
+                    self.engine.fail_next_flush(report.endpoint, error.status());
+                }
+            }
         }
         self.vacate(ticket);
         self.chores.release(buffer);

@@ -8,6 +8,7 @@ use crate::data::{Sink, Source};
 use crate::engine::driver::Driver;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::{EndpointId, Engine, OpId};
+use crate::proto::credit;
 use crate::proto::eager::{self, Short};
 use crate::rma::order;
 use crate::stream;
@@ -74,6 +75,7 @@ impl Engine {
 
     fn try_send(&mut self, to: EndpointId, short: Short<'_>) -> Result<bool, Status> {
         order::admit_message(&mut self.driver.ledger, to);
+        credit::refill(&mut self.driver.ledger, to, short.cost.envelopes);
         self.driver.settle();
         let Driver { ledger, ports, .. } = &mut self.driver;
         Ok(match eager::try_copy(ledger, ports, to, short)? {
@@ -139,7 +141,9 @@ impl Engine {
     /// The message that [`tag_receive`](Self::tag_receive) would get now. With `claim`, no other receive or probe
     /// finds it, and it has to be given to [`receive_message`](Self::receive_message) or [`discard`](Self::discard).
     pub fn tag_probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
-        self.driver.matcher.probe(tag, mask, claim)
+        let probed = self.driver.matcher.probe(tag, mask, claim);
+        self.driver.ledger.stalls.has_missed |= probed.is_none();
+        probed
     }
 
     /// Receives a message that a probe has claimed, or the data that an active message offers.
@@ -203,6 +207,26 @@ impl Engine {
     /// The longest header of an active message.
     pub fn max_am_header(&self) -> usize {
         am::max_header(&self.driver.ports)
+    }
+
+    /// Counts an active message that has to wait for the user against its sender's budget, until it is
+    /// [let go](Self::let_go).
+    pub(crate) fn hold(&mut self, message: &ActiveMessage) {
+        let Driver { ledger, matcher, .. } = &mut self.driver;
+        credit::hold(ledger, matcher, message.endpoint(), message.arrived_len());
+        self.driver.note_chores();
+    }
+
+    /// Stops counting such a message.
+    pub(crate) fn let_go(&mut self, message: &ActiveMessage) {
+        let Driver { ledger, matcher, .. } = &mut self.driver;
+        credit::unhold(ledger, matcher, message.endpoint(), message.arrived_len());
+        self.driver.note_chores();
+    }
+
+    /// Notes that the user has looked for an active message in vain, and so may be waiting for one that is stalled.
+    pub(crate) fn note_miss(&mut self) {
+        self.driver.ledger.stalls.has_missed = true;
     }
 
     /// Takes back an active message that has been dealt with, to reuse its memory.

@@ -142,7 +142,7 @@ impl Engine {
     }
 
     /// Has the endpoint's next flush fail, for an operation whose failure nobody else will hear of.
-    pub fn fail_next_flush(&mut self, endpoint: EndpointId, status: Status) {
+    pub(crate) fn fail_next_flush(&mut self, endpoint: EndpointId, status: Status) {
         flush::fail_next(&mut self.driver.ledger, endpoint, status);
     }
 

@@ -8,7 +8,7 @@ use crate::data::{Sink, Source};
 use crate::engine::endpoint::Endpoint;
 use crate::engine::{EndpointId, Engine};
 use crate::mem::AtomicRequest;
-use crate::proto::credit;
+use crate::proto::credit::Cost;
 use crate::rma::{direct, flush, order};
 use crate::wire::Header;
 use crate::{AtomicOp, Protocol, RemoteKey, Word};
@@ -20,7 +20,7 @@ impl Engine {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> bool {
         let Some(data) = source.cursor.rest() else { return false };
-        self.send_at_once(to, Header::Tag { tag }, &[], data, credit::price(data.len()))
+        self.send_at_once(to, Header::Tag { tag }, &[], data, Cost::tagged(data.len()))
     }
 
     /// For [`am_send`](Self::am_send).
@@ -37,8 +37,14 @@ impl Engine {
         let Some(data) = source.cursor.rest().filter(|_| envelope.may_be_short()) else { return false };
         // Compiled twice, since with no header every offset is a constant.
         match header {
-            [] => self.send_at_once(to, envelope.first(data.len()), &[], data, 0),
-            _ => self.send_at_once(to, envelope.first(data.len()), header, data, 0),
+            [] => self.send_at_once(to, envelope.first(data.len()), &[], data, Cost::active(data.len())),
+            _ => self.send_at_once(
+                to,
+                envelope.first(data.len()),
+                header,
+                data,
+                Cost::active(header.len() + data.len()),
+            ),
         }
     }
 
@@ -99,12 +105,12 @@ impl Engine {
         header: Header,
         prefix: &[u8],
         data: Span,
-        price: usize,
+        cost: Cost,
     ) -> bool {
         let Some(endpoint) = self.driver.ledger.endpoints.get_mut(to) else { return false };
-        let sent = price <= endpoint.credit.available && endpoint.write_at_once(header, prefix, data);
+        let sent = endpoint.credit.covers(cost) && endpoint.write_at_once(header, prefix, data);
         if sent {
-            endpoint.credit.available -= price;
+            endpoint.credit.pay(cost);
             endpoint.counters.count(Protocol::Short, data.len());
         }
         sent
