@@ -85,7 +85,11 @@ pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie:
 
 /// Flushes `lane` for `op`, or else the lane that the endpoint sends on.
 pub(crate) fn drain(sender: &mut Sender<'_>, op: OpId, lane: Option<Lane>) -> Step {
-    let post = lane.unwrap_or(sender.lane).open(sender.ports).flush(op.token());
+    let (lane, endpoint) = (lane.unwrap_or(sender.lane), &sender.ledger.endpoints[sender.endpoint]);
+    if endpoint.wiring.has_left(lane) {
+        return Step::Over(Ok(()));
+    }
+    let post = lane.open(sender.ports).flush(op.token());
     let step = sender.posted(op, post);
     if let (Step::Over(Ok(())), Then::Flushed(_)) = (&step, &sender.ledger.ops[op.0].then) {
         sender.ledger.endpoints[sender.endpoint].marks -= Marks::UNCONFIRMED;

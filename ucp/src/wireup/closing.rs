@@ -160,7 +160,8 @@ impl Closer<'_> {
         let was_dialed = wiring.dialed.take_if(|dialed| *dialed == lane).is_some();
         wiring.accepted.take_if(|accepted| *accepted == lane);
         if was_left && wiring.lanes().next().is_some() {
-            return;
+            // The flush of that lane may have been waiting for room on it.
+            return self.ledger.endpoints.wake(id);
         }
         if let Some(healing) = &mut endpoint.healing {
             healing.replaced.retain(|&replaced| replaced != lane);

@@ -130,6 +130,11 @@ impl Wiring {
         !self.deaf && !matches!(self.moving, Move::Holding(_))
     }
 
+    /// Whether this side has moved away from `lane`, and the peer has closed it on hearing so.
+    pub fn has_left(&self, lane: Lane) -> bool {
+        matches!(self.moving, Move::Left) && !self.has(lane) && self.accepted.is_some()
+    }
+
     /// Whether `lane` is one of its two.
     pub fn has(&self, lane: Lane) -> bool {
         self.lanes().any(|own| own == lane)
