@@ -141,6 +141,16 @@ impl Receiver<'_> {
         let Self { ledger, matcher, inbox } = self;
         let bytes = payload.bytes;
         match header {
+            Header::TagFirst { op: op @ 1.., .. }
+            | Header::TagOffer { op, .. }
+            | Header::TagDeferred { op, .. }
+            | Header::AmOffer { op, .. }
+                if ledger.endpoints[from].wiring.drops_messages =>
+            {
+                ledger.reply(from, Header::done(op, Err(ucs::Status::ConnectionReset)))
+            }
+            Header::Tag { .. } | Header::TagFirst { .. } | Header::AmFirst { .. } | Header::More {}
+                if ledger.endpoints[from].wiring.drops_messages => {}
             Header::Tag { tag } => matcher.arrive(ledger, from, tag, bytes),
             Header::TagFirst { tag, len, op } => {
                 assembly::begin_tagged(ledger, from, tag, len as usize, op)?;

@@ -56,6 +56,9 @@ pub(crate) fn note_failure(ledger: &mut Ledger, from: EndpointId, result: Result
 
 /// Refuses the access of the peer's operation `op`, which may be 0.
 pub(super) fn refuse(ledger: &mut Ledger, from: EndpointId, op: u64, status: Status) {
+    if let Some(endpoint) = ledger.endpoints.get_mut(from) {
+        endpoint.wiring.drops_messages = endpoint.wiring.is_revoked;
+    }
     match op {
         0 => note_failure(ledger, from, Err(status)),
         op => ledger.reply(from, Header::done(op, Err(status))),

@@ -62,6 +62,8 @@ pub(crate) struct Wiring {
     pub peer_left: bool,
     /// Whether the peer may no longer reach regions through it.
     pub is_revoked: bool,
+    /// Whether an access has been refused for that. The peer's later messages are dropped, as they may tell of it.
+    pub drops_messages: bool,
     /// Whether the peer has broken the protocol, so that nothing more of it is believed.
     pub deaf: bool,
     /// Whether its last lane has ended.
@@ -88,6 +90,7 @@ impl Wiring {
             said_bye: false,
             peer_left: false,
             is_revoked: false,
+            drops_messages: false,
             deaf: false,
             ended: false,
             waits_for_parts: false,
@@ -127,7 +130,7 @@ impl Wiring {
     /// Whether every message that comes can be acted on at once.
     #[inline(always)]
     pub fn is_receptive(&self) -> bool {
-        !self.deaf && !matches!(self.moving, Move::Holding(_))
+        !self.deaf && !self.drops_messages && !matches!(self.moving, Move::Holding(_))
     }
 
     /// Whether this side has moved away from `lane`, and the peer has closed it on hearing so.
