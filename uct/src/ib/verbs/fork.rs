@@ -40,9 +40,10 @@ impl NotInherited {
     /// `fd` stays open until the result is dropped.
     pub fn new(fd: RawFd) -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers do not unwind, and the C library forgets them if this library is unloaded.
-        HANDLERS
-            .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers do not unwind, and the C library forgets them if this library is unloaded.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        });
         held().descriptors.push(fd);
         Self(fd, Process::current())
     }

@@ -133,7 +133,7 @@ fn run(seed: u64) -> (usize, usize) {
         let peer = history.talkers.get(&(end ^ 1));
         match talker.end {
             None => whole += 1,
-            Some(Some(Status::ConnectionReset)) if !peer.is_none_or(|peer| peer.side.is_none()) => {
+            Some(Some(Status::ConnectionReset)) if peer.is_some_and(|peer| peer.side.is_some()) => {
                 assert!(
                     peer.is_some_and(|peer| peer.closed && peer.sent == talker.received),
                     "a close lost data"
