@@ -14,6 +14,8 @@ pub(super) type Series = (u64, u64);
 #[derive(Default)]
 struct Count {
     next: u64,
+    /// One more than the last number that this worker took for an endpoint of its own making.
+    next_after_own: u64,
     /// How many of its pairs there are.
     pairs: usize,
     /// Whether it is in `departed`.
@@ -39,6 +41,17 @@ impl Numbering {
         let count = self.counts.entry(series).or_default();
         (count.next, count.pairs, count.returned) =
             (count.next.max(number + 1), count.pairs + 1, count.listed);
+    }
+
+    /// Notes that this worker has made the pair that it has just added.
+    pub fn own(&mut self, series: Series, number: u64) {
+        self.counts.get_mut(&series).expect("a pair that was added").next_after_own = number + 1;
+    }
+
+    /// Whether this worker's own connects have got past `number`. The peer's lane with it then comes too late for its
+    /// pair, which the peer is about to find ended.
+    pub fn has_passed(&self, series: Series, number: u64) -> bool {
+        self.counts.get(&series).is_some_and(|count| number < count.next_after_own)
     }
 
     /// Notes the end of a pair, in a worker that has had `peak` endpoints at once.

@@ -154,7 +154,9 @@ impl Pairing {
             && let Some(series) = series_of(key)
         {
             self.numbering.add(series, key.1);
-            if endpoint.holder == Holder::Nobody {
+            if endpoint.holder != Holder::Nobody {
+                self.numbering.own(series, key.1);
+            } else if !self.numbering.has_passed(series, key.1) {
                 self.unclaimed.insert(key);
             }
         }
