@@ -7,7 +7,7 @@ use uct::ib::fake::{Card, Fabric};
 use uct::seal::Seal;
 use uct::{AnyIface, Iface, IfaceParams, Transport};
 
-const WORKER: Seal = Seal { name: "worker address", magic: *b"rW", version: 1, max_body: 4084 };
+const WORKER: Seal = Seal { name: "worker address", magic: *b"rW", version: 2, max_body: 4084 };
 
 thread_local! {
     static INTERFACES: Vec<AnyIface> = open();
@@ -34,14 +34,17 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let stated = input.first_chunk().and_then(|header| ucp::raw::address_len(header).ok());
     assert!(stated.is_none_or(|len| len <= 4096));
     assert!(ucp::raw::worker_id(input).is_err() || stated.is_some_and(|len| len <= input.len()));
-    if let Ok(id) = WORKER.close(input).and_then(|sealed| ucp::raw::worker_id(&sealed)) {
-        assert!(input.starts_with(&id.to_le_bytes()));
+    if let Ok(sealed) = WORKER.close(input) {
+        // With a stale version here, no input would get past the header.
+        assert_eq!(ucp::raw::address_len(sealed.first_chunk().unwrap()).unwrap(), sealed.len());
+        assert!(ucp::raw::worker_id(&sealed).ok().is_none_or(|id| input.starts_with(&id.to_le_bytes())));
     }
     INTERFACES.with(|interfaces| {
         for iface in interfaces {
             let own = iface.address();
             let _ = iface.reach(&changed(&own, input));
-            let seal = Seal { magic: [own[0], own[1]], ..WORKER };
+            let seal =
+                Seal { magic: [own[0], own[1]], version: u16::from_le_bytes([own[2], own[3]]), ..WORKER };
             if let Ok(sealed) = seal.open(&own).and_then(|body| seal.close(&changed(body, input))) {
                 let _ = iface.reach(&sealed);
             }

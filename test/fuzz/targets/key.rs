@@ -12,7 +12,7 @@ use ucp::raw::Span;
 use ucp::{AtomicOp, MapOptions};
 use uct::seal::Seal;
 
-const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 1, max_body: 8192 };
+const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 2, max_body: 8192 };
 const LEN: usize = 256;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -37,7 +37,8 @@ mod ib {
                 Packet::Ack(sack) =>
                     body.strip_prefix(sack.as_bytes()).unwrap().iter().all(|&byte| byte == 0),
                 Packet::Welcome(name) => name.as_bytes() == body,
-                Packet::Probe | Packet::Close | Packet::Closed => body.is_empty(),
+                Packet::Probe(sender) | Packet::Close(sender) => sender.as_bytes() == body,
+                Packet::Closed | Packet::Reset => body.is_empty(),
                 Packet::Hello(hello) => {
                     assert!(!format!("{} {}", hello.origin, hello.host).contains(char::is_control));
                     assert!(hello.greeting.len() <= crate::MAX_GREETING);
