@@ -52,10 +52,9 @@ fn process_one_is_a_launcher_only_if_it_gives_ranks(#[case] ranks: &[&str], #[ca
         let mut first = Child::spawn(start, |start, parent| {
             host::private_folder(c"/proc", 4096);
             // SAFETY: the strings outlive the call, and the mount is this process's own.
-            assert_eq!(
-                unsafe { libc::mount(c"none".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), 0, ptr::null()) },
-                0
-            );
+            let mounted =
+                unsafe { libc::mount(c"none".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), 0, ptr::null()) };
+            assert_eq!(mounted, 0);
             descend(start, parent);
         });
         parent.send(&first.recv::<usize>());
