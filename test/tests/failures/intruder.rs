@@ -14,13 +14,13 @@ use uct::{AnyIface, Ep, EpId, Event, Iface, Post, Token};
 
 use crate::rig::Node;
 
-pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version: 1, max_body: 4084 };
-pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 1, max_body: 8192 };
+pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version: 2, max_body: 4084 };
+pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 2, max_body: 8192 };
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
-const LAYOUTS: [&str; 24] = [
-    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llh", "", "rl", "orlla",
-    "orlbwll", "o", "", "", "", "olloa", "h", "h", "",
+const LAYOUTS: [&str; 30] = [
+    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llb", "", "rl", "orlla",
+    "orlbwll", "o", "", "", "", "oolloa", "h", "h", "", "b", "olb", "tlo", "", "llb", "llb",
 ];
 const SIZES: [usize; 8] = [0, 1, 8, 64, 100, 900, 3000, 40_000];
 /// Lies on both sides of each buffer, and in all that the peer may not write.
