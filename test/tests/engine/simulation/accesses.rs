@@ -235,11 +235,17 @@ impl World {
     pub fn flush_ended(&mut self, index: usize, covers: &[(usize, usize)]) -> bool {
         let (worked, is_whole) =
             (self.operations[index].result == Some(Ok(())), self.operations[index].link.is_none());
+        let worker = self.operations[index].worker;
+        let whole_flushes = self
+            .pending(|it| matches!(it.kind, Kind::Flush { .. }) && (it.worker, it.link) == (worker, None));
+        let follows_whole = whole_flushes.first().is_some_and(|&earlier| earlier < index);
         for &(link, count) in covers {
             let link = &mut self.links[link];
             link.window.is_in_doubt |= !worked;
-            // The close of a link answers for its accesses, and may not have completed yet.
-            if !link.window.is_in_doubt && (link.is_open || !is_whole || !self.causes.may_fail(link)) {
+            // A failure is reported once: by the link's close, or by an earlier flush of the worker, which may both be
+            // pending still.
+            let is_for_another = follows_whole || (is_whole && !link.is_open);
+            if !(link.window.is_in_doubt || (is_for_another && self.causes.may_fail(link))) {
                 link.window.check_over(count, format_args!("the end of flush {index}"));
             }
         }
