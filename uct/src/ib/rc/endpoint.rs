@@ -73,8 +73,8 @@ pub(super) struct Endpoint {
     must_probe: bool,
     /// Its queue gives its memory back once the probe is over.
     resting: bool,
-    /// Why it is ending, and whether that is more than a guess.
-    error: Option<(Error, bool)>,
+    /// Why it is ending, and whether that is more than a guess. It is boxed to keep idle endpoints small.
+    error: Option<Box<(Error, bool)>>,
     pub peer: Whereabouts,
 }
 
@@ -98,7 +98,7 @@ impl Endpoint {
 
     /// What its `Ended` event says.
     pub fn verdict(&mut self) -> Option<Error> {
-        self.error.take().filter(|_| !self.closed).map(|(error, _)| error)
+        self.error.take().filter(|_| !self.closed).map(|blamed| blamed.0)
     }
 
     /// How its unfinished posts fail.
@@ -219,7 +219,8 @@ impl Endpoint {
         }
         self.halt(common);
         let others = self.failure_status();
-        let cause = self.error.as_ref().filter(|_| !self.closed).map_or(others, |(error, _)| error.status());
+        let cause =
+            self.error.as_deref().filter(|_| !self.closed).map_or(others, |(error, _)| error.status());
         Failure {
             last: if flushed { others } else { cause },
             earlier: flushed.then_some(others),
@@ -240,8 +241,8 @@ impl Endpoint {
 
     /// Records why it is ending. The first certain cause stands.
     pub fn blame(&mut self, error: Error, certain: bool) {
-        if self.error.as_ref().is_none_or(|&(_, was_certain)| certain && !was_certain) {
-            self.error = Some((error, certain));
+        if self.error.as_deref().is_none_or(|&(_, was_certain)| certain && !was_certain) {
+            self.error = Some(Box::new((error, certain)));
         }
     }
 

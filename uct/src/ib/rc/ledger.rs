@@ -58,7 +58,8 @@ pub(super) struct Ledger {
     /// The sequence number of the first entry.
     first: u32,
     /// Each completes with the request that has its sequence number.
-    flushes: VecDeque<(u32, Token)>,
+    #[expect(clippy::box_collection, reason = "it keeps idle endpoints small")]
+    flushes: Option<Box<VecDeque<(u32, Token)>>>,
 }
 
 impl Ledger {
@@ -79,7 +80,7 @@ impl Ledger {
 
     /// Whether a user is waiting for a completion.
     pub fn is_awaited(&self) -> bool {
-        !self.flushes.is_empty() || self.has_tokens()
+        self.flushes.as_ref().is_some_and(|flushes| !flushes.is_empty()) || self.has_tokens()
     }
 
     fn has_tokens(&self) -> bool {
@@ -88,21 +89,24 @@ impl Ledger {
 
     /// Whether there is memory for another flush.
     pub fn reserve_flush(&mut self) -> bool {
-        reserve(&mut self.flushes, 1)
+        reserve(self.flushes.get_or_insert_default(), 1)
     }
 
     /// Has `token` complete with the last request, of which there is one.
     pub fn add_flush(&mut self, token: Token, sender: &mut Sender) {
-        self.flushes.push_back((self.end().wrapping_sub(1), token));
+        let last = self.end().wrapping_sub(1);
+        self.flushes.get_or_insert_default().push_back((last, token));
         sender.riding += 1;
     }
 
     /// Completes the flushes, now that the peer has shown in another way that it has everything, unless they would
     /// overtake an earlier post's completion.
     pub fn finish_flushes(&mut self, sender: &mut Sender) {
-        if !self.has_tokens() {
-            sender.riding -= self.flushes.len();
-            self.flushes.drain(..).for_each(|(_, token)| sender.complete(token, Ok(0)));
+        if !self.has_tokens()
+            && let Some(flushes) = &mut self.flushes
+        {
+            sender.riding -= flushes.len();
+            flushes.drain(..).for_each(|(_, token)| sender.complete(token, Ok(0)));
         }
     }
 
@@ -143,7 +147,9 @@ impl Ledger {
         };
         sender.complete(token, result);
         buffer.into_iter().for_each(|buffer| sender.pool.give(buffer));
-        while let Some((_, token)) = self.flushes.pop_front_if(|(sequence, _)| *sequence == self.first) {
+        while let Some(flushes) = &mut self.flushes
+            && let Some((_, token)) = flushes.pop_front_if(|(sequence, _)| *sequence == self.first)
+        {
             sender.riding -= 1;
             sender.complete(token, failure.map_or(Ok(0), |(_, status)| Err(status)));
         }

@@ -2,10 +2,10 @@
 //!
 //! Mail is read in the order in which it was posted.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
-use hashbrown::HashMap;
+use hashbrown::HashTable;
 use parking_lot::Mutex;
 use ucs::slots::SlotId;
 use ucs::sys::poller::Signal;
@@ -45,7 +45,7 @@ pub(super) struct Mailbox {
     /// Raised with each piece of mail, if the owner may sleep.
     pub signal: Option<Signal>,
     /// The interface's queue pairs, and its two shared queues: the events of all others are not for it.
-    qps: Mutex<HashMap<u32, Weak<SharedQp>>>,
+    qps: Mutex<HashTable<Arc<SharedQp>>>,
     queues: [usize; 2],
 }
 
@@ -95,17 +95,24 @@ impl Mailbox {
 
     /// Whether there is memory to follow `more` queue pairs, and for the mail that announces them.
     pub fn reserve(&self, more: usize) -> bool {
-        self.qps.lock().try_reserve(more).is_ok() && self.mail.lock().try_reserve(more).is_ok()
+        self.qps.lock().try_reserve(more, |shared| hash(shared.qp.number)).is_ok()
+            && self.mail.lock().try_reserve(more).is_ok()
     }
 
     /// Starts to pass on the device's events about `qp`.
     pub fn follow(&self, shared: &Arc<SharedQp>) {
-        self.qps.lock().insert(shared.qp.number, Arc::downgrade(shared));
+        self.qps
+            .lock()
+            .insert_unique(hash(shared.qp.number), shared.clone(), |shared| hash(shared.qp.number));
     }
 
     /// Destroys a queue pair that was followed.
     pub fn destroy(&self, shared: Arc<SharedQp>) {
-        self.qps.lock().remove(&shared.qp.number);
+        if let Ok(entry) =
+            self.qps.lock().find_entry(hash(shared.qp.number), |other| Arc::ptr_eq(other, &shared))
+        {
+            entry.remove();
+        }
     }
 
     /// Stops following any, so that dropping a queue pair destroys it at once.
@@ -115,20 +122,23 @@ impl Mailbox {
 
     /// The numbers of the queue pairs that are followed.
     pub fn followed(&self) -> Vec<u32> {
-        self.qps.lock().keys().copied().collect()
+        self.qps.lock().iter().map(|shared| shared.qp.number).collect()
     }
 
     /// Runs `act` on a queue pair that is followed. The lock keeps its owner from destroying it meanwhile.
     pub fn with_qp<T>(&self, number: u32, act: impl FnOnce(&SharedQp) -> T) -> Option<T> {
-        let qps = self.qps.lock();
-        qps.get(&number)?.upgrade().map(|shared| act(&shared))
+        self.qps.lock().find(hash(number), |shared| shared.qp.number == number).map(|shared| act(shared))
     }
+}
+
+fn hash(qp: u32) -> u64 {
+    u64::from(qp).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 impl Listener for Mailbox {
     fn notify(&self, event: AsyncEvent) {
         let broken = |story| Mail::Broken(Error::new(ucs::Status::Io, story));
-        let ours = |qp| self.qps.lock().contains_key(&qp);
+        let ours = |qp| self.with_qp(qp, |_| ()).is_some();
         self.post(match event {
             AsyncEvent::QpFailed(qp, why) if ours(qp) => Mail::Failed(qp, why),
             AsyncEvent::QpDrained(qp) if ours(qp) => Mail::Drained(qp),

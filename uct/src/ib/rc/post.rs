@@ -294,7 +294,7 @@ impl Ep for RcEp<'_> {
             return Err(Status::InvalidParam);
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok((Post::Full, 1)) };
-        let taken = &sources[..sources.len().min(room.link.queue.qp().max_pieces)];
+        let taken = &sources[..sources.len().min(room.link.queue.qp().max_pieces as usize)];
         let pieces = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
         // SAFETY: the buffer is fresh from the pool, aligned, and kept for the request. The caller keeps the sources
         // until `token` completes.

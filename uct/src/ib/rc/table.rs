@@ -18,7 +18,6 @@ use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sender::{Class, Notice};
 use crate::ib::completions::Completions;
-use crate::ib::reserve;
 
 /// Ticks after which a queue pair is taken to be drained, on devices that do not say.
 const TICKS_TO_DRAIN: u8 = 2;
@@ -30,7 +29,8 @@ pub(super) struct Table {
     draining: HashMap<u32, (Arc<SharedQp>, u8)>,
     /// Those whose last completions are in the queue. They go once it has been found empty.
     drained: Vec<Arc<SharedQp>>,
-    by_qp: HashMap<u32, SlotId>,
+    /// The slot of each queue pair's endpoint.
+    by_qp: HashMap<u32, u32>,
     /// The entry of `by_qp` that was found last.
     recent: Option<(u32, SlotId)>,
     pub common: Common,
@@ -55,9 +55,9 @@ impl Table {
     #[inline]
     pub fn find(&mut self, qp: u32) -> Option<SlotId> {
         if self.recent.is_none_or(|(recent, _)| recent != qp) {
-            let found = self.by_qp.get(&qp).copied().or_else(|| {
+            let found = look_up(&self.by_qp, &self.endpoints, qp).or_else(|| {
                 self.read_mail();
-                self.by_qp.get(&qp).copied()
+                look_up(&self.by_qp, &self.endpoints, qp)
             });
             self.recent = found.map(|id| (qp, id));
         }
@@ -74,13 +74,12 @@ impl Table {
         }
     }
 
-    /// Whether there is memory for one more endpoint, and for its place in each list.
+    /// Whether there is memory for one more endpoint.
     pub fn reserve(&mut self) -> bool {
         let (all, Common { sender, agenda, .. }) = (self.endpoints.len() + 1, &mut self.common);
         self.endpoints.try_reserve(1)
             && self.by_qp.try_reserve(all.saturating_sub(self.by_qp.len())).is_ok()
             && agenda.due.try_reserve(all).is_ok()
-            && agenda.starved.iter_mut().all(|starved| reserve(starved, all))
             && sender.reserve_completion()
     }
 
@@ -102,7 +101,7 @@ impl Table {
             Mail::Called(id, outcome) => {
                 match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
                     (Some(ep), Ok(established)) => {
-                        by_qp.insert(established.qp.qp.number, id);
+                        by_qp.insert(established.qp.qp.number, id.index() as u32);
                         ep.link = Some(established.into());
                         ep.open(&mut common.agenda);
                     }
@@ -116,22 +115,22 @@ impl Table {
             }
             Mail::Accepted(established, peer, greeting) => {
                 let id = endpoints.next_id();
-                by_qp.insert(established.qp.qp.number, id);
+                by_qp.insert(established.qp.qp.number, id.index() as u32);
                 endpoints.insert(Endpoint::new(id, peer, Phase::Answering, Some(established.into())));
                 common.sender.notices.push_back(Notice::Accepted(id, greeting));
             }
             Mail::Ready(qp) => {
-                if let Some(&id) = by_qp.get(&qp) {
+                if let Some(id) = look_up(by_qp, endpoints, qp) {
                     endpoints[id].open(&mut common.agenda);
                 }
             }
             Mail::Failed(qp, why) => {
-                if let Some(&id) = by_qp.get(&qp) {
+                if let Some(id) = look_up(by_qp, endpoints, qp) {
                     endpoints[id].fail_because(why, false, common);
                 }
             }
             Mail::Drained(qp) => {
-                if let Some(&id) = by_qp.get(&qp) {
+                if let Some(id) = look_up(by_qp, endpoints, qp) {
                     endpoints[id].drained = true;
                     endpoints[id].fail_because("the queue pair went into the error state", false, common);
                 }
@@ -251,4 +250,8 @@ impl Table {
             self.mailbox.destroy(qp);
         }
     }
+}
+
+fn look_up(by_qp: &HashMap<u32, u32>, endpoints: &Slots<Endpoint>, qp: u32) -> Option<SlotId> {
+    endpoints.id_at(*by_qp.get(&qp)? as usize)
 }

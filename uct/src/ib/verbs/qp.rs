@@ -110,7 +110,7 @@ pub(crate) struct Qp {
     /// The most bytes that a post can copy.
     pub max_inline: usize,
     /// The most pieces that a send or a write can gather.
-    pub max_pieces: usize,
+    pub max_pieces: u32,
     handle: Handle<ibv_qp>,
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     cq: Arc<Cq>,
@@ -173,7 +173,7 @@ impl Qp {
                     return Ok(Self {
                         number,
                         max_inline,
-                        max_pieces: pieces as usize,
+                        max_pieces: pieces,
                         handle,
                         post_send,
                         cq: cq.clone(),
