@@ -264,11 +264,11 @@ impl<'a> Session<'a> {
                 Event::Ended { ep, .. } if ep == self.lane => self.ended = true,
                 Event::Message { data: [kind, fields @ ..], .. } => {
                     let at = match kind {
-                        2 | 3 => 16,
+                        2 | 3 | 27 => 16,
                         5 => 15,
                         8 => 8,
                         15..=17 => 0,
-                        21 => 24,
+                        21 => 32,
                         _ => continue,
                     };
                     self.learnt.push_front(u64::from_le_bytes(*fields[at..].first_chunk().unwrap()));

@@ -46,10 +46,12 @@ fn atomic_of(ledger: &Ledger, op: OpId) -> &DeviceAtomic {
     atomic
 }
 
-/// Queues the first try. Nothing passes a loop, so that a flush of the lane covers it.
+/// Queues the first try. Nothing passes a loop, so that a flush of the lane covers it. Nor does anything pass a peer's
+/// operation, so that those take effect in the order posted.
 pub(crate) fn start(ledger: &mut Ledger, op: OpId, endpoint: EndpointId) {
     ledger.start(op, endpoint, Queue::Ordered, Work::Device { op });
-    if atomic_of(ledger, op).is_loop() {
+    let atomic = atomic_of(ledger, op);
+    if atomic.is_loop() || atomic.asker.is_some() {
         ledger.endpoints.push(endpoint, Queue::Ordered, Work::Await { op });
     }
 }

@@ -11,6 +11,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +22,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::process::{Resource, getrlimit};
 
 use super::background::with_signals_blocked;
+use super::maps;
 use super::memfd::Mapping;
 use crate::mem::Span;
 use crate::{Error, Result};
@@ -31,11 +33,17 @@ struct Registry {
     descriptors: Vec<u64>,
     /// The length of the mapping at each address.
     mappings: HashMap<usize, usize, BuildHasherDefault<DefaultHasher>>,
+    /// How the path of each [`DeviceFile`] starts.
+    device_paths: Vec<&'static str>,
+    /// Their mappings, as of the last `fork`. Only the library that opened one knows when it maps it.
+    device_mappings: Vec<Range<usize>>,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     descriptors: Vec::new(),
     mappings: HashMap::with_hasher(BuildHasherDefault::new()),
+    device_paths: Vec::new(),
+    device_mappings: Vec::new(),
 });
 
 thread_local! {
@@ -55,7 +63,10 @@ fn registry() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn before_fork() {
-    HELD.set(Some(ManuallyDrop::new(registry())));
+    let mut registry = registry();
+    // What cannot be listed stays mapped in the child, which only delays the news of the parent's death.
+    registry.device_mappings = maps::of_files(&registry.device_paths).unwrap_or_default();
+    HELD.set(Some(ManuallyDrop::new(registry)));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -77,6 +88,10 @@ impl Registry {
         self.descriptors.extend(std::iter::repeat_n(0, missing));
         self.descriptors[word] |= 1 << bit;
         Ok(())
+    }
+
+    fn unmark(&mut self, fd: RawFd) {
+        self.descriptors[fd as usize / 64] &= !(1 << (fd % 64));
     }
 
     fn is_marked(&self, fd: RawFd) -> bool {
@@ -105,11 +120,13 @@ impl Registry {
     }
 
     fn replace_mappings(&mut self) {
-        for (address, len) in self.mappings.drain() {
+        let of_devices = self.device_mappings.drain(..).map(|range| (range.start, range.len()));
+        for (address, len) in self.mappings.drain().chain(of_devices) {
             let (start, protection) =
                 (ptr::without_provenance_mut(address), ProtFlags::READ | ProtFlags::WRITE);
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-            // SAFETY: a live `WipeOnFork` owns the range, and its bytes were always another process's to change.
+            // SAFETY: the range is a live `WipeOnFork`'s, whose bytes were always another process's to change, or a
+            // `DeviceFile`'s, whose maker has promised that a child does not use it.
             let _ = unsafe { mmap_anonymous(start, len, protection, flags) };
         }
     }
@@ -151,8 +168,36 @@ impl AsFd for CloseOnFork {
 
 impl Drop for CloseOnFork {
     fn drop(&mut self) {
-        let fd = self.0.as_raw_fd();
-        registry().descriptors[fd as usize / 64] &= !(1 << (fd % 64));
+        registry().unmark(self.0.as_raw_fd());
+    }
+}
+
+/// A device that another library has opened, and of which a forked child gets neither the descriptor nor a mapping.
+#[derive(Debug)]
+pub struct DeviceFile(RawFd, &'static str);
+
+impl DeviceFile {
+    /// The device behind `fd`, whose path starts with `path`.
+    ///
+    /// # Errors
+    /// `NoMemory`.
+    ///
+    /// # Safety
+    /// `fd` stays open until the result is dropped. A child uses neither it nor any mapping of such a path.
+    pub unsafe fn new(fd: RawFd, path: &'static str) -> Result<Self> {
+        let mut registry = registry();
+        registry.mark(fd).map_err(|cause| Error::os("cannot list a descriptor", cause))?;
+        registry.device_paths.push(path);
+        Ok(Self(fd, path))
+    }
+}
+
+impl Drop for DeviceFile {
+    fn drop(&mut self) {
+        let mut registry = registry();
+        registry.unmark(self.0);
+        let position = registry.device_paths.iter().position(|&path| path == self.1);
+        registry.device_paths.swap_remove(position.expect("a device that was listed"));
     }
 }
 

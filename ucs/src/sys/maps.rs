@@ -35,6 +35,22 @@ pub(crate) fn covering(range: Range<usize>) -> Result<Vec<Mapping>> {
     }
 }
 
+/// The mappings of the files whose paths start with one of `paths`.
+pub(crate) fn of_files(paths: &[&str]) -> io::Result<Vec<Range<usize>>> {
+    if paths.is_empty() {
+        return Ok(Vec::new());
+    }
+    let maps = std::fs::read(MAPS)?;
+    let is_wanted =
+        |line: &&str| line.find('/').is_some_and(|at| paths.iter().any(|path| line[at..].starts_with(path)));
+    Ok(String::from_utf8_lossy(&maps)
+        .lines()
+        .filter(is_wanted)
+        .filter_map(parse)
+        .map(|it| it.range)
+        .collect())
+}
+
 /// Asks for each mapping by address, up to the first hole. Linux has this from 6.11.
 fn query(maps: &File, mut range: Range<usize>) -> io::Result<Vec<Mapping>> {
     const PROCMAP_QUERY: u32 = 0xc068_6611;

@@ -6,11 +6,11 @@ use std::mem::offset_of;
 use std::sync::{Arc, Weak};
 use std::{io, ptr};
 
+use ucs::sys::fork::DeviceFile;
 use ucs::{Error, Result, Status};
 
 use super::abi::*;
 use super::events::{Events, Listener};
-use super::fork::NotInherited;
 use super::handle::{Handle, check};
 use super::library::{self, Library};
 
@@ -131,7 +131,9 @@ pub(crate) struct Device {
     pub name: String,
     pub limits: Limits,
     pub(super) library: &'static Library,
-    _descriptor: Option<NotInherited>,
+    /// The kernel destroys queue pairs only once the last descriptor and mapping of the device's file have gone. A
+    /// forked child that kept them would have the card answer for a parent that is dead.
+    _file: Option<DeviceFile>,
     events: Events,
     pub(super) pd: Handle<ibv_pd>,
     pub(super) context: Arc<Handle<ibv_context>>,
@@ -153,8 +155,11 @@ impl Device {
         let events = Events::start(library, context.clone(), name)?;
         // SAFETY: the context is open.
         let fd = unsafe { (*context.raw()).cmd_fd };
-        let _descriptor = (fd >= 0).then(|| NotInherited::new(fd));
-        Ok(Arc::new(Self { name: name.into(), limits, library, _descriptor, events, pd, context }))
+        // SAFETY: the descriptor is the context's, which is dropped later. A child calls no verb on what it inherited,
+        // and so uses none of the queues and doorbells that are mapped from the file.
+        let _file =
+            (fd >= 0).then(|| unsafe { DeviceFile::new(fd, "/dev/infiniband/uverbs") }).transpose()?;
+        Ok(Arc::new(Self { name: name.into(), limits, library, _file, events, pd, context }))
     }
 
     /// Tells `listener` of each asynchronous event for as long as it lives.
