@@ -101,7 +101,7 @@ pub(crate) struct Endpoint {
 }
 
 // An endpoint that has carried no traffic has to stay under 1 KiB, with its transport's share.
-const _: () = assert!(size_of::<Endpoint>() <= 416);
+const _: () = assert!(size_of::<Endpoint>() <= 400);
 
 impl Endpoint {
     pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {

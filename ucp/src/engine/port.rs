@@ -16,8 +16,9 @@ use super::op::Op;
 use crate::proto::cost::Plan;
 use crate::{Context, Features};
 
-/// One connection of an endpoint.
+/// One connection of an endpoint. It is packed because each endpoint has room for four.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(Rust, packed(4))]
 pub(crate) struct Lane {
     pub port: u8,
     /// The position of the far end's domain in the peer's context.
