@@ -64,6 +64,22 @@ RUCX_TEST(receives_are_refused_until_some_are_freed)
     CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(a.worker, bytes, 8, 1, EXACT, &PLAIN)));
 }
 
+RUCX_TEST(receives_of_messages_that_wait_are_refused_and_leave_them_waiting)
+{
+    enum { OFFERS = 40000 };
+    pair();
+    static char longer[1 << 22];
+    for (size_t i = 0; i < OFFERS; i++) ucp_request_free(ucp_tag_send_nbx(a.ep, longer, sizeof longer, 7, &PLAIN));
+    ping(&a, &b);
+    EXHAUST(hold(ucp_tag_recv_nbx(b.worker, longer, 8, 7, EXACT, &PLAIN)));
+    set_limit(0);
+    CHECK(count < OFFERS);
+    for (size_t i = 0; i < OFFERS; i++) {
+        void *receive = i < count ? held[i] : ucp_tag_recv_nbx(b.worker, longer, 8, 7, EXACT, &PLAIN);
+        CHECK_EQ(finish(receive), UCS_ERR_MESSAGE_TRUNCATED);
+    }
+}
+
 RUCX_TEST(sends_are_refused_and_those_that_were_taken_arrive)
 {
     pair();

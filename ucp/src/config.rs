@@ -79,7 +79,7 @@ ucs::options! {
         /// How many payload bytes one peer endpoint may have waiting here, for tags, streams and inboxes each.
         /// Past that its sends wait, unless this worker waits too and so has to stretch the budget.
         pub unexpected_budget: Size = ("UNEXPECTED_BUDGET", "16m"),
-        /// The most that a worker stretches those budgets by, all together.
+        /// A worker stretches no budget while it holds this much beyond them.
         pub max_unexpected_size: Size = ("MAX_UNEXPECTED_SIZE", "1g"),
         /// How many messages may wait at a worker before it makes its senders wait.
         pub max_unexpected_messages: usize = ("MAX_UNEXPECTED_MESSAGES", "8000000"),

@@ -104,6 +104,10 @@ impl Iface for AnyIface {
         dispatch!(&mut self.0, iface => iface.give_way())
     }
 
+    fn look_for_connections(&mut self) {
+        dispatch!(&mut self.0, iface => iface.look_for_connections());
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         dispatch!(&self.0, iface => iface.peer(id))
     }

@@ -166,8 +166,8 @@ pub trait Ep {
     /// Makes later posts take effect at the peer after earlier ones.
     fn fence(&mut self) {}
 
-    /// Completes after every earlier post has, and once earlier puts are in the peer's memory. On verbs the peer has
-    /// then acknowledged every earlier send too, so that nothing is lost if this process is killed.
+    /// Completes after every earlier post has, and once earlier puts are in the peer's memory. On TCP and verbs the peer's
+    /// host then has every earlier send too, so that nothing is lost if this process is killed.
     fn flush(&mut self, token: Token) -> Result<Post, Status>;
 
     /// Starts to close, without waiting for the peer's owner to poll. No more messages arrive, posts in flight

@@ -126,6 +126,9 @@ pub trait Iface: Send {
         false
     }
 
+    /// Has the next round look for new connections itself, though the background thread has not yet seen any.
+    fn look_for_connections(&mut self) {}
+
     /// May yield the processor to a peer that needs it, and says whether it did. Call it on the interface that last
     /// had an event, after a round of [`poll`](Self::poll) in which none had any.
     #[inline]

@@ -28,6 +28,21 @@ fn crossing(transport: Transport) -> Pair {
     pair
 }
 
+#[rstest]
+fn a_peer_whose_lane_has_not_been_accepted_yet_is_shut_out_too(
+    #[values(Endpoint::abort, Endpoint::close)] end: fn(Endpoint) -> Request<()>,
+) {
+    let [a, b] = [(); 2].map(|()| worker::<Single>(&context(config(Transport::Shm))));
+    let (a_to_b, b_to_a) =
+        (a.connect(b.address().unwrap()).unwrap(), b.connect(a.address().unwrap()).unwrap());
+    let region = a.context().allocate(64, MapOptions::new()).unwrap();
+    let key = b_to_a.unpack_key(&region.pack_key().unwrap()).unwrap();
+    b_to_a.put_blocking(&key, 0, [1; 8]).unwrap();
+    run(&[&a], end(a_to_b)).unwrap();
+    assert!(b_to_a.put(&key, 0, [2; 8]).detach().is_err());
+    assert_eq!(region.load(0).unwrap().to_ne_bytes(), [1; 8]);
+}
+
 /// Ends `a`'s endpoint by `end`, with no progress from `b`, whose accesses must then all fail.
 fn assert_revokes(transport: Transport, end: fn(Endpoint) -> Request<()>) {
     for make in [Pair::new, crossing, through_a_listener] {

@@ -151,6 +151,20 @@ fn a_receiver_holds_no_more_than_its_budget_unless_it_waits_and_then_no_more_tha
     rig.engine(B).shut_down();
 }
 
+#[test]
+fn senders_that_take_turns_do_not_use_up_the_limit() {
+    let mut rig = Rig::new(Fabric::SimStream, &[SMALL, ("MAX_UNEXPECTED_SIZE", "64k")]);
+    let mut room = Buffer::room(8);
+    _ = rig.engine(B).tag_receive(1 << 63, !0, room.sink(), 0);
+    for _ in 0..4 {
+        let [mut sender, receiver] = [A, B].map(|node| BlockingSender::new(&mut rig, node, Way::Tagged));
+        idle(&mut rig, |rig| _ = sender.step(rig));
+        assert!(sender.step(&mut rig));
+        receiver.receive(&mut rig);
+    }
+    rig.engine(B).shut_down();
+}
+
 #[rstest]
 fn past_its_limit_on_messages_a_worker_makes_senders_wait_and_loses_none(
     #[values(Fabric::Shm, Fabric::Tcp)] fabric: Fabric,

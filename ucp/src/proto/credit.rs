@@ -80,6 +80,11 @@ impl Credit {
         self.envelopes == 0 && self.spare_lumps == 0
     }
 
+    /// What the peer's active messages that wait here count for.
+    pub fn held_bytes(&self) -> usize {
+        self.held as usize * ENVELOPE
+    }
+
     /// Whether the peer is refused envelope credit until the user takes its active messages.
     pub fn withholds_envelopes(&self) -> bool {
         self.withheld_lumps > 0
@@ -173,9 +178,7 @@ pub(crate) fn grant_envelopes(ledger: &mut Ledger, matcher: &mut Matcher, to: En
 
 fn owe_envelopes(ledger: &mut Ledger, matcher: &mut Matcher, to: EndpointId) {
     let credit = &ledger.endpoints[to].credit;
-    if credit.withholds_envelopes()
-        && credit.held as usize * ENVELOPE <= stall::allowance(ledger, to, Budget::Active)
-    {
+    if credit.withholds_envelopes() && credit.held_bytes() <= stall::allowance(ledger, to, Budget::Active) {
         let lumps = std::mem::take(&mut ledger.endpoints[to].credit.withheld_lumps);
         matcher.headroom.owe(to, lumps);
     }

@@ -11,7 +11,7 @@ use crate::data::Cursor;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
-use crate::engine::op::{Op, Then};
+use crate::engine::op::Op;
 use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Sender, Step};
 use crate::engine::{EndpointId, OpId};
@@ -79,44 +79,21 @@ pub(crate) fn try_copy(
 ) -> Result<Option<(Lane, Post)>, Status> {
     let endpoint = ledger.endpoints.open(to)?;
     let Some(lane) = endpoint.lane.filter(|_| endpoint.has_clear_way()) else { return Ok(None) };
-    if endpoint.healing.is_some() {
-        return Ok(try_numbered(ledger, ports, to, lane, short).map(|post| (lane, post)));
-    }
-    // Only a post can show that a new lane is up.
-    let before = std::mem::replace(&mut endpoint.short_below, lane.traits(ports).plan.short_below);
-    let post = match try_short(ledger, ports, to, short, 0) {
-        Some(Posted::Done(_)) => Post::Done,
-        Some(Posted::Pending(op)) => {
-            ledger.ops[op.0].then = Then::Vanish;
-            Post::InFlight
-        }
-        None => {
-            ledger.endpoints[to].short_below = before;
-            return Ok(None);
-        }
-    };
-    ledger.endpoints[to].wiring.connected();
-    ledger.endpoints[to].open_short_way(lane, ports);
-    Ok(Some((lane, post)))
-}
-
-fn try_numbered(
-    ledger: &mut Ledger,
-    ports: &mut [Port],
-    to: EndpointId,
-    lane: Lane,
-    short: Short<'_>,
-) -> Option<Post> {
-    let endpoint = &mut ledger.endpoints[to];
-    let len = short.len_on(lane, ports).filter(|_| endpoint.credit.covers(short.cost))?;
-    let post = endpoint
-        .send(lane.open(ports), len, Token::NONE, |out| short.write(out))
-        .ok()
-        .filter(|&post| post != Post::Full)?;
+    let heals = endpoint.healing.is_some();
+    let len =
+        if heals { short.len_on(lane, ports) } else { short.len_below(lane.traits(ports).plan.short_below) };
+    let Some(len) = len.filter(|_| endpoint.credit.covers(short.cost)) else { return Ok(None) };
+    // With no token, the lane knows that nobody will wait for it.
+    let post = endpoint.send(lane.open(ports), len, Token::NONE, |out| short.write(out));
+    let Ok(post @ (Post::Done | Post::InFlight)) = post else { return Ok(None) };
     short.charge(endpoint);
+    // Only a post can show that a new lane is up.
     endpoint.wiring.connected();
+    if !heals {
+        endpoint.open_short_way(lane, ports);
+    }
     ledger.endpoints.touch(to);
-    Some(post)
+    Ok(Some((lane, post)))
 }
 
 /// The path of most messages: no queue, and no operation unless the transport holds the message back.

@@ -3,7 +3,7 @@
 //! Programs rely on buffering: two ranks each send, and only then receive. So a sender that has been out of credit for
 //! a while says so, again and again. Its receiver lets it go on if the user takes nothing of its meanwhile and yet
 //! waits for something else, which may be behind what is stalled. A receiver that is slow, or waits for nothing, keeps
-//! its budgets. All that a worker stretches them by has a limit.
+//! its budgets. It stretches none while it holds its limit beyond them.
 //!
 //! The data moves to the receiver, and is not buffered by the sender, so that a send that is complete has always left.
 
@@ -51,8 +51,6 @@ pub(crate) struct Stalls {
     watches: HashMap<EndpointId, Watch>,
     /// What each [`Budget`] of an endpoint has been stretched by.
     extras: HashMap<EndpointId, [usize; 3]>,
-    /// All of those together.
-    total: usize,
     /// Whether the user has looked for a message in vain since the last report came.
     pub has_missed: bool,
     /// Whether a peer has stretched a budget for this worker. Its program then relies on buffering, and may wait for
@@ -62,9 +60,9 @@ pub(crate) struct Stalls {
 }
 
 impl Stalls {
-    /// Takes back what an endpoint that has ended was given.
+    /// Forgets what an endpoint that has ended was given.
     pub fn forget(&mut self, id: EndpointId) {
-        self.total -= self.extras.remove(&id).map_or(0, |extras| extras.iter().sum());
+        self.extras.remove(&id);
     }
 }
 
@@ -166,8 +164,8 @@ pub(crate) fn reported(
     let patience = LEAST_REPORTS + if is_stalled_too { 0 } else { bytes / BYTES_A_REPORT };
     let given @ [tagged, stream, _] =
         if is_waiting && reports >= patience { stretch(ledger, from, wanted) } else { [0; 3] };
-    // A user who is receiving gets to what is on offer soon enough.
-    let unspent = if reports >= LEAST_REPORTS {
+    // A user who is receiving gets to what is on offer soon enough. A search that has found nothing is seldom repeated.
+    let unspent = if tagged > 0 || (reports >= LEAST_REPORTS && reports.is_power_of_two()) {
         matcher.prefetch(ledger, from, paid.saturating_add(tagged))
     } else {
         paid
@@ -185,16 +183,24 @@ pub(crate) fn reported(
 
 /// Stretches an endpoint's budgets as far towards `wanted` as the worker's limit allows, and returns by how much.
 fn stretch(ledger: &mut Ledger, id: EndpointId, wanted: [usize; 3]) -> [usize; 3] {
-    let (stalls, limit) = (&mut ledger.stalls, ledger.context.config().max_unexpected_size.0);
+    if wanted == [0; 3] {
+        return wanted;
+    }
+    // What other endpoints were given and no longer use does not count, or senders that take turns would use it all up.
+    let others =
+        ledger.stalls.extras.keys().filter(|&&other| other != id).map(|&other| excess(ledger, other));
+    let taken = others.chain(ledger.stalls.extras.get(&id).into_iter().flatten().copied()).sum();
+    let mut room = ledger.context.config().max_unexpected_size.0.saturating_sub(taken);
     let given = wanted.map(|wanted| {
-        let given = wanted.min(limit - stalls.total);
-        stalls.total += given;
+        let given = wanted.min(room);
+        room -= given;
         given
     });
+    let stalls = &mut ledger.stalls;
     if given != [0; 3] {
         stalls.extras.entry(id).or_default().iter_mut().zip(given).for_each(|(extra, given)| *extra += given);
         ledger.endpoints[id].credit.stalls = 0;
-    } else if wanted != given && !std::mem::replace(&mut stalls.has_warned, true) {
+    } else if !std::mem::replace(&mut stalls.has_warned, true) {
         ucs::warn!(
             "{} waits until more of its messages are received, since this worker holds as much as it may \
              (see UCX_UNEXPECTED_BUDGET and UCX_MAX_UNEXPECTED_SIZE)",
@@ -202,6 +208,17 @@ fn stretch(ledger: &mut Ledger, id: EndpointId, wanted: [usize; 3]) -> [usize; 3
         );
     }
     given
+}
+
+/// How much of an endpoint's waits here beyond the budgets that it started with.
+fn excess(ledger: &Ledger, id: EndpointId) -> usize {
+    let Some(endpoint) = ledger.endpoints.get(id) else { return 0 };
+    let used = [
+        (Budget::Tagged, endpoint.credit.buffered),
+        (Budget::Stream, stream::outstanding(endpoint)),
+        (Budget::Active, endpoint.credit.held_bytes()),
+    ];
+    used.into_iter().map(|(budget, used)| used.saturating_sub(base(ledger, budget))).sum()
 }
 
 /// Takes the answer to a report: credit for tagged payload, and a wider window for the stream.

@@ -20,6 +20,8 @@ use crate::wire::Header;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Waiter {
     User,
+    /// The user, who is closing the endpoint.
+    Close,
     /// The flush of a whole worker.
     Parent(OpId),
     /// The operations behind a barrier.
@@ -32,8 +34,10 @@ pub(crate) struct Flush {
     waiter: Waiter,
     /// How many of the endpoint's accesses it covers.
     issued: u32,
-    /// Whether all before it was complete, so that it has nothing to report if the peer closes first.
+    /// Whether all before it was complete, so that only the lane's word is lacking.
     only_confirms: bool,
+    /// Whether the lane has taken it, and so will say whether those sends have arrived.
+    has_asked_lane: bool,
 }
 
 /// Whether a flush would have nothing to wait for.
@@ -47,6 +51,16 @@ pub(crate) fn is_flushed(endpoint: &Endpoint) -> bool {
     has_sent_all
         && endpoint.accesses.are_over()
         && endpoint.healing.as_ref().is_none_or(|it| it.replay.is_delivered())
+}
+
+/// Whether an endpoint that has ended had accesses under way, or lost its link with sends that may not have arrived.
+pub(crate) fn has_ended_in_doubt(endpoint: &Endpoint) -> bool {
+    let is_unconfirmed = match &endpoint.healing {
+        Some(healing) => !healing.replay.is_delivered(),
+        None => endpoint.marks.contains(Marks::UNCONFIRMED) && endpoint.wiring.is_connected(),
+    };
+    let has_timed_out = endpoint.error.as_ref().is_some_and(|error| error.status() == Status::PeerTimeout);
+    !endpoint.accesses.are_over() || (is_unconfirmed && has_timed_out)
 }
 
 /// Keeps a failure for the endpoint's next flush.
@@ -70,8 +84,10 @@ pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie:
     let header = Header::Flush { op: op.to_bits() };
     let has_to_ask = asks_peer && !endpoint.say_at_once(header, &[]);
     endpoint.flushes += 1;
-    let (then, holds) =
-        (Then::Flushed(Flush { waiter, issued, only_confirms }), u32::from(has_to_ask) + u32::from(drains));
+    let (then, holds) = (
+        Then::Flushed(Flush { waiter, issued, only_confirms, has_asked_lane: false }),
+        u32::from(has_to_ask) + u32::from(drains),
+    );
     ledger.insert(Op { awaits, then, holds, ..Op::new(cookie, Cursor::EMPTY) }, None);
     ledger.bind(op, to);
     if has_to_ask {
@@ -91,13 +107,14 @@ pub(crate) fn drain(sender: &mut Sender<'_>, op: OpId, lane: Option<Lane>) -> St
     }
     let post = lane.open(sender.ports).flush(op.token());
     let step = sender.posted(op, post);
-    if let (Step::Over(Ok(())), Then::Flushed(_)) = (&step, &sender.ledger.ops[op.0].then) {
+    if let (Step::Over(Ok(())), Then::Flushed(flush)) = (&step, &mut sender.ledger.ops[op.0].then) {
+        flush.has_asked_lane = true;
         sender.ledger.endpoints[sender.endpoint].marks -= Marks::UNCONFIRMED;
     }
     step
 }
 
-/// Queues a flush of every endpoint that needs one. One that has ended with accesses in doubt fails it, once.
+/// Queues a flush of every endpoint that needs one. One that has ended in doubt fails it, once.
 pub(crate) fn start_all(ledger: &mut Ledger, cookie: u64) -> OpId {
     let parent = ledger.insert(Op::new(cookie, Cursor::EMPTY), None);
     // What an endpoint that nobody here sends on has under way is the peer's.
@@ -108,15 +125,14 @@ pub(crate) fn start_all(ledger: &mut Ledger, cookie: u64) -> OpId {
     };
     for id in ledger.endpoints.take_unflushed() {
         let endpoint = &mut ledger.endpoints[id];
-        let in_doubt = !endpoint.accesses.are_over();
         match &endpoint.error {
-            Some(error) if endpoint.wiring.ended && in_doubt => {
+            Some(error) if endpoint.wiring.ended && has_ended_in_doubt(endpoint) => {
                 ledger.ops[parent.0].fail(error.status());
                 endpoint.accesses.forget();
                 endpoint.accesses.failure = None;
             }
             _ if endpoint.wiring.ended => {}
-            _ if in_doubt || (is_ours(endpoint) && !is_flushed(endpoint)) => {
+            _ if !endpoint.accesses.are_over() || (is_ours(endpoint) && !is_flushed(endpoint)) => {
                 ledger.ops[parent.0].holds += 1;
                 start(ledger, id, Waiter::Parent(parent), 0);
             }
@@ -128,7 +144,8 @@ pub(crate) fn start_all(ledger: &mut Ledger, cookie: u64) -> OpId {
 }
 
 /// Ends a flush.
-pub(crate) fn flushed(ledger: &mut Ledger, id: OpId, Flush { waiter, issued, only_confirms }: Flush) {
+pub(crate) fn flushed(ledger: &mut Ledger, id: OpId, flush: Flush) {
+    let Flush { waiter, issued, only_confirms, has_asked_lane } = flush;
     let op = &mut ledger.ops[id.0];
     let endpoint = &mut ledger.endpoints[op.endpoint];
     endpoint.flushes -= 1;
@@ -136,7 +153,10 @@ pub(crate) fn flushed(ledger: &mut Ledger, id: OpId, Flush { waiter, issued, onl
     if accesses.issued == issued {
         accesses.forget();
     }
-    if only_confirms && op.result == Err(Status::ConnectionReset) {
+    // A peer that has left first is no failure of a job's teardown, unless the lane knows that it missed something.
+    let is_teardown = matches!(waiter, Waiter::Close | Waiter::Parent(_));
+    let is_excused = only_confirms && is_teardown && (!has_asked_lane || endpoint.wiring.peer_left);
+    if is_excused && op.result == Err(Status::ConnectionReset) {
         op.result = Ok(());
     }
     if let Some(earlier) = accesses.failure.take() {
@@ -144,7 +164,7 @@ pub(crate) fn flushed(ledger: &mut Ledger, id: OpId, Flush { waiter, issued, onl
     }
     let result = op.result;
     match waiter {
-        Waiter::User => return ledger.complete(id),
+        Waiter::User | Waiter::Close => return ledger.complete(id),
         Waiter::Parent(parent) => ledger.release(parent, result),
         Waiter::Barrier => (accesses.failure, accesses.barriers) = (result.err(), accesses.barriers - 1),
     }

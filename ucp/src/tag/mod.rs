@@ -185,15 +185,17 @@ impl Matcher {
         id: MessageId,
         sink: Sink<'_>,
         cookie: u64,
-    ) -> Option<notice::Posted> {
-        if let Body::Returning { waiter } = self.unexpected.get(id)?.body {
-            let op =
-                (waiter == OpId::NONE).then(|| ledger.insert(Op::new(cookie, sink.cursor), sink.region))?;
-            self.await_return(ledger, id, op);
-            return Some(notice::Posted::Pending(op));
+    ) -> Result<notice::Posted, Status> {
+        let arrival = self.unexpected.get(id).filter(|it| !it.is_awaited()).ok_or(Status::InvalidParam)?;
+        if !arrival.is_all_here() {
+            ledger.make_room(arrival.from)?;
         }
-        let (order, arrival) = self.unexpected.take(id)?;
-        Some(receive(ledger, (order, arrival), sink, cookie))
+        if let Body::Returning { .. } = arrival.body {
+            let op = ledger.insert(Op::new(cookie, sink.cursor), sink.region);
+            self.await_return(ledger, id, op);
+            return Ok(notice::Posted::Pending(op));
+        }
+        Ok(receive(ledger, self.unexpected.take(id).expect("a message that waits"), sink, cookie))
     }
 
     /// Drops a message unread. A sender that waits completes with `verdict`.
@@ -238,7 +240,7 @@ fn receive(
     mut sink: Sink<'_>,
     cookie: u64,
 ) -> notice::Posted {
-    if arrival.bytes().is_some() && arrival.sender_op == 0 {
+    if arrival.is_all_here() {
         let (Arrival { from, tag, len, .. }, data) = (&arrival, &mut sink.cursor);
         ledger.tees.widen(data, cookie, *len);
         let written = arrival.write(data).and(data.verdict());
@@ -295,6 +297,11 @@ impl Arrival {
     fn write(&self, data: &mut Cursor) -> Result<(), Status> {
         let written = data.write(self.bytes().unwrap_or_default());
         if let Body::Returned(_, Err(status)) = self.body { Err(status) } else { written }
+    }
+
+    /// Whether its bytes are here and its sender waits for nothing, so that a receive needs no operation.
+    fn is_all_here(&self) -> bool {
+        self.bytes().is_some() && self.sender_op == 0
     }
 
     /// Whether a receive has it already, though it is still here.

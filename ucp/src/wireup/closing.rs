@@ -78,7 +78,7 @@ impl Closer<'_> {
         stream::abandon(self.ledger, id);
         let (endpoint, mut done) = (&self.ledger.endpoints[id], Completion::immediate(cookie, id, 0));
         if endpoint.wiring.ended {
-            if mode == CloseMode::Flush && !endpoint.accesses.are_over() {
+            if mode == CloseMode::Flush && flush::has_ended_in_doubt(endpoint) {
                 done.result = self.ledger.endpoints.open(id).map(drop);
             }
             if !self.ledger.endpoints[id].wiring.waits_for_parts {
@@ -95,7 +95,7 @@ impl Closer<'_> {
             return Ok(if flushed {
                 Posted::Done(done)
             } else {
-                Posted::Pending(flush::start(self.ledger, id, Waiter::User, cookie))
+                Posted::Pending(flush::start(self.ledger, id, Waiter::Close, cookie))
             });
         }
         if self.ledger.endpoints[id].wiring.closer != OpId::NONE {
@@ -103,6 +103,7 @@ impl Closer<'_> {
         }
         let op = self.ledger.insert(Op { result: done.result, ..Op::new(cookie, Cursor::EMPTY) }, None);
         self.ledger.endpoints[id].wiring.closer = op;
+        self.pairing.note_abort(&self.ledger.endpoints[id]);
         self.abort(id, Status::Canceled.into());
         Ok(Posted::Pending(op))
     }

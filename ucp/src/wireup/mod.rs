@@ -138,6 +138,11 @@ impl Wiring {
         matches!(self.moving, Move::Left) && !self.has(lane) && self.accepted.is_some()
     }
 
+    /// Whether the peer has made a lane for it, as far as this side has seen.
+    pub fn has_accepted(&self) -> bool {
+        self.accepted.is_some()
+    }
+
     /// Whether `lane` is one of its two.
     pub fn has(&self, lane: Lane) -> bool {
         self.lanes().any(|own| own == lane)

@@ -4,6 +4,7 @@
 //! gone for good, so only the peers that left last are remembered, and clients that come and go cost nothing.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 /// So many peers with no pair are remembered, and two more for each endpoint that the worker has had at once.
 const LEAST_REMEMBERED: usize = 512;
@@ -16,6 +17,8 @@ struct Count {
     next: u64,
     /// One more than the last number that this worker took for an endpoint of its own making.
     next_after_own: u64,
+    /// Covers the numbers of the pairs that the user has closed by force.
+    aborted: Range<u64>,
     /// How many of its pairs there are.
     pairs: usize,
     /// Whether it is in `departed`.
@@ -52,6 +55,19 @@ impl Numbering {
     /// pair, which the peer is about to find ended.
     pub fn has_passed(&self, series: Series, number: u64) -> bool {
         self.counts.get(&series).is_some_and(|count| number < count.next_after_own)
+    }
+
+    /// Notes that the user has closed the pair with `number` by force.
+    pub fn abort(&mut self, series: Series, number: u64) {
+        if let Some(Count { aborted, .. }) = self.counts.get_mut(&series) {
+            let start = if aborted.is_empty() { number } else { aborted.start.min(number) };
+            *aborted = start..aborted.end.max(number + 1);
+        }
+    }
+
+    /// Whether a pair that is no more may have been such a one.
+    pub fn was_aborted(&self, series: Series, number: u64) -> bool {
+        self.counts.get(&series).is_some_and(|count| count.aborted.contains(&number))
     }
 
     /// Notes the end of a pair, in a worker that has had `peak` endpoints at once.

@@ -162,6 +162,14 @@ impl Pairing {
         }
     }
 
+    /// Notes a forced close, so that the peer's own lane for that pair reaches no region if it has yet to come.
+    pub(super) fn note_abort(&mut self, endpoint: &Endpoint) {
+        let key = (endpoint.peer.worker, endpoint.wiring.number);
+        if let Some(series) = series_of(key).filter(|_| endpoint.wiring.accepted.is_none()) {
+            self.numbering.abort(series, key.1);
+        }
+    }
+
     /// Keeps new lanes and connects away from an endpoint.
     pub fn forget(&mut self, ledger: &Ledger, id: EndpointId) {
         let endpoint = &ledger.endpoints[id];
@@ -260,6 +268,8 @@ impl Pairing {
             _ => {
                 let id = self.add(ledger, from, Holder::Nobody, number);
                 self.register(ledger, id);
+                ledger.endpoints[id].wiring.is_revoked = series_of((worker, number))
+                    .is_some_and(|series| self.numbering.was_aborted(series, number));
                 id
             }
         };

@@ -234,6 +234,10 @@ impl Iface for ShmIface {
         self.links.table.get(id.0)?.peer()
     }
 
+    fn look_for_connections(&mut self) {
+        self.attention.raise();
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         if !self.links.address().habits.sleeps() {
             return Err(Error::new(Status::Unsupported, "the shm interface was opened without wake-up"));

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use ucs::{Error, Result, Status};
+use uct::Iface;
 use uct::cm::{Cm, ListenerId};
 
 use crate::engine::driver::Driver;
@@ -133,8 +134,22 @@ impl Engine {
     /// Gives an endpoint up, also one that has failed. Its stream receives complete with `Canceled`.
     /// A flushing close can still be followed by a forced one.
     pub fn close(&mut self, endpoint: EndpointId, mode: CloseMode, cookie: u64) -> Result<Posted, Status> {
+        self.accept_waiting_lane(endpoint);
         let posted = self.driver.closer().close(endpoint, mode, cookie)?;
         Ok(self.finish(posted))
+    }
+
+    /// Looks for the lane that an endpoint's peer on this host has made, before that peer is revoked. It can reach
+    /// mapped regions through that lane whether or not this side has accepted it.
+    pub(super) fn accept_waiting_lane(&mut self, id: EndpointId) {
+        let endpoint = self.driver.ledger.endpoints.open(id).ok().filter(|it| !it.wiring.has_accepted());
+        if let Some(lane) = endpoint.and_then(|it| it.lane).filter(|lane| lane.nearby)
+            && !self.context().0.regions.is_empty()
+        {
+            self.driver.ports[usize::from(lane.port)].iface.look_for_connections();
+            // The first may only finish a round that was left off.
+            (0..2).for_each(|_| _ = self.driver.poll_again(lane.port.into()));
+        }
     }
 
     /// Asks for an endpoint to fail when its peer has been silent for the timeout, though nothing waits for it. That

@@ -116,19 +116,22 @@ impl Engine {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_receive(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Posted {
         let Driver { ledger, matcher, .. } = &mut self.driver;
+        let refused = |status| {
+            Posted::Done(Completion {
+                result: Err(status),
+                ..Completion::immediate(cookie, EndpointId::NONE, 0)
+            })
+        };
         if !matcher.unexpected.is_empty()
             && let Some(message) = matcher.unexpected.find(tag, mask)
         {
-            return self.receive_message(message, sink, cookie).expect("a message that has just been found");
+            return self.try_receive_message(message, sink, cookie).unwrap_or_else(refused);
         }
         let has_room = matcher.posted.try_reserve().then_some(()).ok_or(Status::NoMemory);
-        if let Err(status) = has_room.and_then(|()| ledger.make_room(EndpointId::NONE)) {
-            return Posted::Done(Completion {
-                result: Err(status),
-                ..Completion::immediate(cookie, EndpointId::NONE, 0)
-            });
+        match has_room.and_then(|()| ledger.make_room(EndpointId::NONE)) {
+            Ok(()) => Posted::Pending(matcher.post(ledger, tag, mask, sink, cookie)),
+            Err(status) => refused(status),
         }
-        Posted::Pending(matcher.post(ledger, tag, mask, sink, cookie))
     }
 
     /// As [`tag_receive`](Self::tag_receive), if that only has to note the receive. Otherwise it does nothing.
@@ -149,16 +152,30 @@ impl Engine {
     /// Receives a message that a probe has claimed, or the data that an active message offers.
     ///
     /// # Errors
-    /// `InvalidParam` if it has been received or discarded before.
-    #[inline(never)]
+    /// `InvalidParam` if it has been received or discarded before. After `NoMemory` it is gone, and its sender fails too.
     pub fn receive_message(
         &mut self,
         message: MessageId,
         sink: Sink<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        self.try_receive_message(message, sink, cookie).inspect_err(|&status| {
+            if status == Status::NoMemory {
+                self.discard(message, Err(status));
+            }
+        })
+    }
+
+    /// The same, but a failure leaves the message where it is.
+    #[inline(never)]
+    fn try_receive_message(
+        &mut self,
+        message: MessageId,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
         let Driver { ledger, matcher, .. } = &mut self.driver;
-        let posted = matcher.receive(ledger, message, sink, cookie).ok_or(Status::InvalidParam)?;
+        let posted = matcher.receive(ledger, message, sink, cookie)?;
         Ok(self.finish(posted))
     }
 

@@ -149,6 +149,7 @@ impl Engine {
     /// Fails the peer's later one-sided operations through this endpoint with `ConnectionReset`. A flush then waits
     /// for one that it is in the middle of. What an RDMA device does by itself stops only when the endpoint ends.
     pub fn revoke(&mut self, endpoint: EndpointId) {
+        self.accept_waiting_lane(endpoint);
         crate::rma::revoke::start(&mut self.driver.ledger, &mut self.driver.ports, endpoint);
         self.driver.settle();
     }
