@@ -227,7 +227,7 @@ ucs_status_ptr_t ucp_atomic_op_nbx(
         ucp_rkey_h rkey,
         const ucp_request_param_t *param);
 
-/* Makes each endpoint's later one-sided operations take effect after its earlier ones. */
+/* Makes each endpoint's later operations, messages included, take effect after its earlier ones. */
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
 /* Completes once the endpoint's earlier one-sided operations are over at the peer. It fails if one of them did
