@@ -62,13 +62,33 @@ impl Session {
     }
 }
 
-#[derive(Default)]
 struct State {
     live: HashMap<u64, Arc<Session>>,
     /// Oldest first.
     ended: VecDeque<Arc<Session>>,
     ended_records: usize,
-    swept: Option<Instant>,
+    /// When the last sweep was, or the server started.
+    swept: Instant,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self { live: HashMap::new(), ended: VecDeque::new(), ended_records: 0, swept: Instant::now() }
+    }
+}
+
+impl State {
+    /// The sessions that are dead at `now`. It reads no clock, since the server may be stopped at any point.
+    fn sweep(&mut self, now: Instant, liveness: Liveness) -> Vec<Arc<Session>> {
+        // Time in which the server did not run is no silence of its clients.
+        let stop = (now - std::mem::replace(&mut self.swept, now)).saturating_sub(LONGEST_GAP);
+        let is_dead = |session: &&Arc<Session>| {
+            let mut heard = session.heard.lock();
+            *heard = now.min(*heard + stop);
+            now - *heard >= liveness.dead_after
+        };
+        self.live.values().filter(is_dead).cloned().collect()
+    }
 }
 
 #[derive(Default)]
@@ -148,21 +168,36 @@ pub(super) fn outcome(shared: &Shared, call: CallId) -> Outcome {
 }
 
 pub(super) fn end_the_dead(shared: &Shared) {
-    let (mut state, now, liveness) = (shared.sessions.0.lock(), Instant::now(), shared.options.liveness);
-    // Time in which the server did not run is no silence of its clients.
-    if let Some(stop) = state.swept.replace(now).and_then(|swept| (now - swept).checked_sub(LONGEST_GAP)) {
-        for mut heard in state.live.values().map(|session| session.heard.lock()) {
-            *heard = now.min(*heard + stop);
-        }
-    }
-    let dead: Vec<_> =
-        state.live.values().filter(|it| it.health(liveness) == Health::Dead).cloned().collect();
-    drop(state);
+    let liveness = shared.options.liveness;
+    let dead = shared.sessions.0.lock().sweep(Instant::now(), liveness);
     for session in dead.iter().filter(|session| end(shared, session.id, true)) {
         shared.counters.dead_clients.add(1);
         shared.deaths.warn(format_args!(
             "the client at {} is dead: it has sent no heartbeat for {:?}, and what it staged is dropped",
             session.client, liveness.dead_after
         ));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_before_the_first_sweep_is_no_silence_either() {
+        let (mut state, liveness) = (State::default(), Liveness::default());
+        let session = Session {
+            id: 1,
+            client: ([127, 0, 0, 1], 1).into(),
+            shape: Shape { lanes: 1, slots: 1, capacity: 1 },
+            epochs: Vec::new(),
+            records: Vec::new(),
+            heard: Mutex::new(state.swept),
+            is_over: AtomicBool::new(false),
+        };
+        state.live.insert(1, Arc::new(session));
+        let resumed = state.swept + 2 * liveness.dead_after;
+        let death = (0..1000).find(|&n| !state.sweep(resumed + n * LONGEST_GAP, liveness).is_empty());
+        assert_eq!(death.map(|n| (n + 1) * LONGEST_GAP), Some(liveness.dead_after));
     }
 }
