@@ -89,15 +89,19 @@ pub fn log_of<A: Wire>(variables: &[(&str, &str)], argument: A, body: Body<A>) -
 /// [`Child`], even if this process dies first.
 pub fn fork_helper() {
     let mut channel = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLRDHUP, revents: 0 };
+    let (mut ready, unready) = io::pipe().unwrap();
     // SAFETY: the copy makes only system calls, and `channel` is one entry.
     unsafe {
         let helper = libc::fork();
         assert!(helper >= 0, "cannot fork: {}", io::Error::last_os_error());
+        drop(unready);
         if helper == 0 {
             libc::poll(&mut channel, 1, -1);
             exit_now(0);
         }
     }
+    // Until `fork` has returned in the helper too, that has not run its fork handlers.
+    ready.read_to_end(&mut Vec::new()).unwrap();
 }
 
 /// Runs `body` in a forked copy of this process, which then calls `exit`, and waits for that.
