@@ -127,6 +127,14 @@ impl Child {
         wait::until("the child to finish", || self.is_finished());
     }
 
+    /// Waits for it to end, however it does, and gives its exit code.
+    #[track_caller]
+    pub fn exit_code(mut self) -> Option<i32> {
+        wait::until("the child to end", || self.process.try_wait().expect("our own child").is_some());
+        self.ended = true;
+        self.process.wait().expect("our own child").code()
+    }
+
     fn signal(&self, signal: Signal) {
         assert!(!self.ended, "the child has ended");
         kill_process(Pid::from_child(&self.process), signal).expect("our own child");

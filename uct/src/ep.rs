@@ -15,7 +15,7 @@ use crate::shm::Outlet;
 pub struct Token(pub u64);
 
 impl Token {
-    /// Asks for no completion. Only [`Ep::send`] takes it.
+    /// Asks for no completion. Only [`Ep::send`] takes it, and such a send counts as complete once it is taken.
     pub const NONE: Self = Self(0);
 }
 

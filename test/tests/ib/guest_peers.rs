@@ -151,3 +151,19 @@ fn a_sender_that_leaves_waits_past_the_timeout_for_a_receiver_whose_queue_is_ful
     receiver.get("every message", |receiver| (receiver.messages.len() == 4 * ENDPOINTS).then_some(()));
     receiver.get("the sender to go", |_| child.is_finished().then_some(()));
 }
+
+#[test]
+fn a_sender_that_has_failed_waits_only_for_the_timeout_for_a_receiver_whose_queue_is_full() {
+    let mut options = transport::options(Transport::Rc);
+    options.set("RC_RX_QUEUE_LEN", "16").unwrap();
+    let receiver = Node::open(transport::domain(&options).0);
+    let child = Child::spawn(receiver.iface.address(), |address, _| {
+        let mut node = Node::open(soft_roce());
+        for _ in 0..8 {
+            let ep = node.iface.connect(&address, b"").unwrap();
+            (0..4).for_each(|seed| node.send(ep, seed, 100));
+        }
+        std::process::exit(1);
+    });
+    assert_eq!(child.exit_code(), Some(1));
+}

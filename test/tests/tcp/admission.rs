@@ -10,8 +10,8 @@ use rucx_test::netns::Namespace;
 use rucx_test::{Child, host, pattern, usage, wait};
 use rustix::process::Resource;
 use ucs::Status;
-use uct::Iface;
 use uct::seal::Seal;
+use uct::{Iface, Post};
 
 use crate::peer::{Peer, SECRET_LEN, SHORT_TIMEOUT, seal};
 
@@ -29,7 +29,9 @@ pub fn assert_dropped_unanswered(mut stream: TcpStream) {
 }
 
 fn hello(secret: &[u8], greeting: &[u8]) -> Vec<u8> {
-    seal(b"th").close(&[secret, &1u16.to_le_bytes(), greeting].concat()).unwrap()
+    Seal { version: 2, ..seal(b"th") }
+        .close(&[secret, &1u16.to_le_bytes(), &[0; 8], greeting].concat())
+        .unwrap()
 }
 
 fn secret(peer: &Peer) -> Vec<u8> {
@@ -52,7 +54,7 @@ fn assert_undisturbed(server: &mut Peer) {
 #[case::wrong_secret(|_: &[u8]| hello(&[7; SECRET_LEN], b""))]
 #[case::half_a_secret(|secret: &[u8]| hello(&secret[..8], b""))]
 #[case::overlong_by_its_header(|secret: &[u8]| hello(secret, &[0; 60_000])[..Seal::HEADER_LEN].to_vec())]
-#[case::damaged(|secret: &[u8]| [&hello(secret, b"a")[..Seal::HEADER_LEN + SECRET_LEN + 2], b"b"].concat())]
+#[case::damaged(|secret: &[u8]| [&hello(secret, b"a")[..Seal::HEADER_LEN + SECRET_LEN + 10], b"b"].concat())]
 fn a_stranger_is_dropped_unseen(#[case] bytes: fn(&[u8]) -> Vec<u8>) {
     let mut server = Peer::new();
     assert_dropped_unanswered(knock(server.sockets()[0], &bytes(&secret(&server))));
@@ -115,6 +117,34 @@ fn out_of_descriptors_a_listener_rests_and_then_serves() {
     let mut client = Peer::new();
     client.iface.connect(&server.recv::<Vec<u8>>(), b"").unwrap();
     server.send(&());
+    server.join();
+}
+
+#[test]
+fn a_caller_waits_however_long_a_peer_that_is_short_of_descriptors_computes() {
+    const CALLS: usize = 20;
+    let mut server = Child::spawn((), |(), parent| {
+        let mut server = Peer::new();
+        host::limit(Resource::Nofile, 200);
+        let _hoard: Vec<_> = (0..100).map(|_| File::open("/dev/null").unwrap()).collect();
+        parent.send(&server.iface.address());
+        // Longer than a caller waits for a listener that says nothing.
+        std::thread::sleep(SHORT_TIMEOUT * 11);
+        parent.send(&());
+        server.receive(CALLS);
+    });
+    let (mut client, address) = (Peer::impatient("lo"), server.recv::<Vec<u8>>());
+    let mut waiting: Vec<_> = (0..CALLS).map(|_| client.iface.connect(&address, b"").unwrap()).collect();
+    let mut send = |client: &mut Peer| {
+        assert!(client.ended.is_empty(), "{:?}", client.ended);
+        waiting.retain(|&ep| client.send(ep, 0, b"at last") == Post::Full);
+        waiting.len()
+    };
+    std::thread::sleep(SHORT_TIMEOUT * 5);
+    client.round();
+    assert!(send(&mut client) > 0, "all were welcomed at once");
+    server.recv::<()>();
+    client.until("the welcomes", |client| send(client) == 0);
     server.join();
 }
 

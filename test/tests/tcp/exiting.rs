@@ -1,13 +1,17 @@
 //! A process that exits delivers what it has sent, and waits for no peer that is gone.
 
+use std::os::fd::AsRawFd;
 use std::sync::Mutex;
-use std::time::Duration;
-use std::{process, thread};
+use std::time::{Duration, Instant};
+use std::{fs, process, ptr, thread};
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
 use rucx_test::{Channel, Child, host, pattern, wait};
-use uct::{Ep, EpId, Iface, Post};
+use rustix::fs::{MemfdFlags, memfd_create};
+use ucs::mem::Span;
+use ucs::sys::fork::DeviceFile;
+use uct::{Ep, EpId, Iface, Local, Post, Token};
 
 use crate::peer::{FILLER, Peer, SHORT_TIMEOUT};
 
@@ -22,9 +26,17 @@ fn fill_and_leave((address, device, how): (Vec<u8>, String, String), parent: &mu
     let ep = client.connect(&address);
     parent.send(&client.fill(ep));
     parent.recv::<()>();
-    match &*how {
+    leave(client, ep, &how);
+}
+
+fn leave(mut client: Peer, ep: EpId, how: &str) {
+    match how {
         "close" => client.iface.ep(ep).close(),
         "drop" => drop(client),
+        "fail" => {
+            ucs::log::init(ucs::log::Level::Warn);
+            process::exit(1)
+        }
         _ => {}
     }
     process::exit(0);
@@ -167,4 +179,126 @@ fn a_thread_that_reads_while_its_process_exits_sees_no_gap() {
         thread::sleep(Duration::from_millis(1));
         client.is_finished()
     });
+}
+
+/// Two sends leave one held by the pace. With no limit, the last are cut short or wait behind a blocked socket.
+#[rstest]
+fn sends_with_no_token_arrive_once_taken(
+    #[values("exit", "close", "drop")] how: &str,
+    #[values(2, usize::MAX)] most: usize,
+    #[values("lo", "veth0")] device: &str,
+) {
+    let [here, there] = &Namespace::linked();
+    let mut server = if device == "lo" { here } else { there }.run(|| lopsided(device));
+    let arguments = (server.iface.address(), (device.to_owned(), how.to_owned()), most);
+    let mut client = Child::spawn_in(here, arguments, |(address, (device, how), most), parent| {
+        let mut client = lopsided(&device);
+        let ep = client.connect(&address);
+        let is_taken = |&seed: &usize| client.send(ep, 0, &pattern::bytes(seed as u64, FILLER)) != Post::Full;
+        parent.send(&(0..most).take_while(is_taken).count());
+        leave(client, ep, &how);
+    });
+    let count = client.recv();
+    if device == "lo" {
+        wait::until("the exit", || client.is_finished());
+    } else {
+        thread::sleep(Duration::from_millis(200));
+    }
+    server.drain(count);
+    server.failure();
+    assert!(server.messages.is_empty());
+}
+
+#[test]
+fn a_send_with_no_token_is_not_taken_behind_a_callers_buffer() {
+    static PAYLOAD: [u8; 1 << 20] = [0; _];
+    let (mut client, server) = (lopsided("lo"), lopsided("lo"));
+    let ep = client.connect(&server.iface.address());
+    let payload = Local::new(Span::of(&PAYLOAD), None);
+    // SAFETY: the payload is static.
+    assert_eq!(unsafe { client.iface.ep(ep).send_zcopy(b"", payload, Token(1)) }, Ok(Post::InFlight));
+    assert_eq!([0, 2].map(|token| client.send(ep, token, b"next")), [Post::Full, Post::InFlight]);
+}
+
+/// The client is process 2 of a container, whose process 1 ends with it.
+#[test]
+fn exit_waits_for_a_peer_on_this_host_that_is_in_another_container() {
+    let namespace = Namespace::new();
+    let mut server = namespace.run(|| lopsided("lo"));
+    let arguments = (server.iface.address(), "lo".to_owned(), "exit".to_owned());
+    let mut client = Child::spawn_in(&namespace, arguments, |arguments, parent| {
+        // SAFETY: no other thread holds a lock, since the library has not been used yet.
+        unsafe {
+            assert_eq!(libc::unshare(libc::CLONE_NEWPID), 0);
+            host::in_fork(|| host::in_fork(|| fill_and_leave(arguments, parent)));
+        }
+    });
+    let (back, count) = (server.accept(), client.recv());
+    client.send(&());
+    thread::sleep(SHORT_TIMEOUT);
+    assert!(!client.is_finished());
+    chatter(&mut server, back);
+    server.drain(count);
+    client.join();
+}
+
+#[rstest]
+fn the_child_that_is_left_behind_maps_no_device_and_a_signal_ends_it(
+    #[values(libc::SIGTERM, libc::SIGINT, libc::SIGHUP)] signal: i32,
+) {
+    const DEVICE: &str = "/memfd:device";
+    fn client((address, signal): (Vec<u8>, i32), _: &mut Channel) {
+        let (mut client, file) = (lopsided("lo"), memfd_create("device", MemfdFlags::CLOEXEC).unwrap());
+        // SAFETY: the file stays open until the exit, and nothing uses its mapping.
+        let _device = unsafe {
+            libc::signal(signal, libc::SIG_IGN);
+            let page =
+                libc::mmap(ptr::null_mut(), 4096, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0);
+            assert_ne!(page, libc::MAP_FAILED);
+            DeviceFile::new(file.as_raw_fd(), DEVICE).unwrap()
+        };
+        let ep = client.connect(&address);
+        client.fill(ep);
+        process::exit(0);
+    }
+    Child::spawn(signal, |signal, _| {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
+        let server = lopsided("lo");
+        Child::spawn((server.iface.address(), signal), client).join();
+        let ours = format!("(rucx-linger) S {} ", process::id());
+        let mut pid = 0;
+        wait::until("the adoption", || {
+            let mut stats = fs::read_dir("/proc")
+                .unwrap()
+                .flatten()
+                .flat_map(|it| fs::read_to_string(it.path().join("stat")));
+            stats
+                .find_map(|stat| stat.split_once(&ours)?.0.trim().parse().ok())
+                .map(|found| pid = found)
+                .is_some()
+        });
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        assert!(maps.contains("[stack]") && !maps.contains(DEVICE), "{maps}");
+        let mut status = 0;
+        // SAFETY: the process is our child, which nobody else reaps.
+        unsafe {
+            libc::kill(pid, signal);
+            wait::until("its end", || libc::waitpid(pid, &mut status, libc::WNOHANG) == pid);
+        }
+        assert_eq!(libc::WTERMSIG(status), signal);
+    })
+    .join();
+}
+
+#[test]
+fn a_program_that_has_failed_waits_only_for_the_timeout_and_warns() {
+    let log = host::log_of(&[], (), |(), _| {
+        let namespaces = Namespace::linked();
+        let (_server, _, mut client, _) = across(&namespaces, "fail");
+        let start = Instant::now();
+        client.send(&());
+        assert_eq!(client.exit_code(), Some(1));
+        assert!(start.elapsed() >= SHORT_TIMEOUT);
+    });
+    assert!(log.contains("has not taken"), "{log}");
 }

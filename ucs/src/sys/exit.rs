@@ -29,6 +29,37 @@ static NEWEST: AtomicPtr<Hook> = AtomicPtr::new(ptr::null_mut());
 #[unsafe(link_section = ".fini_array")]
 static FINALIZER: extern "C" fn() = run_hooks;
 
+static IS_FAILING: AtomicBool = AtomicBool::new(false);
+
+/// Tells a hook whether the process is exiting with a status other than 0. Only glibc says so.
+pub fn is_failing() -> bool {
+    // Relaxed: the exiting thread both stores it and runs the hooks.
+    IS_FAILING.load(Ordering::Relaxed)
+}
+
+/// Has the exit status noted before the hooks run.
+///
+/// `on_exit` would leave a dangling handler after `dlclose`. glibc gives the status to these handlers too, and runs
+/// them with 0 when it unloads their library.
+#[cfg(all(target_env = "gnu", not(miri)))]
+fn watch_status() {
+    use std::ffi::{c_int, c_void};
+
+    unsafe extern "C" {
+        static __dso_handle: u8;
+        fn __cxa_atexit(
+            handler: extern "C" fn(*mut c_void, c_int),
+            argument: *mut c_void,
+            library: *const u8,
+        ) -> c_int;
+    }
+    extern "C" fn note(_: *mut c_void, status: c_int) {
+        IS_FAILING.store(status != 0, Ordering::Relaxed);
+    }
+    // SAFETY: `note` has the type that glibc calls, and the handle is that of the library which holds it.
+    unsafe { __cxa_atexit(note, ptr::null_mut(), &raw const __dso_handle) };
+}
+
 impl Hook {
     /// A hook that does nothing until it is registered.
     pub const fn new(run: fn()) -> Self {
@@ -46,6 +77,8 @@ impl Hook {
         std::hint::black_box(&FINALIZER);
         self.pid.store(process::id(), Ordering::Relaxed);
         if !self.is_listed.swap(true, Ordering::Relaxed) {
+            #[cfg(all(target_env = "gnu", not(miri)))]
+            watch_status();
             // Release: pairs with the Acquire in `run_hooks`.
             let listed = NEWEST.fetch_update(Ordering::Release, Ordering::Relaxed, |newest| {
                 self.next.store(newest, Ordering::Relaxed);

@@ -10,7 +10,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, DefaultHasher};
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr;
@@ -64,8 +64,7 @@ fn registry() -> MutexGuard<'static, Registry> {
 
 extern "C" fn before_fork() {
     let mut registry = registry();
-    // What cannot be listed stays mapped in the child, which only delays the news of the parent's death.
-    registry.device_mappings = maps::of_files(&registry.device_paths).unwrap_or_default();
+    registry.list_device_mappings();
     HELD.set(Some(ManuallyDrop::new(registry)));
 }
 
@@ -117,6 +116,11 @@ impl Registry {
             }
         }
         self.descriptors.fill(0);
+    }
+
+    fn list_device_mappings(&mut self) {
+        // What cannot be listed stays mapped in the child, which only delays the news of the parent's death.
+        self.device_mappings = maps::of_files(&self.device_paths).unwrap_or_default();
     }
 
     fn replace_mappings(&mut self) {
@@ -230,14 +234,19 @@ impl Drop for WipeOnFork {
     }
 }
 
-/// Runs `body` in a copy of this process that takes no signal and has no descriptors but those in `kept`, and says
-/// whether that could be started. Nobody waits for the copy, so call it only when about to exit.
+/// Runs `body` in a copy of this process, and says whether that could be started. Nobody waits for the copy, so call
+/// it only when about to exit.
+///
+/// The copy has no descriptors but those in `kept`, and no mapping that a forked child would not get. It runs none of
+/// the program's signal handlers, and `SIGTERM`, `SIGINT` and `SIGHUP` end it.
 ///
 /// # Safety
 /// `body` allocates nothing and takes no lock, since the other threads are not copied. It uses no other descriptor.
 pub unsafe fn leave_behind(mut kept: Vec<RawFd>, body: impl FnOnce()) -> bool {
     kept.sort_unstable();
     let limit = getrlimit(Resource::Nofile).current.map_or(RawFd::MAX, |limit| limit as RawFd);
+    let mut registry = registry();
+    registry.list_device_mappings();
     with_signals_blocked(|| {
         // SAFETY: with no other flags or arguments, this is a `fork` that runs no handlers.
         let child = unsafe {
@@ -256,9 +265,25 @@ pub unsafe fn leave_behind(mut kept: Vec<RawFd>, body: impl FnOnce()) -> bool {
             }
             first = next.saturating_add(1);
         }
+        registry.replace_mappings();
+        die_of([libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
         let _ = rustix::thread::set_name(c"rucx-linger");
         crate::contain(body);
         // SAFETY: it only ends this process.
         unsafe { libc::_exit(0) }
     })
+}
+
+/// Gives `signals` their default action, and unblocks them.
+fn die_of(signals: [libc::c_int; 3]) {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` fills `set` before it is read, and a default action runs none of this process's code.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        for signal in signals {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        libc::sigprocmask(libc::SIG_UNBLOCK, set.as_ptr(), ptr::null_mut());
+    }
 }

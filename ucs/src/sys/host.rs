@@ -1,6 +1,7 @@
 //! Which machine and namespaces this process is in, what it is short of, and secrets from its kernel.
 
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 
@@ -21,8 +22,6 @@ pub struct Locality {
 impl Locality {
     /// Where the calling thread is. Without `/proc`, the host's name stands in for the boot id.
     pub fn here() -> Self {
-        let namespace =
-            |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino());
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .ok()
             .and_then(|text| u128::from_str_radix(&text.trim().replace('-', ""), 16).ok())
@@ -31,6 +30,18 @@ impl Locality {
             });
         Self { boot, pid_namespace: namespace("pid"), net_namespace: namespace("net") }
     }
+}
+
+fn namespace(kind: &str) -> u64 {
+    fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino())
+}
+
+/// A number that is equal for this kernel's processes that share a PID namespace and their cgroups, so that the end of
+/// a container or a job step takes all of them or none. `None` without `/proc`.
+pub fn container() -> Option<u64> {
+    // The paths are relative to the cgroup namespace. A kernel without cgroups has no such file.
+    let place = (namespace("pid"), namespace("cgroup"), fs::read("/proc/self/cgroup").unwrap_or_default());
+    (place.0 != 0).then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(place))
 }
 
 /// This host's name.

@@ -2,16 +2,17 @@
 //!
 //! The background thread does both sides. A hello without this interface's secret gets no answer, and the
 //! owner never hears of it. While an owner that does not poll is running out of descriptors, the welcome is left to it,
-//! so that callers wait rather than make ever more connections.
+//! so that callers wait rather than make ever more connections. They are told to wait, and do so for as long as it takes.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
 use ucs::sys::background::Watch;
 use ucs::sys::host::{self, Locality};
 use ucs::{Error, Result, Status};
-use zerocopy::little_endian::U16;
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Options;
@@ -25,10 +26,12 @@ use crate::{EpId, IfaceParams, MAX_GREETING};
 const HELLO: Seal = Seal {
     name: "TCP hello",
     magic: *b"th",
-    version: 1,
+    version: 2,
     max_body: (size_of::<Hello>() + MAX_GREETING) as u16,
 };
-const WELCOME: Seal = Seal { name: "TCP welcome", magic: *b"tw", version: 1, max_body: 0 };
+/// Its body is the answering side's container, or nothing for "wait".
+const WELCOME: Seal =
+    Seal { name: "TCP welcome", magic: *b"tw", version: 2, max_body: size_of::<U64>() as u16 };
 
 /// A kernel that accepts for a stopped peer looks like a stranger that never answers,
 /// so a welcome is awaited for so many timeouts.
@@ -43,6 +46,22 @@ const ALWAYS_WELCOME: usize = 16;
 struct Hello {
     secret: Secret,
     probe_period: U16,
+    container: U64,
+}
+
+/// This process's [`host::container`], as it is sent. Zero is unknown, and matches none.
+#[derive(Clone, Copy)]
+struct Container(U64);
+
+impl Container {
+    fn compare(self, link: &Link, peers: &[u8]) {
+        // Relaxed: only an exit reads it, long after.
+        link.shares_container.store(self.0 != 0 && self.0.as_bytes() == peers, Ordering::Relaxed);
+    }
+
+    fn welcome(self, link: &Link) -> bool {
+        answer(link, self.0.as_bytes())
+    }
 }
 
 pub(super) enum Mail {
@@ -105,6 +124,7 @@ pub(super) struct Switchboard {
     device: Device,
     roster: Arc<Roster>,
     tuning: Tuning,
+    container: Container,
 }
 
 impl Switchboard {
@@ -113,10 +133,17 @@ impl Switchboard {
         let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(params.peer_timeout));
         let sockets = listeners.iter().map(|listener| listener.address).collect();
         let address = Address::new(host::secret(), Locality::here(), roster.probe_period(), sockets);
-        let host = Host { secret: address.secret(), roster: roster.clone(), mailbox: mailbox.clone() };
+        let container = Container(host::container().unwrap_or(0).into());
+        let host =
+            Host { secret: address.secret(), container, roster: roster.clone(), mailbox: mailbox.clone() };
         let door =
             Door::open(listeners, &HELLO, roster.timeout(), move |link, hello| _ = host.admit(link, hello))?;
-        Ok(Self { _door: door, mailbox, address, device, roster, tuning: options.tuning() })
+        Ok(Self { _door: door, mailbox, address, device, roster, tuning: options.tuning(), container })
+    }
+
+    /// Welcomes a caller that was told to wait, and says whether it is still there.
+    pub fn welcome(&self, link: &Link) -> bool {
+        self.container.welcome(link)
     }
 
     /// The ways to `peer`: at least one, the best first.
@@ -127,7 +154,11 @@ impl Switchboard {
     /// Starts to call `peer`. The outcome comes by mail, under `id`.
     pub fn call(&self, id: EpId, peer: &Address, greeting: &[u8]) -> Result<Call> {
         check_greeting(greeting)?;
-        let hello = Hello { secret: peer.secret(), probe_period: self.roster.probe_period().into() };
+        let hello = Hello {
+            secret: peer.secret(),
+            probe_period: self.roster.probe_period().into(),
+            container: self.container.0,
+        };
         let hello = HELLO.close(&[hello.as_bytes(), greeting].concat())?;
         let mut routes = self.routes(peer)?;
         routes.reverse();
@@ -156,9 +187,11 @@ impl Switchboard {
             timeout: self.roster.timeout(),
             answer_timeouts: Some(WELCOME_TIMEOUTS),
         };
-        let mailbox = self.mailbox.clone();
-        let watch =
-            dial.start(move |outcome| mailbox.post(Mail::Answered { id, outcome: outcome.map(drop) }))?;
+        let (mailbox, container, socket) = (self.mailbox.clone(), self.container, link.clone());
+        let watch = dial.start(move |outcome| {
+            let outcome = outcome.map(|welcome| container.compare(&socket, &welcome));
+            mailbox.post(Mail::Answered { id, outcome });
+        })?;
         Ok(Call { _watch: watch, link, plan, owes_writable: false })
     }
 }
@@ -166,6 +199,7 @@ impl Switchboard {
 /// The answering side, on the background thread.
 struct Host {
     secret: Secret,
+    container: Container,
     roster: Arc<Roster>,
     mailbox: Arc<Mailbox<Mail>>,
 }
@@ -178,19 +212,20 @@ impl Host {
             ucs::debug!("{} does not know this interface's secret", link.address);
             return None;
         }
+        self.container.compare(&link, hello.container.as_bytes());
         let link = Arc::new(link);
         let enrolled = self.roster.enrol(&link, Some(hello.probe_period.get()));
         enrolled
             .inspect_err(|error| ucs::warn!("the connection from {} is dropped: {error}", link.address))
             .ok()?;
         let is_welcomed = self.mailbox.len() < ALWAYS_WELCOME || !host::is_short_of_descriptors(&link);
-        (!is_welcomed || welcome(&link))
-            .then(|| self.mailbox.post(Mail::Arrived { link, greeting: greeting.to_vec(), is_welcomed }))
+        let is_there = if is_welcomed { self.container.welcome(&link) } else { answer(&link, &[]) };
+        is_there.then(|| self.mailbox.post(Mail::Arrived { link, greeting: greeting.to_vec(), is_welcomed }))
     }
 }
 
 /// Answers a hello, and says whether the caller is still there.
-pub(super) fn welcome(link: &Link) -> bool {
+fn answer(link: &Link, body: &[u8]) -> bool {
     // A new socket always has room for it.
-    WELCOME.close(&[]).is_ok_and(|welcome| link.write(&welcome) == Ok(welcome.len()))
+    WELCOME.close(body).is_ok_and(|welcome| link.write(&welcome) == Ok(welcome.len()))
 }

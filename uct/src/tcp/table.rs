@@ -12,7 +12,7 @@ use ucs::{Error, Result, Status};
 
 use super::address::Address;
 use super::desk::{Desk, Note};
-use super::handshake::{Call, Mail, Switchboard, welcome};
+use super::handshake::{Call, Mail, Switchboard};
 use super::net::{Link, Unanswered};
 use super::stream::Stream;
 use crate::EpId;
@@ -63,7 +63,7 @@ impl Table {
                 // The peer may have sent already, so its connection waits for memory.
                 Mail::Arrived { .. } if self.reserve().is_err() => mailbox.post(mail),
                 Mail::Arrived { link, greeting, is_welcomed } => {
-                    if is_welcomed || welcome(&link) {
+                    if is_welcomed || switchboard.welcome(&link) {
                         self.accept(desk, link, greeting);
                     }
                 }

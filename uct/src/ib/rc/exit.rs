@@ -87,7 +87,8 @@ impl Exit {
 }
 
 impl Deliver for Exit {
-    /// A dead peer is reported by the device within half the timeout. One that lives is waited for as long as it takes.
+    /// A dead peer is reported by the device within half the timeout. One that lives is waited for as long as it takes,
+    /// unless the program has failed.
     fn deliver(&self, first: bool) -> bool {
         let mut progress = self.progress.lock();
         if first {
@@ -121,8 +122,8 @@ impl Deliver for Exit {
             wanted == Some(true)
         });
         if delivering && waited > self.peer_timeout {
-            if self.receives.may_be_empty(*received) {
-                // The peer may be exiting too, and waiting for our buffers as we wait for its.
+            // With no buffers left, the peer may be exiting too, and waiting for ours as we wait for its.
+            if ucs::sys::exit::is_failing() || self.receives.may_be_empty(*received) {
                 warn_of_loss(&self.name);
                 return false;
             } else if !std::mem::replace(has_warned, true) {

@@ -39,6 +39,11 @@ impl Incoming {
     pub fn has_begun(&self) -> bool {
         self.filled > 0
     }
+
+    /// Gets ready for another blob.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.seal);
+    }
 }
 
 pub(crate) struct Outgoing {

@@ -31,7 +31,7 @@ pub(crate) struct Dial {
     pub answer: &'static Seal,
     /// How long connecting may take.
     pub timeout: Duration,
-    /// How many of those the answer may take.
+    /// How many of those the answer may take. An empty answer then means "wait": it lifts the limit, and another follows.
     pub answer_timeouts: Option<u32>,
 }
 
@@ -124,7 +124,12 @@ impl Progress {
         let wait = if !self.question.write(&self.link)? {
             Wait::WRITABLE
         } else if let Some(answer) = self.answer.read(&self.link)? {
-            return Ok(Step::Over(Ok(answer.to_vec())));
+            if !answer.is_empty() || self.answer_ticks.take().is_none() {
+                return Ok(Step::Over(Ok(answer.to_vec())));
+            }
+            self.answer.restart();
+            self.is_late = false;
+            Wait::READABLE
         } else {
             Wait::READABLE
         };

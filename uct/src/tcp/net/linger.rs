@@ -10,21 +10,21 @@ use rustix::net::Shutdown;
 use ucs::sys::background::{Wait, Watch};
 use ucs::sys::poller::Interest;
 
-use super::{Link, Outgoing};
+use super::Link;
 
 /// No event says that the last byte was acknowledged, so it is looked for, ever more rarely.
 const FIRST_LOOK: Duration = Duration::from_millis(2);
 const RAREST_LOOK: Duration = Duration::from_secs(1);
 
-/// Sends `tail`, and closes `link` once that is safe. It returns at once.
-pub(crate) fn linger(link: Arc<Link>, tail: Vec<u8>) {
-    if tail.is_empty() && !link.is_delivering() {
+/// Sends the tail of `link`, and closes it once that is safe. It returns at once.
+pub(crate) fn linger(link: Arc<Link>) {
+    if link.tail().is_written() && !link.is_delivering() {
         return;
     }
-    let (socket, mut tail, mut pause) = (link.clone(), Outgoing::new(tail), FIRST_LOOK);
+    let (socket, mut pause) = (link.clone(), FIRST_LOOK);
     let mut step = move || {
         socket.discard().ok()?;
-        if !tail.write(&socket).ok()? {
+        if !socket.tail().write(&socket).ok()? {
             return Some(Wait::on(Interest::READ | Interest::WRITE));
         }
         socket.shut(Shutdown::Write);

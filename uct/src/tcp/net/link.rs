@@ -6,8 +6,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 use std::{io, mem, process};
 
@@ -18,7 +18,7 @@ use ucs::mem::Span;
 use ucs::sys::fork::CloseOnFork;
 use ucs::{Error, Result, Status};
 
-use super::exit;
+use super::{Roster, Tail, exit, lock};
 
 /// What a read or a write came to: a number of bytes, 0 if it would have blocked, or the end.
 /// The peer's orderly close reads as `ECONNRESET`.
@@ -49,7 +49,6 @@ impl Tuning {
     }
 }
 
-#[derive(Debug)]
 pub(crate) struct Link {
     fd: CloseOnFork,
     /// The other end; for a listener, its own address.
@@ -57,11 +56,20 @@ pub(crate) struct Link {
     maker: u32,
     given_up: AtomicBool,
     is_local: OnceLock<bool>,
+    /// The peer said that it is in this process's PID namespace and cgroup.
+    pub shares_container: AtomicBool,
+    pub(super) roster: OnceLock<Arc<Roster>>,
+    tail: Mutex<Tail>,
 }
 
 impl Link {
     fn new(fd: CloseOnFork, address: SocketAddr) -> Self {
-        Self { fd, address, maker: process::id(), given_up: false.into(), is_local: OnceLock::new() }
+        let (given_up, is_local, shares_container, roster, tail) = Default::default();
+        Self { fd, address, maker: process::id(), given_up, is_local, shares_container, roster, tail }
+    }
+
+    pub fn tail(&self) -> MutexGuard<'_, Tail> {
+        lock(&self.tail)
     }
 
     pub fn listen(at: SocketAddr, tuning: Tuning) -> Result<Self> {

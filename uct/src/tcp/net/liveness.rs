@@ -29,6 +29,7 @@ const FATAL_QUIET_CHECKS: u32 = CHECKS_PER_TIMEOUT - 1;
 const RETRIES_PER_TIMEOUT: u32 = 8;
 
 /// The connections of one owner, lingering ones included. The background thread checks them while any lives.
+/// It goes, with its timer, as soon as the owner and the last of them have.
 pub(crate) struct Roster {
     timeout: Duration,
     maker: u32,
@@ -38,7 +39,8 @@ pub(crate) struct Roster {
 #[derive(Default)]
 struct State {
     members: Vec<Member>,
-    is_checked: bool,
+    /// Checks the members, while there are any.
+    timer: Option<Watch>,
 }
 
 struct Member {
@@ -81,10 +83,9 @@ impl Roster {
         probing.map_err(|cause| Error::os("cannot turn on TCP keepalive", cause))?;
 
         let mut state = lock(&self.state);
-        if !state.is_checked {
-            let roster = self.clone();
-            Watch::timer(self.next_check(), move || roster.check())?.detach();
-            state.is_checked = true;
+        if state.timer.is_none() {
+            let roster = Arc::downgrade(self);
+            state.timer = Some(Watch::timer(self.next_check(), move || roster.upgrade()?.check())?);
         }
         if state.members.len() == state.members.capacity() {
             state.members.retain(|member| member.link.strong_count() > 0);
@@ -92,6 +93,7 @@ impl Roster {
             let room = state.members.try_reserve(living / 2 + 1);
             room.map_err(|_| Error::new(Status::NoMemory, "no memory to watch another connection"))?;
         }
+        link.roster.get_or_init(|| self.clone());
         state.members.push(Member {
             link: Arc::downgrade(link),
             heard: 0,
@@ -108,8 +110,9 @@ impl Roster {
     fn check(&self) -> Option<Wait> {
         let mut state = lock(&self.state);
         state.members.retain_mut(|member| member.is_alive(self.timeout));
-        state.is_checked = !state.members.is_empty();
-        state.is_checked.then(|| self.next_check())
+        let is_needed = !state.members.is_empty();
+        state.timer.take_if(|_| !is_needed);
+        is_needed.then(|| self.next_check())
     }
 }
 

@@ -10,6 +10,7 @@ mod linger;
 mod link;
 mod liveness;
 mod mailbox;
+mod tail;
 mod vitals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,6 +22,7 @@ pub(crate) use linger::linger;
 pub(crate) use link::{Link, Tuning};
 pub(crate) use liveness::Roster;
 pub(crate) use mailbox::Mailbox;
+pub(crate) use tail::Tail;
 pub(crate) use vitals::Offset;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

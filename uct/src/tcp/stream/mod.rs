@@ -100,8 +100,8 @@ impl Stream {
     /// Writes what it can, cancels the rest, and leaves the socket to linger.
     pub fn close(mut self, desk: &mut Desk) {
         self.sender.write(&self.wire, desk);
-        let tail = self.sender.tail();
-        linger(self.abandon(desk, Status::Canceled), tail);
+        self.sender.leave_tail(&self.wire);
+        linger(self.abandon(desk, Status::Canceled));
     }
 
     /// Fails every post in flight with `status`, and gives up the socket.

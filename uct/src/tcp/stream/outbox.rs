@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -45,6 +46,10 @@ pub(in crate::tcp) struct Outbox {
     buffer: Buffer,
     start: usize,
     end: usize,
+    /// The link's tail is a copy of so much of the buffer.
+    mirrored: usize,
+    /// The memory for that copy, while there is none.
+    spare: Vec<u8>,
     payloads: VecDeque<Payload>,
     marks: VecDeque<Mark>,
     taken: u64,
@@ -54,8 +59,8 @@ pub(in crate::tcp) struct Outbox {
 impl Outbox {
     /// `None` if there is no memory for it.
     pub fn new() -> Option<Self> {
-        let (payloads, marks) = Default::default();
-        Some(Self { buffer: Buffer::new()?, start: 0, end: 0, payloads, marks, taken: 0, written: 0 })
+        let (buffer, (spare, payloads, marks)) = (Buffer::new()?, Default::default());
+        Some(Self { buffer, start: 0, end: 0, mirrored: 0, spare, payloads, marks, taken: 0, written: 0 })
     }
 
     /// How many bytes are waiting.
@@ -128,6 +133,15 @@ impl Outbox {
     /// Writes as much as one system call takes.
     #[inline]
     pub fn write(&mut self, link: &Link) -> Result<(), Errno> {
+        if self.mirrored == 0 { self.write_once(link) } else { self.write_mirrored(link) }?;
+        if self.backlog() == 0 {
+            (self.start, self.end) = (0, 0);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn write_once(&mut self, link: &Link) -> Result<(), Errno> {
         if self.payloads.is_empty() {
             let len = link.write(&self.buffer[self.start..self.end])?;
             self.start += len;
@@ -136,8 +150,22 @@ impl Outbox {
             let len = self.write_gathered(link)?;
             self.advance(len);
         }
-        if self.backlog() == 0 {
-            (self.start, self.end) = (0, 0);
+        Ok(())
+    }
+
+    /// Keeps in step with an exit, which may be writing the same bytes on another thread.
+    #[inline(never)]
+    fn write_mirrored(&mut self, link: &Link) -> Result<(), Errno> {
+        let mut tail = link.tail();
+        if tail.is_handed_over {
+            return Ok(());
+        }
+        self.advance(tail.written - self.start);
+        self.write_once(link)?;
+        tail.written = self.start;
+        if self.start >= self.mirrored {
+            (self.mirrored, self.spare) = (0, mem::take(&mut *tail).bytes);
+            self.spare.clear();
         }
         Ok(())
     }
@@ -189,15 +217,36 @@ impl Outbox {
         self.marks.pop_front_if(|mark| mark.end <= self.written)
     }
 
-    /// The waiting bytes that can be sent with no caller's buffer: those before the first payload.
-    pub fn tail(&self) -> &[u8] {
-        &self.buffer[self.start..self.payloads.front().map_or(self.end, |payload| payload.after)]
+    #[inline]
+    pub fn has_payloads(&self) -> bool {
+        !self.payloads.is_empty()
+    }
+
+    /// Makes room to mirror one more message of `len` bytes, and says whether there was memory for that.
+    #[inline]
+    pub fn reserve_mirror(&mut self, link: &Link, len: usize) -> bool {
+        let more = self.end + PREFIX + len - self.mirrored;
+        if self.mirrored == 0 { self.spare.try_reserve(more) } else { link.tail().bytes.try_reserve(more) }
+            .is_ok()
+    }
+
+    /// Copies to the link's tail the waiting bytes that need no caller's buffer: those before the first payload.
+    #[inline(never)]
+    pub fn mirror(&mut self, link: &Link) {
+        let end = self.payloads.front().map_or(self.end, |payload| payload.after);
+        if end > self.start {
+            let mut tail = link.tail();
+            if self.mirrored == 0 {
+                (tail.bytes, tail.written) = (mem::take(&mut self.spare), self.start);
+            }
+            tail.bytes.extend_from_slice(&self.buffer[mem::replace(&mut self.mirrored, end)..end]);
+        }
     }
 
     /// Forgets what is waiting, and gives the posts that will never complete.
     pub fn clear(&mut self) -> impl Iterator<Item = Token> {
         self.payloads.clear();
-        (self.start, self.end, self.written) = (0, 0, self.taken);
+        (self.start, self.end, self.mirrored, self.written) = (0, 0, 0, self.taken);
         self.marks.drain(..).map(|mark| mark.token)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! It has an outbox only while bytes wait. After a write error it fails its posts and takes no more,
 //! but leaves the end of the connection to the receiving half, so that what has arrived is still delivered.
+//!
+//! A send with no token counts as complete once it is taken, so if it has to wait, it is mirrored for an exit.
 #![allow(unsafe_code)]
 
 use std::mem;
@@ -67,9 +69,25 @@ impl Sender {
         token: Token,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Post {
+        // It may not wait behind a caller's buffer, which neither a close nor an exit can send.
+        if token == Token::NONE
+            && self.outbox.as_ref().is_some_and(|outbox| outbox.has_payloads())
+            && self.make_room(wire, desk).is_none()
+        {
+            return Post::Full;
+        }
         let Some(outbox) = self.room(wire, desk, max_len) else { return Post::Full };
+        if token == Token::NONE && !outbox.reserve_mirror(&wire.link, max_len) {
+            return self.defer(wire, desk);
+        }
         outbox.push(max_len, pack);
-        self.dispatch(wire, desk, token)
+        let post = self.dispatch(wire, desk, token);
+        if token == Token::NONE
+            && let Some(outbox) = &mut self.outbox
+        {
+            outbox.mirror(&wire.link);
+        }
+        post
     }
 
     /// # Safety
@@ -262,9 +280,9 @@ impl Sender {
         after < before
     }
 
-    /// The waiting bytes that can still be sent after a close.
-    pub fn tail(&self) -> Vec<u8> {
-        self.outbox.as_ref().map_or_else(Vec::new, |outbox| outbox.tail().to_vec())
+    /// Leaves with the link the waiting bytes that can still be sent after a close.
+    pub fn leave_tail(&mut self, wire: &Wire) {
+        self.outbox.iter_mut().for_each(|outbox| outbox.mirror(&wire.link));
     }
 
     /// Fails every post in flight.
