@@ -32,15 +32,22 @@ fn churn(rig: &mut Rig, count: usize) {
 
 #[apply(on_each_transport)]
 fn endpoints_that_are_made_and_closed_cost_no_memory_and_no_descriptors(transport: Transport) {
+    /// How many, and how large. Each is short enough for a loaded machine to finish within one wait of the parent's.
+    fn lots(transport: Transport) -> (usize, usize) {
+        if is_emulated(transport) { (10, 2) } else { (120, 500) }
+    }
     let body = |transport, parent: &mut Channel| {
         let (mut rig, first) = Rig::on(transport, &[]);
         let descriptors = usage::descriptors();
         let _ = rig.engine(A).close(first, CloseMode::Flush, 0).unwrap();
-        let lot = if is_emulated(transport) { 2 } else { 6000 };
-        churn(&mut rig, lot);
-        let heap = host::heap();
-        for _ in 1..10 {
+        let (lots, lot) = lots(transport);
+        let mut heap = 0;
+        for done in 1..=lots {
             churn(&mut rig, lot);
+            // The first tenth warms up.
+            if done == lots / 10 {
+                heap = host::heap();
+            }
             parent.send(&());
         }
         rig.until("the descriptors to close", |_| usage::descriptors() <= descriptors);
@@ -52,7 +59,7 @@ fn endpoints_that_are_made_and_closed_cost_no_memory_and_no_descriptors(transpor
         Transport::Tcp => Child::spawn_in(&Namespace::new(), transport, body),
         _ => Child::spawn(transport, body),
     };
-    (1..10).for_each(|_| child.recv::<()>());
+    (0..lots(transport).0).for_each(|_| child.recv::<()>());
     child.join();
 }
 
