@@ -2,7 +2,11 @@
 //!
 //! One event is one `write`, so the lines of several threads or ranks never mix.
 
+use std::any::Any;
+use std::cell::Cell;
 use std::fmt::{self, Write as _};
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
@@ -55,13 +59,39 @@ pub fn init(level: Level) {
     }
 }
 
-/// Emits an event, and stops a subscriber's panic there. Events come from the middle of posts and polls, which an
-/// unwind would leave half done, with the user's buffers still posted.
+thread_local! {
+    /// A subscriber's panic that has not been resumed. With no destructor, it can be used even while the thread exits.
+    static PANIC: Cell<Option<ManuallyDrop<Box<dyn Any + Send>>>> = const { Cell::new(None) };
+}
+
+/// Runs `event`, and keeps a subscriber's panic for [`resume_panic`]. Events come from the middle of posts and polls,
+/// which an unwind would leave half done, with the user's buffers still posted.
+#[doc(hidden)]
+#[inline(never)]
+pub fn emit(event: impl FnOnce()) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(event))
+        && let Some(earlier) = PANIC.replace(Some(ManuallyDrop::new(panic)))
+    {
+        crate::contain(|| drop(ManuallyDrop::into_inner(earlier)));
+    }
+}
+
+/// Goes on with the last panic of a subscriber on this thread, if there was one. The caller can be unwound safely.
+#[doc(hidden)]
+pub fn resume_panic() {
+    if !std::thread::panicking()
+        && let Some(panic) = PANIC.take()
+    {
+        resume_unwind(ManuallyDrop::into_inner(panic));
+    }
+}
+
+/// Emits an event, with no unwinding.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! event {
     ($level:ident, $($message:tt)+) => {
-        $crate::contain(|| $crate::log::tracing::event!($crate::log::tracing::Level::$level, $($message)+))
+        $crate::log::emit(|| $crate::log::tracing::event!($crate::log::tracing::Level::$level, $($message)+))
     };
 }
 

@@ -44,6 +44,10 @@ fn with_a_warning(pair: &Pair, mut on_event: impl FnMut() + 'static, body: impl 
     // One for all threads, because `tracing` caches whether anybody listens.
     _ = tracing::subscriber::set_global_default(Hook);
     pair.a.endpoint.send_active(AmId(9), "nobody listens").detach().unwrap();
+    // So that it has left, whatever the transport holds back.
+    if pair.a.worker.id() != pair.b.worker.id() {
+        run(&[&pair.a.worker], pair.a.endpoint.flush()).unwrap();
+    }
     let has_run = Rc::new(Cell::new(false));
     let flag = has_run.clone();
     ON_EVENT.set(Some(Box::new(move || {
@@ -64,23 +68,21 @@ fn assert_no_receive_is_left(pair: &Pair) {
 }
 
 #[apply(anywhere)]
-fn a_subscriber_that_panics_or_uses_the_worker_unwinds_no_post(transport: Transport) {
+fn a_subscriber_that_panics_or_uses_the_worker_unwinds_a_wait_and_leaves_nothing_posted(
+    transport: Transport,
+) {
     let pair = Pair::new(transport);
     let worker = &pair.b.worker;
-    worker.set_timeout(Some(Duration::from_millis(10)));
+    worker.set_timeout(Some(Duration::from_secs(30)));
     let borrowed = || {
-        let error = worker.receive_blocking(TAG, &mut vec![0; 1000][..]).map(drop).unwrap_err();
-        assert_eq!(error.status(), Status::TimedOut);
+        let receive = || worker.receive_blocking(TAG, &mut vec![0; 1000][..]).map(drop);
+        assert!(catch_unwind(AssertUnwindSafe(receive)).is_err());
     };
     // With a driver and nothing else to wait for, an owned receive polls within its post.
     let owned = || {
-        assert!(
-            worker
-                .block_on_timeout(Duration::from_millis(10), async {
-                    worker.receive(TAG, vec![0; 1000]).await
-                })
-                .is_err()
-        )
+        let receive = async { worker.receive(TAG, vec![0; 1000]).await };
+        let wait = || worker.block_on_timeout(Duration::from_secs(30), receive).map(drop);
+        assert!(catch_unwind(AssertUnwindSafe(wait)).is_err());
     };
     for post in [&borrowed as &dyn Fn(), &owned] {
         with_a_warning(&pair, || panic!("in a subscriber"), post);

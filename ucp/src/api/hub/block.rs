@@ -99,6 +99,8 @@ impl<M: Mode> Wait<'_, M> {
 
     #[cold]
     fn sleep<T>(&mut self, idle: Duration, look: &mut dyn FnMut(&Waker) -> Option<T>) -> Option<T> {
+        // Here it unwinds as a handler's panic does, and cannot leave the thread asleep.
+        ucs::log::resume_panic();
         let Some((fd, bell)) = self.hub.fd().ok().and_then(|fd| Some((fd, self.silent_bell()?))) else {
             nap(idle);
             return None;
