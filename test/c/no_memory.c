@@ -67,8 +67,10 @@ RUCX_TEST(receives_are_refused_until_some_are_freed)
 RUCX_TEST(receives_of_messages_that_wait_are_refused_and_leave_them_waiting)
 {
     enum { OFFERS = 40000 };
-    pair();
     static char longer[1 << 22];
+    /* So that no receive can end without the sender. */
+    CHECK(!setenv("UCX_RNDV_SCHEME", "am", 1));
+    pair();
     for (size_t i = 0; i < OFFERS; i++) ucp_request_free(ucp_tag_send_nbx(a.ep, longer, sizeof longer, 7, &PLAIN));
     ping(&a, &b);
     EXHAUST(hold(ucp_tag_recv_nbx(b.worker, longer, 8, 7, EXACT, &PLAIN)));
