@@ -29,6 +29,8 @@ mod status;
 pub mod sys;
 #[doc(hidden)]
 pub mod text;
+#[doc(hidden)]
+pub mod time;
 mod unwind;
 
 pub use error::{Error, Result};
