@@ -5,6 +5,7 @@
 //! | [`child`] | Part of itself in another process, with a channel to it |
 //! | [`wait`] | Waits that end, and that leave the CPU to others |
 //! | [`pattern`] | Seeded payloads |
+//! | [`node`] | An interface with a record of its events, which checks them against the contracts of `uct` |
 //! | [`netns`] | Network namespaces of its own, joined by veth pairs |
 //! | [`cable`] | Soft-RoCE devices on a link that it can cut |
 //! | [`host`] | Limits, capabilities and mounts of its own process, and a child's log |
@@ -17,6 +18,7 @@ mod channel;
 pub mod child;
 pub mod host;
 pub mod netns;
+pub mod node;
 pub mod pattern;
 pub mod seccomp;
 pub mod transport;
@@ -25,6 +27,7 @@ pub mod wait;
 
 pub use channel::{Channel, Wire};
 pub use child::Child;
+pub use node::Node;
 
 /// Asserts that `text`, which is an error or a log, has each of `parts`.
 #[track_caller]

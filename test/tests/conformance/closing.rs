@@ -2,11 +2,12 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::node::message;
 use rucx_test::{Child, usage, wait};
 use ucs::Status;
 use uct::{Ep, Iface, Token};
 
-use crate::rig::{self, Rig, Side};
+use crate::rig::{Rig, Side};
 use crate::subject::*;
 
 /// Sends `count` messages, and waits until each is reported complete.
@@ -40,7 +41,7 @@ fn posts_on_a_closed_or_ended_endpoint_fail_even_once_its_slot_is_reused(subject
     let (mut rig, client, server) = Rig::pair(subject);
     let refuses = |rig: &mut Rig, side: Side| {
         let ep = &mut rig.nodes[side.node].iface.ep(side.ep);
-        assert_eq!(rig::send(ep, 0, 8, Token(1)), Err(Status::NotConnected));
+        assert_eq!(message(0, 8)(ep, Token(1)), Err(Status::NotConnected));
         assert_eq!(ep.flush(Token(1)), Err(Status::NotConnected));
         ep.fence();
     };
@@ -90,7 +91,7 @@ fn a_complete_send_arrives_though_its_interface_is_dropped_at_once(subject: Subj
     let complete =
         tokens.iter().rposition(|token| rig.nodes[client.node].results.contains_key(token)).unwrap();
     // A message that the dropped side never reads must not cost the other side what it has yet to read.
-    let _ = rig.nodes[server.node].try_post(server.ep, |ep, token| rig::send(ep, 0, 8, token)).unwrap();
+    let _ = rig.nodes[server.node].try_post(server.ep, message(0, 8)).unwrap();
     rig.drop_node(client.node);
 
     rig.nodes[server.node].paused = false;
@@ -112,7 +113,7 @@ fn at_a_close_each_post_is_delivered_or_canceled_and_leaves_no_gap(subject: Subj
 
     rig.nodes[server.node].paused = false;
     rig.ended(server);
-    let arrived = rig.log(server).messages.len();
+    let arrived = rig.unread(server);
     assert!(arrived > results.iter().rposition(Result::is_ok).unwrap());
     (0..arrived as u64).for_each(|seed| rig.expect(server, seed, 1000));
 }
@@ -126,7 +127,7 @@ fn no_message_arrives_after_a_close(subject: Subject) {
     rig.close(server);
     rig.nodes[server.node].paused = false;
     assert!(rig.ended(server).is_none());
-    assert!(rig.log(server).messages.is_empty());
+    assert_eq!(rig.unread(server), 0);
     assert_eq!(rig.ended(client).unwrap().status(), Status::ConnectionReset);
 }
 
@@ -136,8 +137,8 @@ fn an_endpoint_whose_peer_has_gone_gives_no_error_before_ended(subject: Subject)
     rig.exchange(client, server);
     rig.close(server);
     rig.get("Ended", |rig| {
-        let ended = rig.log(client).ended.is_some();
-        let answer = rig.nodes[client.node].try_post(client.ep, |ep, token| rig::send(ep, 0, 8, token));
+        let ended = rig.log(client).has_ended;
+        let answer = rig.nodes[client.node].try_post(client.ep, message(0, 8));
         assert_eq!(answer.err(), ended.then_some(Status::NotConnected));
         ended.then_some(())
     });
@@ -163,7 +164,7 @@ fn a_close_before_the_connection_is_up_leaves_nothing_at_the_peer(subject: Subje
     assert!(rig.ended(client).is_none());
     rig.linger();
     rig.get("the peer's end to end", |rig| {
-        rig.nodes[to].logs.values().all(|log| log.ended.is_some()).then_some(())
+        rig.nodes[to].logs.values().all(|log| log.has_ended).then_some(())
     });
 }
 

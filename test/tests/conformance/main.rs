@@ -1,6 +1,6 @@
 //! The contracts of `uct`, held against every transport through the public API alone.
 //!
-//! Besides its own claim, each test checks the rules about events, which `node` enforces on everything it polls.
+//! Besides its own claim, each test checks the rules about events, which `Node` enforces on everything it polls.
 #![allow(unsafe_code)]
 
 #[macro_use]
@@ -11,7 +11,6 @@ mod closing;
 mod connecting;
 mod memory;
 mod messages;
-mod node;
 mod peers;
 mod rig;
 mod rma;

@@ -2,12 +2,13 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::node::message;
 use rucx_test::wait::Patience;
 use rucx_test::{pattern, usage};
 use ucs::Status;
 use uct::{Caps, Ep, Event, Iface, Post, Token};
 
-use crate::rig::{self, Rig};
+use crate::rig::Rig;
 use crate::subject::*;
 
 #[apply(every_transport)]
@@ -42,7 +43,7 @@ fn a_message_over_the_limit_is_refused_and_does_nothing(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
     rig.exchange(client, server);
     for len in [rig.caps().max_send + 1, usize::MAX] {
-        assert_eq!(rig.post(client, |ep, token| rig::send(ep, 0, len, token)), Err(Status::InvalidParam));
+        assert_eq!(rig.post(client, message(0, len)), Err(Status::InvalidParam));
     }
     rig.exchange(client, server);
 }
@@ -61,7 +62,7 @@ fn messages_flowing_both_ways_arrive_once_each_and_in_order(subject: Subject) {
     }
     tokens.into_iter().for_each(|(side, token)| assert_eq!(rig.finish(side, token), Ok(0)));
     rig.linger();
-    assert!(rig.log(client).messages.is_empty() && rig.log(server).messages.is_empty());
+    assert!(rig.unread(client) == 0 && rig.unread(server) == 0);
 }
 
 #[apply(every_transport)]
@@ -86,8 +87,7 @@ fn a_full_endpoint_still_receives_and_holds_up_no_other(subject: Subject) {
     rig.flood(client, Caps::MIN_SEND);
     rig.exchange(other_client, other_server);
 
-    let post =
-        |rig: &mut Rig| rig.nodes[stalled.node].try_post(stalled.ep, |ep, token| rig::send(ep, 4, 8, token));
+    let post = |rig: &mut Rig| rig.nodes[stalled.node].try_post(stalled.ep, message(4, 8));
     let (_, token) =
         rig.get("room", |rig| Some(post(rig).unwrap()).filter(|(answer, _)| *answer != Post::Full));
     rig.nodes[stalled.node].paused = rig.nodes[stalled.node].results.contains_key(&token);
@@ -98,7 +98,7 @@ fn a_full_endpoint_still_receives_and_holds_up_no_other(subject: Subject) {
 fn a_send_with_no_token_arrives_and_gives_no_completion(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
     for seed in 0..300 {
-        let token = rig.post(client, |ep, _| rig::send(ep, seed, 16, Token::NONE)).unwrap();
+        let token = rig.post(client, |ep, _| message(seed, 16)(ep, Token::NONE)).unwrap();
         rig.nodes[client.node].in_flight.remove(&token);
     }
     (0..300).for_each(|seed| rig.expect(server, seed, 16));

@@ -72,7 +72,7 @@ fn a_killed_peer_ends_its_endpoint_and_no_other(subject: Subject, #[values(false
         rig.flood(doomed, Caps::MIN_SEND);
     }
     victim.kill();
-    let error = rig.get("the loss", |rig| rig.log(doomed).loss());
+    let error = rig.get("the loss", |rig| rig.nodes[doomed.node].loss(doomed.ep));
     // A fabric cannot tell a dead peer from a silent one.
     let timed_out = error.status() == Status::PeerTimeout && matches!(subject, Rc | Ud | UdLossy);
     assert!(error.status() == Status::ConnectionReset || timed_out, "{error:?}");
@@ -96,7 +96,7 @@ fn a_peers_death_wakes_a_sleeper_that_used_no_cpu_meanwhile(subject: Subject) {
             });
             wakeup::sleep_until(&mut rig.nodes[0], |node| {
                 turns += 1;
-                node.log(side.ep).loss()
+                node.loss(side.ep)
             });
         });
         let spent = usage::cpu_time() - before;

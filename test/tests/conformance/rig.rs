@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use rucx_test::node::{Log, Node, message};
 use rucx_test::pattern;
 use rucx_test::wait::{self, Patience};
 use ucs::mem::Span;
 use ucs::{Error, Status};
 use uct::{
-    Access, AnyEp, Caps, Ep, EpId, Iface, IfaceParams, Local, Post, RegisterFlags, RegisterRequest,
-    Registration, Remote, Token,
+    Access, AnyEp, Caps, EpId, Iface, IfaceParams, Local, Post, RegisterFlags, RegisterRequest, Registration,
+    Remote, Token,
 };
 
-use crate::node::{Log, Node};
 use crate::subject::{Fabrics, Subject};
 
 /// The peer timeout of tests in which a peer goes away.
@@ -49,7 +49,7 @@ impl Region {
     }
 
     pub fn overwrite(&self, seed: u64) {
-        // SAFETY: as above.
+        // SAFETY: the rig owns the memory, and tests write only when no post is touching it.
         pattern::fill(seed, unsafe { self.span.as_mut_slice() });
     }
 }
@@ -111,6 +111,10 @@ impl Rig {
 
     pub fn log(&mut self, side: Side) -> &mut Log {
         self.nodes[side.node].log(side.ep)
+    }
+
+    pub fn unread(&self, side: Side) -> usize {
+        self.nodes[side.node].unread(side.ep)
     }
 
     pub fn connect(&mut self, from: usize, to: usize, greeting: &[u8]) -> Side {
@@ -188,7 +192,7 @@ impl Rig {
     /// Posts the first `len` bytes of the pattern of `seed`.
     #[track_caller]
     pub fn send(&mut self, side: Side, seed: u64, len: usize) -> Token {
-        self.post(side, |ep, token| send(ep, seed, len, token)).unwrap()
+        self.post(side, message(seed, len)).unwrap()
     }
 
     /// Posts messages with the seeds from 0 until `side` stays full, and returns their tokens.
@@ -198,7 +202,7 @@ impl Rig {
         self.finish(side, tokens[0]).unwrap();
         while refusals < 40 {
             let seed = tokens.len() as u64;
-            match self.nodes[side.node].try_post(side.ep, |ep, token| send(ep, seed, len, token)).unwrap() {
+            match self.nodes[side.node].try_post(side.ep, message(seed, len)).unwrap() {
                 (Post::Full, _) if self.subject == Subject::Loopback => break,
                 (Post::Full, _) => {
                     refusals += 1;
@@ -218,9 +222,10 @@ impl Rig {
     #[track_caller]
     pub fn recv(&mut self, side: Side) -> Vec<u8> {
         self.get("a message", |rig| {
-            let Log { messages, ended, .. } = rig.log(side);
-            assert!(!messages.is_empty() || ended.is_none(), "ended before a message: {ended:?}");
-            messages.pop_front()
+            let node = &mut rig.nodes[side.node];
+            let (message, ended) = (node.take_message(side.ep), node.ended.get(&side.ep));
+            assert!(message.is_some() || ended.is_none(), "ended before a message: {ended:?}");
+            message
         })
     }
 
@@ -244,7 +249,7 @@ impl Rig {
 
     #[track_caller]
     pub fn ended(&mut self, side: Side) -> Option<Error> {
-        self.get("Ended", |rig| rig.log(side).ended.clone())
+        self.get("Ended", |rig| rig.nodes[side.node].ended.get(&side.ep).cloned())
     }
 
     /// Drops the interface of `node`. An idle one takes its place.
@@ -272,17 +277,4 @@ impl Drop for Rig {
         let violations = self.fabrics.violations();
         assert!(violations.is_empty() || std::thread::panicking(), "{violations:#?}");
     }
-}
-
-/// Sends the first `len` bytes of the pattern of `seed`, and checks how `pack` is called.
-pub fn send(ep: &mut AnyEp<'_>, seed: u64, len: usize, token: Token) -> Result<Post, Status> {
-    let mut packed = false;
-    let answer = ep.send(len, token, |buffer| {
-        assert_eq!(buffer.len(), len, "pack gets exactly max_len bytes");
-        pattern::fill(seed, buffer);
-        packed = true;
-        len
-    });
-    assert_eq!(packed, matches!(answer, Ok(Post::Done | Post::InFlight)), "pack ran, given {answer:?}");
-    answer
 }

@@ -2,16 +2,16 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::node::message;
 use rucx_test::wait;
 use uct::{Caps, Iface, Post};
 
-use crate::rig::{self, Rig, Side};
+use crate::rig::{Rig, Side};
 use crate::subject::*;
 
 /// Posts small messages until one is refused.
 fn top_up(rig: &mut Rig, side: Side) {
-    let mut post =
-        || rig.nodes[side.node].try_post(side.ep, |ep, token| rig::send(ep, 0, 8, token)).unwrap().0;
+    let mut post = || rig.nodes[side.node].try_post(side.ep, message(0, 8)).unwrap().0;
     let _ = (0..4).any(|_| post() == Post::Full);
 }
 
@@ -27,7 +27,7 @@ fn a_round_ends_though_messages_keep_coming(subject: Subject) {
                 rig.nodes[client.node].round();
             }
             if !rig.nodes[server.node].step() {
-                return rig.log(server).messages.len() > 500;
+                return rig.unread(server) > 500;
             }
             events += 1;
             assert!(events < 20_000, "the round does not end");
@@ -47,8 +47,8 @@ fn a_busy_endpoint_does_not_starve_a_quiet_one(subject: Subject) {
     wait::until("the quiet endpoint's message", || {
         (0..100).for_each(|_| top_up(&mut rig, busy));
         rig.round();
-        rig.log(busy_peer).messages.clear();
-        !rig.log(quiet_peer).messages.is_empty()
+        rig.nodes[busy_peer.node].messages.retain(|(ep, _)| *ep != busy_peer.ep);
+        rig.unread(quiet_peer) > 0
     });
 }
 
@@ -62,7 +62,7 @@ fn nothing_is_lost_by_posting_and_connecting_in_the_middle_of_a_round(subject: S
         for (side, sent) in [client, server].into_iter().zip(&mut sent) {
             let node = &mut rig.nodes[side.node];
             for _ in 0..3.min(COUNT - *sent) {
-                let answer = node.try_post(side.ep, |ep, token| rig::send(ep, *sent as u64, 300, token));
+                let answer = node.try_post(side.ep, message(*sent as u64, 300));
                 *sent += usize::from(answer.unwrap().0 != Post::Full);
             }
             node.step();
@@ -70,7 +70,7 @@ fn nothing_is_lost_by_posting_and_connecting_in_the_middle_of_a_round(subject: S
                 node.connect(&node.iface.address(), b"").unwrap();
             }
         }
-        rig.log(client).messages.len() == COUNT && rig.log(server).messages.len() == COUNT
+        rig.unread(client) == COUNT && rig.unread(server) == COUNT
     });
     for seed in 0..COUNT as u64 {
         [client, server].into_iter().for_each(|side| rig.expect(side, seed, 300));

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::node::{Node, message};
 use rucx_test::{pattern, wait};
 use ucs::Status;
 use uct::{Arm, Caps, EpId, Iface, Post};
 
-use crate::node::Node;
-use crate::rig::{self, Rig, Side};
+use crate::rig::{Rig, Side};
 use crate::subject::*;
 
 fn sleepy(subject: Subject) -> Rig {
@@ -20,10 +20,6 @@ fn sleepy(subject: Subject) -> Rig {
     // Otherwise a liveness timer could make up for a lost wake-up.
     rig.params.peer_timeout = wait::DEADLINE * 10;
     rig
-}
-
-fn is_readable(node: &Node, timeout: Duration) -> bool {
-    wait::is_readable(node.iface.fd().expect("a descriptor"), timeout)
 }
 
 /// Polls only as an owner that sleeps would, until `attempt` gives a value.
@@ -36,7 +32,7 @@ pub fn sleep_until<T>(node: &mut Node, mut attempt: impl FnMut(&mut Node) -> Opt
         assert!(Instant::now() < end, "a wake-up was lost");
         if node.iface.arm().unwrap() == Arm::Armed {
             let until = node.iface.deadline().map_or(end, |deadline| deadline.min(end));
-            let woken = is_readable(node, until.saturating_duration_since(Instant::now()));
+            let woken = node.is_readable(until.saturating_duration_since(Instant::now()));
             assert!(woken || until < end, "a wake-up was lost");
         } else {
             thread::yield_now();
@@ -46,13 +42,13 @@ pub fn sleep_until<T>(node: &mut Node, mut attempt: impl FnMut(&mut Node) -> Opt
 }
 
 fn send(node: &mut Node, ep: EpId, seed: u64, len: usize) {
-    while node.try_post(ep, |ep, token| rig::send(ep, seed, len, token)).unwrap().0 == Post::Full {
+    while node.try_post(ep, message(seed, len)).unwrap().0 == Post::Full {
         sleep_until(node, |node| (!node.log(ep).blocked).then_some(()));
     }
 }
 
 fn expect(node: &mut Node, ep: EpId, seed: u64, len: usize) {
-    pattern::check(seed, len, &sleep_until(node, |node| node.log(ep).messages.pop_front()));
+    pattern::check(seed, len, &sleep_until(node, |node| node.take_message(ep)));
 }
 
 #[apply(every_transport)]
@@ -71,9 +67,9 @@ fn an_event_that_waits_makes_arming_busy_or_the_descriptor_readable(subject: Sub
     // One event at a time, so that some of the arming is in the middle of a round.
     let node = &mut rig.nodes[server.node];
     wait::until("three messages", || {
-        assert!(node.iface.arm().unwrap() == Arm::Busy || is_readable(node, wait::DEADLINE));
+        assert!(node.iface.arm().unwrap() == Arm::Busy || node.is_readable(wait::DEADLINE));
         node.step();
-        node.log(server.ep).messages.len() == 3
+        node.unread(server.ep) == 3
     });
 }
 
@@ -91,7 +87,7 @@ fn an_idle_interface_arms_and_stays_quiet_on_the_same_descriptor(subject: Subjec
         rig.get("quiet", |rig| {
             let node = &mut rig.nodes[node];
             let armed = node.iface.arm().unwrap() == Arm::Armed;
-            (armed && (subject == Loopback || !is_readable(node, Duration::from_millis(20)))).then_some(())
+            (armed && (subject == Loopback || !node.is_readable(Duration::from_millis(20)))).then_some(())
         });
     }
 }
@@ -113,7 +109,7 @@ fn sleepers_miss_no_accept_message_room_or_end(subject: Subject) {
             }
             thread::sleep(Duration::from_millis(50));
             (0..FLOOD).for_each(|seed| expect(server, ep, seed, Caps::MIN_SEND));
-            assert!(sleep_until(server, |node| node.log(ep).ended.clone()).is_some());
+            assert!(sleep_until(server, |node| node.ended.remove(&ep)).is_some());
         });
         thread::sleep(Duration::from_millis(10));
         let ep = client.connect(&address, b"").unwrap();
@@ -124,6 +120,6 @@ fn sleepers_miss_no_accept_message_room_or_end(subject: Subject) {
         (0..FLOOD).for_each(|seed| send(client, ep, seed, Caps::MIN_SEND));
         sleep_until(client, |node| node.in_flight.is_empty().then_some(()));
         client.close(ep);
-        assert!(sleep_until(client, |node| node.log(ep).ended.clone()).is_none());
+        assert!(sleep_until(client, |node| node.ended.remove(&ep)).is_none());
     });
 }

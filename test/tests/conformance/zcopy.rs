@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rstest::rstest;
 use rstest_reuse::apply;
+use rucx_test::node::Rest;
 use rucx_test::pattern;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 use uct::{Access, Atomic, Caps, Ep, Features, Local, Remote, Token};
 
-use crate::node::Rest;
 use crate::rig::{Rig, Side};
 use crate::subject::*;
 
@@ -133,7 +133,7 @@ fn nothing_reads_a_payload_after_a_close_has_ended_or_a_drop_has_returned(
     rig.nodes[server.node].paused = false;
     rig.ended(server);
     let cut_short = rig.nodes[server.node].placed.iter().filter(|placed| placed.is_err()).count();
-    for _ in cut_short..rig.log(server).messages.len() {
+    for _ in cut_short..rig.unread(server) {
         rig.expect(server, 1, len);
     }
 }

@@ -8,7 +8,7 @@ use ucs::Status;
 use uct::ib::fake::{Card, CardPort, Gid};
 use uct::{Distance, Iface, Transport};
 
-use crate::node::{Node, Settings, Strict, TIMEOUT};
+use crate::rig::{RcNode, Settings, Strict, TIMEOUT, open, open_with};
 
 fn ip(host: u8) -> Ipv4Addr {
     Ipv4Addr::new(192, 0, 2, host)
@@ -98,7 +98,7 @@ fn a_connection_uses_the_smaller_mtu(
     let fabric = Strict::default();
     let mut a = fabric.node(Card::infiniband("a", 1), &[]);
     let mut b = fabric.node(card("b", CardPort::infiniband(2), |port| port.mtu = mtu), settings);
-    a.iface.connect(&b.iface.address(), &[7; uct::MAX_GREETING]).unwrap();
+    a.connect(&b.iface.address(), &[7; uct::MAX_GREETING]).unwrap();
     b.accept();
     a.link(&mut b);
     assert_eq!(Vec::from_iter(fabric.paths().iter().map(|path| path.mtu)), [used; 4]);
@@ -117,7 +117,7 @@ fn each_active_port_of_each_device_is_a_resource() {
         .flat_map(|domain| domain.resources())
         .filter(|resource| resource.transport == Transport::Rc);
     assert_eq!(Vec::from_iter(names.map(|resource| resource.device)), ["dual:1", "dual:3", "single:1"]);
-    let (mut a, mut b) = (Node::open_with(domains[0].clone(), 1, TIMEOUT), Node::open(domains[1].clone()));
+    let (mut a, mut b) = (open_with(domains[0].clone(), 1, TIMEOUT), open(domains[1].clone()));
     a.link(&mut b);
     assert_eq!(Vec::from_iter(fabric.paths().iter().map(|path| path.port)), [3, 1]);
 }
@@ -163,7 +163,7 @@ fn a_peer_that_no_packet_can_reach_is_refused_at_once(
 ) {
     let fabric = Strict::default();
     let (mut a, address) = (fabric.node(ours, &[]), fabric.node(theirs, &[]).iface.address());
-    for error in [a.iface.reach(&address).unwrap_err(), a.iface.connect(&address, b"").unwrap_err()] {
+    for error in [a.iface.reach(&address).unwrap_err(), a.connect(&address, b"").unwrap_err()] {
         assert_eq!(error.status(), Status::Unreachable);
         assert_says(&error, &[why]);
     }

@@ -8,15 +8,15 @@ use ucs::mem::Access;
 use uct::ib::fake::Card;
 use uct::{Arm, Ep, Iface, Local, RegisterFlags};
 
-use crate::node::{Strict, TIMEOUT, local, register, remote};
 use crate::pages::Pages;
+use crate::rig::{RcNode, Strict, TIMEOUT, local, register, remote};
 
 #[test]
-fn each_call_makes_one_connection_though_datagrams_are_lost() {
+fn each_request_makes_one_connection_though_datagrams_are_lost() {
     let fabric = Strict::default();
     let (mut a, mut b) = fabric.pair(&[("RC_FC_WND_SIZE", "4")]);
     fabric.lose_datagrams(0.2);
-    let eps = Vec::from_iter((0..100).map(|_| a.iface.connect(&b.iface.address(), b"").unwrap()));
+    let eps = Vec::from_iter((0..100).map(|_| a.connect(&b.iface.address(), b"").unwrap()));
     for seed in 0..100 {
         let ep = b.accept();
         b.send(ep, seed, 8);
@@ -33,16 +33,16 @@ fn a_peer_that_is_out_of_queue_pairs_refuses_and_then_recovers() {
     small.max_qp = 2;
     let (mut a, mut b) = (fabric.node(Card::infiniband("a", 1), &[]), fabric.node(small, &[]));
     let (first, accepted) = a.link(&mut b);
-    let second = a.iface.connect(&b.iface.address(), b"").unwrap();
+    let second = a.connect(&b.iface.address(), b"").unwrap();
     let error = a.failure(second);
     assert_eq!(error.status(), Status::Unreachable);
     assert_says(&error, &["a:1 cannot connect to", "LID 2", "could not make a queue pair"]);
 
     let objects = fabric.objects();
-    a.iface.ep(first).close();
+    a.close(first);
     assert_says(&b.failure(accepted), &["the peer closed"]);
     wait::until("both queue pairs to go", || {
-        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        [&mut a, &mut b].into_iter().for_each(|node| _ = node.round());
         fabric.objects() <= objects - 2
     });
     a.link(&mut b);
@@ -132,7 +132,7 @@ fn a_dead_device_fails_every_post_though_it_completes_none() {
     fabric.break_card("a");
     assert_says(&a.failure(ep), &["a:1 to", "the device has failed"]);
     assert_eq!([send, flush].map(|token| a.results[&token]), [Err(Status::ConnectionReset); 2]);
-    assert_says(&a.iface.connect(&b.iface.address(), b"").unwrap_err(), &["the device has failed"]);
+    assert_says(&a.connect(&b.iface.address(), b"").unwrap_err(), &["the device has failed"]);
     fabric.hold(false);
 }
 
@@ -165,12 +165,12 @@ fn endpoints_that_come_and_go_leave_no_object_and_lose_no_receive_buffer() {
         let (ours, theirs) = a.link(&mut b);
         // These are still in the completion queue when their endpoint is closed.
         (0..3).for_each(|seed| b.send(theirs, seed, 8));
-        a.iface.ep(ours).close();
-        assert!(a.get("Ended", |a| a.ended.remove(&ours)).is_none());
+        a.close(ours);
+        assert!(a.end(ours).is_none());
         b.failure(theirs);
     }
     wait::until("the queue pairs to go", || {
-        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        [&mut a, &mut b].into_iter().for_each(|node| _ = node.round());
         fabric.objects() <= objects
     });
 }

@@ -1,14 +1,15 @@
 //! Credits, batching and small devices, on the fake, which fails any queue that overflows.
 
 use rstest::rstest;
-use rucx_test::{assert_says, pattern, wait};
+use rucx_test::node::message;
+use rucx_test::{Node, assert_says, pattern, wait};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::Card;
 use uct::{Atomic, Ep, Event, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
 
-use crate::node::{Node, Strict, local, message, register, remote};
 use crate::pages::Pages;
+use crate::rig::{RcNode, Strict, local, open_with, register, remote};
 
 fn small(name: &str, lid: u16) -> Card {
     let mut card = Card::infiniband(name, lid);
@@ -28,10 +29,9 @@ fn cost(node: &mut Node, body: impl FnOnce(&mut Node)) -> [u64; 3] {
 
 /// Two nodes that are too patient to probe each other during a test.
 fn quiet_pair(fabric: &Strict, settings: &[(&str, &str)]) -> (Node, Node) {
-    let open = |name, lid| {
-        Node::open_with(fabric.domain(Card::infiniband(name, lid), settings), 0, wait::DEADLINE * 60)
-    };
-    (open("a", 1), open("b", 2))
+    let quiet =
+        |name, lid| open_with(fabric.domain(Card::infiniband(name, lid), settings), 0, wait::DEADLINE * 60);
+    (quiet("a", 1), quiet("b", 2))
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_ping_pong_costs_one_request_a_message_and_one_signal_in_64() {
         }
     });
     assert_eq!(spent, [320, 320, 5]);
-    (0..100).for_each(|_| a.round());
+    (0..100).for_each(|_| _ = a.round());
     assert_eq!(a.counter("yields"), 0, "a card needs no processor");
 }
 
@@ -71,7 +71,7 @@ fn a_burst_shares_a_packet(#[case] burst: &str, #[case] requests: u64) {
 fn a_chain_of_puts_shares_a_doorbell_and_a_signal() {
     let fabric = Strict::default();
     let (mut a, mut b) = quiet_pair(&fabric, &[("RC_TX_BURST", "0")]);
-    let ep = a.iface.connect(&b.iface.address(), b"").unwrap();
+    let ep = a.connect(&b.iface.address(), b"").unwrap();
     a.send(ep, 0, 8);
     b.accept();
     let (source, target) = (Pages::new(1, 16 * 4096), Pages::new(2, 16 * 4096));
@@ -118,14 +118,14 @@ fn a_flood_at_a_receiver_that_never_polls_leaves_room_for_other_peers() {
     let (mut greedy, mut modest) = fabric.pair(&[("RC_TX_BURST", "inf")]);
     let (flooded, _) = greedy.link(&mut receiver);
     let mut sent = 0;
-    while greedy.try_post(flooded, message(sent, 8000)).is_some() {
+    while greedy.post_if_room(flooded, message(sent, 8000)).is_some() {
         greedy.round();
         sent += 1;
     }
     assert_eq!(sent, 128);
 
     // A flush completes only once the peer's device has taken everything.
-    let ep = modest.iface.connect(&receiver.iface.address(), b"").unwrap();
+    let ep = modest.connect(&receiver.iface.address(), b"").unwrap();
     (0..128).for_each(|seed| modest.send(ep, seed, 8000));
     assert_eq!(modest.run(ep, |ep, token| ep.flush(token)), Ok(0));
     receiver.get("all messages", |receiver| (receiver.messages.len() == 256).then_some(()));
@@ -156,11 +156,13 @@ fn many_endpoints_all_get_their_messages_through_with(
         for (side, node) in [&mut a, &mut b].into_iter().enumerate() {
             let eps = Vec::from_iter(links.iter().map(|&(ours, theirs)| [ours, theirs][side]));
             for (&ep, sent) in eps.iter().zip(&mut sent) {
-                while sent[side] < EACH && node.try_post(ep, message(sent[side], len(sent[side]))).is_some() {
+                while sent[side] < EACH
+                    && node.post_if_room(ep, message(sent[side], len(sent[side]))).is_some()
+                {
                     sent[side] += 1;
                 }
             }
-            (0..random.u8(..6)).for_each(|_| node.round());
+            (0..random.u8(..6)).for_each(|_| _ = node.round());
             for (ep, data) in node.messages.drain(..) {
                 let next = &mut received[eps.iter().position(|&other| other == ep).unwrap()][side];
                 pattern::check(*next, len(*next), &data);
@@ -171,9 +173,9 @@ fn many_endpoints_all_get_their_messages_through_with(
         received.iter().all(|&counts| counts == [EACH; 2])
     });
     fabric.hold(false);
-    links.iter().for_each(|&(ours, _)| a.iface.ep(ours).close());
+    links.iter().for_each(|&(ours, _)| a.close(ours));
     wait::until("every endpoint to end", || {
-        [&mut a, &mut b].into_iter().for_each(|node| node.round());
+        [&mut a, &mut b].into_iter().for_each(|node| _ = node.round());
         a.ended.len() + b.ended.len() == 2 * links.len()
     });
 }
@@ -193,13 +195,13 @@ fn peers_that_take_nothing_leave_requests_and_buffers_for_one_that_does() {
     let fabric = Strict::default();
     let scarce =
         fabric.domain(Card::infiniband("sender", 1), &[("RC_TX_CQ_LEN", "256"), ("RC_TX_BURST", "inf")]);
-    let mut sender = Node::open_with(scarce, 0, wait::DEADLINE * 60);
+    let mut sender = open_with(scarce, 0, wait::DEADLINE * 60);
     let mut deaf = fabric.node(Card::infiniband("deaf", 2), &[("RC_RX_QUEUE_LEN", "64")]);
     let mut living = fabric.node(Card::infiniband("living", 3), &[]);
     let (ours, theirs) = sender.link(&mut living);
     // Their windows overlap, so most of these packets wait at the sender.
     for (ep, _) in [(); 20].map(|()| sender.link(&mut deaf)) {
-        while sender.try_post(ep, message(0, 1000)).is_some() {
+        while sender.post_if_room(ep, message(0, 1000)).is_some() {
             sender.round();
         }
     }
@@ -219,8 +221,8 @@ fn a_flush_needs_no_request_once_the_peer_has_read_everything_even_if_it_has_clo
 
     a.send(ours, 3, 8);
     b.expect(theirs, 3, 8);
-    b.iface.ep(theirs).close();
-    b.get("Ended", |b| b.ended.remove(&theirs));
+    b.close(theirs);
+    b.end(theirs);
     assert_eq!(a.run(ours, |ep, token| ep.flush(token)), Ok(0));
 }
 

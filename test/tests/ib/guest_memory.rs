@@ -4,7 +4,7 @@ use std::io::{Read, Seek};
 use std::process::Stdio;
 
 use rstest::rstest;
-use rucx_test::{Child, assert_says, pattern};
+use rucx_test::{Child, Node, assert_says, pattern};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -12,14 +12,14 @@ use ucs::Status;
 use ucs::mem::{Access, Span};
 use uct::{Ep, Local, RegisterFlags};
 
-use crate::node::{Node, local, register, remote, soft_roce};
 use crate::pages::Pages;
+use crate::rig::{RcNode, local, open, register, remote, soft_roce};
 
 const PLAIN: RegisterFlags = RegisterFlags::empty();
 const MIB: usize = 1 << 20;
 
 fn pair() -> (Node, Node) {
-    (Node::open(soft_roce()), Node::open(soft_roce()))
+    (open(soft_roce()), open(soft_roce()))
 }
 
 /// Registers `span` as a sender would, and sends it with no copy.
@@ -59,7 +59,7 @@ fn a_thousand_sends_from_one_buffer_and_its_parts_register_it_once() {
                 let token = a.get("room to post", |a| {
                     b.round();
                     // SAFETY: the pages and the registration outlive the post.
-                    a.try_post(ours, |ep, token| unsafe {
+                    a.post_if_room(ours, |ep, token| unsafe {
                         ep.send_zcopy(b"", local(span, &registration), token)
                     })
                 });

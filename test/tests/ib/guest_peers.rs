@@ -1,21 +1,22 @@
 //! Peers that are slow, stopped, killed or forked, on the kernel's own verbs.
 
 use rstest::rstest;
-use rucx_test::{Channel, Child, assert_says, pattern, transport, wait};
+use rucx_test::node::message;
+use rucx_test::{Channel, Child, Node, assert_says, pattern, transport, wait};
 use ucs::Status;
 use ucs::config::Table;
 use ucs::mem::Access;
 use uct::{Ep, EpId, Iface, RegisterFlags, Remote, Transport};
 
-use crate::node::{Node, TIMEOUT, message, register, remote, soft_roce};
 use crate::pages::Pages;
+use crate::rig::{RcNode, TIMEOUT, open, open_with, register, remote, soft_roce};
 
 const LEN: usize = 1 << 18;
 
 /// Connects, offers memory to read, and polls no more until it is told how many messages to expect.
 fn offer(address: Vec<u8>, parent: &mut Channel) {
-    let (mut node, pages) = (Node::open(soft_roce()), Pages::new(1, LEN));
-    let ep = node.iface.connect(&address, b"").unwrap();
+    let (mut node, pages) = (open(soft_roce()), Pages::new(1, LEN));
+    let ep = node.connect(&address, b"").unwrap();
     node.send(ep, 0, 8);
     let registration = register(&*node.md, pages.0, Access::REMOTE_READ, RegisterFlags::EXACT).unwrap();
     let Remote { address, key } = remote(pages.0, &registration);
@@ -24,7 +25,7 @@ fn offer(address: Vec<u8>, parent: &mut Channel) {
 }
 
 fn spawn() -> (Node, EpId, Child, Remote) {
-    let mut node = Node::open(soft_roce());
+    let mut node = open(soft_roce());
     let mut child = Child::spawn(node.iface.address(), offer);
     let ep = node.accept();
     node.expect(ep, 0, 8);
@@ -38,7 +39,7 @@ fn a_peer_that_is_stopped_past_the_timeout_can_be_read_and_loses_none_of_a_flood
     child.stop();
     let mut tokens = Vec::new();
     wait::keep(TIMEOUT * 3 / 2, || {
-        tokens.extend(node.try_post(ep, message(tokens.len() as u64, 4000)));
+        tokens.extend(node.post_if_room(ep, message(tokens.len() as u64, 4000)));
         node.round();
     });
     pattern::check(1, LEN, &node.read(ep, source, LEN).unwrap());
@@ -50,12 +51,12 @@ fn a_peer_that_is_stopped_past_the_timeout_can_be_read_and_loses_none_of_a_flood
 
 #[test]
 fn a_poller_gives_way_to_a_software_device_only_shortly_after_traffic() {
-    let open = || Node::open_with(soft_roce(), 0, wait::DEADLINE * 60);
+    let open = || open_with(soft_roce(), 0, wait::DEADLINE * 60);
     let (mut a, mut b) = (open(), open());
     let (ours, theirs) = a.link(&mut b);
     let yields_in = |node: &mut Node, rounds| {
         let before = node.counter("yields");
-        (0..rounds).for_each(|_| node.round());
+        (0..rounds).for_each(|_| _ = node.round());
         node.counter("yields") - before
     };
     a.send(ours, 0, 8);
@@ -65,7 +66,7 @@ fn a_poller_gives_way_to_a_software_device_only_shortly_after_traffic() {
 }
 
 #[test]
-fn a_read_from_a_killed_peer_fails_with_a_story() {
+fn a_read_from_a_killed_peer_fails_and_says_why() {
     let (mut node, ep, mut child, source) = spawn();
     child.kill();
     assert_eq!(node.read(ep, source, LEN), Err(Status::ConnectionReset));
@@ -79,14 +80,14 @@ fn a_read_from_a_killed_peer_fails_with_a_story() {
 #[test]
 fn a_forked_child_drops_what_it_inherited_and_makes_its_own_without_harm_to_its_parent() {
     Child::spawn((), |(), _| {
-        let (mut a, mut b, pages) = (Node::open(soft_roce()), Node::open(soft_roce()), Pages::new(1, LEN));
+        let (mut a, mut b, pages) = (open(soft_roce()), open(soft_roce()), Pages::new(1, LEN));
         let (ours, theirs) = a.link(&mut b);
         let registration = register(&*b.md, pages.0, Access::REMOTE_READ, RegisterFlags::empty()).unwrap();
         // SAFETY: the child only drops and opens interfaces, and leaves by `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
             drop((a, b, registration));
-            Node::open(soft_roce()).link(&mut Node::open(soft_roce()));
+            open(soft_roce()).link(&mut open(soft_roce()));
             // SAFETY: it never returns.
             unsafe { libc::_exit(0) };
         }
@@ -106,16 +107,16 @@ fn a_forked_child_drops_what_it_inherited_and_makes_its_own_without_harm_to_its_
 fn senders_that_overfill_a_receive_queue_wait_past_the_timeout_and_lose_nothing() {
     let mut options = transport::options(Transport::Rc);
     options.set("RC_RX_QUEUE_LEN", "16").unwrap();
-    let (mut sender, mut receiver) = (Node::open(soft_roce()), Node::open(transport::domain(&options).0));
+    let (mut sender, mut receiver) = (open(soft_roce()), open(transport::domain(&options).0));
     let links = [(); 5].map(|()| sender.link(&mut receiver));
     // Five windows of four packets, less the credit that each link's first message still holds.
     for (ep, _) in links {
         (0..3).for_each(|seed| sender.send(ep, seed, 8000));
     }
-    let late = sender.iface.connect(&receiver.iface.address(), b"").unwrap();
+    let late = sender.connect(&receiver.iface.address(), b"").unwrap();
     (0..4).for_each(|seed| sender.send(late, seed, 8000));
     let flush = sender.post(late, |ep, token| ep.flush(token));
-    wait::keep(TIMEOUT * 3 / 2, || sender.round());
+    wait::keep(TIMEOUT * 3 / 2, || _ = sender.round());
     assert!(sender.ended.is_empty(), "{:?}", sender.ended);
 
     receiver.get("every message", |receiver| (receiver.messages.len() == 19).then_some(()));
@@ -134,11 +135,11 @@ fn a_sender_that_leaves_waits_past_the_timeout_for_a_receiver_whose_queue_is_ful
     const ENDPOINTS: usize = 8;
     let mut options = transport::options(Transport::Rc);
     options.set("RC_RX_QUEUE_LEN", "16").unwrap();
-    let mut receiver = Node::open(transport::domain(&options).0);
+    let mut receiver = open(transport::domain(&options).0);
     let mut child = Child::spawn((receiver.iface.address(), exits), |(address, exits), parent| {
-        let mut node = Node::open(soft_roce());
+        let mut node = open(soft_roce());
         for _ in 0..ENDPOINTS {
-            let ep = node.iface.connect(&address, b"").unwrap();
+            let ep = node.connect(&address, b"").unwrap();
             (0..4).for_each(|seed| node.send(ep, seed, 100));
         }
         parent.send(&());
@@ -156,11 +157,11 @@ fn a_sender_that_leaves_waits_past_the_timeout_for_a_receiver_whose_queue_is_ful
 fn a_sender_that_has_failed_waits_only_for_the_timeout_for_a_receiver_whose_queue_is_full() {
     let mut options = transport::options(Transport::Rc);
     options.set("RC_RX_QUEUE_LEN", "16").unwrap();
-    let receiver = Node::open(transport::domain(&options).0);
+    let receiver = open(transport::domain(&options).0);
     let child = Child::spawn(receiver.iface.address(), |address, _| {
-        let mut node = Node::open(soft_roce());
+        let mut node = open(soft_roce());
         for _ in 0..8 {
-            let ep = node.iface.connect(&address, b"").unwrap();
+            let ep = node.connect(&address, b"").unwrap();
             (0..4).for_each(|seed| node.send(ep, seed, 100));
         }
         std::process::exit(1);

@@ -7,6 +7,6 @@ mod flow;
 mod guest_memory;
 mod guest_peers;
 mod linking;
-mod node;
 mod pages;
 mod registration;
+mod rig;

@@ -43,7 +43,7 @@ impl Pages {
 
     /// Has the kernel put fresh pages in their place.
     pub fn discard(&self) {
-        // SAFETY: as above.
+        // SAFETY: the mapping is ours, and nothing borrows it.
         unsafe { madvise(self.0.as_ptr().cast(), self.0.len(), Advice::LinuxDontNeed) }.unwrap();
     }
 
@@ -54,7 +54,7 @@ impl Pages {
 
     #[track_caller]
     pub fn check(&self, seed: u64) {
-        // SAFETY: as above.
+        // SAFETY: the mapping is ours, and no transfer is running.
         pattern::check(seed, self.0.len(), unsafe { self.0.as_slice() });
     }
 }

@@ -9,8 +9,8 @@ use ucs::mem::Access;
 use uct::ib::fake::{Card, Paging};
 use uct::{Ep, RegisterFlags, RegisterRequest};
 
-use crate::node::{Node, Settings, Strict, local, register, remote};
 use crate::pages::Pages;
+use crate::rig::{RcNode, Settings, Strict, local, open, register, remote};
 
 const READ: Access = Access::LOCAL_READ;
 const WRITE: Access = Access::LOCAL_WRITE;
@@ -25,7 +25,7 @@ fn card(paging: Paging) -> Card {
 
 #[rstest]
 #[case::a_send_source(READ, READ)]
-#[case::a_rendezvous_offer(Access::REMOTE_READ, READ | Access::REMOTE_READ)]
+#[case::a_rendezvous_source(Access::REMOTE_READ, READ | Access::REMOTE_READ)]
 #[case::a_receive_target(WRITE, READ | WRITE)]
 #[case::remote_write(Access::REMOTE_WRITE, READ | WRITE | Access::REMOTE_WRITE)]
 #[case::remote_atomics(Access::REMOTE_ATOMIC, READ | WRITE | Access::REMOTE_ATOMIC)]
@@ -166,7 +166,7 @@ fn idle_regions_give_way_to_a_new_one_and_to_an_interfaces_buffers() {
         assert_eq!(register(&*md, buffers[1].0, READ, PLAIN).unwrap_err().status(), Status::NoMemory);
 
         drop((held, third));
-        Node::open(md.clone());
+        open(md.clone());
         assert!(md.counters().evictions > 1);
     })
     .join();

@@ -1,7 +1,7 @@
 //! Cross-memory attach that is refused or fails costs one operation, and never the endpoint.
 
 use rstest::rstest;
-use rucx_test::{Child, pattern, seccomp};
+use rucx_test::{Child, Node, pattern, seccomp};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::CapabilitySet;
@@ -10,7 +10,7 @@ use ucs::mem::Span;
 use ucs::sys::memfd::Memfd;
 use uct::{EpId, Iface};
 
-use crate::node::{MIB, Node, Way, host, offer};
+use crate::rig::{MIB, ShmNode, Way, host, offer, open, open_with};
 
 pub fn refuse_attach(errno: i32) {
     seccomp::refuse(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], errno);
@@ -18,7 +18,7 @@ pub fn refuse_attach(errno: i32) {
 
 fn assert_works(node: &mut Node, ep: EpId, address: u64) {
     let mut bytes = vec![0; MIB];
-    assert_eq!(node.copy(ep, Way::Get, &mut bytes, address), Ok(()));
+    assert_eq!(node.copy(ep, Way::Get, &mut bytes, address), Ok(0));
     pattern::check(1, MIB, &bytes);
 }
 
@@ -44,7 +44,7 @@ fn spawn_host(node: &mut Node) -> (Child, EpId, u64) {
 fn a_refusal_from_the_start_is_unsupported(#[values(libc::EPERM, libc::ENOSYS)] errno: i32) {
     Child::spawn(errno, |errno, _| {
         refuse_attach(errno);
-        let mut node = Node::new();
+        let mut node = open();
         let (_host, ep, address) = spawn_host(&mut node);
         assert_refused(&mut node, ep, address);
     })
@@ -54,7 +54,7 @@ fn a_refusal_from_the_start_is_unsupported(#[values(libc::EPERM, libc::ENOSYS)] 
 #[test]
 fn a_refusal_that_starts_later_is_unsupported() {
     Child::spawn((), |(), _| {
-        let mut node = Node::new();
+        let mut node = open();
         let (_host, ep, address) = spawn_host(&mut node);
         assert_works(&mut node, ep, address);
         refuse_attach(libc::EPERM);
@@ -66,7 +66,7 @@ fn a_refusal_that_starts_later_is_unsupported() {
 #[test]
 fn a_refusal_for_one_peer_leaves_the_others_alone() {
     Child::spawn((), |(), _| {
-        let mut node = Node::new();
+        let mut node = open();
         let (mut open, open_ep) = node.spawn(|address, parent| {
             drop_privileges();
             host(address, parent);
@@ -91,8 +91,8 @@ fn drop_privileges() {
 
 #[test]
 fn a_peer_that_has_it_turned_off_is_not_attached_to() {
-    let mut node = Node::new();
-    let (_peer, _) = Node::with(&[("TLS", "posix")], |_| {}).join(&node.iface.address());
+    let mut node = open();
+    let (_peer, _) = open_with(&[("TLS", "posix")], |_| {}).join(&node.iface.address());
     let ep = node.accept();
     let mut bytes = vec![0; MIB];
     assert_refused(&mut node, ep, offer(&mut bytes));
@@ -103,7 +103,7 @@ fn a_bad_address_fails_that_operation_alone(
     #[values(Way::Get, Way::Put)] way: Way,
     #[values(8, MIB)] len: usize,
 ) {
-    let mut node = Node::new();
+    let mut node = open();
     let (_host, ep, address) = spawn_host(&mut node);
     let mut bytes = pattern::bytes(1, len);
     for bad in [0, u64::MAX - 3] {
@@ -117,12 +117,12 @@ fn a_bad_address_fails_that_operation_alone(
 #[test]
 fn a_put_from_read_only_pages_arrives() {
     static READ_ONLY: [u8; MIB] = [7; MIB];
-    let mut node = Node::new();
+    let mut node = open();
     let (_host, ep, address) = spawn_host(&mut node);
     let token = node.start(ep, Way::Put, Span::of(&READ_ONLY), address);
-    assert_eq!(node.finish(token), Ok(()));
+    assert_eq!(node.finish(token), Ok(0));
     let mut bytes = vec![0; MIB];
-    assert_eq!(node.copy(ep, Way::Get, &mut bytes, address), Ok(()));
+    assert_eq!(node.copy(ep, Way::Get, &mut bytes, address), Ok(0));
     assert!(bytes == READ_ONLY);
 }
 
@@ -143,11 +143,11 @@ fn five_gibibytes_arrive() {
     let end = |span: Span| unsafe { span.slice(LEN - MIB, MIB).as_mut_slice() };
     pattern::fill(2, end(source));
 
-    let mut node = Node::new();
-    let (_peer, _) = Node::new().join(&node.iface.address());
+    let mut node = open();
+    let (_peer, _) = open().join(&node.iface.address());
     let ep = node.accept();
     let token = node.start(ep, Way::Get, target, source.address() as u64);
-    assert_eq!((node.finish(token), node.counter("copied_bytes")), (Ok(()), LEN as u64));
+    assert_eq!((node.finish(token), node.counter("copied_bytes")), (Ok(0), LEN as u64));
     pattern::check(2, MIB, end(target));
     for span in [source, target] {
         // SAFETY: nothing uses it any more.

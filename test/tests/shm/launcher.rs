@@ -9,7 +9,7 @@ use ucs::Status;
 use ucs::sys::launcher;
 use uct::Iface;
 
-use crate::node::{Node, Way, offer};
+use crate::rig::{ShmNode, Way, offer, open, open_with};
 
 /// Starts one process below another for each of `ranks`, in which "" is none, and reports the last one's launcher by
 /// how many generations it is above that process.
@@ -67,9 +67,9 @@ type Offer = (Vec<u8>, u64);
 /// Reports whether it could get the offered bytes. Either way, messages still arrive.
 fn read((address, offered): Offer, parent: &mut Channel) {
     host::give_up(CapabilitySet::SYS_PTRACE);
-    let (mut node, ep) = Node::new().join(&address);
+    let (mut node, ep) = open().join(&address);
     let outcome = node.copy(ep, Way::Get, &mut [0; 8], offered);
-    assert!(matches!(outcome, Ok(()) | Err(Status::Unsupported)), "{outcome:?}");
+    assert!(matches!(outcome, Ok(0) | Err(Status::Unsupported)), "{outcome:?}");
     node.expect(ep, 1, 8);
     parent.send(&outcome.is_ok());
 }
@@ -89,7 +89,7 @@ fn in_the_guest_a_sibling_may_attach_and_a_stranger_may_not(
     let mut launcher = Child::spawn((name.to_owned(), value.to_owned()), |setting, parent| {
         let mut owner = Child::spawn(setting, |(name, value), parent| {
             host::give_up(CapabilitySet::SYS_PTRACE);
-            let (mut node, mut bytes) = (Node::with(&[(&name, &value)], |_| {}), pattern::bytes(0, 8));
+            let (mut node, mut bytes) = (open_with(&[(&name, &value)], |_| {}), pattern::bytes(0, 8));
             parent.send(&(node.iface.address(), offer(&mut bytes)));
             loop {
                 let ep = node.accept();

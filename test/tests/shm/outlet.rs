@@ -1,12 +1,13 @@
 //! Sending through an outlet, on each of the ring's tactics.
 
 use rstest::rstest;
+use rucx_test::Node;
 use rucx_test::pattern;
 use ucs::mem::Span;
 use uct::shm::Outlet;
 use uct::{Ep, EpId, Iface};
 
-use crate::node::{MIB, Node};
+use crate::rig::{MIB, ShmNode, open, open_with};
 
 /// Two interfaces of this thread, and so as near to each other as any can be.
 struct Pair {
@@ -19,8 +20,8 @@ struct Pair {
 
 impl Pair {
     fn new(settings: &[(&str, &str)]) -> Self {
-        let mut receiver = Node::with(settings, |_| {});
-        let (mut sender, to) = Node::with(settings, |_| {}).join(&receiver.iface.address());
+        let mut receiver = open_with(settings, |_| {});
+        let (mut sender, to) = open_with(settings, |_| {}).join(&receiver.iface.address());
         let (from, outlet) = (receiver.accept(), sender.iface.ep(to).outlet().unwrap());
         Self { sender, receiver, to, from, outlet }
     }
@@ -73,7 +74,7 @@ fn only_long_messages_make_a_ring_take_more_memory() {
         pair.sender.counter("long_rings") == 1
     });
     assert!(has_grown);
-    pair.sender.iface.ep(pair.to).close();
+    pair.sender.close(pair.to);
     pair.sender.end(pair.to);
     assert_eq!(pair.sender.counter("long_rings"), 0);
 }
@@ -83,11 +84,11 @@ fn an_outlet_takes_nothing_once_its_endpoint_is_closed_or_its_interface_is_gone(
     let mut pair = Pair::new(&[]);
     pair.pass(1, 8);
     assert!(pair.try_send(b"open", 1, 0));
-    pair.sender.iface.ep(pair.to).close();
+    pair.sender.close(pair.to);
     assert!(!pair.try_send(b"closed", 1, 0));
 
     let mut pair = Pair::new(&[]);
     pair.pass(1, 8);
-    pair.sender = Node::new();
+    pair.sender = open();
     assert!(!pair.try_send(b"gone", 1, 0));
 }

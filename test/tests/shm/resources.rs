@@ -3,31 +3,30 @@
 use std::fs;
 
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, host, usage, wait};
+use rucx_test::node::await_events;
+use rucx_test::{Child, Node, host, usage, wait};
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::config::Table;
-use uct::{Ep, Iface, Post};
+use uct::{AnyIface, Ep, Event, Iface, Post};
 
-use crate::node::Node;
+use crate::rig::{ShmNode, open, sleepy};
 
 #[test]
 fn sixty_thousand_connections_leave_nothing_behind() {
     const AT_ONCE: usize = 100;
-    fn churn(connector: &mut Node, acceptor: &mut Node) {
-        let address = acceptor.iface.address();
+    fn churn(connector: &mut AnyIface, acceptor: &mut AnyIface) {
+        let address = acceptor.address();
         for _ in 0..AT_ONCE {
-            let ep = connector.connect(&address);
-            connector.iface.ep(ep).close();
+            let ep = connector.connect(&address, b"").unwrap();
+            connector.ep(ep).close();
         }
-        for node in [connector, acceptor] {
-            node.until("the ends", |node| (node.ended.len() == AT_ONCE).then_some(()));
-            node.ended.clear();
-            node.accepted.clear();
+        for iface in [connector, acceptor] {
+            await_events(iface, AT_ONCE, |event| matches!(event, Event::Ended { .. }));
         }
     }
     let mut child = Child::spawn((), |(), parent| {
-        let (mut connector, mut acceptor) = (Node::new(), Node::new());
+        let (mut connector, mut acceptor) = (open().iface, open().iface);
         (0..10).for_each(|_| churn(&mut connector, &mut acceptor));
         let (descriptors, mappings, rss) = (usage::descriptors(), usage::mappings(), usage::rss());
         for _ in 0..60 {
@@ -46,13 +45,15 @@ fn an_endpoint_with_no_traffic_costs_one_descriptor_and_under_400_bytes() {
     const COUNT: usize = 2000;
     Child::spawn((), |(), _| {
         host::allow_many_descriptors();
-        let (mut connector, mut acceptor) = (Node::new(), Node::new());
+        let (mut connector, mut acceptor) = (open().iface, open().iface);
         let mut connect = |count| {
             for _ in 0..count {
-                connector.connect(&acceptor.iface.address());
-                acceptor.accept();
+                connector.connect(&acceptor.address(), b"").unwrap();
+                await_events(&mut acceptor, 1, |event| matches!(event, Event::Accepted { .. }));
             }
-            (0..1000).for_each(|_| [&mut connector, &mut acceptor].into_iter().for_each(Node::round));
+            for _ in 0..1000 {
+                while connector.poll().is_some() || acceptor.poll().is_some() {}
+            }
         };
         connect(10);
         let (descriptors, rss) = (usage::descriptors(), usage::rss());
@@ -66,9 +67,9 @@ fn an_endpoint_with_no_traffic_costs_one_descriptor_and_under_400_bytes() {
 
 #[test]
 fn a_connection_has_no_name_in_any_file_system() {
-    let mut node = Node::new();
+    let mut node = open();
     let (mut child, ep) = node.spawn(|address, parent| {
-        let (mut node, ep) = Node::new().join(&address);
+        let (mut node, ep) = open().join(&address);
         node.send(ep, 0, 8);
         parent.recv::<()>();
     });
@@ -88,19 +89,19 @@ fn a_receiver_that_is_out_of_descriptors_loses_nothing() {
     // With none to spare it cannot accept, and with one it cannot receive the shared memory.
     for spare in [0, 1] {
         let mut child = Child::spawn(spare, |spare: usize, parent| {
-            let mut node = Node::new();
+            let mut node = open();
             host::limit(Resource::Nofile, 64);
             let mut hoard: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
             hoard.truncate(hoard.len() - spare);
             parent.send(&node.iface.address());
-            node.until("a retry to be planned", |node| node.iface.deadline());
+            node.get("a retry to be planned", |node| node.iface.deadline());
             assert!(node.accepted.is_empty());
             parent.recv::<()>();
             drop(hoard);
             let ep = node.accept();
             node.expect(ep, 1, 8);
         });
-        let (mut node, ep) = Node::new().join(&child.recv::<Vec<u8>>());
+        let (mut node, ep) = open().join(&child.recv::<Vec<u8>>());
         node.send(ep, 1, 8);
         drop(node);
         child.send(&());
@@ -110,19 +111,19 @@ fn a_receiver_that_is_out_of_descriptors_loses_nothing() {
 
 /// Connects until a connection has to wait, and shows that it comes up once the acceptor has polled.
 fn connect_until_one_waits(acceptor: &mut Node) {
-    let (mut connector, address) = (Node::new(), acceptor.iface.address());
+    let (mut connector, address) = (open(), acceptor.iface.address());
     let mut earlier = 0;
     let waiting = loop {
-        let ep = connector.connect(&address);
+        let ep = connector.connect(&address, b"").unwrap();
         if connector.iface.deadline().is_some() {
             break ep;
         }
-        connector.iface.ep(ep).close();
+        connector.close(ep);
         connector.end(ep);
         earlier += 1;
     };
     assert_eq!(connector.try_send(waiting, 1, 8), Post::Full);
-    acceptor.until("the earlier ones", |node| (node.ended.len() == earlier).then_some(()));
+    acceptor.get("the earlier ones", |node| (node.ended.len() == earlier).then_some(()));
     acceptor.accepted.clear();
     connector.send(waiting, 1, 8);
     let ep = acceptor.accept();
@@ -134,7 +135,7 @@ fn a_full_backlog_makes_a_connection_wait() {
     Child::spawn_in(&Namespace::new(), (), |(), _| {
         // The setting belongs to the namespace.
         fs::write("/proc/sys/net/core/somaxconn", "8").unwrap();
-        connect_until_one_waits(&mut Node::new());
+        connect_until_one_waits(&mut open());
     })
     .join();
 }
@@ -146,7 +147,7 @@ fn too_many_descriptors_in_flight_make_a_connection_wait() {
         sets.effective.remove(CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_RESOURCE);
         set_capabilities(None, sets).unwrap();
         host::limit(Resource::Nofile, 200);
-        connect_until_one_waits(&mut Node::new());
+        connect_until_one_waits(&mut open());
     })
     .join();
 }
@@ -160,11 +161,11 @@ fn a_ring_size_outside_the_limits_is_an_error_that_gives_them() {
 #[test]
 fn closing_frees_the_descriptor_with_no_poll() {
     Child::spawn((), |(), _| {
-        let (mut connector, acceptor) = (Node::new(), Node::new());
+        let (mut connector, acceptor) = (open(), open());
         let descriptors = usage::descriptors();
-        let ep = connector.connect(&acceptor.iface.address());
+        let ep = connector.connect(&acceptor.iface.address(), b"").unwrap();
         assert_eq!(connector.try_send(ep, 1, 8), Post::Done);
-        connector.iface.ep(ep).close();
+        connector.close(ep);
         assert_eq!(usage::descriptors(), descriptors);
     })
     .join();
@@ -174,13 +175,13 @@ fn closing_frees_the_descriptor_with_no_poll() {
 fn past_256_connections_to_one_process_a_send_waits_until_that_has_accepted() {
     Child::spawn((), |(), _| {
         host::allow_many_descriptors();
-        let (mut connector, mut acceptor) = (Node::sleepy(), Node::new());
-        let eps = [(); 257].map(|()| connector.connect(&acceptor.iface.address()));
+        let (mut connector, mut acceptor) = (sleepy(), open());
+        let eps = [(); 257].map(|()| connector.connect(&acceptor.iface.address(), b"").unwrap());
         assert_eq!([eps[255], eps[256]].map(|ep| connector.try_send(ep, 1, 8)), [Post::Done, Post::Full]);
-        acceptor.until("them all", |node| (node.accepted.len() == eps.len()).then_some(()));
+        acceptor.get("them all", |node| (node.accepted.len() == eps.len()).then_some(()));
         connector.send(eps[256], 2, 8);
-        acceptor.expect(acceptor.accepted[255], 1, 8);
-        acceptor.expect(acceptor.accepted[256], 2, 8);
+        acceptor.expect(acceptor.accepted[255].0, 1, 8);
+        acceptor.expect(acceptor.accepted[256].0, 2, 8);
     })
     .join();
 }

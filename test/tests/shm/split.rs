@@ -1,13 +1,13 @@
 //! A peer that polls copies part of a long put or get, and the initiator cannot tell.
 
 use rstest::rstest;
-use rucx_test::{Child, pattern};
+use rucx_test::{Child, Node, pattern};
 use ucs::Status;
 use ucs::mem::Span;
 use uct::{Ep, EpId, Iface, Post, Token};
 
 use crate::attach::refuse_attach;
-use crate::node::{MIB, Node, Way, host, offer};
+use crate::rig::{MIB, ShmNode, Way, host, offer, open, open_with, sleepy};
 
 /// Longer than a post copies by itself.
 const LEN: usize = 8 * MIB + 123;
@@ -24,7 +24,7 @@ struct Pair {
 
 impl Pair {
     fn new(mut helper: Node) -> Self {
-        let (initiator, ep) = Node::new().join(&helper.iface.address());
+        let (initiator, ep) = open().join(&helper.iface.address());
         let helpers_ep = helper.accept();
         Self {
             initiator,
@@ -41,16 +41,16 @@ impl Pair {
     }
 
     fn help_once(&mut self) {
-        self.helper.until("help", |helper| (helper.counter("helped_bytes") > 0).then_some(()));
+        self.helper.get("help", |helper| (helper.counter("helped_bytes") > 0).then_some(()));
     }
 }
 
 #[rstest]
 fn each_byte_is_copied_by_one_side_or_the_other(#[values(Way::Get, Way::Put)] way: Way) {
-    let mut pair = Pair::new(Node::new());
+    let mut pair = Pair::new(open());
     let token = pair.start(way);
     pair.help_once();
-    assert_eq!(pair.initiator.finish(token), Ok(()));
+    assert_eq!(pair.initiator.finish(token), Ok(0));
     assert_eq!(pair.initiator.counter("copied_bytes") + pair.helper.counter("helped_bytes"), LEN as u64);
     pattern::check(if way == Way::Get { 2 } else { 1 }, LEN, &pair.ours);
     assert!(pair.ours == pair.theirs && pair.helper.messages.is_empty());
@@ -58,9 +58,9 @@ fn each_byte_is_copied_by_one_side_or_the_other(#[values(Way::Get, Way::Put)] wa
 
 #[rstest]
 fn a_peer_that_closes_fails_the_transfer_and_is_written_no_more(#[values(Way::Get, Way::Put)] way: Way) {
-    let mut pair = Pair::new(Node::new());
+    let mut pair = Pair::new(open());
     let token = pair.start(way);
-    pair.helper.iface.ep(pair.helpers_ep).close();
+    pair.helper.close(pair.helpers_ep);
     assert!(pair.helper.end(pair.helpers_ep).is_none());
     pair.theirs.fill(0);
     assert_eq!(pair.initiator.finish(token), Err(Status::ConnectionReset));
@@ -69,10 +69,10 @@ fn a_peer_that_closes_fails_the_transfer_and_is_written_no_more(#[values(Way::Ge
 
 #[test]
 fn an_initiator_that_closes_is_helped_no_more() {
-    let mut pair = Pair::new(Node::new());
+    let mut pair = Pair::new(open());
     let token = pair.start(Way::Get);
     pair.help_once();
-    pair.initiator.iface.ep(pair.ep).close();
+    pair.initiator.close(pair.ep);
     assert_eq!(pair.initiator.finish(token), Err(Status::Canceled));
     pair.ours.fill(0);
     assert!(pair.helper.end(pair.helpers_ep).is_some());
@@ -81,7 +81,7 @@ fn an_initiator_that_closes_is_helped_no_more() {
 
 #[test]
 fn a_fence_holds_messages_back_until_the_put_is_in_place() {
-    let mut pair = Pair::new(Node::new());
+    let mut pair = Pair::new(open());
     pair.start(Way::Put);
     pair.initiator.iface.ep(pair.ep).fence();
     assert_eq!(pair.initiator.try_send(pair.ep, 0, 8), Post::Full);
@@ -91,38 +91,38 @@ fn a_fence_holds_messages_back_until_the_put_is_in_place() {
 
 #[test]
 fn a_peer_that_never_polls_is_not_flooded_with_invitations() {
-    let mut pair = Pair::new(Node::new());
-    let (mut initiator, ep) = Node::with(&[("SHM_RING_SIZE", "64k"), ("SHM_SPLIT_THRESH", "1")], |_| {})
+    let mut pair = Pair::new(open());
+    let (mut initiator, ep) = open_with(&[("SHM_RING_SIZE", "64k"), ("SHM_SPLIT_THRESH", "1")], |_| {})
         .join(&pair.helper.iface.address());
     for _ in 0..2000 {
-        assert_eq!(initiator.copy(ep, Way::Get, &mut [0; 8], offer(&mut pair.theirs)), Ok(()));
+        assert_eq!(initiator.copy(ep, Way::Get, &mut [0; 8], offer(&mut pair.theirs)), Ok(0));
     }
     assert_eq!(initiator.try_send(ep, 0, 32 << 10), Post::Done);
 }
 
 #[test]
 fn a_helper_that_is_refused_hands_its_chunk_back() {
-    let (mut bytes, mut node) = (vec![0; LEN], Node::new());
+    let (mut bytes, mut node) = (vec![0; LEN], open());
     let (mut helper, ep) = node.spawn(|address, parent| {
         refuse_attach(libc::EPERM);
         let mut bytes = pattern::bytes(3, LEN);
-        let (mut node, ep) = Node::new().join(&address);
+        let (mut node, ep) = open().join(&address);
         parent.send(&offer(&mut bytes));
         node.expect(ep, 0, 8);
-        (0..10).for_each(|_| node.round());
+        (0..10).for_each(|_| _ = node.round());
         parent.send(&node.counter("helped_bytes"));
         parent.recv::<()>();
     });
     let token = node.start(ep, Way::Get, Span::of_mut(&mut bytes), helper.recv());
     node.send(ep, 0, 8);
     assert_eq!(helper.recv::<u64>(), 0);
-    assert_eq!(node.finish(token), Ok(()));
+    assert_eq!(node.finish(token), Ok(0));
     pattern::check(3, LEN, &bytes);
 }
 
 #[rstest]
 fn transfers_that_race_with_a_helper_are_whole(#[values(false, true)] sleeps: bool) {
-    let mut node = if sleeps { Node::sleepy() } else { Node::new() };
+    let mut node = if sleeps { sleepy() } else { open() };
     let (mut helper, ep) = node.spawn(host);
     let (address, mut random): (u64, _) = (helper.recv(), fastrand::Rng::with_seed(1));
     let (mut source, mut target) = (vec![0; MIB], vec![0; MIB]);
@@ -131,7 +131,7 @@ fn transfers_that_race_with_a_helper_are_whole(#[values(false, true)] sleeps: bo
         let at = address + random.usize(..=MIB - len) as u64;
         pattern::fill(seed, &mut source[..len]);
         let put = node.start(ep, Way::Put, Span::of(&source[..len]), at);
-        assert_eq!((node.copy(ep, Way::Get, &mut target[..len], at), node.finish(put)), (Ok(()), Ok(())));
+        assert_eq!((node.copy(ep, Way::Get, &mut target[..len], at), node.finish(put)), (Ok(0), Ok(0)));
         assert!(source[..len] == target[..len], "transfer {seed}");
     }
     helper.send(&());

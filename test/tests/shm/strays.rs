@@ -4,12 +4,13 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rstest::rstest;
+use rucx_test::Node;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use ucs::Status;
 use uct::Iface;
 use uct::seal::Seal;
 
-use crate::node::Node;
+use crate::rig::{ShmNode, open, open_with};
 
 /// An address ends with the socket's name, the secret and one byte of flags.
 const SECRET_FROM_END: usize = 17;
@@ -27,11 +28,11 @@ fn stray(node: &Node) -> OwnedFd {
 }
 
 fn wait_until_dropped(node: &mut Node, stray: &OwnedFd) {
-    node.until("the drop", |_| (net::recv(stray, &mut [0], RecvFlags::DONTWAIT) == Ok((0, 0))).then_some(()));
+    node.get("the drop", |_| (net::recv(stray, &mut [0], RecvFlags::DONTWAIT) == Ok((0, 0))).then_some(()));
 }
 
 fn assert_serves_only_a_real_peer(node: &mut Node) {
-    let (mut peer, ep) = Node::new().join(&node.iface.address());
+    let (mut peer, ep) = open().join(&node.iface.address());
     peer.send(ep, 1, 8);
     let ep = node.accept();
     node.expect(ep, 1, 8);
@@ -40,7 +41,7 @@ fn assert_serves_only_a_real_peer(node: &mut Node) {
 
 #[rstest]
 fn stray_bytes_are_dropped(#[values(vec![], vec![0; 40], vec![0xff; 5000], b"GET /".into())] bytes: Vec<u8>) {
-    let mut node = Node::new();
+    let mut node = open();
     let stray = stray(&node);
     net::send(&stray, &bytes, SendFlags::empty()).unwrap();
     wait_until_dropped(&mut node, &stray);
@@ -50,7 +51,7 @@ fn stray_bytes_are_dropped(#[values(vec![], vec![0; 40], vec![0xff; 5000], b"GET
 
 #[test]
 fn silence_is_dropped_in_time() {
-    let mut node = Node::with(&[], |params| params.peer_timeout = Duration::from_millis(50));
+    let mut node = open_with(&[], |params| params.peer_timeout = Duration::from_millis(50));
     let stray = stray(&node);
     wait_until_dropped(&mut node, &stray);
     assert_eq!(node.iface.deadline(), None);
@@ -58,7 +59,7 @@ fn silence_is_dropped_in_time() {
 
 #[test]
 fn a_crowd_of_silent_strangers_is_thinned_and_keeps_nobody_out() {
-    let mut node = Node::with(&[], |params| params.peer_timeout = Duration::MAX);
+    let mut node = open_with(&[], |params| params.peer_timeout = Duration::MAX);
     let crowd: Vec<_> = (0..100).map(|_| stray(&node)).collect();
     assert_serves_only_a_real_peer(&mut node);
     wait_until_dropped(&mut node, &crowd[0]);
@@ -70,14 +71,14 @@ fn a_crowd_of_silent_strangers_is_thinned_and_keeps_nobody_out() {
 #[case(true, Status::Rejected)]
 fn a_wrong_secret_is_refused(#[case] sends: bool, #[case] status: Status) {
     let seal = Seal { name: "address", magic: *b"sa", version: 1, max_body: 255 };
-    let mut node = Node::new();
+    let mut node = open();
     let mut body = seal.open(&node.iface.address()).unwrap().to_vec();
     *body.iter_mut().nth_back(SECRET_FROM_END - 1).unwrap() ^= 1;
-    let (mut peer, ep) = Node::new().join(&seal.close(&body).unwrap());
+    let (mut peer, ep) = open().join(&seal.close(&body).unwrap());
     if sends {
         peer.send(ep, 0, 8);
     }
-    node.until("the refusal", |node| (node.counter("strays") == 1).then_some(()));
+    node.get("the refusal", |node| (node.counter("strays") == 1).then_some(()));
     assert_eq!(peer.end(ep).unwrap().status(), status);
     assert_serves_only_a_real_peer(&mut node);
 }

@@ -1,4 +1,4 @@
-//! Strangers on a data port, and callers that meet the wrong listener.
+//! Strangers on a data port, and clients that meet the wrong listener.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, host, pattern, usage, wait};
+use rucx_test::{Child, Node, host, pattern, usage, wait};
 use rustix::process::Resource;
 use ucs::Status;
 use uct::seal::Seal;
 use uct::{Iface, Post};
 
-use crate::peer::{Peer, SECRET_LEN, SHORT_TIMEOUT, seal};
+use crate::rig::{SECRET_LEN, SHORT_TIMEOUT, TcpNode, impatient, open, open_on, open_with, seal};
 
 pub fn knock(at: SocketAddr, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(at).unwrap();
@@ -34,15 +34,15 @@ fn hello(secret: &[u8], greeting: &[u8]) -> Vec<u8> {
         .unwrap()
 }
 
-fn secret(peer: &Peer) -> Vec<u8> {
+fn secret(peer: &Node) -> Vec<u8> {
     peer.iface.address()[Seal::HEADER_LEN..][..SECRET_LEN].to_vec()
 }
 
 /// Checks that `server` has heard of nobody, and that a real peer is served.
-fn assert_undisturbed(server: &mut Peer) {
-    let mut client = Peer::new();
-    let ep = client.connect(&server.iface.address());
-    let _ = client.send(ep, 1, b"real");
+fn assert_undisturbed(server: &mut Node) {
+    let mut client = open();
+    let ep = client.establish(&server.iface.address());
+    let _ = client.send_bytes(ep, b"real");
     assert_eq!(server.receive(1), [b"real"]);
     assert_eq!((server.accepted.len(), server.ended.len()), (1, 0));
 }
@@ -56,14 +56,14 @@ fn assert_undisturbed(server: &mut Peer) {
 #[case::overlong_by_its_header(|secret: &[u8]| hello(secret, &[0; 60_000])[..Seal::HEADER_LEN].to_vec())]
 #[case::damaged(|secret: &[u8]| [&hello(secret, b"a")[..Seal::HEADER_LEN + SECRET_LEN + 10], b"b"].concat())]
 fn a_stranger_is_dropped_unseen(#[case] bytes: fn(&[u8]) -> Vec<u8>) {
-    let mut server = Peer::new();
+    let mut server = open();
     assert_dropped_unanswered(knock(server.sockets()[0], &bytes(&secret(&server))));
     assert_undisturbed(&mut server);
 }
 
 #[test]
 fn silence_and_an_unfinished_hello_are_dropped_in_time() {
-    let mut server = Peer::open("lo", SHORT_TIMEOUT, &[]).unwrap();
+    let mut server = open_on("lo", SHORT_TIMEOUT, &[]).unwrap();
     let strangers = [&b""[..], b"th"].map(|bytes| knock(server.sockets()[0], bytes));
     assert_undisturbed(&mut server);
     strangers.into_iter().for_each(assert_dropped_unanswered);
@@ -73,7 +73,7 @@ fn silence_and_an_unfinished_hello_are_dropped_in_time() {
 #[test]
 fn a_crowd_of_unfinished_hellos_is_bounded_and_keeps_nobody_out() {
     Child::spawn((), |(), _| {
-        let mut server = Peer::open("lo", wait::DEADLINE * 10, &[]).unwrap();
+        let mut server = open_on("lo", wait::DEADLINE * 10, &[]).unwrap();
         let before = usage::descriptors();
         let mut crowd: Vec<_> = (0..300).map(|_| knock(server.sockets()[0], b"t")).collect();
         crowd.drain(..300 - 128).for_each(assert_dropped_unanswered);
@@ -85,23 +85,23 @@ fn a_crowd_of_unfinished_hellos_is_bounded_and_keeps_nobody_out() {
 
 #[test]
 fn a_hello_that_trickles_in_is_admitted_and_an_overlong_frame_ends_it() {
-    let mut server = Peer::new();
+    let mut server = open();
     let mut stream = knock(server.sockets()[0], b"");
     stream.set_nodelay(true).unwrap();
     for byte in hello(&secret(&server), b"slow") {
         stream.write_all(&[byte]).unwrap();
-        wait::keep(Duration::from_millis(1), || server.round());
+        wait::keep(Duration::from_millis(1), || _ = server.round());
     }
     stream.write_all(b"\x02\0\0\0ok\xff\xff\xff\xff").unwrap();
-    let error = server.failure();
-    assert_eq!((server.accepted.len(), &server.messages[..]), (1, &[b"ok".to_vec()][..]));
+    let error = server.next_failure();
+    assert_eq!((server.accepted.len(), server.receive(1)), (1, vec![b"ok".to_vec()]));
     assert!(error.to_string().contains("not of our protocol"), "{error}");
 }
 
 #[test]
 fn out_of_descriptors_a_listener_rests_and_then_serves() {
     let mut server = Child::spawn((), |(), parent| {
-        let mut server = Peer::new();
+        let mut server = open();
         host::limit(Resource::Nofile, 64);
         let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         parent.send(&server.iface.address());
@@ -114,30 +114,30 @@ fn out_of_descriptors_a_listener_rests_and_then_serves() {
         drop(hoard);
         server.accept();
     });
-    let mut client = Peer::new();
-    client.iface.connect(&server.recv::<Vec<u8>>(), b"").unwrap();
+    let mut client = open();
+    client.connect(&server.recv::<Vec<u8>>(), b"").unwrap();
     server.send(&());
     server.join();
 }
 
 #[test]
-fn a_caller_waits_however_long_a_peer_that_is_short_of_descriptors_computes() {
-    const CALLS: usize = 20;
+fn a_client_waits_however_long_a_peer_that_is_short_of_descriptors_computes() {
+    const CONNECTIONS: usize = 20;
     let mut server = Child::spawn((), |(), parent| {
-        let mut server = Peer::new();
+        let mut server = open();
         host::limit(Resource::Nofile, 200);
         let _hoard: Vec<_> = (0..100).map(|_| File::open("/dev/null").unwrap()).collect();
         parent.send(&server.iface.address());
-        // Longer than a caller waits for a listener that says nothing.
+        // Longer than a client waits for a listener that says nothing.
         std::thread::sleep(SHORT_TIMEOUT * 11);
         parent.send(&());
-        server.receive(CALLS);
+        server.receive(CONNECTIONS);
     });
-    let (mut client, address) = (Peer::impatient("lo"), server.recv::<Vec<u8>>());
-    let mut waiting: Vec<_> = (0..CALLS).map(|_| client.iface.connect(&address, b"").unwrap()).collect();
-    let mut send = |client: &mut Peer| {
+    let (mut client, address) = (impatient("lo"), server.recv::<Vec<u8>>());
+    let mut waiting: Vec<_> = (0..CONNECTIONS).map(|_| client.connect(&address, b"").unwrap()).collect();
+    let mut send = |client: &mut Node| {
         assert!(client.ended.is_empty(), "{:?}", client.ended);
-        waiting.retain(|&ep| client.send(ep, 0, b"at last") == Post::Full);
+        waiting.retain(|&ep| client.send_untracked(ep, b"at last") == Post::Full);
         waiting.len()
     };
     std::thread::sleep(SHORT_TIMEOUT * 5);
@@ -152,21 +152,21 @@ fn a_caller_waits_however_long_a_peer_that_is_short_of_descriptors_computes() {
 #[case("nobody", "nothing listens")]
 #[case("a restarted peer", "stale")]
 #[case("another service", "stale")]
-fn a_stale_address_is_unreachable(#[case] successor: &str, #[case] story: &str) {
+fn a_stale_address_is_unreachable(#[case] successor: &str, #[case] message: &str) {
     Namespace::new().run(|| {
         let settings = [("TCP_PORT_RANGE", "7000"), ("TCP_AF_PRIO", "inet")];
-        let (mut client, stale) = (Peer::new(), Peer::with(&settings).iface.address());
-        let mut restarted = (successor == "a restarted peer").then(|| Peer::with(&settings));
+        let (mut client, stale) = (open(), open_with(&settings).iface.address());
+        let mut restarted = (successor == "a restarted peer").then(|| open_with(&settings));
         let service = (successor == "another service").then(|| TcpListener::bind("127.0.0.1:7000"));
-        client.iface.connect(&stale, b"").unwrap();
+        client.connect(&stale, b"").unwrap();
         let _stream = service.map(|service| {
             let (mut stream, _) = service.unwrap().accept().unwrap();
             stream.write_all(b"220 at your service\r\n").unwrap();
             stream
         });
-        let error = client.failure();
+        let error = client.next_failure();
         assert_eq!(error.status(), Status::Unreachable);
-        for part in ["tcp on lo", "127.0.0.1:7000", story] {
+        for part in ["tcp on lo", "127.0.0.1:7000", message] {
             assert!(error.to_string().contains(part), "{error}");
         }
         restarted.iter_mut().for_each(assert_undisturbed);

@@ -13,7 +13,7 @@ use uct::Arm;
 use uct::cm::{CallId, Cm, CmEvent, ListenerId, MAX_BLOB};
 
 use crate::admission::{assert_dropped_unanswered, knock};
-use crate::peer::{SHORT_TIMEOUT, seal};
+use crate::rig::{SHORT_TIMEOUT, seal};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 

@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 
 use rstest::rstest;
+use rucx_test::Node;
 use rucx_test::netns::Namespace;
 use rucx_test::wait;
 use ucs::Status;
 use uct::{Distance, Iface};
 
-use crate::peer::Peer;
+use crate::rig::{TcpNode, open_on, open_with};
 
-fn open(namespace: &Namespace, device: &str, settings: &[(&str, &str)]) -> Peer {
-    namespace.run(|| Peer::open(device, wait::DEADLINE, settings)).unwrap()
+fn open_in(namespace: &Namespace, device: &str, settings: &[(&str, &str)]) -> Node {
+    namespace.run(|| open_on(device, wait::DEADLINE, settings)).unwrap()
 }
 
 /// The local addresses of the TCP sockets in `state`.
@@ -20,10 +21,10 @@ fn sockets(namespace: &Namespace, state: &str) -> BTreeSet<String> {
     table.lines().map(|line| line.split_whitespace().nth(2).unwrap().to_string()).collect()
 }
 
-fn exchange(here: &Namespace, client: &mut Peer, server: &mut Peer) {
+fn exchange(here: &Namespace, client: &mut Node, server: &mut Node) {
     let address = server.iface.address();
-    let ep = here.run(|| client.connect(&address));
-    let _ = client.send(ep, 1, b"over");
+    let ep = here.run(|| client.establish(&address));
+    let _ = client.send_bytes(ep, b"over");
     assert_eq!(server.receive(1), [b"over"]);
 }
 
@@ -38,7 +39,7 @@ fn dual_stack() -> [Namespace; 2] {
 fn only_the_selected_device_listens() {
     let [here, there] = dual_stack();
     here.link(&there, "veth1", ["10.2.0.1/24", "10.2.0.2/24"]);
-    let _peer = open(&here, "veth0", &[("TCP_PORT_RANGE", "7000")]);
+    let _peer = open_in(&here, "veth0", &[("TCP_PORT_RANGE", "7000")]);
     assert_eq!(sockets(&here, "listening"), ["10.1.0.1:7000", "[fd00::1]:7000"].map(String::from).into());
 }
 
@@ -46,7 +47,7 @@ fn only_the_selected_device_listens() {
 fn a_device_that_is_down_is_not_offered() {
     let [here, _there] = Namespace::linked();
     here.ip("link set veth0 down");
-    let error = here.run(|| Peer::open("veth0", wait::DEADLINE, &[])).err().unwrap();
+    let error = here.run(|| open_on("veth0", wait::DEADLINE, &[])).err().unwrap();
     assert_eq!(error.status(), Status::NoDevice);
 }
 
@@ -54,10 +55,10 @@ fn a_device_that_is_down_is_not_offered() {
 #[case("inet,inet6", "10.1.0.2:7000")]
 #[case("inet6,inet", "[fd00::2]:7000")]
 #[case("inet6", "[fd00::2]:7000")]
-fn the_callers_preferred_family_is_used(#[case] families: &str, #[case] expected: &str) {
+fn the_clients_preferred_family_is_used(#[case] families: &str, #[case] expected: &str) {
     let [here, there] = dual_stack();
-    let mut client = open(&here, "veth0", &[("TCP_AF_PRIO", families)]);
-    let mut server = open(&there, "veth0", &[("TCP_PORT_RANGE", "7000")]);
+    let mut client = open_in(&here, "veth0", &[("TCP_AF_PRIO", families)]);
+    let mut server = open_in(&there, "veth0", &[("TCP_PORT_RANGE", "7000")]);
     assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Subnet);
     exchange(&here, &mut client, &mut server);
     assert_eq!(sockets(&there, "established"), [expected.to_string()].into());
@@ -69,7 +70,7 @@ fn the_other_family_is_tried_when_the_first_is_refused() {
     there.exec("nft", "add table ip wall");
     there.exec("nft", "add chain ip wall input { type filter hook input priority 0 ; }");
     there.exec("nft", "add rule ip wall input meta l4proto tcp reject with tcp reset");
-    let (mut client, mut server) = (open(&here, "veth0", &[]), open(&there, "veth0", &[]));
+    let (mut client, mut server) = (open_in(&here, "veth0", &[]), open_in(&there, "veth0", &[]));
     exchange(&here, &mut client, &mut server);
     assert!(sockets(&there, "established").first().unwrap().starts_with("[fd00::2]"));
 }
@@ -77,12 +78,12 @@ fn the_other_family_is_tried_when_the_first_is_refused() {
 #[test]
 fn loopback_works_over_ipv6_and_only_within_its_namespace() {
     let (here, there, six) = (Namespace::new(), Namespace::new(), [("TCP_AF_PRIO", "inet6")]);
-    let (mut client, mut server) = (open(&here, "lo", &six), open(&here, "lo", &six));
+    let (mut client, mut server) = (open_in(&here, "lo", &six), open_in(&here, "lo", &six));
     assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Host);
     exchange(&here, &mut client, &mut server);
     for (other, why) in [
-        (open(&there, "lo", &six), "network namespace"),
-        (open(&here, "lo", &[("TCP_AF_PRIO", "inet")]), "family"),
+        (open_in(&there, "lo", &six), "network namespace"),
+        (open_in(&here, "lo", &[("TCP_AF_PRIO", "inet")]), "family"),
     ] {
         let error = client.iface.reach(&other.iface.address()).unwrap_err();
         assert!(error.status() == Status::Unreachable && error.to_string().contains(why), "{error}");
@@ -93,17 +94,17 @@ fn loopback_works_over_ipv6_and_only_within_its_namespace() {
 fn another_subnet_ranks_as_routed_and_with_no_route_is_unreachable() {
     let (here, there) = (Namespace::new(), Namespace::new());
     here.link(&there, "veth0", ["10.1.0.1/24", "10.2.0.2/24"]);
-    let (mut client, server) = (open(&here, "veth0", &[]), open(&there, "veth0", &[]));
+    let (mut client, server) = (open_in(&here, "veth0", &[]), open_in(&there, "veth0", &[]));
     assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Routed);
     let address = server.iface.address();
-    here.run(|| client.iface.connect(&address, b"")).unwrap();
-    assert_eq!(client.failure().status(), Status::Unreachable);
+    here.run(|| client.connect(&address, b"")).unwrap();
+    assert_eq!(client.next_failure().status(), Status::Unreachable);
 }
 
 #[test]
 fn ports_come_from_the_range_until_it_is_used_up() {
     Namespace::new().run(|| {
-        let open = || Peer::open("lo", wait::DEADLINE, &[("TCP_PORT_RANGE", "7000-7001")]);
+        let open = || open_on("lo", wait::DEADLINE, &[("TCP_PORT_RANGE", "7000-7001")]);
         let peers = [open().unwrap(), open().unwrap()];
         assert_eq!(peers.each_ref().map(|peer| peer.sockets()[0].port()), [7000, 7001]);
         let error = open().err().unwrap();
@@ -114,8 +115,8 @@ fn ports_come_from_the_range_until_it_is_used_up() {
 #[test]
 fn small_socket_buffers_hold_little() {
     let small = [("TCP_SNDBUF", "32k"), ("TCP_RCVBUF", "32k")];
-    let (mut client, mut server) = (Peer::with(&small), Peer::with(&small));
-    let ep = client.connect(&server.iface.address());
+    let (mut client, mut server) = (open_with(&small), open_with(&small));
+    let ep = client.establish(&server.iface.address());
     let count = client.fill(ep);
     assert!((1..16).contains(&count), "{count}");
     server.drain(count);

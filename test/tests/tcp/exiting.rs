@@ -7,31 +7,31 @@ use std::{fs, process, ptr, thread};
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
-use rucx_test::{Channel, Child, host, pattern, wait};
+use rucx_test::{Channel, Child, Node, host, pattern, wait};
 use rustix::fs::{MemfdFlags, memfd_create};
 use ucs::mem::Span;
 use ucs::sys::fork::DeviceFile;
 use uct::{Ep, EpId, Iface, Local, Post, Token};
 
-use crate::peer::{FILLER, Peer, SHORT_TIMEOUT};
+use crate::rig::{FILLER, SHORT_TIMEOUT, TcpNode, open, open_on};
 
 /// One whose sockets take far more than its peers' have room for.
-fn lopsided(device: &str) -> Peer {
-    Peer::open(device, SHORT_TIMEOUT, &[("TCP_SNDBUF", "200k"), ("TCP_RCVBUF", "32k")]).unwrap()
+fn lopsided(device: &str) -> Node {
+    open_on(device, SHORT_TIMEOUT, &[("TCP_SNDBUF", "200k"), ("TCP_RCVBUF", "32k")]).unwrap()
 }
 
 /// Fills a connection, says how many sends completed, and when told to, leaves in the way that `how` names.
 fn fill_and_leave((address, device, how): (Vec<u8>, String, String), parent: &mut Channel) {
     let mut client = lopsided(&device);
-    let ep = client.connect(&address);
+    let ep = client.establish(&address);
     parent.send(&client.fill(ep));
     parent.recv::<()>();
     leave(client, ep, &how);
 }
 
-fn leave(mut client: Peer, ep: EpId, how: &str) {
+fn leave(mut client: Node, ep: EpId, how: &str) {
     match how {
-        "close" => client.iface.ep(ep).close(),
+        "close" => client.close(ep),
         "drop" => drop(client),
         "fail" => {
             ucs::log::init(ucs::log::Level::Warn);
@@ -43,7 +43,7 @@ fn leave(mut client: Peer, ep: EpId, how: &str) {
 }
 
 /// A server, and a client on the other side of a link that has filled its connection and is about to leave.
-fn across([here, there]: &[Namespace; 2], how: &str) -> (Peer, EpId, Child, usize) {
+fn across([here, there]: &[Namespace; 2], how: &str) -> (Node, EpId, Child, usize) {
     let mut server = there.run(|| lopsided("veth0"));
     let arguments = (server.iface.address(), "veth0".to_owned(), how.to_owned());
     let mut client = Child::spawn_in(here, arguments, fill_and_leave);
@@ -52,8 +52,8 @@ fn across([here, there]: &[Namespace; 2], how: &str) -> (Peer, EpId, Child, usiz
 }
 
 /// Writes without reading.
-fn chatter(server: &mut Peer, back: EpId) {
-    let _ = server.send(back, 1, b"never read");
+fn chatter(server: &mut Node, back: EpId) {
+    let _ = server.send_bytes(back, b"never read");
     let _ = server.iface.arm();
     thread::sleep(Duration::from_millis(50));
 }
@@ -70,7 +70,7 @@ fn a_peer_on_this_host_gets_everything_though_it_first_waits_for_the_exit_and_se
     client.join();
     chatter(&mut server, back);
     server.drain(count);
-    server.failure();
+    server.next_failure();
 }
 
 #[rstest]
@@ -111,7 +111,7 @@ fn two_processes_that_exit_with_unread_data_do_not_wait_for_each_other() {
         Child::spawn_in(namespace, (), |(), parent| {
             let (mut sending, idle) = (lopsided("veth0"), lopsided("veth0"));
             parent.send(&idle.iface.address());
-            let ep = sending.connect(&parent.recv::<Vec<u8>>());
+            let ep = sending.establish(&parent.recv::<Vec<u8>>());
             parent.send(&sending.fill(ep));
             parent.recv::<()>();
             process::exit(0);
@@ -126,17 +126,17 @@ fn two_processes_that_exit_with_unread_data_do_not_wait_for_each_other() {
 
 #[test]
 fn what_the_programs_own_exit_handler_sends_arrives() {
-    static CLIENT: Mutex<Option<(Peer, EpId, Channel)>> = Mutex::new(None);
+    static CLIENT: Mutex<Option<(Node, EpId, Channel)>> = Mutex::new(None);
     extern "C" fn fill() {
         let (mut client, ep, mut parent) = CLIENT.lock().unwrap().take().unwrap();
         parent.send(&client.fill(ep));
     }
-    let mut server = Peer::new();
+    let mut server = open();
     let mut client = Child::spawn(server.iface.address(), |address, parent| {
         // SAFETY: the handler takes no arguments.
         unsafe { libc::atexit(fill) };
-        let mut client = Peer::new();
-        let ep = client.connect(&address);
+        let mut client = open();
+        let ep = client.establish(&address);
         // SAFETY: the process exits before the original is used again.
         *CLIENT.lock().unwrap() = Some((client, ep, unsafe { std::ptr::read(parent) }));
         process::exit(0);
@@ -149,20 +149,20 @@ fn what_the_programs_own_exit_handler_sends_arrives() {
 
 #[test]
 fn a_thread_that_reads_while_its_process_exits_sees_no_gap() {
-    let (mut source, stalled) = (Peer::new(), Peer::new());
+    let (mut source, stalled) = (open(), open());
     let addresses = (source.iface.address(), stalled.iface.address());
     let mut client = Child::spawn(addresses, |(source, stalled), _| {
-        let (mut reader, mut sender) = (Peer::new(), Peer::new());
-        let ep = sender.connect(&stalled);
+        let (mut reader, mut sender) = (open(), open());
+        let ep = sender.establish(&stalled);
         sender.fill(ep);
-        reader.connect(&source);
+        reader.establish(&source);
         thread::spawn(move || {
             let mut seeds = 0..;
             loop {
                 thread::sleep(Duration::from_millis(1));
                 reader.round();
                 let mut messages = reader.messages.drain(..).zip(&mut seeds);
-                if messages.any(|(bytes, seed)| bytes != pattern::bytes(seed, FILLER))
+                if messages.any(|((_, bytes), seed)| bytes != pattern::bytes(seed, FILLER))
                     || !reader.ended.is_empty()
                 {
                     host::exit_now(1);
@@ -174,7 +174,7 @@ fn a_thread_that_reads_while_its_process_exits_sees_no_gap() {
     let (ep, mut seed) = (source.accept(), 0);
     wait::until("the exit", || {
         let bytes = pattern::bytes(seed, FILLER);
-        seed += u64::from(source.ended.is_empty() && source.send(ep, 0, &bytes) != Post::Full);
+        seed += u64::from(source.ended.is_empty() && source.send_untracked(ep, &bytes) != Post::Full);
         source.round();
         thread::sleep(Duration::from_millis(1));
         client.is_finished()
@@ -193,8 +193,9 @@ fn sends_with_no_token_arrive_once_taken(
     let arguments = (server.iface.address(), (device.to_owned(), how.to_owned()), most);
     let mut client = Child::spawn_in(here, arguments, |(address, (device, how), most), parent| {
         let mut client = lopsided(&device);
-        let ep = client.connect(&address);
-        let is_taken = |&seed: &usize| client.send(ep, 0, &pattern::bytes(seed as u64, FILLER)) != Post::Full;
+        let ep = client.establish(&address);
+        let is_taken =
+            |&seed: &usize| client.send_untracked(ep, &pattern::bytes(seed as u64, FILLER)) != Post::Full;
         parent.send(&(0..most).take_while(is_taken).count());
         leave(client, ep, &how);
     });
@@ -205,7 +206,7 @@ fn sends_with_no_token_arrive_once_taken(
         thread::sleep(Duration::from_millis(200));
     }
     server.drain(count);
-    server.failure();
+    server.next_failure();
     assert!(server.messages.is_empty());
 }
 
@@ -213,11 +214,14 @@ fn sends_with_no_token_arrive_once_taken(
 fn a_send_with_no_token_is_not_taken_behind_a_callers_buffer() {
     static PAYLOAD: [u8; 1 << 20] = [0; _];
     let (mut client, server) = (lopsided("lo"), lopsided("lo"));
-    let ep = client.connect(&server.iface.address());
+    let ep = client.establish(&server.iface.address());
     let payload = Local::new(Span::of(&PAYLOAD), None);
     // SAFETY: the payload is static.
     assert_eq!(unsafe { client.iface.ep(ep).send_zcopy(b"", payload, Token(1)) }, Ok(Post::InFlight));
-    assert_eq!([0, 2].map(|token| client.send(ep, token, b"next")), [Post::Full, Post::InFlight]);
+    assert_eq!(
+        [client.send_untracked(ep, b"next"), client.send_bytes(ep, b"next")],
+        [Post::Full, Post::InFlight]
+    );
 }
 
 /// The client is process 2 of a container, whose process 1 ends with it.
@@ -257,7 +261,7 @@ fn the_child_that_is_left_behind_maps_no_device_and_a_signal_ends_it(
             assert_ne!(page, libc::MAP_FAILED);
             DeviceFile::new(file.as_raw_fd(), DEVICE).unwrap()
         };
-        let ep = client.connect(&address);
+        let ep = client.establish(&address);
         client.fill(ep);
         process::exit(0);
     }

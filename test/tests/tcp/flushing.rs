@@ -5,27 +5,26 @@ use std::{fs, thread};
 
 use rstest::rstest;
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, host, pattern, wait};
+use rucx_test::{Child, Node, host, pattern, wait};
 use ucs::Status;
-use uct::{Arm, Ep, EpId, Iface, Post, Token};
+use uct::{Arm, Ep, EpId, Iface, Post};
 
-use crate::peer::{FILLER, Peer};
+use crate::rig::{FILLER, TcpNode, open, open_on, open_with};
 
-const FLUSH: u64 = 77;
-
-fn flush(peer: &mut Peer, ep: EpId) -> Post {
-    peer.iface.ep(ep).flush(Token(FLUSH)).unwrap()
+fn flush(node: &mut Node, ep: EpId) -> Post {
+    node.try_post(ep, |ep, token| ep.flush(token)).unwrap().0
 }
 
-fn flushed(peer: &Peer) -> Option<Result<u64, Status>> {
-    peer.completed.iter().find(|(token, _)| *token == FLUSH).map(|&(_, result)| result)
+/// The result of the latest post, which is a flush.
+fn flushed(node: &Node) -> Option<Result<u64, Status>> {
+    node.results.get(&node.last_token).copied()
 }
 
-fn linked([here, there]: &[Namespace; 2], timeout: Duration) -> (Peer, EpId, Peer, EpId) {
-    let open = || Peer::open("veth0", timeout, &[]).unwrap();
+fn linked([here, there]: &[Namespace; 2], timeout: Duration) -> (Node, EpId, Node, EpId) {
+    let open = || open_on("veth0", timeout, &[]).unwrap();
     let (mut client, mut server) = (here.run(open), there.run(open));
     let address = server.iface.address();
-    let (ep, back) = (here.run(|| client.connect(&address)), server.accept());
+    let (ep, back) = (here.run(|| client.establish(&address)), server.accept());
     (client, ep, server, back)
 }
 
@@ -33,14 +32,14 @@ fn linked([here, there]: &[Namespace; 2], timeout: Duration) -> (Peer, EpId, Pee
 #[test]
 fn what_was_flushed_arrives_though_its_sender_then_runs_no_exit_hook() {
     const COUNT: usize = 12;
-    let mut server = Peer::with(&[("TCP_RCVBUF", "32k")]);
+    let mut server = open_with(&[("TCP_RCVBUF", "32k")]);
     let mut client = Child::spawn(server.iface.address(), |address, parent| {
-        let mut client = Peer::new();
-        let ep = client.connect(&address);
+        let mut client = open();
+        let ep = client.establish(&address);
         parent.recv::<()>();
-        (0..COUNT).for_each(|seed| _ = client.send(ep, 1, &pattern::bytes(seed as u64, FILLER)));
+        (0..COUNT).for_each(|seed| _ = client.send_bytes(ep, &pattern::bytes(seed as u64, FILLER)));
         assert_eq!(flush(&mut client, ep), Post::InFlight);
-        wait::keep(Duration::from_millis(100), || client.round());
+        wait::keep(Duration::from_millis(100), || _ = client.round());
         assert_eq!(flushed(&client), None);
         parent.send(&());
         client.until("the flush", |client| flushed(client).is_some());
@@ -51,7 +50,7 @@ fn what_was_flushed_arrives_though_its_sender_then_runs_no_exit_hook() {
     client.send(&());
     client.recv::<()>();
     wait::until("the exit", || {
-        let _ = server.send(back, 1, b"never read");
+        let _ = server.send_bytes(back, b"never read");
         server.round();
         client.is_finished()
     });
@@ -64,8 +63,8 @@ fn a_flush_waits_for_a_lost_segment(#[values(true, false)] comes_back: bool) {
     let timeout = if comes_back { wait::DEADLINE } else { Duration::ZERO };
     let (mut client, ep, mut server, _) = linked(&namespaces, timeout);
     namespaces[1].drop_every_packet();
-    assert_eq!((client.send(ep, 1, b"lost"), flush(&mut client, ep)), (Post::Done, Post::InFlight));
-    wait::keep(Duration::from_millis(50), || client.round());
+    assert_eq!((client.send_bytes(ep, b"lost"), flush(&mut client, ep)), (Post::Done, Post::InFlight));
+    wait::keep(Duration::from_millis(50), || _ = client.round());
     assert_eq!(flushed(&client), None);
     if comes_back {
         namespaces[1].deliver_again();
@@ -85,12 +84,12 @@ fn a_flush_waits_for_a_lost_segment(#[values(true, false)] comes_back: bool) {
 
 #[test]
 fn a_flush_on_this_host_needs_no_round_trip() {
-    let (mut client, mut server) = (Peer::new(), Peer::new());
-    let (ep, back) = (client.connect(&server.iface.address()), server.accept());
+    let (mut client, mut server) = (open(), open());
+    let (ep, back) = (client.establish(&server.iface.address()), server.accept());
     for _ in 0..50 {
-        assert_eq!((client.send(ep, 1, b"ask"), flush(&mut client, ep)), (Post::Done, Post::Done));
+        assert_eq!((client.send_bytes(ep, b"ask"), flush(&mut client, ep)), (Post::Done, Post::Done));
         server.receive(1);
-        assert_eq!(server.send(back, 1, b"answer"), Post::Done);
+        assert_eq!(server.send_bytes(back, b"answer"), Post::Done);
         client.receive(1);
     }
 }
@@ -102,15 +101,15 @@ fn a_flush_to_a_peer_that_polls_does_not_wait_for_a_delayed_acknowledgement() {
     let namespaces = Namespace::linked();
     let (mut client, ep, mut server, back) = linked(&namespaces, wait::DEADLINE);
     for _ in 0..TURNS {
-        assert_eq!(client.send(ep, 1, b""), Post::Done);
+        assert_eq!(client.send_bytes(ep, b""), Post::Done);
         if flush(&mut client, ep) == Post::InFlight {
             client.until("the flush", |client| {
                 server.round();
-                client.completed.pop() == Some((FLUSH, Ok(0)))
+                flushed(client) == Some(Ok(0))
             });
         }
         assert_eq!(server.receive(1), [b""]);
-        assert_eq!(server.send(back, 1, b"answer"), Post::Done);
+        assert_eq!(server.send_bytes(back, b"answer"), Post::Done);
         client.receive(1);
     }
     let totals = namespaces[1].run(|| fs::read_to_string("/proc/thread-self/net/netstat").unwrap());

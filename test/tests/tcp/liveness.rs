@@ -10,7 +10,7 @@ use rucx_test::{Child, wait};
 use ucs::Status;
 use uct::{Arm, Iface, Post};
 
-use crate::peer::{Peer, SHORT_TIMEOUT};
+use crate::rig::{SHORT_TIMEOUT, TcpNode, impatient, open_on};
 
 /// Long enough for the kernel's window probes to come further apart than the timeout.
 const LONG_STALL: Duration = Duration::from_secs(7);
@@ -22,7 +22,7 @@ const REPORTED_WITHIN: Duration = Duration::from_secs(10);
 fn a_stopped_peer_is_not_dead() {
     let mut child = Child::spawn((), |(), parent| {
         // With a far longer timeout, it probes often enough only because its peer asks it to.
-        let mut peer = Peer::open("lo", Duration::from_secs(600), &[]).unwrap();
+        let mut peer = open_on("lo", Duration::from_secs(600), &[]).unwrap();
         parent.send(&peer.iface.address());
         let back = peer.accept();
         parent.recv::<()>();
@@ -33,24 +33,26 @@ fn a_stopped_peer_is_not_dead() {
         peer.until("the test's end", |_| parent.try_recv::<()>().is_some());
     });
     let address: Vec<u8> = child.recv();
-    let [mut both_ways, mut idle, mut sending, mut connecting] = ["lo"; 4].map(Peer::impatient);
-    let eps = [&mut both_ways, &mut idle, &mut sending].map(|peer| peer.connect(&address));
+    let [mut both_ways, mut idle, mut sending, mut connecting] = ["lo"; 4].map(impatient);
+    let eps = [&mut both_ways, &mut idle, &mut sending].map(|peer| peer.establish(&address));
     child.send(&());
     let incoming = child.recv();
     child.stop();
     let mut count = sending.fill(eps[2]);
-    while both_ways.send(eps[0], 1, &[0; 1000]) != Post::Full {}
-    let late = connecting.iface.connect(&address, b"").unwrap();
-    wait::keep(LONG_STALL, || [&mut idle, &mut sending, &mut connecting].into_iter().for_each(Peer::round));
+    while both_ways.send_bytes(eps[0], &[0; 1000]) != Post::Full {}
+    let late = connecting.connect(&address, b"").unwrap();
+    wait::keep(LONG_STALL, || {
+        [&mut idle, &mut sending, &mut connecting].into_iter().for_each(|node| _ = node.round())
+    });
 
     child.resume();
     both_ways.drain(incoming);
-    connecting.until("the connection", |peer| peer.send(late, 1, b"late") != Post::Full);
-    assert_eq!(idle.send(eps[1], 1, b"idle"), Post::Done);
+    connecting.until("the connection", |peer| peer.send_bytes(late, b"late") != Post::Full);
+    assert_eq!(idle.send_bytes(eps[1], b"idle"), Post::Done);
     count += 2;
     child.send(&count);
     sending.until("the last send", |peer| !peer.completed.is_empty());
-    assert_eq!(sending.completed, [(1, Ok(0))]);
+    assert_eq!(sending.completed, [(sending.last_token, Ok(0))]);
     for peer in [&mut both_ways, &mut idle, &mut sending, &mut connecting] {
         peer.round();
         assert!(peer.ended.is_empty(), "{:?}", peer.ended);
@@ -62,16 +64,16 @@ fn a_stopped_peer_is_not_dead() {
 #[rstest]
 fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sending", "stalled")] state: &str) {
     let [here, there] = Namespace::linked();
-    let server = there.run(|| Peer::impatient("veth0"));
+    let server = there.run(|| impatient("veth0"));
     let address = server.iface.address();
     let (mut client, ep) = here.run(|| {
-        let mut client = Peer::impatient("veth0");
-        let ep = client.connect(&address);
+        let mut client = impatient("veth0");
+        let ep = client.establish(&address);
         (client, ep)
     });
     if state == "stalled" {
         client.fill(ep);
-        wait::keep(SHORT_TIMEOUT, || client.round());
+        wait::keep(SHORT_TIMEOUT, || _ = client.round());
         assert!(client.ended.is_empty());
     }
     there.drop_every_packet();
@@ -82,29 +84,30 @@ fn a_link_that_drops_every_packet_is_reported(#[values("idle", "asleep", "sendin
         }
         _ => {}
     }
+    let last_taken = client.in_flight.keys().max_by_key(|token| token.0).copied();
     let mut patience = Patience::within(REPORTED_WITHIN, "the dead link to be reported");
     while client.ended.is_empty() {
         patience.pause();
         client.round();
     }
-    let error = client.failure();
+    let error = client.next_failure();
     assert_eq!(error.status(), Status::PeerTimeout, "{error}");
     assert!(["tcp on veth0", "10.1.0.2"].iter().all(|part| error.to_string().contains(part)), "{error}");
     if matches!(state, "sending" | "stalled") {
-        assert_eq!(client.completed.last(), Some(&(1, Err(Status::PeerTimeout))));
+        assert_eq!(client.completed.last(), Some(&(last_taken.unwrap(), Err(Status::PeerTimeout))));
     }
 }
 
 #[test]
 fn a_connect_that_is_never_answered_is_unreachable() {
     let [here, there] = Namespace::linked();
-    let server = there.run(|| Peer::impatient("veth0"));
+    let server = there.run(|| impatient("veth0"));
     let address = server.iface.address();
     there.drop_every_packet();
     let error = here.run(|| {
-        let mut client = Peer::impatient("veth0");
-        client.iface.connect(&address, b"").unwrap();
-        client.failure()
+        let mut client = impatient("veth0");
+        client.connect(&address, b"").unwrap();
+        client.next_failure()
     });
     assert_eq!(error.status(), Status::Unreachable);
     assert!(error.to_string().contains("no answer"), "{error}");
@@ -116,24 +119,24 @@ fn a_blackout_that_ends_before_the_timeout_fails_nothing() {
     const TIMEOUT: Duration = Duration::from_secs(12);
     const BLACKOUT: Duration = Duration::from_millis(7500);
     let [here, there] = Namespace::linked();
-    let open = || Peer::open("veth0", TIMEOUT, &[]).unwrap();
+    let open = || open_on("veth0", TIMEOUT, &[]).unwrap();
     let (mut server, [mut busy, mut idle, mut late]) =
         (there.run(open), here.run(|| [(); 3].map(|()| open())));
     let address = server.iface.address();
-    let (ep, back) = (here.run(|| busy.connect(&address)), server.accept());
-    here.run(|| idle.connect(&address));
+    let (ep, back) = (here.run(|| busy.establish(&address)), server.accept());
+    here.run(|| idle.establish(&address));
     // Each side loses what comes in. Its kernel would notice the loss of what goes out, and retry sooner.
     for namespace in [&here, &there] {
         namespace.drop_every_packet();
         namespace.exec("nft", "delete chain inet cut output");
     }
-    assert_eq!((busy.send(ep, 1, b"there"), server.send(back, 1, b"back")), (Post::Done, Post::Done));
-    here.run(|| late.iface.connect(&address, b"").unwrap());
+    assert_eq!((busy.send_bytes(ep, b"there"), server.send_bytes(back, b"back")), (Post::Done, Post::Done));
+    here.run(|| late.connect(&address, b"").unwrap());
     thread::sleep(BLACKOUT);
     [&here, &there].into_iter().for_each(Namespace::deliver_again);
     thread::sleep(TIMEOUT - BLACKOUT);
     for peer in [&mut server, &mut busy, &mut idle, &mut late] {
-        wait::keep(Duration::from_millis(20), || peer.round());
+        wait::keep(Duration::from_millis(20), || _ = peer.round());
         assert!(peer.ended.is_empty(), "{:?}", peer.ended);
     }
     assert_eq!((server.receive(1), busy.receive(1)), (vec![b"there".to_vec()], vec![b"back".to_vec()]));
@@ -145,15 +148,15 @@ fn a_blackout_that_ends_before_the_timeout_fails_nothing() {
 fn a_process_that_is_stopped_while_it_connects_goes_on(#[values("unanswered", "dropped")] state: &str) {
     const TIMEOUT: Duration = Duration::from_secs(5);
     let [here, there] = Namespace::linked();
-    let mut server = there.run(|| Peer::impatient("veth0"));
+    let mut server = there.run(|| impatient("veth0"));
     there.drop_every_packet();
     let mut client = Child::spawn_in(&here, server.iface.address(), |address, parent| {
-        let mut client = Peer::open("veth0", TIMEOUT, &[]).unwrap();
-        let ep = client.iface.connect(&address, b"").unwrap();
+        let mut client = open_on("veth0", TIMEOUT, &[]).unwrap();
+        let ep = client.connect(&address, b"").unwrap();
         parent.send(&());
         client.until("the connection", |client| {
             assert!(client.ended.is_empty(), "{:?}", client.ended);
-            client.send(ep, 1, b"at last") == Post::Done
+            client.send_bytes(ep, b"at last") == Post::Done
         });
     });
     client.recv::<()>();

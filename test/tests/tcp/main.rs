@@ -10,8 +10,8 @@ mod exiting;
 mod flushing;
 mod liveness;
 mod memory;
-mod peer;
 mod placement;
+mod rig;
 
 #[global_allocator]
 static ALLOCATOR: rucx_test::usage::CountingAllocator = rucx_test::usage::CountingAllocator;

@@ -6,7 +6,7 @@ use rucx_test::{Child, host, pattern, wait};
 use rustix::process::Resource;
 use uct::{Iface, Post};
 
-use crate::peer::Peer;
+use crate::rig::{TcpNode, open};
 
 /// In a burst, each connection would take a buffer at each end: 16 MiB in all.
 #[test]
@@ -14,9 +14,9 @@ fn a_burst_on_many_connections_goes_through_under_an_address_space_limit() {
     const CONNECTIONS: usize = 64;
     const EACH: u64 = 3;
     Child::spawn((), |(), _| {
-        let (mut client, mut server) = (Peer::new(), Peer::new());
+        let (mut client, mut server) = (open(), open());
         let address = server.iface.address();
-        let eps = [(); CONNECTIONS].map(|()| (client.connect(&address), server.accept()).0);
+        let eps = [(); CONNECTIONS].map(|()| (client.establish(&address), server.accept()).0);
         // The buffers are then mappings of their own, and small blocks come from heap that is there already.
         // SAFETY: they only change how the allocator works.
         unsafe {
@@ -32,7 +32,7 @@ fn a_burst_on_many_connections_goes_through_under_an_address_space_limit() {
         let (mut sent, mut refusals) = ([0; CONNECTIONS], 0);
         wait::until("room for every send", || {
             for (ep, sent) in eps.iter().zip(&mut sent) {
-                while *sent < EACH && client.send(*ep, 0, &pattern::bytes(*sent, 100)) != Post::Full {
+                while *sent < EACH && client.send_untracked(*ep, &pattern::bytes(*sent, 100)) != Post::Full {
                     *sent += 1;
                 }
                 refusals += u32::from(*sent < EACH);
@@ -41,7 +41,7 @@ fn a_burst_on_many_connections_goes_through_under_an_address_space_limit() {
             sent == [EACH; CONNECTIONS]
         });
         assert!(refusals > 0, "memory never ran out");
-        wait::keep(Duration::from_millis(10), || client.round());
+        wait::keep(Duration::from_millis(10), || _ = client.round());
         let messages = server.receive(CONNECTIONS * EACH as usize);
         for seed in 0..EACH {
             assert_eq!(

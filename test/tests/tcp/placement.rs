@@ -1,24 +1,25 @@
 //! Long messages go from the sender's buffer to the receiver's, and hardly pass through ours.
 
 use rstest::rstest;
-use rucx_test::{pattern, wait};
+use rucx_test::{Node, pattern, wait};
 use ucs::mem::Span;
 use uct::{Ep, Event, Iface, Local, Post, Token};
 
-use crate::peer::Peer;
+use crate::rig::{TcpNode, open_with};
 
 /// Sends `sources`, each behind its index, places them, and returns the peers.
-fn transfer(settings: &[(&str, &str)], sources: &[Vec<u8>]) -> (Peer, Peer) {
+fn transfer(settings: &[(&str, &str)], sources: &[Vec<u8>]) -> (Node, Node) {
     let mut targets: Vec<_> = sources.iter().map(|source| vec![0; source.len()]).collect();
-    let (mut client, mut server) = (Peer::with(settings), Peer::with(settings));
-    let ep = client.connect(&server.iface.address());
+    let (mut client, mut server) = (open_with(settings), open_with(settings));
+    let ep = client.establish(&server.iface.address());
     let (mut posted, mut heads, mut placing) = (0, 0, false);
     wait::until("the transfer", || {
         while let Some(source) = sources.get(posted) {
             let payload = Local::new(Span::of(source), None);
             // SAFETY: the sources outlive the interface's use of them.
-            match unsafe { client.iface.ep(ep).send_zcopy(&posted.to_le_bytes(), payload, Token(1)) }.unwrap()
-            {
+            let answer = client
+                .try_post(ep, |ep, token| unsafe { ep.send_zcopy(&posted.to_le_bytes(), payload, token) });
+            match answer.unwrap().0 {
                 Post::Full => break,
                 _ => posted += 1,
             }

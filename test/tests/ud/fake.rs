@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use rstest::rstest;
-use rucx_test::{assert_says, wait};
+use rucx_test::{Node, assert_says, wait};
 use ucs::Status;
 use ucs::config::Table;
 use ucs::mem::Span;
@@ -12,8 +12,7 @@ use uct::ib::Options;
 use uct::ib::fake::{Card, Fabric};
 use uct::{Arm, Ep, Iface, IfaceParams, Local, Post, Transport};
 
-use crate::node::Node;
-use crate::talk::*;
+use crate::rig::*;
 
 fn card(lid: u16) -> Card {
     Card::infiniband(&format!("fake{lid}"), lid)
@@ -37,9 +36,9 @@ fn the_longest_message_of_each_side_crosses_unequal_mtus(#[values(256, 512, 2048
     let (wide_ep, narrow_ep) = link(&mut wide, &mut narrow);
     let (wide_max, narrow_max) = (wide.iface.caps().max_send, narrow.iface.caps().max_send);
     assert!(wide_max > narrow_max && narrow_max > 3500);
-    let _ = (send(&mut wide, wide_ep, 1, wide_max), send(&mut narrow, narrow_ep, 2, narrow_max));
-    expect(&mut narrow, narrow_ep, 1, wide_max);
-    expect(&mut wide, wide_ep, 2, narrow_max);
+    let _ = (start_send(&mut wide, wide_ep, 1, wide_max), start_send(&mut narrow, narrow_ep, 2, narrow_max));
+    narrow.expect(narrow_ep, 1, wide_max);
+    wide.expect(wide_ep, 2, narrow_max);
     assert_eq!(fabric.violations(), [""; 0]);
 }
 
@@ -53,8 +52,8 @@ fn a_device_with_short_queues_and_no_inline_sends_loses_packets_and_no_message()
     };
     let (mut client, mut server) = (plug(&fabric, small(1)), plug(&fabric, small(2)));
     let (ep, peer) = link(&mut client, &mut server);
-    (0..200).for_each(|seed| _ = send(&mut client, ep, seed, 2000));
-    (0..200).for_each(|seed| expect(&mut server, peer, seed, 2000));
+    (0..200).for_each(|seed| _ = start_send(&mut client, ep, seed, 2000));
+    (0..200).for_each(|seed| server.expect(peer, seed, 2000));
     assert_eq!(fabric.violations(), [""; 0]);
 }
 
@@ -67,18 +66,18 @@ fn a_lone_send_is_done_at_once_and_a_burst_shares_a_packet() {
     client.round();
     let cost = |node: &Node| {
         let [requests, doorbells, probes, acks] =
-            ["work_requests", "doorbells", "probes", "acks"].map(|name| counter(node, name));
+            ["work_requests", "doorbells", "probes", "acks"].map(|name| node.counter(name));
         (requests - probes - acks, doorbells)
     };
     let before = cost(&client);
-    assert_eq!(send(&mut client, ep, 0, 8), Post::Done);
+    assert_eq!(start_send(&mut client, ep, 0, 8), Post::Done);
     assert_eq!(cost(&client).0, before.0 + 1);
-    (1..30).for_each(|seed| assert_eq!(send(&mut client, ep, seed, 8), Post::InFlight));
-    poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
+    (1..30).for_each(|seed| assert_eq!(start_send(&mut client, ep, seed, 8), Post::InFlight));
+    client.get("completions", |node| node.in_flight.is_empty().then_some(()));
     let after = cost(&client);
     // Two of each, unless this thread was off the CPU for so long that the background thread rang.
     assert!(after.0 <= before.0 + 8 && after.1 <= before.1 + 8, "{before:?}, then {after:?}");
-    (0..30).for_each(|seed| expect(&mut server, peer, seed, 8));
+    (0..30).for_each(|seed| server.expect(peer, seed, 8));
 }
 
 #[test]
@@ -86,13 +85,13 @@ fn the_rest_of_a_shared_packet_keeps_its_reader_awake_and_is_dropped_by_a_close(
     let fabric = Fabric::new();
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
     let (ep, peer) = link(&mut client, &mut server);
-    (0..30).for_each(|seed| _ = send(&mut client, ep, seed, 8));
-    poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
-    wait::until("some messages", || server.step() && server.log(peer).messages.len() == 10);
+    (0..30).for_each(|seed| _ = start_send(&mut client, ep, seed, 8));
+    client.get("completions", |node| node.in_flight.is_empty().then_some(()));
+    wait::until("some messages", || server.step() && server.unread(peer) == 10);
     assert_eq!(server.iface.arm().unwrap(), Arm::Busy);
     server.close(peer);
-    assert!(poll(&mut server, "Ended", |node| node.log(peer).ended.clone()).is_none());
-    assert_eq!(server.log(peer).messages.len(), 10);
+    assert!(server.end(peer).is_none());
+    assert_eq!(server.unread(peer), 10);
 }
 
 #[test]
@@ -105,7 +104,7 @@ fn connections_to_one_port_share_an_address_handle_and_nothing_outlives_its_inte
         link(&mut client, &mut second);
         link(&mut client, &mut far);
     }
-    assert_eq!([&client, &first].map(|node| counter(node, "address_handles")), [2, 1]);
+    assert_eq!([&client, &first].map(|node| node.counter("address_handles")), [2, 1]);
     drop((client, first, second, far));
     assert_eq!((fabric.objects(), fabric.violations()), (0, vec![]));
 }
@@ -116,10 +115,10 @@ fn lost_sends_are_repaired_though_their_sender_polls_no_more() {
     let mut client = try_plug(&fabric, card(1), &[("UD_DROP_RATE", "0.3")]).unwrap();
     let mut server = plug(&fabric, card(2));
     let (ep, peer) = link(&mut client, &mut server);
-    (0..60).for_each(|seed| _ = send(&mut client, ep, seed, 1000));
-    wait::until("a retransmission", || counter(&client, "retransmits") > 0);
-    (0..60).for_each(|seed| expect(&mut server, peer, seed, 1000));
-    assert!(counter(&client, "dropped_on_purpose") > 0);
+    (0..60).for_each(|seed| _ = start_send(&mut client, ep, seed, 1000));
+    wait::until("a retransmission", || client.counter("retransmits") > 0);
+    (0..60).for_each(|seed| server.expect(peer, seed, 1000));
+    assert!(client.counter("dropped_on_purpose") > 0);
 }
 
 #[rstest]
@@ -137,14 +136,14 @@ fn a_link_that_flaps_loses_nothing_and_one_that_stays_down_is_named() {
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
     let (ep, peer) = link(&mut client, &mut server);
     fabric.set_port("fake1", 1, false);
-    (0..20).for_each(|seed| _ = send(&mut client, ep, seed, 500));
+    (0..20).for_each(|seed| _ = start_send(&mut client, ep, seed, 500));
     thread::sleep(TIMEOUT / 15);
     fabric.set_port("fake1", 1, true);
-    (0..20).for_each(|seed| expect(&mut server, peer, seed, 500));
+    (0..20).for_each(|seed| server.expect(peer, seed, 500));
 
     fabric.set_port("fake1", 1, false);
-    let _ = send(&mut client, ep, 20, 8);
-    let (here, there) = (failure(&mut client, ep), silence(&mut server, peer));
+    let _ = start_send(&mut client, ep, 20, 8);
+    let (here, there) = (client.failure(ep), silence(&mut server, peer));
     assert_eq!([here.status(), there.status()], [Status::PeerTimeout; 2]);
     let host = ucs::sys::host::name();
     assert!(here.to_string().starts_with(&format!("fake1:1 to {host} (LID 2, queue pair ")), "{here}");
@@ -152,10 +151,10 @@ fn a_link_that_flaps_loses_nothing_and_one_that_stays_down_is_named() {
     assert!(there.to_string().contains("the network drops its packets"), "{there}");
 
     fabric.set_port("fake1", 1, true);
-    assert_eq!(failure(&mut server, peer).status(), Status::ConnectionReset);
+    assert_eq!(server.failure(peer).status(), Status::ConnectionReset);
     let (ep, peer) = link(&mut client, &mut server);
-    let _ = send(&mut client, ep, 7, 8);
-    expect(&mut server, peer, 7, 8);
+    let _ = start_send(&mut client, ep, 7, 8);
+    server.expect(peer, 7, 8);
 }
 
 #[test]
@@ -164,11 +163,11 @@ fn an_owner_in_the_middle_of_a_long_round_still_acknowledges() {
     let fabric = Fabric::new();
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
     let (ep, peer) = link(&mut client, &mut server);
-    (0..COUNT).for_each(|seed| _ = send(&mut client, ep, seed, 8));
+    (0..COUNT).for_each(|seed| _ = start_send(&mut client, ep, seed, 8));
     flush(&mut client, ep);
     assert!(server.step());
 
-    let _ = send(&mut client, ep, COUNT, 8);
+    let _ = start_send(&mut client, ep, COUNT, 8);
     let (_, token) = client.try_post(ep, |ep, token| ep.flush(token)).unwrap();
     while !client.results.contains_key(&token) {
         assert!(server.step(), "the round is over, and nothing was acknowledged during it");
@@ -176,7 +175,7 @@ fn an_owner_in_the_middle_of_a_long_round_still_acknowledges() {
         client.round();
     }
     assert_eq!(client.results[&token], Ok(0));
-    (0..=COUNT).for_each(|seed| expect(&mut server, peer, seed, 8));
+    (0..=COUNT).for_each(|seed| server.expect(peer, seed, 8));
 }
 
 #[test]
@@ -185,10 +184,10 @@ fn one_round_takes_all_that_has_arrived() {
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
     let (ep, peer) = link(&mut client, &mut server);
     for turn in 1..=5 {
-        (0..40).for_each(|seed| _ = send(&mut client, ep, seed, 300));
-        poll(&mut client, "completions", |node| node.in_flight.is_empty().then_some(()));
+        (0..40).for_each(|seed| _ = start_send(&mut client, ep, seed, 300));
+        client.get("completions", |node| node.in_flight.is_empty().then_some(()));
         server.round();
-        assert_eq!(server.log(peer).messages.len(), 40 * turn);
+        assert_eq!(server.unread(peer), 40 * turn);
         flush_with(&mut client, ep, || _ = server.round());
     }
 }
@@ -199,12 +198,12 @@ fn a_flush_with_nothing_unacknowledged_is_done_without_a_packet() {
     let patient = |lid| try_plug(&fabric, card(lid), &[("UD_TIMEOUT", "1000s")]).unwrap();
     let (mut client, mut server) = (patient(1), patient(2));
     let (ep, _) = link(&mut client, &mut server);
-    let _ = send(&mut client, ep, 0, 8);
+    let _ = start_send(&mut client, ep, 0, 8);
     flush(&mut client, ep);
     client.round();
-    let before = counter(&client, "work_requests");
+    let before = client.counter("work_requests");
     assert_eq!(client.try_post(ep, |ep, token| ep.flush(token)).unwrap().0, Post::Done);
-    assert_eq!(counter(&client, "work_requests"), before);
+    assert_eq!(client.counter("work_requests"), before);
 }
 
 #[test]
@@ -216,10 +215,10 @@ fn a_send_that_the_card_refuses_ends_its_endpoint_and_no_other() {
     // SAFETY: the bytes are static, and the card checks the key before it reads them.
     let (_, token) =
         client.try_post(doomed, |ep, token| unsafe { ep.send_zcopy(b"", unregistered, token) }).unwrap();
-    assert_says(&failure(&mut client, doomed), &["fake1:1 to", "local protection error"]);
+    assert_says(&client.failure(doomed), &["fake1:1 to", "local protection error"]);
     assert_eq!(client.results[&token], Err(Status::InvalidAddress));
-    let _ = send(&mut client, spared, 1, 1000);
-    expect(&mut server, peer, 1, 1000);
+    let _ = start_send(&mut client, spared, 1, 1000);
+    server.expect(peer, 1, 1000);
 }
 
 #[test]
@@ -230,10 +229,10 @@ fn stopped_peers_that_hold_every_send_buffer_do_not_stop_a_living_one() {
     let (mut cut_off, mut living) = (plug(&fabric, card(2)), plug(&fabric, card(3)));
     let ((hog, _), (ep, peer)) = (link(&mut client, &mut cut_off), link(&mut client, &mut living));
     fabric.set_port("fake2", 1, false);
-    (0..32).for_each(|seed| _ = send(&mut client, hog, seed, 1000));
+    (0..32).for_each(|seed| _ = start_send(&mut client, hog, seed, 1000));
     for seed in 0..100 {
-        let _ = send(&mut client, ep, seed, 4000);
-        expect(&mut living, peer, seed, 4000);
+        let _ = start_send(&mut client, ep, seed, 4000);
+        living.expect(peer, seed, 4000);
     }
     fabric.set_port("fake2", 1, true);
     assert_eq!(fabric.violations(), [""; 0]);
@@ -249,7 +248,7 @@ fn the_timeout_of_ud_overrides_that_of_all_transports() {
     let mut client = Node::new(md.open_iface(&resource, &params).unwrap(), md);
     let address = plug(&fabric, card(2)).iface.address();
     let ep = client.connect(&address, b"").unwrap();
-    assert_eq!(failure(&mut client, ep).status(), Status::Unreachable);
+    assert_eq!(client.failure(ep).status(), Status::Unreachable);
 }
 
 #[test]
@@ -257,9 +256,9 @@ fn a_card_that_fails_ends_its_endpoints_and_refuses_new_ones() {
     let fabric = Fabric::new();
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
     let (ep, _) = link(&mut client, &mut server);
-    (0..10).for_each(|seed| _ = send(&mut client, ep, seed, 3000));
+    (0..10).for_each(|seed| _ = start_send(&mut client, ep, seed, 3000));
     fabric.break_card("fake1");
-    let error = failure(&mut client, ep);
+    let error = client.failure(ep);
     assert!(error.status() == Status::Io && error.to_string().starts_with("fake1:1 to "), "{error}");
     assert_eq!(client.connect(&server.iface.address(), b"").unwrap_err().status(), Status::Io);
 }

@@ -2,13 +2,12 @@
 
 use std::thread;
 
-use rucx_test::{Child, transport, wait};
+use rucx_test::{Child, Node, transport, wait};
 use ucs::Status;
 use ucs::mem::Span;
 use uct::{Ep, Iface, IfaceParams, Local, Post, Transport};
 
-use crate::node::Node;
-use crate::talk::*;
+use crate::rig::*;
 
 fn open() -> Node {
     try_open(transport::domain(&transport::options(Transport::Ud)).0).unwrap()
@@ -20,16 +19,16 @@ fn a_stop_longer_than_the_timeout_is_a_silence_until_something_waits_and_then_a_
     let child = Child::spawn(node.iface.address(), |address, _| {
         let mut node = open();
         let ep = node.connect(&address, b"").unwrap();
-        expect(&mut node, ep, 1, 8);
-        assert_eq!(failure(&mut node, ep).status(), Status::ConnectionReset);
+        node.expect(ep, 1, 8);
+        assert_eq!(node.failure(ep).status(), Status::ConnectionReset);
     });
-    let ep = accept(&mut node);
+    let ep = node.accept();
     child.stop();
     let error = silence(&mut node, ep);
     assert!(error.status() == Status::PeerTimeout && error.to_string().contains("is stopped"), "{error}");
     silence(&mut node, ep);
-    let _ = send(&mut node, ep, 1, 8);
-    assert_eq!(failure(&mut node, ep).status(), Status::PeerTimeout);
+    let _ = start_send(&mut node, ep, 1, 8);
+    assert_eq!(node.failure(ep).status(), Status::PeerTimeout);
     child.resume();
     child.join();
 }
@@ -45,8 +44,8 @@ fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer_that_la
         node.connect(&address, b"").unwrap();
         parent.recv::<()>();
     });
-    let ep = accept(&mut node);
-    assert_eq!(send(&mut node, ep, 1, 8), Post::Done);
+    let ep = node.accept();
+    assert_eq!(start_send(&mut node, ep, 1, 8), Post::Done);
     flush(&mut node, ep);
     child.kill();
     let dropping = thread::spawn(move || drop(node));
@@ -62,7 +61,7 @@ fn a_send_that_the_device_refuses_fails_with_the_devices_reason() {
     // SAFETY: the bytes are static, and the device checks the key before it reads them.
     let (_, token) =
         client.try_post(ep, |ep, token| unsafe { ep.send_zcopy(b"", unregistered, token) }).unwrap();
-    let error = failure(&mut client, ep);
+    let error = client.failure(ep);
     assert!(error.status() != Status::PeerTimeout && client.results[&token].is_err(), "{error}");
 }
 
@@ -80,8 +79,8 @@ fn a_forked_child_that_drops_the_interfaces_leaves_them_working_for_its_parent()
             }
             assert_eq!((libc::waitpid(forked, &mut status, 0), status), (forked, 0));
         }
-        let _ = send(&mut client, ep, 1, 3000);
-        expect(&mut server, peer, 1, 3000);
+        let _ = start_send(&mut client, ep, 1, 3000);
+        server.expect(peer, 1, 3000);
     })
     .join();
 }

@@ -3,7 +3,4 @@
 
 mod fake;
 mod guest;
-#[expect(dead_code, reason = "placement is not a part of UD")]
-#[path = "../conformance/node.rs"]
-mod node;
-mod talk;
+mod rig;
