@@ -9,6 +9,7 @@ use ucs::Status;
 use crate::Protocol;
 use crate::data::{Cursor, Source};
 use crate::engine::endpoint::Endpoint;
+use crate::engine::express::Short;
 use crate::engine::inbound::{Landing, Payload, Violation};
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::Notice;
@@ -17,7 +18,6 @@ use crate::engine::port::{Lane, Port};
 use crate::engine::work::{Queue, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::proto::credit::Cost;
-use crate::proto::eager::Short;
 use crate::proto::{assembly, rndv};
 use crate::tag::{Arrival, Body, Matcher, MessageId};
 use crate::wire::Header;
@@ -258,13 +258,13 @@ impl<'a> Envelope<'a> {
             prefix: self.header,
             data,
             cost: Cost::active(self.header.len() + data.len()),
-            protocol: Protocol::Short,
+            protocol: Some(Protocol::Short),
         };
         self.may_be_short().then_some(short)
     }
 
     #[inline(always)]
-    pub fn may_be_short(self) -> bool {
+    fn may_be_short(self) -> bool {
         !self.flags.contains(AmFlags::RENDEZVOUS) && self.header.len() <= LEAST_MAX_HEADER
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use ucs::{Result, Status};
 
-use crate::{Arm, Caps, Distance, Ep, EpId, Event, Iface, Post, Token};
+use crate::{Arm, Caps, Distance, Ep, EpId, Event, Iface, Post, Slot, Token};
 
 /// An interface that cannot exist.
 #[derive(Debug)]
@@ -51,7 +51,13 @@ impl Iface for Absent {
 }
 
 impl Ep for &Absent {
-    fn send(&mut self, _: usize, _: Token, _: impl FnOnce(&mut [u8]) -> usize) -> Result<Post, Status> {
+    type Slot = Self;
+
+    fn reserve(self, _: usize, _: Token) -> Result<Option<Self>, Status> {
+        match *self {}
+    }
+
+    fn is_connected(&mut self) -> bool {
         match **self {}
     }
 
@@ -60,4 +66,14 @@ impl Ep for &Absent {
     }
 
     fn close(&mut self) {}
+}
+
+impl Slot for &Absent {
+    fn bytes(&mut self) -> &mut [u8] {
+        match **self {}
+    }
+
+    fn commit(self, _: usize) -> Post {
+        match *self {}
+    }
 }

@@ -1,9 +1,10 @@
-//! Any transport's interface, as a closed enum, so that packing a message inlines into the transport.
+//! Any transport's interface, as a closed enum, so that the short paths are inlined.
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use ucs::mem::Copier;
 use ucs::{Result, Status};
 
 #[cfg(not(feature = "sim"))]
@@ -13,11 +14,14 @@ use crate::absent::{Absent as RcIface, Absent as UdIface};
 #[cfg(feature = "ib")]
 use crate::ib::{rc::RcIface, ud::UdIface};
 use crate::loopback::LoopbackIface;
-use crate::shm::{Outlet, ShmIface};
+use crate::shm::ShmIface;
 #[cfg(feature = "sim")]
 use crate::sim::SimIface;
 use crate::tcp::TcpIface;
-use crate::{Arm, Atomic, Caps, Distance, Ep, EpId, Event, Glance, Iface, Local, Post, Remote, Token};
+use crate::{
+    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Iface, Local, Messages, Peek, Permit, Post, Remote, Slot,
+    Token,
+};
 
 /// An interface of whichever transport [`Md::open_iface`](crate::Md::open_iface) opened.
 pub struct AnyIface(pub(crate) Kind);
@@ -40,16 +44,33 @@ pub struct AnyEp<'a> {
     id: EpId,
 }
 
+/// A slot of an [`AnyEp`].
+pub struct AnySlot<'a>(SlotKind<'a>);
+
+type SlotOf<'a, I> = <<I as Iface>::Ep<'a> as Ep>::Slot;
+
+enum SlotKind<'a> {
+    Loopback(SlotOf<'a, LoopbackIface>),
+    Shm(SlotOf<'a, ShmIface>),
+    Tcp(SlotOf<'a, TcpIface>),
+    Rc(SlotOf<'a, RcIface>),
+    Ud(SlotOf<'a, UdIface>),
+    Sim(SlotOf<'a, SimIface>),
+}
+
 macro_rules! dispatch {
-    ($kind:expr, $iface:ident => $call:expr) => {
-        match $kind {
-            Kind::Shm($iface) => $call,
-            Kind::Loopback($iface) => $call,
-            Kind::Tcp($iface) => $call,
-            Kind::Rc($iface) => $call,
-            Kind::Ud($iface) => $call,
-            Kind::Sim($iface) => $call,
+    ($enum:ident: $value:expr, $inner:ident => $call:expr) => {
+        match $value {
+            $enum::Shm($inner) => $call,
+            $enum::Loopback($inner) => $call,
+            $enum::Tcp($inner) => $call,
+            $enum::Rc($inner) => $call,
+            $enum::Ud($inner) => $call,
+            $enum::Sim($inner) => $call,
         }
+    };
+    ($kind:expr, $iface:ident => $call:expr) => {
+        dispatch!(Kind: $kind, $iface => $call)
     };
 }
 
@@ -84,11 +105,11 @@ impl Iface for AnyIface {
     }
 
     #[inline(always)]
-    fn glance(&mut self) -> Glance<'_> {
+    fn peek(&mut self) -> Peek<impl Messages> {
         match self.0 {
-            Kind::Shm(ref mut iface) => iface.glance(),
-            _ if self.is_idle() => Glance::Nothing,
-            _ => Glance::Unknown,
+            Kind::Shm(ref mut iface) => iface.peek(),
+            _ if self.is_idle() => Peek::Idle,
+            _ => Peek::Unknown,
         }
     }
 
@@ -133,33 +154,69 @@ impl Iface for AnyIface {
     }
 }
 
-impl Ep for AnyEp<'_> {
-    #[inline(always)]
-    fn send(
+impl AnyEp<'_> {
+    /// [Reserves](Ep::reserve) `max_len` bytes, has `pack` fill them, and commits as many as it returns.
+    /// It runs once, unless the answer is `Full` or an error.
+    #[inline]
+    pub fn send(
         &mut self,
         max_len: usize,
         token: Token,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status> {
-        dispatch!(self.iface, iface => iface.ep(self.id).send(max_len, token, pack))
+        let ep = AnyEp { iface: &mut *self.iface, id: self.id };
+        let Some(mut slot) = ep.reserve(max_len, token)? else { return Ok(Post::Full) };
+        let len = pack(slot.bytes());
+        Ok(slot.commit(len))
+    }
+}
+
+impl<'a> Ep for AnyEp<'a> {
+    type Slot = AnySlot<'a>;
+
+    fn reserve(self, len: usize, token: Token) -> Result<Option<AnySlot<'a>>, Status> {
+        let slot = match self.iface {
+            Kind::Shm(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Shm),
+            Kind::Loopback(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Loopback),
+            Kind::Tcp(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Tcp),
+            Kind::Rc(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Rc),
+            Kind::Ud(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Ud),
+            Kind::Sim(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Sim),
+        };
+        Ok(slot.map(AnySlot))
     }
 
-    fn outlet(&mut self) -> Option<Outlet> {
-        dispatch!(self.iface, iface => iface.ep(self.id).outlet())
+    /// With one kind of slot to give, the caller's later calls on it need no dispatch.
+    #[inline(always)]
+    fn reserve_ready(self, len: usize) -> Option<AnySlot<'a>> {
+        let Kind::Shm(iface) = self.iface else { return None };
+        Some(AnySlot(SlotKind::Shm(iface.ep(self.id).reserve_ready(len)?)))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        dispatch!(self.iface, iface => iface.ep(self.id).is_connected())
+    }
+
+    fn permit(&mut self) -> Option<Permit> {
+        dispatch!(self.iface, iface => iface.ep(self.id).permit())
+    }
+
+    fn revoke(&mut self) -> bool {
+        dispatch!(self.iface, iface => iface.ep(self.id).revoke())
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
-        // SAFETY: the caller's promise is the one that the transport asks for.
+        // SAFETY: the caller keeps the payload unchanged and registered until the post completes, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).send_zcopy(header, payload, token)) }
     }
 
     unsafe fn receive_rest(&mut self, target: Local<'_>, token: Token) -> Result<Post, Status> {
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the target writable and untouched until the post completes, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).receive_rest(target, token)) }
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the source until the post completes and has the peer's offer, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).put(source, target, token)) }
     }
 
@@ -169,12 +226,12 @@ impl Ep for AnyEp<'_> {
         target: Remote,
         token: Token,
     ) -> Result<(Post, usize), Status> {
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the sources until the post completes and has the peer's offer, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).put_gathered(sources, target, token)) }
     }
 
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the target until the post completes and has the peer's offer, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).get(target, source, token)) }
     }
 
@@ -196,5 +253,27 @@ impl Ep for AnyEp<'_> {
 
     fn sever(&mut self) {
         dispatch!(self.iface, iface => iface.ep(self.id).sever());
+    }
+}
+
+impl Slot for AnySlot<'_> {
+    #[inline(always)]
+    fn bytes(&mut self) -> &mut [u8] {
+        dispatch!(SlotKind: &mut self.0, slot => slot.bytes())
+    }
+
+    #[inline(always)]
+    fn copier(&self) -> Option<Copier> {
+        dispatch!(SlotKind: &self.0, slot => slot.copier())
+    }
+
+    #[inline(always)]
+    fn polled_len(&self) -> usize {
+        dispatch!(SlotKind: &self.0, slot => slot.polled_len())
+    }
+
+    #[inline(always)]
+    fn commit(self, len: usize) -> Post {
+        dispatch!(SlotKind: self.0, slot => slot.commit(len))
     }
 }

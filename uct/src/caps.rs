@@ -96,7 +96,7 @@ pub struct Caps {
     pub device: String,
     /// The optional operations that it has.
     pub features: Features,
-    /// The longest message that [`send`](crate::Ep::send) takes: at least [`Self::MIN_SEND`].
+    /// The longest message that [`reserve`](crate::Ep::reserve) takes: at least [`Self::MIN_SEND`].
     /// It holds whatever the peer's settings are, and a message up to this long arrives whole.
     pub max_send: usize,
     /// The longest header and payload together for [`send_zcopy`](crate::Ep::send_zcopy), or 0 without it.

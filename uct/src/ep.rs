@@ -8,14 +8,14 @@ use std::sync::Arc;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 
-use crate::shm::Outlet;
+use crate::{Permit, Slot};
 
 /// The caller's name for a post, handed back in [`Event::Completed`](crate::Event::Completed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
 impl Token {
-    /// Asks for no completion. Only [`Ep::send`] takes it, and such a send counts as complete once it is taken.
+    /// Asks for no completion. Only [`Ep::reserve`] takes it, and such a send counts as complete once it is taken.
     pub const NONE: Self = Self(0);
 }
 
@@ -83,19 +83,37 @@ pub enum Atomic {
 /// A post that returns an error did nothing: `NotConnected` on an endpoint that was closed or has ended,
 /// `InvalidParam` past a limit in [`Caps`](crate::Caps), `Unsupported` without the feature.
 /// An endpoint that has failed but not yet reported `Ended` answers `Full`.
-pub trait Ep {
-    /// Sends a message that `pack` writes straight into the transport's memory. `pack` gets exactly `max_len`
-    /// bytes and returns how many it wrote. It runs once, unless the answer is `Full` or an error.
-    fn send(
-        &mut self,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status>;
+pub trait Ep: Sized {
+    /// Room for one message.
+    type Slot: Slot;
 
-    /// A quicker way to [`send`](Self::send), where the transport has one.
-    fn outlet(&mut self) -> Option<Outlet> {
+    /// Takes room for a message of up to `len` bytes, whose [commit](Slot::commit) is a post with `token`.
+    /// `None` stands for [`Post::Full`].
+    fn reserve(self, len: usize, token: Token) -> Result<Option<Self::Slot>, Status>;
+
+    /// As [`reserve`](Self::reserve), if a few loads show that there is room and that the commit will answer `Done`.
+    /// `None` says nothing about the endpoint, and no event follows it.
+    #[inline]
+    fn reserve_ready(self, len: usize) -> Option<Self::Slot> {
+        let _ = len;
         None
+    }
+
+    /// Whether the connection is up, so that it can no longer end with `Unreachable`. It sends nothing.
+    ///
+    /// After `false`, [`Writable`](crate::Event::Writable) or [`Ended`](crate::Event::Ended) follows. An accepted
+    /// endpoint is connected from the start. One that is ending may answer `false` again.
+    fn is_connected(&mut self) -> bool;
+
+    /// The right to load and store memory that the peer has mapped too, where the peer is on this host.
+    /// It can make the peer's close dearer, so ask only when there is an access to make.
+    fn permit(&mut self) -> Option<Permit> {
+        None
+    }
+
+    /// Refuses later accesses under the peer's [`Permit`], and says whether none is under way any more.
+    fn revoke(&mut self) -> bool {
+        true
     }
 
     /// Sends `header`, which is copied, and then `payload`, which is not, as one message.
@@ -142,7 +160,7 @@ pub trait Ep {
         token: Token,
     ) -> Result<(Post, usize), Status> {
         let first = *sources.first().ok_or(Status::InvalidParam)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises of each source, and of the target, what `put` asks.
         Ok((unsafe { self.put(first, target, token) }?, 1))
     }
 

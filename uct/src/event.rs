@@ -2,18 +2,63 @@
 
 use ucs::{Error, Status};
 
-use crate::shm::Burst;
 use crate::{EpId, Token};
 
-/// The answer to [`Iface::glance`](crate::Iface::glance).
-#[non_exhaustive]
-pub enum Glance<'a> {
+/// The answer to [`Iface::peek`](crate::Iface::peek).
+pub enum Peek<M> {
     /// As when a poll gives `None`.
-    Nothing,
-    /// The next poll would give the first of these as a whole [`Event::Message`].
-    Messages(Burst<'a>),
+    Idle,
+    /// The next polls would give these. Those that are not consumed are left for them.
+    Messages(M),
     /// Only a poll can tell.
     Unknown,
+}
+
+/// One or more whole messages from one endpoint, in order.
+pub trait Messages: Sized {
+    /// Where they came from.
+    fn ep(&self) -> EpId;
+
+    /// The oldest of them.
+    fn front(&self) -> &[u8];
+
+    /// Whether the oldest is known to be the endpoint's first in this round. It has then most likely come alone, and
+    /// looking for another would delay its answer.
+    fn is_first(&self) -> bool;
+
+    /// Takes the oldest. What it returns looks for those after it, and need not be called.
+    fn consume(self) -> impl FnOnce() -> Option<Self>;
+}
+
+/// A whole [`Event::Message`] that has been polled, for code that takes [`Messages`].
+#[derive(Clone, Copy, Debug)]
+pub struct Single<'a> {
+    /// Where it came from.
+    pub ep: EpId,
+    /// Its bytes.
+    pub data: &'a [u8],
+}
+
+impl Messages for Single<'_> {
+    #[inline]
+    fn ep(&self) -> EpId {
+        self.ep
+    }
+
+    #[inline]
+    fn front(&self) -> &[u8] {
+        self.data
+    }
+
+    #[inline]
+    fn is_first(&self) -> bool {
+        false
+    }
+
+    #[inline]
+    fn consume(self) -> impl FnOnce() -> Option<Self> {
+        || None
+    }
 }
 
 /// One thing that happened. It borrows the interface, so act on the interface after dropping it.
@@ -66,9 +111,10 @@ pub enum Event<'a> {
     Ended {
         /// The endpoint.
         ep: EpId,
-        /// `None` after our own [`close`](crate::Ep::close). `Unreachable` only if it never connected
-        /// and no post was taken, so that another route can be tried. `ConnectionReset` when the peer
-        /// closed or died. The story names the local device, the peer's address and the likely cause.
+        /// `None` after our own [`close`](crate::Ep::close). `Unreachable` only if it was never
+        /// [connected](crate::Ep::is_connected) and no post was taken, so that another route can be tried.
+        /// `ConnectionReset` when the peer
+        /// closed or died. The message names the local device, the peer's address and the likely cause.
         error: Option<&'a Error>,
     },
 }

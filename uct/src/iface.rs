@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
 
-use crate::{Caps, Ep, Event, Glance};
+use crate::{Caps, Ep, Event, Messages, Peek, Single};
 
 /// The longest greeting that [`Iface::connect`] carries.
 pub const MAX_GREETING: usize = 160;
@@ -14,8 +14,8 @@ pub const MAX_GREETING: usize = 160;
 /// Refuses a greeting that is over [`MAX_GREETING`].
 pub(crate) fn check_greeting(greeting: &[u8]) -> Result<()> {
     if greeting.len() > MAX_GREETING {
-        let story = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
-        return Err(Error::new(Status::InvalidParam, story));
+        let message = format!("a greeting of {} bytes is over the limit of {MAX_GREETING}", greeting.len());
+        return Err(Error::new(Status::InvalidParam, message));
     }
     Ok(())
 }
@@ -115,9 +115,10 @@ pub trait Iface: Send {
     fn poll(&mut self) -> Option<Event<'_>>;
 
     /// Stands for a [`poll`](Self::poll) where that takes only a few instructions, which are then inlined.
-    #[inline(always)]
-    fn glance(&mut self) -> Glance<'_> {
-        Glance::Unknown
+    /// It answers `Messages` for only so many rounds in a row, so a caller can put off other work while it does.
+    #[inline]
+    fn peek(&mut self) -> Peek<impl Messages> {
+        Peek::<Single<'_>>::Unknown
     }
 
     /// Whether a few loads show that a [`poll`](Self::poll) would do nothing.

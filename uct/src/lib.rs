@@ -20,18 +20,22 @@ mod iface;
 mod key;
 pub mod loopback;
 mod md;
+mod permit;
 pub mod seal;
 pub mod setup;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod slot;
 pub mod tcp;
 
-pub use any::{AnyEp, AnyIface};
+pub use any::{AnyEp, AnyIface, AnySlot};
 pub use caps::{Caps, Costs, Features, Transport};
 pub use ep::{Atomic, Ep, Local, Post, Remote, Token};
-pub use event::{Event, Glance};
+pub use event::{Event, Messages, Peek, Single};
 pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING};
 pub use key::Key;
 pub use md::{Md, MdAttr, MdCounters, RegisterFlags, RegisterRequest, Registration, Resource};
+pub use permit::Permit;
+pub use slot::Slot;
 pub use ucs::mem::Access;

@@ -14,9 +14,10 @@ use ucs::{Error, Result, Status};
 
 use crate::any::Kind;
 use crate::iface::check_greeting;
+use crate::slot::check_commit;
 use crate::{
     AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Md, MdAttr,
-    Post, Remote, Resource, Token, Transport,
+    Permit, Post, Remote, Resource, Slot, Token, Transport,
 };
 
 /// The name of the only device.
@@ -244,11 +245,10 @@ impl LoopbackEp<'_> {
     }
 
     #[cold]
-    fn block(&mut self) -> Post {
+    fn block(&mut self) {
         if !mem::replace(&mut self.iface.ends[self.id.0].blocked, true) {
             self.iface.filling.items.push((self.id, Item::Writable));
         }
-        Post::Full
     }
 
     /// # Safety
@@ -263,28 +263,53 @@ impl LoopbackEp<'_> {
     }
 }
 
-impl Ep for LoopbackEp<'_> {
+pub(crate) struct LoopbackSlot<'a> {
+    batch: &'a mut Batch,
+    peer: EpId,
+    len: usize,
+}
+
+impl Slot for LoopbackSlot<'_> {
     #[inline]
-    fn send(
-        &mut self,
-        max_len: usize,
-        _: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.batch.bytes[self.batch.used..][..self.len]
+    }
+
+    #[inline]
+    fn commit(self, len: usize) -> Post {
+        check_commit(len, self.len);
+        let start = self.batch.used;
+        self.batch.used = (start + len).next_multiple_of(size_of::<u64>());
+        self.batch.items.push((self.peer, Item::Message(start..start + len)));
+        Post::Done
+    }
+}
+
+impl<'a> Ep for LoopbackEp<'a> {
+    type Slot = LoopbackSlot<'a>;
+
+    #[inline]
+    fn reserve(mut self, len: usize, _: Token) -> Result<Option<LoopbackSlot<'a>>, Status> {
         let peer = self.peer()?;
-        if max_len > MAX_SEND {
+        if len > MAX_SEND {
             return Err(Status::InvalidParam);
         }
-        let Some(peer) = peer else { return Ok(Post::Full) };
-        let batch = &mut self.iface.filling;
-        let start = batch.used;
-        if start + max_len > BATCH_BYTES || batch.items.len() >= BATCH_MESSAGES {
-            return Ok(self.block());
+        let Some(peer) = peer else { return Ok(None) };
+        let batch = &self.iface.filling;
+        if batch.used + len > BATCH_BYTES || batch.items.len() >= BATCH_MESSAGES {
+            self.block();
+            return Ok(None);
         }
-        let len = pack(&mut batch.bytes[start..start + max_len]).min(max_len);
-        batch.used = (start + len).next_multiple_of(size_of::<u64>());
-        batch.items.push((peer, Item::Message(start..start + len)));
-        Ok(Post::Done)
+        Ok(Some(LoopbackSlot { batch: &mut self.iface.filling, peer, len }))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        self.peer().is_ok()
+    }
+
+    /// The peer is this worker, which does not shut itself out.
+    fn permit(&mut self) -> Option<Permit> {
+        Some(Permit::irrevocable())
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, _: Token) -> Result<Post, Status> {

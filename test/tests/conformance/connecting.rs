@@ -138,3 +138,44 @@ fn an_interface_that_is_gone_is_unreachable_and_its_successor_is_not(subject: Su
     assert_eq!(greeting, b"fresh");
     rig.exchange(client, server);
 }
+
+/// Asks until the endpoint is connected or has ended, and only again once `Writable` has come.
+fn connects(rig: &mut Rig, side: Side) -> bool {
+    while !rig.log(side).has_ended {
+        if rig.nodes[side.node].iface.ep(side.ep).is_connected() {
+            return true;
+        }
+        rig.log(side).blocked = true;
+        rig.get("Writable or Ended", |rig| (!rig.log(side).blocked).then_some(()));
+    }
+    false
+}
+
+#[apply(every_transport)]
+fn an_endpoint_becomes_connected_with_no_post_and_an_accepted_one_is_from_the_start(subject: Subject) {
+    let mut rig = Rig::new(subject);
+    let [from, to] = rig.open_two();
+    let client = rig.connect(from, to, b"");
+    assert!(connects(&mut rig, client));
+    let (server, _) = rig.accept(to);
+    assert!(rig.nodes[to].iface.ep(server.ep).is_connected());
+    rig.linger();
+    assert!(rig.nodes[to].messages.is_empty());
+    rig.exchange(client, server);
+}
+
+#[apply(between_interfaces)]
+fn an_endpoint_to_an_interface_that_is_gone_is_never_connected(subject: Subject) {
+    let mut rig = Rig::impatient(subject);
+    let [from, to] = rig.open_two();
+    let address = rig.nodes[to].iface.address();
+    rig.drop_node(to);
+    let error = match rig.nodes[from].connect(&address, b"") {
+        Ok(ep) => {
+            assert!(!connects(&mut rig, Side { node: from, ep }));
+            rig.ended(Side { node: from, ep }).expect("an error")
+        }
+        Err(error) => error,
+    };
+    assert_eq!(error.status(), Status::Unreachable, "{error}");
+}

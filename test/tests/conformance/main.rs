@@ -15,6 +15,7 @@ mod peers;
 mod rig;
 mod rma;
 mod rounds;
+mod slots;
 mod wakeup;
 mod zcopy;
 

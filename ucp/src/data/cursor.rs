@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 
 use ucs::Status;
 use ucs::mem::{Copier, Span, copy};
+use uct::Slot;
 
 use super::tee::Tee;
 use super::{Pack, Unpack};
@@ -125,12 +126,35 @@ impl Cursor {
         self.len = self.len.min(len);
     }
 
-    /// Copies the bytes still to come into the front of `out`, if the data is contiguous, and stays where it is.
+    /// Fills `slot` with `header_len` bytes that `write_header` makes, then `prefix`, and then the bytes still to come.
+    /// It stays where it is.
+    ///
+    /// # Panics
+    /// Unless the data is contiguous, and the three are together as long as the slot.
     #[inline(always)]
-    pub fn copy_contiguous(&self, out: &mut [u8]) {
-        if let Some(rest) = self.rest() {
-            // SAFETY: the bytes are promised memory that is not the transport's, and both sides are long enough.
-            unsafe { copy(rest.as_ptr(), out.as_mut_ptr(), rest.len().min(out.len())) };
+    pub fn fill_slot(
+        &self,
+        slot: &mut impl Slot,
+        header_len: usize,
+        write_header: impl FnOnce(&mut [u8]),
+        prefix: &[u8],
+    ) {
+        let (body, head_len) = (self.rest().expect("contiguous data"), header_len + prefix.len());
+        assert!(slot.bytes().len() == head_len + body.len(), "a slot as long as its message");
+        // SAFETY: the body is promised memory that is not the transport's, and with the head it fills the slot. The
+        // head's last bytes are as many as the prefix has.
+        unsafe {
+            slot.write(
+                head_len,
+                #[inline(always)]
+                |head| {
+                    write_header(&mut head[..header_len]);
+                    if !prefix.is_empty() {
+                        copy(prefix.as_ptr(), head.as_mut_ptr().add(header_len), prefix.len());
+                    }
+                },
+                body,
+            );
         }
     }
 
@@ -154,7 +178,7 @@ impl Cursor {
     pub fn read_by(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
         let Some((copier, rest)) = copier.zip(self.rest()) else { return self.read(out) };
         let count = out.len().min(rest.len());
-        // SAFETY: as in `read`.
+        // SAFETY: `count` bytes remain, in promised memory that is not the transport's.
         unsafe { copier(rest.as_ptr(), out.as_mut_ptr(), count) };
         self.offset += count;
         Ok(count)

@@ -6,9 +6,10 @@
 
 use ucs::mem::Span;
 use ucs::{Error, Status};
-use uct::{Ep, EpId, Event, Iface, Local, Post, Transport};
+use uct::{Ep, EpId, Event, Iface, Local, Post, Single, Transport};
 
 use super::endpoint::Holder;
+use super::express::{Polled, receive_short};
 use super::inbound::Receiver;
 use super::ledger::{Errand, Ledger};
 use super::notice::Notice;
@@ -21,7 +22,6 @@ use crate::am::Inbox;
 use crate::proto::stall;
 use crate::rma;
 use crate::tag::Matcher;
-use crate::wire::Header;
 use crate::wire::greeting::Greeting;
 use crate::wireup::calls::{self, Calls};
 use crate::wireup::closing::{self, Closer};
@@ -77,7 +77,10 @@ impl Driver {
             }
             events += found;
         }
-        if self.held_back || self.calls.cm.is_some() || !self.ledger.timers.is_empty() {
+        if self.held_back
+            || self.calls.cm.as_ref().is_some_and(|cm| !cm.is_idle())
+            || !self.ledger.timers.is_empty()
+        {
             events += self.progress_rest();
         }
         self.note_chores();
@@ -98,10 +101,8 @@ impl Driver {
     }
 
     pub fn note_chores(&mut self) {
-        self.has_chores = self.held_back
-            || self.calls.cm.is_some()
-            || !self.ledger.timers.is_empty()
-            || self.matcher.headroom.is_short();
+        self.has_chores =
+            self.held_back || !self.ledger.timers.is_empty() || self.matcher.headroom.is_short();
     }
 
     #[cold]
@@ -184,24 +185,22 @@ impl Driver {
             let Some(event) = iface.poll() else { return events };
             events += 1;
             let expecting = !matcher.posted.is_empty();
-            match event {
-                Event::Message { ep, data, rest: 0 }
-                    if let Some((from, _)) = owners.get(ep)
-                        && let endpoint = &mut ledger.endpoints[from]
-                        && endpoint.is_receptive() =>
-                {
-                    if let Some((tag, payload)) = Header::read_short_tag(data) {
-                        matcher.arrive(ledger, from, tag, payload);
-                    } else if let Some(message) = inbox.arrive_whole(endpoint, from, data) {
-                        ledger.notices.push_back(Notice::ActiveMessage(message));
-                    } else {
-                        take(event, owners, Receiver { ledger, matcher, inbox });
+            if let Event::Message { ep, data, rest: 0 } = event
+                && let Some(taken) =
+                    receive_short(Single { ep, data }, owners, ledger, &mut matcher.posted, inbox, Some)
+            {
+                match taken.polled {
+                    Polled::Received { completion, .. } => {
+                        ledger.notices.push_back(Notice::Completed(completion))
                     }
+                    Polled::Active { message, .. } => {
+                        ledger.notices.push_back(Notice::ActiveMessage(message))
+                    }
+                    Polled::Over(_) => {}
                 }
-                _ => {
-                    let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
-                    self.follow(index as u8, sequel);
-                }
+            } else {
+                let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
+                self.follow(index as u8, sequel);
             }
             self.settle();
             if self.had_enough(expecting) {

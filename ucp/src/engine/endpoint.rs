@@ -7,8 +7,7 @@ use std::ops::{Index, IndexMut};
 
 use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Status};
-use uct::shm::Outlet;
-use uct::{AnyEp, Ep, Post, Token};
+use uct::{AnyEp, Permit, Token};
 
 use super::OpId;
 use super::bound::BoundOps;
@@ -22,6 +21,7 @@ use crate::proto::assembly::Assembly;
 use crate::proto::cost::Plan;
 use crate::proto::credit::Credit;
 use crate::proto::meter::Meter;
+use crate::proto::replay::LaneSlot;
 use crate::rma::order::Accesses;
 use crate::stream::Stream;
 use crate::wire::greeting::Identity;
@@ -71,8 +71,8 @@ pub(crate) struct Endpoint {
     /// A message shorter than this, header and all, may go straight to the lane. It is 0 while that would
     /// overtake something, and until the lane has taken a post.
     pub short_below: usize,
-    /// That lane's short cut, for such messages and for accesses to mapped memory.
-    pub outlet: Option<Outlet>,
+    /// That lane's permit, from the first access to mapped memory until the endpoint fails.
+    pub permit: Option<Permit>,
     /// The lane that it sends on.
     pub lane: Option<Lane>,
     pub ops: BoundOps,
@@ -107,7 +107,7 @@ impl Endpoint {
     pub fn new(peer: Identity, own_budget: usize, holder: Holder, wiring: Wiring) -> Self {
         Self {
             short_below: 0,
-            outlet: None,
+            permit: None,
             lane: None,
             ops: BoundOps::default(),
             credit: Credit::new(peer.budget as usize, own_budget),
@@ -141,19 +141,15 @@ impl Endpoint {
         self.lane.map_or(&Plan::UNCONNECTED, |lane| &lane.traits(ports).plan)
     }
 
-    /// As [`Ep::send`] on `lane`, which is the one that it sends on.
-    #[inline]
-    pub fn send(
-        &mut self,
-        mut lane: AnyEp<'_>,
-        max_len: usize,
+    /// As [`uct::Ep::reserve`] on `lane`, which is the one that it sends on.
+    #[inline(always)]
+    pub fn reserve<'a>(
+        &'a mut self,
+        lane: AnyEp<'a>,
+        len: usize,
         token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        match &mut self.healing {
-            None => lane.send(max_len, token, pack),
-            Some(healing) => healing.replay.send(lane, max_len, token, pack),
-        }
+    ) -> Result<Option<LaneSlot<'a>>, Status> {
+        LaneSlot::reserve(lane, self.healing.as_mut().map(|healing| &mut healing.replay), len, token)
     }
 
     /// Whether a message sent now would overtake nothing that it has to follow.
@@ -182,7 +178,7 @@ impl Endpoint {
     /// Stops it from taking operations. The first reason stands.
     pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
-        (self.short_below, self.outlet) = (0, None);
+        (self.short_below, self.permit) = (0, None);
     }
 }
 

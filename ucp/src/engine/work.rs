@@ -5,7 +5,7 @@
 
 use ucs::slots::Slots;
 use ucs::{Error, Status};
-use uct::Post;
+use uct::{Post, Slot};
 
 use super::ledger::Ledger;
 use super::op::Op;
@@ -111,14 +111,15 @@ impl Sender<'_> {
     /// Sends `header` and then each of `parts`, as one message.
     pub fn say(&mut self, op: OpId, header: Header, parts: &[&[u8]]) -> Step {
         let len = header.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let post =
-            self.ledger.endpoints[self.endpoint].send(self.lane.open(self.ports), len, op.token(), |out| {
-                let mut room = header.write(out);
-                for part in parts {
-                    room.split_off_mut(..part.len()).expect("room for each part").copy_from_slice(part);
-                }
-                len
-            });
+        let slot = self.ledger.endpoints[self.endpoint].reserve(self.lane.open(self.ports), len, op.token());
+        let post = slot.map(|slot| {
+            let Some(mut slot) = slot else { return Post::Full };
+            let mut room = header.write(slot.bytes());
+            for part in parts {
+                room.split_off_mut(..part.len()).expect("room for each part").copy_from_slice(part);
+            }
+            slot.commit(len)
+        });
         self.sent(op, post)
     }
 
@@ -204,7 +205,6 @@ impl Sender<'_> {
             Work::Await { .. } => Step::Over(Ok(())),
             Work::Switch => {
                 let endpoint = &mut self.ledger.endpoints[self.endpoint];
-                endpoint.outlet = None;
                 self.lane = crate::wireup::merge::switch(endpoint).unwrap_or(self.lane);
                 Step::Over(Ok(()))
             }

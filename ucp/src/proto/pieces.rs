@@ -3,7 +3,7 @@
 
 use ucs::Status;
 use ucs::mem::Access;
-use uct::{Ep, Features, Local, RegisterFlags};
+use uct::{Ep, Features, Local, Post, RegisterFlags, Slot};
 
 use super::replay;
 use crate::engine::inbound::{Landing, Payload, Violation};
@@ -116,16 +116,14 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
     let front = header_len + wrapping.prefix.len();
     let room = traits.plan.piece_len(op.data.len()).min(traits.caps.max_send - front - replay::OVERHEAD);
     let len = cut(op.data.remaining(), room).min(wrapping.most);
-    // SAFETY: the sender has the interface, and makes no call on it meanwhile.
-    let copier = endpoint.outlet.as_ref().and_then(|outlet| unsafe { outlet.copier(len) });
     let gate = op.served_memory().map(|memory| memory.gate.clone());
-    let post =
-        endpoint.send(sender.lane.open(sender.ports), (front + len).max(LEAST_ROOM), id.token(), |out| {
-            let pass = gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose();
-            let (header, sent) = match op
-                .result
-                .and(pass)
-                .and_then(|_pass| op.data.read_by(copier, &mut out[front..front + len]))
+    let slot = endpoint.reserve(sender.lane.open(sender.ports), (front + len).max(LEAST_ROOM), id.token());
+    let post = slot.map(|slot| {
+        let Some(mut slot) = slot else { return Post::Full };
+        let (copier, out) = (slot.copier(), slot.bytes());
+        let pass = gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose();
+        let (header, sent) =
+            match op.result.and(pass).and_then(|_pass| op.data.read_by(copier, &mut out[front..front + len]))
             {
                 Ok(count) => {
                     out[header_len..front].copy_from_slice(wrapping.prefix);
@@ -146,9 +144,9 @@ fn send_copy(sender: &mut Sender<'_>, id: OpId, wrapping: &Wrapping<'_, impl Fn(
                     (header, header.len())
                 }
             };
-            header.write(out);
-            sent
-        });
+        header.write(out);
+        slot.commit(sent)
+    });
     sender.sent(id, post)
 }
 

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use ucs::Status;
-use uct::{AnyEp, Ep, Post, Token};
+use ucs::mem::Copier;
+use uct::{AnyEp, AnySlot, Ep, Post, Slot, Token};
 
 use crate::engine::inbound::Violation;
 use crate::wire::Header;
@@ -52,25 +53,61 @@ pub(crate) struct Replay {
     pub counters: HealingCounters,
 }
 
-impl Replay {
-    /// As [`Ep::send`], keeping a copy.
-    pub fn send(
-        &mut self,
-        mut ep: AnyEp<'_>,
-        max_len: usize,
+/// A slot of an endpoint's lane. If the endpoint heals, its message is numbered and kept.
+pub(crate) struct LaneSlot<'a> {
+    slot: AnySlot<'a>,
+    replay: Option<&'a mut Replay>,
+}
+
+impl<'a> LaneSlot<'a> {
+    /// As [`Ep::reserve`].
+    #[inline(always)]
+    pub fn reserve(
+        ep: AnyEp<'a>,
+        replay: Option<&'a mut Replay>,
+        len: usize,
         token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        if !self.heard || self.taken < self.log.len() || self.weight >= WINDOW {
-            return Ok(Post::Full);
+    ) -> Result<Option<Self>, Status> {
+        let len = match &replay {
+            None => len,
+            Some(it) if it.heard && it.taken == it.log.len() && it.weight < WINDOW => OVERHEAD + len,
+            Some(_) => return Ok(None),
+        };
+        Ok(ep.reserve(len, token)?.map(|slot| Self { slot, replay }))
+    }
+}
+
+impl Slot for LaneSlot<'_> {
+    #[inline]
+    fn bytes(&mut self) -> &mut [u8] {
+        if self.replay.is_some() { &mut self.slot.bytes()[OVERHEAD..] } else { self.slot.bytes() }
+    }
+
+    #[inline]
+    fn copier(&self) -> Option<Copier> {
+        self.slot.copier()
+    }
+
+    #[inline]
+    fn polled_len(&self) -> usize {
+        self.slot.polled_len()
+    }
+
+    fn commit(mut self, mut len: usize) -> Post {
+        if let Some(replay) = self.replay {
+            len += OVERHEAD;
+            replay.keep(&mut self.slot.bytes()[..len]);
         }
-        ep.send(OVERHEAD + max_len, token, |out| {
-            let number = self.oldest.wrapping_add(self.log.len() as u32);
-            let len = OVERHEAD + pack(Header::Numbered { number }.write(out));
-            self.log.push_back(out[..len].into());
-            (self.taken, self.weight) = (self.log.len(), self.weight + len + ENTRY_COST);
-            len
-        })
+        self.slot.commit(len)
+    }
+}
+
+impl Replay {
+    /// Numbers a message that is about to be sent, and keeps a copy.
+    fn keep(&mut self, message: &mut [u8]) {
+        Header::Numbered { number: self.oldest.wrapping_add(self.log.len() as u32) }.write(message);
+        self.log.push_back((*message).into());
+        (self.taken, self.weight) = (self.log.len(), self.weight + message.len() + ENTRY_COST);
     }
 
     /// Sends the acknowledgement that is due, and what the lane has yet to take. Says whether it holds any back.

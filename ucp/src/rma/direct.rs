@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ucs::Status;
 use ucs::mem::{Access, Span};
+use uct::Ep;
 
 use super::initiator::{Action, Request};
 use super::order::{self, Paths};
@@ -16,6 +17,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::op::Op;
+use crate::engine::port::Port;
 use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::mem::KeyInner;
@@ -46,38 +48,38 @@ pub(crate) fn at_once<T>(
     {
         return None;
     }
-    let endpoint = ledger.endpoints.open(to).ok()?;
-    if !(endpoint.is_nearby() && endpoint.peer.context == packed.context && endpoint.accesses.order_nothing())
-    {
+    // An endpoint that has a permit is open, and its peer is on this host.
+    let endpoint = ledger.endpoints.get_mut(to)?;
+    if endpoint.peer.context != packed.context || !endpoint.accesses.order_nothing() {
         return None;
     }
-    let result = unless_revoked(
-        endpoint,
+    let result = endpoint.permit.as_mut()?.access(
         #[inline(always)]
         || access(place.as_ptr()),
     );
-    result.ok().inspect(|_| endpoint.counters.count(Protocol::DirectAccess, len))
+    result.inspect(|_| endpoint.counters.count(Protocol::DirectAccess, len))
 }
 
 /// Runs `access` on the mapped memory of an open endpoint's peer, unless that has closed its end.
-#[inline(always)]
-pub(super) fn unless_revoked<T>(endpoint: &mut Endpoint, access: impl FnOnce() -> T) -> Result<T, Status> {
-    match &mut endpoint.outlet {
-        // SAFETY: the engine, which is borrowed, has the interface and the only outlet. A copy does not unwind.
-        Some(outlet) => unsafe { outlet.access(access) }.ok_or(Status::ConnectionReset),
-        // The peer is this worker.
-        None => Ok(access()),
+pub(super) fn unless_revoked<T>(
+    endpoint: &mut Endpoint,
+    ports: &mut [Port],
+    access: impl FnOnce() -> T,
+) -> Result<T, Status> {
+    if endpoint.permit.is_none() {
+        endpoint.permit = endpoint.lane.and_then(|lane| lane.open(ports).permit());
     }
+    endpoint.permit.as_mut().and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)
 }
 
 /// Does an access that has been checked, with contiguous data, or queues it behind what a fence demands.
 #[inline(never)]
-pub(super) fn post(ledger: &mut Ledger, request: Request<'_>) -> Result<Posted, Status> {
+pub(super) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>) -> Result<Posted, Status> {
     let Request { to, key, offset, action, mut data, region, cookie } = request;
     ledger.endpoints[to].counters.count(Protocol::DirectAccess, action.len(&data));
     order::admit(ledger, to, request.access(Paths::empty(), true));
     if ledger.endpoints[to].accesses.barriers == 0 {
-        unless_revoked(&mut ledger.endpoints[to], || run(&key.0, offset, action, &mut data))??;
+        unless_revoked(&mut ledger.endpoints[to], ports, || run(&key.0, offset, action, &mut data))??;
         return Ok(Posted::Done(Completion::immediate(cookie, to, data.len())));
     }
     let op = ledger.insert(Op::new(cookie, data), region);
@@ -91,7 +93,9 @@ pub(crate) fn run_queued(sender: &mut Sender<'_>, op: OpId, access: &Direct) -> 
     sender.ledger.endpoints[sender.endpoint].accesses.barriers -= 1;
     let Ledger { endpoints, ops, .. } = &mut *sender.ledger;
     let result = endpoints.open(sender.endpoint).and_then(|endpoint| {
-        unless_revoked(endpoint, || run(&access.key, access.offset, access.action, &mut ops[op.0].data))?
+        unless_revoked(endpoint, sender.ports, || {
+            run(&access.key, access.offset, access.action, &mut ops[op.0].data)
+        })?
     });
     order::order_direct_accesses();
     Step::Over(result)

@@ -82,15 +82,14 @@ pub(crate) fn start(ledger: &mut Ledger, to: EndpointId, waiter: Waiter, cookie:
     let only_confirms = !asks_peer && unflushed.is_empty() && endpoint.ops.is_empty();
     let awaits = if asks_peer { Awaits::Done } else { Awaits::Nothing };
     let header = Header::Flush { op: op.to_bits() };
-    let has_to_ask = asks_peer && !endpoint.say_at_once(header, &[]);
     endpoint.flushes += 1;
     let (then, holds) = (
         Then::Flushed(Flush { waiter, issued, only_confirms, has_asked_lane: false }),
-        u32::from(has_to_ask) + u32::from(drains),
+        u32::from(asks_peer) + u32::from(drains),
     );
     ledger.insert(Op { awaits, then, holds, ..Op::new(cookie, Cursor::EMPTY) }, None);
     ledger.bind(op, to);
-    if has_to_ask {
+    if asks_peer {
         ledger.endpoints.push(to, Queue::Ordered, Work::Say { header, op });
     }
     if drains {

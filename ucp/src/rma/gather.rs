@@ -46,7 +46,7 @@ enum Way {
 /// Starts the put, or does nothing and returns `None`.
 pub(crate) fn post(
     ledger: &mut Ledger,
-    ports: &[Port],
+    ports: &mut [Port],
     to: EndpointId,
     (key, offset): (&RemoteKey, u64),
     (list, whole): (&GatherList, Cursor),
@@ -69,7 +69,9 @@ pub(crate) fn post(
         }
         let target = direct::locate(&key.0, offset, list.len())?;
         // SAFETY: the view is mapped with the key's rights, which were checked, and no region lies in a view.
-        direct::unless_revoked(&mut ledger.endpoints[to], || unsafe { list.copy_to(target.as_ptr()) })?;
+        direct::unless_revoked(&mut ledger.endpoints[to], ports, || unsafe {
+            list.copy_to(target.as_ptr())
+        })?;
         ledger.endpoints[to].counters.count(Protocol::DirectAccess, list.len());
         return Ok(Some(Posted::Done(Completion::immediate(cookie, to, list.len()))));
     } else if endpoint.healing.is_some() {

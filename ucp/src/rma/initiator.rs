@@ -1,14 +1,14 @@
 //! Posting a put, a get or an atomic operation: checking it, and picking its path.
-#![allow(unsafe_code)]
 
 use ucs::Status;
-use ucs::mem::{Access, copy};
+use ucs::mem::Access;
 use uct::{Features, RegisterFlags, Remote, Transport};
 
 use super::device::DeviceAtomic;
 use super::direct;
 use super::order::{self, Paths};
 use crate::data::Cursor;
+use crate::engine::express::Short;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::op::{Awaits, Op, Role, Then};
@@ -17,7 +17,7 @@ use crate::engine::work::{Queue, Sender, Step, Work};
 use crate::engine::{EndpointId, OpId};
 use crate::mem::AtomicRequest;
 use crate::proto::credit::Cost;
-use crate::proto::eager::{self, Short};
+use crate::proto::eager;
 use crate::proto::pieces::{self, Wrapping};
 use crate::proto::transfer::{Direction, Transfer};
 use crate::wire::Header;
@@ -113,9 +113,9 @@ pub(crate) fn post(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_>
         return Ok(Posted::Done(Completion::immediate(cookie, to, 0)));
     }
     if key.0.view.is_some() && endpoint.is_nearby() && data.rest().is_some() && !request.runs_on_device() {
-        return direct::post(ledger, request);
+        return direct::post(ledger, ports, request);
     }
-    if endpoint.outlet.is_none()
+    if !endpoint.is_nearby()
         && let Some(op) = post_to_device(ledger, ports, request)
     {
         return Ok(Posted::Pending(op));
@@ -197,8 +197,8 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
         }
     };
     let work = if let Action::Put = action {
-        let short = Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol };
-        if let Some(posted) = eager::try_short(ledger, ports, to, short, cookie) {
+        let short = Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol: Some(protocol) };
+        if let Some(posted) = eager::send_unqueued(ledger, ports, to, short, cookie) {
             return posted;
         }
         Work::Put { op, region, offset }
@@ -207,7 +207,9 @@ fn post_as_messages(ledger: &mut Ledger, ports: &mut [Port], request: Request<'_
     };
     let endpoint = &mut ledger.endpoints[to];
     endpoint.counters.count(protocol, action.len(&data));
-    if awaits != Awaits::Nothing && endpoint.say_at_once(header, &[]) {
+    let request_only =
+        Short { header, prefix: &[], data: Cursor::EMPTY, cost: Cost::NOTHING, protocol: None };
+    if awaits != Awaits::Nothing && request_only.send_at_once(endpoint, ports) {
         ledger.insert(Op { awaits, role, holds: 0, ..Op::new(cookie, data) }, request.region);
         ledger.bind(op, to);
         return Posted::Pending(op);
@@ -234,12 +236,11 @@ pub(crate) fn answered(ledger: &mut Ledger, from: EndpointId, to: u64, bytes: &[
     else {
         return None;
     };
-    let room = op.data.rest().filter(|room| room.len() == bytes.len() && room.len() == len)?;
-    // SAFETY: the operation's memory is promised, and is as long as the bytes.
-    unsafe { copy(bytes.as_ptr(), room.as_ptr(), len) };
+    op.data.rest().filter(|room| room.len() == bytes.len() && room.len() == len)?;
+    let result = op.data.write(bytes);
     ledger.endpoints[from].counters.received_bytes += len as u64;
     ledger.retire(id);
-    Some(Completion { cookie, op: id, result: Ok(()), endpoint: from, tag, len, order: 0 })
+    Some(Completion { cookie, op: id, result, endpoint: from, tag, len, order: 0 })
 }
 
 /// Sends the next piece of a put that starts at `offset`.

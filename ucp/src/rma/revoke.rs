@@ -2,7 +2,6 @@
 //!
 //! Accesses that come as messages are refused from then on. Those to mapped memory are stopped through the
 //! connection's shared words, which needs no progress from the peer.
-#![allow(unsafe_code)]
 
 use std::time::Duration;
 
@@ -48,7 +47,5 @@ pub(crate) fn step(sender: &mut Sender<'_>) -> Step {
 
 /// Stops direct accesses through each of the endpoint's lanes, and says whether none is under way.
 pub(crate) fn shut_out(endpoint: &Endpoint, ports: &mut [Port]) -> bool {
-    let outlets = endpoint.wiring.lanes().filter_map(|lane| lane.open(ports).outlet());
-    // SAFETY: the engine, which is borrowed, has the interfaces and every other outlet.
-    outlets.filter(|outlet| !unsafe { outlet.revoke() }).count() == 0
+    endpoint.wiring.lanes().filter(|lane| !lane.open(ports).revoke()).count() == 0
 }

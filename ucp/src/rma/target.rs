@@ -183,8 +183,7 @@ pub(crate) fn atomic(ledger: &mut Ledger, from: EndpointId, header: Header) -> R
 /// Gives an atomic operation's old value to the peer's operation `to`, unless that is 0.
 #[inline(always)]
 pub(super) fn return_value(ledger: &mut Ledger, peer: EndpointId, to: u64, value: u64, width: usize) {
-    let (header, bytes) = (Header::Data { to, last: 1 }, &value.to_le_bytes()[..width]);
-    if to != 0 && !ledger.endpoints.get_mut(peer).is_some_and(|it| it.say_at_once(header, bytes)) {
+    if to != 0 {
         ledger.endpoints.push(peer, Queue::Control, Work::Value { to, value, width: width as u8 });
     }
 }
@@ -196,11 +195,7 @@ pub(crate) fn flush(ledger: &mut Ledger, from: EndpointId, to: u64) {
             ledger.endpoints.push(from, Queue::Bulk, Work::Await { op });
         }
     }
-    let endpoint = &mut ledger.endpoints[from];
-    let is_plain = endpoint.queues.front(Queue::Bulk).is_none() && endpoint.accesses.refused.is_none();
-    if !(is_plain && endpoint.say_at_once(Header::done(to, Ok(())), &[])) {
-        ledger.endpoints.push(from, Queue::Bulk, Work::Flushed { to });
-    }
+    ledger.endpoints.push(from, Queue::Bulk, Work::Flushed { to });
 }
 
 pub(crate) fn answer_flush(sender: &mut Sender<'_>, to: u64) -> Step {

@@ -219,7 +219,7 @@ impl Plain {
 
     #[inline(always)]
     #[expect(unsafe_code)]
-    fn cursor(self) -> Cursor {
+    pub fn cursor(self) -> Cursor {
         // SAFETY: the room is that of a sink, and so is promised until the receive completes.
         unsafe { Cursor::over(self.room) }
     }

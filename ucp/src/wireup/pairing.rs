@@ -302,7 +302,7 @@ impl Pairing {
 fn send_on(ledger: &mut Ledger, ports: &mut [Port], id: EndpointId, lane: Lane) {
     let endpoint = &mut ledger.endpoints[id];
     let former = endpoint.lane.replace(lane);
-    endpoint.outlet = lane.open(ports).outlet();
+    endpoint.permit = None;
     if former.is_some_and(|former| !former.shares_domains(lane)) {
         crate::engine::work::reroute(ledger, id);
     }

@@ -205,6 +205,12 @@ impl Cm {
         self.calls.remove(call.0);
     }
 
+    /// Whether one load shows that a [`poll`](Self::poll) would give nothing.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.mailbox.has_mail()
+    }
+
     /// The next event. With none, it costs one load.
     #[inline]
     pub fn poll(&mut self) -> Option<CmEvent> {

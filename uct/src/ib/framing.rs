@@ -11,12 +11,10 @@ pub(crate) fn prefix(len: usize) -> [u8; PREFIX] {
     (len as u16).to_le_bytes()
 }
 
-/// Has `pack` write a message of up to `max_len` bytes at the start of `room`. Returns the bytes used.
-#[inline(always)]
-pub(crate) fn write(room: &mut [u8], max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) -> usize {
-    let (front, body) = room.split_at_mut(PREFIX);
-    let len = pack(&mut body[..max_len]).min(max_len);
-    front.copy_from_slice(&prefix(len));
+/// Makes a message of the `len` bytes that follow the prefix at the start of `room`. Returns the bytes used.
+#[inline]
+pub(crate) fn frame(room: &mut [u8], len: usize) -> usize {
+    room[..PREFIX].copy_from_slice(&prefix(len));
     PREFIX + len
 }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use ucs::Status;
@@ -34,16 +35,14 @@ enum Probe {
 
 pub(super) struct Channel {
     pub(super) producer: Producer<Ring>,
-    pub(super) segment: Segment,
+    pub(super) segment: Arc<Segment>,
     /// `None` while dialling, and once the peer has let go.
     pub(super) tether: Option<Tether>,
     pub(super) button: Option<Box<Button>>,
     pub(super) doorbells: Doorbells,
     pub(super) tactics: Tactics,
-    /// What an outlet was told of the peer's turns, at its last send of several lines.
-    pub(super) turn: u32,
-    /// Whether the peer pays for the fences of this side's [direct](super::direct) accesses.
-    pub(super) is_unfenced: bool,
+    /// The low bits of the incoming ring's position at the last send of several lines.
+    pub(super) consumed_at_last_send: u32,
     habits: Habits,
     probes: [Probe; 2],
 }
@@ -56,13 +55,12 @@ impl Channel {
         let probe = if settings.cma && habits.cma() { Probe::Untried } else { Probe::Refused };
         Self {
             producer,
-            segment,
+            segment: Arc::new(segment),
             tether: None,
             button: None,
             doorbells: Doorbells::default(),
             tactics: Tactics::new(settings.bypass_cache),
-            turn: 0,
-            is_unfenced: false,
+            consumed_at_last_send: 0,
             habits,
             probes: [probe; 2],
         }
@@ -174,10 +172,10 @@ impl Channel {
                 self.live_pid().map_or(Err(gone), |_| outcome)
             }
             Way::Put => {
-                self.segment.ours().set_writing(true);
+                self.segment.ours().set_putting(true);
                 // SAFETY: the caller's promise, and a peer that closes from now on waits for us.
                 let outcome = self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, transfer) });
-                self.segment.ours().set_writing(false);
+                self.segment.ours().set_putting(false);
                 self.wake_waiter();
                 outcome
             }
@@ -193,7 +191,7 @@ impl Channel {
             .map(Tether::pid)
     }
 
-    pub(super) fn wake_waiter(&mut self) {
+    fn wake_waiter(&mut self) {
         if self.habits.sleeps() && self.segment.take_waiter() {
             self.notify(Note::Wake);
         }

@@ -9,9 +9,9 @@ use ucs::Status;
 use super::job::{self, Transfer, Way};
 use super::link::Link;
 use super::links::Links;
-use super::outlet::Outlet;
 use super::ring::MAX_MESSAGE;
-use crate::{Ep, EpId, Local, Post, Remote, Token};
+use super::slot::ShmSlot;
+use crate::{Ep, EpId, Local, Permit, Post, Remote, Token};
 
 /// It [trusts its peer](super#trust) with any address, and is trusted likewise.
 pub(crate) struct ShmEp<'a> {
@@ -76,32 +76,40 @@ fn block(link: &mut Link, len: usize) -> Post {
     Post::Full
 }
 
-impl Ep for ShmEp<'_> {
-    #[inline(always)]
-    fn send(
-        &mut self,
-        max_len: usize,
-        _: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        loop {
-            if let Some(Link { channel, .. }) = self.links.table.get_mut(self.id.0)
-                && let Some(offset) = channel.producer.reserve(max_len)
-            {
-                // SAFETY: `reserve` gave us these bytes, and the consumer stays out until `publish`.
-                let len = pack(unsafe { &mut *channel.producer.memory.payload(offset, max_len) });
-                assert!(len <= max_len, "packed more than there was room for");
-                channel.publish(len, 0);
-                return Ok(Post::Done);
-            }
-            if !find_room(self.links, self.id, max_len)? {
-                return Ok(Post::Full);
-            }
-        }
+impl<'a> Ep for ShmEp<'a> {
+    type Slot = ShmSlot<'a>;
+
+    #[inline]
+    fn reserve(self, len: usize, _: Token) -> Result<Option<ShmSlot<'a>>, Status> {
+        let link = self.links.table.get(self.id.0);
+        let has_room = link.is_some_and(|link| link.channel.producer.reserve(len).is_some())
+            || find_room(self.links, self.id, len)?;
+        Ok(if has_room { self.reserve_ready(len) } else { None })
     }
 
-    fn outlet(&mut self) -> Option<Outlet> {
-        Some(self.links.table.get(self.id.0)?.channel.outlet())
+    #[inline(always)]
+    fn reserve_ready(self, len: usize) -> Option<ShmSlot<'a>> {
+        let Links { table, inbox, .. } = self.links;
+        ShmSlot::new(&mut table.get_mut(self.id.0)?.channel, inbox, self.id, len)
+    }
+
+    fn is_connected(&mut self) -> bool {
+        let is_up = self.links.with(self.id, |link, _, _| {
+            let is_up = link.confirm();
+            if !is_up {
+                let _ = block(link, 0);
+            }
+            is_up
+        });
+        is_up == Some(true)
+    }
+
+    fn permit(&mut self) -> Option<Permit> {
+        Some(self.links.table.get(self.id.0)?.channel.segment.permit())
+    }
+
+    fn revoke(&mut self) -> bool {
+        self.links.table.get(self.id.0).is_none_or(|link| link.channel.segment.revoke())
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {

@@ -15,11 +15,13 @@ use super::ep::ShmEp;
 use super::hub::{Doorbells, Notice};
 use super::inbox::Step;
 use super::links::Links;
-use super::reader::Burst;
+use super::reader::Run;
 use super::tactics::LONG_RINGS;
 use super::{DEVICE, Settings, job, ring};
 use crate::iface::check_greeting;
-use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Glance, Iface, IfaceParams, Transport};
+use crate::{
+    Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Messages, Peek, Transport,
+};
 
 const COSTS: Costs = Costs {
     latency: 340.0,
@@ -111,10 +113,10 @@ impl ShmIface {
 
     /// Goes on through the hot rings, or ends the round.
     #[inline(always)]
-    fn next_burst(&mut self) -> Option<Burst<'_>> {
+    fn next_run(&mut self) -> Option<Run<'_>> {
         loop {
             match self.links.inbox.step() {
-                Step::Message(place) => return Some(self.links.inbox.burst(place)),
+                Step::Message(place) => return Some(self.links.inbox.run(place)),
                 Step::Tend => self.links.tend(),
                 Step::End => {
                     self.phase = Phase::Between;
@@ -205,19 +207,18 @@ impl Iface for ShmIface {
         } else if self.phase != Phase::Rings && self.has_notice() {
             return Some(self.tell());
         }
-        let burst = self.next_burst()?;
-        Some(Event::Message { ep: burst.ep(), data: burst.take(), rest: 0 })
+        self.next_run().map(Run::into_event)
     }
 
     #[inline(always)]
-    fn glance(&mut self) -> Glance<'_> {
+    fn peek(&mut self) -> Peek<impl Messages> {
         if self.phase != Phase::Rings {
             if self.phase == Phase::Notices || !self.starts_quietly() {
-                return Glance::Unknown;
+                return Peek::Unknown;
             }
             self.phase = Phase::Rings;
         }
-        self.next_burst().map_or(Glance::Nothing, Glance::Messages)
+        self.next_run().map_or(Peek::Idle, Peek::Messages)
     }
 
     #[inline]

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::reader::{BUDGET, Burst, Reader};
+use super::reader::{BUDGET, Reader, Run};
 use super::ring::{Bell, Consumer, Place, Record};
 use super::seat::Seat;
 use super::segment::Ring;
@@ -30,7 +30,7 @@ struct Watched {
 
 /// A step of a round.
 pub(super) enum Step {
-    /// The ring whose turn it is has a message at this place. Give that to [`Inbox::burst`].
+    /// The ring whose turn it is has a message at this place. Give that to [`Inbox::run`].
     Message(Place),
     /// Call [`Inbox::tend`].
     Tend,
@@ -97,8 +97,8 @@ impl Inbox {
 
     /// The messages from the one at `front`, which `step` has just found.
     #[inline(always)]
-    pub(super) fn burst(&mut self, front: Place) -> Burst<'_> {
-        self.readers[self.turn].reader.burst(front, &mut self.budget)
+    pub(super) fn run(&mut self, front: Place) -> Run<'_> {
+        self.readers[self.turn].reader.run(front, &mut self.budget)
     }
 
     /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.
@@ -167,6 +167,13 @@ impl Inbox {
         self.swap(place, self.readers.len() - 1);
         self.readers.pop();
         self.places[ep.index()] = None;
+    }
+
+    /// How far `ep`'s ring has been read.
+    #[inline]
+    pub(super) fn position(&self, ep: EpId) -> u64 {
+        let watched = self.place(ep.index()).and_then(|place| self.readers.get(place));
+        watched.map_or(0, |it| it.reader.consumer.position())
     }
 
     /// Whether `ep`'s ring, if it is here, has nothing more to give.

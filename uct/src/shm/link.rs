@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::Shutdown;
@@ -17,12 +17,13 @@ use super::dial::Dial;
 use super::doorbell::{self, Button, Doorbell};
 use super::hub::{Hub, Notice, Tether};
 use super::inbox::Inbox;
-use super::outlet::Holding;
 use super::socket::Note;
 use crate::EpId;
 
 /// The most packets that one call takes from a socket.
 const BATCH: usize = 16;
+/// How often a sleeper looks at a peer that is in the middle of a direct access.
+const LOOK_EVERY: Duration = Duration::from_millis(1);
 
 enum Stage {
     Dialing(Box<Dial>),
@@ -36,7 +37,7 @@ enum Stage {
 }
 
 pub(super) struct Link {
-    pub(super) channel: Holding,
+    pub(super) channel: Box<Channel>,
     pub(super) copier: Option<Box<Copier>>,
     ep: EpId,
     stage: Stage,
@@ -45,6 +46,8 @@ pub(super) struct Link {
     /// It answered `Full` to this many bytes, and owes a `Writable`.
     pub(super) blocked: Option<u32>,
     closed: bool,
+    /// It was accepted, or its owner has been told that it is connected.
+    pub(super) is_up: bool,
     /// The peer has a job that it wants help with.
     pub(super) invited: bool,
     doorbell_sent: bool,
@@ -60,13 +63,14 @@ impl Link {
     /// A link that must still `dial`, or must be [tied](Self::tie) next.
     pub(super) fn new(ep: EpId, channel: Channel, dial: Option<Box<Dial>>) -> Self {
         Self {
-            channel: Holding::new(channel),
+            channel: Box::new(channel),
             copier: None,
             ep,
             stage: dial.map_or(Stage::Open, Stage::Dialing),
             error: None,
             blocked: None,
             closed: false,
+            is_up: false,
             invited: false,
             doorbell_sent: false,
             awaits_pong: false,
@@ -102,6 +106,12 @@ impl Link {
         }
     }
 
+    /// Whether it is connected. From then on, a refusal by the peer is no longer `Unreachable`.
+    pub(super) fn confirm(&mut self) -> bool {
+        self.is_up |= self.is_open() == Ok(true) || matches!(self.stage, Stage::Draining);
+        self.is_up
+    }
+
     pub(super) fn is_fenced(&self) -> bool {
         self.copier.as_ref().is_some_and(|copier| copier.is_fenced())
     }
@@ -116,7 +126,13 @@ impl Link {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        if let Stage::Dialing(dial) = &self.stage { Some(dial.retry_at) } else { None }
+        match &self.stage {
+            Stage::Dialing(dial) => Some(dial.retry_at),
+            Stage::Stopping if self.is_copier_idle() && !self.channel.segment.theirs().is_putting() => {
+                Some(Instant::now() + LOOK_EVERY)
+            }
+            _ => None,
+        }
     }
 
     /// Asks the peer to write to the socket when there is more to do, and answers whether to sleep.
@@ -180,7 +196,7 @@ impl Link {
                     self.channel.button = packet.fd.zip(rest.first_chunk()).and_then(button);
                 }
                 Some(Note::Refused) => {
-                    let used = self.channel.producer.position() > 0 || self.copier.is_some();
+                    let used = self.is_up || self.channel.producer.position() > 0 || self.copier.is_some();
                     let status = if used { Status::Rejected } else { Status::Unreachable };
                     let error = self.story(status, "refused the connection; its address may be out of date");
                     self.stop(Some(error), inbox);
@@ -279,7 +295,7 @@ impl Link {
     fn has_stopped(&self) -> bool {
         matches!(self.stage, Stage::Stopping)
             && self.is_copier_idle()
-            && (self.channel.tether.is_none() || !self.channel.segment.theirs().is_writing())
+            && (self.channel.tether.is_none() || !self.channel.segment.theirs().is_active())
     }
 
     pub(super) fn peer(&self) -> Option<String> {

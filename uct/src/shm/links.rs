@@ -133,6 +133,7 @@ impl Links {
             self.hub.notices.push_back(Notice::Accepted(ep, greeting));
             let watched = self.hub.poller.add(&tether.socket, Source::Link(ep).key(), Interest::READ);
             self.with(ep, |link, hub, inbox| {
+                link.is_up = true;
                 link.tie(tether, hub, inbox);
                 match watched {
                     Ok(()) => link.hear(hub, inbox),

@@ -8,7 +8,7 @@
 //!
 //! A peer that knows the interface's secret is trusted with all of this process's memory, though it may die at any
 //! point. It can name any address for a put or a get, and [`poll`](crate::Iface::poll) then copies part of those bytes
-//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::Ep::send) can likewise hand any
+//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::AnyEp::send) can likewise hand any
 //! address to a peer whose protocol takes addresses from messages, as ucp's does. Like `/proc/self/mem`, this is beyond
 //! what Rust's types guard: pass an address only to processes that could attach a debugger to this one, and send a
 //! ucp worker nothing but what ucp itself wrote.
@@ -27,19 +27,17 @@ mod job;
 mod link;
 mod links;
 mod lobby;
-mod outlet;
 mod reader;
 mod ring;
 mod seat;
 mod segment;
+mod slot;
 mod socket;
 mod tactics;
 
 use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
-pub use outlet::Outlet;
-pub use reader::{Burst, Passed};
 use ucs::Result;
 use ucs::config::{Auto, Size, Value};
 use ucs::mem::cache;

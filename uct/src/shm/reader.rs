@@ -5,11 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ucs::mem::cache::{self, LINE};
 
-use super::outlet::Outlet;
 use super::ring::{Consumer, FEW_LINES, ONE_LINE, Place, Record};
 use super::segment::Ring;
-use super::tactics::{BULK, Tactic};
-use crate::EpId;
+use super::tactics::{BULK, LEAST_UNCACHED, Tactic};
+use crate::{EpId, Event, Messages};
 
 /// The most messages that one ring gives in a round.
 pub(super) const BUDGET: u32 = 64;
@@ -32,8 +31,8 @@ impl Reader {
 
     /// The messages from the one at `front`, each of which takes one from `budget`.
     #[inline(always)]
-    pub(super) fn burst<'a>(&'a mut self, front: Place, budget: &'a mut u32) -> Burst<'a> {
-        Burst { reader: self, budget, front }
+    pub(super) fn run<'a>(&'a mut self, front: Place, budget: &'a mut u32) -> Run<'a> {
+        Run { reader: self, budget, front }
     }
 
     /// Asks for the lines that a message as long as the last would fill, so that they come with its header
@@ -54,7 +53,7 @@ impl Reader {
         let (tactic, position) = (self.consumer.memory.tactic().load(Relaxed), self.consumer.position());
         self.most_anticipated = if tactic == Tactic::Spaced as u64 { FEW_LINES } else { BULK } as u32;
         let from = std::mem::replace(&mut self.evicted, position);
-        if may_evict && tactic == Tactic::Bypass as u64 && (self.last_len as usize) < Outlet::LEAST_UNCACHED {
+        if may_evict && tactic == Tactic::Bypass as u64 && (self.last_len as usize) < LEAST_UNCACHED {
             for offset in self.consumer.lines_since(from) {
                 // SAFETY: the line is in the ring, and only an interface that found that it can evict does so.
                 unsafe { cache::evict(self.consumer.memory.line(offset)) };
@@ -66,60 +65,56 @@ impl Reader {
 /// Messages that wait in one endpoint's ring. Those that are not taken are left for the next poll.
 ///
 /// Their bytes are in memory that the peer can write, and it is [trusted](super#trust) not to.
-pub struct Burst<'a> {
+pub(super) struct Run<'a> {
     reader: &'a mut Reader,
     budget: &'a mut u32,
     front: Place,
 }
 
-impl<'a> Burst<'a> {
-    /// Where they came from.
+impl<'a> Run<'a> {
     #[inline(always)]
-    pub fn ep(&self) -> EpId {
-        self.reader.ep
-    }
-
-    /// The oldest of them.
-    #[inline(always)]
-    pub fn front(&self) -> &'a [u8] {
+    fn bytes(&self) -> &'a [u8] {
         // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
         unsafe { &*self.reader.consumer.memory.payload(self.front.offset, self.front.len) }
     }
 
-    /// Whether the oldest is the first that this ring gives in this round. If so, it has most likely come alone,
-    /// and looking for another would cost a trip to the producer's cache.
-    #[inline(always)]
-    pub fn is_fresh(&self) -> bool {
-        *self.budget == BUDGET
-    }
-
-    /// Takes the oldest.
-    #[inline(always)]
-    pub fn take(self) -> &'a [u8] {
-        self.pass().0.front()
-    }
-
-    /// Takes the oldest, once it has been read in place.
-    #[inline(always)]
-    pub fn pass(self) -> Passed<'a> {
-        *self.budget -= 1;
-        self.reader.last_len = self.front.len as u32;
-        self.reader.consumer.skip(self.front);
-        Passed(self)
+    /// Takes the oldest, as an event.
+    #[inline]
+    pub(super) fn into_event(self) -> Event<'a> {
+        let event = Event::Message { ep: self.ep(), data: self.bytes(), rest: 0 };
+        let _ = self.consume();
+        event
     }
 }
 
-/// A burst whose oldest message has been taken.
-pub struct Passed<'a>(Burst<'a>);
-
-impl<'a> Passed<'a> {
-    /// The messages after that one, if there are any and this round has room for more.
+impl Messages for Run<'_> {
     #[inline(always)]
-    pub fn rest(self) -> Option<Burst<'a>> {
-        let consumer = &self.0.reader.consumer;
-        match (*self.0.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
-            Record::Message(front) => Some(Burst { front, ..self.0 }),
-            Record::Marker(_) | Record::Damaged => None,
+    fn ep(&self) -> EpId {
+        self.reader.ep
+    }
+
+    #[inline(always)]
+    fn front(&self) -> &[u8] {
+        self.bytes()
+    }
+
+    #[inline(always)]
+    fn is_first(&self) -> bool {
+        *self.budget == BUDGET
+    }
+
+    #[inline(always)]
+    fn consume(self) -> impl FnOnce() -> Option<Self> {
+        *self.budget -= 1;
+        self.reader.last_len = self.front.len as u32;
+        self.reader.consumer.skip(self.front);
+        #[inline(always)]
+        move || {
+            let consumer = &self.reader.consumer;
+            match (*self.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
+                Record::Message(front) => Some(Run { front, ..self }),
+                Record::Marker(_) | Record::Damaged => None,
+            }
         }
     }
 }

@@ -16,9 +16,12 @@ use super::direct::CLOSED;
 use super::job::Job;
 use super::ring::{self, Memory, Word};
 use super::seat::SharedSeat;
+use crate::permit::ACCESSING;
 
 /// The unit of the layout. Nothing relies on it being the size of a page.
 const PAGE: usize = 4096;
+/// The value of the activity word during a cross-memory put.
+const PUTTING: u64 = ACCESSING + 1;
 
 /// The words that go with one side's ring and transfers. Those used by different paths share no line.
 #[repr(C)]
@@ -29,8 +32,8 @@ pub(super) struct Control {
     waiter: CachePadded<AtomicU64>,
     /// Whether this side has closed, and the other flags of [`direct`](super::direct).
     pub(super) state: CachePadded<AtomicU64>,
-    /// Not 0 while this side may be writing the other's memory for an access of its own.
-    pub(super) writing: CachePadded<AtomicU64>,
+    /// [`PUTTING`] or [`ACCESSING`] while this side may be touching the other's memory for an operation of its own.
+    pub(super) activity: CachePadded<AtomicU64>,
     /// The transfer that this side has started.
     pub(super) job: Job,
     /// This side's tactic, in which the other has a part.
@@ -45,19 +48,24 @@ pub(super) struct Control {
 const _: () =
     assert!(2 * size_of::<Control>() <= PAGE && ring::is_large_enough(*Segment::RING_SIZES.start()));
 
-/// A side that closes sets its `state` and then loads the other's `writing`; a side that writes does the
+/// A side that closes sets its `state` and then loads the other's `activity`; a side that writes does the
 /// reverse. All four are SeqCst, so the writer sees the close or the closer sees the write.
 impl Control {
     pub(super) fn is_closed(&self) -> bool {
         self.state.load(Ordering::SeqCst) & CLOSED != 0
     }
 
-    pub(super) fn set_writing(&self, writing: bool) {
-        self.writing.store(writing.into(), Ordering::SeqCst);
+    pub(super) fn set_putting(&self, is_putting: bool) {
+        self.activity.store(if is_putting { PUTTING } else { 0 }, Ordering::SeqCst);
     }
 
-    pub(super) fn is_writing(&self) -> bool {
-        self.writing.load(Ordering::SeqCst) != 0
+    pub(super) fn is_active(&self) -> bool {
+        self.activity.load(Ordering::SeqCst) != 0
+    }
+
+    /// Whether it is in a cross-memory put, at whose end it wakes a waiter. The end of a direct access wakes nobody.
+    pub(super) fn is_putting(&self) -> bool {
+        self.activity.load(Ordering::SeqCst) == PUTTING
     }
 }
 

@@ -11,6 +11,8 @@ use super::ring::ONE_LINE;
 
 /// A longer message is bulk, which gains from long laps.
 pub(super) const BULK: usize = ONE_LINE + 4 * LINE;
+/// From this length a message may be written round the caches.
+pub(super) const LEAST_UNCACHED: usize = 6 << 10;
 /// A ring's usual lap. Its other pages are never touched unless its laps grow long.
 pub(super) const SHORT_LAP: usize = 256 << 10;
 /// How many of an interface's rings may have had long laps.
@@ -21,8 +23,8 @@ const FAR: Duration = Duration::from_nanos(95);
 const SOUNDING_INTERVAL: u32 = 64 << 10;
 /// How many more soundings have to say one thing than the other to change the verdict.
 const CONVICTION: u8 = 3;
-/// So many remarks in a row show what a ring is used for.
-const TALKATIVE: u8 = 4;
+/// This many short replies in a row mark the ring as request and reply.
+const PING_PONG_RUN: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tactic {
@@ -30,7 +32,7 @@ pub(super) enum Tactic {
     Plain,
     /// Short laps. The consumer evicts what it has read, and long messages are written round the caches.
     Bypass,
-    /// Short laps, with unused lines between the messages of a conversation.
+    /// Short laps, with unused lines after each request or reply.
     Spaced,
     /// The same, with laps as long as the ring.
     LongLaps,
@@ -43,8 +45,8 @@ pub(super) struct Tactics {
     usual: Tactic,
     /// Whether bulk has been sent since the last sounding.
     pub(super) has_bulk: bool,
-    /// Of the messages of several lines since then, how many in a row were remarks: a few lines in a conversation.
-    pub(super) remarks: u8,
+    /// Of the messages of several lines since then, how many in a row were short and followed one from the peer.
+    pub(super) short_replies: u8,
     /// From 0 for far to [`CONVICTION`] for near.
     nearness: u8,
     is_near: bool,
@@ -62,7 +64,7 @@ impl Tactics {
             current: usual,
             usual,
             has_bulk: false,
-            remarks: 0,
+            short_replies: 0,
             nearness,
             is_near,
             is_granted: false,
@@ -94,10 +96,10 @@ impl Tactics {
         if wants_long_laps && !self.is_granted && *grants > 0 {
             (self.is_granted, *grants) = (true, *grants - 1);
         }
-        let is_talkative = std::mem::take(&mut self.remarks) >= TALKATIVE;
+        let is_ping_pong = std::mem::take(&mut self.short_replies) >= PING_PONG_RUN;
         self.current = if wants_long_laps && self.is_granted {
             Tactic::LongLaps
-        } else if self.is_near || is_talkative {
+        } else if self.is_near || is_ping_pong {
             Tactic::Spaced
         } else {
             self.usual
@@ -144,9 +146,9 @@ mod tests {
     }
 
     #[test]
-    fn a_conversation_with_a_distant_core_stays_in_the_caches_while_it_lasts() {
+    fn a_ping_pong_with_a_distant_core_stays_in_the_caches_while_it_lasts() {
         let tactics = &mut Tactics::new(true);
-        tactics.remarks = TALKATIVE;
+        tactics.short_replies = PING_PONG_RUN;
         assert_eq!(run(tactics, false, &mut 1, [150; 2]), [Spaced, Bypass]);
     }
 }

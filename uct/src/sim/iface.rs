@@ -16,8 +16,10 @@ use super::ending::BROKEN;
 use super::transfer::{Buffer, OneSided, Work};
 use super::world::{Node, World};
 use crate::iface::check_greeting;
+use crate::slot::check_commit;
 use crate::{
-    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Remote, Token,
+    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Remote, Slot,
+    Token,
 };
 
 const ROUND_TIME: Duration = Duration::from_micros(1);
@@ -209,7 +211,7 @@ impl SimEp<'_> {
     }
 
     /// Takes room for one post, if there is any.
-    fn reserve(&self) -> Result<Option<SlotId>, Status> {
+    fn take_room(&self) -> Result<Option<SlotId>, Status> {
         let mut world = self.iface.network.0.lock();
         let id = self.end(&world)?;
         let (window, rate) = (world.profile(id).window, world.profile(id).full_rate);
@@ -225,10 +227,13 @@ impl SimEp<'_> {
         Ok(None)
     }
 
-    /// Posts what `work` makes, which runs with the network unlocked.
+    /// Posts what `work` makes, if there is room.
     fn post(&mut self, token: Token, work: impl FnOnce() -> Work) -> Result<Post, Status> {
-        let Some(id) = self.reserve()? else { return Ok(Post::Full) };
-        let work = work();
+        self.take_room()?.map_or(Ok(Post::Full), |id| self.post_into(id, work(), token))
+    }
+
+    /// Posts `work` into the room that was taken on the end `id`.
+    fn post_into(&mut self, id: SlotId, work: Work, token: Token) -> Result<Post, Status> {
         let mut world = self.iface.network.0.lock();
         if world.ends[id].state != State::Open {
             // Another thread broke the link meanwhile, and `Ended` may be queued already.
@@ -244,21 +249,52 @@ impl SimEp<'_> {
     }
 }
 
-impl Ep for SimEp<'_> {
-    fn send(
-        &mut self,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        self.allows(Features::empty(), max_len, self.iface.caps.max_send)?;
-        self.post(token, || {
-            // Not zeros, so that a packer that leaves a byte unwritten shows.
-            let mut message = vec![0xa5; max_len];
-            let len = pack(&mut message);
-            message.truncate(len);
-            Work::Send(message, None)
-        })
+/// The network is not locked while it is filled.
+pub(crate) struct SimSlot<'a> {
+    ep: SimEp<'a>,
+    /// The end whose room it holds; `None` once it has been committed.
+    end: Option<SlotId>,
+    message: Vec<u8>,
+    token: Token,
+}
+
+impl Slot for SimSlot<'_> {
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.message
+    }
+
+    fn commit(mut self, len: usize) -> Post {
+        check_commit(len, self.message.len());
+        self.message.truncate(len);
+        let end = self.end.take().expect("a slot is committed once");
+        let work = Work::Send(mem::take(&mut self.message), None);
+        self.ep.post_into(end, work, self.token).expect("a message that has room is taken")
+    }
+}
+
+impl Drop for SimSlot<'_> {
+    fn drop(&mut self) {
+        if let Some(end) = self.end {
+            self.ep.iface.network.0.lock().unload(end);
+        }
+    }
+}
+
+impl<'a> Ep for SimEp<'a> {
+    type Slot = SimSlot<'a>;
+
+    fn reserve(self, len: usize, token: Token) -> Result<Option<SimSlot<'a>>, Status> {
+        self.allows(Features::empty(), len, self.iface.caps.max_send)?;
+        // Not zeros, so that a byte that is left unwritten shows.
+        Ok(self.take_room()?.map(|end| SimSlot { ep: self, end: Some(end), message: vec![0xa5; len], token }))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        let mut world = self.iface.network.0.lock();
+        let Ok(id) = self.end(&world) else { return false };
+        let end = &mut world.ends[id];
+        end.blocked |= end.state == State::Connecting;
+        end.state == State::Open
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {

@@ -7,7 +7,8 @@ use super::desk::Desk;
 use super::frame::{MAX_FRAME, MAX_SEND};
 use super::handshake::{Mail, Switchboard};
 use super::table::{Connection, Table};
-use crate::{Caps, Ep, EpId, Local, Post, Token};
+use crate::slot::check_commit;
+use crate::{Caps, Ep, EpId, Local, Post, Slot, Token};
 
 pub(crate) struct TcpEp<'a> {
     pub(super) table: &'a mut Table,
@@ -44,21 +45,70 @@ impl Drop for TcpEp<'_> {
     }
 }
 
-impl Ep for TcpEp<'_> {
+/// Room at the end of an open connection's outbox.
+pub(crate) struct TcpSlot<'a> {
+    ep: TcpEp<'a>,
+    len: usize,
+    /// `None` once it has been committed.
+    token: Option<Token>,
+}
+
+const STAYS_OPEN: &str = "a connection stays open while it has a slot";
+
+impl Slot for TcpSlot<'_> {
     #[inline]
-    fn send(
-        &mut self,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        if max_len > MAX_SEND {
+    fn bytes(&mut self) -> &mut [u8] {
+        self.ep.table.stream(self.ep.id).expect(STAYS_OPEN).sender.reserved(self.len)
+    }
+
+    fn commit(mut self, len: usize) -> Post {
+        check_commit(len, self.len);
+        let (TcpEp { table, desk, id, .. }, token) = (&mut self.ep, self.token.take().unwrap_or(Token::NONE));
+        let stream = table.stream(*id).expect(STAYS_OPEN);
+        let post = stream.sender.commit(&stream.wire, desk, len, token);
+        stream.touch(desk);
+        desk.count(token, post)
+    }
+}
+
+impl Drop for TcpSlot<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.token.is_some()
+            && let Some(stream) = self.ep.table.stream(self.ep.id)
+        {
+            stream.sender.unreserve(self.ep.desk);
+            stream.touch(self.ep.desk);
+        }
+    }
+}
+
+impl<'a> Ep for TcpEp<'a> {
+    type Slot = TcpSlot<'a>;
+
+    #[inline]
+    fn reserve(mut self, len: usize, token: Token) -> Result<Option<TcpSlot<'a>>, Status> {
+        if len > MAX_SEND {
             return Err(Status::InvalidParam);
         }
-        let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
-        let post = stream.sender.send(&stream.wire, self.desk, max_len, token, pack);
-        stream.touch(self.desk);
-        Ok(self.desk.count(token, post))
+        let Some(stream) = self.table.stream(self.id) else { return self.refuse().map(|_| None) };
+        if !stream.sender.reserve(&stream.wire, self.desk, len, token) {
+            stream.touch(self.desk);
+            return Ok(None);
+        }
+        Ok(Some(TcpSlot { ep: self, len, token: Some(token) }))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        match self.table.slots.get_mut(self.id.0) {
+            Some(Connection::Open(_)) => true,
+            Some(Connection::Calling(call)) => {
+                call.owes_writable = true;
+                false
+            }
+            Some(Connection::Failed(error)) => error.status() != Status::Unreachable,
+            Some(Connection::Closed) | None => false,
+        }
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {

@@ -6,10 +6,10 @@ use uct::Post;
 use crate::am::{self, ActiveMessage, AmFlags, Envelope};
 use crate::data::{Sink, Source};
 use crate::engine::driver::Driver;
+use crate::engine::express::Short;
 use crate::engine::notice::{Completion, Posted};
 use crate::engine::{EndpointId, Engine, OpId};
-use crate::proto::credit;
-use crate::proto::eager::{self, Short};
+use crate::proto::{credit, eager};
 use crate::rma::order;
 use crate::stream;
 use crate::tag::{self, MessageId, Probed};
@@ -40,7 +40,7 @@ impl Engine {
         cookie: u64,
     ) -> Result<Posted, Status> {
         let short = Short::tagged(tag, source.cursor);
-        match eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie) {
+        match eager::send_unqueued(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie) {
             Some(posted) => Ok(posted),
             None => self.queue_tagged(to, (tag, false), source, cookie),
         }
@@ -78,7 +78,7 @@ impl Engine {
         credit::refill(&mut self.driver.ledger, to, short.cost.envelopes);
         self.driver.settle();
         let Driver { ledger, ports, .. } = &mut self.driver;
-        Ok(match eager::try_copy(ledger, ports, to, short)? {
+        Ok(match eager::send_unheard(ledger, ports, to, short)? {
             Some((lane, Post::InFlight)) => {
                 self.driver.poll_again(lane.port.into());
                 true
@@ -212,7 +212,7 @@ impl Engine {
     ) -> Result<Posted, Status> {
         if let Some(short) = envelope.short(source.cursor)
             && let Some(posted) =
-                eager::try_short(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie)
+                eager::send_unqueued(&mut self.driver.ledger, &mut self.driver.ports, to, short, cookie)
         {
             return Ok(posted);
         }

@@ -65,7 +65,14 @@ impl Engine {
         cookie: u64,
     ) -> Result<Posted, Status> {
         let (driver, data) = (&mut self.driver, (list, source.cursor));
-        match crate::rma::gather::post(&mut driver.ledger, &driver.ports, to, (key, offset), data, cookie)? {
+        match crate::rma::gather::post(
+            &mut driver.ledger,
+            &mut driver.ports,
+            to,
+            (key, offset),
+            data,
+            cookie,
+        )? {
             Some(posted) => Ok(self.finish(posted)),
             None => self.put(to, key, offset, source, cookie),
         }

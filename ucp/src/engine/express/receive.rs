@@ -1,17 +1,17 @@
-//! Progress that hands a short message straight to the engine's owner.
-#![allow(unsafe_code)]
+//! The short receive, and progress that hands what it finds straight to the engine's owner.
 
-use ucs::mem::{cache, copy};
+use ucs::mem::cache;
 use ucs::slots::Slots;
-use uct::shm::Burst;
-use uct::{Glance, Iface};
+use uct::cm::Cm;
+use uct::{Iface, Messages, Peek};
 
-use crate::am::ActiveMessage;
+use crate::am::{ActiveMessage, Inbox};
 use crate::engine::driver::Driver;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::ledger::Ledger;
 use crate::engine::notice::{Completion, Notice};
 use crate::engine::op::Op;
+use crate::engine::port::Owners;
 use crate::engine::{EndpointId, Engine};
 use crate::rma;
 use crate::tag::{Posted, Receive};
@@ -82,57 +82,87 @@ impl Engine {
     }
 }
 
-/// Goes on with a round. Shared memory, if it is there, is the first port.
+/// Goes on with a round. The first port is the one that is likeliest to have messages at a peek.
 #[inline(always)]
-fn step<T>(driver: &mut Driver, mut take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
-    let Driver { ports, ledger, matcher, inbox, has_chores: false, keen_looks, awaited, .. } = driver else {
+fn step<T>(driver: &mut Driver, take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
+    let Driver { ports, ledger, matcher, inbox, calls, has_chores: false, keen_looks, awaited, .. } = driver
+    else {
         return Polled::Over(driver.progress_from(0));
     };
     let Some((first, others)) = ports.split_first_mut() else { return Polled::Over(0) };
-    let burst = match first.iface.glance() {
-        Glance::Messages(burst) => burst,
-        Glance::Nothing if others.iter().all(|port| port.iface.is_idle()) => {
+    let (mut taken, mut next_port) = (None, 0);
+    match first.iface.peek() {
+        Peek::Messages(messages) => {
+            (*keen_looks, *awaited) = (KEEN_LOOKS, 0);
+            taken = receive_short(messages, &first.owners, ledger, &mut matcher.posted, inbox, take);
+        }
+        Peek::Idle
+            if others.iter().all(|port| port.iface.is_idle())
+                && calls.cm.as_ref().is_none_or(Cm::is_idle) =>
+        {
             if *keen_looks > 0 {
                 *keen_looks -= 1;
                 cache::end_look();
             }
             return Polled::Over(0);
         }
-        Glance::Nothing => return Polled::Over(driver.progress_from(1)),
-        _ => return Polled::Over(driver.progress_from(0)),
-    };
-    (*keen_looks, *awaited) = (KEEN_LOOKS, 0);
-    if let Some((from, _)) = first.owners.get(burst.ep())
-        && let Some(endpoint) = ledger.endpoints.get_mut(from).filter(|endpoint| endpoint.is_receptive())
-    {
-        if Header::read_short_tag(burst.front()).is_some() {
-            if let Some(polled) = fill(burst, from, endpoint, &mut matcher.posted, &mut ledger.ops, take) {
-                return polled;
-            }
-        } else if let Some(message) = inbox.arrive_whole(endpoint, from, burst.front()) {
-            let last = burst.is_fresh();
-            burst.take();
-            return Polled::Active { message, last };
-        } else if let Some((to, bytes)) = Header::read_last_data(burst.front()) {
-            if let Some(completion) = rma::initiator::answered(ledger, from, to, bytes) {
-                burst.take();
-                driver.settle();
-                let Some(completion) = take(completion) else { return Polled::Over(1) };
-                return Polled::Received { completion, last: true };
-            }
-        } else if serve_atomic(ledger, from, burst.front()) {
-            burst.take();
-            driver.settle();
-            return Polled::Over(1);
-        }
+        Peek::Idle => next_port = 1,
+        Peek::Unknown => {}
     }
-    Polled::Over(driver.progress_from(0))
+    let Some(Taken { polled, may_have_queued }) = taken else {
+        return Polled::Over(driver.progress_from(next_port));
+    };
+    if may_have_queued {
+        driver.settle();
+    }
+    polled
+}
+
+/// What the short receive did.
+pub(in crate::engine) struct Taken<T> {
+    pub polled: Polled<T>,
+    /// Whether there may be work to do once the transport is no longer borrowed.
+    may_have_queued: bool,
+}
+
+/// Acts on the first of `messages`, and on more if they are tagged, where that takes no queue and no search.
+/// `None` if it has done nothing. Each completion goes to `take`, and it stops at one that this returns.
+#[inline(always)]
+pub(in crate::engine) fn receive_short<T>(
+    messages: impl Messages,
+    owners: &Owners,
+    ledger: &mut Ledger,
+    posted: &mut Posted,
+    inbox: &mut Inbox,
+    mut take: impl FnMut(Completion) -> Option<T>,
+) -> Option<Taken<T>> {
+    let (from, _) = owners.get(messages.ep())?;
+    let endpoint = ledger.endpoints.get_mut(from).filter(|endpoint| endpoint.is_receptive())?;
+    if Header::read_short_tag(messages.front()).is_some() {
+        let polled = fill(messages, from, endpoint, posted, &mut ledger.ops, take)?;
+        Some(Taken { polled, may_have_queued: false })
+    } else if let Some(message) = inbox.arrive_whole(endpoint, from, messages.front()) {
+        let last = messages.is_first();
+        let _ = messages.consume();
+        Some(Taken { polled: Polled::Active { message, last }, may_have_queued: false })
+    } else if let Some((to, bytes)) = Header::read_last_data(messages.front()) {
+        let completion = rma::initiator::answered(ledger, from, to, bytes)?;
+        let _ = messages.consume();
+        let polled = take(completion)
+            .map_or(Polled::Over(1), |completion| Polled::Received { completion, last: true });
+        Some(Taken { polled, may_have_queued: true })
+    } else if serve_atomic(ledger, from, messages.front()) {
+        let _ = messages.consume();
+        Some(Taken { polled: Polled::Over(1), may_have_queued: true })
+    } else {
+        None
+    }
 }
 
 /// Copies tagged messages into the receives that were posted first, for as long as they match. `None` if none did.
 #[inline(always)]
 fn fill<T>(
-    mut burst: Burst<'_>,
+    mut messages: impl Messages,
     from: EndpointId,
     endpoint: &mut Endpoint,
     posted: &mut Posted,
@@ -154,31 +184,30 @@ fn fill<T>(
 
     let mut filled = Filled { posted, count: 0 };
     let (receives, mut bytes, mut taken) = (filled.posted.in_order(), 0, None);
-    while let Some((tag, payload)) = Header::read_short_tag(burst.front())
+    while let Some((tag, payload)) = Header::read_short_tag(messages.front())
         && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = receives.get(filled.count)
         && receive.fits(tag)
         && payload.len() <= plain.room.len()
         && endpoint.credit.owe_quietly(payload.len())
     {
-        // SAFETY: the receive's memory is promised, and has room for the payload.
-        unsafe { copy(payload.as_ptr(), plain.room.as_ptr(), payload.len()) };
+        let (len, result) = (payload.len(), plain.cursor().write(payload));
         ops.unreserve(op.0);
-        let passed = burst.pass();
-        (filled.count, bytes) = (filled.count + 1, bytes + payload.len());
+        let rest = messages.consume();
+        (filled.count, bytes) = (filled.count + 1, bytes + len);
         taken = take(Completion {
             cookie: plain.cookie,
             op,
-            result: Ok(()),
+            result,
             endpoint: from,
             tag,
-            len: payload.len(),
+            len,
             order: filled.posted.arrivals + filled.count as u64,
         });
         if taken.is_some() || filled.count == receives.len() {
             break;
         }
-        let Some(rest) = passed.rest() else { break };
-        burst = rest;
+        let Some(rest) = rest() else { break };
+        messages = rest;
     }
     if filled.count == 0 {
         return None;

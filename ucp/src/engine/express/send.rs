@@ -1,17 +1,104 @@
-//! Posts that are over at once, with no queue, no operation and no system call.
-#![allow(unsafe_code)]
+//! The short send: a whole message, written straight into a transport's slot.
 
-use ucs::mem::{Access, Span, copy};
+use ucs::Status;
+use uct::{Ep, Post, Slot, Token};
 
+use crate::Protocol;
 use crate::am::{AmFlags, Envelope};
-use crate::data::{Sink, Source};
+use crate::data::{Cursor, Source};
 use crate::engine::endpoint::Endpoint;
+use crate::engine::port::Port;
 use crate::engine::{EndpointId, Engine};
-use crate::mem::AtomicRequest;
 use crate::proto::credit::Cost;
-use crate::rma::{direct, flush, order};
 use crate::wire::Header;
-use crate::{AtomicOp, Protocol, RemoteKey, Word};
+
+/// A message that may be short enough to go straight into the transport.
+#[derive(Clone, Copy)]
+pub(crate) struct Short<'a> {
+    pub header: Header,
+    /// Bytes between the header and the data.
+    pub prefix: &'a [u8],
+    pub data: Cursor,
+    pub cost: Cost,
+    /// What to count it as, unless it has been counted.
+    pub protocol: Option<Protocol>,
+}
+
+/// How a short send may complete.
+#[derive(Clone, Copy)]
+pub(crate) enum Completes {
+    /// With `Done`, and in a few instructions. Otherwise it answers `Full`, and no event follows.
+    AtOnce,
+    /// As any post with this token does.
+    As(Token),
+}
+
+impl Short<'_> {
+    #[inline(always)]
+    pub fn tagged(tag: u64, data: Cursor) -> Self {
+        let (cost, protocol) = (Cost::tagged(data.len()), Some(Protocol::Short));
+        Self { header: Header::Tag { tag }, prefix: &[], data, cost, protocol }
+    }
+
+    /// Whether its data is contiguous, and it is shorter than `limit`, header and all.
+    #[inline(always)]
+    pub fn is_below(self, limit: usize) -> bool {
+        self.data
+            .rest()
+            .is_some_and(|data| data.len().saturating_add(self.header.len() + self.prefix.len()) < limit)
+    }
+
+    /// Sends it on the endpoint's lane, pays for it and counts it. It answers `Full` without credit, too.
+    /// It [is below](Self::is_below) the lane's limit, and overtakes nothing.
+    #[inline(always)]
+    pub fn send(
+        self,
+        endpoint: &mut Endpoint,
+        ports: &mut [Port],
+        completes: Completes,
+    ) -> Result<Post, Status> {
+        let Some(lane) = endpoint.lane.filter(|_| endpoint.credit.covers(self.cost)) else {
+            return Ok(Post::Full);
+        };
+        let len = self.header.len() + self.prefix.len() + self.data.remaining();
+        let post = match completes {
+            Completes::AtOnce => {
+                let Some(slot) = lane.open(ports).reserve_ready(len) else { return Ok(Post::Full) };
+                self.write(slot, len)
+            }
+            Completes::As(token) => {
+                let Some(slot) = endpoint.reserve(lane.open(ports), len, token)? else {
+                    return Ok(Post::Full);
+                };
+                self.write(slot, len)
+            }
+        };
+        endpoint.credit.pay(self.cost);
+        if let Some(protocol) = self.protocol {
+            endpoint.counters.count(protocol, self.data.len());
+        }
+        Ok(post)
+    }
+
+    /// Sends it if the endpoint's way is clear and the send is over at once, and says whether it did.
+    #[inline(always)]
+    pub fn send_at_once(self, endpoint: &mut Endpoint, ports: &mut [Port]) -> bool {
+        self.is_below(endpoint.short_below)
+            && matches!(self.send(endpoint, ports, Completes::AtOnce), Ok(Post::Done))
+    }
+
+    #[inline(always)]
+    fn write(self, mut slot: impl Slot, len: usize) -> Post {
+        self.data.fill_slot(
+            &mut slot,
+            self.header.len(),
+            #[inline(always)]
+            |out| _ = self.header.write(out),
+            self.prefix,
+        );
+        slot.commit(len)
+    }
+}
 
 /// Each of these stands for the post that it is named after, if that is over at once and with success. Otherwise
 /// it does nothing, and says so.
@@ -19,8 +106,7 @@ impl Engine {
     /// For [`tag_send`](Self::tag_send).
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> bool {
-        let Some(data) = source.cursor.rest() else { return false };
-        self.send_at_once(to, Header::Tag { tag }, &[], data, Cost::tagged(data.len()))
+        self.send_at_once(to, Short::tagged(tag, source.cursor))
     }
 
     /// For [`am_send`](Self::am_send).
@@ -33,118 +119,17 @@ impl Engine {
         source: Source<'_>,
         flags: AmFlags,
     ) -> bool {
-        let envelope = Envelope { id, header, flags };
-        let Some(data) = source.cursor.rest().filter(|_| envelope.may_be_short()) else { return false };
+        let Some(short) = (Envelope { id, header, flags }).short(source.cursor) else { return false };
         // Compiled twice, since with no header every offset is a constant.
         match header {
-            [] => self.send_at_once(to, envelope.first(data.len()), &[], data, Cost::active(data.len())),
-            _ => self.send_at_once(
-                to,
-                envelope.first(data.len()),
-                header,
-                data,
-                Cost::active(header.len() + data.len()),
-            ),
+            [] => self.send_at_once(to, Short { prefix: &[], ..short }),
+            _ => self.send_at_once(to, short),
         }
     }
 
-    /// For [`put`](Self::put).
     #[inline(always)]
-    pub fn put_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, source: Source<'_>) -> bool {
-        let Some(data) = source.cursor.rest() else { return false };
-        // SAFETY: the place is mapped with that right, and the data is promised and lies in another mapping.
-        let put = |place| unsafe { copy(data.as_ptr(), place, data.len()) };
-        direct::at_once(&mut self.driver.ledger, to, (key, offset, data.len()), Access::REMOTE_WRITE, put)
-            .is_some()
-    }
-
-    /// For [`get`](Self::get).
-    #[inline(always)]
-    pub fn get_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, sink: Sink<'_>) -> bool {
-        let Some(room) = sink.cursor.rest() else { return false };
-        // SAFETY: as above.
-        let get = |place: *mut u8| unsafe { copy(place, room.as_ptr(), room.len()) };
-        direct::at_once(&mut self.driver.ledger, to, (key, offset, room.len()), Access::REMOTE_READ, get)
-            .is_some()
-    }
-
-    /// For [`atomic`](Self::atomic), whose old value it returns.
-    #[inline(always)]
-    pub fn atomic_at_once<W: Word>(
-        &mut self,
-        to: EndpointId,
-        key: &RemoteKey,
-        offset: u64,
-        op: AtomicOp<W>,
-    ) -> Option<W> {
-        // SAFETY: the word is mapped with that right, and so is aligned.
-        let run = |word| W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) });
-        direct::at_once(
-            &mut self.driver.ledger,
-            to,
-            (key, offset, size_of::<W>()),
-            Access::REMOTE_ATOMIC,
-            run,
-        )
-    }
-
-    /// For [`flush`](Self::flush).
-    #[inline(always)]
-    pub fn flush_at_once(&mut self, endpoint: EndpointId) -> bool {
-        let is_over = self.driver.ledger.endpoints.open(endpoint).is_ok_and(|it| flush::is_flushed(it));
-        if is_over {
-            order::order_direct_accesses();
-        }
-        is_over
-    }
-
-    #[inline(always)]
-    fn send_at_once(
-        &mut self,
-        to: EndpointId,
-        header: Header,
-        prefix: &[u8],
-        data: Span,
-        cost: Cost,
-    ) -> bool {
+    fn send_at_once(&mut self, to: EndpointId, short: Short<'_>) -> bool {
         let Some(endpoint) = self.driver.ledger.endpoints.get_mut(to) else { return false };
-        let sent = endpoint.credit.covers(cost) && endpoint.write_at_once(header, prefix, data);
-        if sent {
-            endpoint.credit.pay(cost);
-            endpoint.counters.count(Protocol::Short, data.len());
-        }
-        sent
-    }
-}
-
-impl Endpoint {
-    /// Writes a message into the peer's ring, if that overtakes nothing and there is room.
-    #[inline(always)]
-    pub fn say_at_once(&mut self, header: Header, payload: &[u8]) -> bool {
-        self.write_at_once(header, &[], Span::of(payload))
-    }
-
-    /// The same, with a prefix before `data`, which is a slice's or has been promised.
-    #[inline(always)]
-    fn write_at_once(&mut self, header: Header, prefix: &[u8], data: Span) -> bool {
-        let head_len = header.len() + prefix.len();
-        let fits = data.len().saturating_add(head_len) < self.short_below;
-        let Some(outlet) = self.outlet.as_mut().filter(|_| fits) else { return false };
-        // SAFETY: the engine, which is borrowed, has the interface and the only outlet, and is never called by a
-        // transport. The room after the header is as long as the prefix.
-        unsafe {
-            outlet.send(
-                head_len,
-                #[inline(always)]
-                |out| {
-                    let room = header.write(out);
-                    if !prefix.is_empty() {
-                        copy(prefix.as_ptr(), room.as_mut_ptr(), prefix.len());
-                    }
-                },
-                data,
-                self.counters.received_messages as u32,
-            )
-        }
+        short.send_at_once(endpoint, &mut self.driver.ports)
     }
 }

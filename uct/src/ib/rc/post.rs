@@ -18,7 +18,8 @@ use super::sender::{Class, Sender};
 use crate::ib::buffers::Buffer;
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::verbs::{Sge, Work};
-use crate::{Atomic, Caps, Ep, Features, Local, Post, Remote, Token};
+use crate::slot::check_commit;
+use crate::{Atomic, Caps, Ep, Features, Local, Post, Remote, Slot, Token};
 
 /// The most work requests that wait for one doorbell.
 const MAX_CHAIN: usize = 8;
@@ -38,7 +39,7 @@ struct Poster<'a> {
     caps: &'a Caps,
 }
 
-/// Room for one request, which must now be used.
+/// Room for one request.
 struct Room<'a> {
     link: &'a mut Link,
     sender: &'a mut Sender,
@@ -125,13 +126,18 @@ impl Poster<'_> {
                 .is_some_and(|queue| queue.chained() == 0 && len <= queue.qp().max_inline.min(MAX_DIRECT))
     }
 
-    /// Sends a message that [goes directly](Self::goes_directly).
+    /// The room that a slot has found.
     #[inline]
-    fn send_directly(&mut self, max_len: usize, token: Token, pack: impl FnOnce(&mut [u8]) -> usize) -> Post {
-        let Some(mut room) = self.room_to_post(true, false) else { return Post::Full };
-        let mut bytes = [0; MAX_DIRECT];
-        let len = framing::write(&mut bytes, max_len, pack);
-        let work = room.packet().with(Sge::new(Span::of(&bytes[..len]), 0));
+    fn reserved(&mut self) -> Room<'_> {
+        let link = self.ep.link.as_mut().expect("an endpoint keeps its link while it has a slot");
+        Room { link, sender: &mut self.common.sender }
+    }
+
+    /// Sends a packet that [goes directly](Self::goes_directly), and has room.
+    #[inline]
+    fn send_directly(&mut self, packet: &[u8], token: Token) -> Post {
+        let mut room = self.reserved();
+        let work = room.packet().with(Sge::new(Span::of(packet), 0));
         // SAFETY: the bytes are within the limit, and outlive the call.
         let posted = unsafe { room.link.queue.post_inline(work, room.sender) };
         self.count();
@@ -190,42 +196,106 @@ impl Poster<'_> {
     }
 }
 
-impl RcEp<'_> {
+impl<'a> RcEp<'a> {
     #[inline]
     fn poster(&mut self) -> Result<Poster<'_>, Status> {
-        let RcIface { table, caps, .. } = &mut *self.iface;
+        RcEp { iface: &mut *self.iface, id: self.id }.into_poster()
+    }
+
+    #[inline]
+    fn into_poster(self) -> Result<Poster<'a>, Status> {
+        let RcIface { table, caps, .. } = self.iface;
         let ep = table.endpoints.get_mut(self.id).filter(|ep| !ep.closed).ok_or(Status::NotConnected)?;
         Ok(Poster { ep, common: &mut table.common, caps })
     }
 }
 
-impl Ep for RcEp<'_> {
+/// Where a slot's message is written, behind its prefix.
+enum Place {
+    /// After the messages of the last request in the chain.
+    Tail(Span),
+    /// Here, since it [goes directly](Poster::goes_directly).
+    Inline([u8; MAX_DIRECT]),
+    /// In a buffer of the pool, which the slot owns.
+    Buffer(Buffer),
+}
+
+pub(crate) struct RcSlot<'a> {
+    poster: Poster<'a>,
+    place: Place,
+    len: usize,
+    token: Token,
+}
+
+impl Place {
     #[inline]
-    fn send(
-        &mut self,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        let mut poster = self.poster()?;
-        if max_len > MAX_MESSAGE {
+    fn bytes(&mut self) -> &mut [u8] {
+        match self {
+            Self::Inline(bytes) => bytes,
+            // SAFETY: a tail belongs to a request that is only chained, and a buffer is fresh from the pool. So the
+            // device has neither, and the slot keeps everything else from the interface.
+            Self::Tail(span) | Self::Buffer(Buffer { span, .. }) => unsafe { span.as_mut_slice() },
+        }
+    }
+}
+
+impl Slot for RcSlot<'_> {
+    #[inline]
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.place.bytes()[PREFIX..][..self.len]
+    }
+
+    fn commit(mut self, len: usize) -> Post {
+        check_commit(len, self.len);
+        let (len, mut room) = (framing::frame(self.place.bytes(), len), self.poster.reserved());
+        match self.place {
+            Place::Tail(_) => room.link.queue.extend(len),
+            Place::Inline(ref bytes) => return self.poster.send_directly(&bytes[..len], self.token),
+            Place::Buffer(buffer) => {
+                // The buffer is the request's from here on.
+                self.place = Place::Tail(Span::EMPTY);
+                let work = room.packet().with(buffer.piece(len));
+                // SAFETY: the request's memory is its entry's buffer.
+                unsafe { room.push(work, Purpose::Messages, Token::NONE, Some(buffer)) };
+                room.link.queue.leave_open(buffer, len);
+            }
+        }
+        self.poster.finish_copied(self.token)
+    }
+}
+
+impl Drop for RcSlot<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Place::Buffer(buffer) = self.place {
+            self.poster.common.sender.pool.give(buffer);
+        }
+    }
+}
+
+impl<'a> Ep for RcEp<'a> {
+    type Slot = RcSlot<'a>;
+
+    #[inline]
+    fn reserve(self, len: usize, token: Token) -> Result<Option<RcSlot<'a>>, Status> {
+        let mut poster = self.into_poster()?;
+        if len > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
-        if let Some(queue) = poster.queue().filter(|queue| queue.tail().len() >= PREFIX + max_len) {
-            // SAFETY: a tail belongs to a request that is only chained.
-            queue.extend(framing::write(unsafe { queue.tail().as_mut_slice() }, max_len, pack));
-        } else if poster.goes_directly(PREFIX + max_len) {
-            return Ok(poster.send_directly(max_len, token, pack));
+        let place = if let Some(queue) = poster.queue().filter(|queue| queue.tail().len() >= PREFIX + len) {
+            Some(Place::Tail(queue.tail()))
+        } else if poster.goes_directly(PREFIX + len) {
+            poster.room_to_post(true, false).map(|_| Place::Inline([0; MAX_DIRECT]))
         } else {
-            let Some((mut room, buffer)) = poster.room_and_buffer(true) else { return Ok(Post::Full) };
-            // SAFETY: the buffer is fresh from the pool.
-            let len = framing::write(unsafe { buffer.span.as_mut_slice() }, max_len, pack);
-            let work = room.packet().with(buffer.piece(len));
-            // SAFETY: its memory is its buffer.
-            unsafe { room.push(work, Purpose::Messages, Token::NONE, Some(buffer)) };
-            room.link.queue.leave_open(buffer, len);
-        }
-        Ok(poster.finish_copied(token))
+            poster.room_and_buffer(true).map(|(_, buffer)| Place::Buffer(buffer))
+        };
+        Ok(place.map(|place| RcSlot { poster, place, len, token }))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        let Ok(Poster { ep, .. }) = self.poster() else { return false };
+        ep.blocked |= ep.link.is_none();
+        ep.link.is_some()
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::MutexGuard;
 use ucs::mem::Span;
 use ucs::sys::host;
 use ucs::{Error, Result, Status};
@@ -17,15 +18,17 @@ use super::card::Card;
 use super::device::{Buffer, Device};
 use super::driver::{Core, Driver};
 use super::loss::Lossy;
-use super::protocol::{Engine, Notice, Payload, Time, Timing};
+use super::protocol::{Engine, Notice, Payload, Room, Time, Timing};
 use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
 use crate::ib::completions::Completions;
 use crate::ib::datagram::Datagram;
 use crate::ib::framing;
 use crate::ib::port::Port;
 use crate::iface::check_greeting;
+use crate::slot::check_commit;
 use crate::{
-    Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Token, Transport,
+    Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Post, Slot, Token,
+    Transport,
 };
 
 /// The most messages behind one doorbell.
@@ -249,61 +252,109 @@ pub(crate) struct UdEp<'a> {
     id: EpId,
 }
 
-impl UdEp<'_> {
-    /// Whether the next message rings the doorbell. One that asks for no completion cannot wait for a poll.
-    #[inline]
-    fn rings(&self, token: Token) -> bool {
-        token == Token::NONE || self.iface.chained.is_none_or(|chained| chained + 1 >= CHAIN)
-    }
+/// The locked core, for one post.
+struct Poster<'a> {
+    core: MutexGuard<'a, Core>,
+    /// Dropped after the lock.
+    _posted: Posted<'a>,
+    chained: &'a mut Option<u32>,
+    /// Whether the post rings the doorbell.
+    rings: bool,
+}
 
+/// Tells the driver of a post.
+struct Posted<'a>(&'a Driver);
+
+impl Drop for Posted<'_> {
     #[inline]
-    fn post(
-        &mut self,
-        rings: bool,
-        post: impl FnOnce(&mut Core) -> Result<Post, Status>,
-    ) -> Result<Post, Status> {
-        let UdIface { driver, chained, .. } = self.iface;
-        let mut core = driver.lock();
-        let answer = post(&mut core)?;
-        if rings || answer == Post::Full {
-            core.read_clock();
-            core.transmit();
-            *chained = Some(0);
-        } else {
-            *chained = chained.map(|chained| chained + 1);
-        }
-        drop(core);
-        driver.posted();
-        Ok(answer)
+    fn drop(&mut self) {
+        self.0.posted();
     }
 }
 
-impl Ep for UdEp<'_> {
+impl<'a> Poster<'a> {
     #[inline]
-    fn send(
-        &mut self,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        if max_len > self.iface.caps.max_send {
+    fn new(UdIface { driver, chained, .. }: &'a mut UdIface, token: Token) -> Self {
+        // A post that asks for no completion cannot wait for a poll.
+        let rings = token == Token::NONE || chained.is_none_or(|chained| chained + 1 >= CHAIN);
+        Self { core: driver.lock(), _posted: Posted(driver), chained, rings }
+    }
+
+    /// Rings the doorbell, or counts a post that waits for it.
+    #[inline]
+    fn finish(&mut self, is_full: bool) {
+        if self.rings || is_full {
+            self.core.read_clock();
+            self.core.transmit();
+            *self.chained = Some(0);
+        } else {
+            *self.chained = self.chained.map(|chained| chained + 1);
+        }
+    }
+}
+
+pub(crate) struct UdSlot<'a> {
+    poster: Poster<'a>,
+    /// `None` once it has been committed.
+    room: Option<Room>,
+    token: Token,
+}
+
+impl Slot for UdSlot<'_> {
+    #[inline]
+    fn bytes(&mut self) -> &mut [u8] {
+        self.room.as_mut().map_or(&mut [], Room::bytes)
+    }
+
+    fn commit(mut self, len: usize) -> Post {
+        check_commit(len, self.bytes().len());
+        let (token, post) =
+            if self.poster.rings { (Token::NONE, Post::Done) } else { (self.token, Post::InFlight) };
+        self.poster.core.engine.commit(self.room.take().expect("a slot is committed once"), len, token);
+        self.poster.finish(false);
+        post
+    }
+}
+
+impl Drop for UdSlot<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(room) = self.room.take() {
+            self.poster.core.engine.unreserve(room);
+        }
+    }
+}
+
+impl<'a> Ep for UdEp<'a> {
+    type Slot = UdSlot<'a>;
+
+    #[inline]
+    fn reserve(self, len: usize, token: Token) -> Result<Option<UdSlot<'a>>, Status> {
+        if len > self.iface.caps.max_send {
             return Err(Status::InvalidParam);
         }
-        let (id, rings) = (self.id.0, self.rings(token));
-        let token = if rings { Token::NONE } else { token };
-        let answer = self.post(rings, |core| core.engine.send(id, max_len, token, pack))?;
-        Ok(if rings && answer == Post::InFlight { Post::Done } else { answer })
+        let mut poster = Poster::new(self.iface, token);
+        let room = poster.core.engine.reserve(self.id.0, len)?;
+        if room.is_none() {
+            poster.finish(true);
+            return Ok(None);
+        }
+        Ok(Some(UdSlot { poster, room, token }))
+    }
+
+    fn is_connected(&mut self) -> bool {
+        self.iface.at_once(|core| core.engine.is_connected(self.id.0))
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
         let Local { span, key, .. } = payload;
         let fits = header.len() <= Caps::MAX_HEADER && span.len() <= self.iface.caps.max_zcopy - header.len();
         let key = key.or(span.is_empty().then_some(0)).filter(|_| fits).ok_or(Status::InvalidParam)?;
-        let id = self.id.0;
-        // SAFETY: the caller's promise.
-        self.post(self.rings(token), |core| unsafe {
-            core.engine.send_zcopy(id, header, Buffer { span, key }, token)
-        })
+        let mut poster = Poster::new(self.iface, token);
+        // SAFETY: the caller keeps the payload readable, unchanged and registered until `token` completes.
+        let post = unsafe { poster.core.engine.send_zcopy(self.id.0, header, Buffer { span, key }, token) }?;
+        poster.finish(post == Post::Full);
+        Ok(post)
     }
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {

@@ -88,11 +88,16 @@ impl Outbox {
         self.taken += ACK_REQUEST.len() as u64;
     }
 
-    #[inline(always)]
-    pub fn push(&mut self, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) {
-        let (head, body) = self.buffer[self.end..][..PREFIX + max_len].split_at_mut(PREFIX);
-        let len = pack(body).min(max_len);
-        head.copy_from_slice(&prefix(len, 0));
+    /// Where a copied message of `len` bytes that [fits](Self::fits) goes.
+    #[inline]
+    pub fn room(&mut self, len: usize) -> &mut [u8] {
+        &mut self.buffer[self.end + PREFIX..][..len]
+    }
+
+    /// Takes the first `len` bytes of that [room](Self::room) as a message.
+    #[inline]
+    pub fn push(&mut self, len: usize) {
+        self.buffer[self.end..][..PREFIX].copy_from_slice(&prefix(len, 0));
         self.end += PREFIX + len;
         self.taken += (PREFIX + len) as u64;
     }

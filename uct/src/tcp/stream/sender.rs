@@ -60,27 +60,40 @@ impl Sender {
         self.broken
     }
 
-    #[inline(always)]
-    pub fn send(
-        &mut self,
-        wire: &Wire,
-        desk: &mut Desk,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Post {
+    /// Makes room for a copied message of `len` bytes. If it cannot, `Writable` or `Ended` follows.
+    #[inline]
+    pub fn reserve(&mut self, wire: &Wire, desk: &mut Desk, len: usize, token: Token) -> bool {
         // It may not wait behind a caller's buffer, which neither a close nor an exit can send.
         if token == Token::NONE
             && self.outbox.as_ref().is_some_and(|outbox| outbox.has_payloads())
             && self.make_room(wire, desk).is_none()
         {
-            return Post::Full;
+            return false;
         }
-        let Some(outbox) = self.room(wire, desk, max_len) else { return Post::Full };
-        if token == Token::NONE && !outbox.reserve_mirror(&wire.link, max_len) {
-            return self.defer(wire, desk);
+        let Some(outbox) = self.room(wire, desk, len) else { return false };
+        let has_room = token != Token::NONE || outbox.reserve_mirror(&wire.link, len);
+        if !has_room {
+            let _ = self.defer(wire, desk);
         }
-        outbox.push(max_len, pack);
+        has_room
+    }
+
+    /// The `len` bytes that have just been [reserved](Self::reserve).
+    #[inline]
+    pub fn reserved(&mut self, len: usize) -> &mut [u8] {
+        self.outbox.as_mut().expect("room that is reserved").room(len)
+    }
+
+    /// Gives up those bytes.
+    #[cold]
+    pub fn unreserve(&mut self, desk: &mut Desk) {
+        desk.outboxes.give(self.outbox.take_if(|outbox| outbox.backlog() == 0));
+    }
+
+    /// Sends the first `len` of them.
+    #[inline]
+    pub fn commit(&mut self, wire: &Wire, desk: &mut Desk, len: usize, token: Token) -> Post {
+        self.outbox.as_mut().expect("room that is reserved").push(len);
         let post = self.dispatch(wire, desk, token);
         if token == Token::NONE
             && let Some(outbox) = &mut self.outbox

@@ -20,6 +20,7 @@ use super::phase::Phase;
 use super::segment::{Head, MAX_PACKED, Segment, Source};
 use super::window::Window;
 use super::{Context, Counts, Time, Timing};
+use crate::ib::framing::{self, PREFIX};
 use crate::ib::reserve;
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 use crate::ib::ud::wire::{self, Address, HEADER_LEN, Header, Hello, Kind, Name, Origin, Packet, Sender};
@@ -29,6 +30,37 @@ const NO_HEAD: Head = [0; size_of::<Head>()];
 /// A connection with fewer packets than this unacknowledged takes a message even when the pool is empty, so that
 /// peers that hold all its buffers cannot stop the others.
 const RESERVED_PACKETS: u64 = 4;
+
+/// Where a copied message is written.
+enum Place {
+    /// Behind a prefix, in the connection's last packet.
+    Joined(Span),
+    Head(Head),
+    Pool(Buffer),
+    Heap(Vec<u8>),
+}
+
+/// Room for a copied message. Give it to [`Engine::commit`] or [`Engine::unreserve`] before any other call.
+pub(in crate::ib::ud) struct Room {
+    id: SlotId,
+    len: usize,
+    place: Place,
+}
+
+impl Room {
+    #[inline]
+    pub fn bytes(&mut self) -> &mut [u8] {
+        let bytes = match &mut self.place {
+            // SAFETY: the device is not given a packet that is still open, and only this room leads past its messages.
+            Place::Joined(span) => unsafe { &mut span.as_mut_slice()[PREFIX..] },
+            Place::Head(head) => head,
+            // SAFETY: the buffer is this room's until it is given back.
+            Place::Pool(buffer) => unsafe { buffer.span.as_mut_slice() },
+            Place::Heap(bytes) => bytes,
+        };
+        &mut bytes[..self.len]
+    }
+}
 
 pub(in crate::ib::ud) struct Engine<D: Device> {
     cx: Context<D>,
@@ -147,72 +179,86 @@ impl<D: Device> Engine<D> {
         Ok(Post::Full)
     }
 
-    /// Takes a copied message of at most [`MAX_MESSAGE`](wire::MAX_MESSAGE) bytes. Its token completes when it is
-    /// first given to the device. Small ones that are taken before then share a packet.
-    #[inline]
-    pub fn send(
-        &mut self,
-        id: SlotId,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        let connection = Self::usable(&mut self.connections, id)?;
-        if !connection.admits(max_len, &mut self.cx) {
-            return self.refuse(id);
+    /// As [`Ep::is_connected`](crate::Ep::is_connected).
+    pub fn is_connected(&mut self, id: SlotId) -> bool {
+        let is_open = Self::usable(&mut self.connections, id).map(|it| it.phase == Phase::Open);
+        if is_open == Ok(false) {
+            _ = self.refuse(id);
         }
-        let room = connection.peer.room.into();
-        if let Some(last) = connection.window.joinable(max_len, room)
+        is_open == Ok(true)
+    }
+
+    /// Takes room for a copied message of at most [`MAX_MESSAGE`](wire::MAX_MESSAGE) bytes, or answers `None` for
+    /// `Full`. Small ones share a packet until that is first given to the device.
+    #[inline]
+    pub fn reserve(&mut self, id: SlotId, len: usize) -> Result<Option<Room>, Status> {
+        let connection = Self::usable(&mut self.connections, id)?;
+        let place = if !connection.admits(len, &mut self.cx) {
+            None
+        } else if let Some(last) = connection.window.joinable(len, connection.peer.room.into())
             && let Some(buffer) = last.buffer(|| self.cx.device.take_buffer())
         {
-            // SAFETY: it is that segment's buffer.
-            unsafe { last.join(buffer, max_len, pack) };
-            connection.window.joined(token);
-            return Ok(Post::InFlight);
-        }
-        let (mut head, open) = (NO_HEAD, max_len <= MAX_PACKED);
-        if let Some(bytes) = head.get_mut(..max_len) {
-            let len = pack(bytes).min(max_len);
-            connection.post(Segment { open, ..Segment::new(head, len, None, Source::None, token) });
-        } else if let Some(buffer) = self.cx.device.take_buffer() {
-            // SAFETY: the buffer is ours until it is given back.
-            let len = pack(unsafe { buffer.span.slice(0, max_len).as_mut_slice() }).min(max_len);
-            let body = (len > 0).then(|| Buffer { span: buffer.span.slice(0, len), ..buffer });
-            connection.post(Segment { open, ..Segment::new(head, 0, body, Source::Pool(buffer), token) });
+            // SAFETY: the segment is joinable, and that is its buffer.
+            Some(Place::Joined(unsafe { last.pack(buffer) }))
+        } else if len <= NO_HEAD.len() {
+            Some(Place::Head(NO_HEAD))
         } else {
-            return self.send_without_pool(id, max_len, token, pack);
+            self.cx.device.take_buffer().map(Place::Pool).or_else(|| Self::place_on_heap(connection, len))
+        };
+        match place {
+            Some(place) => Ok(Some(Room { id, len, place })),
+            None => self.refuse(id).map(|_| None),
         }
-        self.review(id);
-        Ok(Post::InFlight)
     }
 
     /// Keeps a message on the heap, if its connection has little outstanding. Otherwise the connection waits for its
     /// own acknowledgements, and so never for another's peer.
     #[cold]
-    fn send_without_pool(
-        &mut self,
-        id: SlotId,
-        max_len: usize,
-        token: Token,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Post, Status> {
-        let (connection, mut bytes) = (&mut self.connections[id], Vec::new());
+    fn place_on_heap(connection: &mut Connection<D::Route>, len: usize) -> Option<Place> {
+        let mut bytes = Vec::new();
         if connection.window.end() - connection.window.acked() >= RESERVED_PACKETS
-            || bytes.try_reserve_exact(max_len).is_err()
+            || bytes.try_reserve_exact(len).is_err()
         {
             connection.window.hurry();
-            return self.refuse(id);
+            return None;
         }
-        bytes.resize(max_len, 0);
-        let len = pack(&mut bytes).min(max_len);
-        let body = (len > 0).then(|| Buffer { span: Span::of(&bytes[..len]), key: 0 });
-        connection.post(Segment {
-            unregistered: true,
-            ..Segment::new(NO_HEAD, 0, body, Source::Heap(bytes), token)
-        });
-        connection.window.hurry();
-        self.review(id);
-        Ok(Post::InFlight)
+        bytes.resize(len, 0);
+        Some(Place::Heap(bytes))
+    }
+
+    /// Takes the first `len` bytes of `room` as a message. Its token completes when it is first given to the device.
+    #[inline]
+    pub fn commit(&mut self, room: Room, len: usize, token: Token) {
+        let (connection, open) = (&mut self.connections[room.id], room.len <= MAX_PACKED);
+        match room.place {
+            Place::Joined(span) => {
+                // SAFETY: the device is not given a packet that is still open, and the room's bytes are no longer lent.
+                return connection.window.join(framing::frame(unsafe { span.as_mut_slice() }, len), token);
+            }
+            Place::Head(head) => {
+                connection.post(Segment { open, ..Segment::new(head, len, None, Source::None, token) });
+            }
+            Place::Pool(buffer) => {
+                let body = (len > 0).then(|| Buffer { span: buffer.span.slice(0, len), ..buffer });
+                connection
+                    .post(Segment { open, ..Segment::new(NO_HEAD, 0, body, Source::Pool(buffer), token) });
+            }
+            Place::Heap(bytes) => {
+                let body = (len > 0).then(|| Buffer { span: Span::of(&bytes[..len]), key: 0 });
+                let segment = Segment::new(NO_HEAD, 0, body, Source::Heap(bytes), token);
+                connection.post(Segment { unregistered: true, ..segment });
+                connection.window.hurry();
+            }
+        }
+        self.review(room.id);
+    }
+
+    /// Gives up `room`.
+    #[cold]
+    pub fn unreserve(&mut self, room: Room) {
+        if let Place::Pool(buffer) = room.place {
+            self.cx.device.give_buffer(buffer);
+        }
     }
 
     /// Takes a message that is within the limits, and whose token completes when it has been acknowledged.

@@ -32,7 +32,7 @@ mod sequence;
 mod tests;
 mod window;
 
-pub(super) use engine::Engine;
+pub(super) use engine::{Engine, Room};
 pub(super) use liveness::Timing;
 use notices::Notices;
 pub(super) use notices::{Notice, Payload};

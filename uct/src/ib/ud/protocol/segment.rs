@@ -3,6 +3,8 @@
 //! A packet takes further messages only until it is first sent, so all its copies are the same.
 #![allow(unsafe_code)]
 
+use ucs::mem::Span;
+
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::ud::device::{Buffer, Ticket};
 use crate::ib::ud::wire::{HEADER_LEN, Header, MIN_MTU};
@@ -91,12 +93,12 @@ impl Segment {
         take().inspect(|&buffer| self.source = Source::Pool(buffer))
     }
 
-    /// Adds a message that it [`takes`](Self::takes).
+    /// Gives it the form of a packet of several messages, and returns the room behind those that it has.
     ///
     /// # Safety
-    /// `buffer` is its [`buffer`](Self::buffer).
+    /// It [`takes`](Self::takes) another message, and `buffer` is its [`buffer`](Self::buffer).
     #[inline]
-    pub unsafe fn join(&mut self, buffer: Buffer, max_len: usize, pack: impl FnOnce(&mut [u8]) -> usize) {
+    pub unsafe fn pack(&mut self, buffer: Buffer) -> Span {
         // SAFETY: the buffer is this segment's, and the device is not given it while that is open.
         let (bytes, mut used) = (unsafe { buffer.span.as_mut_slice() }, self.len());
         if self.flags != Header::PACKED {
@@ -107,7 +109,14 @@ impl Segment {
             bytes[..PREFIX].copy_from_slice(&framing::prefix(used));
             (self.flags, self.head_len, used) = (Header::PACKED, 0, PREFIX + used);
         }
-        used += framing::write(&mut bytes[used..], max_len, pack);
         self.body = Some(Buffer { span: buffer.span.slice(0, used), ..buffer });
+        buffer.span.slice(used, buffer.span.len() - used)
+    }
+
+    /// Adds the first `len` bytes of the room that [`pack`](Self::pack) returned.
+    #[inline]
+    pub fn extend(&mut self, len: usize) {
+        let body = self.body.as_mut().expect("a packed segment has a body");
+        body.span = Span::new(body.span.as_ptr(), body.span.len() + len);
     }
 }

@@ -175,9 +175,10 @@ impl Window {
         self.queue.back_mut().filter(|last| last.takes(len, room) && reserve(&mut self.joined, 1))
     }
 
-    /// Completes `token` when the last packet, which its message has joined, is first sent.
+    /// Adds `len` bytes to the last packet, and completes `token` when that is first sent.
     #[inline]
-    pub fn joined(&mut self, token: Token) {
+    pub fn join(&mut self, len: usize, token: Token) {
+        self.queue.back_mut().expect("a packet that is joinable").extend(len);
         if token != Token::NONE {
             self.joined.push_back((self.end() - 1, token));
         }

@@ -247,11 +247,12 @@ impl World {
     }
 
     pub fn send(&mut self, side: Side, bytes: &[u8]) -> Option<u64> {
-        let pack = |buffer: &mut [u8]| {
-            buffer.copy_from_slice(bytes);
-            bytes.len()
-        };
-        self.post(side, Vec::new(), |engine, _, token| engine.send(side.1, bytes.len(), token, pack))
+        self.post(side, Vec::new(), |engine, _, token| {
+            let Some(mut room) = engine.reserve(side.1, bytes.len())? else { return Ok(Post::Full) };
+            room.bytes().copy_from_slice(bytes);
+            engine.commit(room, bytes.len(), token);
+            Ok(Post::InFlight)
+        })
     }
 
     pub fn send_zcopy(&mut self, side: Side, bytes: &[u8]) -> Option<u64> {

@@ -1,0 +1,115 @@
+//! Room in a ring, and how a message is laid out and published to suit both sides' caches.
+#![allow(unsafe_code)]
+
+use ucs::mem::Copier;
+use ucs::mem::cache::{self, LINE};
+
+use super::channel::Channel;
+use super::inbox::Inbox;
+use super::ring::{FEW_LINES, ONE_LINE, record_len};
+use super::tactics::{BULK, LEAST_UNCACHED, Tactic};
+use crate::slot::check_commit;
+use crate::{EpId, Post, Slot};
+
+/// How far the processor prefetches past what a program reads.
+const PREFETCHED: usize = 16 * LINE;
+/// How far ahead a stream's lines are claimed: well clear of that.
+const FAR_LEAD: usize = 4 * PREFETCHED;
+/// A peer that keeps up with a stream takes some of those lines back, so they are claimed again this far ahead.
+const NEAR_LEAD: usize = 6 * LINE;
+/// More claims than this at once only wait for each other.
+const MOST_CLAIMED: usize = 32 * LINE;
+
+/// Its bytes are in memory that the peer can write, and the peer is [trusted](super#trust) not to.
+pub(crate) struct ShmSlot<'a> {
+    channel: &'a mut Channel,
+    inbox: &'a Inbox,
+    ep: EpId,
+    bytes: *mut [u8],
+}
+
+impl<'a> ShmSlot<'a> {
+    /// `len` bytes of `ep`'s ring, if the last refresh left room for them.
+    #[inline(always)]
+    pub(super) fn new(channel: &'a mut Channel, inbox: &'a Inbox, ep: EpId, len: usize) -> Option<Self> {
+        let offset = channel.producer.reserve(len)?;
+        let bytes = channel.producer.memory.payload(offset, len);
+        Some(Self { channel, inbox, ep, bytes })
+    }
+
+    #[inline(always)]
+    fn bypasses_cache(&self, len: usize) -> bool {
+        len >= LEAST_UNCACHED && self.channel.tactics.current == Tactic::Bypass
+    }
+
+    /// How much to leave unused after a message of several lines.
+    ///
+    /// The peer's processor prefetches the lines after those that it reads, and they would have to be taken back from
+    /// it. That delays request and reply. In a stream they have been written by then, and the prefetch helps.
+    #[inline(always)]
+    fn gap_after(&mut self, len: usize) -> usize {
+        let (consumed, bypasses_cache) = (self.inbox.position(self.ep) as u32, self.bypasses_cache(len));
+        let Channel { tactics, producer, consumed_at_last_send, .. } = &mut *self.channel;
+        let is_reply = std::mem::replace(consumed_at_last_send, consumed) != consumed;
+        let replies = tactics.short_replies;
+        tactics.short_replies = if is_reply && len <= FEW_LINES { replies.saturating_add(1) } else { 0 };
+        let is_spaced = match tactics.current {
+            Tactic::Plain => false,
+            Tactic::Spaced => len > FEW_LINES || replies > 0,
+            Tactic::Bypass | Tactic::LongLaps => len > BULK && !bypasses_cache,
+        };
+        if is_reply && is_spaced && producer.reserve(len + PREFETCHED).is_some() { PREFETCHED } else { 0 }
+    }
+
+    /// Publishes a message of several lines, and starts to fetch lines for those to come.
+    #[inline]
+    fn publish_lines(mut self, len: usize) {
+        let gap = self.gap_after(len);
+        self.channel.publish(len, gap);
+        let next = self.channel.producer.memory.line(self.channel.producer.offset());
+        let claim = |lead: usize| {
+            let offsets = (0..record_len(len).min(MOST_CLAIMED)).step_by(LINE);
+            offsets.for_each(|offset| cache::claim(next.wrapping_add(lead + offset)));
+        };
+        match (gap > 0, len <= FEW_LINES) {
+            _ if self.bypasses_cache(len) => {}
+            // The peer keeps fetching the lines that the next reply will fill, so a claim on them would not last.
+            (true, true) if self.channel.tactics.current == Tactic::Spaced => {}
+            (true, _) => claim(LINE),
+            (false, true) => [FAR_LEAD, NEAR_LEAD].into_iter().for_each(claim),
+            (false, false) => claim(FAR_LEAD),
+        }
+    }
+}
+
+impl Slot for ShmSlot<'_> {
+    #[inline(always)]
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are in the ring of the borrowed channel, and the consumer stays out until the commit.
+        unsafe { &mut *self.bytes }
+    }
+
+    #[inline(always)]
+    fn copier(&self) -> Option<Copier> {
+        self.bypasses_cache(self.bytes.len()).then_some(cache::stream)
+    }
+
+    #[inline(always)]
+    fn polled_len(&self) -> usize {
+        ONE_LINE
+    }
+
+    #[inline(always)]
+    fn commit(self, len: usize) -> Post {
+        check_commit(len, self.bytes.len());
+        if len <= ONE_LINE {
+            let line = self.channel.producer.memory.line(self.channel.producer.offset());
+            cache::claim(line.wrapping_add(FAR_LEAD));
+            cache::claim(line.wrapping_add(NEAR_LEAD));
+            self.channel.publish(len, 0);
+        } else {
+            self.publish_lines(len);
+        }
+        Post::Done
+    }
+}
