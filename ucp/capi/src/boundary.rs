@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
 use std::net::{SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{mem, ptr, slice};
 
@@ -42,9 +43,15 @@ impl Answer for ucs_status_t {
 }
 
 impl Answer for ucs_status_ptr_t {
-    #[inline]
     fn failure(status: Status) -> Self {
         ptr::without_provenance_mut(isize::from(status.code()) as usize)
+    }
+}
+
+/// Of a short path, which gives `None` if it has done nothing.
+impl Answer for Option<ucs_status_ptr_t> {
+    fn failure(status: Status) -> Self {
+        Some(Answer::failure(status))
     }
 }
 
@@ -60,7 +67,7 @@ pub fn guard<T: Answer>(body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| T::failure(Status::Io))
 }
 
-/// Runs the body of the call `name`, and logs the story of a failure, since C gets only its status.
+/// Runs the body of the call `name`, and logs the message of a failure, since C gets only its status.
 pub fn explain(name: &str, body: impl FnOnce() -> Result<()>) -> ucs_status_t {
     guard(|| code(body().map_err(|error| report(name, &error))))
 }
@@ -82,18 +89,17 @@ pub fn report(doing: &str, error: &Error) -> Status {
 
 /// An error for a bad argument.
 #[cold]
-pub fn invalid(story: impl Into<String>) -> Error {
-    Error::new(Status::InvalidParam, story)
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Status::InvalidParam, message)
 }
 
 /// Logs what is wrong with an operation's arguments, and returns the status for that.
 #[cold]
-pub fn refuse(story: &str) -> Status {
-    report("an operation is refused", &invalid(story))
+pub fn refuse(message: &str) -> Status {
+    report("an operation is refused", &invalid(message))
 }
 
 /// The C status for `result`.
-#[inline]
 pub fn code(result: Result<(), Status>) -> ucs_status_t {
     result.map_or_else(Status::code, |()| UCS_OK)
 }
@@ -145,12 +151,18 @@ impl<T> Drop for Handle<T> {
 }
 
 /// The string at `start`, unless that is null.
+///
+/// # Safety
+/// The promise about parameters: the string ends in a zero, and lasts for `'a`.
 pub unsafe fn text<'a>(start: *const c_char) -> Option<Cow<'a, str>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: a string that is not null ends in a zero.
     (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }.to_string_lossy())
 }
 
 /// Writes as much of `text` as fits in `room` bytes with a final zero.
+///
+/// # Safety
+/// `room` bytes at `to` can be written.
 pub unsafe fn write_text(text: &str, to: *mut c_char, room: usize) {
     let Some(longest) = room.checked_sub(1) else { return };
     let len = text.len().min(longest);
@@ -169,9 +181,12 @@ pub fn entity_name(name: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
     room
 }
 
-/// Writes `text` to the caller's stream, whose error flag records a failure.
+/// Writes `text` to the client's stream, whose error flag records a failure.
+///
+/// # Safety
+/// The promise about parameters: `stream` is open.
 pub unsafe fn print(stream: *mut FILE, text: &str) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the stream is open, and the length is the text's own.
     unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
 }
 
@@ -185,6 +200,9 @@ pub fn hand_over(bytes: &[u8]) -> Result<*mut c_void> {
 }
 
 /// The address or key at `start`. C passes no length, so `stated_len` checks the header and reads it there.
+///
+/// # Safety
+/// The promise about parameters: `start` is null, or a whole address or key that lasts for `'a`.
 pub unsafe fn sealed<'a>(
     start: *const c_void,
     stated_len: fn(&[u8; HEADER_LEN]) -> Result<usize>,
@@ -198,6 +216,9 @@ pub unsafe fn sealed<'a>(
 }
 
 /// Reads an IPv4 or IPv6 socket address.
+///
+/// # Safety
+/// The promise about parameters: the address is null, or as long as it says.
 pub unsafe fn socket_address(address: ucs_sock_addr_t) -> Result<SocketAddr> {
     let holds = |size: usize| address.addrlen as usize >= size;
     if address.addr.is_null() || !holds(size_of::<libc::sockaddr_in>()) {
@@ -251,6 +272,21 @@ pub fn socket_storage(address: SocketAddr) -> sockaddr_storage {
     }
 }
 
+/// A number that no other living thread has: the address of this thread's control block.
+pub fn this_thread() -> NonZeroUsize {
+    let address: usize;
+    // SAFETY: the platform's ABI keeps that address, which is never null, in the place that is read.
+    unsafe {
+        cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::asm!("mov {}, fs:0", out(reg) address, options(nostack, preserves_flags, pure, readonly));
+            }
+            _ => { address = libc::pthread_self() as usize; }
+        }
+        NonZeroUsize::new_unchecked(address)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -259,6 +295,13 @@ mod tests {
     fn a_panic_becomes_a_status() {
         assert_eq!(guard::<ucs_status_t>(|| panic!("on purpose")), UCS_ERR_IO_ERROR);
         assert_eq!(status_of(guard(|| panic!("on purpose"))), UCS_ERR_IO_ERROR);
+    }
+
+    #[test]
+    fn each_living_thread_has_a_number_of_its_own() {
+        let ours = this_thread();
+        assert_ne!(std::thread::spawn(this_thread).join().unwrap(), ours);
+        assert_eq!(this_thread(), ours);
     }
 
     #[test]

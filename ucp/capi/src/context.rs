@@ -19,6 +19,13 @@ pub struct Context {
 }
 
 impl Context {
+    /// # Safety
+    /// The promise about handles: the context is not cleaned up during `'a`.
+    pub unsafe fn of<'a>(handle: ucp_context_h) -> &'a Self {
+        // SAFETY: a live handle is the address of the context that `ucp_init_version` put in an `Arc`.
+        unsafe { &*handle.cast() }
+    }
+
     /// Whether remote write implies atomic operations, for which C has no right of its own.
     pub fn has_atomics(&self) -> bool {
         self.features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64) != 0

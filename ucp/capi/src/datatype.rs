@@ -11,7 +11,7 @@ use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::refuse;
-use crate::worker::{Condition, Worker};
+use crate::conditions::{Condition, Conditions};
 
 /// `ucp_dt_make_contig`.
 pub const fn contiguous(size: usize) -> ucp_datatype_t {
@@ -47,18 +47,18 @@ pub struct Packer {
     ops: ucp_generic_dt_ops_t,
     state: *mut c_void,
     len: usize,
-    /// The operation's worker, which outlives it.
-    worker: Option<NonNull<Worker>>,
+    /// Those of the operation's worker, which outlives it.
+    conditions: Option<NonNull<Conditions>>,
 }
 
 impl Packer {
     /// Runs a callback during which the engine is borrowed, so that a call from it into the worker is refused.
     fn inside_engine<T>(&self, callback: impl FnOnce() -> T) -> T {
         // SAFETY: the worker outlives its operations.
-        let worker = self.worker.map(|worker| unsafe { worker.as_ref() });
-        worker.inspect(|worker| worker.set(Condition::Packing, true));
+        let conditions = self.conditions.map(|conditions| unsafe { conditions.as_ref() });
+        conditions.inspect(|conditions| conditions.set(Condition::Packing, true));
         let answer = callback();
-        worker.inspect(|worker| worker.set(Condition::Packing, false));
+        conditions.inspect(|conditions| conditions.set(Condition::Packing, false));
         answer
     }
 }
@@ -123,25 +123,28 @@ impl Buffer {
     pub const EMPTY: Self = Self::Contiguous(Span::EMPTY);
 
     /// `count` elements of `datatype` at `start`, if that is contiguous and their length fits.
-    #[inline(always)]
-    pub fn contiguous(start: *const c_void, count: usize, datatype: ucp_datatype_t) -> Option<Self> {
+    pub fn span(start: *const c_void, count: usize, datatype: ucp_datatype_t) -> Option<Span> {
         let len = count.checked_mul((datatype >> UCP_DATATYPE_SHIFT) as usize)?;
         (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
-            .then_some(Self::Contiguous(Span::new(start.cast_mut().cast(), len)))
+            .then_some(Span::new(start.cast_mut().cast(), len))
     }
 
     /// `count` elements of any `datatype` at `start`. A generic datatype's state starts here.
+    ///
+    /// # Safety
+    /// The promises about handles, for `datatype`, and about callbacks. `conditions` outlives the operation.
     pub unsafe fn new(
         start: *const c_void,
         count: usize,
         datatype: ucp_datatype_t,
         way: Direction,
-        worker: Option<&Worker>,
+        conditions: Option<&Conditions>,
     ) -> Result<Self, Status> {
         const { assert!(size_of::<Span>() == size_of::<ucp_dt_iov_t>()) };
         match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => {
-                return Self::contiguous(start, count, datatype)
+                return Self::span(start, count, datatype)
+                    .map(Self::Contiguous)
                     .ok_or_else(|| refuse("its length overflows"));
             }
             UCP_DATATYPE_IOV if count == 0 => return Ok(Self::EMPTY),
@@ -164,7 +167,7 @@ impl Buffer {
                     ops,
                     state,
                     len: packed_size(state),
-                    worker: worker.map(NonNull::from),
+                    conditions: conditions.map(NonNull::from),
                 }))
                 .into(),
             ))
@@ -172,14 +175,16 @@ impl Buffer {
     }
 
     /// What must be given to [`finish`] once the engine is done with the buffer.
-    #[inline(always)]
     pub fn packer(self) -> Option<NonNull<Packer>> {
         if let Self::Generic(packer) = self { Some(packer) } else { None }
     }
 
     /// Its length once packed.
+    ///
+    /// # Safety
+    /// The promise about buffers, and its packer has not been finished.
     pub unsafe fn len(self) -> usize {
-        // SAFETY: the list is the caller's, and the packer has not been finished.
+        // SAFETY: the client keeps the list valid, and the packer is still in its box.
         unsafe {
             match self {
                 Self::Contiguous(span) => span.len(),
@@ -189,30 +194,13 @@ impl Buffer {
         }
     }
 
-    /// Writes as much of `bytes` as fits, and fails with `Truncated` if that is not all.
-    pub unsafe fn fill(self, bytes: &[u8]) -> Result<(), Status> {
-        // SAFETY: the buffer is the caller's to be written, and is apart from `bytes`.
-        unsafe {
-            let mut fitting = &bytes[..bytes.len().min(self.len())];
-            let whole = if fitting.len() == bytes.len() { Ok(()) } else { Err(Status::Truncated) };
-            let spans = match &self {
-                Self::Contiguous(span) => slice::from_ref(span),
-                Self::Scattered(spans) => &**spans,
-                Self::Generic(packer) => return (*packer.as_ptr()).unpack(0, fitting).and(whole),
-            };
-            for span in spans {
-                let piece;
-                (piece, fitting) = fitting.split_at(span.len().min(fitting.len()));
-                ucs::mem::copy(piece.as_ptr(), span.as_ptr(), piece.len());
-            }
-            whole
-        }
-    }
-
     /// The buffer, to be read.
+    ///
+    /// # Safety
+    /// The promise about buffers, and its packer is not finished before the operation is over.
     #[inline(always)]
     pub unsafe fn source(self, region: Option<&ucp::Region>) -> Source<'_> {
-        // SAFETY: the caller's promise is the one that the engine asks for, and the packer outlives the operation.
+        // SAFETY: the bytes, the list and the packer all last until the operation is over, as the engine asks.
         let source = unsafe {
             match self {
                 Self::Contiguous(span) => Source::contiguous(span),
@@ -224,9 +212,12 @@ impl Buffer {
     }
 
     /// The buffer, to be written.
+    ///
+    /// # Safety
+    /// The promise about buffers, and its packer is not finished before the operation is over.
     #[inline(always)]
     pub unsafe fn sink(self, region: Option<&ucp::Region>) -> Sink<'_> {
-        // SAFETY: as for `source`.
+        // SAFETY: the bytes, the list and the packer all last until the operation is over, as the engine asks.
         let sink = unsafe {
             match self {
                 Self::Contiguous(span) => Sink::contiguous(span),
@@ -242,7 +233,6 @@ impl Buffer {
 ///
 /// # Safety
 /// `packer` is from [`Buffer::packer`], and nothing uses it again.
-#[inline(always)]
 pub unsafe fn finish(packer: Option<NonNull<Packer>>) {
     if let Some(packer) = packer {
         std::hint::cold_path();
@@ -252,7 +242,10 @@ pub unsafe fn finish(packer: Option<NonNull<Packer>>) {
 }
 
 /// The `count` elements of a C array, which may be null if there are none.
+///
+/// # Safety
+/// The promise about parameters: they can be read during `'a`.
 pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: an array that is not empty is valid for its stated length.
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } }
 }

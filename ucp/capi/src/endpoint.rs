@@ -3,33 +3,32 @@
 //! An endpoint has one handle, whether the client made it or was lent it for replies. The handle lasts until the
 //! client closes it or destroys the worker, so using one whose peer has gone is an error and never a fault.
 
-use std::ptr::NonNull;
-
 use hashbrown::HashMap;
 use ucp::raw::EndpointId;
-use ucs::{Error, Status};
+use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::Handle;
-use crate::worker::{Entered, Worker};
 
-/// The handle. It never changes, so that posts read it with no lock.
+/// What the handle points to. It never changes, so that posts read it with no lock.
+#[derive(Clone, Copy)]
 pub struct Endpoint {
     pub id: EndpointId,
-    worker: NonNull<Worker>,
+    pub worker: ucp_worker_h,
 }
 
 impl Endpoint {
-    #[inline(always)]
-    pub unsafe fn worker<'a>(&self) -> &'a Worker {
-        // SAFETY: a handle is freed with its worker at the latest.
-        unsafe { self.worker.as_ref() }
+    /// # Safety
+    /// The promise about handles: the endpoint has not been closed, nor its worker destroyed.
+    pub unsafe fn of(handle: ucp_ep_h) -> Self {
+        // SAFETY: a live handle is the address of the endpoint in a `Record`.
+        unsafe { *handle.cast() }
     }
 }
 
 /// A handle, and what the client has said about its endpoint.
 pub struct Record {
-    pub handle: Handle<Endpoint>,
+    endpoint: Handle<Endpoint>,
     pub name: Option<String>,
     /// What the error handler and `ucp_stream_worker_poll` are given: the `user_data` or the handler's `arg`,
     /// whichever came last.
@@ -37,6 +36,12 @@ pub struct Record {
     /// Whether a `user_data` was ever given. Without one, a query answers null.
     pub has_user_data: bool,
     pub on_error: ucp_err_handler_cb_t,
+}
+
+impl Record {
+    pub fn handle(&self) -> ucp_ep_h {
+        self.endpoint.as_ptr().cast()
+    }
 }
 
 #[derive(Default)]
@@ -48,15 +53,14 @@ impl Endpoints {
         self.0.try_reserve(2).map_err(|_| Status::NoMemory)
     }
 
-    #[inline(always)]
     pub fn get(&self, id: EndpointId) -> Option<&Record> {
         self.0.get(&id)
     }
 
     /// The record of the endpoint `id` of `worker`, made if there is none.
-    pub fn record(&mut self, worker: &Worker, id: EndpointId) -> &mut Record {
+    pub fn record(&mut self, worker: ucp_worker_h, id: EndpointId) -> &mut Record {
         self.0.entry(id).or_insert_with(|| Record {
-            handle: Handle::new(Endpoint { id, worker: worker.into() }),
+            endpoint: Handle::new(Endpoint { id, worker }),
             name: None,
             arg: std::ptr::null_mut(),
             has_user_data: false,
@@ -67,21 +71,5 @@ impl Endpoints {
     /// Frees the endpoint's handle.
     pub fn remove(&mut self, id: EndpointId) {
         self.0.remove(&id);
-    }
-}
-
-/// Tells the client that an endpoint has failed, unless it has closed that meanwhile.
-pub unsafe fn failed(worker: &mut Entered<'_>, id: EndpointId, error: &Error) {
-    let Some(record) = worker.endpoints().get(id) else { return };
-    let (ep, handler) = (record.handle.as_ptr(), record.on_error.map(|callback| (callback, record.arg)));
-    // At the end of a job, peers that leave first are no news.
-    if handler.is_some() || error.status() == Status::ConnectionReset {
-        ucs::info!("{error}");
-    } else {
-        ucs::error!("{error}");
-    }
-    if let Some((callback, arg)) = handler {
-        // SAFETY: the client's callback, with no part of the worker borrowed.
-        unsafe { callback(arg, ep, error.status().code()) };
     }
 }

@@ -1,23 +1,37 @@
 //! `libucp.so.0`: UCX's C API on rucx's engine.
 //!
-//! `abi` declares the C types. `calls` holds the exported functions, and `compat` the older ones, which adapt
-//! their arguments to those. The other modules are what the handles point to.
+//! Each module imports only from those after it:
+//!
+//! | Modules | Hold |
+//! |---|---|
+//! | `compat`, `calls`, `device` | The exported functions. The older ones, in `compat`, adapt their arguments to the newer |
+//! | `operation`, `progress`, `active`, `completion` | The way down from a post, and the way up to a callback |
+//! | `worker` | A worker's state, and its lock |
+//! | `sleep`, `handlers`, `listener`, `endpoint`, `loans`, `context`, `request`, `datatype`, `conditions` | The parts of that state. They know their worker only by its C handle |
+//! | `boundary`, `reserve`, `status_text`, `abi` | Conversions, the allocator, and the C types |
 //!
 //! # Safety
-//! Every `unsafe` here rests on one promise, which is the C caller's: it keeps the API's contract. Handles are
-//! live and used as their worker's thread mode allows, a pointer is valid for the fields that its mask names,
-//! and a buffer is left alone until its operation ends. A function needs no more than that unless it says so.
+//! The C API's contract is five promises of the client's. The exported functions rely on all of them, and every other
+//! `unsafe` names the ones that it needs.
+//!
+//! | Promise | The client |
+//! |---|---|
+//! | Handles | Passes only handles and requests that this library gave it, and has not destroyed or freed |
+//! | Threads | Uses a worker from one thread at a time, unless it was made with `UCS_THREAD_MODE_MULTI` |
+//! | Parameters | Passes pointers that are valid for their stated lengths, and for the fields that their masks name |
+//! | Buffers | Leaves an operation's buffer, and any request memory of its own, valid and alone until the operation ends |
+//! | Callbacks | Gives functions of the declared types, which are sound with the arguments that it gave for them |
 #![allow(unsafe_code)]
 
 mod abi;
+mod active;
 mod boundary;
-#[allow(
-    unsafe_op_in_unsafe_fn,
-    reason = "nearly each line follows a caller's pointer, under the one promise"
-)]
+#[allow(unsafe_op_in_unsafe_fn, reason = "nearly each line follows a pointer of the client's")]
 mod calls;
 #[allow(unsafe_op_in_unsafe_fn, reason = "as for `calls`")]
 mod compat;
+mod completion;
+mod conditions;
 mod context;
 mod datatype;
 mod device;
@@ -26,6 +40,7 @@ mod handlers;
 mod listener;
 mod loans;
 mod operation;
+mod progress;
 mod request;
 mod reserve;
 mod sleep;

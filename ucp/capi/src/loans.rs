@@ -20,7 +20,7 @@ const OVERHEAD: usize = 256;
 pub enum Lent {
     Bytes(Span),
     /// Data that is still with its sender.
-    Offer(MessageId),
+    Rendezvous(MessageId),
 }
 
 #[derive(Default)]
@@ -36,13 +36,11 @@ pub struct Loans {
 
 impl Loans {
     /// Lends out `data` while a handler runs.
-    #[inline(always)]
     pub fn begin_handler(&mut self, data: *mut c_void, lent: Lent) {
         self.running.push((data, Some(lent)));
     }
 
     /// Says whether the handler that has returned left its loan open.
-    #[inline(always)]
     pub fn end_handler(&mut self) -> bool {
         self.running.pop().is_some_and(|(_, lent)| lent.is_some())
     }

@@ -1,22 +1,29 @@
 //! From an `_nbx` call's parameters to a post, and from the engine's answer to null, a request or a failure.
 //!
 //! The cookie is the address of the request that the operation would get, so one that ends at once takes none.
+//!
+//! A call whose usual case takes a few dozen instructions tries that first, in a function of its own that
+//! [`post`](crate::worker::post) leads to in every thread mode. All else goes through [`Operation::run`].
 
 use std::ptr::{self, NonNull};
 
 use ucp::Region;
-use ucp::raw::{OpId, Posted, Sink, Source, Span};
+use ucp::raw::{Engine, OpId, Posted, Sink, Source, Span};
 use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::{Answer, guard, refuse, report};
+use crate::completion;
 use crate::datatype::{self, BYTES, Buffer, Direction, Packer};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
 use crate::reserve;
 use crate::worker::{Entered, Worker};
 
-/// Neither null, nor a request, nor a failure.
-const NOT_YET: ucs_status_ptr_t = ptr::dangling_mut();
+/// The attributes that keep a buffer from being taken as it is.
+const RARE: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+
+// SAFETY: zeros are valid for each field.
+pub const NO_PARAMS: ucp_request_param_t = unsafe { std::mem::zeroed() };
 
 /// A call's `ucp_request_param_t`. Only the fields that its mask names are ever read.
 #[derive(Clone, Copy)]
@@ -27,9 +34,8 @@ pub struct Params {
 
 macro_rules! fields {
     ($($name:ident: $type:ty = $($field:ident).+ if $bit:ident else $default:expr;)*) => {$(
-        #[inline(always)]
         pub fn $name(self) -> $type {
-            // SAFETY: the promise made to `new`.
+            // SAFETY: the mask names the field, and `new` was promised that such fields can be read.
             if self.has($bit) { unsafe { (*self.fields).$($field).+ } } else { $default }
         }
     )*};
@@ -37,15 +43,13 @@ macro_rules! fields {
 
 impl Params {
     /// # Safety
-    /// The fields that the mask names can be read for as long as the value is used.
-    #[inline(always)]
+    /// The promise about parameters: the fields that the mask names can be read for as long as the value is used.
     pub unsafe fn new(fields: *const ucp_request_param_t) -> Self {
         // SAFETY: every version of the struct starts with its mask.
         Self { fields, mask: unsafe { (*fields).op_attr_mask } }
     }
 
     /// Whether the mask has any of `bits`.
-    #[inline(always)]
     pub fn has(self, bits: u32) -> bool {
         self.mask & bits != 0
     }
@@ -65,7 +69,6 @@ impl Params {
         length: *mut usize = recv_info.length if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut();
     }
 
-    #[inline(always)]
     fn callback(self) -> Callback {
         if self.has(UCP_OP_ATTR_FIELD_CALLBACK) {
             Callback { function: self.function(), user_data: self.user_data() }
@@ -89,7 +92,6 @@ impl Started {
 }
 
 impl From<Posted> for Started {
-    #[inline(always)]
     fn from(posted: Posted) -> Self {
         match posted {
             Posted::Done(completion) => Self::Done(completion.into()),
@@ -110,20 +112,23 @@ pub struct Post<'a> {
 
 impl<'a> Post<'a> {
     /// Refuses an operation that may be left pending, if the client forbade that.
-    #[inline(always)]
     pub fn may_wait(self) -> Result<(), Status> {
         if self.must_end { Err(Status::NoResource) } else { Ok(()) }
     }
 
+    /// # Safety
+    /// The promise about buffers.
     #[inline(always)]
     pub unsafe fn source(self) -> Source<'a> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the client keeps the buffer, and its request keeps the packer, until the operation is over.
         unsafe { self.buffer.source(self.region) }
     }
 
+    /// # Safety
+    /// The promise about buffers.
     #[inline(always)]
     pub unsafe fn sink(self) -> Sink<'a> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the client keeps the buffer, and its request keeps the packer, until the operation is over.
         unsafe { self.buffer.sink(self.region) }
     }
 }
@@ -131,7 +136,7 @@ impl<'a> Post<'a> {
 /// One `_nbx` call, apart from what the engine is to do.
 #[derive(Clone, Copy)]
 pub struct Operation<'a> {
-    pub worker: &'a Worker,
+    worker: &'a Worker,
     pub params: Params,
     kind: Kind,
     start: *const c_void,
@@ -141,150 +146,107 @@ pub struct Operation<'a> {
 
 impl<'a> Operation<'a> {
     /// An operation with no buffer.
-    #[inline(always)]
+    ///
+    /// # Safety
+    /// All five of the client's promises hold for the call, and the value does not outlive it. The other methods rely
+    /// on this.
     pub unsafe fn new(kind: Kind, worker: &'a Worker, params: *const ucp_request_param_t) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the promise about parameters lasts as long as the call.
         let params = unsafe { Params::new(params) };
         Self { worker, params, kind, start: ptr::null(), count: 0, way: Direction::Send }
     }
 
     /// The same, reading `count` elements of the datatype in its parameters.
-    #[inline(always)]
     pub fn reading(self, start: *const c_void, count: usize) -> Self {
         Self { start, count, way: Direction::Send, ..self }
     }
 
     /// The same, writing them.
-    #[inline(always)]
     pub fn writing(self, start: *mut c_void, count: usize) -> Self {
         Self { start, count, way: Direction::Receive, ..self }
     }
 
-    /// Its bytes, if they are contiguous and nothing else about the call needs looking into.
+    /// Its bytes, if they are contiguous and the call has none of the attributes in `unwanted`.
     #[inline(always)]
-    fn plain(self) -> Option<Span> {
-        const RARE: u32 =
-            UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-        let buffer = if self.params.has(RARE | UCP_OP_ATTR_FIELD_DATATYPE) {
-            Buffer::contiguous(self.start, self.count, self.params.datatype())
-                .filter(|_| !self.params.has(RARE))
+    fn plain(self, unwanted: u32) -> Option<Span> {
+        if !self.params.has(unwanted | UCP_OP_ATTR_FIELD_DATATYPE) {
+            Buffer::span(self.start, self.count, BYTES)
+        } else if self.params.has(unwanted) {
+            None
         } else {
-            Buffer::contiguous(self.start, self.count, BYTES)
-        };
-        match buffer {
-            Some(Buffer::Contiguous(span)) if self.worker.is_direct() => Some(span),
-            _ => None,
+            Buffer::span(self.start, self.count, self.params.datatype())
         }
     }
 
-    /// Tries `post`, which is over if it returns true and has otherwise done nothing. Says whether C's answer is null.
+    /// Tries `post`, which is over if it returns true and has otherwise done nothing. Gives C's answer if it is over.
+    ///
+    /// # Safety
+    /// That of [`Worker::assume_entered`].
     #[inline(always)]
-    pub unsafe fn at_once(self, post: impl FnOnce(&mut Entered<'_>, Span) -> bool) -> bool {
-        let Some(span) = self.plain().filter(|_| !self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) else {
-            return false;
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            guard(
-                #[inline(always)]
-                || {
-                    let over = post(&mut self.worker.enter_directly(), span);
-                    if over { self.end(Outcome::local(Ok(()), span.len())) } else { NOT_YET }
-                },
-            )
-            .is_null()
-        }
-    }
-
-    /// Tries `post`, which is pending if it returns an operation and has otherwise done nothing.
-    #[inline(always)]
-    pub unsafe fn ahead(
+    pub unsafe fn at_once(
         self,
-        post: impl FnOnce(&mut Entered<'_>, Span, u64) -> Option<OpId>,
+        post: impl FnOnce(&mut Entered<'_>, Span) -> bool,
     ) -> Option<ucs_status_ptr_t> {
-        let span = self.plain()?;
-        // SAFETY: the caller's promise.
-        let answer = guard(
-            #[inline(always)]
-            || unsafe {
-                let worker = &mut self.worker.enter_directly();
-                let Some(request) = self.own_request().or_else(|| worker.requests().peek_spare()) else {
-                    return NOT_YET;
-                };
-                post(worker, span, Request::cookie(request))
-                    .map_or(NOT_YET, |op| self.occupy(worker, request, op, None))
-            },
-        );
-        (answer != NOT_YET).then_some(answer)
-    }
-
-    /// The request that the operation gets if it needs one.
-    #[inline(always)]
-    unsafe fn next_request(self, worker: &mut Entered<'_>) -> Result<NonNull<Request>, Status> {
-        // While memory is short, what frees some may draw on the reserve, and nothing else may pile up.
-        // SAFETY: a request that the parameters name has a header's room before it.
-        match (unsafe { self.own_request() }, self.kind) {
-            (Some(request), Kind::Send | Kind::OneSided) => reserve::check().map(|()| request),
-            (Some(request), _) => Ok(request),
-            (None, Kind::Close | Kind::ForcedClose) => worker.requests().peek(),
-            (None, _) => (worker.requests().peek_spare())
-                .map_or_else(|| reserve::check().and_then(|()| worker.requests().peek()), Ok),
-        }
-    }
-
-    /// The request that the client has brought.
-    #[inline(always)]
-    unsafe fn own_request(self) -> Option<NonNull<Request>> {
-        // SAFETY: the caller's promise.
-        self.params.has(UCP_OP_ATTR_FIELD_REQUEST).then(|| unsafe { Request::before(self.params.request()) })
-    }
-
-    /// Runs `post`, and gives C its answer. `post` is compiled twice: in line for contiguous bytes on a direct
-    /// worker, and apart for all else.
-    #[inline(always)]
-    pub unsafe fn run(
-        self,
-        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
-    ) -> ucs_status_ptr_t {
-        guard(
-            #[inline(always)]
-            || {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    match self.plain() {
-                        Some(span) => {
-                            let plain = Post {
-                                buffer: Buffer::Contiguous(span),
-                                region: None,
-                                cookie: 0,
-                                must_end: false,
-                            };
-                            self.start(&mut self.worker.enter_directly(), plain, post)
-                        }
-                        _ => self.run_apart(post),
-                    }
-                }
-            },
-        )
-    }
-
-    /// As [`run`](Self::run), with `post` compiled once.
-    #[inline(never)]
-    pub unsafe fn run_apart(
-        self,
-        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
-    ) -> ucs_status_ptr_t {
-        // SAFETY: the caller's promise.
-        guard(|| unsafe {
-            let mut worker = self.worker.enter();
-            match self.prepare() {
-                Ok(prepared) => self.start(&mut worker, prepared, post),
-                Err(status) => self.fail(status),
-            }
+        let span = self.plain(RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        guard(|| {
+            // SAFETY: the worker is entered, and no part of it is on loan.
+            let is_over = post(&mut unsafe { self.worker.assume_entered() }, span);
+            is_over.then(|| self.end(Outcome::local(Ok(()), span.len())))
         })
     }
 
-    unsafe fn prepare<'r>(self) -> Result<Post<'r>, Status> {
+    /// Tries `post`, which is pending if it returns an operation and has otherwise done nothing. Gives C's answer if
+    /// it is pending.
+    ///
+    /// # Safety
+    /// That of [`Worker::assume_entered`].
+    #[inline(always)]
+    pub unsafe fn ahead(
+        self,
+        post: impl FnOnce(&mut Engine, Span, u64) -> Option<OpId>,
+    ) -> Option<ucs_status_ptr_t> {
+        let span = self.plain(RARE)?;
+        guard(|| {
+            // SAFETY: the worker is entered, and no part of it is on loan.
+            let mut worker = unsafe { self.worker.assume_entered() };
+            let (request, owner) = match self.own_request() {
+                Some(request) => (request, Owner::Client),
+                None => (worker.requests().get_spare()?, Owner::Lent),
+            };
+            let op = post(worker.engine(), span, Request::cookie(request));
+            if op.is_none() && owner == Owner::Lent {
+                // SAFETY: it has just been taken from this pool, and is unchanged.
+                unsafe { worker.requests().put(request) };
+            }
+            // SAFETY: the request is the client's room for it, or has been taken from the pool.
+            Some(unsafe { self.occupy(request, owner, op?, None) })
+        })
+    }
+
+    /// Enters the worker, runs `post`, and gives C its answer.
+    #[inline(always)]
+    pub fn run(
+        self,
+        post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
+    ) -> ucs_status_ptr_t {
+        guard(|| {
+            // SAFETY: `new` had the promise about threads, and a call from C finds no part of the worker on loan.
+            let mut worker = unsafe { self.worker.enter() };
+            let prepared = match self.plain(RARE) {
+                Some(span) => {
+                    Post { buffer: Buffer::Contiguous(span), region: None, cookie: 0, must_end: false }
+                }
+                None => match self.prepare() {
+                    Ok(prepared) => prepared,
+                    Err(status) => return self.fail(status),
+                },
+            };
+            self.start(&mut worker, prepared, post)
+        })
+    }
+
+    #[inline(never)]
+    fn prepare(self) -> Result<Post<'a>, Status> {
         if !matches!(self.params.memory_type(), UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) {
             return Err(report(
                 self.kind.name(),
@@ -295,63 +257,69 @@ impl<'a> Operation<'a> {
         if must_end && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             return Err(refuse("it has both FORCE_IMM_CMPL and NO_IMM_CMPL"));
         }
-        // SAFETY: the caller's promise.
+        let (datatype, conditions) = (self.params.datatype(), Some(&self.worker.conditions));
+        // SAFETY: `new` had the promise about handles, which covers the datatype and the mapping, and that about
+        // callbacks. A worker outlives its operations.
         unsafe {
             let buffer = match self.kind {
                 Kind::Flush | Kind::Close | Kind::ForcedClose => Buffer::EMPTY,
-                _ => {
-                    Buffer::new(self.start, self.count, self.params.datatype(), self.way, Some(self.worker))?
-                }
+                _ => Buffer::new(self.start, self.count, datatype, self.way, conditions)?,
             };
             Ok(Post { buffer, region: self.params.memh().as_ref(), cookie: 0, must_end })
         }
     }
 
     #[inline(always)]
-    unsafe fn start(
+    fn start(
         self,
         worker: &mut Entered<'_>,
         prepared: Post<'_>,
         post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
     ) -> ucs_status_ptr_t {
         let packer = prepared.buffer.packer();
-        // SAFETY: the caller's promise. The engine is done with the packer unless the operation is pending.
-        unsafe {
-            let started = match self.next_request(worker) {
-                Ok(request) => post(worker, Post { cookie: Request::cookie(request), ..prepared })
-                    .map(|started| (request, started)),
-                Err(status) => Err(status),
-            };
-            match started {
-                Ok((request, Started::Pending(op))) => self.occupy(worker, request, op, packer),
-                Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                    let handle = self.occupy(worker, request, OpId::NONE, packer);
-                    if self.kind == Kind::AmReceive && worker.postponed().try_reserve(1).is_ok() {
-                        // UCXX loses a callback that comes before this call has returned.
-                        worker.postponed().push_back((request, outcome));
-                    } else {
-                        Request::complete(request, worker, outcome);
-                    }
-                    handle
+        let started = self.next_request(worker).and_then(|request| {
+            Ok((request, post(worker, Post { cookie: Request::cookie(request), ..prepared })?))
+        });
+        let mut outcome = match started {
+            Ok((request, Started::Pending(op))) => return self.take_request(worker, request, op, packer),
+            Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+                let handle = self.take_request(worker, request, OpId::NONE, packer);
+                if self.kind == Kind::AmReceive && worker.postponed().try_reserve(1).is_ok() {
+                    // UCXX loses a callback that comes before this call has returned.
+                    worker.postponed().push_back((request, outcome));
+                } else {
+                    // SAFETY: the request has just become pending, and `new` had the promise about callbacks.
+                    unsafe { completion::complete(worker, request, outcome) };
                 }
-                Ok((_, Started::Done(mut outcome))) => {
-                    datatype::finish(packer);
-                    if self.kind.flushes() {
-                        outcome.result = worker.unheard().add_to(outcome);
-                    }
-                    self.end(outcome)
-                }
-                Err(status) => {
-                    datatype::finish(packer);
-                    self.fail(status)
-                }
+                return handle;
             }
+            Ok((_, Started::Done(outcome))) => outcome,
+            Err(status) => Outcome::local(Err(status), 0),
+        };
+        // SAFETY: the operation is not pending, so the engine is done with the packer.
+        unsafe { datatype::finish(packer) };
+        if self.kind.flushes() && outcome.result.is_ok() {
+            outcome.result = worker.unheard().add_to(outcome);
+        }
+        self.end(outcome)
+    }
+
+    /// The request that the operation gets if it needs one.
+    #[inline(always)]
+    fn next_request(self, worker: &mut Entered<'_>) -> Result<NonNull<Request>, Status> {
+        // While memory is short, what frees some may draw on the reserve, and nothing else may pile up.
+        match (self.own_request(), self.kind) {
+            (Some(request), Kind::Send | Kind::OneSided) => reserve::check().map(|()| request),
+            (Some(request), _) => Ok(request),
+            (None, Kind::Close | Kind::ForcedClose) => worker.requests().peek(),
+            (None, _) => (worker.requests().peek_spare())
+                .map_or_else(|| reserve::check().and_then(|()| worker.requests().peek()), Ok),
         }
     }
 
-    /// Makes `request`, which is the client's memory or the pool's next, that of the operation.
+    /// Gives the operation the `request` that [`next_request`](Self::next_request) has named.
     #[inline(always)]
-    unsafe fn occupy(
+    fn take_request(
         self,
         worker: &mut Entered<'_>,
         request: NonNull<Request>,
@@ -365,21 +333,42 @@ impl<'a> Operation<'a> {
             debug_assert!(taken == Some(request), "the pool changed during a post");
             Owner::Lent
         };
-        // SAFETY: the header's room is ours, and whatever it held needs no drop.
-        unsafe {
-            request.write(Request::new(self.worker, self.kind, owner, op, self.params.callback(), packer))
-        };
+        // SAFETY: the request is the client's room for it, or has been taken from the pool.
+        unsafe { self.occupy(request, owner, op, packer) }
+    }
+
+    /// The request that the client has brought.
+    fn own_request(self) -> Option<NonNull<Request>> {
+        // SAFETY: by the promise about parameters, such a request has a header's room before it.
+        self.params.has(UCP_OP_ATTR_FIELD_REQUEST).then(|| unsafe { Request::before(self.params.request()) })
+    }
+
+    /// Writes the header of a pending operation, and returns the client's pointer.
+    ///
+    /// # Safety
+    /// Nothing else uses the room at `request`.
+    #[inline(always)]
+    unsafe fn occupy(
+        self,
+        request: NonNull<Request>,
+        owner: Owner,
+        op: OpId,
+        packer: Option<NonNull<Packer>>,
+    ) -> ucs_status_ptr_t {
+        let header = Request::new(self.worker.handle(), self.kind, owner, op, self.params.callback(), packer);
+        // SAFETY: the room is this operation's, and whatever it held needs no drop.
+        unsafe { request.write(header) };
         Request::handle(request)
     }
 
     /// The answer for an operation that is over within its call, and so has no callback.
     #[inline(always)]
-    unsafe fn end(self, outcome: Outcome) -> ucs_status_ptr_t {
-        // SAFETY: the caller's promise.
+    fn end(self, outcome: Outcome) -> ucs_status_ptr_t {
+        // SAFETY: by the promise about parameters, the client's request and `recv_info` can be written.
         unsafe {
-            if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            if let Some(request) = self.own_request() {
                 // Open MPI polls its own request whatever the call returns.
-                Request::before(self.params.request()).write(Request::ended(self.worker, self.kind, outcome));
+                request.write(Request::ended(self.worker.handle(), self.kind, outcome));
             }
             match self.kind {
                 Kind::TagReceive if !self.params.tag_info().is_null() => {
@@ -395,10 +384,8 @@ impl<'a> Operation<'a> {
     }
 
     /// The answer for an operation that did not start.
-    #[inline(always)]
-    pub unsafe fn fail(self, status: Status) -> ucs_status_ptr_t {
-        std::hint::cold_path();
-        // SAFETY: the caller's promise.
-        unsafe { self.end(Outcome::local(Err(status), 0)) }
+    #[inline]
+    pub fn fail(self, status: Status) -> ucs_status_ptr_t {
+        self.end(Outcome::local(Err(status), 0))
     }
 }

@@ -16,7 +16,6 @@ use ucs::{Result, Status};
 use crate::abi::*;
 use crate::boundary::code;
 use crate::datatype::{self, Packer};
-use crate::worker::{Condition, Entered, Worker};
 
 /// What an operation is, which tells the type of its callback.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +32,6 @@ pub enum Kind {
 
 impl Kind {
     /// Whether it reports the failures that are [`Unheard`].
-    #[inline(always)]
     pub fn flushes(self) -> bool {
         matches!(self, Self::Flush | Self::Close)
     }
@@ -78,7 +76,6 @@ impl Outcome {
 }
 
 impl From<Completion> for Outcome {
-    #[inline(always)]
     fn from(Completion { result, endpoint, tag, len, .. }: Completion) -> Self {
         Self { result, endpoint, info: ucp_tag_recv_info_t { sender_tag: tag, length: len } }
     }
@@ -95,8 +92,10 @@ impl Callback {
     pub const NONE: Self =
         Self { function: ucp_request_callback_t { send: None }, user_data: ptr::null_mut() };
 
-    #[inline(always)]
-    unsafe fn call(self, kind: Kind, request: *mut c_void, status: ucs_status_t, info: ucp_tag_recv_info_t) {
+    /// # Safety
+    /// The promise about callbacks, for an operation of this `kind`.
+    #[inline]
+    unsafe fn run(self, kind: Kind, request: *mut c_void, status: ucs_status_t, info: ucp_tag_recv_info_t) {
         let Self { function, user_data } = self;
         // SAFETY: each member is a function pointer or null, and the client set the one for this kind.
         unsafe {
@@ -117,14 +116,14 @@ impl Callback {
 /// The header. Its cells change only while the worker is entered.
 #[repr(C)]
 pub struct Request {
-    worker: *const Worker,
-    op: OpId,
-    callback: Cell<Callback>,
+    pub worker: ucp_worker_h,
+    pub op: OpId,
+    pub callback: Cell<Callback>,
     packer: Cell<Option<NonNull<Packer>>>,
     info: Cell<ucp_tag_recv_info_t>,
     status: AtomicI8,
-    kind: Kind,
-    owner: Cell<Owner>,
+    pub kind: Kind,
+    pub owner: Cell<Owner>,
 }
 
 // Open MPI puts this many bytes on its stack for each blocking call, and needs them to keep its alignment.
@@ -132,9 +131,8 @@ const _: () = assert!(size_of::<Request>() == 64);
 
 impl Request {
     /// The header of a pending operation.
-    #[inline(always)]
     pub fn new(
-        worker: *const Worker,
+        worker: ucp_worker_h,
         kind: Kind,
         owner: Owner,
         op: OpId,
@@ -154,95 +152,78 @@ impl Request {
     }
 
     /// The header, in the client's memory, of an operation that is over.
-    #[inline(always)]
-    pub fn ended(worker: *const Worker, kind: Kind, outcome: Outcome) -> Self {
+    pub fn ended(worker: ucp_worker_h, kind: Kind, outcome: Outcome) -> Self {
         let pending = Self::new(worker, kind, Owner::Client, OpId::NONE, Callback::NONE, None);
         Self { status: code(outcome.result).into(), info: outcome.info.into(), ..pending }
     }
 
     /// The header before the client's pointer.
-    #[inline(always)]
+    ///
+    /// # Safety
+    /// `request` came from this library, or is the client's own with the room that `ucp_context_query` asks for.
     pub unsafe fn before(request: *mut c_void) -> NonNull<Self> {
         // SAFETY: a request pointer has a header's room before it, in the same allocation.
         unsafe { NonNull::new_unchecked(request.cast::<Self>().sub(1)) }
     }
 
     /// The client's pointer.
-    #[inline(always)]
     pub fn handle(this: NonNull<Self>) -> *mut c_void {
         Pool::trailer(this).cast()
     }
 
     /// What the engine gives back with the operation's completion.
-    #[inline(always)]
     pub fn cookie(this: NonNull<Self>) -> u64 {
         this.expose_provenance().get() as u64
     }
 
     /// The request with this cookie.
-    #[inline(always)]
+    ///
+    /// # Safety
+    /// It came from [`cookie`](Self::cookie).
     pub unsafe fn with_cookie(cookie: u64) -> NonNull<Self> {
-        // SAFETY: every cookie that the engine is given is a header's address.
+        // SAFETY: such a cookie is a header's address, and so is not 0.
         unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(cookie as usize)) }
     }
 
     /// Its status, for any thread and with no lock.
-    #[inline(always)]
     pub fn status(&self) -> ucs_status_t {
-        // Acquire: pairs with the Release in `complete`.
+        // Acquire: pairs with the Release in `finish` and in `succeed`.
         self.status.load(Ordering::Acquire)
     }
 
     /// Its status, and once that is final, what it received.
-    #[inline(always)]
     pub fn test(&self) -> (ucs_status_t, Option<ucp_tag_recv_info_t>) {
         let status = self.status();
         (status, (status != UCS_INPROGRESS).then(|| self.info.get()))
     }
 
-    pub fn kind(&self) -> Kind {
-        self.kind
-    }
-
-    pub fn op(&self) -> OpId {
-        self.op
-    }
-
+    /// Stores the outcome, and calls back. Returns who owned the request then.
+    ///
+    /// # Safety
+    /// `this` is pending, the engine is done with it, and its worker is entered with no part borrowed. The promise
+    /// about callbacks.
     #[inline(always)]
-    pub unsafe fn worker<'a>(&self) -> &'a Worker {
-        // SAFETY: a request is not used after its worker is destroyed.
-        unsafe { &*self.worker }
-    }
-
-    /// Ends a pending request of this worker's, and calls back.
-    #[inline(always)]
-    pub unsafe fn complete(this: NonNull<Self>, worker: &mut Entered<'_>, mut outcome: Outcome) {
-        // SAFETY: the header is valid until the status is stored, and `request` is not used after that. No part
-        // of the worker is borrowed while the client's code runs.
+    pub unsafe fn finish(this: NonNull<Self>, outcome: Outcome) -> Owner {
+        // SAFETY: the header is valid until the status is stored, and `request` is not used after that.
         unsafe {
             let request = this.as_ref();
             datatype::finish(request.packer.take());
             let (kind, owner, callback) = (request.kind, request.owner.get(), request.callback.get());
-            if kind.flushes() {
-                outcome.result = worker.unheard().add_to(outcome);
-            }
             let status = code(outcome.result);
             request.info.set(outcome.info);
             // Release: pairs with the Acquire in `status`.
             request.status.store(status, Ordering::Release);
-            callback.call(kind, Self::handle(this), status, outcome.info);
-            if owner == Owner::Pool {
-                if let (Kind::OneSided, Err(status)) = (kind, outcome.result) {
-                    worker.unheard().record(outcome.endpoint, status);
-                }
-                worker.requests().put(this);
-            }
+            callback.run(kind, Self::handle(this), status, outcome.info);
+            owner
         }
     }
 
     /// Notes the success of an operation on contiguous bytes. If storing the status does not end its request,
-    /// that is returned, to be [completed](Self::complete) with its [`success`](Self::success).
-    #[inline(always)]
+    /// that is returned, to be [finished](Self::finish) with its [`success`](Self::success).
+    ///
+    /// # Safety
+    /// The cookie is that of a pending request, whose worker is entered.
+    #[inline]
     pub unsafe fn succeed(completion: Completion) -> Option<NonNull<Self>> {
         // SAFETY: the request is pending, and is not used once its status is stored. Each member of a callback is
         // a function pointer or null.
@@ -260,48 +241,8 @@ impl Request {
     }
 
     /// The outcome that [`succeed`](Self::succeed) has noted.
-    #[inline(always)]
     pub fn success(&self) -> Outcome {
         Outcome { info: self.info.get(), ..Outcome::local(Ok(()), 0) }
-    }
-
-    /// As [`release`](Self::release), if that needs no lock and only pools the request. Says whether it did.
-    #[inline(always)]
-    pub unsafe fn release_ended(this: NonNull<Self>) -> bool {
-        // SAFETY: as in `release`, and the owner is read only where no other thread can be in the worker.
-        unsafe {
-            let (request, worker) = (this.as_ref(), this.as_ref().worker());
-            let is_plain = worker.is_direct()
-                && request.owner.get() == Owner::Lent
-                && request.status() != UCS_INPROGRESS;
-            if is_plain {
-                request.owner.set(Owner::Pool);
-                worker.enter_directly().requests().put(this);
-            }
-            is_plain
-        }
-    }
-
-    /// Takes a request back from the client. A pending one goes on, and calls back only if `keep_callback`.
-    #[inline(always)]
-    pub unsafe fn release(this: NonNull<Self>, worker: &mut Entered<'_>, keep_callback: bool) {
-        // SAFETY: the client holds the request until this call, and a lent one is from this worker's pool.
-        unsafe {
-            let request = this.as_ref();
-            let pending = request.status() == UCS_INPROGRESS;
-            if pending && !keep_callback {
-                request.callback.set(Callback::NONE);
-            }
-            if request.owner.get() == Owner::Lent {
-                request.owner.set(Owner::Pool);
-                match (pending, worker.worker.is(Condition::Packing)) {
-                    (true, _) => {}
-                    // The post that is packing may have been promised the pool's next request.
-                    (false, true) => worker.requests().put_second(this),
-                    (false, false) => worker.requests().put(this),
-                }
-            }
-        }
     }
 }
 
@@ -321,9 +262,10 @@ impl ClientArea {
         let init = move |area: NonNull<u8>| {
             // SAFETY: the client's callback, on an area of the size that it asked for.
             self.init.inspect(|init| unsafe { init(area.as_ptr().cast()) });
-            Request::new(ptr::null(), Kind::Send, Owner::Pool, OpId::NONE, Callback::NONE, None)
+            Request::new(ptr::null_mut(), Kind::Send, Owner::Pool, OpId::NONE, Callback::NONE, None)
         };
-        // SAFETY: as above; and the engine is gone by now, so nothing uses a packer that is left.
+        // SAFETY: the client's callback gets an area that `init` has prepared. The engine is gone by now, so nothing
+        // uses a packer that is left.
         let cleanup = move |request: NonNull<Request>| unsafe {
             datatype::finish(request.as_ref().packer.take());
             self.cleanup.inspect(|cleanup| cleanup(Request::handle(request)));
@@ -339,19 +281,17 @@ pub struct Unheard(BTreeMap<u64, Status>);
 
 impl Unheard {
     #[cold]
-    fn record(&mut self, endpoint: EndpointId, status: Status) {
+    pub fn record(&mut self, endpoint: EndpointId, status: Status) {
         if status != Status::Canceled {
             self.0.entry(endpoint.to_bits()).or_insert(status);
         }
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// The result of a flush, of one endpoint or else of all.
-    #[inline(always)]
     pub fn add_to(&mut self, flush: Outcome) -> Result<(), Status> {
         if self.is_empty() { flush.result } else { flush.result.and(self.take(flush.endpoint)) }
     }

@@ -18,7 +18,6 @@ static CHUNKS: [AtomicPtr<u8>; 16] = [const { AtomicPtr::new(ptr::null_mut()) };
 static IS_FULL: AtomicBool = AtomicBool::new(false);
 
 /// Fails with `NoMemory` if some of the reserve is spent and cannot be had again.
-#[inline(always)]
 pub fn check() -> Result<(), Status> {
     if IS_FULL.load(Ordering::Relaxed) { Ok(()) } else { refill() }
 }
@@ -42,14 +41,14 @@ fn refill() -> Result<(), Status> {
 /// Frees what was taken out of [`CHUNKS`], and says whether that was a chunk.
 fn free(chunk: *mut u8) -> bool {
     if !chunk.is_null() {
-        // SAFETY: `refill` allocated it with this layout, and the swap that took it out gave it to the caller alone.
+        // SAFETY: `refill` allocated it with this layout, and the swap that took it out gave it to this thread alone.
         unsafe { System.dealloc(chunk, CHUNK) };
     }
     !chunk.is_null()
 }
 
 /// Runs `attempt`, which allocates `size` bytes, and spends chunks until it succeeds.
-#[inline(always)]
+#[inline]
 fn insist(size: usize, attempt: impl Fn() -> *mut u8) -> *mut u8 {
     #[cold]
     fn spend(attempt: impl Fn() -> *mut u8) -> *mut u8 {
@@ -67,7 +66,7 @@ struct WithReserve;
 #[global_allocator]
 static ALLOCATOR: WithReserve = WithReserve;
 
-// SAFETY: each call goes to the system's allocator with the caller's arguments. One that fails changes nothing, and
+// SAFETY: each call goes to the system's allocator with its arguments unchanged. One that fails changes nothing, and
 // so may be repeated.
 #[allow(unsafe_op_in_unsafe_fn, reason = "each method has the contract of the one that it calls")]
 unsafe impl GlobalAlloc for WithReserve {

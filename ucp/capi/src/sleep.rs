@@ -5,12 +5,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 
 use parking_lot::Mutex;
 use ucp::raw::{Arm, Waker};
 use ucs::Result;
 
-use crate::worker::{Condition, Entered, Worker};
+use crate::boundary::this_thread;
+use crate::conditions::{Condition, Conditions};
 
 /// How many threads that have slept are remembered.
 const MOST_THREADS: usize = 256;
@@ -23,14 +25,16 @@ struct Waiters {
     are_woken: bool,
 }
 
+/// Its methods are for a thread that has entered the worker. They take that worker's conditions, and as `arm_engine`
+/// a way to arm its engine.
 pub struct Sleepers {
     /// Any thread may use it, in any thread mode.
     pub waker: Result<Waker>,
     /// While the worker is armed: the thread that armed it, unless several have.
-    armed_by: Cell<Option<libc::pthread_t>>,
+    armed_by: Cell<Option<NonZeroUsize>>,
     /// Threads that have armed a shared worker, and whether another has ended a request since. Such a thread may
     /// have looked at that request just before, so its next arming answers `Busy`.
-    threads: RefCell<VecDeque<(libc::pthread_t, bool)>>,
+    threads: RefCell<VecDeque<(NonZeroUsize, bool)>>,
     waiters: Mutex<Waiters>,
 }
 
@@ -39,19 +43,94 @@ impl Sleepers {
         Self { waker, armed_by: Cell::new(None), threads: RefCell::default(), waiters: Mutex::default() }
     }
 
-    /// Whether the calling thread may have missed the end of a request. It is told once.
-    fn take_missed(&self) -> bool {
+    /// Wakes those who may be asleep.
+    pub fn wake(&self, conditions: &Conditions) {
+        if conditions.is(Condition::Armed) {
+            self.signal(conditions);
+        }
+    }
+
+    #[cold]
+    fn signal(&self, conditions: &Conditions) {
+        conditions.set(Condition::Armed, false);
+        let mut waiters = self.waiters.lock();
+        waiters.are_woken = waiters.count > 0;
+        self.waker.iter().for_each(Waker::wake);
+    }
+
+    /// Notes that this thread does not sleep on the worker.
+    pub fn note_awake(&self, conditions: &Conditions) {
+        if conditions.is(Condition::Armed) && self.armed_by.get() == Some(this_thread()) {
+            conditions.set(Condition::Armed, false);
+        }
+    }
+
+    /// Tells other threads, whether they sleep or are about to, that a request may have ended.
+    #[inline]
+    pub fn after_completion(&self, conditions: &Conditions) {
+        if conditions.is(Condition::HasSleepers) {
+            self.note_missed();
+        }
+        self.wake(conditions);
+    }
+
+    #[inline(never)]
+    fn note_missed(&self) {
+        for (thread, missed) in self.threads.borrow_mut().iter_mut() {
+            *missed |= *thread != this_thread();
+        }
+    }
+
+    /// Whether this thread may have missed the end of a request. It is told once.
+    fn take_missed(&self, conditions: &Conditions) -> bool {
         let (mut threads, this) = (self.threads.borrow_mut(), this_thread());
         if let Some((_, missed)) = threads.iter_mut().find(|(thread, _)| *thread == this) {
             return std::mem::take(missed);
         }
+        conditions.set(Condition::HasSleepers, true);
         threads.truncate(MOST_THREADS - 1);
         threads.push_front((this, false));
         false
     }
+
+    /// Follows a progress that found nothing while the worker was armed. That may have undone the arming, but must not
+    /// wake anybody, or two threads that each make progress before they sleep would keep each other awake.
+    #[inline(never)]
+    pub fn rearm(&self, conditions: &Conditions, arm_engine: impl FnOnce() -> Result<Arm>) {
+        if !matches!(self.try_arm(arm_engine), Ok(Arm::Armed)) {
+            self.wake(conditions);
+        }
+    }
+
+    fn try_arm(&self, arm_engine: impl FnOnce() -> Result<Arm>) -> Result<Arm> {
+        if self.waiters.lock().are_woken { Ok(Arm::Busy) } else { arm_engine() }
+    }
+
+    /// Prepares this thread to sleep, unless there is progress to make.
+    pub fn arm(&self, conditions: &Conditions, arm_engine: impl FnOnce() -> Result<Arm>) -> Result<Arm> {
+        self.note_awake(conditions);
+        let has_missed = conditions.is(Condition::Shared) && self.take_missed(conditions);
+        let answer = self.try_arm(arm_engine);
+        match answer {
+            Ok(Arm::Armed) if has_missed => return Ok(Arm::Busy),
+            Ok(Arm::Armed) => {
+                self.armed_by.set(Some(this_thread()).filter(|_| !conditions.is(Condition::Armed)));
+                conditions.set(Condition::Armed, true);
+            }
+            // The attempt may have taken a signal that others are waiting for too.
+            _ => self.wake(conditions),
+        }
+        answer
+    }
+
+    /// Counts this thread, which has just armed the worker, among those in `ucp_worker_wait`.
+    pub fn begin_wait(&self) -> Waiter<'_> {
+        self.waiters.lock().count += 1;
+        Waiter(self)
+    }
 }
 
-/// Counts a thread among the waiters while it lives.
+/// Counts a thread among the waiters while it lives. It may outlive the thread's stay in the worker.
 pub struct Waiter<'a>(&'a Sleepers);
 
 impl Drop for Waiter<'_> {
@@ -60,87 +139,4 @@ impl Drop for Waiter<'_> {
         waiters.count -= 1;
         waiters.are_woken &= waiters.count > 0;
     }
-}
-
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: the call has no precondition.
-    unsafe { libc::pthread_self() }
-}
-
-/// Wakes those who may be asleep on `worker`, which the caller has entered.
-#[inline]
-pub fn wake(worker: &Worker) {
-    #[cold]
-    fn signal(sleepers: &Sleepers) {
-        let mut waiters = sleepers.waiters.lock();
-        waiters.are_woken = waiters.count > 0;
-        sleepers.waker.iter().for_each(Waker::wake);
-    }
-    if worker.is(Condition::Armed) {
-        worker.set(Condition::Armed, false);
-        signal(&worker.sleepers);
-    }
-}
-
-/// Notes that the calling thread, which has entered `worker`, does not sleep on it.
-#[inline]
-pub fn note_awake(worker: &Worker) {
-    if worker.is(Condition::Armed) && worker.sleepers.armed_by.get() == Some(this_thread()) {
-        worker.set(Condition::Armed, false);
-    }
-}
-
-/// Tells other threads, whether they sleep or are about to, that a request may have ended.
-#[inline]
-pub fn after_completion(worker: &Worker) {
-    for (thread, missed) in worker.sleepers.threads.borrow_mut().iter_mut() {
-        *missed |= *thread != this_thread();
-    }
-    wake(worker);
-}
-
-/// Follows a progress that found `events`. An idle one may have undone the arming, but must not wake anybody, or two
-/// threads that each make progress before they sleep would keep each other awake.
-#[inline]
-pub fn after_progress(worker: &mut Entered<'_>, events: usize) {
-    if events > 0 {
-        after_completion(worker.worker);
-    } else if worker.worker.is(Condition::Armed) && !matches!(try_arm(worker), Ok(Arm::Armed)) {
-        wake(worker.worker);
-    }
-}
-
-fn try_arm(worker: &mut Entered<'_>) -> Result<Arm> {
-    let is_busy = !worker.postponed().is_empty()
-        || worker.worker.is(Condition::Starved)
-        || worker.worker.sleepers.waiters.lock().are_woken;
-    if is_busy { Ok(Arm::Busy) } else { worker.engine().arm() }
-}
-
-/// Prepares the calling thread to sleep, unless there is progress to make.
-pub fn arm(entered: &mut Entered<'_>) -> Result<Arm> {
-    let worker = entered.worker;
-    note_awake(worker);
-    let has_missed = worker.is(Condition::Shared) && worker.sleepers.take_missed();
-    let answer = try_arm(entered);
-    if has_missed && matches!(answer, Ok(Arm::Armed)) {
-        return Ok(Arm::Busy);
-    }
-    if matches!(answer, Ok(Arm::Armed)) {
-        worker.sleepers.armed_by.set(Some(this_thread()).filter(|_| !worker.is(Condition::Armed)));
-        worker.set(Condition::Armed, true);
-    } else {
-        // The attempt may have taken a signal that others are waiting for too.
-        wake(worker);
-    }
-    answer
-}
-
-/// As [`arm`], for `ucp_worker_wait`. Gives `None` if there is progress to make.
-pub fn begin_wait<'a>(worker: &mut Entered<'a>) -> Result<Option<Waiter<'a>>> {
-    let sleepers = &worker.worker.sleepers;
-    Ok((arm(worker)? == Arm::Armed).then(|| {
-        sleepers.waiters.lock().count += 1;
-        Waiter(sleepers)
-    }))
 }

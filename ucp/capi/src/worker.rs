@@ -1,27 +1,32 @@
-//! What a `ucp_worker_h` points to, and the loop that turns the engine's notices into callbacks.
+//! What a `ucp_worker_h` points to, and the ways into it.
 //!
 //! A callback may call into its worker. So the worker's state is reached only through an [`Entered`], which lends
-//! it out between callbacks and never across one. With `UCS_THREAD_MODE_MULTI` that also holds a re-entrant lock.
+//! it out between callbacks and never across one. With `UCS_THREAD_MODE_MULTI`, entering takes a re-entrant lock.
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
-use std::ptr::NonNull;
+use std::num::NonZeroUsize;
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Engine, Notice, Polled};
+use parking_lot::RawMutex;
+use parking_lot::lock_api::{GetThreadId, ReentrantMutex, ReentrantMutexGuard};
+use ucp::raw::{Arm, ConnectionRequest, EndpointId, Engine};
 use ucs::Result;
 use ucs::mem::Pool;
 
 use crate::abi::*;
+use crate::boundary::this_thread;
+use crate::conditions::{Condition, Conditions};
 use crate::context::Context;
-use crate::endpoint::{self, Endpoints};
-use crate::handlers::{self, Handlers};
-use crate::listener::{self, Listeners};
+use crate::endpoint::{Endpoint, Endpoints, Record};
+use crate::handlers::Handlers;
+use crate::listener::Listeners;
 use crate::loans::Loans;
 use crate::request::{Outcome, Request, Unheard};
-use crate::sleep::{self, Sleepers};
+use crate::reserve;
+use crate::sleep::Sleepers;
 
 /// What the client said when making a worker.
 pub struct Settings {
@@ -31,27 +36,25 @@ pub struct Settings {
     pub am_alignment: usize,
 }
 
-/// A reason why calls cannot go straight to the engine.
-#[derive(Clone, Copy)]
-pub enum Condition {
-    /// Entering takes the lock.
-    Shared = 1,
-    /// A thread may be asleep on the descriptor.
-    Armed = 2,
-    /// Messages wait until there is memory for them.
-    Starved = 4,
-    /// A datatype's callback is running inside the engine.
-    Packing = 8,
-}
-
 pub struct Worker {
     pub settings: Settings,
-    /// Bits of [`Condition`], so that the fast paths test them all at once. They change only while it is entered.
-    conditions: AtomicU8,
+    pub conditions: Conditions,
     state: UnsafeCell<State>,
-    lock: ReentrantMutex<()>,
+    lock: ReentrantMutex<RawMutex, ThreadId, ()>,
     pub sleepers: Sleepers,
     pub context: Arc<Context>,
+}
+
+/// In place of `parking_lot`'s own, whose thread-local variable costs a shared library a call at each lock.
+pub struct ThreadId;
+
+// SAFETY: `this_thread` differs between threads that are alive.
+unsafe impl GetThreadId for ThreadId {
+    const INIT: Self = Self;
+
+    fn nonzero_thread_id(&self) -> NonZeroUsize {
+        this_thread()
+    }
 }
 
 /// Operations that ended within their calls, and whose requests complete at the next progress.
@@ -72,10 +75,9 @@ struct State {
 impl Worker {
     pub fn new(context: Arc<Context>, settings: Settings) -> Result<Self> {
         let engine = Engine::new(&context.inner)?;
-        let sleepers = Sleepers::new(engine.waker());
-        let conditions =
-            if settings.thread_mode == UCS_THREAD_MODE_MULTI { Condition::Shared as u8 } else { 0 }.into();
-        let state = State {
+        let (sleepers, conditions) = (Sleepers::new(engine.waker()), Conditions::default());
+        conditions.set(Condition::Shared, settings.thread_mode == UCS_THREAD_MODE_MULTI);
+        let state = UnsafeCell::new(State {
             engine,
             requests: context.client_area.pool()?,
             unheard: Unheard::default(),
@@ -84,110 +86,167 @@ impl Worker {
             listeners: Listeners::default(),
             handlers: Handlers::default(),
             loans: Loans::default(),
-        };
-        Ok(Self {
-            settings,
-            conditions,
-            state: state.into(),
-            lock: ReentrantMutex::new(()),
-            sleepers,
-            context,
-        })
+        });
+        Ok(Self { settings, conditions, state, lock: ReentrantMutex::new(()), sleepers, context })
     }
 
-    #[inline(always)]
+    /// # Safety
+    /// The promise about handles: the worker is not destroyed during `'a`.
+    pub unsafe fn of<'a>(handle: ucp_worker_h) -> &'a Self {
+        // SAFETY: a live handle is the address that `ucp_worker_create` boxed a worker at.
+        unsafe { &*handle.cast() }
+    }
+
+    /// # Safety
+    /// The promise about handles: the endpoint is open, and its worker is not destroyed during `'a`.
+    pub unsafe fn of_endpoint<'a>(ep: ucp_ep_h) -> &'a Self {
+        // SAFETY: both handles are live.
+        unsafe { Self::of(Endpoint::of(ep).worker) }
+    }
+
+    pub fn handle(&self) -> ucp_worker_h {
+        ptr::from_ref(self).cast_mut().cast()
+    }
+
     pub fn is(&self, condition: Condition) -> bool {
-        self.conditions.load(Ordering::Relaxed) & condition as u8 != 0
-    }
-
-    /// Whether no [`Condition`] holds.
-    #[inline(always)]
-    pub fn is_direct(&self) -> bool {
-        self.conditions.load(Ordering::Relaxed) == 0
-    }
-
-    /// The caller has entered the worker.
-    pub fn set(&self, condition: Condition, holds: bool) {
-        let others = self.conditions.load(Ordering::Relaxed) & !(condition as u8);
-        self.conditions.store(if holds { others | condition as u8 } else { others }, Ordering::Relaxed);
+        self.conditions.is(condition)
     }
 
     /// Enters for a call that may make work or end a request. Leaving wakes whoever sleeps on the worker.
     ///
     /// # Safety
-    /// The client keeps to the thread mode, and no other `Entered` of this thread has the state on loan.
+    /// The promise about threads, and no other [`Entered`] of this thread has a part of the state on loan.
     ///
     /// # Panics
     /// Inside a datatype's callback, before anything has changed.
     #[inline(always)]
-    pub unsafe fn enter(&self) -> Entered<'_> {
-        // SAFETY: this has the same contract.
-        Entered { _wake: Some(WakeOnDrop(self)), ..unsafe { self.enter_quietly() } }
+    pub unsafe fn enter(&self) -> Guard<'_> {
+        // SAFETY: `enter_quietly` asks for what this function does.
+        let mut guard = unsafe { self.enter_quietly() };
+        guard.wakes = true;
+        guard
     }
 
     /// As [`enter`](Self::enter), but wakes nobody.
+    ///
+    /// # Safety
+    /// The promise about threads, and no other [`Entered`] of this thread has a part of the state on loan.
     #[inline(always)]
-    pub unsafe fn enter_quietly(&self) -> Entered<'_> {
-        // SAFETY: the client keeps to the thread mode, and the engine is checked not to be on loan.
-        let entered = unsafe { self.lock() };
+    pub unsafe fn enter_quietly(&self) -> Guard<'_> {
+        // SAFETY: the thread may enter, and the assertion finds an engine that is on loan.
+        let guard = unsafe { self.lock() };
         assert!(!self.is(Condition::Packing), "a datatype's pack or unpack callback may not use its worker");
-        entered
+        guard
     }
 
-    /// As [`enter_quietly`](Self::enter_quietly), for a caller that leaves the engine alone.
+    /// As [`enter_quietly`](Self::enter_quietly), but works inside a datatype's callback too.
+    ///
+    /// # Safety
+    /// The promise about threads, and the guard is not asked for the engine while [`Condition::Packing`] holds.
     #[inline(always)]
-    pub unsafe fn lock(&self) -> Entered<'_> {
-        Entered { worker: self, _wake: None, _lock: self.is(Condition::Shared).then(|| self.lock.lock()) }
+    pub unsafe fn lock(&self) -> Guard<'_> {
+        let lock = self.is(Condition::Shared).then(|| self.lock.lock());
+        Guard { entered: Entered { worker: self }, wakes: false, _lock: lock }
     }
 
-    /// As [`enter`](Self::enter), for a worker that [is direct](Self::is_direct). It compiles to nothing.
+    /// Takes the lock of a shared worker, unless another thread has it.
     #[inline(always)]
-    pub unsafe fn enter_directly(&self) -> Entered<'_> {
-        Entered { worker: self, _wake: None, _lock: None }
+    pub fn try_lock(&self) -> Option<Lock<'_>> {
+        if self.is(Condition::Shared) { self.lock.try_lock() } else { None }
     }
 
-    /// Polls the transports and runs the callbacks that are due. Returns how many things happened.
-    #[inline(always)]
-    pub unsafe fn progress(&self) -> usize {
-        // SAFETY: the client keeps to the thread mode, and its callbacks are as it said.
-        unsafe {
-            if self.is_direct() { self.enter_directly().progress() } else { self.progress_indirectly() }
+    /// # Safety
+    /// This thread holds a [`Guard`], or is in the short path of [`short_or_general`]. No other [`Entered`] of this
+    /// thread has a part of the state on loan.
+    pub unsafe fn assume_entered(&self) -> Entered<'_> {
+        Entered { worker: self }
+    }
+}
+
+/// The body of an exported function that has a short path.
+///
+/// It calls `$short` with `$worker` entered, if that takes no waiting and no [`Condition`] holds that it would have to
+/// act on: it can ignore `Shared`, and the one after `ignoring`. Otherwise it calls `$general`, which enters the worker
+/// by itself.
+///
+/// An `extern "C"` function cannot unwind, so one with the same arguments is reached by a jump. That is why the lock is
+/// taken in a function of its own: a worker with no condition pays for no stack frame here.
+macro_rules! short_or_general {
+    ($worker:expr, $short:ident, $general:ident($($argument:ident),*) $(, ignoring $ignored:ident)?) => {{
+        use $crate::conditions::Condition;
+
+        /// Each argument's name also stands for its type.
+        #[allow(non_camel_case_types, clippy::too_many_arguments)]
+        #[inline(never)]
+        extern "C" fn out_of_line<$($argument,)* T>(
+            $($argument: $argument,)*
+            body: impl FnOnce($($argument),*) -> T,
+        ) -> T {
+            body($($argument),*)
         }
-    }
 
-    #[inline(never)]
-    unsafe fn progress_indirectly(&self) -> usize {
-        // SAFETY: as in `progress`.
-        unsafe {
-            let mut worker = self.enter_quietly();
-            sleep::note_awake(self);
-            let events = if self.is(Condition::Starved) { worker.resume() } else { worker.progress() };
-            sleep::after_progress(&mut worker, events);
-            events
+        if $worker.conditions.are_none_but(&[]) {
+            $short($($argument),*)
+        } else {
+            out_of_line($($argument,)* |$($argument),*| {
+                let (worker, ignored) = ($worker, [Condition::Shared $(, Condition::$ignored)?]);
+                match worker.try_lock() {
+                    Some(_lock) if worker.conditions.are_none_but(&ignored) => $short($($argument),*),
+                    _ => $general($($argument),*),
+                }
+            })
+        }
+    }};
+}
+
+/// The same for a call that ends no request, and so has nothing to tell the threads that sleep at times.
+macro_rules! post {
+    ($($call:tt)*) => {
+        $crate::worker::short_or_general!($($call)*, ignoring HasSleepers)
+    };
+}
+
+pub(crate) use {post, short_or_general};
+
+pub type Lock<'a> = ReentrantMutexGuard<'a, RawMutex, ThreadId, ()>;
+
+/// Keeps a thread in a worker until it is dropped.
+pub struct Guard<'a> {
+    entered: Entered<'a>,
+    wakes: bool,
+    _lock: Option<Lock<'a>>,
+}
+
+impl Drop for Guard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.wakes {
+            self.worker.sleepers.wake(&self.worker.conditions);
         }
     }
 }
 
-/// One thread's stay in a worker.
+impl<'a> Deref for Guard<'a> {
+    type Target = Entered<'a>;
+
+    fn deref(&self) -> &Entered<'a> {
+        &self.entered
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.entered
+    }
+}
+
+/// A worker that this thread is in, and no other.
 pub struct Entered<'a> {
     pub worker: &'a Worker,
-    /// Dropped before the lock.
-    _wake: Option<WakeOnDrop<'a>>,
-    _lock: Option<ReentrantMutexGuard<'a, ()>>,
-}
-
-struct WakeOnDrop<'a>(&'a Worker);
-
-impl Drop for WakeOnDrop<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        sleep::wake(self.0);
-    }
 }
 
 macro_rules! parts {
     ($($part:ident: $type:ty),*) => {$(
-        #[inline(always)]
         pub fn $part(&mut self) -> &mut $type {
             // SAFETY: no other thread is in the worker, and this loan ends before a callback enters it again.
             unsafe { &mut (*self.worker.state.get()).$part }
@@ -201,89 +260,21 @@ impl Entered<'_> {
         endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
 
-    #[inline(always)]
-    unsafe fn progress(&mut self) -> usize {
-        let mut events = 0;
-        // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
-        unsafe {
-            loop {
-                let polled = self.engine().poll_with(
-                    #[inline(always)]
-                    |completion| Request::succeed(completion),
-                );
-                let last = match polled {
-                    Polled::Received { completion: request, last } => {
-                        Request::complete(request, self, request.as_ref().success());
-                        last
-                    }
-                    Polled::Active { message, last } => {
-                        handlers::deliver(self, message);
-                        last || self.worker.is(Condition::Starved)
-                    }
-                    Polled::Over(more) => break events += more,
-                };
-                events += 1;
-                if last {
-                    break;
-                }
-            }
-            if self.engine().has_notices() || !self.postponed().is_empty() {
-                events += self.deliver() + self.catch_up();
-            }
-        }
-        events
+    /// The record of the endpoint `id`, made if there is none.
+    pub fn record(&mut self, id: EndpointId) -> &mut Record {
+        let worker = self.worker.handle();
+        self.endpoints().record(worker, id)
     }
 
-    /// Delivers what had to wait for memory, as far as there is some now. It takes no more from the transports.
-    #[cold]
-    unsafe fn resume(&mut self) -> usize {
-        // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
-        unsafe { handlers::resume(self) + self.deliver() + self.catch_up() }
+    /// Accepts a client if there is memory for it, and else rejects it.
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
+        reserve::check().and_then(|()| self.endpoints().make_room())?;
+        self.engine().accept(request)
     }
 
-    #[inline(never)]
-    unsafe fn catch_up(&mut self) -> usize {
-        let mut count = 0;
-        while let Some((request, outcome)) = self.postponed().pop_front() {
-            count += 1;
-            // SAFETY: the request is pending, and this worker's.
-            unsafe { Request::complete(request, self, outcome) };
-        }
-        count
-    }
-
-    /// Acts on each of the engine's notices, and returns how many there were.
-    #[inline(never)]
-    unsafe fn deliver(&mut self) -> usize {
-        let mut count = 0;
-        while !self.worker.is(Condition::Starved)
-            && let Some(notice) = self.engine().next_notice()
-        {
-            count += 1;
-            // SAFETY: a completion is of a pending request, and the client's callbacks are as it said.
-            unsafe {
-                match notice {
-                    Notice::Completed(done) => {
-                        Request::complete(Request::with_cookie(done.cookie), self, done.into())
-                    }
-                    Notice::ActiveMessage(message) => handlers::deliver(self, message),
-                    notice => self.deliver_rare(notice),
-                }
-            }
-        }
-        count
-    }
-
-    #[cold]
-    unsafe fn deliver_rare(&mut self, notice: Notice) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match notice {
-                Notice::EndpointFailed { endpoint, error } => endpoint::failed(self, endpoint, &error),
-                Notice::ConnectionRequest(request) => listener::called(self, request),
-                // A client may have kept a reply endpoint, so its handle outlives it.
-                _ => {}
-            }
-        }
+    /// Arms the engine, unless callbacks or messages wait above it.
+    pub fn arm_engine(&mut self) -> Result<Arm> {
+        let is_busy = !self.postponed().is_empty() || self.worker.is(Condition::Starved);
+        if is_busy { Ok(Arm::Busy) } else { self.engine().arm() }
     }
 }

@@ -10,7 +10,7 @@ c_enums! {
         /// Not supported.
         UCP_DATATYPE_STRIDED = 1,
         UCP_DATATYPE_IOV = 2,
-        /// Lists of pieces, for `ucp_put_nbx`.
+        /// Lists of segments, for `ucp_put_nbx`.
         UCP_DATATYPE_SGL = 4,
         UCP_DATATYPE_GENERIC = 7,
         UCP_DATATYPE_SHIFT = 3,
@@ -47,7 +47,7 @@ c_enums! {
 /// From `ucp_dt_make_contig`, `ucp_dt_make_iov` or `ucp_dt_create_generic`.
 pub type ucp_datatype_t = u64;
 
-/// One piece of a buffer.
+/// One segment of a buffer.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ucp_dt_iov_t {
@@ -55,7 +55,7 @@ pub struct ucp_dt_iov_t {
     pub length: usize,
 }
 
-/// The local pieces of a put, as parallel arrays.
+/// The local segments of a put, as parallel arrays.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ucp_dt_local_sgl_t {
@@ -67,7 +67,7 @@ pub struct ucp_dt_local_sgl_t {
     pub strides: *const usize,
 }
 
-/// The remote pieces of a put, as parallel arrays.
+/// The remote segments of a put, as parallel arrays.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ucp_dt_remote_sgl_t {

@@ -3,11 +3,6 @@
 use ucp::raw::ConnectionRequest as ucp_conn_request;
 use ucp::{Config as ucp_config, Region as ucp_mem, RemoteKey as ucp_rkey};
 
-use crate::context::Context as ucp_context;
-use crate::endpoint::Endpoint as ucp_ep;
-use crate::listener::Listener as ucp_listener;
-use crate::worker::Worker as ucp_worker;
-
 /// The room for a name, its final zero included.
 pub const UCP_ENTITY_NAME_MAX: usize = 32;
 
@@ -41,6 +36,14 @@ pub type ucp_rkey_h = *mut ucp_rkey;
 /// A message that a probe found.
 pub type ucp_tag_message_h = *mut ucp_recv_desc;
 
+/// Stands for a `Context`.
+pub enum ucp_context {}
+/// Stands for a `Worker`.
+pub enum ucp_worker {}
+/// Stands for an `Endpoint`.
+pub enum ucp_ep {}
+/// Stands for a `Listener`.
+pub enum ucp_listener {}
 /// Stands for bytes that only the library reads.
 pub enum ucp_address {}
 /// Stands for a message's number.

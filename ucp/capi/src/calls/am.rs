@@ -7,10 +7,12 @@ use ucs::mem::TINY;
 use crate::abi::*;
 use crate::boundary::{explain, field, guard, invalid, refuse};
 use crate::datatype::array;
+use crate::endpoint::Endpoint;
 use crate::handlers::Handler;
 use crate::loans::Lent;
 use crate::operation::{Operation, Started};
 use crate::request::{Kind, Outcome};
+use crate::worker::{Worker, post};
 
 /// Sets or removes the handler of an id up to 65,535. Messages with no handler are dropped with a warning.
 #[unsafe(no_mangle)]
@@ -24,11 +26,10 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let handler =
             field!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB).ok_or_else(|| invalid("no cb is given"))?;
         let arg = field!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or(std::ptr::null_mut());
-        Ok((*worker).enter_quietly().handlers().set(id, handler.map(Handler::Newer), arg)?)
+        Ok(Worker::of(worker).enter_quietly().handlers().set(id, handler.map(Handler::Newer), arg)?)
     })
 }
 
-#[inline(always)]
 fn send_flags(flags: u32) -> AmFlags {
     const _: () = assert!(
         UCP_AM_SEND_FLAG_REPLY == AmFlags::REPLY.bits() as u32
@@ -60,27 +61,11 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param));
-    let flags = send_flags(send.params.flags());
-    let send = send.reading(buffer, count);
-    let sent = send.at_once(
-        #[inline(always)]
-        |worker, span| {
-            let (header, source) = (array(header.cast(), header_length), Source::contiguous(span));
-            span.len() <= TINY
-                && header.len() <= TINY
-                && u16::try_from(id)
-                    .is_ok_and(|id| worker.engine().am_send_at_once(to, id, header, source, flags))
-        },
-    );
-    if sent {
-        return std::ptr::null_mut();
-    }
-    send_somehow(ep, id, header, header_length, buffer, count, param)
+    post!(Worker::of_endpoint(ep), send_short, send(ep, id, header, header_length, buffer, count, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_somehow(
+unsafe extern "C" fn send_short(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -89,19 +74,40 @@ unsafe extern "C" fn send_somehow(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (to, send) = ((*ep).id, Operation::new(Kind::Send, (*ep).worker(), param));
-    let flags = send_flags(send.params.flags());
-    send.reading(buffer, count).run(
-        #[inline(always)]
-        move |worker, post| {
-            let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
-            let (engine, header) = (worker.engine(), array(header.cast(), header_length));
-            if post.must_end {
-                return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
-            }
-            engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
-        },
-    )
+    let (to, operation) = (Endpoint::of(ep).id, Operation::new(Kind::Send, Worker::of_endpoint(ep), param));
+    let flags = send_flags(operation.params.flags());
+    operation
+        .reading(buffer, count)
+        .at_once(|worker, span| {
+            let (header, source) = (array(header.cast(), header_length), Source::contiguous(span));
+            span.len() <= TINY
+                && header.len() <= TINY
+                && u16::try_from(id)
+                    .is_ok_and(|id| worker.engine().am_send_at_once(to, id, header, source, flags))
+        })
+        .unwrap_or_else(|| send(ep, id, header, header_length, buffer, count, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn send(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, operation) = (Endpoint::of(ep).id, Operation::new(Kind::Send, Worker::of_endpoint(ep), param));
+    let flags = send_flags(operation.params.flags());
+    operation.reading(buffer, count).run(|worker, post| {
+        let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
+        let (engine, header) = (worker.engine(), array(header.cast(), header_length));
+        if post.must_end {
+            return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
+        }
+        engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
+    })
 }
 
 /// Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.
@@ -114,17 +120,17 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::AmReceive, &*worker, param).writing(buffer, count).run_apart(|worker, post| {
+    Operation::new(Kind::AmReceive, Worker::of(worker), param).writing(buffer, count).run(|worker, post| {
         let lent = worker
             .loans()
             .get(data_desc)
             .ok_or_else(|| refuse("its descriptor is not one that is on loan"))?;
         let started = match lent {
             Lent::Bytes(bytes) => {
-                Ok(Started::Done(Outcome::local(post.buffer.fill(bytes.as_slice()), bytes.len())))
+                Ok(Started::Done(Outcome::local(post.sink().fill(bytes.as_slice()), bytes.len())))
             }
-            Lent::Offer(offer) => {
-                worker.engine().receive_message(offer, post.sink(), post.cookie).map(Into::into)
+            Lent::Rendezvous(remote) => {
+                worker.engine().receive_message(remote, post.sink(), post.cookie).map(Into::into)
             }
         };
         if !matches!(started, Err(Status::NoMemory)) {
@@ -138,9 +144,9 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     guard(|| {
-        let mut worker = (*worker).enter();
+        let mut worker = Worker::of(worker).enter();
         match worker.loans().end(data) {
-            Some(Lent::Offer(offer)) => worker.engine().discard(offer, Ok(())),
+            Some(Lent::Rendezvous(remote)) => worker.engine().discard(remote, Ok(())),
             Some(Lent::Bytes(_)) => {}
             None => ucs::error!("the data at {data:p} is released, but is not on loan from this worker"),
         }

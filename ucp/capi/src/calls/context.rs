@@ -72,7 +72,7 @@ pub unsafe extern "C" fn ucp_init_version(
             None => format!("context {}", MADE.fetch_add(1, Ordering::Relaxed)),
         };
         let context = Context { inner, name, features, client_area, names: Default::default() };
-        *context_p = Arc::into_raw(Arc::new(context)).cast_mut();
+        *context_p = Arc::into_raw(Arc::new(context)).cast_mut().cast();
         Ok(())
     })
 }
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn ucp_init_version(
 /// Ends a context. Its devices close once its workers and mappings are gone too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
-    guard(|| drop(Arc::from_raw(context)))
+    guard(|| drop(Arc::from_raw(context.cast::<Context>())))
 }
 
 /// Says what a context is like.
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn ucp_context_query(
     fill!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => size_of::<Request>());
     fill!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => UCS_THREAD_MODE_MULTI);
     fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST);
-    fill!(attr.name if UCP_ATTR_FIELD_NAME => entity_name(&(*context).name));
+    fill!(attr.name if UCP_ATTR_FIELD_NAME => entity_name(&Context::of(context).name));
     fill!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => size_of::<u64>());
     UCS_OK
 }
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn ucp_context_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     guard(|| {
-        let context = &(*context).inner;
+        let context = &Context::of(context).inner;
         let mut out = format!("#\n# UCP context of rucx {}\n#\n", env!("CARGO_PKG_VERSION"));
         for (index, (name, _)) in context.domains().iter().enumerate() {
             let _ = writeln!(out, "#            md {index:<2} :  {name}");

@@ -15,17 +15,17 @@ use crate::boundary::{
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Params};
 use crate::request::Kind;
+use crate::reserve;
 use crate::worker::{Entered, Worker};
-use crate::{listener, reserve};
 
 unsafe fn connect(worker: &mut Entered<'_>, params: *const ucp_ep_params_t) -> Result<EndpointId> {
     let flags = field!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
     let address = field!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     let server = field!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR)
         .filter(|_| flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 || address.is_none());
-    if let (None, Some(caller)) = (server, field!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST)) {
-        let caller = NonNull::new(caller).ok_or_else(|| invalid("conn_request is null"))?;
-        return listener::accept(worker, *Box::from_raw(caller.as_ptr()));
+    if let (None, Some(request)) = (server, field!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST)) {
+        let request = NonNull::new(request).ok_or_else(|| invalid("conn_request is null"))?;
+        return worker.accept(*Box::from_raw(request.as_ptr()));
     }
     reserve::check().and_then(|()| worker.endpoints().make_room())?;
     if let Some(server) = server {
@@ -53,7 +53,7 @@ pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_pa
     {
         entered.engine().watch_peer(id);
     }
-    let record = entered.endpoints().record(worker, id);
+    let record = entered.record(id);
     if let Some(handler) = field!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
         (record.on_error, record.arg) = (handler.cb, handler.arg);
     }
@@ -63,7 +63,7 @@ pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_pa
     if let Some(name) = field!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|name| text(name)) {
         record.name = Some(name.into());
     }
-    record.handle.as_ptr()
+    record.handle()
 }
 
 /// Makes an endpoint, which takes operations at once: it never waits for the peer. A connection request is used
@@ -76,8 +76,8 @@ pub unsafe extern "C" fn ucp_ep_create(
 ) -> ucs_status_t {
     explain("ucp_ep_create", || {
         // No other thread may hear of a failure before the handler is in place.
-        let mut entered = (*worker).enter();
-        *ep_p = describe(&*worker, connect(&mut entered, params)?, params);
+        let mut entered = Worker::of(worker).enter();
+        *ep_p = describe(Worker::of(worker), connect(&mut entered, params)?, params);
         Ok(())
     })
 }
@@ -90,10 +90,10 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (id, is_forced) = ((*ep).id, Params::new(param).flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
+    let (id, is_forced) = (Endpoint::of(ep).id, Params::new(param).flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
     let (kind, mode) =
         if is_forced { (Kind::ForcedClose, CloseMode::Force) } else { (Kind::Close, CloseMode::Flush) };
-    Operation::new(kind, (*ep).worker(), param).run_apart(|worker, post| {
+    Operation::new(kind, Worker::of_endpoint(ep), param).run(|worker, post| {
         let posted = worker.engine().close(id, mode, post.cookie);
         worker.endpoints().remove(id);
         if is_forced {
@@ -104,16 +104,16 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     })
 }
 
-unsafe fn info(ep: &Endpoint) -> Result<EndpointInfo, Status> {
-    ep.worker().enter_quietly().engine().endpoint_info(ep.id).ok_or(Status::NotConnected)
+unsafe fn info(ep: Endpoint) -> Result<EndpointInfo, Status> {
+    Worker::of(ep.worker).enter_quietly().engine().endpoint_info(ep.id).ok_or(Status::NotConnected)
 }
 
-/// Fills in as many lanes as there are and fit, each only as far as the caller's entries go.
-unsafe fn list_lanes(ep: &Endpoint, list: *mut ucp_transports_t) -> Result<(), Status> {
+/// Fills in as many lanes as there are and fit, each only as far as the client's entries go.
+unsafe fn list_lanes(ep: Endpoint, list: *mut ucp_transports_t) -> Result<(), Status> {
     let lane = info(ep)?.route.filter(|_| (*list).num_entries > 0);
     (*list).num_entries = lane.is_some().into();
     let Some((transport, device)) = lane else { return Ok(()) };
-    let (names, entry_size) = (&ep.worker().context.names, (*list).entry_size);
+    let (names, entry_size) = (&Worker::of(ep.worker).context.names, (*list).entry_size);
     let fits = |offset: usize| offset + size_of::<*const c_char>() <= entry_size;
     if fits(offset_of!(ucp_transport_entry_t, transport_name)) {
         (*(*list).entries).transport_name = names.intern(&transport.to_string());
@@ -127,9 +127,9 @@ unsafe fn list_lanes(ep: &Endpoint, list: *mut ucp_transports_t) -> Result<(), S
 /// Says what an endpoint is like. Asking for the socket addresses of one with none is `UCS_ERR_NOT_CONNECTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
-    let query = |ep: &Endpoint| {
-        let mut worker = ep.worker().enter_quietly();
-        let record = worker.endpoints().record(ep.worker(), ep.id);
+    let query = |ep: Endpoint| {
+        let mut worker = Worker::of(ep.worker).enter_quietly();
+        let record = worker.record(ep.id);
         let name = record.name.clone().unwrap_or_else(|| format!("endpoint {}", ep.id.index()));
         fill!(attr.name if UCP_EP_ATTR_FIELD_NAME => entity_name(&name));
         fill!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => if record.has_user_data { record.arg } else { ptr::null_mut() });
@@ -142,14 +142,14 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
             Ok(())
         }
     };
-    guard(|| code(query(&*ep)))
+    guard(|| code(query(Endpoint::of(ep))))
 }
 
 /// Describes an endpoint: its transport, and the protocol for each size of message.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     guard(|| {
-        let state = info(&*ep).map_or_else(|status| status.to_string(), |info| info.to_string());
+        let state = info(Endpoint::of(ep)).map_or_else(|status| status.to_string(), |info| info.to_string());
         print(stream, &format!("#\n# UCP {}\n#\n", state.replace('\n', "\n# ")));
     })
 }
@@ -164,7 +164,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     explain("ucp_ep_evaluate_perf", || {
         let size = field!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE)
             .ok_or_else(|| invalid("no message size is given"))?;
-        let info = info(&*ep)?;
+        let info = info(Endpoint::of(ep))?;
         info.route.ok_or(Status::NotConnected)?;
         fill!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => (info.latency + size as f64 / info.bandwidth) * 1e-9);
         Ok(())

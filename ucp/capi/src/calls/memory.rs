@@ -12,6 +12,8 @@ use ucs::{Error, Result, Status};
 use crate::abi::*;
 use crate::boundary::{create, explain, field, fill, guard, hand_over, invalid, print, sealed, text};
 use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::worker::Worker;
 
 fn rights(prot: c_uint) -> Access {
     let bits = [
@@ -66,7 +68,8 @@ pub unsafe extern "C" fn ucp_mem_map(
         let start = field!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or(ptr::null_mut());
         let flags = field!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let access = field!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map(rights);
-        *memh_p = Box::into_raw(Box::new(map(&*context, Span::new(start.cast(), len), flags, access)?));
+        *memh_p =
+            Box::into_raw(Box::new(map(Context::of(context), Span::new(start.cast(), len), flags, access)?));
         Ok(())
     })
 }
@@ -130,7 +133,8 @@ pub unsafe extern "C" fn ucp_mem_print_info(
         let describe = || -> Result<String> {
             let Size(len) = Size::parse(spec.trim_end_matches(",host"))
                 .ok_or_else(|| invalid("it is no size of host memory"))?;
-            let region = map(&*context, Span::new(ptr::null_mut(), len), UCP_MEM_MAP_ALLOCATE, None)?;
+            let region =
+                map(Context::of(context), Span::new(ptr::null_mut(), len), UCP_MEM_MAP_ALLOCATE, None)?;
             Ok(format!("{len} bytes of shared host memory, with a key of {} bytes", region.pack_key()?.len()))
         };
         let line = describe().unwrap_or_else(|error| format!("cannot allocate {spec:?}: {error}"));
@@ -175,8 +179,10 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     rkey_p: *mut ucp_rkey_h,
 ) -> ucs_status_t {
     create("ucp_ep_rkey_unpack", || {
-        let (ep, packed) = (&*ep, sealed(rkey_buffer, RemoteKey::packed_len)?);
-        *rkey_p = Box::into_raw(Box::new(ep.worker().enter_quietly().engine().unpack_key(ep.id, packed)?));
+        let (ep, packed) = (Endpoint::of(ep), sealed(rkey_buffer, RemoteKey::packed_len)?);
+        *rkey_p = Box::into_raw(Box::new(
+            Worker::of(ep.worker).enter_quietly().engine().unpack_key(ep.id, packed)?,
+        ));
         Ok(())
     })
 }

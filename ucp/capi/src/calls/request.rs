@@ -2,11 +2,13 @@
 
 use std::ffi::CStr;
 
+use super::worker::ucp_worker_progress;
 use crate::abi::*;
-use crate::boundary::{explain, field, fill, guard, invalid, write_text};
-use crate::request::{Kind, Request};
-use crate::sleep;
+use crate::boundary::{explain, field, fill, guard, invalid, status_of, write_text};
+use crate::completion;
+use crate::request::{Kind, Owner, Request};
 use crate::status_text::ucs_status_string;
+use crate::worker::{Worker, post};
 
 /// Gives `UCS_INPROGRESS`, or how the operation ended. Any thread may call it, and it takes no lock.
 #[unsafe(no_mangle)]
@@ -53,7 +55,7 @@ pub unsafe extern "C" fn ucp_request_query(
             let size = field!(attr.debug_string_size if UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)
                 .ok_or_else(|| invalid("debug_string has no size"))?;
             let state = CStr::from_ptr(ucs_status_string(status)).to_string_lossy();
-            write_text(&format!("{} in host memory: {state}", request.kind().name()), room, size);
+            write_text(&format!("{} in host memory: {state}", request.kind.name()), room, size);
         }
         fill!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => status);
         fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
@@ -67,35 +69,73 @@ pub unsafe extern "C" fn ucp_request_query(
 pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut c_void) {
     guard(|| {
         let request = Request::before(request);
-        let mut worker = request.as_ref().worker().enter();
+        let owner = Worker::of(request.as_ref().worker);
+        let mut worker = owner.enter();
         // MPI libraries take a send that is not cancelled on return to be one that will arrive.
-        let is_receive = matches!(request.as_ref().kind(), Kind::TagReceive | Kind::StreamReceive);
-        if is_receive && request.as_ref().status() == UCS_INPROGRESS {
-            let op = request.as_ref().op();
+        let Request { kind, op, .. } = *request.as_ref();
+        if matches!(kind, Kind::TagReceive | Kind::StreamReceive)
+            && request.as_ref().status() == UCS_INPROGRESS
+        {
             worker.engine().cancel(op);
             if let Some(done) = worker.engine().take_completion(op) {
-                Request::complete(request, &mut worker, done.into());
-                sleep::after_completion(worker.worker);
+                completion::complete(&mut worker, request, done.into());
+                owner.sleepers.after_completion(&owner.conditions);
             }
         }
     })
 }
 
-#[inline(always)]
-pub unsafe fn release(request: *mut c_void, keep_callback: bool) {
-    let request = Request::before(request);
-    guard(|| Request::release(request, &mut request.as_ref().worker().lock(), keep_callback))
-}
-
 /// Gives a request back. If it is pending, its operation goes on but its callback is dropped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
-    if !Request::release_ended(Request::before(request)) {
-        free_somehow(request);
+    post!(Worker::of(Request::before(request).as_ref().worker), free_short, free(request))
+}
+
+#[inline(always)]
+unsafe fn free_short(request: *mut c_void) {
+    let this = Request::before(request);
+    let header = this.as_ref();
+    if header.owner.get() == Owner::Lent && header.status() != UCS_INPROGRESS {
+        header.owner.set(Owner::Pool);
+        Worker::of(header.worker).assume_entered().requests().put(this);
+    } else {
+        free(request);
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn free_somehow(request: *mut c_void) {
+unsafe extern "C" fn free(request: *mut c_void) {
     release(request, false);
+}
+
+pub unsafe fn release(request: *mut c_void, keep_callback: bool) {
+    let request = Request::before(request);
+    guard(|| completion::release(&mut Worker::of(request.as_ref().worker).lock(), request, keep_callback))
+}
+
+/// Gives up what a call returned, and says whether it is over, pending or has failed.
+pub unsafe fn detach(answer: ucs_status_ptr_t) -> ucs_status_t {
+    let status = status_of(answer);
+    if status == UCS_INPROGRESS {
+        ucp_request_free(answer);
+    }
+    status
+}
+
+/// Makes progress until what a call returned is over. Other threads get their turns in the worker.
+pub unsafe fn wait(worker: ucp_worker_h, answer: ucs_status_ptr_t) -> ucs_status_t {
+    /// After so many idle turns the peer is probably waiting for this core.
+    const SPINS: usize = 1024;
+    let (mut status, mut idle) = (status_of(answer), 0);
+    if status == UCS_INPROGRESS {
+        while status == UCS_INPROGRESS {
+            idle = if ucp_worker_progress(worker) == 0 { idle + 1 } else { 0 };
+            if idle > SPINS {
+                std::thread::yield_now();
+            }
+            status = ucp_request_check_status(answer);
+        }
+        ucp_request_free(answer);
+    }
+    status
 }

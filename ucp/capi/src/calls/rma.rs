@@ -1,26 +1,24 @@
 //! Put, get, atomic operations, fence and flush.
 
-use std::ptr;
-
 use ucp::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
 use ucp::{AtomicOp, RemoteKey, Word};
 use ucs::mem::TINY;
 use ucs::{Error, Status};
 
+use super::request::{detach, wait};
 use crate::abi::*;
 use crate::boundary::{field, guard, refuse, report};
-use crate::compat::{ucp_ep_flush, ucp_put_nbi};
 use crate::datatype::{array, contiguous};
-use crate::operation::{Operation, Params, Started};
+use crate::endpoint::Endpoint;
+use crate::operation::{NO_PARAMS, Operation, Params, Started};
 use crate::request::{Kind, Outcome};
+use crate::worker::{Worker, post};
 
 /// A key, and the offset in its region of the owner's `address`. One before the start wraps round, out of range.
-#[inline(always)]
 unsafe fn find<'a>(rkey: ucp_rkey_h, address: u64) -> Option<(&'a RemoteKey, u64)> {
     rkey.as_ref().map(|key| (key, address.wrapping_sub(key.address())))
 }
 
-#[inline(always)]
 unsafe fn locate<'a>(rkey: ucp_rkey_h, address: u64) -> Result<(&'a RemoteKey, u64), Status> {
     find(rkey, address).ok_or_else(|| refuse("its remote key is null"))
 }
@@ -47,20 +45,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let done = Operation::new(Kind::OneSided, (*ep).worker(), param).reading(buffer, count).at_once(
-        #[inline(always)]
-        |worker, span| {
-            let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
-                return false;
-            };
-            worker.engine().put_at_once((*ep).id, key, offset, Source::contiguous(span))
-        },
-    );
-    if done { ptr::null_mut() } else { put_somehow(ep, buffer, count, remote_addr, rkey, param) }
+    post!(Worker::of_endpoint(ep), put_short, put(ep, buffer, count, remote_addr, rkey, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn put_somehow(
+unsafe extern "C" fn put_short(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -68,24 +57,42 @@ unsafe extern "C" fn put_somehow(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (to, put) = ((*ep).id, Operation::new(Kind::OneSided, (*ep).worker(), param));
-    if put.params.datatype() == UCP_DATATYPE_SGL {
-        return put_list(ep, buffer.cast(), count, param);
-    }
-    put.reading(buffer, count).run(
-        #[inline(always)]
-        move |worker, post| {
-            if count == 0 {
-                return Ok(Started::Done(Outcome::local(Ok(()), 0)));
-            }
-            let (key, offset) = locate(rkey, remote_addr)?;
-            post.may_wait()?;
-            worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into).map_err(refused)
-        },
-    )
+    Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param)
+        .reading(buffer, count)
+        .at_once(|worker, span| {
+            let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
+                return false;
+            };
+            worker.engine().put_at_once(Endpoint::of(ep).id, key, offset, Source::contiguous(span))
+        })
+        .unwrap_or_else(|| put(ep, buffer, count, remote_addr, rkey, param))
 }
 
-/// Puts each piece by itself. The flush that follows stands for them all.
+#[inline(never)]
+unsafe extern "C" fn put(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, operation) =
+        (Endpoint::of(ep).id, Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param));
+    if operation.params.datatype() == UCP_DATATYPE_SGL {
+        return put_list(ep, buffer.cast(), count, param);
+    }
+    operation.reading(buffer, count).run(|worker, post| {
+        if count == 0 {
+            return Ok(Started::Done(Outcome::local(Ok(()), 0)));
+        }
+        let (key, offset) = locate(rkey, remote_addr)?;
+        post.may_wait()?;
+        worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into).map_err(refused)
+    })
+}
+
+/// Puts each segment by itself. The flush that follows stands for them all.
 #[cold]
 unsafe fn put_list(
     ep: ucp_ep_h,
@@ -93,13 +100,13 @@ unsafe fn put_list(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    guard(|| match put_pieces(ep, local, count, Params::new(param)) {
+    guard(|| match put_segments(ep, local, count, Params::new(param)) {
         Ok(()) => ucp_ep_flush_nbx(ep, param),
-        Err(status) => Operation::new(Kind::OneSided, (*ep).worker(), param).fail(status),
+        Err(status) => Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param).fail(status),
     })
 }
 
-unsafe fn put_pieces(
+unsafe fn put_segments(
     ep: ucp_ep_h,
     local: *const ucp_dt_local_sgl_t,
     count: usize,
@@ -128,12 +135,11 @@ unsafe fn put_pieces(
     {
         return Err(malformed());
     }
-    for piece in 0..count {
-        if let Some(status) =
-            Status::from_code(ucp_put_nbi(ep, buffers[piece], lengths[piece], addresses[piece], keys[piece]))
-        {
-            // The failure tells the caller that its buffers are free, so the earlier pieces have to end first.
-            ucp_ep_flush(ep);
+    for at in 0..count {
+        let answer = ucp_put_nbx(ep, buffers[at], lengths[at], addresses[at], keys[at], &NO_PARAMS);
+        if let Some(status) = Status::from_code(detach(answer)) {
+            // The failure tells the client that its buffers are free, so the earlier segments have to end first.
+            wait(Endpoint::of(ep).worker, ucp_ep_flush_nbx(ep, &NO_PARAMS));
             return Err(status);
         }
     }
@@ -150,18 +156,48 @@ pub unsafe extern "C" fn ucp_get_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let to = (*ep).id;
-    Operation::new(Kind::OneSided, (*ep).worker(), param).writing(buffer, count).run(
-        #[inline(always)]
-        move |worker, post| {
-            if count == 0 {
-                return Ok(Started::Done(Outcome::local(Ok(()), 0)));
-            }
-            let (key, offset) = locate(rkey, remote_addr)?;
-            post.may_wait()?;
-            worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into).map_err(refused)
-        },
-    )
+    post!(Worker::of_endpoint(ep), get_short, get(ep, buffer, count, remote_addr, rkey, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn get_short(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param)
+        .writing(buffer, count)
+        .at_once(|worker, span| {
+            let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
+                return false;
+            };
+            worker.engine().get_at_once(Endpoint::of(ep).id, key, offset, Sink::contiguous(span))
+        })
+        .unwrap_or_else(|| get(ep, buffer, count, remote_addr, rkey, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn get(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, operation) =
+        (Endpoint::of(ep).id, Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param));
+    operation.writing(buffer, count).run(|worker, post| {
+        if count == 0 {
+            return Ok(Started::Done(Outcome::local(Ok(()), 0)));
+        }
+        let (key, offset) = locate(rkey, remote_addr)?;
+        post.may_wait()?;
+        worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into).map_err(refused)
+    })
 }
 
 /// An atomic operation, apart from its width.
@@ -202,7 +238,6 @@ impl Atomic<'_> {
         old.is_some()
     }
 
-    #[inline(always)]
     unsafe fn post<W: Word>(self, engine: &mut Engine, cookie: u64) -> Result<Posted, Status> {
         let op = self
             .op::<W>()
@@ -227,26 +262,11 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let operation = Operation::new(Kind::OneSided, (*ep).worker(), param);
-    let done = count == 1
-        && operation.reading(buffer, count).at_once(
-            #[inline(always)]
-            |worker, span| {
-                let Some((key, offset)) = find(rkey, remote_addr) else { return false };
-                let reply = operation.params.reply_buffer();
-                let atomic = Atomic { opcode, operand: buffer, reply, place: ((*ep).id, key, offset) };
-                match span.len() {
-                    8 => atomic.at_once::<u64>(worker.engine()),
-                    4 => atomic.at_once::<u32>(worker.engine()),
-                    _ => false,
-                }
-            },
-        );
-    if done { ptr::null_mut() } else { atomic_somehow(ep, opcode, buffer, count, remote_addr, rkey, param) }
+    post!(Worker::of_endpoint(ep), atomic_short, atomic(ep, opcode, buffer, count, remote_addr, rkey, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn atomic_somehow(
+unsafe extern "C" fn atomic_short(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op_t,
     buffer: *const c_void,
@@ -255,35 +275,58 @@ unsafe extern "C" fn atomic_somehow(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (to, operation) = ((*ep).id, Operation::new(Kind::OneSided, (*ep).worker(), param));
+    let operation = Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param);
+    operation
+        .reading(buffer, count)
+        .at_once(|worker, span| {
+            let Some((key, offset)) = find(rkey, remote_addr).filter(|_| count == 1) else { return false };
+            let (reply, place) = (operation.params.reply_buffer(), (Endpoint::of(ep).id, key, offset));
+            let atomic = Atomic { opcode, operand: buffer, reply, place };
+            match span.len() {
+                8 => atomic.at_once::<u64>(worker.engine()),
+                4 => atomic.at_once::<u32>(worker.engine()),
+                _ => false,
+            }
+        })
+        .unwrap_or_else(|| atomic(ep, opcode, buffer, count, remote_addr, rkey, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn atomic(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (to, operation) =
+        (Endpoint::of(ep).id, Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param));
     let (datatype, reply) = (operation.params.datatype(), operation.params.reply_buffer());
     if count != 1 || ![contiguous(4), contiguous(8)].contains(&datatype) {
         return guard(|| {
             operation.fail(refuse("an atomic operation takes one contiguous element of 4 or 8 bytes"))
         });
     }
-    operation.run(
-        #[inline(always)]
-        move |worker, post| {
-            let (key, offset) = locate(rkey, remote_addr)?;
-            post.may_wait()?;
-            let (atomic, engine) =
-                (Atomic { opcode, operand: buffer, reply, place: (to, key, offset) }, worker.engine());
-            let posted = if datatype == contiguous(8) {
-                atomic.post::<u64>(engine, post.cookie)
-            } else {
-                atomic.post::<u32>(engine, post.cookie)
-            };
-            posted.map(Into::into).map_err(refused)
-        },
-    )
+    operation.run(|worker, post| {
+        let (key, offset) = locate(rkey, remote_addr)?;
+        post.may_wait()?;
+        let atomic = Atomic { opcode, operand: buffer, reply, place: (to, key, offset) };
+        let posted = if datatype == contiguous(8) {
+            atomic.post::<u64>(worker.engine(), post.cookie)
+        } else {
+            atomic.post::<u32>(worker.engine(), post.cookie)
+        };
+        posted.map(Into::into).map_err(refused)
+    })
 }
 
 /// Makes each endpoint's later operations, messages included, take effect after its earlier ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     guard(|| {
-        (*worker).enter().engine().fence();
+        Worker::of(worker).enter().engine().fence();
         UCS_OK
     })
 }
@@ -295,20 +338,22 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let done = Operation::new(Kind::Flush, (*ep).worker(), param).at_once(
-        #[inline(always)]
-        |worker, _| worker.unheard().is_empty() && worker.engine().flush_at_once((*ep).id),
-    );
-    if done { ptr::null_mut() } else { flush_somehow(ep, param) }
+    post!(Worker::of_endpoint(ep), flush_short, flush(ep, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn flush_somehow(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
-    let id = (*ep).id;
-    Operation::new(Kind::Flush, (*ep).worker(), param).run(
-        #[inline(always)]
-        move |worker, post| worker.engine().flush(id, post.cookie).map(Into::into),
-    )
+unsafe extern "C" fn flush_short(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+    Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
+        .at_once(|worker, _| {
+            worker.unheard().is_empty() && worker.engine().flush_at_once(Endpoint::of(ep).id)
+        })
+        .unwrap_or_else(|| flush(ep, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn flush(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+    Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
+        .run(|worker, post| worker.engine().flush(Endpoint::of(ep).id, post.cookie).map(Into::into))
 }
 
 /// Flushes every endpoint.
@@ -317,6 +362,6 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::Flush, &*worker, param)
-        .run_apart(|worker, post| Ok(worker.engine().flush_all(post.cookie).into()))
+    Operation::new(Kind::Flush, Worker::of(worker), param)
+        .run(|worker, post| Ok(worker.engine().flush_all(post.cookie).into()))
 }

@@ -7,8 +7,10 @@ use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::{Answer, guard};
+use crate::endpoint::Endpoint;
 use crate::operation::Operation;
 use crate::request::Kind;
+use crate::worker::Worker;
 
 /// Appends to the endpoint's stream.
 #[unsafe(no_mangle)]
@@ -18,9 +20,9 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run_apart(|worker, post| {
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
         post.may_wait()?;
-        worker.engine().stream_send((*ep).id, post.source(), post.cookie).map(Into::into)
+        worker.engine().stream_send(Endpoint::of(ep).id, post.source(), post.cookie).map(Into::into)
     })
 }
 
@@ -34,7 +36,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     length: *mut usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let receive = Operation::new(Kind::StreamReceive, (*ep).worker(), param);
+    let receive = Operation::new(Kind::StreamReceive, Worker::of_endpoint(ep), param);
     let unit = match receive.params.datatype() {
         _ if receive.params.flags() & UCP_STREAM_RECV_FLAG_WAITALL != 0 => usize::MAX,
         datatype if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG => {
@@ -42,8 +44,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         }
         _ => 1,
     };
-    receive.writing(buffer, count).run_apart(|worker, post| {
-        let posted = worker.engine().stream_receive((*ep).id, post.sink(), unit, post.cookie)?;
+    receive.writing(buffer, count).run(|worker, post| {
+        let posted = worker.engine().stream_receive(Endpoint::of(ep).id, post.sink(), unit, post.cookie)?;
         if let (Posted::Done(done), false) = (posted, length.is_null()) {
             length.write(done.len);
         }
@@ -55,9 +57,9 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t {
     guard(|| {
-        let mut worker = (*ep).worker().enter();
+        let mut worker = Worker::of_endpoint(ep).enter();
         let room = if worker.loans().have_room() { Ok(()) } else { Err(Status::NoMemory) };
-        match room.and_then(|()| worker.engine().stream_take((*ep).id)) {
+        match room.and_then(|()| worker.engine().stream_take(Endpoint::of(ep).id)) {
             Ok(bytes) if bytes.is_empty() => ptr::null_mut(),
             Ok(bytes) => {
                 length.write(bytes.len());
@@ -71,7 +73,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usiz
 /// Gives those bytes back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
-    super::am::ucp_am_data_release(ptr::from_ref((*ep).worker()).cast_mut(), data);
+    super::am::ucp_am_data_release(Endpoint::of(ep).worker, data);
 }
 
 /// Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many. One is listed again
@@ -84,12 +86,12 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     _flags: c_uint,
 ) -> isize {
     guard(|| {
-        let mut entered = (*worker).enter_quietly();
+        let mut entered = Worker::of(worker).enter_quietly();
         for index in 0..max_eps {
             let Some(id) = entered.engine().next_readable_stream() else { return index as isize };
-            let record = entered.endpoints().record(&*worker, id);
+            let record = entered.record(id);
             let entry = ucp_stream_poll_ep_t {
-                ep: record.handle.as_ptr(),
+                ep: record.handle(),
                 user_data: record.arg,
                 flags: 0,
                 reserved: [0; 16],

@@ -2,13 +2,15 @@
 
 use std::ptr;
 
-use ucp::raw::{EndpointId, MessageId, Sink, Source};
-use ucs::mem::{SMALL, TINY};
+use ucp::raw::{MessageId, Sink, Source};
+use ucs::mem::TINY;
 
 use crate::abi::*;
 use crate::boundary::guard;
+use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Started};
 use crate::request::Kind;
+use crate::worker::{Worker, post};
 
 /// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
 #[unsafe(no_mangle)]
@@ -19,66 +21,41 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let send = Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count);
-    if sent_at_once::<0, TINY>((*ep).id, send, tag) {
-        ptr::null_mut()
-    } else if count <= SMALL {
-        send_small(ep, buffer, count, tag, param)
-    } else {
-        send_somehow(ep, buffer, count, tag, param)
-    }
-}
-
-/// Compiled for just these lengths, it has no branch that only others need.
-#[inline(always)]
-unsafe fn sent_at_once<const LEAST: usize, const MOST: usize>(
-    to: EndpointId,
-    send: Operation<'_>,
-    tag: ucp_tag_t,
-) -> bool {
-    send.at_once(
-        #[inline(always)]
-        |worker, span| {
-            (LEAST..=MOST).contains(&span.len())
-                && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
-        },
-    )
+    post!(Worker::of_endpoint(ep), send_short, send(ep, buffer, count, tag, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_small(
+unsafe extern "C" fn send_short(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let send = Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count);
-    if sent_at_once::<{ TINY + 1 }, SMALL>((*ep).id, send, tag) {
-        ptr::null_mut()
-    } else {
-        send_somehow(ep, buffer, count, tag, param)
-    }
+    let to = Endpoint::of(ep).id;
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param)
+        .reading(buffer, count)
+        .at_once(|worker, span| {
+            span.len() <= TINY && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
+        })
+        .unwrap_or_else(|| send(ep, buffer, count, tag, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_somehow(
+unsafe extern "C" fn send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let to = (*ep).id;
-    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run(
-        #[inline(always)]
-        move |worker, post| {
-            if post.must_end {
-                return Started::if_sent(worker.engine().try_tag_send(to, tag, post.source())?);
-            }
-            worker.engine().tag_send(to, tag, post.source(), post.cookie).map(Into::into)
-        },
-    )
+    let to = Endpoint::of(ep).id;
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
+        if post.must_end {
+            return Started::if_sent(worker.engine().try_tag_send(to, tag, post.source())?);
+        }
+        worker.engine().tag_send(to, tag, post.source(), post.cookie).map(Into::into)
+    })
 }
 
 /// Sends a message, and completes only once a receive has matched it.
@@ -90,9 +67,9 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::Send, (*ep).worker(), param).reading(buffer, count).run_apart(|worker, post| {
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
         post.may_wait()?;
-        worker.engine().tag_send_sync((*ep).id, tag, post.source(), post.cookie).map(Into::into)
+        worker.engine().tag_send_sync(Endpoint::of(ep).id, tag, post.source(), post.cookie).map(Into::into)
     })
 }
 
@@ -107,17 +84,11 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let posted = Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).ahead(
-        #[inline(always)]
-        |worker, span, cookie| {
-            worker.engine().tag_receive_ahead(tag, tag_mask, Sink::contiguous(span), cookie)
-        },
-    );
-    posted.unwrap_or_else(|| receive_somehow(worker, buffer, count, tag, tag_mask, param))
+    post!(Worker::of(worker), receive_short, receive(worker, buffer, count, tag, tag_mask, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn receive_somehow(
+unsafe extern "C" fn receive_short(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -125,10 +96,24 @@ unsafe extern "C" fn receive_somehow(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).run(
-        #[inline(always)]
-        move |worker, post| Ok(worker.engine().tag_receive(tag, tag_mask, post.sink(), post.cookie).into()),
-    )
+    Operation::new(Kind::TagReceive, Worker::of(worker), param)
+        .writing(buffer, count)
+        .ahead(|engine, span, cookie| engine.tag_receive_ahead(tag, tag_mask, Sink::contiguous(span), cookie))
+        .unwrap_or_else(|| receive(worker, buffer, count, tag, tag_mask, param))
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::TagReceive, Worker::of(worker), param)
+        .writing(buffer, count)
+        .run(|worker, post| Ok(worker.engine().tag_receive(tag, tag_mask, post.sink(), post.cookie).into()))
 }
 
 /// Finds the message that a receive would get now, or returns null. With `remove`, only `ucp_tag_msg_recv_nbx`
@@ -142,7 +127,8 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
     guard(|| {
-        let Some(found) = (*worker).enter_quietly().engine().tag_probe(tag, tag_mask, remove != 0) else {
+        let Some(found) = Worker::of(worker).enter_quietly().engine().tag_probe(tag, tag_mask, remove != 0)
+        else {
             return ptr::null_mut();
         };
         if !info.is_null() {
@@ -162,7 +148,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let message = MessageId::from_bits(message.addr() as u64);
-    Operation::new(Kind::TagReceive, &*worker, param).writing(buffer, count).run_apart(|worker, post| {
+    Operation::new(Kind::TagReceive, Worker::of(worker), param).writing(buffer, count).run(|worker, post| {
         worker.engine().receive_message(message, post.sink(), post.cookie).map(Into::into)
     })
 }

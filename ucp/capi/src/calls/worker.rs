@@ -11,8 +11,9 @@ use crate::abi::*;
 use crate::boundary::{
     create, entity_name, explain, field, fill, guard, hand_over, invalid, print, report, sealed, text,
 };
-use crate::sleep;
-use crate::worker::{Settings, Worker};
+use crate::context::Context;
+use crate::progress::progress;
+use crate::worker::{Entered, Settings, Worker};
 
 /// Room for any text from `ucp_request_query`.
 const LONGEST_DESCRIPTION: usize = 128;
@@ -45,6 +46,7 @@ pub unsafe extern "C" fn ucp_worker_create(
                 settings.am_alignment
             )));
         }
+        let context = context.cast::<Context>();
         Arc::increment_strong_count(context);
         let worker = Box::new(Worker::new(Arc::from_raw(context), settings)?);
         if let Some(set) = field!(params.event_fd if UCP_WORKER_PARAM_FIELD_EVENT_FD) {
@@ -54,7 +56,7 @@ pub unsafe extern "C" fn ucp_worker_create(
                 field!(params.user_data if UCP_WORKER_PARAM_FIELD_USER_DATA).unwrap_or(ptr::null_mut());
             join(&worker, set, edge, user_data)?;
         }
-        *worker_p = Box::into_raw(worker);
+        *worker_p = Box::into_raw(worker).cast();
         Ok(())
     })
 }
@@ -76,7 +78,7 @@ unsafe fn join(worker: &Worker, set: c_int, edge: bool, user_data: *mut c_void) 
 /// Ends a worker, with its endpoints, listeners and requests. Nothing is called back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
-    guard(|| drop(Box::from_raw(worker)))
+    guard(|| drop(Box::from_raw(worker.cast::<Worker>())))
 }
 
 unsafe fn name(worker: &Worker) -> String {
@@ -94,7 +96,7 @@ pub unsafe extern "C" fn ucp_worker_query(
     attr: *mut ucp_worker_attr_t,
 ) -> ucs_status_t {
     explain("ucp_worker_query", || {
-        let worker = &*worker;
+        let worker = Worker::of(worker);
         fill!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => worker.settings.thread_mode);
         fill!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => worker.enter_quietly().engine().max_am_header());
         fill!(attr.name if UCP_WORKER_ATTR_FIELD_NAME => entity_name(&name(worker)));
@@ -113,7 +115,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     guard(|| {
-        let (name, state) = (name(&*worker), (*worker).enter_quietly().engine().dump());
+        let (name, state) = (name(Worker::of(worker)), Worker::of(worker).enter_quietly().engine().dump());
         print(
             stream,
             &format!("#\n# UCP worker '{name}'\n#\n#   {}\n#\n", state.trim_end().replace('\n', "\n#   ")),
@@ -143,22 +145,24 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 /// Moves data and runs the callbacks that are due. Returns 0 if nothing happened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    guard(
-        #[inline(always)]
-        || (*worker).progress() as c_uint,
-    )
+    progress(Worker::of(worker))
 }
 
 /// Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> ucs_status_t {
-    explain("ucp_worker_get_efd", || descriptor(&*worker).map(|found| *fd = found))
+    explain("ucp_worker_get_efd", || descriptor(Worker::of(worker)).map(|found| *fd = found))
+}
+
+fn arm(entered: &mut Entered<'_>) -> Result<Arm> {
+    let Worker { sleepers, conditions, .. } = entered.worker;
+    sleepers.arm(conditions, || entered.arm_engine())
 }
 
 /// Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
-    guard(|| match sleep::arm(&mut (*worker).enter_quietly()) {
+    guard(|| match arm(&mut Worker::of(worker).enter_quietly()) {
         Ok(Arm::Armed) => UCS_OK,
         Ok(Arm::Busy) => UCS_ERR_BUSY,
         Err(error) => report("ucp_worker_arm", &error).code(),
@@ -170,8 +174,14 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     explain("ucp_worker_wait", || {
-        let Some(_waiter) = sleep::begin_wait(&mut (*worker).enter_quietly())? else { return Ok(()) };
-        let mut readable = libc::pollfd { fd: descriptor(&*worker)?, events: libc::POLLIN, revents: 0 };
+        let worker = Worker::of(worker);
+        let mut entered = worker.enter_quietly();
+        if arm(&mut entered)? == Arm::Busy {
+            return Ok(());
+        }
+        let _waiter = worker.sleepers.begin_wait();
+        drop(entered);
+        let mut readable = libc::pollfd { fd: descriptor(worker)?, events: libc::POLLIN, revents: 0 };
         while libc::poll(&mut readable, 1, -1) < 0 {
             let cause = io::Error::last_os_error();
             if cause.kind() != io::ErrorKind::Interrupted {
@@ -192,6 +202,6 @@ pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_vo
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
     explain("ucp_worker_signal", || {
-        (*worker).sleepers.waker.as_ref().map(raw::Waker::wake).map_err(Error::clone)
+        Worker::of(worker).sleepers.waker.as_ref().map(raw::Waker::wake).map_err(Error::clone)
     })
 }

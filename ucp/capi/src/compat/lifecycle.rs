@@ -2,14 +2,16 @@
 
 use std::{mem, ptr};
 
-use super::{Param, wait};
+use super::Param;
 use crate::abi::*;
 use crate::boundary::{Answer, guard, refuse};
 use crate::calls::endpoint::{describe, ucp_ep_close_nbx};
 use crate::calls::memory::ucp_memh_pack;
-use crate::calls::request::{release, ucp_request_check_status, ucp_tag_recv_request_test};
+use crate::calls::request::{release, ucp_request_check_status, ucp_tag_recv_request_test, wait};
 use crate::calls::worker::ucp_worker_query;
+use crate::endpoint::Endpoint;
 use crate::request::{Kind, Request};
+use crate::worker::Worker;
 
 /// Whether an operation has ended.
 #[unsafe(no_mangle)]
@@ -23,7 +25,7 @@ pub unsafe extern "C" fn ucp_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucs_status_t {
-    let is_receive = Request::before(request).as_ref().kind() == Kind::TagReceive;
+    let is_receive = Request::before(request).as_ref().kind == Kind::TagReceive;
     ucp_tag_recv_request_test(request, if is_receive { info } else { ptr::null_mut() })
 }
 
@@ -76,7 +78,7 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(ep: ucp_ep_h, params: *const ucp_ep_pa
         if (*params).field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) != 0 {
             return Answer::failure(refuse("an endpoint's peer cannot be changed"));
         }
-        describe((*ep).worker(), (*ep).id, params);
+        describe(Worker::of_endpoint(ep), Endpoint::of(ep).id, params);
         ptr::null_mut()
     })
 }
@@ -97,5 +99,5 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 /// The same, and waits for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
-    wait((*ep).worker(), ucp_disconnect_nb(ep));
+    wait(Endpoint::of(ep).worker, ucp_disconnect_nb(ep));
 }

@@ -9,6 +9,7 @@ use crate::calls::am::ucp_am_send_nbx;
 use crate::calls::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::calls::tag::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
 use crate::handlers::Handler;
+use crate::worker::Worker;
 
 /// As `ucp_tag_send_nbx`.
 #[unsafe(no_mangle)]
@@ -113,7 +114,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     arg: *mut c_void,
     _flags: u32,
 ) -> ucs_status_t {
-    guard(|| code((*worker).enter_quietly().handlers().set(id, cb.map(Handler::Older), arg)))
+    guard(|| code(Worker::of(worker).enter_quietly().handlers().set(id, cb.map(Handler::Older), arg)))
 }
 
 /// Sends an eager active message with no header.

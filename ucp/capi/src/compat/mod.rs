@@ -6,13 +6,8 @@ mod rma;
 
 use std::{mem, ptr};
 
-pub use rma::{ucp_ep_flush, ucp_put_nbi};
-
 use crate::abi::*;
-use crate::boundary::status_of;
-use crate::calls::request::{ucp_request_check_status, ucp_request_free};
-use crate::calls::worker::ucp_worker_progress;
-use crate::worker::Worker;
+use crate::operation::NO_PARAMS;
 
 /// Builds a `ucp_request_param_t`. An older callback travels as the user data of a newer one that calls it.
 #[derive(Clone, Copy)]
@@ -35,8 +30,7 @@ macro_rules! older_callback {
 }
 
 impl Param {
-    // SAFETY: zeros are valid for each field.
-    const PLAIN: Self = unsafe { mem::zeroed() };
+    const PLAIN: Self = Self(NO_PARAMS);
 
     fn of(datatype: ucp_datatype_t) -> Self {
         Self(ucp_request_param_t { datatype, ..Self::PLAIN.0 }).with(UCP_OP_ATTR_FIELD_DATATYPE)
@@ -61,31 +55,4 @@ impl Param {
     older_callback!(on_send, send, ucp_send_callback_t);
     older_callback!(on_tag, recv, ucp_tag_recv_callback_t, info: *const ucp_tag_recv_info_t);
     older_callback!(on_stream, recv_stream, ucp_stream_recv_callback_t, length: usize);
-}
-
-/// Gives up what a call returned, and says whether it is over, pending or has failed.
-unsafe fn detach(answer: ucs_status_ptr_t) -> ucs_status_t {
-    let status = status_of(answer);
-    if status == UCS_INPROGRESS {
-        ucp_request_free(answer);
-    }
-    status
-}
-
-/// Makes progress until what a call returned is over. Other threads get their turns in the worker.
-unsafe fn wait(worker: &Worker, answer: ucs_status_ptr_t) -> ucs_status_t {
-    /// After so many idle turns the peer is probably waiting for this core.
-    const PATIENCE: usize = 1024;
-    let (mut status, mut idle) = (status_of(answer), 0);
-    if status == UCS_INPROGRESS {
-        while status == UCS_INPROGRESS {
-            idle = if ucp_worker_progress(ptr::from_ref(worker).cast_mut()) == 0 { idle + 1 } else { 0 };
-            if idle > PATIENCE {
-                std::thread::yield_now();
-            }
-            status = ucp_request_check_status(answer);
-        }
-        ucp_request_free(answer);
-    }
-    status
 }

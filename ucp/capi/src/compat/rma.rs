@@ -1,11 +1,13 @@
 //! Older one-sided calls: with a callback, with no request, or blocking.
 
-use super::{Param, detach, wait};
+use super::Param;
 use crate::abi::*;
+use crate::calls::request::{detach, wait};
 use crate::calls::rma::{
     ucp_atomic_op_nbx, ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx,
 };
 use crate::datatype::contiguous;
+use crate::endpoint::Endpoint;
 
 /// As `ucp_put_nbx`.
 #[unsafe(no_mangle)]
@@ -41,7 +43,7 @@ pub unsafe extern "C" fn ucp_put(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    wait((*ep).worker(), ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &Param::PLAIN.0))
+    wait(Endpoint::of(ep).worker, ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &Param::PLAIN.0))
 }
 
 /// As `ucp_get_nbx`.
@@ -78,7 +80,7 @@ pub unsafe extern "C" fn ucp_get(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    wait((*ep).worker(), ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &Param::PLAIN.0))
+    wait(Endpoint::of(ep).worker, ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &Param::PLAIN.0))
 }
 
 /// As `ucp_ep_flush_nbx`.
@@ -94,7 +96,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
-    wait((*ep).worker(), ucp_ep_flush_nbx(ep, &Param::PLAIN.0))
+    wait(Endpoint::of(ep).worker, ucp_ep_flush_nbx(ep, &Param::PLAIN.0))
 }
 
 /// As `ucp_worker_flush_nbx`.
@@ -110,7 +112,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
-    wait(&*worker, ucp_worker_flush_nbx(worker, &Param::PLAIN.0))
+    wait(worker, ucp_worker_flush_nbx(worker, &Param::PLAIN.0))
 }
 
 /// Runs `opcode` with the low `size` bytes of `value`.
@@ -175,7 +177,7 @@ unsafe fn fetch<W: Into<u64>>(
     result: *mut W,
 ) -> ucs_status_t {
     wait(
-        (*ep).worker(),
+        Endpoint::of(ep).worker,
         atomic(ep, opcode, value.into(), size_of::<W>(), place, Param::PLAIN.reply(result.cast())),
     )
 }

@@ -33,7 +33,7 @@ pub unsafe extern "C" fn ucs_log_dispatch() {
 /// `context` can be written.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_async_context_create(_mode: c_uint, context: *mut *mut c_void) -> ucs_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the client passes a place for the handle, which can be written.
     unsafe { context.write(ptr::dangling_mut()) };
     0
 }

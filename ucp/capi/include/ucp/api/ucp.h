@@ -127,7 +127,7 @@ void ucp_listener_destroy(ucp_listener_h listener);
 /* Says where a listener listens. */
 ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr);
 
-/* Says who is calling. The id is 0 unless the client chose to send one. */
+/* Says which client a connection request is from. The id is 0 unless the client chose to send one. */
 ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request, ucp_conn_request_attr_t *attr);
 
 /* Turns a client away, whose endpoint then fails with `UCS_ERR_REJECTED`. */

@@ -530,7 +530,7 @@ enum ucp_dt_type {
     /* Not supported. */
     UCP_DATATYPE_STRIDED = 1,
     UCP_DATATYPE_IOV = 2,
-    /* Lists of pieces, for `ucp_put_nbx`. */
+    /* Lists of segments, for `ucp_put_nbx`. */
     UCP_DATATYPE_SGL = 4,
     UCP_DATATYPE_GENERIC = 7,
     UCP_DATATYPE_SHIFT = 3,
@@ -563,13 +563,13 @@ enum ucp_dt_remote_sgl_field {
 /* From `ucp_dt_make_contig`, `ucp_dt_make_iov` or `ucp_dt_create_generic`. */
 typedef uint64_t ucp_datatype_t;
 
-/* One piece of a buffer. */
+/* One segment of a buffer. */
 typedef struct ucp_dt_iov {
     void *buffer;
     size_t length;
 } ucp_dt_iov_t;
 
-/* The local pieces of a put, as parallel arrays. */
+/* The local segments of a put, as parallel arrays. */
 typedef struct ucp_dt_local_sgl {
     uint64_t field_mask;
     void *const *buffers;
@@ -579,7 +579,7 @@ typedef struct ucp_dt_local_sgl {
     const size_t *strides;
 } ucp_dt_local_sgl_t;
 
-/* The remote pieces of a put, as parallel arrays. */
+/* The remote segments of a put, as parallel arrays. */
 typedef struct ucp_dt_remote_sgl {
     uint64_t field_mask;
     const uint64_t *remote_addrs;

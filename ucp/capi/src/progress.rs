@@ -1,0 +1,161 @@
+//! The loop that turns what the engine has found into callbacks.
+//!
+//! Each callback runs with no part of the worker borrowed, so it may post, free, and make progress itself.
+
+use ucp::raw::{ConnectionRequest, EndpointId, Notice, Polled};
+use ucs::{Error, Status};
+
+use crate::abi::*;
+use crate::boundary::{guard, report};
+use crate::conditions::Condition;
+use crate::listener::{Listener, OnRequest};
+use crate::request::Request;
+use crate::worker::{Entered, Worker, short_or_general};
+use crate::{active, completion};
+
+/// Polls the transports and runs the callbacks that are due. Returns how many things happened.
+///
+/// # Safety
+/// The promises about threads and callbacks.
+#[inline(always)]
+pub unsafe fn progress(worker: &Worker) -> c_uint {
+    // SAFETY: the macro enters the worker for `poll`, and both promises are passed on.
+    unsafe { short_or_general!(worker, poll, enter_and_poll(worker)) }
+}
+
+/// As [`progress`], for a worker that is locked, starved or slept on.
+///
+/// # Safety
+/// The promises about threads and callbacks.
+#[inline(never)]
+unsafe extern "C" fn enter_and_poll(worker: &Worker) -> c_uint {
+    guard(|| {
+        // SAFETY: the client keeps to the thread mode, and no loan of the state lasts into its code.
+        let mut entered = unsafe { worker.enter_quietly() };
+        let Worker { sleepers, conditions, .. } = worker;
+        sleepers.note_awake(conditions);
+        // SAFETY: the worker is entered, and the promise about callbacks is passed on.
+        let events = unsafe { if worker.is(Condition::Starved) { resume(worker) } else { poll(worker) } };
+        if events > 0 {
+            sleepers.after_completion(conditions);
+        } else if worker.is(Condition::Armed) {
+            sleepers.rearm(conditions, || entered.arm_engine());
+        }
+        events
+    })
+}
+
+/// # Safety
+/// That of [`Worker::assume_entered`], and the promise about callbacks.
+#[inline(never)]
+unsafe extern "C" fn poll(worker: &Worker) -> c_uint {
+    // SAFETY: the worker is entered, and each completion's cookie is the header of one of its pending requests.
+    guard(|| unsafe {
+        let mut events = 0;
+        loop {
+            let last = match worker.assume_entered().engine().poll_with(|done| Request::succeed(done)) {
+                Polled::Received { completion: request, last } => {
+                    completion::complete(&mut worker.assume_entered(), request, request.as_ref().success());
+                    last
+                }
+                Polled::Active { message, last } => {
+                    active::deliver(&mut worker.assume_entered(), message);
+                    last || worker.is(Condition::Starved)
+                }
+                Polled::Over(more) => break events += more as c_uint,
+            };
+            events += 1;
+            if last {
+                break;
+            }
+        }
+        let mut entered = worker.assume_entered();
+        if entered.engine().has_notices() || !entered.postponed().is_empty() {
+            events += deliver(worker);
+        }
+        events
+    })
+}
+
+/// Delivers what had to wait for memory, as far as there is some now. It takes no more from the transports.
+///
+/// # Safety
+/// That of [`Worker::assume_entered`], and the promise about callbacks.
+#[cold]
+unsafe fn resume(worker: &Worker) -> c_uint {
+    // SAFETY: the worker is entered, and the promise about callbacks is passed on.
+    unsafe { c_uint::from(active::resume(&mut worker.assume_entered())) + deliver(worker) }
+}
+
+/// Acts on each of the engine's notices, and then completes the postponed requests. Returns how many there were.
+///
+/// # Safety
+/// That of [`Worker::assume_entered`], and the promise about callbacks.
+#[inline(never)]
+unsafe fn deliver(worker: &Worker) -> c_uint {
+    let mut count = 0;
+    // SAFETY: the worker is entered. A completion's cookie and a postponed request are headers of its pending requests.
+    unsafe {
+        let entered = &mut worker.assume_entered();
+        while !worker.is(Condition::Starved)
+            && let Some(notice) = entered.engine().next_notice()
+        {
+            count += 1;
+            match notice {
+                Notice::Completed(done) => {
+                    completion::complete(entered, Request::with_cookie(done.cookie), done.into())
+                }
+                Notice::ActiveMessage(message) => active::deliver(entered, message),
+                Notice::EndpointFailed { endpoint, error } => endpoint_failed(entered, endpoint, error),
+                Notice::ConnectionRequest(request) => connection_requested(entered, request),
+                // A client may have kept a reply endpoint, so its handle outlives it.
+                other => drop(other),
+            }
+        }
+        while let Some((request, outcome)) = entered.postponed().pop_front() {
+            count += 1;
+            completion::complete(entered, request, outcome);
+        }
+    }
+    count
+}
+
+/// Tells the client that an endpoint has failed, unless it has closed that meanwhile.
+///
+/// # Safety
+/// The promise about callbacks.
+#[cold]
+unsafe fn endpoint_failed(worker: &mut Entered<'_>, id: EndpointId, error: Error) {
+    let Some(record) = worker.endpoints().get(id) else { return };
+    let (ep, handler) = (record.handle(), record.on_error.map(|callback| (callback, record.arg)));
+    // At the end of a job, it is normal for peers to leave first.
+    if handler.is_some() || error.status() == Status::ConnectionReset {
+        ucs::info!("{error}");
+    } else {
+        ucs::error!("{error}");
+    }
+    if let Some((callback, arg)) = handler {
+        // SAFETY: the client's callback gets its own argument, with no part of the worker borrowed.
+        unsafe { callback(arg, ep, error.status().code()) };
+    }
+}
+
+/// Tells a listener's owner of a connection request. If the listener has gone, that rejects the client.
+///
+/// # Safety
+/// The promise about callbacks.
+#[cold]
+unsafe fn connection_requested(worker: &mut Entered<'_>, request: Box<ConnectionRequest>) {
+    let Some(listener) = worker.listeners().get(&request.listener) else { return };
+    // SAFETY: a listener in the table is live. Its callback gets its own argument, with no part of the worker borrowed.
+    unsafe {
+        let Listener { on_request, arg, .. } = *listener.as_ptr();
+        match on_request {
+            OnRequest::Ask(callback) => callback(Box::into_raw(request), arg),
+            OnRequest::Accept(callback) => match worker.accept(*request) {
+                Ok(id) => callback(worker.record(id).handle(), arg),
+                Err(error) => _ = report("cannot accept a client", &error),
+            },
+        }
+    }
+}
