@@ -5,10 +5,10 @@ use std::fmt;
 
 use ucs::{Error, Result, Status};
 
-use super::hub::callbacks::{self, Route};
-use super::hub::state::State;
-use super::hub::{Hub, Topic};
-use super::post::Post;
+use super::buffer::post::Post;
+use super::shared::callbacks::{self, Route};
+use super::shared::state::State;
+use super::shared::{Shared, Topic};
 use crate::raw::{self, AmFlags, AmPayload};
 use crate::{Endpoint, EndpointId, Mode, Operation, Owned, ReceiveBuffer, Received, Request, Single};
 
@@ -74,7 +74,7 @@ impl From<AmId> for Envelope<'_> {
 ///
 /// Long data stays with the sender until it is [received](Self::receive), or the message is dropped.
 pub struct ActiveMessage<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     /// Taken only by what consumes it.
     raw: Option<raw::ActiveMessage>,
     /// The number that it was taken from an inbox as, unless it went to a handler.
@@ -83,8 +83,8 @@ pub struct ActiveMessage<M: Mode = Single> {
 
 impl<M: Mode> ActiveMessage<M> {
     #[inline]
-    pub(super) fn new(hub: Hub<M>, raw: raw::ActiveMessage) -> Self {
-        Self { hub, raw: Some(raw), number: None }
+    pub(super) fn new(shared: Shared<M>, raw: raw::ActiveMessage) -> Self {
+        Self { shared, raw: Some(raw), number: None }
     }
 
     #[inline]
@@ -134,7 +134,7 @@ impl<M: Mode> ActiveMessage<M> {
     /// See [`Worker::reply_endpoint`](crate::Worker::reply_endpoint).
     #[inline]
     pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
-        self.raw().wants_reply().then(|| Endpoint::borrowed(&self.hub, self.sender()))
+        self.raw().wants_reply().then(|| Endpoint::borrowed(&self.shared, self.sender()))
     }
 
     /// Receives its data into `buffer`, wherever that is.
@@ -144,11 +144,12 @@ impl<M: Mode> ActiveMessage<M> {
     /// One that a handler was given is discarded.
     #[doc(alias = "ucp_am_recv_data_nbx")]
     pub fn receive<B: ReceiveBuffer + Owned>(mut self, buffer: B) -> Request<Received<B>, M> {
-        let post = Post { hub: &self.hub, operation: Operation::ActiveReceive, endpoint: self.sender() };
+        let post =
+            Post { shared: &self.shared, operation: Operation::ActiveReceive, endpoint: self.sender() };
         let mut request = match self.raw().payload() {
             AmPayload::Arrived(bytes) => post.fill(buffer, bytes),
-            AmPayload::Offered(offer) => {
-                post.receive(buffer, |engine, sink, cookie| engine.receive_message(offer, sink, cookie))
+            AmPayload::Offered(remote) => {
+                post.receive(buffer, |engine, sink, cookie| engine.receive_message(remote, sink, cookie))
             }
         };
         if let Some(active) = self.take_numbered() {
@@ -196,7 +197,7 @@ impl<M: Mode> Unread<M> {
 impl<M: Mode> Drop for Unread<M> {
     fn drop(&mut self) {
         if let Some(active) = self.0.take_numbered() {
-            self.0.hub.enter(|state| state.announce_return(Some(active)));
+            self.0.shared.enter(|state| state.announce_return(Some(active)));
         }
     }
 }
@@ -205,7 +206,7 @@ impl<M: Mode> Drop for ActiveMessage<M> {
     #[inline]
     fn drop(&mut self) {
         if let Some(raw) = self.raw.take() {
-            self.hub.enter(|state| callbacks::discard(&mut state.engine, raw));
+            self.shared.enter(|state| callbacks::discard(&mut state.engine, raw));
         }
     }
 }
@@ -220,14 +221,14 @@ impl<M: Mode> fmt::Debug for ActiveMessage<M> {
 ///
 /// Past [`Config::unexpected_budget`](crate::Config::unexpected_budget) of them, their sender waits.
 pub struct Inbox<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     id: AmId,
 }
 
 impl<M: Mode> Inbox<M> {
-    pub(super) fn new(hub: &Hub<M>, id: AmId) -> Result<Self> {
-        set_route(hub, id, Route::Inbox(VecDeque::new()))?;
-        Ok(Self { hub: hub.clone(), id })
+    pub(super) fn new(shared: &Shared<M>, id: AmId) -> Result<Self> {
+        set_route(shared, id, Route::Queue(VecDeque::new()))?;
+        Ok(Self { shared: shared.clone(), id })
     }
 
     /// Waits for the next message. This is cancel safe.
@@ -236,22 +237,22 @@ impl<M: Mode> Inbox<M> {
     /// `Canceled` once the worker has been shut down.
     pub async fn next(&self) -> Result<ActiveMessage<M>> {
         let next = |state: &mut State<M>| self.pop(state).map(Ok).or_else(|| state.closed().map(Err));
-        Ok(self.message(self.hub.until(Topic::Inbox(self.id), next).await?))
+        Ok(self.message(self.shared.until(Topic::Active(self.id), next).await?))
     }
 
     /// The next message, if one is here. This makes no progress.
     pub fn try_next(&self) -> Option<ActiveMessage<M>> {
-        Some(self.message(self.hub.peek(|state| self.pop(state))?))
+        Some(self.message(self.shared.peek(|state| self.pop(state))?))
     }
 
     fn message(&self, (number, raw): (u64, raw::ActiveMessage)) -> ActiveMessage<M> {
-        ActiveMessage { hub: self.hub.clone(), raw: Some(raw), number: Some(number) }
+        ActiveMessage { shared: self.shared.clone(), raw: Some(raw), number: Some(number) }
     }
 
     fn pop(&self, state: &mut State<M>) -> Option<(u64, raw::ActiveMessage)> {
         let callbacks = &mut state.callbacks;
         callbacks.take_returned(self.id).or_else(|| {
-            let Route::Inbox(messages) = callbacks.routes.get_mut(&self.id)? else { return None };
+            let Route::Queue(messages) = callbacks.routes.get_mut(&self.id)? else { return None };
             let Some(message) = messages.pop_front() else {
                 state.engine.note_miss();
                 return None;
@@ -265,11 +266,11 @@ impl<M: Mode> Inbox<M> {
 
 impl<M: Mode> Drop for Inbox<M> {
     fn drop(&mut self) {
-        self.hub.enter(|state| {
+        self.shared.enter(|state| {
             while let Some((_, message)) = state.callbacks.take_returned(self.id) {
                 state.callbacks.refuse(&mut state.engine, message);
             }
-            if let Some(Route::Inbox(messages)) = state.callbacks.routes.remove(&self.id) {
+            if let Some(Route::Queue(messages)) = state.callbacks.routes.remove(&self.id) {
                 for message in messages {
                     state.engine.let_go(&message);
                     state.callbacks.refuse(&mut state.engine, message);
@@ -286,12 +287,12 @@ impl<M: Mode> fmt::Debug for Inbox<M> {
 }
 
 /// Sends the messages with `id` along `route`, in place of any handler.
-pub(super) fn set_route<M: Mode>(hub: &Hub<M>, id: AmId, route: Route<M>) -> Result<()> {
+pub(super) fn set_route<M: Mode>(shared: &Shared<M>, id: AmId, route: Route<M>) -> Result<()> {
     let mut spare = Some(route);
-    hub.peek(|state| {
+    shared.peek(|state| {
         if let Some(error) = state.closed() {
             return Err(error);
-        } else if let Some(Route::Inbox(_)) = state.callbacks.routes.get(&id) {
+        } else if let Some(Route::Queue(_)) = state.callbacks.routes.get(&id) {
             return Err(Error::new(Status::AlreadyExists, format!("{id:?} has an inbox already")));
         }
         spare = spare.take().and_then(|route| state.callbacks.routes.insert(id, route));

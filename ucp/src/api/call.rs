@@ -1,8 +1,8 @@
-//! The shapes of the calls to the engine that a [`Post`](super::post::Post) completes and makes.
+//! The shapes of the calls to the engine that a [`Post`](super::buffer::post::Post) completes and makes.
 
 use ucs::Status;
 
-use super::hub::tickets::Tickets;
+use super::shared::records::Records;
 use crate::raw::{Engine, Posted, Sink, Source};
 
 pub(super) type Answer = Result<Posted, Status>;
@@ -20,21 +20,21 @@ pub(super) trait Tries: FnOnce(&mut Engine, Source<'_>) -> bool {}
 impl<F: FnOnce(&mut Engine, Source<'_>) -> bool> Tries for F {}
 
 /// A whole call to the engine, apart from its cookie. It may stage bytes.
-pub(super) trait Starts: FnOnce(&mut Engine, &mut Tickets, u64) -> Answer {}
-impl<F: FnOnce(&mut Engine, &mut Tickets, u64) -> Answer> Starts for F {}
+pub(super) trait Starts: FnOnce(&mut Engine, &mut Records, u64) -> Answer {}
+impl<F: FnOnce(&mut Engine, &mut Records, u64) -> Answer> Starts for F {}
 
 /// These give a closure its signature, and a place for its attribute.
-#[inline(always)]
+#[inline]
 pub(super) fn reads(call: impl Reads) -> impl Reads {
     call
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn writes(call: impl Writes) -> impl Writes {
     call
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn tries(call: impl Tries) -> impl Tries {
     call
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use ucs::Result;
 
-use super::hub::pace::{Pace, Phase};
-use super::hub::{self, Driving, Hub};
+use super::shared::pace::{Pace, Phase};
+use super::shared::{self, Driving, Shared};
 use crate::{Mode, Single};
 
 /// How many idle turns a step makes before it lets other tasks run.
@@ -35,9 +35,9 @@ pub struct Driver<M: Mode = Single> {
 }
 
 impl<M: Mode> Driver<M> {
-    pub(super) fn new(hub: &Hub<M>) -> Result<Self> {
-        hub.fd()?;
-        Ok(Self { driving: Driving::new(hub), pace: Pace::default() })
+    pub(super) fn new(shared: &Shared<M>) -> Result<Self> {
+        shared.fd()?;
+        Ok(Self { driving: Driving::new(shared), pace: Pace::default() })
     }
 
     /// Makes some progress. The task is woken whenever the worker is used while it sleeps.
@@ -45,19 +45,19 @@ impl<M: Mode> Driver<M> {
     /// # Errors
     /// If a transport cannot be armed.
     pub fn step(&mut self, cx: &mut Context<'_>) -> Result<Step> {
-        let hub = self.driving.hub();
-        if (0..TURNS_PER_STEP).any(|_| hub.turn(None, false) > 0) {
+        let shared = self.driving.shared();
+        if (0..TURNS_PER_STEP).any(|_| shared.turn(None, false) > 0) {
             self.pace.busy();
         } else {
             let phase = self.pace.idle();
-            let is_armed = matches!(phase, Phase::Sleep(_)) && hub.arm(Some(cx.waker()), false)?;
-            if hub.peek(|state| state.is_shut_down) {
+            let is_armed = matches!(phase, Phase::Sleep(_)) && shared.arm(Some(cx.waker()), false)?;
+            if shared.peek(|state| state.is_shut_down) {
                 return Ok(Step::Stop);
             } else if phase == Phase::Yield {
                 std::thread::yield_now();
             }
             // A reactor that reports only edges would miss a descriptor that is readable already.
-            if is_armed && !hub::readable([self.as_fd()], Some(Duration::ZERO)) {
+            if is_armed && !shared::readable([self.as_fd()], Some(Duration::ZERO)) {
                 self.pace.busy();
                 return Ok(Step::Sleep);
             }
@@ -75,24 +75,25 @@ impl<M: Mode> Driver<M> {
     /// # Panics
     /// Outside a runtime that has I/O enabled.
     #[cfg(feature = "tokio")]
-    #[allow(unsafe_code)]
     pub async fn run(mut self) -> Result<()> {
         use std::task::{Poll, ready};
 
-        use tokio::io::Interest;
-        use tokio::io::unix::AsyncFd;
+        use tokio::net::unix::pipe::Receiver;
 
         let unwatchable =
             |cause: std::io::Error| ucs::Error::os("tokio cannot watch the worker's descriptor", cause);
         let fd = self.as_fd().try_clone_to_owned().map_err(unwatchable)?;
-        // SAFETY: an owned descriptor stays open, and stays the same.
-        let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
-        let fd = fd.map_err(|refused| unwatchable(refused.into()))?;
+        // Unlike `AsyncFd`, this watches an owned descriptor through a safe call. It is never read from.
+        let fd = Receiver::from_owned_fd_unchecked(fd).map_err(unwatchable)?;
+        let clear_readiness = || _ = fd.try_io(|| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
         std::future::poll_fn(|cx| {
             loop {
                 match self.step(cx)? {
                     Step::Again => return Poll::Pending,
-                    Step::Sleep => ready!(fd.poll_read_ready(cx)).map_err(unwatchable)?.clear_ready(),
+                    Step::Sleep => {
+                        ready!(fd.poll_read_ready(cx)).map_err(unwatchable)?;
+                        clear_readiness();
+                    }
                     Step::Stop => return Poll::Ready(Ok(())),
                 }
             }
@@ -103,7 +104,7 @@ impl<M: Mode> Driver<M> {
 
 impl<M: Mode> AsFd for Driver<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.driving.hub().fd().expect("a driver's worker has a descriptor")
+        self.driving.shared().fd().expect("a driver's worker has a descriptor")
     }
 }
 

@@ -4,9 +4,9 @@ use std::fmt;
 
 use ucs::{Error, Result};
 
+use super::buffer::post::Post;
 use super::call::{Reads, Tries, Writes, reads, tries, writes};
-use super::hub::{Hub, Topic, callbacks};
-use super::post::Post;
+use super::shared::{Shared, Topic};
 use crate::raw::{CloseMode, Engine, Source};
 use crate::{
     AtomicOp, EndpointId, EndpointInfo, Envelope, Fits, GatherList, Mode, Operation, Outcome, Owned,
@@ -23,7 +23,7 @@ use crate::{
 /// passed. An error names the peer, the local device and the likely cause.
 #[doc(alias = "ucp_ep_h")]
 pub struct Endpoint<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     id: EndpointId,
     /// Whether it is this handle's to close.
     is_owner: bool,
@@ -58,13 +58,13 @@ impl<M: Mode> Endpoint<M> {
     ///
     /// # Errors
     /// `NoResource`, having done nothing, while 256 KiB of such copies wait here: make progress and try again.
-    #[inline(always)]
+    #[inline]
     pub fn try_send(&self, tag: Tag, data: &[u8]) -> Result<()> {
         let at_once = |engine: &mut Engine, source: Source<'_>| engine.try_tag_send(self.id, tag.0, source);
         self.post(Operation::Send).read_copy(data, at_once, self.tagged(tag))
     }
 
-    #[inline(always)]
+    #[inline]
     fn tagged_at_once(&self, tag: Tag) -> impl Tries {
         tries(
             #[inline(always)]
@@ -72,7 +72,7 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     fn tagged(&self, tag: Tag) -> impl Reads {
         reads(
             #[inline(always)]
@@ -105,7 +105,7 @@ impl<M: Mode> Endpoint<M> {
         self.post(Operation::ActiveSend).send_blocking(data, self.active_at_once(to), self.active(to))
     }
 
-    #[inline(always)]
+    #[inline]
     fn active_at_once(&self, Envelope { id, header, flags }: Envelope<'_>) -> impl Tries {
         tries(
             #[inline(always)]
@@ -113,7 +113,7 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     fn active(&self, Envelope { id, header, flags }: Envelope<'_>) -> impl Reads {
         reads(
             #[inline(always)]
@@ -197,18 +197,18 @@ impl<M: Mode> Endpoint<M> {
     /// `InvalidAddress` for a damaged key, and `Unreachable` for another peer's.
     #[doc(alias = "ucp_ep_rkey_unpack")]
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
-        self.hub.peek(|state| state.engine.unpack_key(self.id, packed))
+        self.shared.peek(|state| state.engine.unpack_key(self.id, packed))
     }
 
     /// Writes `data`, and gives it back once it may be reused. It has landed after a [`flush`](Self::flush).
     #[doc(alias = "ucp_put_nbx")]
-    #[inline(always)]
+    #[inline]
     pub fn put<B: SendBuffer + Owned>(&self, key: &RemoteKey, offset: usize, data: B) -> Request<B, M> {
         self.post(Operation::Put).read(data, self.putting(key, offset))
     }
 
     /// As [`put`](Self::put), blocking.
-    #[inline(always)]
+    #[inline]
     pub fn put_blocking(&self, key: &RemoteKey, offset: usize, data: impl SendBuffer) -> Result<()> {
         self.post(Operation::Put).read_blocking(data, self.putting(key, offset))
     }
@@ -225,27 +225,27 @@ impl<M: Mode> Endpoint<M> {
 
     /// Fills `buffer`, and gives it back.
     #[doc(alias = "ucp_get_nbx")]
-    #[inline(always)]
+    #[inline]
     pub fn get<B: ReceiveBuffer + Owned>(&self, key: &RemoteKey, offset: usize, buffer: B) -> Request<B, M> {
         self.post(Operation::Get).write(buffer, self.getting(key, offset))
     }
 
     /// As [`get`](Self::get), blocking.
-    #[inline(always)]
+    #[inline]
     pub fn get_blocking(&self, key: &RemoteKey, offset: usize, buffer: impl ReceiveBuffer) -> Result<()> {
         self.post(Operation::Get).write_blocking(buffer, self.getting(key, offset)).map(drop)
     }
 
     /// Runs `op` on an aligned word. It has taken effect after a [`flush`](Self::flush).
     #[doc(alias = "ucp_atomic_op_nbx")]
-    #[inline(always)]
+    #[inline]
     pub fn atomic<W: Word>(&self, key: &RemoteKey, offset: usize, op: AtomicOp<W>) -> Request<(), M> {
         self.post(Operation::Atomic)
             .bare(|engine, cookie| engine.atomic(self.id, key, offset as u64, op, None, cookie))
     }
 
     /// Runs `op` on an aligned word, and gives the value that it had before.
-    #[inline(always)]
+    #[inline]
     pub fn fetch_atomic<W>(&self, key: &RemoteKey, offset: usize, op: AtomicOp<W>) -> Request<W, M>
     where
         W: Word + Outcome<Kept = ()>,
@@ -257,18 +257,18 @@ impl<M: Mode> Endpoint<M> {
     /// Makes later operations, messages included, take effect after earlier ones. It is [the worker's](crate::Worker::fence).
     #[inline]
     pub fn fence(&self) {
-        self.hub.enter(|state| state.engine.fence());
+        self.shared.enter(|state| state.engine.fence());
     }
 
     /// Is over once earlier one-sided operations are over at the peer, and earlier messages are on their way,
     /// apart from data that waits for a receive.
     #[doc(alias = "ucp_ep_flush_nbx")]
-    #[inline(always)]
+    #[inline]
     pub fn flush(&self) -> Request<(), M> {
         self.post(Operation::Flush).bare(|engine, cookie| engine.flush(self.id, cookie))
     }
 
-    #[inline(always)]
+    #[inline]
     fn putting(&self, key: &RemoteKey, offset: usize) -> impl Reads {
         reads(
             #[inline(always)]
@@ -276,7 +276,7 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     fn getting(&self, key: &RemoteKey, offset: usize) -> impl Writes {
         writes(
             #[inline(always)]
@@ -287,13 +287,13 @@ impl<M: Mode> Endpoint<M> {
 
 /// Its state, its failure and its end.
 impl<M: Mode> Endpoint<M> {
-    pub(super) fn owned(hub: &Hub<M>, id: EndpointId) -> Self {
-        Self { hub: hub.clone(), id, is_owner: true }
+    pub(super) fn owned(shared: &Shared<M>, id: EndpointId) -> Self {
+        Self { shared: shared.clone(), id, is_owner: true }
     }
 
     #[inline]
-    pub(super) fn borrowed(hub: &Hub<M>, id: EndpointId) -> Self {
-        Self { hub: hub.clone(), id, is_owner: false }
+    pub(super) fn borrowed(shared: &Shared<M>, id: EndpointId) -> Self {
+        Self { shared: shared.clone(), id, is_owner: false }
     }
 
     /// What its messages name as their sender.
@@ -304,7 +304,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Its peer, route, protocols and counters, unless its worker has been shut down.
     pub fn info(&self) -> Option<EndpointInfo> {
-        self.hub.peek(|state| state.engine.endpoint_info(self.id))
+        self.shared.peek(|state| state.engine.endpoint_info(self.id))
     }
 
     /// Why it has failed, if it has.
@@ -312,19 +312,19 @@ impl<M: Mode> Endpoint<M> {
     /// This call and the next two also ask for a peer that goes silent to count as dead. On UD, one that nothing
     /// waits for is otherwise taken to be stopped.
     pub fn error(&self) -> Option<Error> {
-        self.hub.peek(|state| state.watch_endpoint(self.id))
+        self.shared.peek(|state| state.watch_endpoint(self.id))
     }
 
     /// Waits until it fails, as it does when its peer dies, and says why. This is cancel safe.
     pub async fn failed(&self) -> Error {
-        self.hub.until(Topic::Failure(self.id), |state| state.watch_endpoint(self.id)).await
+        self.shared.until(Topic::Failure(self.id), |state| state.watch_endpoint(self.id)).await
     }
 
     /// Has `handler` called, in place of any earlier one, by whoever makes progress once this endpoint has failed.
     #[doc(alias = "ucp_err_handler_t")]
     pub fn on_error(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) {
-        let handler = callbacks::error_handler(handler);
-        drop(self.hub.enter(|state| {
+        let handler = handler.into_once();
+        drop(self.shared.enter(|state| {
             if state.is_shut_down {
                 return Some(handler);
             }
@@ -339,7 +339,7 @@ impl<M: Mode> Endpoint<M> {
     /// Drops its connections as a fault would, to try out what a program does then.
     /// It [heals](crate::ConnectOptions::heal), or fails.
     pub fn break_lanes(&self) {
-        self.hub.enter(|state| state.engine.break_lanes(self.id));
+        self.shared.enter(|state| state.engine.break_lanes(self.id));
     }
 
     /// Gives it up in good order: the request is over when a [`flush`](Self::flush) would be, and the peer reads
@@ -350,7 +350,7 @@ impl<M: Mode> Endpoint<M> {
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(mut self) -> Request<(), M> {
         if self.is_owner {
-            self.hub.enter(|state| state.engine.revoke(self.id));
+            self.shared.enter(|state| state.engine.revoke(self.id));
         }
         self.end(CloseMode::Flush)
     }
@@ -369,13 +369,13 @@ impl<M: Mode> Endpoint<M> {
         if !std::mem::take(&mut self.is_owner) {
             return self.flush();
         }
-        drop(self.hub.peek(|state| state.callbacks.error_handlers.remove(&self.id)));
+        drop(self.shared.peek(|state| state.callbacks.error_handlers.remove(&self.id)));
         self.post(Operation::Close).bare(|engine, cookie| engine.close(self.id, mode, cookie))
     }
 
-    #[inline(always)]
+    #[inline]
     fn post(&self, operation: Operation) -> Post<'_, M> {
-        Post { hub: &self.hub, operation, endpoint: self.id }
+        Post { shared: &self.shared, operation, endpoint: self.id }
     }
 }
 

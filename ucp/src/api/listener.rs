@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 
 use ucs::Result;
 
-use super::hub::state::State;
-use super::hub::{Hub, Topic};
+use super::shared::state::State;
+use super::shared::{Shared, Topic};
 use crate::raw::{self, EndpointOptions, ListenerId};
 use crate::{Endpoint, Mode, Single, Worker};
 
-/// How to make an endpoint. The client id and the local address matter only when it calls a [`Listener`].
+/// How to make an endpoint. The client id and the local address matter only when it connects to a [`Listener`].
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct ConnectOptions {
@@ -36,7 +36,7 @@ impl ConnectOptions {
         Self { client_id, ..self }
     }
 
-    /// The address to call from.
+    /// The address to connect from.
     pub fn local_address(self, address: SocketAddr) -> Self {
         Self { local_address: Some(address), ..self }
     }
@@ -46,20 +46,20 @@ impl ConnectOptions {
 /// Dropping it rejects those that wait.
 #[doc(alias = "ucp_listener_h")]
 pub struct Listener<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     id: ListenerId,
     address: SocketAddr,
 }
 
 impl<M: Mode> Listener<M> {
-    pub(super) fn new(hub: &Hub<M>, address: SocketAddr) -> Result<Self> {
-        let (id, address) = hub.enter(|state| {
+    pub(super) fn new(shared: &Shared<M>, address: SocketAddr) -> Result<Self> {
+        let (id, address) = shared.enter(|state| {
             state
                 .engine
                 .listen(address)
                 .inspect(|(id, _)| _ = state.listeners.insert(*id, Default::default()))
         })?;
-        Ok(Self { hub: hub.clone(), id, address })
+        Ok(Self { shared: shared.clone(), id, address })
     }
 
     /// Where it listens, with the port that it was given if it asked for 0.
@@ -73,7 +73,7 @@ impl<M: Mode> Listener<M> {
     /// # Errors
     /// As for [`next`](Self::next) and [`ConnectionRequest::accept`].
     pub async fn accept(&self) -> Result<Endpoint<M>> {
-        self.next().await?.accept_on(&self.hub)
+        self.next().await?.accept_on(&self.shared)
     }
 
     /// Waits for a client, to be accepted or rejected. This is cancel safe.
@@ -82,12 +82,12 @@ impl<M: Mode> Listener<M> {
     /// `Canceled` once the worker has been shut down.
     pub async fn next(&self) -> Result<ConnectionRequest> {
         let next = |state: &mut State<M>| self.pop(state).map(Ok).or_else(|| state.closed().map(Err));
-        self.hub.until(Topic::Listener(self.id), next).await.map(ConnectionRequest)
+        self.shared.until(Topic::Listener(self.id), next).await.map(ConnectionRequest)
     }
 
     /// A client that waits, if there is one. This makes no progress.
     pub fn try_next(&self) -> Option<ConnectionRequest> {
-        self.hub.peek(|state| self.pop(state)).map(ConnectionRequest)
+        self.shared.peek(|state| self.pop(state)).map(ConnectionRequest)
     }
 
     fn pop(&self, state: &mut State<M>) -> Option<raw::ConnectionRequest> {
@@ -97,7 +97,7 @@ impl<M: Mode> Listener<M> {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.hub.enter(|State { engine, listeners, .. }| {
+        self.shared.enter(|State { engine, listeners, .. }| {
             listeners.remove(&self.id);
             engine.unlisten(self.id);
         });
@@ -117,7 +117,7 @@ impl<M: Mode> fmt::Debug for Listener<M> {
 pub struct ConnectionRequest(raw::ConnectionRequest);
 
 impl ConnectionRequest {
-    /// Where it calls from.
+    /// Where it connects from.
     pub fn client_address(&self) -> SocketAddr {
         self.0.client_address
     }
@@ -132,11 +132,11 @@ impl ConnectionRequest {
     /// # Errors
     /// If the process is out of descriptors, or `worker` has been shut down.
     pub fn accept<M: Mode>(self, worker: &Worker<M>) -> Result<Endpoint<M>> {
-        self.accept_on(worker.hub())
+        self.accept_on(worker.shared())
     }
 
-    fn accept_on<M: Mode>(self, hub: &Hub<M>) -> Result<Endpoint<M>> {
-        Ok(Endpoint::owned(hub, hub.enter(|state| state.engine.accept(self.0))?))
+    fn accept_on<M: Mode>(self, shared: &Shared<M>) -> Result<Endpoint<M>> {
+        Ok(Endpoint::owned(shared, shared.enter(|state| state.engine.accept(self.0))?))
     }
 
     /// Turns the client away. Its endpoint fails with `Rejected`.

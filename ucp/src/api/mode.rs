@@ -1,14 +1,14 @@
 //! Thread modes: what a worker's handles share its state through.
 //!
-//! Each lets one caller in at a time, and panics rather than deadlocks if that caller asks again.
-#![allow(unsafe_code)]
+//! Each lets one thread in at a time, and panics rather than deadlocks if that thread asks again.
 
-use std::cell::{RefCell, UnsafeCell};
+use std::cell::RefCell;
+use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::ReentrantMutex;
+use parking_lot::lock_api::ReentrantMutex;
+use parking_lot::{RawMutex, RawThreadId};
 
 /// Which threads may use a [`Worker`](crate::Worker) and its handles: [`Single`], [`Serialized`] or [`Multi`].
 #[doc(alias = "ucs_thread_mode_t")]
@@ -26,108 +26,81 @@ pub struct Serialized;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Multi;
 
-impl Mode for Single {}
-impl Mode for Serialized {}
-impl Mode for Multi {}
-
 /// What a worker in mode `M` can keep as a handler: anything for [`Single`], and otherwise what is `Send`.
 pub trait Fits<M: Mode>: Confined<M> {}
 
 impl<M: Mode, T: Confined<M>> Fits<M> for T {}
 
-pub trait Confined<M> {}
+/// Boxes a handler as its mode keeps it.
+pub trait Confined<M: Mode> {
+    fn into_handler<A>(self) -> M::Handler<A>
+    where
+        Self: FnMut(A) + Sized + 'static;
 
-impl<T> Confined<Single> for T {}
-impl<T: Send> Confined<Serialized> for T {}
-impl<T: Send> Confined<Multi> for T {}
+    fn into_once<A>(self) -> M::Once<A>
+    where
+        Self: FnOnce(A) + Sized + 'static;
+}
 
 pub trait Sharing {
     /// Whether other threads may use the worker.
     const THREADS: bool;
-    type Shared<T>: Clone;
+    type Pointer<T>: Clone + Deref<Target = T> + From<T>;
+    type Lock<T>;
+    type Handler<A>: FnMut(A);
+    type Once<A>: FnOnce(A);
 
-    fn share<T>(value: T) -> Self::Shared<T>;
-    fn lock<T, R>(shared: &Self::Shared<T>, body: impl FnOnce(&mut T) -> R) -> R;
+    fn new_lock<T>(value: T) -> Self::Lock<T>;
+    fn lock<T, R>(lock: &Self::Lock<T>, body: impl FnOnce(&mut T) -> R) -> R;
 }
 
-impl Sharing for Single {
-    const THREADS: bool = false;
-    type Shared<T> = Rc<RefCell<T>>;
+/// Declares a mode's pointer, its lock, how to reach the `RefCell` in that, and what its handlers have to be.
+macro_rules! modes {
+    ($($mode:ident: $pointer:ident, $lock:ty, |$it:ident| $cell:expr, threads: $threads:literal $(, $send:ident)?;)*) => {$(
+        impl Mode for $mode {}
 
-    fn share<T>(value: T) -> Self::Shared<T> {
-        Rc::new(RefCell::new(value))
-    }
+        impl Sharing for $mode {
+            const THREADS: bool = $threads;
+            type Pointer<T> = $pointer<T>;
+            type Lock<T> = $lock;
+            type Handler<A> = Box<dyn FnMut(A) $(+ $send)?>;
+            type Once<A> = Box<dyn FnOnce(A) $(+ $send)?>;
 
-    #[inline(always)]
-    fn lock<T, R>(shared: &Self::Shared<T>, body: impl FnOnce(&mut T) -> R) -> R {
-        body(&mut shared.try_borrow_mut().unwrap_or_else(|_| reentered()))
-    }
-}
+            fn new_lock<T>(value: T) -> $lock {
+                RefCell::new(value).into()
+            }
 
-impl Sharing for Multi {
-    const THREADS: bool = true;
-    type Shared<T> = Arc<ReentrantMutex<RefCell<T>>>;
+            #[inline(always)]
+            fn lock<T, R>($it: &$lock, body: impl FnOnce(&mut T) -> R) -> R {
+                body(&mut $cell.try_borrow_mut().unwrap_or_else(|_| reentered()))
+            }
+        }
 
-    fn share<T>(value: T) -> Self::Shared<T> {
-        Arc::new(ReentrantMutex::new(RefCell::new(value)))
-    }
+        impl<F $(: $send)?> Confined<$mode> for F {
+            fn into_handler<A>(self) -> <$mode as Sharing>::Handler<A>
+            where
+                Self: FnMut(A) + 'static,
+            {
+                Box::new(self)
+            }
 
-    #[inline(always)]
-    fn lock<T, R>(shared: &Self::Shared<T>, body: impl FnOnce(&mut T) -> R) -> R {
-        body(&mut shared.lock().try_borrow_mut().unwrap_or_else(|_| reentered()))
-    }
-}
-
-impl Sharing for Serialized {
-    const THREADS: bool = true;
-    type Shared<T> = Arc<Baton<T>>;
-
-    fn share<T>(value: T) -> Self::Shared<T> {
-        Arc::new(Baton { holder: AtomicUsize::new(0), value: UnsafeCell::new(value) })
-    }
-
-    #[inline(always)]
-    fn lock<T, R>(shared: &Self::Shared<T>, body: impl FnOnce(&mut T) -> R) -> R {
-        let _held = Held::take(&shared.holder);
-        // SAFETY: this thread holds the baton, and did not before.
-        body(unsafe { &mut *shared.value.get() })
-    }
+            fn into_once<A>(self) -> <$mode as Sharing>::Once<A>
+            where
+                Self: FnOnce(A) + 'static,
+            {
+                Box::new(self)
+            }
+        }
+    )*};
 }
 
 /// A lock that nobody sleeps on, so that a plain store releases it.
-pub struct Baton<T> {
-    /// The thread that has it, or 0.
-    holder: AtomicUsize,
-    value: UnsafeCell<T>,
-}
+type Spin = spin::mutex::SpinMutex<(), spin::Yield>;
 
-// SAFETY: only the holder touches the value.
-unsafe impl<T: Send> Sync for Baton<T> {}
-
-struct Held<'a>(&'a AtomicUsize);
-
-impl<'a> Held<'a> {
-    #[inline(always)]
-    fn take(holder: &'a AtomicUsize) -> Self {
-        thread_local!(static MARK: u8 = const { 0 });
-        let me = MARK.with(|mark| std::ptr::from_ref(mark).addr());
-        // Acquire: pairs with the Release in `drop`.
-        while let Err(other) = holder.compare_exchange(0, me, Ordering::Acquire, Ordering::Relaxed) {
-            if other == me {
-                reentered();
-            }
-            std::thread::yield_now();
-        }
-        Self(holder)
-    }
-}
-
-impl Drop for Held<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // Release: pairs with the Acquire in `take`.
-        self.0.store(0, Ordering::Release);
-    }
+modes! {
+    Single: Rc, RefCell<T>, |cell| cell, threads: false;
+    Serialized: Arc, ReentrantMutex<Spin, RawThreadId, RefCell<T>>, |lock| lock.lock(), threads: true, Send;
+    Multi: Arc, ReentrantMutex<RawMutex, RawThreadId, RefCell<T>>, |lock| lock.lock(), threads: true, Send;
 }
 
 #[cold]

@@ -19,13 +19,25 @@ use crate::raw::EndpointId;
 /// | Any other | `()` | [`Error`] |
 pub trait Outcome: Sized + Keeps {
     /// What it gives when it fails.
-    type Failure: std::error::Error + Into<Error>;
+    type Failure: std::error::Error + Into<Error> + Fails<Self::Kept>;
+}
 
-    #[doc(hidden)]
-    fn succeed(kept: Self::Kept, success: Success) -> Self;
+pub trait Fails<Kept> {
+    fn new(kept: Kept, error: Error, len: usize) -> Self;
+}
 
-    #[doc(hidden)]
-    fn fail(kept: Self::Kept, error: Error, len: usize) -> Self::Failure;
+impl<B> Fails<Parked<B>> for Failed<B> {
+    #[inline]
+    fn new(kept: Parked<B>, error: Error, len: usize) -> Self {
+        Self { error, buffer: kept.into_inner(), len }
+    }
+}
+
+impl Fails<()> for Error {
+    #[inline]
+    fn new((): (), error: Error, _: usize) -> Self {
+        error
+    }
 }
 
 pub trait Keeps {
@@ -36,7 +48,9 @@ pub trait Keeps {
     /// Whether it comes of a receive, which is usually not over at once.
     const IS_RECEIVE: bool = false;
 
-    #[inline(always)]
+    fn succeed(kept: Self::Kept, success: Success) -> Self;
+
+    #[inline]
     fn room(_: Self::Room) -> Option<Room> {
         None
     }
@@ -45,20 +59,15 @@ pub trait Keeps {
 impl<B: Buffer> Keeps for B {
     type Kept = Parked<B>;
     type Room = ();
+
+    #[inline]
+    fn succeed(kept: Parked<B>, _: Success) -> B {
+        kept.into_inner()
+    }
 }
 
 impl<B: Buffer> Outcome for B {
     type Failure = Failed<B>;
-
-    #[inline(always)]
-    fn succeed(kept: Parked<B>, _: Success) -> B {
-        kept.into_inner()
-    }
-
-    #[inline(always)]
-    fn fail(kept: Parked<B>, error: Error, len: usize) -> Failed<B> {
-        Failed { error, buffer: kept.into_inner(), len }
-    }
 }
 
 impl<B: Buffer> Keeps for Received<B> {
@@ -66,7 +75,12 @@ impl<B: Buffer> Keeps for Received<B> {
     type Room = Room;
     const IS_RECEIVE: bool = true;
 
-    #[inline(always)]
+    #[inline]
+    fn succeed(kept: Parked<B>, success: Success) -> Self {
+        Self::new(kept.into_inner(), success)
+    }
+
+    #[inline]
     fn room(room: Room) -> Option<Room> {
         Some(room)
     }
@@ -74,16 +88,6 @@ impl<B: Buffer> Keeps for Received<B> {
 
 impl<B: Buffer> Outcome for Received<B> {
     type Failure = Failed<B>;
-
-    #[inline(always)]
-    fn succeed(kept: Parked<B>, success: Success) -> Self {
-        Self::new(kept.into_inner(), success)
-    }
-
-    #[inline(always)]
-    fn fail(kept: Parked<B>, error: Error, len: usize) -> Failed<B> {
-        Failed { error, buffer: kept.into_inner(), len }
-    }
 }
 
 macro_rules! bufferless {
@@ -91,20 +95,15 @@ macro_rules! bufferless {
         impl Keeps for $outcome {
             type Kept = ();
             type Room = ();
+
+            #[inline]
+            fn succeed((): (), success: Success) -> Self {
+                $convert(success.value)
+            }
         }
 
         impl Outcome for $outcome {
             type Failure = Error;
-
-            #[inline(always)]
-            fn succeed((): (), success: Success) -> Self {
-                $convert(success.value)
-            }
-
-            #[inline(always)]
-            fn fail((): (), error: Error, _: usize) -> Error {
-                error
-            }
         }
     )*};
 }
@@ -131,7 +130,7 @@ pub struct Received<B> {
 }
 
 impl<B> Received<B> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(buffer: B, Success { endpoint, value, len, .. }: Success) -> Self {
         Self { buffer, len, tag: Tag(value), sender: endpoint }
     }

@@ -5,9 +5,9 @@ use std::fmt;
 use ucs::slots::SlotId;
 use ucs::{Result, Status};
 
-use super::hub::Hub;
-use super::hub::queues::{Batch, Queue};
-use super::hub::tickets::Fate;
+use super::shared::Shared;
+use super::shared::queues::{Batch, Queue};
+use super::shared::records::Disposition;
 use crate::{Counts, Entry, Mode, Outcome, Request, Single};
 
 /// Collects the ends of a worker's operations, to be read in batches, and counts them.
@@ -30,28 +30,28 @@ use crate::{Counts, Entry, Mode, Outcome, Request, Single};
 /// # Ok::<(), ucp::Error>(())
 /// ```
 pub struct CompletionQueue<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     id: SlotId,
     worker: u64,
 }
 
 impl<M: Mode> CompletionQueue<M> {
-    pub(super) fn new(hub: &Hub<M>) -> Self {
-        let (id, worker) = hub.peek(|state| (state.queues.table.insert(Queue::default()), state.serial));
-        Self { hub: hub.clone(), id, worker }
+    pub(super) fn new(shared: &Shared<M>) -> Self {
+        let (id, worker) = shared.peek(|state| (state.queues.table.insert(Queue::default()), state.serial));
+        Self { shared: shared.clone(), id, worker }
     }
 
     /// Has the end of `request` counted, and given as an entry with `token`.
     ///
     /// # Panics
     /// If it is pending on another worker, or if there is no memory for its entry. See [`reserve`](Self::reserve).
-    #[inline(always)]
+    #[inline]
     pub fn track<T: Outcome>(&self, token: u64, request: Request<T, M>) {
         self.add(token, false, request);
     }
 
     /// As [`track`](Self::track), but only a failure gives an entry. Otherwise the buffer is dropped.
-    #[inline(always)]
+    #[inline]
     pub fn track_quietly<T: Outcome>(&self, token: u64, request: Request<T, M>) {
         self.add(token, true, request);
     }
@@ -62,25 +62,26 @@ impl<M: Mode> CompletionQueue<M> {
     /// `NoMemory`.
     #[inline]
     pub fn reserve(&self) -> Result<()> {
-        let has_room = self.hub.peek(|state| state.queues.table[self.id].try_reserve());
+        let has_room = self.shared.peek(|state| state.queues.table[self.id].try_reserve());
         if has_room { Ok(()) } else { Err(Status::NoMemory.into()) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn add<T: Outcome>(&self, token: u64, quiet: bool, request: Request<T, M>) {
         if !(quiet && request.has_worked()) {
             self.reserve().expect("memory for a completion queue's entry");
         }
-        let fate = Fate::Queued { queue: self.id, token, quiet };
-        if let Some((report, mut buffer)) = request.enqueue(self.worker, fate) {
-            self.hub.enter(|state| state.queues.report(self.id, (token, quiet), report, &mut buffer, None));
+        let disposition = Disposition::Queued { queue: self.id, token, quiet };
+        if let Some((report, mut buffer)) = request.enqueue(self.worker, disposition) {
+            self.shared
+                .enter(|state| state.queues.report(self.id, (token, quiet), report, &mut buffer, None));
         }
     }
 
     /// [Cancels](Request::cancel) the pending operations that were tracked under `token`.
     pub fn cancel(&self, token: u64) {
-        self.hub.enter(|state| {
-            let pending = state.queues.pending_under(self.id, token, &state.tickets);
+        self.shared.enter(|state| {
+            let pending = state.queues.pending_under(self.id, token, &state.records);
             state.cancel(pending);
         });
     }
@@ -91,7 +92,7 @@ impl<M: Mode> CompletionQueue<M> {
     #[inline]
     pub fn poll(&self, entries: &mut [Entry]) -> usize {
         let mut batch = self.overflow_into(entries);
-        self.hub.turn(Some(&mut batch), true);
+        self.shared.turn(Some(&mut batch), true);
         batch.filled
     }
 
@@ -101,9 +102,9 @@ impl<M: Mode> CompletionQueue<M> {
     /// `TimedOut` after the worker's [timeout](crate::Worker::set_timeout), or `Canceled` if it is shut down.
     pub fn wait(&self, entries: &mut [Entry]) -> Result<usize> {
         match self.poll(entries) {
-            0 if !entries.is_empty() => {
-                self.hub.block_until(|| Some(self.overflow_into(entries).filled).filter(|&filled| filled > 0))
-            }
+            0 if !entries.is_empty() => self
+                .shared
+                .block_until(|| Some(self.overflow_into(entries).filled).filter(|&filled| filled > 0)),
             filled => Ok(filled),
         }
     }
@@ -111,12 +112,12 @@ impl<M: Mode> CompletionQueue<M> {
     #[inline]
     fn overflow_into<'a>(&self, entries: &'a mut [Entry]) -> Batch<'a> {
         let mut batch = Batch { queue: self.id, entries, filled: 0 };
-        if self.hub.peek(|state| !state.queues.table[self.id].overflow.is_empty()) {
-            self.hub.enter(|state| {
+        if self.shared.peek(|state| !state.queues.table[self.id].overflow.is_empty()) {
+            self.shared.enter(|state| {
                 while batch.has_room()
                     && let Some(entry) = state.queues.table[self.id].overflow.pop_front()
                 {
-                    state.chores.release(batch.push(entry));
+                    state.deferred.release(batch.push(entry));
                 }
             });
         }
@@ -126,7 +127,7 @@ impl<M: Mode> CompletionQueue<M> {
     /// Makes progress, and reads the counters.
     #[inline]
     pub fn counts(&self) -> Counts {
-        self.hub.progress();
+        self.shared.progress();
         self.counted()
     }
 
@@ -135,20 +136,20 @@ impl<M: Mode> CompletionQueue<M> {
     /// # Errors
     /// As for [`wait`](Self::wait).
     pub fn wait_for(&self, total: u64) -> Result<Counts> {
-        self.hub
+        self.shared
             .block_until(|| Some(self.counted()).filter(|counts| counts.successes + counts.errors >= total))
     }
 
     #[inline]
     fn counted(&self) -> Counts {
-        self.hub.peek(|state| state.queues.table[self.id].counts)
+        self.shared.peek(|state| state.queues.table[self.id].counts)
     }
 }
 
 impl<M: Mode> Drop for CompletionQueue<M> {
     fn drop(&mut self) {
-        drop(self.hub.enter(|state| {
-            let pending = state.queues.pending(self.id, &state.tickets);
+        drop(self.shared.enter(|state| {
+            let pending = state.queues.pending(self.id, &state.records);
             let queue = state.queues.table.remove(self.id);
             state.cancel(pending);
             queue

@@ -1,6 +1,6 @@
-//! How an operation ended, with the story of a failure.
+//! How an operation ended, with the error message of a failure.
 //!
-//! The story is told as soon as the engine reports it, while the endpoint is still there to ask.
+//! The message is built as soon as the engine reports the failure, while the endpoint is still there to ask.
 
 use std::fmt::Write as _;
 
@@ -101,7 +101,7 @@ pub struct Success {
 }
 
 impl Success {
-    #[inline(always)]
+    #[inline]
     pub(super) fn of(completion: Completion) -> Self {
         Self {
             endpoint: completion.endpoint,
@@ -131,7 +131,7 @@ pub struct Report {
 }
 
 impl Report {
-    #[inline(always)]
+    #[inline]
     pub(super) fn of(engine: &Engine, operation: Operation, completion: Completion) -> Self {
         let Completion { endpoint, tag, len, order, result, .. } = completion;
         let error = result.err().and_then(|status| match operation {
@@ -147,20 +147,20 @@ impl Report {
         Self { operation, endpoint, value: 0, len: 0, order: 0, error: Some(error) }
     }
 
-    /// Of an operation for which there was no ticket.
+    /// Of an operation for which there was no record.
     #[cold]
     pub(super) fn no_memory(operation: Operation, endpoint: EndpointId) -> Self {
         Self::refused(operation, endpoint, Status::NoMemory.into())
     }
 
     /// A failure comes with its length.
-    #[inline(always)]
+    #[inline]
     pub(super) fn split(self) -> Result<Success, (Error, usize)> {
         let Self { endpoint, value, len, order, error, .. } = self;
         error.map_or(Ok(Success { endpoint, value, len, order }), |error| Err((error, len)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn result(self) -> Result<()> {
         self.error.map_or(Ok(()), Err)
     }
@@ -204,8 +204,8 @@ fn whereabouts(info: &EndpointInfo) -> String {
         0 => info.peer_host.clone(),
         id => format!("worker {:04x} on {}", id >> 48, info.peer_host),
     };
-    let called = info.sockets.filter(|_| info.peer_id != 0).map(|(_, address)| address.to_string());
-    if let Some(address) = info.peer_address.clone().or(called) {
+    let server = info.sockets.filter(|_| info.peer_id != 0).map(|(_, address)| address.to_string());
+    if let Some(address) = info.peer_address.clone().or(server) {
         _ = write!(text, " ({address})");
     }
     if let Some((transport, device)) = &info.route {

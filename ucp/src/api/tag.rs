@@ -4,9 +4,9 @@ use std::fmt;
 
 use ucs::Result;
 
+use super::buffer::post::Post;
 use super::buffer::zeroed;
-use super::hub::Hub;
-use super::post::Post;
+use super::shared::Shared;
 use crate::raw::Probed;
 use crate::{EndpointId, Mode, Operation, Owned, ReceiveBuffer, Received, Request, Single};
 
@@ -64,13 +64,13 @@ impl MessageInfo {
 #[doc(alias = "ucp_tag_message_h")]
 #[must_use = "dropping a message discards it"]
 pub struct Message<M: Mode = Single> {
-    hub: Hub<M>,
+    shared: Shared<M>,
     probed: Probed,
 }
 
 impl<M: Mode> Message<M> {
-    pub(super) fn new(hub: &Hub<M>, probed: Probed) -> Self {
-        Self { hub: hub.clone(), probed }
+    pub(super) fn new(shared: &Shared<M>, probed: Probed) -> Self {
+        Self { shared: shared.clone(), probed }
     }
 
     /// Its tag, length and sender.
@@ -85,7 +85,7 @@ impl<M: Mode> Message<M> {
     #[doc(alias = "ucp_tag_msg_recv_nbx")]
     pub fn receive<B: ReceiveBuffer + Owned>(self, buffer: B) -> Request<Received<B>, M> {
         let Probed { endpoint, message, .. } = self.probed;
-        Post { hub: &self.hub, operation: Operation::Receive, endpoint }
+        Post { shared: &self.shared, operation: Operation::Receive, endpoint }
             .receive(buffer, |engine, sink, cookie| engine.receive_message(message, sink, cookie))
     }
 
@@ -105,7 +105,7 @@ impl<M: Mode> Message<M> {
 impl<M: Mode> Drop for Message<M> {
     /// The id of a message that has been received is stale, and discards nothing.
     fn drop(&mut self) {
-        self.hub.enter(|state| state.engine.discard(self.probed.message, Ok(())));
+        self.shared.enter(|state| state.engine.discard(self.probed.message, Ok(())));
     }
 }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use ucs::Result;
 
-use super::hub::callbacks::Route;
-use super::hub::state::State;
-use super::hub::{self, Driving, Hub, Topic};
-use super::post::Post;
+use super::buffer::post::Post;
+use super::shared::callbacks::Route;
+use super::shared::state::State;
+use super::shared::{self, Driving, Shared, Topic};
 use super::{active, scope};
 use crate::raw::Engine;
 use crate::{
@@ -50,7 +50,7 @@ impl fmt::Debug for Address {
 /// Data moves while something makes progress: a blocking call, an awaited [`Request`], a [`Driver`], or
 /// [`progress`](Self::progress). Clones share one worker, which is [shut down](Self::shut_down) with the last.
 #[doc(alias = "ucp_worker_h")]
-pub struct Worker<M: Mode = Single>(Hub<M>);
+pub struct Worker<M: Mode = Single>(Shared<M>);
 
 impl Worker {
     /// A worker for this thread alone.
@@ -70,10 +70,10 @@ impl<M: Mode> Worker<M> {
     /// # Errors
     /// If no interface can be opened.
     pub fn with_mode(context: &Context, _mode: M) -> Result<Self> {
-        Ok(Self(Hub::new(Engine::new(context)?)))
+        Ok(Self(Shared::new(Engine::new(context)?)?))
     }
 
-    pub(super) fn hub(&self) -> &Hub<M> {
+    pub(super) fn shared(&self) -> &Shared<M> {
         &self.0
     }
 
@@ -147,7 +147,7 @@ impl<M: Mode> Worker<M> {
     /// Sends that were over still arrive; [`flush`](Self::flush) first for those that were detached.
     #[doc(alias = "ucp_worker_destroy")]
     pub fn shut_down(&self) {
-        self.0.enter(State::shut_down);
+        self.0.shut_down();
     }
 }
 
@@ -274,9 +274,9 @@ impl<M: Mode> Worker<M> {
         CompletionQueue::new(&self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     fn post(&self, operation: Operation) -> Post<'_, M> {
-        Post { hub: &self.0, operation, endpoint: EndpointId::NONE }
+        Post { shared: &self.0, operation, endpoint: EndpointId::NONE }
     }
 }
 
@@ -312,10 +312,10 @@ impl<M: Mode> Worker<M> {
     /// # Errors
     /// `TimedOut`.
     pub fn block_on_timeout<F: IntoFuture>(&self, timeout: Duration, future: F) -> Result<F::Output> {
-        self.run(Some(timeout), future).ok_or_else(|| hub::timed_out(Some(timeout)))
+        self.run(Some(timeout), future).ok_or_else(|| shared::timed_out(Some(timeout)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn run<F: IntoFuture>(&self, timeout: Option<Duration>, future: F) -> Option<F::Output> {
         let (_driving, mut future) = (Driving::new(&self.0), pin!(future.into_future()));
         self.0.block(timeout, |waker| match future.as_mut().poll(&mut task::Context::from_waker(waker)) {
@@ -351,16 +351,17 @@ impl<M: Mode> Worker<M> {
     #[doc(alias = "ucp_worker_arm")]
     pub fn arm(&self) -> Result<bool> {
         /// Lets another thread's use of the worker end the sleep.
-        struct Nudge(Waker);
+        struct WakeWorker(Waker);
 
-        impl Wake for Nudge {
+        impl Wake for WakeWorker {
             fn wake(self: Arc<Self>) {
                 self.0.wake();
             }
         }
 
-        let nudge = M::THREADS.then(|| self.waker()).transpose()?.map(|waker| Arc::new(Nudge(waker)).into());
-        self.0.arm(nudge.as_ref(), true)
+        let sleeper =
+            M::THREADS.then(|| self.waker()).transpose()?.map(|waker| Arc::new(WakeWorker(waker)).into());
+        self.0.arm(sleeper.as_ref(), true)
     }
 
     /// Sleeps until there may be progress to make, the [waker](Self::waker) is used, or `timeout` has passed. It
@@ -368,7 +369,7 @@ impl<M: Mode> Worker<M> {
     #[doc(alias = "ucp_worker_wait")]
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {
-            hub::readable([self.fd()?], timeout);
+            shared::readable([self.fd()?], timeout);
         }
         Ok(())
     }
@@ -422,12 +423,13 @@ impl<M: Mode> Clone for Worker<M> {
 
 impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
-        self.0.enter(|state| {
+        let owners = self.0.enter(|state| {
             state.owners -= 1;
-            if state.owners == 0 {
-                state.shut_down();
-            }
+            state.owners
         });
+        if owners == 0 {
+            self.0.shut_down();
+        }
     }
 }
 

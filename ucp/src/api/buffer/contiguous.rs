@@ -1,4 +1,4 @@
-//! Buffers whose bytes lie in one piece.
+//! Buffers whose bytes lie in one span.
 //!
 //! Apart from an array, each keeps its bytes outside itself, so that moving it leaves them in place.
 
@@ -13,39 +13,39 @@ use crate::raw::{Sink, Source};
 use crate::{Block, Region};
 
 /// A span, and the region that is known to hold it.
-pub struct Piece<'a>(pub(super) Span, pub(super) Option<&'a Region>);
+pub struct Extent<'a>(pub(super) Span, pub(super) Option<&'a Region>);
 
 pub trait Contiguous {
     /// Whether the bytes are inside the value.
     const MOVES: bool = false;
 
-    fn piece(&self) -> Result<Piece<'_>>;
+    fn extent(&self) -> Result<Extent<'_>>;
 }
 
 pub trait ContiguousMut: Contiguous {
-    fn piece_mut(&mut self) -> Result<Piece<'_>>;
+    fn extent_mut(&mut self) -> Result<Extent<'_>>;
 }
 
 impl<B: Contiguous + Send> Readable for B {
-    #[inline(always)]
+    #[inline]
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-        let Piece(span, region) = B::piece(self)?;
+        let Extent(span, region) = B::extent(self)?;
         if B::MOVES {
             // SAFETY: the bytes are the buffer's own, and it is borrowed.
             return Ok(Origin::Moving(unsafe { span.as_slice() }));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes lie outside the buffer, which is promised to be neither used nor dropped meanwhile.
         let source = unsafe { Source::contiguous(span) };
         Ok(Origin::InPlace(region.map_or(source, |region| source.in_region(region))))
     }
 }
 
 impl<B: ContiguousMut + Send> Writable for B {
-    #[inline(always)]
+    #[inline]
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
         const { assert!(!B::MOVES) };
-        let Piece(span, region) = B::piece_mut(self)?;
-        // SAFETY: the caller's promise.
+        let Extent(span, region) = B::extent_mut(self)?;
+        // SAFETY: the bytes lie outside the buffer and may be written. It is promised to be neither used nor dropped.
         let sink = unsafe { Sink::contiguous(span) };
         Ok(region.map_or(sink, |region| sink.in_region(region)))
     }
@@ -63,9 +63,9 @@ impl<B: Contiguous + Send + 'static> Keepable for B {
 macro_rules! plain {
     ($($buffer:ty),*) => {$(
         impl Contiguous for $buffer {
-            #[inline(always)]
-            fn piece(&self) -> Result<Piece<'_>> {
-                Ok(Piece(Span::of(self.as_ref()), None))
+            #[inline]
+            fn extent(&self) -> Result<Extent<'_>> {
+                Ok(Extent(Span::of(self.as_ref()), None))
             }
         }
     )*};
@@ -74,9 +74,9 @@ macro_rules! plain {
 macro_rules! plain_mut {
     ($($buffer:ty),*) => {$(
         impl ContiguousMut for $buffer {
-            #[inline(always)]
-            fn piece_mut(&mut self) -> Result<Piece<'_>> {
-                Ok(Piece(Span::of_mut(self), None))
+            #[inline]
+            fn extent_mut(&mut self) -> Result<Extent<'_>> {
+                Ok(Extent(Span::of_mut(self), None))
             }
         }
     )*};
@@ -88,71 +88,71 @@ plain_mut!([u8], Vec<u8>, BytesMut);
 impl<const N: usize> Contiguous for [u8; N] {
     const MOVES: bool = true;
 
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        self.as_slice().piece()
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        self.as_slice().extent()
     }
 }
 
 impl<const N: usize> ContiguousMut for &mut [u8; N] {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        self.as_mut_slice().piece_mut()
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        self.as_mut_slice().extent_mut()
     }
 }
 
 impl<T: AsRef<[u8]> + ?Sized> Contiguous for Box<T> {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        T::as_ref(self).piece()
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        T::as_ref(self).extent()
     }
 }
 
 impl<T: AsRef<[u8]> + AsMut<[u8]> + ?Sized> ContiguousMut for Box<T> {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        T::as_mut(self).piece_mut()
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        T::as_mut(self).extent_mut()
     }
 }
 
 impl<T: AsRef<[u8]> + ?Sized> Contiguous for Arc<T> {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        T::as_ref(self).piece()
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        T::as_ref(self).extent()
     }
 }
 
 impl<T: Contiguous + ?Sized> Contiguous for &T {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        T::piece(self)
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        T::extent(self)
     }
 }
 
 impl<T: Contiguous + ?Sized> Contiguous for &mut T {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        T::piece(self)
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        T::extent(self)
     }
 }
 
 impl<T: ContiguousMut + ?Sized> ContiguousMut for &mut T {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        T::piece_mut(self)
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        T::extent_mut(self)
     }
 }
 
 impl Contiguous for Block {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        Ok(Piece(Span::of(self), Some(self.region())))
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        Ok(Extent(Span::of(self), Some(self.region())))
     }
 }
 
 impl ContiguousMut for Block {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        Ok(Piece(Span::of_mut(self), Some(self.region())))
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        Ok(Extent(Span::of_mut(self), Some(self.region())))
     }
 }

@@ -1,19 +1,27 @@
-//! What operations read and write.
+//! What operations read and write, and who holds it meanwhile. All of the safe API's `unsafe` is here.
 //!
 //! A buffer is asked for its bytes once for each operation, outside the engine. They then stay where they are for as
-//! long as the buffer is neither used nor dropped, even if it is moved or forgotten.
+//! long as the buffer is neither used nor dropped, even if it is moved or forgotten. [`post`] and [`request`] see to
+//! it that it is neither, until the operation is over.
 #![allow(unsafe_code)]
 
 mod contiguous;
+mod lent;
 mod packed;
+mod pool;
+pub(super) mod post;
 mod region;
+mod request;
 mod vectored;
 
 use std::any::Any;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
+pub use lent::{Lent, Reference};
 pub use packed::Packed;
+pub use pool::{Block, BlockPool};
 pub use region::RegionSlice;
+pub use request::Request;
 use smallbox::{SmallBox, smallbox};
 use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
@@ -75,7 +83,7 @@ pub trait Readable: Send + Sized {
 
 pub trait Writable: Send + Sized {
     /// # Safety
-    /// As for [`Readable::origin`].
+    /// The buffer is neither used nor dropped, and what it borrows lives, until the operation is over.
     unsafe fn sink(&mut self) -> Result<Sink<'_>>;
 }
 
@@ -87,11 +95,11 @@ pub trait Buffer {}
 #[derive(Clone, Copy)]
 pub struct Room(pub(super) Cursor);
 
-// SAFETY: it is used only by value, by whoever has the receive.
+// SAFETY: a shared reference gives only a copy, and only whoever owns the receive reads through that.
 unsafe impl Sync for Room {}
 
 impl Default for Room {
-    #[inline(always)]
+    #[inline]
     fn default() -> Self {
         Self(Cursor::EMPTY)
     }
@@ -100,14 +108,14 @@ impl Default for Room {
 /// Names a scope.
 #[derive(Clone, Copy, Debug)]
 pub struct Loan {
-    /// Its worker's [serial number](super::hub::state::State::serial).
+    /// Its worker's [serial number](super::shared::state::State::serial).
     pub(super) worker: u64,
     pub(super) scope: SlotId,
 }
 
 pub trait Keepable: Buffer + Send + Sized {
     /// The scope that has to wait for its operation.
-    #[inline(always)]
+    #[inline]
     fn loan(&self) -> Option<Loan> {
         None
     }
@@ -124,18 +132,18 @@ pub type Erased = SmallBox<dyn Any + Send, [usize; 6]>;
 pub struct Parked<B>(MaybeUninit<B>);
 
 impl<B> Parked<B> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(buffer: B) -> Self {
         Self(MaybeUninit::new(buffer))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&mut self) -> &mut B {
         // SAFETY: it is initialised until it is dropped or consumed.
         unsafe { self.0.assume_init_mut() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn into_inner(self) -> B {
         // SAFETY: it is initialised, and will not be dropped.
         unsafe { ManuallyDrop::new(self).0.assume_init_read() }
@@ -151,7 +159,7 @@ impl<B: Send + 'static> Parked<B> {
 
 impl<B> Drop for Parked<B> {
     fn drop(&mut self) {
-        // SAFETY: it is initialised.
+        // SAFETY: `new` initialised it, and `into_inner` keeps this from running.
         unsafe { self.0.assume_init_drop() }
     }
 }

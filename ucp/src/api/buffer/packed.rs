@@ -73,7 +73,7 @@ impl<T: Pack + Send> Readable for Packed<T> {
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
         self.0.panic = None;
         let pack: NonNull<dyn Pack + '_> = NonNull::from(&mut *self.0);
-        // SAFETY: the caller's promise stands in for the lifetime, and the value is on the heap.
+        // SAFETY: the value is on the heap. It and what it borrows are promised to outlive the operation, untouched.
         Ok(Origin::InPlace(unsafe {
             Source::packed(std::mem::transmute::<NonNull<dyn Pack + '_>, NonNull<dyn Pack>>(pack))
         }))
@@ -84,7 +84,7 @@ impl<T: Unpack + Send> Writable for Packed<T> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
         self.0.panic = None;
         let unpack: NonNull<dyn Unpack + '_> = NonNull::from(&mut *self.0);
-        // SAFETY: as above.
+        // SAFETY: the value is on the heap. It and what it borrows are promised to outlive the operation, untouched.
         Ok(unsafe {
             Sink::unpacked(std::mem::transmute::<NonNull<dyn Unpack + '_>, NonNull<dyn Unpack>>(unpack))
         })
@@ -101,14 +101,14 @@ impl<T: Send + 'static> Keepable for Packed<T> {
 
 impl<T: Pack + Send> Readable for &mut Packed<T> {
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer that this refers to is promised for as long as this is.
         unsafe { Packed::origin(self) }
     }
 }
 
 impl<T: Unpack + Send> Writable for &mut Packed<T> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer that this refers to is promised for as long as this is.
         unsafe { Packed::sink(self) }
     }
 }

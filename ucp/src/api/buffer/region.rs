@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use ucs::mem::{Access, Span};
 use ucs::{Error, Result, Status};
 
-use super::contiguous::{Contiguous, ContiguousMut, Piece};
+use super::contiguous::{Contiguous, ContiguousMut, Extent};
 use crate::Region;
 
 /// Part of a [`Region`], as a buffer. It shares the region's registration, and keeps the region mapped.
@@ -25,9 +25,9 @@ impl Region {
         Ok(RegionSlice { span: narrow(self.span(), range)?, region: self.clone() })
     }
 
-    #[inline(always)]
-    fn piece_of(&self, span: Span, right: Access) -> Result<Piece<'_>> {
-        if self.access().contains(right) { Ok(Piece(span, Some(self))) } else { Err(self.lacks(right)) }
+    #[inline]
+    fn extent_of(&self, span: Span, right: Access) -> Result<Extent<'_>> {
+        if self.access().contains(right) { Ok(Extent(span, Some(self))) } else { Err(self.lacks(right)) }
     }
 
     #[cold]
@@ -85,29 +85,29 @@ fn narrow(span: Span, range: impl RangeBounds<usize>) -> Result<Span> {
 }
 
 impl Contiguous for Region {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        self.piece_of(self.span(), Access::LOCAL_READ)
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        self.extent_of(self.span(), Access::LOCAL_READ)
     }
 }
 
 impl ContiguousMut for Region {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        self.piece_of(self.span(), Access::LOCAL_WRITE)
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        self.extent_of(self.span(), Access::LOCAL_WRITE)
     }
 }
 
 impl Contiguous for RegionSlice {
-    #[inline(always)]
-    fn piece(&self) -> Result<Piece<'_>> {
-        self.region.piece_of(self.span, Access::LOCAL_READ)
+    #[inline]
+    fn extent(&self) -> Result<Extent<'_>> {
+        self.region.extent_of(self.span, Access::LOCAL_READ)
     }
 }
 
 impl ContiguousMut for RegionSlice {
-    #[inline(always)]
-    fn piece_mut(&mut self) -> Result<Piece<'_>> {
-        self.region.piece_of(self.span, Access::LOCAL_WRITE)
+    #[inline]
+    fn extent_mut(&mut self) -> Result<Extent<'_>> {
+        self.region.extent_of(self.span, Access::LOCAL_WRITE)
     }
 }

@@ -62,16 +62,16 @@ impl<B> FromIterator<B> for Vectored<B> {
 
 impl<B: Contiguous + Send> Readable for Vectored<B> {
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-        let spans = self.list(|part| Ok(B::piece(part)?.0))?;
-        // SAFETY: the caller's promise; the list and the parts are on the heap.
+        let spans = self.list(|part| Ok(B::extent(part)?.0))?;
+        // SAFETY: the list and the parts are on the heap, and their owner is promised to be neither used nor dropped.
         Ok(Origin::InPlace(unsafe { Source::scattered(spans) }))
     }
 }
 
 impl<B: ContiguousMut + Send> Writable for Vectored<B> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
-        let spans = self.list(|part| Ok(B::piece_mut(part)?.0))?;
-        // SAFETY: as above.
+        let spans = self.list(|part| Ok(B::extent_mut(part)?.0))?;
+        // SAFETY: the list and the parts are on the heap, and their owner is promised to be neither used nor dropped.
         Ok(unsafe { Sink::scattered(spans) })
     }
 }
@@ -86,14 +86,14 @@ impl<B: Send + 'static> Keepable for Vectored<B> {
 
 impl<B: Contiguous + Send> Readable for &mut Vectored<B> {
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer that this refers to is promised for as long as this is.
         unsafe { Vectored::origin(self) }
     }
 }
 
 impl<B: ContiguousMut + Send> Writable for &mut Vectored<B> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer that this refers to is promised for as long as this is.
         unsafe { Vectored::sink(self) }
     }
 }
@@ -109,7 +109,7 @@ impl Keepable for GatherList {
 /// # Safety
 /// `T` is one of the standard library's two I/O slices, which have the layout of an `iovec`, as a span has.
 unsafe fn as_spans<T>(slices: &[T]) -> &[Span] {
-    // SAFETY: the caller's promise.
+    // SAFETY: `T` has the layout of a span, and the slice keeps its length and lifetime.
     unsafe { std::slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) }
 }
 
@@ -117,14 +117,15 @@ macro_rules! io_slices {
     ($([$($generics:tt)*] $read:ty, $write:ty;)*) => {$(
         impl<$($generics)*> Readable for &$read {
             unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-                // SAFETY: the caller's promise covers the list and the bytes, which are all borrowed.
+                // SAFETY: they are I/O slices. The list and the bytes are borrowed, and promised to outlive the operation.
                 Ok(Origin::InPlace(unsafe { Source::scattered(as_spans(&self[..])) }))
             }
         }
 
         impl<$($generics)*> Writable for &mut $write {
             unsafe fn sink(&mut self) -> Result<Sink<'_>> {
-                // SAFETY: as above, and the borrows are exclusive.
+                // SAFETY: they are I/O slices. The list and the bytes are borrowed exclusively, and promised to outlive the
+                // operation.
                 Ok(unsafe { Sink::scattered(as_spans(&self[..])) })
             }
         }

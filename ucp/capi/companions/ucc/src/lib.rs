@@ -14,7 +14,7 @@ const UCC_ERR_NOT_SUPPORTED: c_int = -1;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint) {
     for part in [major, minor, release] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the client passes three places that can be written.
         unsafe { part.write(0) };
     }
 }

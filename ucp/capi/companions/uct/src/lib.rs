@@ -15,7 +15,7 @@ const UCS_ERR_UNSUPPORTED: i8 = -22;
 /// Both arguments can be written.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_query_components(components: *mut *mut c_void, count: *mut c_uint) -> i8 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the client passes two places that can be written.
     unsafe {
         components.write(ptr::null_mut());
         count.write(0);

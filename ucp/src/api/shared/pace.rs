@@ -1,4 +1,4 @@
-//! What to do while nothing happens: spin, then offer the CPU to others, then sleep.
+//! What to do while nothing happens: spin, then yield the CPU, then sleep.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ pub(in crate::api) struct Pace {
 }
 
 impl Pace {
-    #[inline(always)]
+    #[inline]
     pub fn busy(&mut self) {
         self.idle_since = None;
     }

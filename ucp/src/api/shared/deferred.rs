@@ -1,6 +1,6 @@
 //! Wakers to wake and values to drop, once the lock has been released.
 //!
-//! A chore never unwinds: its caller may have an operation in hand that nothing guards yet.
+//! This work never unwinds: whoever runs it may have an operation in hand that nothing guards yet.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -8,13 +8,13 @@ use std::task::Waker;
 
 use crate::api::buffer::Erased;
 
-pub(super) enum Chore {
+pub(super) enum Work {
     Wake(Waker),
     Release(Erased),
     Drop(Box<dyn Any + Send>),
 }
 
-impl Chore {
+impl Work {
     #[inline]
     pub fn run(self) {
         ucs::contain(|| match self {
@@ -26,10 +26,10 @@ impl Chore {
 }
 
 #[derive(Default)]
-pub(in crate::api) struct Chores(VecDeque<Chore>);
+pub(in crate::api) struct Deferred(VecDeque<Work>);
 
-impl Chores {
-    #[inline(always)]
+impl Deferred {
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -41,21 +41,21 @@ impl Chores {
 
     /// The oldest, and whether there are more.
     #[inline]
-    pub(super) fn next(&mut self) -> Option<(Chore, bool)> {
+    pub(super) fn next(&mut self) -> Option<(Work, bool)> {
         Some((self.0.pop_front()?, !self.is_empty()))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn wake(&mut self, waker: &mut Option<Waker>) {
         if let Some(waker) = waker.take() {
-            self.0.push_back(Chore::Wake(waker));
+            self.0.push_back(Work::Wake(waker));
         }
     }
 
     /// Takes `waker` unless it is here already.
     pub fn wake_once(&mut self, waker: &mut Option<Waker>) {
         let is_here =
-            |new: &Waker| self.0.iter().any(|it| matches!(it, Chore::Wake(old) if old.will_wake(new)));
+            |new: &Waker| self.0.iter().any(|it| matches!(it, Work::Wake(old) if old.will_wake(new)));
         if !waker.as_ref().is_some_and(is_here) {
             self.wake(waker);
         }
@@ -64,11 +64,11 @@ impl Chores {
     #[inline]
     pub fn release(&mut self, buffer: Option<Erased>) {
         if let Some(buffer) = buffer {
-            self.0.push_back(Chore::Release(buffer));
+            self.0.push_back(Work::Release(buffer));
         }
     }
 
     pub fn drop(&mut self, value: Box<dyn Any + Send>) {
-        self.0.push_back(Chore::Drop(value));
+        self.0.push_back(Work::Drop(value));
     }
 }

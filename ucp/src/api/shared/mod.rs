@@ -1,66 +1,87 @@
 //! What a worker's handles share, and the ways into it.
 //!
-//! The user's code never runs under the lock. Wakers and destructors become [`Chores`], and handlers wait in
+//! The user's code never runs under the lock. Wakers and destructors become [`Deferred`] work, and handlers wait in
 //! [`Callbacks`](callbacks::Callbacks); both run once it has been released.
 //!
-//! Whoever sleeps on the worker leaves its waker among the chores. So any use of the engine wakes it, and it arms
-//! again. The exception is an idle turn of another who waits, since that one will arm, or do the chores as it leaves.
+//! Whoever sleeps on the worker leaves its waker in the deferred work. So any use of the engine wakes it, and it arms
+//! again. The exception is an idle turn of another who waits, since that one will arm, or do that work as it leaves.
 
 mod block;
 pub(super) mod callbacks;
-mod chores;
+mod deferred;
 mod finish;
-pub(super) mod loans;
 pub(super) mod pace;
 mod park;
 pub(super) mod queues;
+pub(super) mod records;
 mod returns;
-mod sprint;
+pub(super) mod scopes;
 pub(super) mod state;
-pub(super) mod tickets;
 
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Waker;
 
 pub(super) use block::{readable, timed_out};
-pub(super) use chores::Chores;
+pub(super) use deferred::Deferred;
 pub(super) use park::{Driving, Topic};
 use queues::Batch;
 use state::State;
-use ucs::Result;
+use ucs::{Error, Result};
 
 use crate::Mode;
 use crate::raw::{Arm, Engine};
 
-pub(super) struct Hub<M: Mode>(M::Shared<State<M>>);
+pub(super) struct Shared<M: Mode>(M::Pointer<Inner<M>>);
 
-impl<M: Mode> Clone for Hub<M> {
-    #[inline(always)]
+struct Inner<M: Mode> {
+    state: M::Lock<State<M>>,
+    /// A duplicate of the engine's, which can be lent out with the lock released.
+    fd: Result<OwnedFd>,
+}
+
+impl<M: Mode> Clone for Shared<M> {
+    #[inline]
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<M: Mode> Hub<M> {
-    pub fn new(engine: Engine) -> Self {
-        Self(M::share(State::new(engine)))
+impl<M: Mode> Shared<M> {
+    pub fn new(engine: Engine) -> Result<Self> {
+        let no_copy = |cause| Error::os("cannot duplicate the worker's descriptor", cause);
+        let fd = match engine.fd() {
+            Ok(fd) => Ok(fd.try_clone_to_owned().map_err(no_copy)?),
+            Err(cannot_sleep) => Err(cannot_sleep),
+        };
+        Ok(Self(Inner { state: M::new_lock(State::new(engine)), fd }.into()))
     }
 
-    /// Runs `body`, which neither changes what the engine waits for nor leaves chores.
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.fd.as_ref().map(OwnedFd::as_fd).map_err(Error::clone)
+    }
+
+    /// Ends every operation, and drops the handlers.
+    pub fn shut_down(&self) {
+        let handlers = self.enter(State::shut_down);
+        ucs::contain(|| drop(handlers));
+    }
+
+    /// Runs `body`, which neither changes what the engine waits for nor defers work.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn peek<R>(&self, body: impl FnOnce(&mut State<M>) -> R) -> R {
-        M::lock(&self.0, body)
+        M::lock(&self.0.state, body)
     }
 
-    /// Runs `body`, and then the chores. Once `body` has returned, it does not unwind.
+    /// Runs `body`, and then the deferred work. Once `body` has returned, it does not unwind.
     #[inline(always)]
     pub fn enter<R>(&self, body: impl FnOnce(&mut State<M>) -> R) -> R {
         let (result, due) = self.peek(
             #[inline(always)]
-            |state| (body(state), !state.chores.is_empty()),
+            |state| (body(state), !state.deferred.is_empty()),
         );
         if due {
             std::hint::cold_path();
-            self.do_chores();
+            self.run_deferred();
         }
         result
     }
@@ -91,9 +112,9 @@ impl<M: Mode> Hub<M> {
     }
 
     #[inline(never)]
-    fn do_chores(&self) {
-        while let Some((chore, more)) = self.peek(|state| state.chores.next()) {
-            chore.run();
+    fn run_deferred(&self) {
+        while let Some((work, more)) = self.peek(|state| state.deferred.next()) {
+            work.run();
             if !more {
                 return;
             }
@@ -109,20 +130,24 @@ impl<M: Mode> Hub<M> {
     /// The same, with `batch` taking its queue's entries. Without `wake_sleepers`, an idle turn lets them sleep.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn turn(&self, batch: Option<&mut Batch<'_>>, wake_sleepers: bool) -> usize {
-        let (events, chores, callbacks) = self.peek(
+        let (events, is_due, callbacks) = self.peek(
             #[inline(always)]
             |state| {
                 let events = state.progress(batch);
-                (events, (wake_sleepers || events > 0) && !state.chores.is_empty(), state.callbacks.are_due())
+                (
+                    events,
+                    (wake_sleepers || events > 0) && !state.deferred.is_empty(),
+                    state.callbacks.are_due(),
+                )
             },
         );
-        if chores {
-            self.do_chores();
+        if is_due {
+            self.run_deferred();
         }
         if callbacks { events + callbacks::run(self) } else { events }
     }
 
-    /// Runs the handlers that a [`sprint`] has left due.
+    /// Runs the handlers that [`State::progress_for`] has left due.
     pub fn run_handlers(&self) {
         if self.peek(|state| state.callbacks.are_due()) {
             callbacks::run(self);
@@ -139,13 +164,13 @@ impl<M: Mode> Hub<M> {
                 && !state.callbacks.are_due()
                 && !(reads && state.has_unread());
             if armed {
-                state.chores.wake_once(&mut sleeper);
+                state.deferred.wake_once(&mut sleeper);
             }
             Ok(armed)
         })?;
         if !armed {
             // Arming may have swallowed a signal that was meant for another sleeper too.
-            self.do_chores();
+            self.run_deferred();
         }
         Ok(armed)
     }

@@ -1,10 +1,9 @@
 //! How threads wait: making progress, and sleeping when there is none to make.
 //!
 //! A thread arms the worker, then looks once more at what it waits for, and only then sleeps. Whatever happens after
-//! the look makes the worker's descriptor readable, or rings the thread's bell.
-#![allow(unsafe_code)]
+//! the look makes the worker's descriptor readable, or raises the thread's own signal.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -14,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use ucs::sys::poller::Signal;
 use ucs::{Error, Result, Status};
 
-use super::Hub;
+use super::Shared;
 use super::pace::{Pace, Phase};
 use super::park::SPINNING;
 use super::state::State;
@@ -31,9 +30,9 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 const GRACE: Duration = Duration::from_secs(1);
 
 /// What wakes one sleeping thread.
-struct Bell(Signal);
+struct ThreadSignal(Signal);
 
-impl Wake for Bell {
+impl Wake for ThreadSignal {
     fn wake(self: Arc<Self>) {
         self.0.raise();
     }
@@ -49,14 +48,14 @@ pub(in crate::api) fn readable<const N: usize>(fds: [BorrowedFd<'_>; N], timeout
 
 /// One wait of one thread.
 struct Wait<'a, M: Mode> {
-    hub: &'a Hub<M>,
+    shared: &'a Shared<M>,
     deadline: Option<Instant>,
     pace: Pace,
-    bell: Option<Arc<Bell>>,
+    signal: Option<Arc<ThreadSignal>>,
 }
 
 impl<M: Mode> Wait<'_, M> {
-    #[inline(always)]
+    #[inline]
     fn run<T>(&mut self, mut look: impl FnMut(&Waker) -> Option<T>) -> Option<T> {
         let mut turns = SPIN_TURNS;
         loop {
@@ -84,10 +83,10 @@ impl<M: Mode> Wait<'_, M> {
     }
 
     /// Makes up to `turns` turns, and says whether something happened.
-    #[inline(always)]
+    #[inline]
     fn spin(&self, turns: u32) -> bool {
         for _ in 0..turns {
-            if self.hub.turn(None, false) > 0 {
+            if self.shared.turn(None, false) > 0 {
                 return true;
             } else if M::THREADS {
                 // Gives other threads a chance at the lock.
@@ -101,12 +100,13 @@ impl<M: Mode> Wait<'_, M> {
     fn sleep<T>(&mut self, idle: Duration, look: &mut dyn FnMut(&Waker) -> Option<T>) -> Option<T> {
         // Here it unwinds as a handler's panic does, and cannot leave the thread asleep.
         ucs::log::resume_panic();
-        let Some((fd, bell)) = self.hub.fd().ok().and_then(|fd| Some((fd, self.silent_bell()?))) else {
+        let Some((fd, signal)) = self.shared.fd().ok().and_then(|fd| Some((fd, self.cleared_signal()?)))
+        else {
             nap(idle);
             return None;
         };
-        let waker = Waker::from(bell.clone());
-        match self.hub.arm(Some(&waker), false) {
+        let waker = Waker::from(signal.clone());
+        match self.shared.arm(Some(&waker), false) {
             Ok(true) => {}
             Ok(false) => return None,
             Err(_) => {
@@ -117,21 +117,21 @@ impl<M: Mode> Wait<'_, M> {
         let value = look(&waker);
         if value.is_none() {
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            readable([fd, bell.0.as_fd()], left);
-            // Whoever rang is busy with the worker, and would only ring again at once.
-            if bell.0.clear() {
+            readable([fd, signal.0.as_fd()], left);
+            // Whoever woke this thread is busy with the worker, and would only wake it again at once.
+            if signal.0.clear() {
                 self.pace.busy();
             }
         }
         value
     }
 
-    fn silent_bell(&mut self) -> Option<Arc<Bell>> {
-        match &self.bell {
-            Some(bell) => _ = bell.0.clear(),
-            None => self.bell = Some(Arc::new(Bell(Signal::new().ok()?))),
+    fn cleared_signal(&mut self) -> Option<Arc<ThreadSignal>> {
+        match &self.signal {
+            Some(signal) => _ = signal.0.clear(),
+            None => self.signal = Some(Arc::new(ThreadSignal(Signal::new().ok()?))),
         }
-        self.bell.clone()
+        self.signal.clone()
     }
 }
 
@@ -145,19 +145,13 @@ fn nap(idle: Duration) {
 
 impl<M: Mode> Drop for Wait<'_, M> {
     /// Its idle turns may have disarmed the worker under those who sleep.
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
-        self.hub.enter(|_| {});
+        self.shared.enter(|_| {});
     }
 }
 
-impl<M: Mode> Hub<M> {
-    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
-        let fd = self.peek(|state| state.engine.fd().map(|fd| fd.as_raw_fd()))?;
-        // SAFETY: the engine keeps this descriptor for life, and lives as long as the hub.
-        Ok(unsafe { BorrowedFd::borrow_raw(fd) })
-    }
-
+impl<M: Mode> Shared<M> {
     /// Makes progress until `look` gives a value or the time is up. Unless `look` waits for the worker alone, it
     /// leaves the waker that it is given with whatever it does wait for.
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -170,7 +164,7 @@ impl<M: Mode> Hub<M> {
             return Some(value);
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Wait { hub: self, deadline, pace: Pace::default(), bell: None }.run(look)
+        Wait { shared: self, deadline, pace: Pace::default(), signal: None }.run(look)
     }
 
     /// As [`block`](Self::block), within the worker's own timeout.
@@ -188,7 +182,7 @@ impl<M: Mode> Hub<M> {
     ///
     /// # Errors
     /// `TimedOut` if it came to that. They are over all the same.
-    #[inline(always)]
+    #[inline]
     pub fn finish(
         &self,
         are_over: impl Fn(&State<M>) -> bool,
@@ -222,8 +216,8 @@ impl<M: Mode> Hub<M> {
         let look = |_: &Waker| self.peek(|state| are_over(state).then_some(()));
         self.enter(|state| state.cancel(pending(state)));
         while self.block(Some(GRACE), look).is_none() {
-            let story = "the endpoint was broken to stop a transfer that its peer would not let go of";
-            let error = Error::new(Status::TimedOut, story);
+            let message = "the endpoint was broken to stop a transfer that its peer would not let go of";
+            let error = Error::new(Status::TimedOut, message);
             self.enter(|state| {
                 pending(state).into_iter().for_each(|op| state.engine.abort(op, error.clone()))
             });

@@ -1,6 +1,6 @@
-//! The operations that the engine has not finished, or whose owners have not heard so yet.
+//! What the safe API keeps for each operation that is pending, or whose owner has not had its report yet.
 //!
-//! A ticket is its operation's cookie. The next one is known beforehand, so a post that works at once takes none.
+//! A record's id is its operation's cookie. The next one is known beforehand, so a post that works at once takes none.
 
 use std::task::Waker;
 
@@ -12,15 +12,15 @@ use crate::api::buffer::{Erased, Room};
 use crate::api::report::{Operation, Report};
 use crate::raw::{self, Completion, Engine, MessageId, OpId};
 
-/// A slot that is given back keeps no more scratch space than this.
+/// A record that is freed keeps no more scratch space than this.
 const IDLE_SCRATCH: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::api) struct Ticket(pub usize);
+pub(in crate::api) struct RecordId(pub usize);
 
 /// What becomes of an operation whose request has gone.
 #[derive(Clone, Copy)]
-pub(in crate::api) enum Fate {
+pub(in crate::api) enum Disposition {
     /// It has been cancelled, and nobody cares how it ends.
     Dropped,
     /// It is a receive whose message will be copied out of its buffer, and given back in this place.
@@ -37,14 +37,14 @@ pub(in crate::api) enum Fate {
 }
 
 #[derive(Default)]
-pub(in crate::api) struct Slot {
+pub(in crate::api) struct Record {
     /// The engine's name for it, while it is pending.
     pub op: Option<OpId>,
     pub operation: Operation,
     pub scope: Option<SlotId>,
     pub report: Option<Report>,
     pub waker: Option<Waker>,
-    pub fate: Option<Fate>,
+    pub disposition: Option<Disposition>,
     /// The buffer of a request that has gone.
     pub buffer: Option<Erased>,
     /// The message from an inbox whose data it receives, with its number, in case that has to go back.
@@ -52,13 +52,13 @@ pub(in crate::api) struct Slot {
     /// Bytes of its own, which stay put when the table grows.
     scratch: Vec<u8>,
     next_vacant: usize,
-    /// Its link in [`Tickets::parked`], while it is in that list.
-    next_parked: Option<Option<Ticket>>,
+    /// Its link in [`Records::parked`], while it is in that list.
+    next_parked: Option<Option<RecordId>>,
 }
 
-impl Slot {
+impl Record {
     /// Notes that its operation is over, and says how.
-    #[inline(always)]
+    #[inline]
     pub fn end(&mut self, engine: &Engine, mut completion: Completion) -> Report {
         self.op = None;
         if self.operation == Operation::FetchAtomic {
@@ -75,19 +75,19 @@ impl Slot {
 }
 
 #[derive(Default)]
-pub(in crate::api) struct Tickets {
-    slots: Vec<Slot>,
+pub(in crate::api) struct Records {
+    slots: Vec<Record>,
     /// The first of a list of vacant slots, which ends just past the last slot.
     vacant: usize,
     /// How many are not vacant.
-    issued: usize,
+    used: usize,
     /// The first of a list of the slots that may have a waker.
-    parked: Option<Ticket>,
+    parked: Option<RecordId>,
 }
 
-impl Tickets {
-    /// Whether there is a [next](Self::next) ticket.
-    #[inline(always)]
+impl Records {
+    /// Whether there is a [next](Self::next) record.
+    #[inline]
     pub fn has_next(&self) -> bool {
         self.vacant < self.slots.len()
     }
@@ -101,19 +101,19 @@ impl Tickets {
     pub fn try_grow(&mut self) -> bool {
         let has_room = self.slots.try_reserve(1).is_ok();
         if has_room {
-            self.slots.push(Slot { next_vacant: self.slots.len() + 1, ..Slot::default() });
+            self.slots.push(Record { next_vacant: self.slots.len() + 1, ..Record::default() });
         }
         has_room
     }
 
-    /// The ticket that [`issue`](Self::issue) gives next.
-    #[inline(always)]
-    pub fn next(&self) -> Ticket {
-        Ticket(self.vacant)
+    /// The record that [`insert`](Self::insert) gives next.
+    #[inline]
+    pub fn next(&self) -> RecordId {
+        RecordId(self.vacant)
     }
 
-    /// Copies `bytes` to where they stay for as long as the next ticket does.
-    #[inline(always)]
+    /// Copies `bytes` to where they stay for as long as the next record does.
+    #[inline]
     pub fn stage(&mut self, bytes: &[u8]) -> Result<Span, Status> {
         let scratch = &mut self.slots[self.vacant].scratch;
         scratch.clear();
@@ -122,49 +122,49 @@ impl Tickets {
         Ok(Span::new(scratch.as_mut_ptr(), scratch.len()))
     }
 
-    #[inline(always)]
-    pub fn issue(&mut self, op: OpId, operation: Operation) -> Ticket {
+    #[inline]
+    pub fn insert(&mut self, op: OpId, operation: Operation) -> RecordId {
         self.occupy(Some(op), operation)
     }
 
-    /// A ticket for an operation that is over within its post, and has an error or something to keep.
+    /// A record for an operation that is over within its post, and has an error or something to keep.
     #[cold]
-    pub fn issue_over(&mut self, report: Report) -> Ticket {
-        let ticket = self.occupy(None, report.operation);
-        self[ticket].report = Some(report);
-        ticket
+    pub fn insert_over(&mut self, report: Report) -> RecordId {
+        let id = self.occupy(None, report.operation);
+        self[id].report = Some(report);
+        id
     }
 
-    #[inline(always)]
-    fn occupy(&mut self, op: Option<OpId>, operation: Operation) -> Ticket {
-        let ticket = self.next();
-        let slot = &mut self[ticket];
+    #[inline]
+    fn occupy(&mut self, op: Option<OpId>, operation: Operation) -> RecordId {
+        let id = self.next();
+        let slot = &mut self[id];
         (slot.op, slot.operation) = (op, operation);
         self.vacant = slot.next_vacant;
-        self.issued += 1;
-        ticket
+        self.used += 1;
+        id
     }
 
-    #[inline(always)]
-    pub fn vacate(&mut self, ticket: Ticket) {
-        let slot = &mut self.slots[ticket.0];
-        (slot.op, slot.next_vacant) = (None, std::mem::replace(&mut self.vacant, ticket.0));
-        self.issued -= 1;
+    #[inline]
+    pub fn free(&mut self, id: RecordId) {
+        let slot = &mut self.slots[id.0];
+        (slot.op, slot.next_vacant) = (None, std::mem::replace(&mut self.vacant, id.0));
+        self.used -= 1;
         if slot.scratch.capacity() > IDLE_SCRATCH {
             slot.scratch = Vec::new();
         }
     }
 
-    /// Whether none is out.
-    #[inline(always)]
-    pub fn are_all_in(&self) -> bool {
-        self.issued == 0
+    /// Whether none is in use.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.used == 0
     }
 
-    /// Whether just one is out, so that nobody waits for any other operation.
-    #[inline(always)]
+    /// Whether just one is in use, so that nobody waits for any other operation.
+    #[inline]
     pub fn is_lone(&self) -> bool {
-        self.issued == 1
+        self.used == 1
     }
 
     /// The pending operations among these slots.
@@ -172,11 +172,11 @@ impl Tickets {
         slots.filter_map(|slot| self.slots[slot].op).collect()
     }
 
-    /// The place for the waker of whoever waits for `ticket`.
-    pub fn park(&mut self, ticket: Ticket) -> &mut Option<Waker> {
-        let slot = &mut self.slots[ticket.0];
+    /// The place for the waker of whoever waits for `id`.
+    pub fn park(&mut self, id: RecordId) -> &mut Option<Waker> {
+        let slot = &mut self.slots[id.0];
         if slot.next_parked.is_none() {
-            slot.next_parked = Some(self.parked.replace(ticket));
+            slot.next_parked = Some(self.parked.replace(id));
         }
         &mut slot.waker
     }
@@ -189,18 +189,18 @@ impl Tickets {
     }
 }
 
-impl std::ops::Index<Ticket> for Tickets {
-    type Output = Slot;
+impl std::ops::Index<RecordId> for Records {
+    type Output = Record;
 
-    #[inline(always)]
-    fn index(&self, ticket: Ticket) -> &Slot {
-        &self.slots[ticket.0]
+    #[inline]
+    fn index(&self, id: RecordId) -> &Record {
+        &self.slots[id.0]
     }
 }
 
-impl std::ops::IndexMut<Ticket> for Tickets {
-    #[inline(always)]
-    fn index_mut(&mut self, ticket: Ticket) -> &mut Slot {
-        &mut self.slots[ticket.0]
+impl std::ops::IndexMut<RecordId> for Records {
+    #[inline]
+    fn index_mut(&mut self, id: RecordId) -> &mut Record {
+        &mut self.slots[id.0]
     }
 }

@@ -2,17 +2,16 @@
 //!
 //! This is where the promise of [`raw`](crate::raw) is kept. A [`Request`] gives up its buffer only once the operation
 //! is over, and a blocking call neither returns nor unwinds before that.
-#![allow(unsafe_code)]
 
 use ucs::{Error, Result, Status};
 
-use super::buffer::{Keepable, Loan, Origin, Parked, Readable, Room, Writable};
-use super::call::{Answer, Reads, Starts, Tries, Writes, writes};
-use super::hub::Hub;
-use super::hub::state::State;
-use super::hub::tickets::{Fate, Ticket, Tickets};
-use super::outcome::Keeps;
-use super::report::{Operation, Report, Success, explain};
+use super::{Keepable, Loan, Origin, Parked, Readable, Room, Writable};
+use crate::api::call::{Answer, Reads, Starts, Tries, Writes, writes};
+use crate::api::outcome::Keeps;
+use crate::api::report::{Operation, Report, Success, explain};
+use crate::api::shared::Shared;
+use crate::api::shared::records::{Disposition, RecordId, Records};
+use crate::api::shared::state::State;
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
 use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
 
@@ -22,55 +21,55 @@ const COPY_OVERHEAD: usize = 128;
 
 /// What became of a post.
 #[derive(Clone, Copy)]
-pub(super) enum Started {
+pub(in crate::api) enum Started {
     Worked(Operation, Success),
     /// It is pending, or has failed.
-    Ticketed(Ticket),
-    /// There was no memory for a ticket.
+    Recorded(RecordId),
+    /// There was no memory for a record.
     Refused(Operation, EndpointId),
 }
 
 /// An operation that is about to start.
 #[derive(Clone, Copy)]
-pub(super) struct Post<'a, M: Mode> {
-    pub hub: &'a Hub<M>,
+pub(in crate::api) struct Post<'a, M: Mode> {
+    pub shared: &'a Shared<M>,
     pub operation: Operation,
     pub endpoint: EndpointId,
 }
 
 impl<M: Mode> Post<'_, M> {
     /// An operation with no buffer.
-    #[inline(always)]
+    #[inline]
     pub fn bare(self, call: impl FnOnce(&mut Engine, u64) -> Answer) -> Request<(), M> {
         let started = self.start(None, |engine, _, cookie| call(engine, cookie));
-        Request::new(self.hub, ((), Default::default()), |()| None, started)
+        Request::new(self.shared, ((), Default::default()), |()| None, started)
     }
 
     /// An atomic operation that fetches a `W`.
-    #[inline(always)]
+    #[inline]
     pub fn fetch<W: Outcome + Keeps<Kept = ()>>(self, call: impl Writes) -> Request<W, M> {
         let started = self.start(
             None,
             #[inline(always)]
-            |engine, tickets, cookie| {
-                let word = tickets.stage(&[0; size_of::<u64>()])?.slice(0, size_of::<W>());
-                // SAFETY: staged bytes stay until the ticket is given back.
+            |engine, records, cookie| {
+                let word = records.stage(&[0; size_of::<u64>()])?.slice(0, size_of::<W>());
+                // SAFETY: staged bytes stay until the record is freed.
                 let mut posted = call(engine, unsafe { Sink::contiguous(word) }, cookie)?;
                 if let Posted::Done(completion) = &mut posted {
-                    completion.tag = tickets[tickets.next()].fetched();
+                    completion.tag = records[records.next()].fetched();
                 }
                 Ok(posted)
             },
         );
-        Request::new(self.hub, ((), Default::default()), |()| None, started)
+        Request::new(self.shared, ((), Default::default()), |()| None, started)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn read<B: Readable + Keepable>(self, buffer: B, call: impl Reads) -> Request<B, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
         // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_reading(parked.get(), loan, call) };
-        Request::new(self.hub, (parked, Default::default()), B::erase, started)
+        Request::new(self.shared, (parked, Default::default()), B::erase, started)
     }
 
     /// A put of `list`, which `call` gets both as it is and as a source.
@@ -82,19 +81,19 @@ impl<M: Mode> Post<'_, M> {
         // SAFETY: the request keeps the list, whose parts are on the heap, and with it their regions.
         let source = unsafe { Source::scattered(list.parts()) };
         let started = self.start(None, |engine, _, cookie| call(engine, (&list, source), cookie));
-        Request::new(self.hub, (Parked::new(list), ()), GatherList::erase, started)
+        Request::new(self.shared, (Parked::new(list), ()), GatherList::erase, started)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn write<B: Writable + Keepable>(self, buffer: B, call: impl Writes) -> Request<B, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
-        // SAFETY: as in `read`.
+        // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_writing(parked.get(), loan, call) };
-        Request::new(self.hub, (parked, ()), B::erase, started)
+        Request::new(self.shared, (parked, ()), B::erase, started)
     }
 
     /// As [`write`](Self::write), for a receive, which gives its message back if it is dropped.
-    #[inline(always)]
+    #[inline]
     pub fn receive<B: Writable + Keepable>(self, buffer: B, call: impl Writes) -> Request<Received<B>, M> {
         self.receive_by(buffer, move |sink, loan| self.start_returnable(sink, loan, call))
     }
@@ -106,26 +105,26 @@ impl<M: Mode> Post<'_, M> {
         start: impl FnOnce(Sink<'_>, Option<Loan>) -> Started,
     ) -> Request<Received<B>, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
-        // SAFETY: as in `read`.
+        // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let (room, started) = match unsafe { parked.get().sink() } {
             Ok(sink) => (Room(sink.cursor), start(sink, loan)),
-            Err(error) => (Room::default(), self.hub.peek(|state| self.refuse(state, error))),
+            Err(error) => (Room::default(), self.shared.peek(|state| self.refuse(state, error))),
         };
-        Request::new(self.hub, (parked, room), B::erase, started)
+        Request::new(self.shared, (parked, room), B::erase, started)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn read_blocking(self, mut buffer: impl Readable, call: impl Reads) -> Result<()> {
-        // SAFETY: `see_out` is not left before the operation is over.
+        // SAFETY: `wait_borrowed` is not left before the operation is over.
         let started = unsafe { self.start_reading(&mut buffer, None, call) };
-        self.see_out(started, None).map(drop)
+        self.wait_borrowed(started, None).map(drop)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn write_blocking<B: Writable>(self, mut buffer: B, call: impl Writes) -> Result<Received<B>> {
-        // SAFETY: as in `read_blocking`.
+        // SAFETY: the buffer is left alone here, and `wait_borrowed` is not left before the operation is over.
         let started = unsafe { self.start_writing(&mut buffer, None, call) };
-        let success = self.see_out(started, None)?;
+        let success = self.wait_borrowed(started, None)?;
         Ok(Received::new(buffer, success))
     }
 
@@ -138,9 +137,9 @@ impl<M: Mode> Post<'_, M> {
         call: impl Reads,
     ) -> Request<B, M> {
         let (loan, mut parked) = (buffer.loan(), Parked::new(buffer));
-        // SAFETY: as in `read`.
+        // SAFETY: the request keeps the buffer, and a scope outlasts the operations on what it has lent.
         let started = unsafe { self.start_sending(parked.get(), loan, at_once, call) };
-        Request::new(self.hub, (parked, Default::default()), B::erase, started)
+        Request::new(self.shared, (parked, Default::default()), B::erase, started)
     }
 
     #[inline(always)]
@@ -150,13 +149,13 @@ impl<M: Mode> Post<'_, M> {
         at_once: impl Tries,
         call: impl Reads,
     ) -> Result<()> {
-        // SAFETY: as in `read_blocking`.
+        // SAFETY: the buffer is left alone here, and `wait_borrowed` is not left before the operation is over.
         let started = unsafe { self.start_sending(&mut buffer, None, at_once, call) };
-        self.see_out(started, None).map(drop)
+        self.wait_borrowed(started, None).map(drop)
     }
 
     /// As [`receive`](Self::receive) for a tagged message. If that is all there is for whoever drives the worker to wait
-    /// for, it makes their next turn now, and so takes no ticket for a message that is here.
+    /// for, it makes their next turn now, and so takes no record for a message that is here.
     #[inline(always)]
     pub fn receive_tagged<B: Writable + Keepable>(
         self,
@@ -177,25 +176,25 @@ impl<M: Mode> Post<'_, M> {
         )
     }
 
-    /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no ticket if it is soon over.
+    /// As [`write_blocking`](Self::write_blocking) for a tagged receive, which takes no record if it is soon over.
     #[inline(always)]
     pub fn receive_blocking<B: Writable>(self, mut buffer: B, tags: TagPattern) -> Result<Received<B>> {
-        // SAFETY: as in `read_blocking`.
+        // SAFETY: the buffer is left alone here, and `wait_borrowed` is not left before the operation is over.
         let sink = unsafe { buffer.sink() }?;
         let room = Some(Room(sink.cursor)).filter(|room| !room.0.is_opaque());
-        let success = self.see_out(self.start_receiving(sink, tags, None, true), room)?;
+        let success = self.wait_borrowed(self.start_receiving(sink, tags, None, true), room)?;
         Ok(Received::new(buffer, success))
     }
 
     /// Sends a copy of `bytes` that nobody waits for: `at_once` if it can, and otherwise unless too many wait.
-    #[inline(always)]
+    #[inline]
     pub fn read_copy(
         self,
         bytes: &[u8],
         at_once: impl FnOnce(&mut Engine, Source<'_>) -> Result<bool, Status>,
         call: impl Reads,
     ) -> Result<()> {
-        self.hub.post(
+        self.shared.post(
             #[inline(always)]
             |state| {
                 // SAFETY: `at_once` is done with the bytes when it returns.
@@ -206,17 +205,17 @@ impl<M: Mode> Post<'_, M> {
                 if state.copies.get(&self.endpoint).is_some_and(|waiting| waiting + price > COPY_LIMIT) {
                     return Err(Status::NoResource.into());
                 }
-                if !state.reserve_ticket() || state.copies.try_reserve(1).is_err() {
+                if !state.reserve_record() || state.copies.try_reserve(1).is_err() {
                     return Err(Status::NoMemory.into());
                 }
-                // SAFETY: staged bytes stay until the ticket is given back.
-                let source = unsafe { Source::contiguous(state.tickets.stage(bytes)?) };
-                let answer = call(&mut state.engine, source, state.tickets.next().0 as u64);
-                let Started::Ticketed(ticket) = self.record(state, None, answer) else { return Ok(()) };
-                if let Some(report) = state.redeem(ticket) {
+                // SAFETY: staged bytes stay until the record is freed.
+                let source = unsafe { Source::contiguous(state.records.stage(bytes)?) };
+                let answer = call(&mut state.engine, source, state.records.next().0 as u64);
+                let Started::Recorded(id) = self.record(state, None, answer) else { return Ok(()) };
+                if let Some(report) = state.take_report(id) {
                     return report.result();
                 }
-                state.adopt(ticket, Fate::Copied(self.endpoint, price), None);
+                state.adopt(id, Disposition::Copied(self.endpoint, price), None);
                 *state.copies.entry(self.endpoint).or_default() += price;
                 Ok(())
             },
@@ -225,11 +224,12 @@ impl<M: Mode> Post<'_, M> {
 
     /// A receive of `bytes`, which are here already.
     pub fn fill<B: Writable + Keepable>(self, mut buffer: B, bytes: &[u8]) -> Request<Received<B>, M> {
-        let Self { hub, operation, endpoint } = self;
+        let Self { shared, operation, endpoint } = self;
         // SAFETY: the sink is done with before the buffer is touched again.
         let filled = unsafe { buffer.sink() }.and_then(|sink| {
-            let explain =
-                |status| hub.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()));
+            let explain = |status| {
+                shared.peek(|state| explain(&state.engine, operation, endpoint, status, bytes.len()))
+            };
             sink.fill(bytes).map_err(explain)
         });
         let success = Success { endpoint, value: 0, len: bytes.len(), order: 0 };
@@ -237,14 +237,14 @@ impl<M: Mode> Post<'_, M> {
             Ok(()) => Started::Worked(operation, success),
             Err(error) => {
                 let report = Report { error: Some(error), ..success.report(operation) };
-                hub.peek(|state| self.ticket_over(state, report))
+                shared.peek(|state| self.record_over(state, report))
             }
         };
-        Request::new(hub, (Parked::new(buffer), Room::default()), B::erase, started)
+        Request::new(shared, (Parked::new(buffer), Room::default()), B::erase, started)
     }
 
     /// # Safety
-    /// As for [`Readable::origin`].
+    /// The buffer is neither used nor dropped, and what it borrows lives, until the operation is over.
     #[inline(always)]
     unsafe fn start_reading(
         &self,
@@ -252,20 +252,20 @@ impl<M: Mode> Post<'_, M> {
         loan: Option<Loan>,
         call: impl Reads,
     ) -> Started {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer is promised to be neither used nor dropped until the operation is over.
         let origin = match unsafe { buffer.origin() } {
             Ok(origin) => origin,
-            Err(error) => return self.hub.peek(|state| self.refuse(state, error)),
+            Err(error) => return self.shared.peek(|state| self.refuse(state, error)),
         };
         self.start(
             loan,
             #[inline(always)]
-            |engine, tickets, cookie| call(engine, steady(origin, tickets)?, cookie),
+            |engine, records, cookie| call(engine, steady(origin, records)?, cookie),
         )
     }
 
     /// # Safety
-    /// As for [`Readable::origin`].
+    /// The buffer is neither used nor dropped, and what it borrows lives, until the operation is over.
     #[inline(always)]
     unsafe fn start_sending(
         self,
@@ -274,41 +274,41 @@ impl<M: Mode> Post<'_, M> {
         at_once: impl Tries,
         call: impl Reads,
     ) -> Started {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer is promised to be neither used nor dropped until the operation is over.
         let origin = match unsafe { buffer.origin() } {
             Ok(origin) => origin,
-            Err(error) => return self.hub.peek(|state| self.refuse(state, error)),
+            Err(error) => return self.shared.peek(|state| self.refuse(state, error)),
         };
         let source = match origin {
             Origin::InPlace(source) => source,
             // SAFETY: `at_once` is done with the bytes when it returns.
             Origin::Moving(bytes) => unsafe { Source::contiguous(Span::of(bytes)) },
         };
-        let ticket = self.hub.post(
+        let id = self.shared.post(
             #[inline(always)]
             |state| {
                 if loan.is_none_or(|loan| loan.worker == state.serial) && at_once(&mut state.engine, source) {
                     return None;
                 }
                 std::hint::cold_path();
-                match self.start_apart(state, loan, move |it, tickets, cookie| {
-                    call(it, steady(origin, tickets)?, cookie)
+                match self.start_general(state, loan, move |it, records, cookie| {
+                    call(it, steady(origin, records)?, cookie)
                 }) {
                     Started::Worked(..) => None,
-                    Started::Ticketed(ticket) => Some(Some(ticket)),
+                    Started::Recorded(id) => Some(Some(id)),
                     Started::Refused(..) => Some(None),
                 }
             },
         );
         let success = Success { endpoint: self.endpoint, value: 0, len: source.cursor.len(), order: 0 };
-        match ticket {
-            Some(ticket) => self.ticketed(ticket),
+        match id {
+            Some(id) => self.recorded(id),
             None => Started::Worked(self.operation, success),
         }
     }
 
     /// # Safety
-    /// As for [`Writable::sink`].
+    /// The buffer is neither used nor dropped, and what it borrows lives, until the operation is over.
     #[inline(always)]
     unsafe fn start_writing(
         &self,
@@ -316,56 +316,55 @@ impl<M: Mode> Post<'_, M> {
         loan: Option<Loan>,
         call: impl Writes,
     ) -> Started {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer is promised to be neither used nor dropped until the operation is over.
         match unsafe { buffer.sink() } {
             Ok(sink) => self.start(
                 loan,
                 #[inline(always)]
                 |engine, _, cookie| call(engine, sink, cookie),
             ),
-            Err(error) => self.hub.peek(|state| self.refuse(state, error)),
+            Err(error) => self.shared.peek(|state| self.refuse(state, error)),
         }
     }
 
     #[inline(always)]
     fn start_receiving(self, sink: Sink<'_>, tags: TagPattern, loan: Option<Loan>, blocks: bool) -> Started {
-        let started = self.hub.post(
+        let started = self.shared.post(
             #[inline(always)]
             |state| {
-                let (TagPattern { tag, mask }, ticket) = (tags, state.tickets.next());
+                let (TagPattern { tag, mask }, id) = (tags, state.records.next());
                 if loan.is_none()
                     && !state.is_shut_down
-                    && state.tickets.has_next()
-                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, ticket.0 as u64)
+                    && state.records.has_next()
+                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, id.0 as u64)
                 {
-                    return if blocks
-                        || (!M::THREADS && state.tickets.are_all_in() && state.parking.is_driven())
-                    {
-                        state.sprint_unticketed(op, ticket, blocks).ok_or(Some(ticket))
+                    return if blocks || (state.records.is_empty() && state.parking.is_driven()) {
+                        let missed = |state: &mut State<M>| _ = state.records.insert(op, self.operation);
+                        state.progress_for(id, blocks, missed).ok_or(Some(id))
                     } else {
-                        Err(Some(state.tickets.issue(op, self.operation)))
+                        Err(Some(state.records.insert(op, self.operation)))
                     };
                 }
                 std::hint::cold_path();
-                match self.start_apart(state, loan, move |it, _, cookie| {
+                match self.start_general(state, loan, move |it, _, cookie| {
                     Ok(it.tag_receive(tag, mask, sink, cookie))
                 }) {
                     Started::Worked(_, success) => Ok(success),
-                    Started::Ticketed(ticket) => Err(Some(ticket)),
+                    Started::Recorded(id) => Err(Some(id)),
                     Started::Refused(..) => Err(None),
                 }
             },
         );
         match started {
             Ok(success) => Started::Worked(self.operation, success),
-            Err(ticket) => self.ticketed(ticket),
+            Err(id) => self.recorded(id),
         }
     }
 
     /// Starts a receive, which keeps a copy of its message if `sink` could not give that back.
-    #[inline(always)]
+    #[inline]
     fn start_returnable(self, mut sink: Sink<'_>, loan: Option<Loan>, call: impl Writes) -> Started {
-        self.hub.post(|state| {
+        self.shared.post(|state| {
             let is_copied = sink.cursor.is_opaque();
             let started = self.start_in(state, loan, |engine, _, cookie| {
                 if is_copied && !engine.keep_copy(&mut sink, cookie) {
@@ -374,45 +373,45 @@ impl<M: Mode> Post<'_, M> {
                 call(engine, sink, cookie)
             });
             match started {
-                // The copy lasts as long as the ticket.
+                // The copy lasts as long as the record.
                 Started::Worked(operation, success) if is_copied => {
-                    self.ticket_over(state, success.report(operation))
+                    self.record_over(state, success.report(operation))
                 }
                 started => started,
             }
         })
     }
 
-    #[inline(always)]
-    fn ticketed(&self, ticket: Option<Ticket>) -> Started {
-        ticket.map_or(Started::Refused(self.operation, self.endpoint), Started::Ticketed)
+    #[inline]
+    fn recorded(&self, id: Option<RecordId>) -> Started {
+        id.map_or(Started::Refused(self.operation, self.endpoint), Started::Recorded)
     }
 
     #[inline(always)]
     fn start(&self, loan: Option<Loan>, call: impl Starts) -> Started {
-        self.hub.post(
+        self.shared.post(
             #[inline(always)]
             |state| self.start_in(state, loan, call),
         )
     }
 
-    /// What a quick path falls back on, kept out of its way.
+    /// What a short path falls back on, kept out of its way.
     #[inline(never)]
-    fn start_apart(self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
+    fn start_general(self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
         self.start_in(state, loan, call)
     }
 
     #[inline(always)]
     fn start_in(&self, state: &mut State<M>, loan: Option<Loan>, call: impl Starts) -> Started {
         if loan.is_some_and(|loan| loan.worker != state.serial) {
-            let story = "the buffer was lent by a scope of another worker";
-            return self.refuse(state, Error::new(Status::InvalidParam, story));
+            let message = "the buffer was lent by a scope of another worker";
+            return self.refuse(state, Error::new(Status::InvalidParam, message));
         }
-        if !state.reserve_ticket() {
-            return self.ticketed(None);
+        if !state.reserve_record() {
+            return self.recorded(None);
         }
-        let cookie = state.tickets.next().0 as u64;
-        let answer = call(&mut state.engine, &mut state.tickets, cookie);
+        let cookie = state.records.next().0 as u64;
+        let answer = call(&mut state.engine, &mut state.records, cookie);
         self.record(state, loan, answer)
     }
 
@@ -424,18 +423,18 @@ impl<M: Mode> Post<'_, M> {
             }
             Ok(Posted::Done(completion)) => {
                 let report = Report::of(&state.engine, self.operation, completion);
-                Started::Ticketed(state.tickets.issue_over(report))
+                Started::Recorded(state.records.insert_over(report))
             }
             Ok(Posted::Pending(op)) => {
-                let ticket = state.tickets.issue(op, self.operation);
+                let id = state.records.insert(op, self.operation);
                 if let Some(loan) = loan {
-                    state.tickets[ticket].scope = Some(loan.scope);
-                    state.scopes.lent(loan.scope, ticket);
+                    state.records[id].scope = Some(loan.scope);
+                    state.scopes.lent(loan.scope, id);
                 }
                 if state.is_shut_down {
                     state.cancel([op]);
                 }
-                Started::Ticketed(ticket)
+                Started::Recorded(id)
             }
             Err(status) => {
                 let error = explain(&state.engine, self.operation, self.endpoint, status, 0);
@@ -444,35 +443,35 @@ impl<M: Mode> Post<'_, M> {
         }
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     fn refuse(&self, state: &mut State<M>, error: Error) -> Started {
-        self.ticket_over(state, Report::refused(self.operation, self.endpoint, error))
+        self.record_over(state, Report::refused(self.operation, self.endpoint, error))
     }
 
     #[cold]
-    fn ticket_over(self, state: &mut State<M>, report: Report) -> Started {
-        self.ticketed(state.reserve_ticket().then(|| state.tickets.issue_over(report)))
+    fn record_over(self, state: &mut State<M>, report: Report) -> Started {
+        self.recorded(state.reserve_record().then(|| state.records.insert_over(report)))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn see_out(&self, started: Started, room: Option<Room>) -> Result<Success> {
+    fn wait_borrowed(&self, started: Started, room: Option<Room>) -> Result<Success> {
         match started {
             Started::Worked(_, success) => Ok(success),
-            Started::Ticketed(ticket) => {
+            Started::Recorded(id) => {
                 std::hint::cold_path();
-                self.hub.see_out(ticket, room).split().map_err(|(error, _)| error)
+                self.shared.wait_borrowed(id, room).split().map_err(|(error, _)| error)
             }
             Started::Refused(..) => Err(Status::NoMemory.into()),
         }
     }
 }
 
-/// A source that stays where it is for as long as the next ticket's operation.
-#[inline(always)]
-fn steady<'a>(origin: Origin<'a>, tickets: &mut Tickets) -> Result<Source<'a>, Status> {
+/// A source that stays where it is for as long as the next record's operation.
+#[inline]
+fn steady<'a>(origin: Origin<'a>, records: &mut Records) -> Result<Source<'a>, Status> {
     match origin {
         Origin::InPlace(source) => Ok(source),
-        // SAFETY: staged bytes stay until the ticket is given back.
-        Origin::Moving(bytes) => Ok(unsafe { Source::contiguous(tickets.stage(bytes)?) }),
+        // SAFETY: staged bytes stay until the record is freed.
+        Origin::Moving(bytes) => Ok(unsafe { Source::contiguous(records.stage(bytes)?) }),
     }
 }

@@ -2,59 +2,48 @@
 //!
 //! They run one at a time, in the order of their events, on whichever thread made progress. What happens while one
 //! runs, even in a call that it makes, waits until it has returned.
-#![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
 use ucs::{Error, Status};
 
-use super::{Chores, Hub};
+use super::Shared;
+use crate::api::mode::Sharing;
 use crate::raw::{self, AmPayload, EndpointId, Engine};
 use crate::{ActiveMessage, AmId, Fits, Mode};
 
-/// A handler, which is `Send` unless its worker is not.
-pub(in crate::api) struct Confined<F: ?Sized>(Box<F>);
-
-// SAFETY: each constructor takes only what fits the mode, and the state of a `Single` worker stays on its thread.
-unsafe impl<F: ?Sized> Send for Confined<F> {}
-
-type MessageHandler<M> = Confined<dyn FnMut(ActiveMessage<M>)>;
-type ErrorHandler = Confined<dyn FnOnce(Error)>;
+type MessageHandler<M> = <M as Sharing>::Handler<ActiveMessage<M>>;
+type ErrorHandler<M> = <M as Sharing>::Once<Error>;
 
 /// Where the active messages with one id go.
 pub(in crate::api) enum Route<M: Mode> {
     /// It is taken out while it runs.
     Handler(Option<MessageHandler<M>>),
-    Inbox(VecDeque<raw::ActiveMessage>),
+    /// The queue of an [`Inbox`](crate::Inbox).
+    Queue(VecDeque<raw::ActiveMessage>),
 }
 
 impl<M: Mode> Route<M> {
     pub fn handler(handler: impl FnMut(ActiveMessage<M>) + Fits<M> + 'static) -> Self {
-        Self::Handler(Some(Confined(Box::new(handler))))
+        Self::Handler(Some(handler.into_handler()))
     }
 }
 
-pub(in crate::api) fn error_handler<M: Mode>(
-    handler: impl FnOnce(Error) + Fits<M> + 'static,
-) -> ErrorHandler {
-    Confined(Box::new(handler))
-}
-
-enum Event {
+enum Event<M: Mode> {
     /// With whether it came while a handler ran, and so counts against its sender's budget.
     Message(raw::ActiveMessage, bool),
-    Failure(ErrorHandler, Error),
+    Failure(ErrorHandler<M>, Error),
 }
 
 pub(in crate::api) struct Callbacks<M: Mode> {
     pub routes: HashMap<AmId, Route<M>>,
-    pub error_handlers: HashMap<EndpointId, ErrorHandler>,
+    pub error_handlers: HashMap<EndpointId, ErrorHandler<M>>,
     /// How many messages have been taken from inboxes.
     pub taken: u64,
     /// Those that were given back, under the number that each was taken as. They come before all others in their inbox.
     pub returned: BTreeMap<(AmId, u64), raw::ActiveMessage>,
-    events: VecDeque<Event>,
+    events: VecDeque<Event<M>>,
     is_running: bool,
     has_warned: bool,
 }
@@ -75,7 +64,7 @@ impl<M: Mode> Default for Callbacks<M> {
 
 impl<M: Mode> Callbacks<M> {
     /// Whether this thread should [`run`] some. One that unwinds does not, as a second panic would abort.
-    #[inline(always)]
+    #[inline]
     pub fn are_due(&self) -> bool {
         !self.events.is_empty() && !self.is_running && !std::thread::panicking()
     }
@@ -85,7 +74,7 @@ impl<M: Mode> Callbacks<M> {
     pub fn route(&mut self, engine: &mut Engine, message: raw::ActiveMessage) -> Option<AmId> {
         let id = AmId(message.id());
         match self.routes.get_mut(&id) {
-            Some(Route::Inbox(messages)) => {
+            Some(Route::Queue(messages)) => {
                 engine.hold(&message);
                 messages.push_back(message);
                 return Some(id);
@@ -112,18 +101,18 @@ impl<M: Mode> Callbacks<M> {
                 "dropped an active message with id {id}, which has no handler or inbox; more are logged as debug"
             );
         }
-        if let AmPayload::Offered(offer) = message.payload() {
-            engine.discard(offer, Err(Status::NoElement));
+        if let AmPayload::Offered(remote) = message.payload() {
+            engine.discard(remote, Err(Status::NoElement));
         }
     }
 
     /// Whether any inbox has a message.
-    pub fn have_mail(&self) -> bool {
+    pub fn have_queued(&self) -> bool {
         !self.returned.is_empty()
             || self
                 .routes
                 .values()
-                .any(|route| matches!(route, Route::Inbox(messages) if !messages.is_empty()))
+                .any(|route| matches!(route, Route::Queue(messages) if !messages.is_empty()))
     }
 
     /// The first of the messages that were given back to the inbox for `id`, with its number.
@@ -138,14 +127,15 @@ impl<M: Mode> Callbacks<M> {
         }
     }
 
-    pub fn clear(&mut self, chores: &mut Chores) {
-        use std::mem::take;
-        chores.drop(Box::new((
-            take(&mut self.routes),
-            take(&mut self.error_handlers),
-            take(&mut self.returned),
-            take(&mut self.events),
-        )));
+    /// Gives up every handler and message, to be dropped outside the lock.
+    pub fn clear(&mut self) -> Self {
+        let kept = Self {
+            taken: self.taken,
+            is_running: self.is_running,
+            has_warned: self.has_warned,
+            ..Self::default()
+        };
+        std::mem::replace(self, kept)
     }
 
     /// The next call to make.
@@ -171,36 +161,36 @@ impl<M: Mode> Callbacks<M> {
 /// Drops a message that its user is done with, and any data that is still with its sender.
 #[inline]
 pub(in crate::api) fn discard(engine: &mut Engine, message: raw::ActiveMessage) {
-    // The id of an offer that has been received is stale, and discards nothing.
-    if let AmPayload::Offered(offer) = message.payload() {
-        engine.discard(offer, Ok(()));
+    // The id of rendezvous data that has been received is stale, and discards nothing.
+    if let AmPayload::Offered(remote) = message.payload() {
+        engine.discard(remote, Ok(()));
     }
     engine.recycle(message);
 }
 
 enum Call<M: Mode> {
     Message(MessageHandler<M>, raw::ActiveMessage),
-    Failure(ErrorHandler, Error),
+    Failure(ErrorHandler<M>, Error),
 }
 
 /// Makes the calls that are due, and returns how many.
 #[inline(never)]
-pub(super) fn run<M: Mode>(hub: &Hub<M>) -> usize {
+pub(super) fn run<M: Mode>(shared: &Shared<M>) -> usize {
     let mut count = 0;
     loop {
-        let call = hub.enter(|state| {
+        let call = shared.enter(|state| {
             let callbacks = &mut state.callbacks;
             let call = if callbacks.is_running { None } else { callbacks.next(&mut state.engine) };
             callbacks.is_running |= call.is_some();
             call
         });
         let Some(call) = call else { return count };
-        let mut running = Running { hub, handler: None };
+        let mut running = Running { shared, handler: None };
         match call {
-            Call::Failure(handler, error) => handler.0(error),
+            Call::Failure(handler, error) => handler(error),
             Call::Message(handler, message) => {
                 let (_, handler) = running.handler.insert((AmId(message.id()), handler));
-                handler.0(ActiveMessage::new(hub.clone(), message));
+                handler(ActiveMessage::new(shared.clone(), message));
             }
         }
         count += 1;
@@ -209,13 +199,13 @@ pub(super) fn run<M: Mode>(hub: &Hub<M>) -> usize {
 
 /// Ends a call, also one that panics: its handler goes back, unless it was replaced or removed meanwhile.
 struct Running<'a, M: Mode> {
-    hub: &'a Hub<M>,
+    shared: &'a Shared<M>,
     handler: Option<(AmId, MessageHandler<M>)>,
 }
 
 impl<M: Mode> Drop for Running<'_, M> {
     fn drop(&mut self) {
-        self.hub.enter(|state| {
+        self.shared.enter(|state| {
             state.callbacks.is_running = false;
             if let Some((id, _)) = self.handler
                 && let Some(Route::Handler(slot @ None)) = state.callbacks.routes.get_mut(&id)

@@ -1,7 +1,6 @@
 //! Buffers that are registered already.
 //!
 //! A block yields slices, so its region has no remote rights and is never shown to the user.
-#![allow(unsafe_code)]
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};

@@ -8,15 +8,15 @@ use ucs::Error;
 
 use super::Topic;
 use super::callbacks::{self, Route};
+use super::records::{Disposition, RecordId};
 use super::state::State;
-use super::tickets::{Fate, Ticket};
 use crate::api::buffer::Room;
 use crate::api::report::{Operation, Report};
 use crate::raw::{self, AmPayload, MessageId};
 use crate::tag::Receipt;
 use crate::{AmId, Mode};
 
-/// Stands for the cookie of a receive that never had a ticket, and so has no copy.
+/// Stands for the cookie of a receive that never had a record, and so has no copy.
 const NO_COOKIE: u64 = u64::MAX;
 
 impl<M: Mode> State<M> {
@@ -25,15 +25,15 @@ impl<M: Mode> State<M> {
         self.undo(report, NO_COOKIE, room, None);
     }
 
-    /// Undoes the receive with `ticket`. If it is not over, this returns the fate under which to adopt its buffer.
-    pub fn give_back_ticketed(&mut self, ticket: Ticket, room: Room) -> Option<Fate> {
-        self.cancel(self.tickets[ticket].op);
-        let slot = &mut self.tickets[ticket];
+    /// Undoes the receive with the record `id`. If it is not over, this returns the disposition under which to adopt its buffer.
+    pub fn give_back_recorded(&mut self, id: RecordId, room: Room) -> Option<Disposition> {
+        self.cancel(self.records[id].op);
+        let slot = &mut self.records[id];
         let (mut active, is_tagged) = (slot.active.take(), slot.operation == Operation::Receive);
         let Some(op) = slot.op else {
             let report = slot.report.take().expect("an operation that is over");
-            self.undo(&report, ticket.0 as u64, room, active);
-            self.vacate(ticket);
+            self.undo(&report, id.0 as u64, room, active);
+            self.free(id);
             return None;
         };
         let message =
@@ -42,9 +42,11 @@ impl<M: Mode> State<M> {
             active.set_offer(message);
         }
         self.announce_return(active);
-        match self.redeem(ticket) {
+        match self.take_report(id) {
             Some(_) => None,
-            None => Some(message.map_or(Fate::Dropped, |message| Fate::Returned(message, room))),
+            None => {
+                Some(message.map_or(Disposition::Dropped, |message| Disposition::Returned(message, room)))
+            }
         }
     }
 
@@ -71,7 +73,7 @@ impl<M: Mode> State<M> {
             }
             (Operation::Receive, _) if has_matched => _ = reopen(self, true),
             (Operation::ActiveReceive, Some((_, active))) => {
-                if matches!(active.payload(), AmPayload::Offered(offer) if !self.engine.has_message(offer))
+                if matches!(active.payload(), AmPayload::Offered(remote) if !self.engine.has_message(remote))
                     && let Some(message) = reopen(self, false)
                 {
                     active.set_offer(message);
@@ -92,14 +94,14 @@ impl<M: Mode> State<M> {
     pub fn announce_return(&mut self, active: Option<(u64, raw::ActiveMessage)>) {
         if let Some((number, message)) = active {
             let id = AmId(message.id());
-            if let Some(Route::Inbox(_)) = self.callbacks.routes.get(&id) {
+            if let Some(Route::Queue(_)) = self.callbacks.routes.get(&id) {
                 self.callbacks.returned.insert((id, number), message);
-                self.parking.wake(Topic::Inbox(id), &mut self.chores);
+                self.parking.wake(Topic::Active(id), &mut self.deferred);
             } else {
                 callbacks::discard(&mut self.engine, message);
             }
         }
-        self.parking.traffic(&mut self.chores);
+        self.parking.traffic(&mut self.deferred);
         self.take_notices(None);
     }
 }

@@ -6,14 +6,14 @@ use std::collections::VecDeque;
 
 use ucs::slots::{SlotId, Slots};
 
-use super::tickets::{Fate, Ticket, Tickets};
+use super::records::{Disposition, RecordId, Records};
 use crate::api::buffer::Erased;
 use crate::api::entry::{Counts, Entry};
 use crate::api::report::Report;
 use crate::chains::{Chains, Links, Pair};
 use crate::raw::OpId;
 
-/// The caller's slice, while a queue is polled.
+/// The user's slice, while a queue is polled.
 pub(in crate::api) struct Batch<'a> {
     pub queue: SlotId,
     pub entries: &'a mut [Entry],
@@ -38,7 +38,7 @@ impl Batch<'_> {
 pub(in crate::api) struct Queue {
     pub overflow: VecDeque<Entry>,
     pub counts: Counts,
-    /// The tickets of its pending operations, and how many they are.
+    /// The records of its pending operations, and how many they are.
     pending: Pair,
     len: usize,
     /// The same by token, from the first cancellation until none is pending.
@@ -62,36 +62,36 @@ pub(in crate::api) struct Queues {
 impl Queues {
     /// Notes a pending operation of the queue `id`.
     #[inline]
-    pub fn join(&mut self, id: SlotId, token: u64, ticket: Ticket) {
+    pub fn join(&mut self, id: SlotId, token: u64, record: RecordId) {
         let queue = &mut self.table[id];
-        self.links.push(&mut queue.pending, ticket.0);
+        self.links.push(&mut queue.pending, record.0);
         queue.len += 1;
-        queue.by_token.take_if(|chains| !chains.try_push(token, ticket.0));
+        queue.by_token.take_if(|chains| !chains.try_push(token, record.0));
     }
 
     /// Notes that it is over.
     #[inline]
-    pub fn leave(&mut self, id: SlotId, token: u64, ticket: Ticket) {
+    pub fn leave(&mut self, id: SlotId, token: u64, record: RecordId) {
         let Some(queue) = self.table.get_mut(id) else { return };
-        self.links.remove(&mut queue.pending, ticket.0);
+        self.links.remove(&mut queue.pending, record.0);
         queue.len -= 1;
         queue.by_token.take_if(|chains| {
-            chains.remove(token, ticket.0);
+            chains.remove(token, record.0);
             queue.len == 0
         });
     }
 
     /// A queue's pending operations.
-    pub fn pending(&self, id: SlotId, tickets: &Tickets) -> Vec<OpId> {
-        tickets.ops(self.links.iter(self.table[id].pending))
+    pub fn pending(&self, id: SlotId, records: &Records) -> Vec<OpId> {
+        records.ops(self.links.iter(self.table[id].pending))
     }
 
     /// Those of them with `token`.
-    pub fn pending_under(&mut self, id: SlotId, token: u64, tickets: &Tickets) -> Vec<OpId> {
+    pub fn pending_under(&mut self, id: SlotId, token: u64, records: &Records) -> Vec<OpId> {
         let queue = &mut self.table[id];
         let mut slots = self.links.iter(queue.pending);
-        let token_of = |slot| match tickets[Ticket(slot)].fate {
-            Some(Fate::Queued { token, .. }) => token,
+        let token_of = |slot| match records[RecordId(slot)].disposition {
+            Some(Disposition::Queued { token, .. }) => token,
             _ => unreachable!("a queue lists only its own operations"),
         };
         let chains = match queue.by_token.take() {
@@ -99,13 +99,13 @@ impl Queues {
             None => {
                 let mut chains = Chains::default();
                 if !slots.all(|slot| chains.try_push(token_of(slot), slot)) {
-                    return tickets
+                    return records
                         .ops(self.links.iter(queue.pending).filter(|&slot| token_of(slot) == token));
                 }
                 chains
             }
         };
-        tickets.ops(queue.by_token.insert(chains).iter(token))
+        records.ops(queue.by_token.insert(chains).iter(token))
     }
 
     /// Whether any queue has an entry that nobody has polled.

@@ -9,9 +9,9 @@ use std::task::{Poll, Waker};
 use hashbrown::HashMap;
 use ucs::slots::{SlotId, Slots};
 
+use super::records::RecordId;
 use super::state::State;
-use super::tickets::Ticket;
-use super::{Chores, Hub};
+use super::{Deferred, Shared};
 use crate::api::report::{Report, Success};
 use crate::raw::{EndpointId, ListenerId};
 use crate::{AmId, Mode};
@@ -19,7 +19,7 @@ use crate::{AmId, Mode};
 /// What a blocked thread polls with while it spins. It will poll again unasked, so this need not be kept.
 pub(super) static SPINNING: &Waker = Waker::noop();
 
-/// How many idle turns futures make by themselves before one offers the CPU to other threads.
+/// How many idle turns futures make by themselves before one yields the CPU.
 const TURNS_PER_YIELD: u8 = 64;
 
 /// What a future can wait for, apart from an operation.
@@ -27,14 +27,14 @@ const TURNS_PER_YIELD: u8 = 64;
 pub(in crate::api) enum Topic {
     /// Any event, since a message that no receive matches gives no notice.
     Traffic,
-    Inbox(AmId),
+    Active(AmId),
     Listener(ListenerId),
     Failure(EndpointId),
 }
 
 #[derive(Default)]
 pub(in crate::api) struct Parking {
-    seats: HashMap<Topic, Slots<Option<Waker>>>,
+    waiters: HashMap<Topic, Slots<Option<Waker>>>,
     /// Whether anyone has waited for [`Topic::Traffic`] since there last was some.
     wants_traffic: bool,
     drivers: usize,
@@ -45,93 +45,100 @@ pub(in crate::api) struct Parking {
 
 impl Parking {
     /// Whether something makes progress for the futures.
-    #[inline(always)]
+    #[inline]
     pub fn is_driven(&self) -> bool {
         self.drivers > 0
     }
 
-    #[inline(always)]
-    pub fn traffic(&mut self, chores: &mut Chores) {
+    #[inline]
+    pub fn traffic(&mut self, deferred: &mut Deferred) {
         if self.wants_traffic {
             self.wants_traffic = false;
-            self.wake(Topic::Traffic, chores);
+            self.wake(Topic::Traffic, deferred);
         }
     }
 
-    pub fn wake(&mut self, topic: Topic, chores: &mut Chores) {
-        if let Some(seats) = self.seats.get_mut(&topic) {
-            seats.iter_mut().for_each(|(_, waker)| chores.wake(waker));
+    pub fn wake(&mut self, topic: Topic, deferred: &mut Deferred) {
+        if let Some(waiters) = self.waiters.get_mut(&topic) {
+            waiters.iter_mut().for_each(|(_, waker)| deferred.wake(waker));
         }
     }
 
-    pub fn wake_all(&mut self, chores: &mut Chores) {
-        self.seats.values_mut().flat_map(Slots::iter_mut).for_each(|(_, waker)| chores.wake(waker));
+    pub fn wake_all(&mut self, deferred: &mut Deferred) {
+        self.waiters.values_mut().flat_map(Slots::iter_mut).for_each(|(_, waker)| deferred.wake(waker));
     }
 }
 
 /// A future's place among those that wait for a topic, taken when it first needs one.
-struct Seat<'a, M: Mode> {
-    hub: &'a Hub<M>,
+struct Waiter<'a, M: Mode> {
+    shared: &'a Shared<M>,
     topic: Topic,
     id: Option<SlotId>,
 }
 
-impl<M: Mode> Seat<'_, M> {
+impl<M: Mode> Waiter<'_, M> {
     fn place<'s>(&mut self, parking: &'s mut Parking) -> &'s mut Option<Waker> {
         parking.wants_traffic |= self.topic == Topic::Traffic;
-        let seats = parking.seats.entry(self.topic).or_default();
-        let id = *self.id.get_or_insert_with(|| seats.insert(None));
-        &mut seats[id]
+        let waiters = parking.waiters.entry(self.topic).or_default();
+        let id = *self.id.get_or_insert_with(|| waiters.insert(None));
+        &mut waiters[id]
     }
 }
 
-impl<M: Mode> Drop for Seat<'_, M> {
+impl<M: Mode> Drop for Waiter<'_, M> {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
-        drop(self.hub.peek(|state| {
-            let seats = state.parking.seats.get_mut(&self.topic)?;
-            let waker = seats.remove(id);
-            if seats.is_empty() {
-                state.parking.seats.remove(&self.topic);
+        drop(self.shared.peek(|state| {
+            let waiters = state.parking.waiters.get_mut(&self.topic)?;
+            let waker = waiters.remove(id);
+            if waiters.is_empty() {
+                state.parking.waiters.remove(&self.topic);
             }
             waker
         }));
     }
 }
 
-impl<M: Mode> Hub<M> {
+impl<M: Mode> Shared<M> {
     /// Waits until `ready` gives a value, which it may start to do whenever `topic` comes up.
     pub async fn until<T>(&self, topic: Topic, mut ready: impl FnMut(&mut State<M>) -> Option<T>) -> T {
-        let mut seat = Seat { hub: self, topic, id: None };
-        poll_fn(|cx| self.poll(cx.waker(), &mut ready, |state| seat.place(&mut state.parking))).await
+        let mut waiter = Waiter { shared: self, topic, id: None };
+        poll_fn(|cx| self.poll(cx.waker(), &mut ready, |state| waiter.place(&mut state.parking))).await
     }
 
-    /// Has a future with `waker` make a [sprint](super::sprint), unless it relies on a driver or other operations are
-    /// out, whose futures might be ready. It spins only on a thread that would do so anyway.
+    /// Makes progress for a future with `waker`, which waits for the operation with the record `id`, and returns the
+    /// result if that comes first. It spins only on a thread that would do so anyway.
     ///
-    /// A sprint disarms the worker. So none is made in the last look before a sleep, which has a waker of its own and
-    /// counts as a driver, nor where other threads may be asleep.
+    /// It does nothing if the future relies on a driver, as it does in the last look before a sleep; if other
+    /// operations are out, whose futures might be ready; or if someone sleeps, since polling disarms the worker.
     #[inline(always)]
-    pub fn sprint(&self, ticket: Ticket, waker: &Waker) -> Option<Success> {
+    pub fn progress_for(&self, id: RecordId, waker: &Waker) -> Option<Success> {
         let is_blocked = std::ptr::eq(waker, SPINNING);
-        if M::THREADS || (!is_blocked && self.peek(|state| state.parking.is_driven())) {
-            return None;
-        }
-        self.enter(
+        let (success, is_due) = self.peek(
             #[inline(always)]
-            |state| if state.tickets.is_lone() { state.sprint(ticket, is_blocked) } else { None },
-        )
+            |state| {
+                let relies = !is_blocked && state.parking.is_driven();
+                if relies || !state.records.is_lone() || !state.deferred.is_empty() {
+                    return (None, false);
+                }
+                (state.progress_for_recorded(id, is_blocked), !state.deferred.is_empty())
+            },
+        );
+        if is_due {
+            self.run_deferred();
+        }
+        success
     }
 
-    /// Redeems `ticket`, or sees to it that `waker` is woken.
+    /// Takes the report of the operation with the record `id`, or sees to it that `waker` is woken.
     #[inline(never)]
-    pub fn poll_ticket(&self, ticket: Ticket, waker: &Waker) -> Poll<Report> {
+    pub fn poll_record(&self, id: RecordId, waker: &Waker) -> Poll<Report> {
         self.run_handlers();
-        self.poll(waker, |state| state.redeem(ticket), |state| state.tickets.park(ticket))
+        self.poll(waker, |state| state.take_report(id), |state| state.records.park(id))
     }
 
     /// Asks `ready` for a value, and otherwise sees to it that `waker` is woken, by leaving it in `place` if need be.
-    #[inline(always)]
+    #[inline]
     fn poll<T>(
         &self,
         waker: &Waker,
@@ -178,16 +185,16 @@ impl<M: Mode> Hub<M> {
 }
 
 /// Tells futures, for as long as it lives, that its holder makes progress for them.
-pub(in crate::api) struct Driving<M: Mode>(Hub<M>);
+pub(in crate::api) struct Driving<M: Mode>(Shared<M>);
 
 impl<M: Mode> Driving<M> {
     #[inline]
-    pub fn new(hub: &Hub<M>) -> Self {
-        hub.peek(|state| state.parking.drivers += 1);
-        Self(hub.clone())
+    pub fn new(shared: &Shared<M>) -> Self {
+        shared.peek(|state| state.parking.drivers += 1);
+        Self(shared.clone())
     }
 
-    pub fn hub(&self) -> &Hub<M> {
+    pub fn shared(&self) -> &Shared<M> {
         &self.0
     }
 }
@@ -195,13 +202,13 @@ impl<M: Mode> Driving<M> {
 impl<M: Mode> Drop for Driving<M> {
     #[inline]
     fn drop(&mut self) {
-        self.0.enter(|State { parking, tickets, chores, .. }| {
+        self.0.enter(|State { parking, records, deferred, .. }| {
             parking.drivers -= 1;
             if parking.drivers == 0 && std::mem::take(&mut parking.relied_on) {
-                while let Some(waker) = tickets.unpark() {
-                    chores.wake(waker);
+                while let Some(waker) = records.unpark() {
+                    deferred.wake(waker);
                 }
-                parking.wake_all(chores);
+                parking.wake_all(deferred);
             }
         });
     }

@@ -3,12 +3,12 @@
 use ucs::Error;
 use ucs::slots::{SlotId, Slots};
 
-use super::tickets::Ticket;
+use super::records::RecordId;
 use crate::chains::{Links, Pair};
 
 #[derive(Default)]
 pub(in crate::api) struct Loans {
-    /// The tickets of those operations.
+    /// The records of those operations.
     pending: Pair,
     /// The first failure of a detached operation.
     pub error: Option<Error>,
@@ -22,20 +22,20 @@ pub(in crate::api) struct Scopes {
 
 impl Scopes {
     #[inline]
-    pub fn lent(&mut self, scope: SlotId, ticket: Ticket) {
-        self.links.push(&mut self.table[scope].pending, ticket.0);
+    pub fn lent(&mut self, scope: SlotId, id: RecordId) {
+        self.links.push(&mut self.table[scope].pending, id.0);
     }
 
     #[inline]
-    pub fn returned(&mut self, scope: SlotId, ticket: Ticket, error: Option<&Error>) {
+    pub fn returned(&mut self, scope: SlotId, id: RecordId, error: Option<&Error>) {
         let loans = &mut self.table[scope];
-        self.links.remove(&mut loans.pending, ticket.0);
+        self.links.remove(&mut loans.pending, id.0);
         if loans.error.is_none() {
             loans.error = error.cloned();
         }
     }
 
-    /// The slots of a scope's pending operations.
+    /// The record indices of a scope's pending operations.
     pub fn pending(&self, scope: SlotId) -> impl Iterator<Item = usize> {
         self.links.iter(self.table[scope].pending)
     }

@@ -4,7 +4,6 @@
 //! whose bytes then stay valid for good.
 //!
 //! No field has a destructor or a niche, so that what is over at once costs a few stores and no copy of the whole.
-#![allow(unsafe_code)]
 
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -13,11 +12,12 @@ use std::task::{Context, Poll, ready};
 
 use ucs::Result;
 
-use super::buffer::Erased;
-use super::hub::tickets::{Fate, Ticket};
-use super::hub::{Hub, callbacks};
+use super::Erased;
 use super::post::Started;
-use super::report::{Operation, Report, Success};
+use crate::api::outcome::Fails;
+use crate::api::report::{Operation, Report, Success};
+use crate::api::shared::records::{Disposition, RecordId};
+use crate::api::shared::{Shared, callbacks};
 use crate::raw::{self, EndpointId};
 use crate::{Mode, Outcome, Single};
 
@@ -40,8 +40,8 @@ pub struct Request<T: Outcome, M: Mode = Single> {
     /// Initialised until the stage is `Taken`. It is leaked if the worker cannot be reached to take it.
     kept: MaybeUninit<T::Kept>,
     erase: fn(T::Kept) -> Option<Erased>,
-    /// Initialised while the stage [needs it](Self::needs_hub).
-    hub: MaybeUninit<Hub<M>>,
+    /// Initialised while the stage [needs it](Self::needs_shared).
+    shared: MaybeUninit<Shared<M>>,
     room: T::Room,
     stage: Stage,
 }
@@ -50,69 +50,70 @@ pub struct Request<T: Outcome, M: Mode = Single> {
 #[repr(usize)]
 enum Stage {
     Worked(Success, Operation),
-    /// It is pending, or its report waits with its ticket.
-    Ticketed(Ticket),
-    /// There was no memory for a ticket, so it never started.
+    /// It is pending, or its report waits with its record.
+    Recorded(RecordId),
+    /// There was no memory for a record, so it never started.
     Refused(Operation, EndpointId),
     Taken,
 }
 
 impl<T: Outcome, M: Mode> Request<T, M> {
     #[inline(always)]
-    pub(super) fn new(
-        hub: &Hub<M>,
+    pub(in crate::api) fn new(
+        shared: &Shared<M>,
         (kept, room): (T::Kept, T::Room),
         erase: fn(T::Kept) -> Option<Erased>,
         started: Started,
     ) -> Self {
         let stage = match started {
             Started::Worked(operation, success) => Stage::Worked(success, operation),
-            Started::Ticketed(ticket) => Stage::Ticketed(ticket),
+            Started::Recorded(id) => Stage::Recorded(id),
             Started::Refused(operation, endpoint) => Stage::Refused(operation, endpoint),
         };
-        let hub = if Self::needs_hub(stage) { MaybeUninit::new(hub.clone()) } else { MaybeUninit::uninit() };
-        Self { kept: MaybeUninit::new(kept), erase, hub, room, stage }
+        let shared =
+            if Self::needs_shared(stage) { MaybeUninit::new(shared.clone()) } else { MaybeUninit::uninit() };
+        Self { kept: MaybeUninit::new(kept), erase, shared, room, stage }
     }
 
     /// A receive needs its worker even when it is over, to give its message back.
-    #[inline(always)]
-    fn needs_hub(stage: Stage) -> bool {
+    #[inline]
+    fn needs_shared(stage: Stage) -> bool {
         match stage {
-            Stage::Ticketed(_) => true,
+            Stage::Recorded(_) => true,
             Stage::Worked(..) | Stage::Refused(..) => T::IS_RECEIVE,
             Stage::Taken => false,
         }
     }
 
-    #[inline(always)]
-    fn hub(&self) -> &Hub<M> {
-        assert!(Self::needs_hub(self.stage));
+    #[inline]
+    fn shared(&self) -> &Shared<M> {
+        assert!(Self::needs_shared(self.stage));
         // SAFETY: the stage needs it, and so it is initialised.
-        unsafe { self.hub.assume_init_ref() }
+        unsafe { self.shared.assume_init_ref() }
     }
 
     /// Whether it worked within its post.
-    #[inline(always)]
-    pub(super) fn has_worked(&self) -> bool {
+    #[inline]
+    pub(in crate::api) fn has_worked(&self) -> bool {
         matches!(self.stage, Stage::Worked(..))
     }
 
     /// Has a receive keep the `active` message from an inbox that it is for, to put that back if it is dropped.
-    pub(super) fn hold(&mut self, active: (u64, raw::ActiveMessage)) {
+    pub(in crate::api) fn hold(&mut self, active: (u64, raw::ActiveMessage)) {
         let stage = self.stage;
-        self.stage = self.hub().enter(|state| {
-            let ticket = match stage {
-                Stage::Ticketed(ticket) => ticket,
-                Stage::Worked(success, operation) if state.reserve_ticket() => {
-                    state.tickets.issue_over(success.report(operation))
+        self.stage = self.shared().enter(|state| {
+            let id = match stage {
+                Stage::Recorded(id) => id,
+                Stage::Worked(success, operation) if state.reserve_record() => {
+                    state.records.insert_over(success.report(operation))
                 }
                 _ => {
                     callbacks::discard(&mut state.engine, active.1);
                     return stage;
                 }
             };
-            state.tickets[ticket].active = Some(active);
-            Stage::Ticketed(ticket)
+            state.records[id].active = Some(active);
+            Stage::Recorded(id)
         });
     }
 
@@ -124,8 +125,8 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     pub fn wait(mut self) -> Result<T, T::Failure> {
         match self.stage {
             Stage::Worked(success, _) => Ok(T::succeed(self.take_kept(), success)),
-            Stage::Ticketed(ticket) => {
-                let report = self.hub().wait(ticket);
+            Stage::Recorded(id) => {
+                let report = self.shared().wait(id);
                 self.finish(report)
             }
             Stage::Refused(operation, endpoint) => self.finish(Report::no_memory(operation, endpoint)),
@@ -138,7 +139,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     #[inline]
     pub fn is_finished(&self) -> bool {
         match self.stage {
-            Stage::Ticketed(ticket) => self.hub().peek(|state| state.tickets[ticket].op.is_none()),
+            Stage::Recorded(id) => self.shared().peek(|state| state.records[id].op.is_none()),
             _ => true,
         }
     }
@@ -150,8 +151,8 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// by then. Any other operation goes on.
     #[doc(alias = "ucp_request_cancel")]
     pub fn cancel(&self) {
-        if let Stage::Ticketed(ticket) = self.stage {
-            self.hub().enter(|state| state.cancel(state.tickets[ticket].op));
+        if let Stage::Recorded(id) = self.stage {
+            self.shared().enter(|state| state.cancel(state.records[id].op));
         }
     }
 
@@ -159,35 +160,39 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     ///
     /// # Errors
     /// If it has failed already. Only its [`Scope`](crate::Scope), if it has one, hears of a later failure.
-    #[inline(always)]
+    #[inline]
     pub fn detach(mut self) -> Result<()> {
-        self.hand_over(Fate::Detached).map_or(Ok(()), |(report, _)| report.result())
+        self.hand_over(Disposition::Detached).map_or(Ok(()), |(report, _)| report.result())
     }
 
-    /// Leaves it to the completion queue in `fate`, or returns what that needs if it is over already.
-    #[inline(always)]
-    pub(super) fn enqueue(mut self, worker: u64, fate: Fate) -> Option<(Report, Option<Erased>)> {
-        if let Stage::Ticketed(ticket) = self.stage {
-            let fits = self.hub().peek(|state| state.serial == worker || state.tickets[ticket].op.is_none());
+    /// Leaves it to the completion queue in `disposition`, or returns what that needs if it is over already.
+    #[inline]
+    pub(in crate::api) fn enqueue(
+        mut self,
+        worker: u64,
+        disposition: Disposition,
+    ) -> Option<(Report, Option<Erased>)> {
+        if let Stage::Recorded(id) = self.stage {
+            let fits = self.shared().peek(|state| state.serial == worker || state.records[id].op.is_none());
             assert!(fits, "the request is another worker's");
         }
-        self.hand_over(fate).map(|(report, kept)| (report, (self.erase)(kept)))
+        self.hand_over(disposition).map(|(report, kept)| (report, (self.erase)(kept)))
     }
 
     /// Leaves the operation and its buffer to the worker, or returns its report and the buffer if it is over.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn hand_over(&mut self, fate: Fate) -> Option<(Report, T::Kept)> {
+    fn hand_over(&mut self, disposition: Disposition) -> Option<(Report, T::Kept)> {
         match self.stage {
             Stage::Worked(success, operation) => Some((success.report(operation), self.take_kept())),
             Stage::Refused(operation, endpoint) => {
                 Some((Report::no_memory(operation, endpoint), self.take_kept()))
             }
-            Stage::Ticketed(ticket) => {
-                let (hub, kept) = self.take();
-                hub?.enter(|state| match state.redeem(ticket) {
+            Stage::Recorded(id) => {
+                let (shared, kept) = self.take();
+                shared?.enter(|state| match state.take_report(id) {
                     Some(report) => Some((report, ManuallyDrop::into_inner(kept))),
                     None => {
-                        state.adopt(ticket, fate, (self.erase)(ManuallyDrop::into_inner(kept)));
+                        state.adopt(id, disposition, (self.erase)(ManuallyDrop::into_inner(kept)));
                         None
                     }
                 })
@@ -196,46 +201,48 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         }
     }
 
-    /// Ends it, with the `report` that its ticket has been redeemed for.
-    #[inline(always)]
+    /// Ends it, with the `report` that has been taken from its record.
+    #[inline]
     fn finish(&mut self, report: Report) -> Result<T, T::Failure> {
         let kept = self.take_kept();
         match report.split() {
             Ok(success) => Ok(T::succeed(kept, success)),
-            Err((error, len)) => Err(T::fail(kept, error, len)),
+            Err((error, len)) => Err(T::Failure::new(kept, error, len)),
         }
     }
 
-    /// What it holds, once its operation is over and has no ticket any more.
+    /// What it holds, once its operation is over and has no record any more.
     #[inline(always)]
     fn take_kept(&mut self) -> T::Kept {
-        let (hub, kept) = self.take();
-        drop(hub);
+        let (shared, kept) = self.take();
+        drop(shared);
         ManuallyDrop::into_inner(kept)
     }
 
     /// Empties it, and returns its worker if it needed that, and what it holds.
     #[inline(always)]
-    fn take(&mut self) -> (Option<Hub<M>>, ManuallyDrop<T::Kept>) {
+    fn take(&mut self) -> (Option<Shared<M>>, ManuallyDrop<T::Kept>) {
         let stage = std::mem::replace(&mut self.stage, Stage::Taken);
         if let Stage::Taken = stage {
             spent();
         }
         // SAFETY: the stage needed it, and no longer does.
-        let hub = Self::needs_hub(stage).then(|| unsafe { self.hub.assume_init_read() });
+        let shared = Self::needs_shared(stage).then(|| unsafe { self.shared.assume_init_read() });
         // SAFETY: the stage was not `Taken`, and now is.
-        (hub, ManuallyDrop::new(unsafe { self.kept.assume_init_read() }))
+        (shared, ManuallyDrop::new(unsafe { self.kept.assume_init_read() }))
     }
 
     #[inline(never)]
     fn abandon(&mut self) {
         let (Some(room), stage) = (T::room(self.room), self.stage) else {
-            return drop(self.hand_over(Fate::Dropped));
+            return drop(self.hand_over(Disposition::Dropped));
         };
-        let (hub, kept) = self.take();
-        let spent = hub.expect("a receive has its worker").enter(|state| {
+        let (shared, kept) = self.take();
+        let spent = shared.expect("a receive has its worker").enter(|state| {
             let pending = match stage {
-                Stage::Ticketed(ticket) => state.give_back_ticketed(ticket, room).map(|fate| (ticket, fate)),
+                Stage::Recorded(id) => {
+                    state.give_back_recorded(id, room).map(|disposition| (id, disposition))
+                }
                 Stage::Worked(success, operation) => {
                     state.give_back(&success.report(operation), room);
                     None
@@ -243,8 +250,8 @@ impl<T: Outcome, M: Mode> Request<T, M> {
                 Stage::Refused(..) | Stage::Taken => None,
             };
             let kept = ManuallyDrop::into_inner(kept);
-            let Some((ticket, fate)) = pending else { return Some(kept) };
-            state.adopt(ticket, fate, (self.erase)(kept));
+            let Some((id, disposition)) = pending else { return Some(kept) };
+            state.adopt(id, disposition, (self.erase)(kept));
             None
         });
         drop(spent);
@@ -266,17 +273,19 @@ impl<T: Outcome, M: Mode> Future for Request<T, M> {
             Stage::Refused(operation, endpoint) => {
                 return Poll::Ready(self.finish(Report::no_memory(operation, endpoint)));
             }
-            Stage::Ticketed(ticket) => {
-                let hub = self.hub();
+            Stage::Recorded(id) => {
+                let shared = self.shared();
                 if T::IS_RECEIVE
-                    && let Some(success) = hub.sprint(ticket, cx.waker())
+                    && let Some(success) = shared.progress_for(id, cx.waker())
                 {
                     success
                 } else {
                     std::hint::cold_path();
-                    match ready!(hub.poll_ticket(ticket, cx.waker())).split() {
+                    match ready!(shared.poll_record(id, cx.waker())).split() {
                         Ok(success) => success,
-                        Err((error, len)) => return Poll::Ready(Err(T::fail(self.take_kept(), error, len))),
+                        Err((error, len)) => {
+                            return Poll::Ready(Err(T::Failure::new(self.take_kept(), error, len)));
+                        }
                     }
                 }
             }
