@@ -215,7 +215,7 @@ impl<B: Backend> Cache<B> {
     unsafe fn register(&self, span: Span, Kind { access, mode }: Kind<B::Mode>) -> Result<Held<B>> {
         // SAFETY: the caller's promise.
         let registration = unsafe { self.backend.register(span, access, mode) }?;
-        Ok(Arc::new(Region { registration, span, access }))
+        Ok(Arc::new(Region { registration, span, access, usage: Default::default() }))
     }
 
     /// Applies the journal and runs `change`, under the lock. Then drops the regions that either removed.

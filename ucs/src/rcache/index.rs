@@ -1,15 +1,16 @@
 //! The cached regions, by address and by last use.
 //!
-//! Regions with the same rights and mode share a shelf, where none overlaps another. Only those on one
-//! shelf are ever merged, so no byte gains a right that nobody asked for on it.
+//! Regions with the same rights and mode share a map, in which none overlaps another. Only those in one
+//! map are ever merged, so no byte gains a right that nobody asked for on it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rangemap::RangeMap;
+
 use super::Region;
-use super::ranges::Ranges;
 use crate::mem::Access;
 
 /// What is asked of a registration, besides its addresses.
@@ -26,22 +27,38 @@ impl<M: Eq> Kind<M> {
     }
 }
 
-struct Cached<R> {
-    region: Arc<Region<R>>,
-    /// When it was last used. A hit writes only this, so it needs no exclusive lock.
-    used: AtomicU64,
+/// When a region was used, by [`Index::clock`]. Relaxed: the index's lock orders every access that matters.
+#[derive(Debug, Default)]
+pub(super) struct Usage {
+    /// A hit writes only this, so it needs no exclusive lock.
+    last: AtomicU64,
     /// Its time in [`Index::queue`], which is never later.
-    queued: u64,
+    queued: AtomicU64,
 }
 
-/// Where a region is: its shelf and its start.
+/// A region in a map. It equals only itself, so the map never joins neighbours.
+struct Cached<R>(Arc<Region<R>>);
+
+impl<R> Clone for Cached<R> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<R> PartialEq for Cached<R> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Where a region is: the number of its map, and its start.
 type Place = (usize, usize);
 
 /// Regions that have left the index. Dropping one may call the device, so do it with no lock held.
 pub(super) type Removed<R> = Vec<Arc<Region<R>>>;
 
 pub(super) struct Index<R, M> {
-    shelves: Vec<(Kind<M>, Ranges<Cached<R>>)>,
+    maps: Vec<(Kind<M>, RangeMap<usize, Cached<R>>)>,
     /// Every region under a time when it was used. Eviction brings the times up to date as it meets them.
     queue: BTreeMap<u64, Place>,
     /// Ticks once for each hit and each insertion.
@@ -52,7 +69,7 @@ pub(super) struct Index<R, M> {
 
 impl<R, M> Default for Index<R, M> {
     fn default() -> Self {
-        Self { shelves: Vec::new(), queue: BTreeMap::new(), clock: 0.into(), insertions: 0, bytes: 0 }
+        Self { maps: Vec::new(), queue: BTreeMap::new(), clock: 0.into(), insertions: 0, bytes: 0 }
     }
 }
 
@@ -72,17 +89,18 @@ impl<R, M: Copy + Eq> Index<R, M> {
     /// A region that holds `range` and serves `wanted`. It counts as used.
     #[inline]
     pub fn find(&self, range: &Range<usize>, wanted: Kind<M>) -> Option<Arc<Region<R>>> {
-        let mut serving = self.shelves.iter().filter(|(kind, _)| kind.serves(&wanted));
-        let cached = serving.find_map(|(_, shelf)| shelf.holding(range))?;
-        cached.used.store(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
-        Some(Arc::clone(&cached.region))
+        let mut serving = self.maps.iter().filter(|(kind, _)| kind.serves(&wanted));
+        let (_, Cached(region)) = serving
+            .find_map(|(_, map)| map.get_key_value(&range.start).filter(|(held, _)| range.end <= held.end))?;
+        region.usage.last.store(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
+        Some(Arc::clone(region))
     }
 
     /// `range`, grown to cover the regions of its kind that it overlaps.
     pub fn merged(&self, range: &Range<usize>, wanted: Kind<M>) -> Range<usize> {
-        let shelf = self.shelves.iter().filter(|(kind, _)| *kind == wanted);
-        (shelf.flat_map(|(_, shelf)| shelf.overlapping(range)))
-            .fold(range.clone(), |all, one| all.start.min(one.start)..all.end.max(one.end))
+        let map = self.maps.iter().filter(|(kind, _)| *kind == wanted);
+        (map.flat_map(|(_, map)| map.overlapping(range)))
+            .fold(range.clone(), |all, (one, _)| all.start.min(one.start)..all.end.max(one.end))
     }
 
     /// Adds `region`, in place of those that it makes needless and those of its kind that it overlaps.
@@ -96,15 +114,17 @@ impl<R, M: Copy + Eq> Index<R, M> {
             needless || *other == kind
         });
 
-        let shelf = self.shelves.iter().position(|(other, _)| *other == kind).unwrap_or_else(|| {
-            self.shelves.push((kind, Ranges::default()));
-            self.shelves.len() - 1
+        let map = self.maps.iter().position(|(other, _)| *other == kind).unwrap_or_else(|| {
+            self.maps.push((kind, RangeMap::new()));
+            self.maps.len() - 1
         });
         let now = self.clock.fetch_add(1, Ordering::Relaxed);
         self.insertions += 1;
         self.bytes += range.len();
-        self.queue.insert(now, (shelf, range.start));
-        self.shelves[shelf].1.insert(range, Cached { region, used: now.into(), queued: now });
+        self.queue.insert(now, (map, range.start));
+        region.usage.last.store(now, Ordering::Relaxed);
+        region.usage.queued.store(now, Ordering::Relaxed);
+        self.maps[map].1.insert(range, Cached(region));
         absorbed
     }
 
@@ -121,13 +141,13 @@ impl<R, M: Copy + Eq> Index<R, M> {
             && let Some((&queued, &place)) = self.queue.range(from..).next()
         {
             from = queued + 1;
-            let cached = self.shelves[place.0].1.get_mut(place.1).expect("a queued region is on its shelf");
-            let used = *cached.used.get_mut();
+            let region = self.at(place);
+            let used = region.usage.last.load(Ordering::Relaxed);
             if used != queued {
-                cached.queued = used;
+                region.usage.queued.store(used, Ordering::Relaxed);
                 self.queue.remove(&queued);
                 self.queue.insert(used, place);
-            } else if !only_idle || Arc::strong_count(&cached.region) == 1 {
+            } else if !only_idle || Arc::strong_count(region) == 1 {
                 self.remove(place, removed);
             }
         }
@@ -140,18 +160,25 @@ impl<R, M: Copy + Eq> Index<R, M> {
         mut doomed: impl FnMut(&Kind<M>, &Range<usize>) -> bool,
     ) {
         let mut places = Vec::new();
-        for (number, (kind, shelf)) in self.shelves.iter().enumerate() {
+        for (number, (kind, map)) in self.maps.iter().enumerate() {
             places.extend(
-                shelf.overlapping(range).filter(|old| doomed(kind, old)).map(|old| (number, old.start)),
+                map.overlapping(range)
+                    .filter(|(old, _)| doomed(kind, old))
+                    .map(|(old, _)| (number, old.start)),
             );
         }
         places.into_iter().for_each(|place| self.remove(place, removed));
     }
 
-    fn remove(&mut self, (shelf, start): Place, removed: &mut Removed<R>) {
-        let cached = self.shelves[shelf].1.remove(start).expect("a region is in its place");
-        self.queue.remove(&cached.queued);
-        self.bytes -= cached.region.span.len();
-        removed.push(cached.region);
+    fn at(&self, (map, start): Place) -> &Arc<Region<R>> {
+        &self.maps[map].1.get(&start).expect("a region is in its place").0
+    }
+
+    fn remove(&mut self, place: Place, removed: &mut Removed<R>) {
+        let region = Arc::clone(self.at(place));
+        self.maps[place.0].1.remove(region.span.address()..region.span.end());
+        self.queue.remove(&region.usage.queued.load(Ordering::Relaxed));
+        self.bytes -= region.span.len();
+        removed.push(region);
     }
 }

@@ -22,7 +22,6 @@ mod index;
 mod journal;
 mod monitor;
 mod patience;
-mod ranges;
 mod watched;
 
 use std::ops::Deref;
@@ -83,6 +82,7 @@ pub struct Region<R> {
     registration: R,
     span: Span,
     access: Access,
+    usage: index::Usage,
 }
 
 impl<R> Region<R> {

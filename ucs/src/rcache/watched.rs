@@ -6,15 +6,16 @@
 use std::ops::Range;
 
 use parking_lot::Mutex;
+use rangemap::RangeMap;
 
 use super::monitor::Monitor;
-use super::ranges::Ranges;
 use crate::sys::maps;
 use crate::{Error, Result, Status};
 
 #[derive(Debug)]
 pub(super) struct Watched {
-    mappings: Mutex<Ranges<()>>,
+    /// Each value is the range as it was first watched, which keeps neighbours from being joined into one entry.
+    mappings: Mutex<RangeMap<usize, Range<usize>>>,
     /// The kernel does not join a new mapping to a watched neighbour, so each may cost the process one.
     limit: usize,
 }
@@ -29,7 +30,7 @@ impl Watched {
     /// Makes sure that any change to the pages of `range` reaches the journal.
     pub fn watch(&self, monitor: &Monitor, range: &Range<usize>) -> Result<()> {
         let watch = |pages| monitor.uffd.watch(pages).map_err(|cause| Error::os("userfaultfd", cause));
-        if self.mappings.lock().holding(range).is_some() {
+        if self.mappings.lock().get_key_value(&range.start).is_some_and(|(known, _)| range.end <= known.end) {
             let page = rustix::param::page_size();
             return watch(range.start / page * page..range.end.next_multiple_of(page));
         }
@@ -53,14 +54,14 @@ impl Watched {
         {
             whole.end = next.range.end;
         }
-        let mut mappings = self.mappings.lock();
-        mappings.punch(&whole);
-        mappings.insert(whole, ());
+        self.mappings.lock().insert(whole.clone(), whole);
         Ok(())
     }
 
     /// Notes that `range` may no longer be watched.
     pub fn forget(&self, range: &Range<usize>) {
-        self.mappings.lock().punch(range);
+        if !range.is_empty() {
+            self.mappings.lock().remove(range.clone());
+        }
     }
 }

@@ -6,17 +6,18 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-use std::{fmt, process, ptr, thread};
+use std::{fmt, iter, process, ptr, thread};
 
 use super::fork::CloseOnFork;
 use super::poller::{Alarm, Interest, Poller};
+use crate::time::{TimerId, Timers};
 use crate::{Error, Result};
 
 /// When a callback runs next: once its descriptor is ready or its time has come, whichever is first.
@@ -72,7 +73,7 @@ impl Watch {
         wait: Wait,
         callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
     ) -> Result<Self> {
-        Self::start(Job { fd: Some(Box::new(fd)), wait: Wait::PARKED, callback: Box::new(callback) }, wait)
+        Self::start(Some(Box::new(fd)), Box::new(callback), wait)
     }
 
     /// A watch with no descriptor.
@@ -80,11 +81,11 @@ impl Watch {
     /// # Errors
     /// If the thread cannot start.
     pub fn timer(wait: Wait, mut callback: impl FnMut() -> Option<Wait> + Send + 'static) -> Result<Self> {
-        Self::start(Job { fd: None, wait: Wait::PARKED, callback: Box::new(move |_| callback()) }, wait)
+        Self::start(None, Box::new(move |_| callback()), wait)
     }
 
-    fn start(job: Job, wait: Wait) -> Result<Self> {
-        let thread = Thread::get()?;
+    fn start(fd: Option<Box<dyn AsFd + Send>>, callback: Callback, wait: Wait) -> Result<Self> {
+        let (thread, job) = (Thread::get()?, Job { fd, wait: Wait::PARKED, timer: TimerId::NONE, callback });
         let entry = {
             let mut table = lock(&thread.table);
             table.last_key += 1;
@@ -189,10 +190,14 @@ impl Attention {
     }
 }
 
+type Callback = Box<dyn FnMut(Interest) -> Option<Wait> + Send>;
+
 struct Job {
     fd: Option<Box<dyn AsFd + Send>>,
     wait: Wait,
-    callback: Box<dyn FnMut(Interest) -> Option<Wait> + Send>,
+    /// Set for the time in `wait`, if that has one.
+    timer: TimerId,
+    callback: Callback,
 }
 
 struct Entry {
@@ -207,7 +212,8 @@ struct Entry {
 struct Table {
     last_key: u64,
     entries: HashMap<u64, Arc<Entry>>,
-    timers: BTreeSet<(Instant, u64)>,
+    /// The keys of the entries that wait for a time.
+    timers: Timers<u64>,
 }
 
 /// The locks are the standard library's, which keep no process-wide state that a fork could leave locked.
@@ -282,14 +288,11 @@ impl Thread {
     }
 
     fn run_timers(&self) {
-        let mut due = Vec::new();
         let (mut table, now) = (lock(&self.table), Instant::now());
-        while table.timers.first().is_some_and(|&(time, _)| time <= now) {
-            due.extend(table.timers.pop_first());
-        }
-        self.alarm.set(table.timers.first().map(|&(time, _)| time));
+        let due: Vec<_> = iter::from_fn(|| table.timers.take_due(now)).collect();
+        self.alarm.set(table.timers.deadline());
         drop(table);
-        due.into_iter().for_each(|(_, key)| self.run(key, Interest::empty()));
+        due.into_iter().for_each(|key| self.run(key, Interest::empty()));
     }
 
     fn run(&self, key: u64, ready: Interest) {
@@ -322,13 +325,13 @@ impl Thread {
     }
 
     fn schedule(&self, key: u64, job: &mut Job, wait: Wait) {
-        if let Some(time) = mem::replace(&mut job.wait, wait).until {
-            lock(&self.table).timers.remove(&(time, key));
+        if mem::replace(&mut job.wait, wait).until.is_some() {
+            lock(&self.table).timers.cancel(job.timer);
         }
         if let Some(time) = wait.until {
             let mut table = lock(&self.table);
-            table.timers.insert((time, key));
-            if table.timers.first() == Some(&(time, key)) {
+            job.timer = table.timers.set(time, key);
+            if table.timers.deadline() == Some(time) {
                 self.alarm.set(Some(time));
             }
         }

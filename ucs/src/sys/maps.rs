@@ -1,12 +1,15 @@
 //! The mappings of this process, as the kernel lists them.
 //!
 //! An answer is exact for memory that nobody maps or unmaps meanwhile, whatever happens next to it.
+//! The parser is ours because `procfs-core`, for this file and a process's status alone, adds 86 KiB to a stripped
+//! build, and has no `PROCMAP_QUERY`.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 use crate::{Error, Result, Status};
 
@@ -49,6 +52,13 @@ pub(crate) fn of_files(paths: &[&str]) -> io::Result<Vec<Range<usize>>> {
         .filter_map(parse)
         .map(|it| it.range)
         .collect())
+}
+
+/// The path of the file that is mapped at `address`.
+pub(crate) fn file_at(address: usize) -> Option<PathBuf> {
+    let maps = std::fs::read_to_string(MAPS).ok()?;
+    let line = maps.lines().find(|line| parse(line).is_some_and(|it| it.range.contains(&address)))?;
+    Some(line[line.find('/')?..].into())
 }
 
 /// Asks for each mapping by address, up to the first hole. Linux has this from 6.11.
