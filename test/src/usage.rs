@@ -59,27 +59,28 @@ unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         HELD.fetch_add(footprint(layout.size()), Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives a layout whose size is not zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         HELD.fetch_add(footprint(layout.size()), Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives a layout whose size is not zero.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         HELD.fetch_add(footprint(size).wrapping_sub(footprint(layout.size())), Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: every block comes from `System`, and the caller gives a live one with its layout, and a valid new
+        // size.
         unsafe { System.realloc(block, layout, size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         HELD.fetch_sub(footprint(layout.size()), Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: every block comes from `System`, and the caller gives a live one with its layout.
         unsafe { System.dealloc(block, layout) }
     }
 }

@@ -36,8 +36,8 @@ pub fn remark(line: impl fmt::Display) {
     _ = writeln!(io::stderr(), "{line}");
 }
 
-pub fn invalid(story: impl Into<String>) -> Error {
-    Error::new(Status::InvalidParam, story)
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Status::InvalidParam, message)
 }
 
 /// Parses this process's command line. For `--help` or a mistake, it prints that and gives the exit code.

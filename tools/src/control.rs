@@ -15,7 +15,7 @@ use ucs::{Error, Result, Status};
 /// What each end says first, followed by [`VERSION`] and a line feed.
 const GREETING: &str = "rucx-tools control ";
 /// Changes whenever a message does.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// The longest message, which is far above the addresses and keys of the most threads.
 const LONGEST: u64 = 64 << 20;
 
@@ -82,8 +82,8 @@ impl Incoming {
             Some(theirs) => format!("speaks version {theirs} of the protocol, and we speak {VERSION}"),
             None => "does not answer as rucx's tools do (UCX's own cannot be mixed with them)".to_owned(),
         };
-        let story = format!("{} {problem}; run the same release of rucx on both sides", self.peer);
-        Err(Error::new(Status::Rejected, story))
+        let message = format!("{} {problem}; run the same release of rucx on both sides", self.peer);
+        Err(Error::new(Status::Rejected, message))
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
@@ -97,9 +97,9 @@ impl Incoming {
 
     /// What the peer gave to [`Outgoing::outcome`].
     pub fn outcome<T: DeserializeOwned>(&mut self) -> Result<T> {
-        self.receive::<Result<T, String>>()?.map_err(|story| {
-            let story: Vec<_> = story.lines().map(ucs::log::escape).collect();
-            Error::new(Status::Rejected, format!("{} failed: {}", self.peer, story.join("\n")))
+        self.receive::<Result<T, String>>()?.map_err(|message| {
+            let message: Vec<_> = message.lines().map(ucs::log::escape).collect();
+            Error::new(Status::Rejected, format!("{} failed: {}", self.peer, message.join("\n")))
         })
     }
 }
@@ -109,7 +109,7 @@ impl Outgoing {
         self.write_line(serde_json::to_vec(message).expect("our types have only strings as keys"))
     }
 
-    /// Sends a value, or the story of why there is none.
+    /// Sends a value, or the error message that says why there is none.
     pub fn outcome(&mut self, outcome: &Result<impl Serialize>) -> Result<()> {
         self.send(&outcome.as_ref().map_err(Error::to_string))
     }

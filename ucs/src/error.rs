@@ -1,4 +1,4 @@
-//! A failure with its story: what was tried, why it failed and what to do.
+//! A failure with its message: what was tried, why it failed and what to do.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -13,14 +13,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     status: Status,
     vendor_code: u32,
-    story: Option<Arc<String>>,
+    message: Option<Arc<String>>,
 }
 
 impl Error {
-    /// An error that reads as `story`.
+    /// An error that reads as `message`.
     #[cold]
-    pub fn new(status: Status, story: impl Into<String>) -> Self {
-        Self { status, vendor_code: 0, story: Some(Arc::new(story.into())) }
+    pub fn new(status: Status, message: impl Into<String>) -> Self {
+        Self { status, vendor_code: 0, message: Some(Arc::new(message.into())) }
     }
 
     /// An error for a system call that failed while `doing` something, such as "cannot bind lo".
@@ -43,7 +43,7 @@ impl Error {
         Self::new(status, format!("{doing}: {cause}{remedy}")).with_vendor_code(errno.unsigned_abs())
     }
 
-    /// The same story under another status.
+    /// The same message under another status.
     pub fn with_status(self, status: Status) -> Self {
         Self { status, ..self }
     }
@@ -53,9 +53,9 @@ impl Error {
         Self { vendor_code, ..self }
     }
 
-    /// Puts what was being tried in front of the story.
+    /// Puts what was being tried in front of the message.
     pub fn context(self, doing: impl fmt::Display) -> Self {
-        Self { story: Some(Arc::new(format!("{doing}: {self}"))), ..self }
+        Self { message: Some(Arc::new(format!("{doing}: {self}"))), ..self }
     }
 
     /// The kind of failure.
@@ -73,7 +73,7 @@ impl Error {
 impl From<Status> for Error {
     #[inline]
     fn from(status: Status) -> Self {
-        Self { status, vendor_code: 0, story: None }
+        Self { status, vendor_code: 0, message: None }
     }
 }
 
@@ -96,8 +96,8 @@ impl From<Error> for io::Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.story {
-            Some(story) => f.write_str(story),
+        match &self.message {
+            Some(message) => f.write_str(message),
             None => self.status.fmt(f),
         }
     }

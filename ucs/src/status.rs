@@ -1,6 +1,6 @@
 //! Why an operation failed, in one byte.
 
-/// The kind of a failure. Hot paths return this; [`Error`](crate::Error) adds the story.
+/// The kind of a failure. Hot paths return this; [`Error`](crate::Error) adds the message.
 ///
 /// Each value is the number that UCX gives the same failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]

@@ -18,7 +18,7 @@ pub fn put(rig: &mut Rig, side: Side, source: Local<'_>, target: Remote) -> Resu
 }
 
 pub fn get(rig: &mut Rig, side: Side, target: Local<'_>, source: Remote) -> Result<Token, Status> {
-    // SAFETY: as above.
+    // SAFETY: both sides are memory of the test's, which it leaves alone until the post completes.
     rig.post(side, |ep, token| unsafe { ep.get(target, source, token) })
 }
 

@@ -62,10 +62,11 @@ impl Share {
 
 /// About how many bytes one side of `spec` takes.
 fn memory_for(spec: &Spec) -> u128 {
-    let [size, stride, pieces, window, threads] =
-        [spec.size(), spec.stride, spec.pieces.len(), spec.window, spec.threads].map(|it| it as u128);
+    let [size, stride, fragments, window, threads] =
+        [spec.size(), spec.stride, spec.fragments.len(), spec.window, spec.threads].map(|it| it as u128);
     let slots = if spec.verify { window.next_power_of_two() } else { 1 };
-    let buffer = slots * (size.max(stride * pieces) + pieces * size_of::<ucs::mem::Span>() as u128 + 64);
+    let buffer =
+        slots * (size.max(stride * fragments) + fragments * size_of::<ucs::mem::Span>() as u128 + 64);
     let verifier = if spec.verify { 2 * size } else { 0 };
     threads * (2 * buffer + verifier + window * BYTES_PER_OPERATION + BYTES_PER_THREAD)
 }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::catalog::Test;
 use crate::values::{bytes, host_memory, transport_named};
 
-/// The most pieces in one message.
-pub const MAX_PIECES: usize = 1 << 16;
+/// The most fragments in one message.
+pub const MAX_FRAGMENTS: usize = 1 << 16;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -72,9 +72,9 @@ pub struct TestArgs {
     /// The test to run
     #[arg(short = 't', ignore_case = true)]
     pub test: Option<Test>,
-    /// The message's size, or the sizes of its pieces, as in 8k or 16,48 or 1024:16 (16 pieces)
-    #[arg(short = 's', value_name = "SIZE,...", default_value = "8", value_parser = pieces)]
-    pub pieces: Sizes,
+    /// The message's size, or the sizes of its fragments, as in 8k or 16,48 or 1024:16 (16 fragments)
+    #[arg(short = 's', value_name = "SIZE,...", default_value = "8", value_parser = fragments)]
+    pub fragments: Sizes,
     /// How many iterations to time [default: 1000000, and fewer in a sweep]
     #[arg(short = 'n', value_name = "COUNT")]
     pub iterations: Option<u64>,
@@ -94,7 +94,7 @@ pub struct TestArgs {
     #[arg(short = 'D', value_name = "LAYOUT", value_delimiter = ',', ignore_case = true)]
     #[arg(action = clap::ArgAction::Set)]
     pub layouts: Vec<Layout>,
-    /// The distance from the start of one piece to that of the next [default: no gaps]
+    /// The distance from the start of one fragment to that of the next [default: no gaps]
     #[arg(short = 'i', value_name = "SIZE", value_parser = bytes)]
     pub stride: Option<usize>,
     /// The header of an active message: besides -s in ucp_am_* [0], within it with -D zcopy [8]
@@ -202,11 +202,11 @@ pub struct OutputArgs {
 pub enum Layout {
     /// Protocol level: one buffer (the default)
     Contig,
-    /// Protocol level: the pieces of -s
+    /// Protocol level: the fragments of -s
     Iov,
     /// Transport level: copied (the default where the size allows)
     Short,
-    /// Transport level: copied from the pieces of -s
+    /// Transport level: copied from the fragments of -s
     ShortIov,
     /// Transport level: the same as short
     Bcopy,
@@ -253,15 +253,16 @@ impl fmt::Display for ThreadLevel {
 #[derive(Clone)]
 pub struct Sizes(pub Vec<usize>);
 
-fn pieces(text: &str) -> Result<Sizes, String> {
+fn fragments(text: &str) -> Result<Sizes, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {
         let (size, count) = item.split_once(':').unwrap_or((item, "1"));
         if size.len() == 3 && size.starts_with('0') && size.parse::<u16>().is_ok() {
-            return Err("a comma separates pieces, not thousands".into());
+            return Err("a comma separates fragments, not thousands".into());
         }
-        let count = count.trim().parse().ok().filter(|count| (1..=MAX_PIECES - sizes.len()).contains(count));
-        let count = count.ok_or_else(|| format!("a message has from 1 to {MAX_PIECES} pieces"))?;
+        let count =
+            count.trim().parse().ok().filter(|count| (1..=MAX_FRAGMENTS - sizes.len()).contains(count));
+        let count = count.ok_or_else(|| format!("a message has from 1 to {MAX_FRAGMENTS} fragments"))?;
         sizes.extend(std::iter::repeat_n(bytes(size)?, count));
     }
     Ok(Sizes(sizes))

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use ucs::Result;
 
 use super::catalog::{Api, Op, Pattern, Test};
-use super::cli::{Layout, MAX_PIECES, StreamMode, TestArgs, ThreadLevel, WaitMode};
+use super::cli::{Layout, MAX_FRAGMENTS, StreamMode, TestArgs, ThreadLevel, WaitMode};
 use crate::console::refuse;
 
 const MAX_THREADS: usize = 1024;
@@ -19,7 +19,7 @@ const VERIFIED_BYTES: usize = 64 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub test: Test,
-    pub pieces: Vec<usize>,
+    pub fragments: Vec<usize>,
     pub stride: usize,
     pub iterations: u64,
     pub warmup: u64,
@@ -51,13 +51,13 @@ impl Spec {
         if args.layouts.len() > 2 {
             refuse!("-D takes the sender's layout and the receiver's, and no more");
         }
-        let pieces = swept.map_or_else(|| args.pieces.0.clone(), |size| vec![size]);
-        let size = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(*piece));
+        let fragments = swept.map_or_else(|| args.fragments.0.clone(), |size| vec![size]);
+        let size = fragments.iter().fold(0, |sum: usize, fragment| sum.saturating_add(*fragment));
         let usual = swept.map_or(1_000_000, |size| ((1 << 30) / size as u64).clamp(100, 100_000));
         let iterations = args.iterations.unwrap_or(usual);
         let spec = Self {
             test,
-            pieces,
+            fragments,
             stride: args.stride.unwrap_or(0),
             iterations,
             warmup: args.warmup.unwrap_or(iterations.div_ceil(10).min(10_000)),
@@ -86,7 +86,7 @@ impl Spec {
 
     /// The length of a message.
     pub fn size(&self) -> usize {
-        self.pieces.iter().fold(0, |sum, piece| sum.saturating_add(*piece))
+        self.fragments.iter().fold(0, |sum, fragment| sum.saturating_add(*fragment))
     }
 
     /// Whether it names a transport or device, and has a test that takes those from the library's settings.
@@ -105,13 +105,13 @@ impl Spec {
             refuse!("-O and -W take from 1 to {MAX_WINDOW} operations");
         } else if !(0.0..=100.0).contains(&self.rank) {
             refuse!("-R takes a percentile from 0 to 100");
-        } else if !(1..=MAX_PIECES).contains(&self.pieces.len()) {
-            refuse!("-s takes from 1 to {MAX_PIECES} pieces");
-        } else if size.max(self.header).max(self.stride.saturating_mul(self.pieces.len())) > MAX_BYTES {
+        } else if !(1..=MAX_FRAGMENTS).contains(&self.fragments.len()) {
+            refuse!("-s takes from 1 to {MAX_FRAGMENTS} fragments");
+        } else if size.max(self.header).max(self.stride.saturating_mul(self.fragments.len())) > MAX_BYTES {
             refuse!("a message, with its gaps, can span at most 1 TiB");
-        } else if self.stride != 0 && self.pieces.iter().any(|&piece| piece > self.stride) {
-            refuse!("-i {} is less than a piece of -s, so the pieces would overlap", self.stride);
-        } else if op.is_atomic() && !matches!(self.pieces[..], [4 | 8]) {
+        } else if self.stride != 0 && self.fragments.iter().any(|&fragment| fragment > self.stride) {
+            refuse!("-i {} is less than a fragment of -s, so the fragments would overlap", self.stride);
+        } else if op.is_atomic() && !matches!(self.fragments[..], [4 | 8]) {
             refuse!("{name} works on words, so -s has to be 4 or 8");
         } else if size == 0 && matches!(op, Op::Stream | Op::Put | Op::Get) {
             refuse!("{name} needs at least one byte");

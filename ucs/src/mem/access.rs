@@ -1,4 +1,4 @@
-//! Who may do what to a piece of memory.
+//! Who may do what to a range of memory.
 
 bitflags::bitflags! {
     /// Rights over memory. None implies another.

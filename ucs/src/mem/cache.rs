@@ -48,7 +48,7 @@ pub fn end_look() {
 /// It is mapped, and [`can_evict`] holds.
 #[inline(always)]
 pub unsafe fn evict(place: *const u8) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller knows that `place` is mapped, and that the processor can evict.
     unsafe { arch::evict(place) }
 }
 
@@ -101,7 +101,7 @@ mod x86_64 {
 
     #[inline(always)]
     pub unsafe fn evict(place: *const u8) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller knows that `place` is mapped, and that the processor has the instruction.
         unsafe { asm!("clflushopt [{}]", in(reg) place, options(nostack, readonly, preserves_flags)) }
     }
 

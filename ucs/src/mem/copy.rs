@@ -48,10 +48,11 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 
     if cfg!(atomic_copies) {
-        // SAFETY: the caller promises both ranges.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`.
         return unsafe { copy_atomically(from, to, len) };
     }
-    // SAFETY: the caller promises both ranges, and each arm is long enough for what it moves at either end.
+    // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap. Each arm is long
+    // enough for what it moves at either end.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         match len {
@@ -84,10 +85,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[inline]
 pub unsafe fn copy_overlapping(from: *const u8, to: *mut u8, len: usize) {
     if cfg!(atomic_copies) {
-        // SAFETY: the caller promises both ranges.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`.
         unsafe { copy_atomically(from, to, len) }
     } else if len > 0 {
-        // SAFETY: the caller promises both ranges.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, and `memmove` allows an overlap.
         unsafe { call_unseen(libc::memmove, from, to, len) }
     }
 }
@@ -97,7 +98,8 @@ pub unsafe fn copy_overlapping(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn copy_atomically(from: *const u8, to: *mut u8, len: usize) {
     for step in 0..len {
         let at = if to.cast_const() < from { step } else { len - 1 - step };
-        // SAFETY: the caller promises both ranges, and a relaxed load is allowed on read-only pages.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, and a relaxed load is allowed on
+        // read-only pages.
         unsafe {
             let byte = AtomicU8::from_ptr(from.add(at).cast_mut()).load(Ordering::Relaxed);
             AtomicU8::from_ptr(to.add(at)).store(byte, Ordering::Relaxed);
@@ -116,7 +118,7 @@ unsafe fn call_unseen(
     to: *mut u8,
     len: usize,
 ) {
-    // SAFETY: the empty assembly leaves the address as it is, and the caller promises the ranges.
+    // SAFETY: the empty assembly leaves the address as it is, and the caller's ranges are as `function` needs them.
     unsafe {
         #[expect(clippy::pointers_in_nomem_asm_block, reason = "the address is only hidden")]
         {
@@ -138,11 +140,12 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
         static BY_VECTORS: std::sync::LazyLock<bool> =
             std::sync::LazyLock::new(|| super::cache::is_amd() && is_x86_feature_detected!("avx2"));
         if len <= CACHED && *BY_VECTORS {
-            // SAFETY: the caller promises both ranges, and the processor has the feature.
+            // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap, and the
+            // processor has the feature.
             return unsafe { copy_by_vectors(from, to, len) };
         }
     }
-    // SAFETY: the caller promises both ranges.
+    // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap.
     unsafe { call_unseen(libc::memcpy, from, to, len) }
 }
 
@@ -153,7 +156,8 @@ unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, len: usize) {
     use super::cache::LINE;
 
     let copy_two_lines = |at: usize| {
-        // SAFETY: the caller promises both ranges, and no step starts after `last`.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap, and no step
+        // starts after `last`.
         unsafe {
             asm!(
                 "vmovups {0}, [{from}]",

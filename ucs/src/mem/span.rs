@@ -23,7 +23,7 @@ pub struct Span {
 
 // SAFETY: a span is only numbers. Whoever touches the bytes answers for which thread does it.
 unsafe impl Send for Span {}
-// SAFETY: as above.
+// SAFETY: a shared span gives only its address and its length.
 unsafe impl Sync for Span {}
 
 impl Span {
@@ -106,7 +106,7 @@ impl Span {
     /// They are readable, and nothing writes them during `'a`.
     #[inline]
     pub unsafe fn as_slice<'a>(self) -> &'a [u8] {
-        // SAFETY: the caller's promise; only an empty span is null.
+        // SAFETY: the caller keeps the bytes readable and unwritten during `'a`. Only an empty span is null.
         unsafe { std::slice::from_raw_parts(self.non_null(), self.len) }
     }
 
@@ -116,7 +116,7 @@ impl Span {
     /// They are writable, and nothing else touches them during `'a`.
     #[inline]
     pub unsafe fn as_mut_slice<'a>(self) -> &'a mut [u8] {
-        // SAFETY: the caller's promise; only an empty span is null.
+        // SAFETY: the caller keeps the bytes writable and otherwise untouched during `'a`. Only an empty span is null.
         unsafe { std::slice::from_raw_parts_mut(self.non_null(), self.len) }
     }
 

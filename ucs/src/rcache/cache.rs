@@ -92,7 +92,7 @@ impl<B: Backend> Cache<B> {
         let monitor = self.monitor().filter(|monitor| !access.intersects(NEVER_CACHED) && monitor.settle());
         let Some(monitor) = monitor else {
             self.state.write().counters.misses += 1;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller lets the device touch `span` as `access` allows, for as long as the region is used.
             return unsafe { self.get_exact(span, access, mode) };
         };
         let state = self.state.read();
@@ -102,7 +102,7 @@ impl<B: Backend> Cache<B> {
             return Ok(region);
         }
         drop(state);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the device touch `span` as `access` allows, for as long as the region is used.
         unsafe { self.get_slowly(monitor, span, kind) }
     }
 
@@ -118,7 +118,7 @@ impl<B: Backend> Cache<B> {
         addresses(span)?;
         let mut room = span.len();
         loop {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller lets the device touch `span` as `access` allows, for as long as the region is used.
             match unsafe { self.register(span, Kind { access, mode }) } {
                 Err(error) if error.status() == Status::NoMemory && self.make_room(room) => {
                     room = room.saturating_mul(2);
@@ -177,7 +177,7 @@ impl<B: Backend> Cache<B> {
             return Ok(region);
         }
 
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the device touch `span` with the rights in `kind`, for as long as the region is used.
         let exact = || unsafe { self.get_exact(span, kind.access, kind.mode) };
         if self.max_regions == 0 || range.len() > self.max_bytes {
             return exact();
@@ -191,7 +191,7 @@ impl<B: Backend> Cache<B> {
             exact()?
         } else {
             let wider = Span::new(span.as_ptr().with_addr(merged.start), merged.len());
-            // SAFETY: the caller's promise for `span`; the other bytes are registered like this already.
+            // SAFETY: the caller lets the device touch `span`, and the other bytes are registered like this already.
             unsafe { self.register(wider, kind) }.or_else(|_| exact())?
         };
 
@@ -213,7 +213,7 @@ impl<B: Backend> Cache<B> {
     /// # Safety
     /// As for [`Backend::register`].
     unsafe fn register(&self, span: Span, Kind { access, mode }: Kind<B::Mode>) -> Result<Held<B>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the device touch only bytes that a caller of `get` has vouched for.
         let registration = unsafe { self.backend.register(span, access, mode) }?;
         Ok(Arc::new(Region { registration, span, access, usage: Default::default() }))
     }

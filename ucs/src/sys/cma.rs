@@ -38,7 +38,7 @@ pub enum Fault {
 /// Whatever is mapped at `target` may be overwritten.
 #[doc(alias = "process_vm_readv")]
 pub unsafe fn read(pid: u32, source: u64, target: Span) -> Result<(), Fault> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel writes only to `target`, which the caller lets it overwrite.
     unsafe { copy(libc::SYS_process_vm_readv, pid, target, source) }
 }
 
@@ -51,7 +51,7 @@ pub unsafe fn read(pid: u32, source: u64, target: Span) -> Result<(), Fault> {
 /// That process, which may be this one, has offered the bytes at `target`.
 #[doc(alias = "process_vm_writev")]
 pub unsafe fn write(pid: u32, source: Span, target: u64) -> Result<(), Fault> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel writes only the bytes at `target`, which the caller knows that process to have offered.
     unsafe { copy(libc::SYS_process_vm_writev, pid, source, target) }
 }
 

@@ -42,8 +42,8 @@ impl Memfd {
         };
         // Past this limit the kernel sends `SIGXFSZ`, which would end the process.
         if process::getrlimit(process::Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
-            let story = format!("cannot make {len} bytes of shared memory; raise `ulimit -f`");
-            return Err(Error::new(Status::ExceedsLimit, story));
+            let message = format!("cannot make {len} bytes of shared memory; raise `ulimit -f`");
+            return Err(Error::new(Status::ExceedsLimit, message));
         }
         create().map_err(|cause| Error::os(format_args!("cannot make {len} bytes of shared memory"), cause))
     }
@@ -99,8 +99,8 @@ impl Memfd {
     /// As for [`map`](Self::map); `AlreadyExists` if something is mapped there, which is left as it was.
     pub fn map_at(&self, address: usize, offset: usize, len: usize) -> Result<Mapping> {
         if address == 0 || !address.is_multiple_of(rustix::param::page_size()) {
-            let story = format!("cannot map memory at {address:#x}: it is not the start of a usable page");
-            return Err(Error::new(Status::InvalidParam, story));
+            let message = format!("cannot map memory at {address:#x}: it is not the start of a usable page");
+            return Err(Error::new(Status::InvalidParam, message));
         }
         let flags = MapFlags::SHARED | MapFlags::FIXED_NOREPLACE;
         match self.map_with(address, offset, len, ProtFlags::READ | ProtFlags::WRITE, flags) {
@@ -123,8 +123,8 @@ impl Memfd {
         flags: MapFlags,
     ) -> Result<Mapping> {
         if offset > self.len || len > self.len - offset {
-            let story = format!("cannot map {len} bytes from offset {offset} of {} shared bytes", self.len);
-            return Err(Error::new(Status::OutOfRange, story));
+            let message = format!("cannot map {len} bytes from offset {offset} of {} shared bytes", self.len);
+            return Err(Error::new(Status::OutOfRange, message));
         }
         let address = ptr::without_provenance_mut(address);
         // SAFETY: no caller passes `FIXED`, so no mapping is replaced.

@@ -13,18 +13,18 @@ use ucs::{Error, Result, Status};
 use crate::support::{Pages, page};
 
 #[derive(Default)]
-struct Ledger {
+struct Counts {
     made: AtomicUsize,
     live: AtomicUsize,
     refuse: AtomicBool,
 }
 
-struct Source(Arc<Ledger>);
+struct Source(Arc<Counts>);
 
 struct Region {
     key: usize,
     memory: Pages,
-    ledger: Arc<Ledger>,
+    counts: Arc<Counts>,
 }
 
 // SAFETY: each region is a fresh private mapping.
@@ -37,13 +37,13 @@ unsafe impl RegionSource for Source {
         }
         self.0.live.fetch_add(1, Relaxed);
         let memory = Pages::new(len.div_ceil(page()));
-        Ok((memory.0, Region { key: self.0.made.fetch_add(1, Relaxed), memory, ledger: Arc::clone(&self.0) }))
+        Ok((memory.0, Region { key: self.0.made.fetch_add(1, Relaxed), memory, counts: Arc::clone(&self.0) }))
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.ledger.live.fetch_sub(1, Relaxed);
+        self.counts.live.fetch_sub(1, Relaxed);
     }
 }
 
@@ -53,9 +53,9 @@ fn options(settings: &[(&str, &str)]) -> BlockOptions {
     options
 }
 
-fn pool(settings: &[(&str, &str)]) -> (BlockPool<Source>, Arc<Ledger>) {
-    let ledger = Arc::default();
-    (BlockPool::new(Source(Arc::clone(&ledger)), &options(settings)).unwrap(), ledger)
+fn pool(settings: &[(&str, &str)]) -> (BlockPool<Source>, Arc<Counts>) {
+    let counts = Arc::default();
+    (BlockPool::new(Source(Arc::clone(&counts)), &options(settings)).unwrap(), counts)
 }
 
 /// Regions of 16 blocks, two at most, and 8 blocks for each thread.
@@ -74,7 +74,7 @@ fn counts(pool: &BlockPool<Source>) -> [usize; 3] {
 
 #[test]
 fn a_block_comes_from_the_smallest_size_that_holds_it() {
-    let (pool, ledger) = pool(&[]);
+    let (pool, counts) = pool(&[]);
     for (len, capacity) in
         [(0, 8 << 10), (8192, 8 << 10), (8193, 64 << 10), (65537, 2 << 20), (2 << 20, 2 << 20)]
     {
@@ -83,7 +83,7 @@ fn a_block_comes_from_the_smallest_size_that_holds_it() {
         block.resize(capacity);
         block[capacity - 1] = 1;
     }
-    assert_eq!(ledger.made.load(Relaxed), 3);
+    assert_eq!(counts.made.load(Relaxed), 3);
     let error = pool.allocate((2 << 20) + 1).unwrap_err();
     assert_eq!(error.to_string(), "no block holds 2097153 bytes: the largest in UCX_BLOCK_POOL_SIZES is 2M");
 }
@@ -105,10 +105,10 @@ fn any_address_maps_to_its_regions_key_and_a_foreign_one_is_an_error() {
 
 #[test]
 fn exhaustion_and_a_refused_region_are_errors_that_pass() {
-    let (pool, ledger) = pool(&SMALL);
-    ledger.refuse.store(true, Relaxed);
+    let (pool, counts) = pool(&SMALL);
+    counts.refuse.store(true, Relaxed);
     assert_eq!(pool.allocate(1).unwrap_err().to_string(), "cannot add 64K to the block pool: refused");
-    ledger.refuse.store(false, Relaxed);
+    counts.refuse.store(false, Relaxed);
 
     let mut blocks = take(&pool, 32);
     let error = pool.allocate(1).unwrap_err();
@@ -118,7 +118,7 @@ fn exhaustion_and_a_refused_region_are_errors_that_pass() {
     );
     let address = blocks.pop().unwrap().as_ptr();
     assert_eq!(pool.allocate(1).unwrap().as_ptr(), address);
-    assert_eq!(ledger.made.load(Relaxed), 2);
+    assert_eq!(counts.made.load(Relaxed), 2);
     assert_eq!(
         pool.to_string(),
         "    size  regions   in use   cached     free\n      4K        2       31        1        0\n\
@@ -136,9 +136,9 @@ fn exhaustion_and_a_refused_region_are_errors_that_pass() {
 #[case("REGION_SIZE", "inf", "REGION_SIZE is inf")]
 #[case("MAX_SIZE", "1m", "MAX_SIZE is 1M")]
 #[case("BUCKETS", "0", "BUCKETS is 0")]
-fn a_bad_setting_is_an_error_that_names_it(#[case] name: &str, #[case] text: &str, #[case] story: &str) {
+fn a_bad_setting_is_an_error_that_names_it(#[case] name: &str, #[case] text: &str, #[case] message: &str) {
     let error = BlockPool::new(Source(Arc::default()), &options(&[(name, text)])).unwrap_err();
-    assert!(error.to_string().starts_with(&format!("UCX_BLOCK_POOL_{story}")), "{error}");
+    assert!(error.to_string().starts_with(&format!("UCX_BLOCK_POOL_{message}")), "{error}");
 }
 
 #[test]
@@ -167,13 +167,13 @@ fn exhaust(pool: &BlockPool<Source>, len: usize) -> Vec<Block<Region>> {
 
 #[test]
 fn all_memory_passes_from_size_to_size_whichever_thread_has_cached_it() {
-    let (pool, ledger) = pool(&MIXED);
+    let (pool, counts) = pool(&MIXED);
     let (to_idler, work) = mpsc::sync_channel::<Vec<Block<Region>>>(0);
     let idler = thread::spawn(move || work.into_iter().for_each(drop));
     for is_freed_here in [true, false, false] {
         for (len, count) in [(4 << 10, 32), (4 << 10, 32), (32 << 10, 4)] {
             let blocks = exhaust(&pool, len);
-            assert_eq!((blocks.len(), ledger.live.load(Relaxed)), (count, 2));
+            assert_eq!((blocks.len(), counts.live.load(Relaxed)), (count, 2));
             if !is_freed_here {
                 to_idler.send(blocks).unwrap();
                 to_idler.send(Vec::new()).unwrap();
@@ -182,7 +182,7 @@ fn all_memory_passes_from_size_to_size_whichever_thread_has_cached_it() {
     }
     drop((pool, to_idler));
     idler.join().unwrap();
-    assert_eq!(ledger.live.load(Relaxed), 0);
+    assert_eq!(counts.live.load(Relaxed), 0);
 }
 
 #[test]
@@ -198,16 +198,16 @@ fn a_region_with_one_block_in_use_keeps_its_size_and_its_bytes() {
 
 #[test]
 fn idle_regions_are_released_when_the_source_refuses_another() {
-    let (pool, ledger) = pool(&MIXED);
+    let (pool, counts) = pool(&MIXED);
     drop(pool.allocate(4096));
-    ledger.refuse.store(true, Relaxed);
+    counts.refuse.store(true, Relaxed);
     assert_eq!(pool.allocate(32 << 10).unwrap_err().status(), Status::NoMemory);
-    assert_eq!(ledger.live.load(Relaxed), 0);
+    assert_eq!(counts.live.load(Relaxed), 0);
 }
 
 #[test]
 fn threads_that_take_the_pool_from_each_other_never_share_a_block() {
-    let (pool, ledger) = pool(&MIXED);
+    let (pool, counts) = pool(&MIXED);
     thread::scope(|scope| {
         let threads = [(1, 8), (2, 8), (3, 8192), (4, 8192)].map(|(mark, len)| {
             let pool = &pool;
@@ -224,12 +224,12 @@ fn threads_that_take_the_pool_from_each_other_never_share_a_block() {
     });
     assert_eq!(exhaust(&pool, 4096).len(), 32);
     assert_eq!(exhaust(&pool, 8192).len(), 4);
-    assert_eq!(ledger.live.load(Relaxed), 2);
+    assert_eq!(counts.live.load(Relaxed), 2);
 }
 
 #[test]
 fn regions_outlive_the_pool_for_a_block_but_not_for_an_idle_threads_cache() {
-    let (pool, ledger) = pool(&SMALL);
+    let (pool, counts) = pool(&SMALL);
     let (to_idler, work) = mpsc::sync_channel::<Vec<Block<Region>>>(0);
     let idler = thread::spawn(move || work.into_iter().for_each(drop));
     to_idler.send(take(&pool, 4)).unwrap();
@@ -237,9 +237,9 @@ fn regions_outlive_the_pool_for_a_block_but_not_for_an_idle_threads_cache() {
     let mut last = pool.allocate(8).unwrap();
     drop(pool);
     last.copy_from_slice(b"still ok");
-    assert_eq!(ledger.live.load(Relaxed), 1);
+    assert_eq!(counts.live.load(Relaxed), 1);
     drop(last);
-    assert_eq!(ledger.live.load(Relaxed), 0);
+    assert_eq!(counts.live.load(Relaxed), 0);
     drop(to_idler);
     idler.join().unwrap();
 }
@@ -247,7 +247,7 @@ fn regions_outlive_the_pool_for_a_block_but_not_for_an_idle_threads_cache() {
 #[rstest]
 fn threads_that_trade_blocks_never_share_one_and_leave_nothing(#[values("0", "4k", "32k")] cache: &str) {
     for _ in 0..20 {
-        let (pool, ledger) = pool(&[("SIZES", "4k,8k"), ("REGION_SIZE", "64k"), ("THREAD_CACHE", cache)]);
+        let (pool, counts) = pool(&[("SIZES", "4k,8k"), ("REGION_SIZE", "64k"), ("THREAD_CACHE", cache)]);
         let pool = Arc::new(pool);
         let spawn_pair = |pair: usize| {
             let (pool, (sender, receiver)) = (Arc::clone(&pool), mpsc::sync_channel(50));
@@ -266,6 +266,6 @@ fn threads_that_trade_blocks_never_share_one_and_leave_nothing(#[values("0", "4k
         // The last producer closes the pool while the consumers still free blocks.
         drop(pool);
         threads.into_iter().for_each(|thread| thread.join().unwrap());
-        assert_eq!(ledger.live.load(Relaxed), 0);
+        assert_eq!(counts.live.load(Relaxed), 0);
     }
 }

@@ -41,14 +41,14 @@ impl Pages {
     }
 
     pub fn fill(&self, byte: u8) {
-        // SAFETY: as above.
+        // SAFETY: the pages are ours, and nothing borrows them.
         unsafe { self.0.as_mut_slice() }.fill(byte);
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: as above.
+        // SAFETY: the pages are ours, and nothing borrows them.
         unsafe { libc::munmap(self.0.as_ptr().cast(), self.0.len()) };
     }
 }

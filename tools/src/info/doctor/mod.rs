@@ -141,7 +141,7 @@ fn attach(config: &Config) -> Finding {
 fn message(config: &Config, transport: Transport, device: &str) -> Finding {
     let check = format!("{transport}/{device}");
     match trial::exchange(config, transport, device) {
-        Ok(story) => Finding::new(check, Level::Ok, story),
+        Ok(summary) => Finding::new(check, Level::Ok, summary),
         Err(error) => {
             let advice = match transport {
                 Transport::Tcp => {
@@ -153,8 +153,8 @@ fn message(config: &Config, transport: Transport, device: &str) -> Finding {
                 _ => "allow memfd_create and Unix sockets, and check `ulimit -n`",
             };
             // It is the trial that leaves the other transports out, and no setting of the user's.
-            let story = error.to_string();
-            let lines = Vec::from_iter(story.lines().filter(|line| !line.contains("left out by UCX_TLS")));
+            let message = error.to_string();
+            let lines = Vec::from_iter(message.lines().filter(|line| !line.contains("left out by UCX_TLS")));
             Finding::new(check, Level::Failure, lines.join("\n"))
                 .remedy(format_args!("{advice}; or do without it, with UCX_TLS=^{transport}"))
         }

@@ -10,26 +10,26 @@ use ucs::mem::Span;
 
 use crate::perftest::spec::Spec;
 
-/// Where a buffer's slots and pieces lie, before it has memory.
+/// Where a buffer's slots and fragments lie, before it has memory.
 pub struct Shape {
-    /// Each piece's offset in its slot, and its length.
-    pieces: Vec<(usize, usize)>,
+    /// Each fragment's offset in its slot, and its length.
+    fragments: Vec<(usize, usize)>,
     pitch: usize,
     slots: usize,
 }
 
 impl Shape {
-    /// With `scattered` a message has the pieces of `spec`, and otherwise one. All iterations share a slot, as
+    /// With `scattered` a message has the fragments of `spec`, and otherwise one. All iterations share a slot, as
     /// they do in UCX's tool, unless their contents matter.
     pub fn new(spec: &Spec, scattered: bool) -> Self {
-        let lengths = if scattered { spec.pieces.clone() } else { vec![spec.size()] };
-        let (mut pieces, mut next, mut end) = (Vec::new(), 0, 0);
+        let lengths = if scattered { spec.fragments.clone() } else { vec![spec.size()] };
+        let (mut fragments, mut next, mut end) = (Vec::new(), 0, 0);
         for len in lengths {
-            pieces.push((next, len));
+            fragments.push((next, len));
             (next, end) = (next + len.max(spec.stride), next + len);
         }
         let slots = if spec.verify { spec.window.next_power_of_two() } else { 1 };
-        Self { pieces, pitch: end.max(1).next_multiple_of(64), slots }
+        Self { fragments, pitch: end.max(1).next_multiple_of(64), slots }
     }
 
     /// How much memory it takes.
@@ -39,9 +39,9 @@ impl Shape {
 }
 
 pub struct Buffer {
-    /// The pieces of the first slot, then those of the second, and so on.
+    /// The fragments of the first slot, then those of the second, and so on.
     spans: Vec<Span>,
-    pieces: usize,
+    fragments: usize,
     pitch: usize,
     last_slot: usize,
 }
@@ -52,12 +52,12 @@ impl Buffer {
     /// # Safety
     /// `memory` is page-aligned, readable and writable for as long as the buffer lives, and not borrowed.
     pub unsafe fn new(shape: &Shape, memory: Span) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives memory that is writable and not borrowed.
         unsafe { ptr::write_bytes(memory.as_ptr(), 0, memory.len()) };
         let slot =
-            |slot| shape.pieces.iter().map(move |&(at, len)| memory.slice(slot * shape.pitch + at, len));
+            |slot| shape.fragments.iter().map(move |&(at, len)| memory.slice(slot * shape.pitch + at, len));
         let spans = (0..shape.slots).flat_map(slot).collect();
-        Self { spans, pieces: shape.pieces.len(), pitch: shape.pitch, last_slot: shape.slots - 1 }
+        Self { spans, fragments: shape.fragments.len(), pitch: shape.pitch, last_slot: shape.slots - 1 }
     }
 
     pub fn slots(&self) -> u64 {
@@ -77,7 +77,7 @@ impl Buffer {
 
     #[inline]
     pub fn spans(&self, sequence: u64) -> &[Span] {
-        &self.spans[self.slot(sequence) * self.pieces..][..self.pieces]
+        &self.spans[self.slot(sequence) * self.fragments..][..self.fragments]
     }
 
     /// Copies `bytes` into the iteration's message from `offset` on, as far as they fit.

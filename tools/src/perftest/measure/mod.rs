@@ -1,7 +1,7 @@
 //! Runs one measurement: sets up a lane for each thread, agrees with the peer, and gathers the threads' timings.
 //!
 //! The two sides swap their outcomes of opening, connecting, running and closing. So a failure on either
-//! side ends both with its story, and no lane is closed while the peer may still use it.
+//! side ends both with its error message, and no lane is closed while the peer may still use it.
 
 mod buffer;
 mod driver;

@@ -109,8 +109,8 @@ impl ProtocolLane {
 
     #[cold]
     fn explain(&self, status: Status) -> Error {
-        let story = self.engine.endpoint_error(self.endpoint).cloned();
-        story.unwrap_or_else(|| Error::from(status).context("an operation failed"))
+        let error = self.engine.endpoint_error(self.endpoint).cloned();
+        error.unwrap_or_else(|| Error::from(status).context("an operation failed"))
     }
 
     /// Posts the next receive, unless it needs a message that has not come.

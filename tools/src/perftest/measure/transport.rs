@@ -190,7 +190,8 @@ impl Lane for TransportLane {
             // SAFETY: the outbox outlives the interface, and we leave a slot alone while an operation uses it.
             // The counterpart's card has offered its inbox, which has the same shape as ours.
             Op::Put => unsafe { ep.put(local(), remote(stock.inbox.offset(sequence)), token) },
-            // SAFETY: as for the put.
+            // SAFETY: our buffer outlives the interface, and we leave a slot alone while an operation uses it. The peer
+            // has offered its inbox, which has the same shape as ours.
             Op::Get => unsafe { ep.get(local(), remote(stock.inbox.offset(sequence)), token) },
             Op::Add | Op::FetchAdd => ep.atomic(Atomic::Add(1), remote(0), token),
             // Nobody else changes the word, so a swap knows what it replaces.
@@ -201,7 +202,7 @@ impl Lane for TransportLane {
                 let mut head = [0; Caps::MAX_HEADER];
                 stock.outbox.read(sequence, &mut head[..*header]);
                 let payload = outbox.local(span.slice(*header, span.len() - *header));
-                // SAFETY: as for the put.
+                // SAFETY: the outbox outlives the interface, and we leave a slot alone while an operation uses it.
                 unsafe { ep.send_zcopy(&head[..*header], payload, token) }
             }
             _ => ep.send(stock.size, token, |room| {

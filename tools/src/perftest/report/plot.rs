@@ -39,7 +39,7 @@ struct Series<'a> {
 }
 
 impl Series<'_> {
-    /// Its entry in the legend: a piece of its line, and its label.
+    /// Its entry in the legend: a sample of its line, and its label.
     fn draw_key(&self, cell: &DrawingArea<SVGBackend<'_>, Shift>) -> Drawn {
         let dashes: &[(i32, i32)] = if self.saved { &[(0, 6), (11, 17), (22, 28)] } else { &[(0, 28)] };
         for &(from, to) in dashes {

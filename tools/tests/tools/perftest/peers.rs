@@ -51,7 +51,7 @@ fn a_port_that_is_taken_is_one_line() {
 #[case::other_program(b"SSH-2.0-OpenSSH_9.2\r\n", "does not answer as rucx's tools do")]
 #[case::binary(&[0; 200], "does not answer as rucx's tools do")]
 #[case::other_version(b"rucx-tools control 99\n", "speaks version 99")]
-#[case::nonsense(b"rucx-tools control 2\n[1, 2]\n", "sent a message that makes no sense")]
+#[case::nonsense(b"rucx-tools control 3\n[1, 2]\n", "sent a message that makes no sense")]
 fn a_mismatched_peer_is_one_line_on_either_side(#[case] bytes: &[u8], #[case] complaint: &str) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client =
@@ -68,7 +68,7 @@ fn a_mismatched_peer_is_one_line_on_either_side(#[case] bytes: &[u8], #[case] co
 
 #[rstest]
 #[case(r#""window":1,"#, r#""window":0,"#, "-O and -W take from 1")]
-#[case(r#""pieces":[8]"#, r#""pieces":[1099511627776]"#, "of which a server gives a client half")]
+#[case(r#""fragments":[8]"#, r#""fragments":[1099511627776]"#, "of which a server gives a client half")]
 #[case(r#""threads":1,"#, r#""threads":1024,"#, "-T 1024 is more than")]
 fn a_server_checks_what_it_is_asked_to_run(
     #[case] usual: &str,
@@ -79,7 +79,7 @@ fn a_server_checks_what_it_is_asked_to_run(
     let _client =
         perftest(&format!("127.0.0.1 -p {} -t tag_lat", listener.local_addr().unwrap().port())).start();
     let (mut stream, _) = listener.accept().unwrap();
-    stream.write_all(b"rucx-tools control 2\n").unwrap();
+    stream.write_all(b"rucx-tools control 3\n").unwrap();
     let said = Vec::from_iter(BufReader::new(&stream).lines().take(2).map(Result::unwrap)).join("\n");
 
     let (server, port) = server("127.0.0.1", &one_cpu());

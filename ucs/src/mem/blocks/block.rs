@@ -69,7 +69,7 @@ impl<R> Deref for Block<R> {
 impl<R> DerefMut for Block<R> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
+        // SAFETY: the source vouches for the bytes, they are this block's alone, and the block is borrowed mutably.
         unsafe { self.slot().bytes.slice(0, self.len).as_mut_slice() }
     }
 }

@@ -118,9 +118,9 @@ impl<S: RegionSource> BlockPool<S> {
     pub fn region_of(&self, span: Span) -> Result<(Arc<S::Region>, usize)> {
         let found = self.store.region_of(span);
         found.and_then(|(region, offset)| Some((region.downcast().ok()?, offset))).ok_or_else(|| {
-            let story =
+            let message =
                 format!("the {} bytes at {:p} are not from this block pool", span.len(), span.as_ptr());
-            Error::new(Status::InvalidAddress, story)
+            Error::new(Status::InvalidAddress, message)
         })
     }
 

@@ -38,7 +38,7 @@ pub(super) struct Slot {
 
 // SAFETY: a slot is only read, and both the region and the store are `Send` and `Sync`.
 unsafe impl Send for Slot {}
-// SAFETY: as above.
+// SAFETY: a slot never changes, and both the region and the store are `Sync`.
 unsafe impl Sync for Slot {}
 
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ pub(super) struct SlotPtr(pub NonNull<Slot>);
 
 // SAFETY: it stands for a `&Slot`.
 unsafe impl Send for SlotPtr {}
-// SAFETY: as above.
+// SAFETY: it stands for a `&Slot`, and `Slot` is `Sync`.
 unsafe impl Sync for SlotPtr {}
 
 impl SlotPtr {
@@ -292,18 +292,18 @@ impl Store {
     #[cold]
     fn too_large(&self, len: usize) -> Error {
         let largest = Size(self.classes[self.classes.len() - 1].size);
-        let story = format!("no block holds {len} bytes: the largest in UCX_BLOCK_POOL_SIZES is {largest}");
-        Error::new(Status::ExceedsLimit, story)
+        let message = format!("no block holds {len} bytes: the largest in UCX_BLOCK_POOL_SIZES is {largest}");
+        Error::new(Status::ExceedsLimit, message)
     }
 
     fn exhausted(&self, class: usize) -> Error {
         let ClassState { size, in_use, .. } = self.state_of(class);
-        let story = format!(
+        let message = format!(
             "the pool has no free block of {}: {in_use} are in use, and so is each region of another size; \
              drop some blocks or raise UCX_BLOCK_POOL_MAX_SIZE from {}",
             Size(size),
             Size(self.max_size),
         );
-        Error::new(Status::NoResource, story)
+        Error::new(Status::NoResource, message)
     }
 }

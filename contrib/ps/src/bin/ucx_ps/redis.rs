@@ -92,7 +92,7 @@ impl Write for Polled {
 
 pub struct RedisClient {
     socket: BufReader<Polled>,
-    /// The command being built, or the piece of a reply being checked.
+    /// The command being built, or the part of a reply being checked.
     bytes: Vec<u8>,
 }
 

@@ -254,7 +254,7 @@ impl Bound {
     }
 }
 
-/// A running server. Dropping it drains it: it answers the requests that are committed, and then hangs up.
+/// A running server. Dropping it drains it: it answers the requests that are committed, and then disconnects.
 pub struct Server {
     shared: Arc<Shared>,
     address: SocketAddr,

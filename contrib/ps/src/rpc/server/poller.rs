@@ -221,7 +221,7 @@ impl Poller {
         }
     }
 
-    /// Answers what is committed, sees the answers out, and hangs up.
+    /// Answers what is committed, sees the answers out, and disconnects.
     fn drain(mut self) {
         self.reception = None;
         for _ in 0..Shape::MAX_SLOTS {
