@@ -47,9 +47,9 @@ impl Seal {
     /// `ExceedsLimit` if it is longer than `max_body`.
     pub fn close(&self, body: &[u8]) -> Result<Vec<u8>> {
         if body.len() > self.max_body.into() {
-            let story =
+            let message =
                 format!("a {} of {} bytes is over the limit of {}", self.name, body.len(), self.max_body);
-            return Err(Error::new(Status::ExceedsLimit, story));
+            return Err(Error::new(Status::ExceedsLimit, message));
         }
         let mut header = Header {
             magic: self.magic,

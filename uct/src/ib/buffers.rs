@@ -26,7 +26,7 @@ pub(crate) struct Buffer {
 impl Buffer {
     /// Its first `len` bytes, for a work request.
     #[inline]
-    pub fn piece(self, len: usize) -> Sge {
+    pub fn sge(self, len: usize) -> Sge {
         Sge::new(self.span.slice(0, len), self.key)
     }
 }

@@ -123,9 +123,9 @@ impl Completions {
     }
 }
 
-/// The story of a completion that failed on `port`, in traffic with `peer` (its host and address).
+/// The error of a completion that failed on `port`, in traffic with `peer` (its host and address).
 #[cold]
-pub(crate) fn story(port: &Port, peer: impl fmt::Display, completion: &Completion) -> Error {
+pub(crate) fn transfer_error(port: &Port, peer: impl fmt::Display, completion: &Completion) -> Error {
     explain(port, completion).context(format_args!("{} to {peer}", port.name))
 }
 
@@ -176,6 +176,6 @@ pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
         _ => (Status::Io, "unexpected status", "a fault in the device or its driver"),
     };
     let (number, vendor) = (completion.status(), completion.vendor_code());
-    let story = format!("{what} (status {number}, vendor code {vendor:#x}); likely cause: {cause}");
-    Error::new(status, story).with_vendor_code(vendor)
+    let message = format!("{what} (status {number}, vendor code {vendor:#x}); likely cause: {cause}");
+    Error::new(status, message).with_vendor_code(vendor)
 }

@@ -148,7 +148,7 @@ impl DatagramQp {
         unsafe { self.push_with(to, head, Sge::default()) }
     }
 
-    /// The same, followed by `payload`, which is not copied. Both together need a device that takes two pieces.
+    /// The same, followed by `payload`, which is not copied. Both together need a device that takes two SGEs.
     ///
     /// # Safety
     /// The payload stays readable and registered until its ticket has finished, or `self` is dropped.
@@ -165,7 +165,7 @@ impl DatagramQp {
             bytes[len..len + part.len()].copy_from_slice(part);
             len += part.len();
         }
-        let mut work = Work::datagram(&to.route, to.qp, QKEY).with(buffer.piece(len)).with(payload);
+        let mut work = Work::datagram(&to.route, to.qp, QKEY).with(buffer.sge(len)).with(payload);
         work.set_id(SEND | ticket);
         work.inline_up_to(self.qp.max_inline);
         self.unposted.push(work);
@@ -246,7 +246,7 @@ impl DatagramQp {
     /// Whether the network's own headers say that `datagram` came from `port`.
     #[inline]
     pub fn came_from(&self, datagram: &Datagram, port: &PortAddress) -> bool {
-        // SAFETY: as in `bytes`.
+        // SAFETY: the buffer is not posted while its `Datagram` exists.
         let header = unsafe { self.receives.buffer(datagram.slot).span.slice(0, GRH_LEN).as_slice() };
         match port.link() {
             Some(Link::InfiniBand) => datagram.source_lid == port.lid.get(),

@@ -129,7 +129,7 @@ impl Md for Domain {
     }
 
     unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
         unsafe { self.registrar.register(span, request) }
     }
 

@@ -55,8 +55,8 @@ fn is_cause(error: &Error) -> bool {
 
 fn explain(error: Error) -> Error {
     let Some(limit) = getrlimit(Resource::Memlock).current else { return error };
-    let story = format!("{error}; only {} KiB may be locked, so raise `ulimit -l`", limit / 1024);
+    let message = format!("{error}; only {} KiB may be locked, so raise `ulimit -l`", limit / 1024);
     static WARNING: Once = Once::new();
-    WARNING.call_once(|| ucs::warn!("{story}. Until then, transfers are copied or use fewer buffers"));
-    Error::new(Status::NoMemory, story).with_vendor_code(error.vendor_code())
+    WARNING.call_once(|| ucs::warn!("{message}. Until then, transfers are copied or use fewer buffers"));
+    Error::new(Status::NoMemory, message).with_vendor_code(error.vendor_code())
 }

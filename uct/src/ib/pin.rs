@@ -79,7 +79,8 @@ impl Pinner {
     pub unsafe fn everything(&self, access: Access, mode: Mode) -> io::Result<Pinned> {
         let (all, flags) =
             (Span::new(std::ptr::null_mut(), usize::MAX), flags(access, Mode { on_demand: true, ..mode }));
-        // SAFETY: the caller's promise.
+        // SAFETY: the key has no remote right, and the caller uses it only for memory that may be touched as `access`
+        // allows.
         self.count(unsafe { self.whole(all, flags) })
     }
 
@@ -92,7 +93,7 @@ impl Pinner {
     /// # Safety
     /// As for [`Mr::new`].
     unsafe fn whole(&self, span: Span, flags: u32) -> io::Result<Pinned> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the holder of a key touch `span` as `flags` allow, while the region lives.
         let mr = unsafe { Mr::new(&self.device, span, flags) }?;
         Ok(Pinned {
             local_key: Key::whole(mr.local_key),
@@ -116,7 +117,7 @@ impl Pinner {
         };
         let spans: Vec<_> = (base..span.end()).step_by(chunk_len).map(chunk).collect();
         let register = |spans: &[Span]| -> Vec<_> {
-            // SAFETY: the caller's promise.
+            // SAFETY: each is a part of the span that the caller lets the holder of a key touch as `flags` allow.
             spans.iter().map(|&span| unsafe { Mr::new(&self.device, span, flags) }).collect()
         };
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
@@ -151,7 +152,7 @@ impl Backend for Pinner {
         let fits = span.len() < self.chunk_threshold
             || mode.on_demand && span.len() as u64 <= self.device.limits.region_len;
         let flags = flags(access, mode);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the device touch only bytes that a user of the cache has vouched for.
         let result = unsafe { if fits { self.whole(span, flags) } else { self.in_chunks(span, flags) } };
         self.count(result).map_err(|cause| {
             let pages = if access.intersects(Access::WRITING) { "writable" } else { "readable" };

@@ -104,7 +104,7 @@ impl Registrar {
         {
             return Ok(registration);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
         let attempt = |(access, mode)| unsafe { self.attempt(span, access, mode, exact) };
         let last = (required, Mode::default());
         let mut tried = last;
@@ -138,7 +138,7 @@ impl Registrar {
     /// As for [`Md::register`](crate::Md::register).
     #[inline]
     unsafe fn attempt(&self, span: Span, access: Access, mode: Mode, exact: bool) -> Result<Registration> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
         let region = unsafe {
             if exact { self.cache.get_exact(span, access, mode) } else { self.cache.get(span, access, mode) }
         }?;

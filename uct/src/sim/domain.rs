@@ -120,8 +120,8 @@ impl Md for Domain {
 
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         if !self.resources().contains(resource) {
-            let story = format!("{} has no {} on {}", self.attr.name, resource.transport, resource.device);
-            return Err(Error::new(Status::NoDevice, story));
+            let message = format!("{} has no {} on {}", self.attr.name, resource.transport, resource.device);
+            return Err(Error::new(Status::NoDevice, message));
         }
         Ok(AnyIface(Kind::Sim(Box::new(SimIface::open(self.network.clone(), self.id, params)?))))
     }
@@ -154,8 +154,8 @@ impl Md for Domain {
         };
         if let Some((status, why)) = refusal {
             device.counters.failures += 1;
-            let story = format!("cannot register {} bytes with {}: {why}", span.len(), self.attr.name);
-            return Err(Error::new(status, story));
+            let message = format!("cannot register {} bytes with {}: {why}", span.len(), self.attr.name);
+            return Err(Error::new(status, message));
         }
         device.counters.registrations += 1;
 

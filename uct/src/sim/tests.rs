@@ -138,7 +138,7 @@ fn a_buffer_that_is_reused_or_deregistered_too_early_shows() {
     // SAFETY: the memory lives throughout, and the simulated device reads it only while it is polled.
     let post = |pair: &mut Pair| unsafe { pair.ifaces[0].ep(pair.ep).send_zcopy(b"", payload, Token(1)) };
     assert_eq!(post(&mut pair), Ok(Post::InFlight));
-    // SAFETY: as above.
+    // SAFETY: the memory is live, and the simulated device reads it only while it is polled.
     unsafe { payload.span.as_mut_slice() }.fill(2);
     pair.settle();
     assert_eq!(pair.seen[1], [Seen::Message(vec![2; 100])]);

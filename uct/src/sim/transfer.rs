@@ -47,7 +47,8 @@ impl Buffer {
     unsafe fn copy(&self, other: Span, read: bool) -> Result<(), Status> {
         let _pass = self.gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
         let (from, to) = if read { (self.span, other) } else { (other, self.span) };
-        // SAFETY: the promises of the caller and of `new`.
+        // SAFETY: the caller lets `other` be touched this way, and `new` was allowed our own span while its gate is
+        // open.
         unsafe { copy_overlapping(from.as_ptr(), to.as_ptr(), other.len().min(self.span.len())) };
         Ok(())
     }
@@ -91,7 +92,8 @@ impl OneSided {
     /// The peer has offered or registered the [`target`](Self::target), which for an atomic is aligned.
     pub unsafe fn run(&self, remote: Remote) -> Result<u64, Status> {
         let (target, _) = self.target(remote);
-        // SAFETY: the caller's promise. The simulated peer is in this process.
+        // SAFETY: the caller knows that the peer, which is in this process, has offered or registered the target, and
+        // that an atomic's is aligned.
         unsafe {
             match self {
                 Self::Put(source) => source.copy(target, true).map(|()| 0),

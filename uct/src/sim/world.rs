@@ -1,4 +1,4 @@
-//! Everything in a simulated network, and the agenda that moves it on.
+//! Everything in a simulated network, and the timers that move it on.
 //!
 //! Steps run in the order of their tickets. An end's `Ended` is queued only once it has no post left.
 
@@ -10,6 +10,7 @@ use std::time::Duration;
 use ucs::Status;
 use ucs::slots::{SlotId, Slots};
 use ucs::sys::poller::Signal;
+use ucs::time::Timers;
 
 use super::end::{End, Item, State, Step, Ticket};
 use super::ending::{BROKEN, CLOSED};
@@ -71,7 +72,7 @@ pub(super) struct World {
     pub devices: Vec<Device>,
     pub nodes: Slots<Node>,
     pub ends: Slots<End>,
-    agenda: BTreeSet<(Ticket, SlotId)>,
+    timers: Timers<SlotId, Ticket>,
     clock: Ticket,
 }
 
@@ -87,7 +88,7 @@ impl World {
             devices: Vec::new(),
             nodes: Slots::default(),
             ends: Slots::default(),
-            agenda: BTreeSet::new(),
+            timers: Timers::default(),
             clock: Ticket::default(),
         }
     }
@@ -128,7 +129,7 @@ impl World {
     pub fn schedule(&mut self, id: SlotId, time: Duration, step: Step) -> Ticket {
         self.clock.1 += 1;
         let ticket = (time, self.clock.1);
-        self.agenda.insert((ticket, id));
+        self.timers.set(ticket, id);
         let end = &mut self.ends[id];
         end.steps.insert(ticket, step);
         [end.node, end.peer_node].into_iter().for_each(|node| self.rouse(node));
@@ -148,8 +149,8 @@ impl World {
 
     /// Runs the next step, if one is due by `limit`.
     pub fn step(&mut self, limit: Duration) -> bool {
-        while let Some(&(ticket, id)) = self.agenda.first().filter(|((time, _), _)| *time <= limit) {
-            self.agenda.pop_first();
+        while let Some((ticket, &id)) = self.timers.peek_due((limit, u64::MAX)) {
+            self.timers.take_due(ticket);
             let Some(step) = self.ends.get(id).and_then(|end| end.steps.get(&ticket)) else { continue };
             self.clock.0 = self.now().max(ticket.0);
             if let Step::Post(..) | Step::Place(..) = step {

@@ -36,8 +36,9 @@ impl Net {
                 result => return result,
             }
         }
-        let story = format!("no port of UCX_TCP_PORT_RANGE={} is free on {}", options.ports.print(), self.ip);
-        Err(Error::new(Status::Busy, story))
+        let message =
+            format!("no port of UCX_TCP_PORT_RANGE={} is free on {}", options.ports.print(), self.ip);
+        Err(Error::new(Status::Busy, message))
     }
 }
 

@@ -22,11 +22,11 @@ pub(crate) fn domains(
 ) -> Result<Vec<Arc<dyn Md>>> {
     let mut devices = Device::all(&options.families)?;
     if devices.is_empty() {
-        let story = format!(
+        let message = format!(
             "no network device is up with an address of UCX_TCP_AF_PRIO={}",
             options.families.print()
         );
-        return Err(Error::new(Status::NoDevice, story));
+        return Err(Error::new(Status::NoDevice, message));
     }
     devices.retain(|device| wanted(Transport::Tcp, &device.name));
     if devices.is_empty() {

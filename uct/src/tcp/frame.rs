@@ -137,7 +137,7 @@ impl Decoder {
 mod tests {
     use super::*;
 
-    /// Feeds `stream` in random pieces. The rest of each long frame is placed in part, and then dropped.
+    /// Feeds `stream` in random fragments. The rest of each long frame is placed in part, and then dropped.
     /// Returns what came of each frame, with its stated length.
     fn decode(mut stream: &[u8], random: &mut fastrand::Rng) -> Result<Vec<(Vec<u8>, usize)>, TooLong> {
         let (mut decoder, mut messages) = (Decoder::new().unwrap(), Vec::new());

@@ -101,7 +101,7 @@ impl Call {
     }
 
     fn explain(&self, why: Unanswered) -> Error {
-        let story = match why {
+        let message = match why {
             Unanswered::Unconnected(Errno::CONNREFUSED) => {
                 "nothing listens there: the peer has gone, or a firewall refuses".into()
             }
@@ -112,7 +112,7 @@ impl Call {
             Unanswered::Dropped(Errno::TIMEDOUT) => "what listens there does not answer".into(),
             Unanswered::Dropped(_) => "what listens there is not the peer: the address is stale".to_string(),
         };
-        Error::new(Status::Unreachable, format!("cannot connect to {}: {story}", self.link.address))
+        Error::new(Status::Unreachable, format!("cannot connect to {}: {message}", self.link.address))
     }
 }
 

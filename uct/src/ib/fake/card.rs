@@ -112,7 +112,7 @@ pub struct Card {
     pub max_cqe: u32,
     /// The most requests in a shared receive queue, or 0 without those.
     pub max_srq_wr: u32,
-    /// The most pieces in a request.
+    /// The most SGEs in a request.
     pub max_sge: u32,
     /// The most inline bytes, which no query reveals.
     pub max_inline: u32,

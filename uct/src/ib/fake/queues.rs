@@ -122,7 +122,7 @@ pub(super) unsafe extern "C" fn ibv_create_qp(
         )?;
         world.require(
             cap.max_send_sge.max(cap.max_recv_sge) <= limits.max_sge,
-            "a request has at most max_sge pieces",
+            "a request has at most max_sge SGEs",
         )?;
         if cap.max_inline_data > limits.max_inline {
             return Err(libc::EINVAL);

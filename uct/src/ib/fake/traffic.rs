@@ -65,7 +65,7 @@ unsafe fn add_receives(world: &mut World, queue: usize, mut chain: *mut ibv_recv
     let was_empty = world.receive_queues.get(&queue).is_some_and(|queue| queue.buffers.is_empty());
     while let Some(request) = chain.as_ref() {
         let room = world.receive_queues.get(&queue).is_some_and(|queue| queue.buffers.len() < queue.depth);
-        world.require(room && request.num_sge == 1, "a receive has one piece, and its queue has room")?;
+        world.require(room && request.num_sge == 1, "a receive has one SGE, and its queue has room")?;
         world
             .receive_queues
             .get_mut(&queue)
@@ -94,18 +94,16 @@ pub(super) unsafe extern "C" fn post_send(
                 "a queue pair is ready before it sends",
             )?;
             world.require(used < cap.max_send_wr, "a send queue holds at most max_send_wr requests")?;
-            world.require(
-                raw.num_sge as u32 <= cap.max_send_sge,
-                "a request has at most max_send_sge pieces",
-            )?;
+            world
+                .require(raw.num_sge as u32 <= cap.max_send_sge, "a request has at most max_send_sge SGEs")?;
             let fetches = raw.opcode >= IBV_WR_RDMA_READ;
             world.require(!fetches || max_rd_atomic > 0, "reads and atomic operations need max_rd_atomic")?;
-            let pieces = slice::from_raw_parts(raw.sg_list, raw.num_sge as usize).to_vec();
-            world.require(pieces.iter().all(|piece| piece.length > 0), "no piece is empty")?;
+            let sges = slice::from_raw_parts(raw.sg_list, raw.num_sge as usize).to_vec();
+            world.require(sges.iter().all(|sge| sge.length > 0), "no SGE is empty")?;
             let mut inline = None;
             if raw.send_flags & IBV_SEND_INLINE != 0 {
-                let bytes = inline
-                    .insert(pieces.iter().map(|&piece| span(piece).as_slice()).collect::<Vec<_>>().concat());
+                let bytes =
+                    inline.insert(sges.iter().map(|&sge| span(sge).as_slice()).collect::<Vec<_>>().concat());
                 world.require(
                     !fetches && bytes.len() <= cap.max_inline_data as usize,
                     "only short sends and writes are inline",
@@ -113,7 +111,7 @@ pub(super) unsafe extern "C" fn post_send(
             }
             let qp = world.qps.get_mut(&number).ok_or(libc::EINVAL)?;
             qp.used += 1;
-            qp.pending.push_back(Request { raw, pieces, inline });
+            qp.pending.push_back(Request { raw, sges, inline });
             chain = raw.next;
         }
         world.run(number);
@@ -121,8 +119,8 @@ pub(super) unsafe extern "C" fn post_send(
     }))
 }
 
-fn span(piece: ibv_sge) -> Span {
-    Span::new(piece.addr as *mut u8, piece.length as usize)
+fn span(sge: ibv_sge) -> Span {
+    Span::new(sge.addr as *mut u8, sge.length as usize)
 }
 
 impl World {
@@ -209,10 +207,8 @@ impl World {
         if let Some(bytes) = &request.inline {
             return Ok(bytes.clone());
         }
-        let read = |&piece: &ibv_sge| {
-            self.allows(number, piece.lkey, span(piece), 0).then(|| span(piece).as_slice())
-        };
-        let parts: Option<Vec<_>> = request.pieces.iter().map(read).collect();
+        let read = |&sge: &ibv_sge| self.allows(number, sge.lkey, span(sge), 0).then(|| span(sge).as_slice());
+        let parts: Option<Vec<_>> = request.sges.iter().map(read).collect();
         parts.map(|parts| parts.concat()).ok_or(Stop::Failed(IBV_WC_LOC_PROT_ERR))
     }
 
@@ -241,10 +237,9 @@ impl World {
     /// Puts `bytes` in the next receive buffer of queue pair `to`.
     unsafe fn deliver(&mut self, to: u32, bytes: &[u8], entry: ibv_wc) -> Result<(), Stop> {
         let queue = self.receive_queues.get_mut(&self.qps[&to].receives);
-        let (wr_id, piece) = queue.and_then(|queue| queue.buffers.pop_front()).ok_or(Stop::NotReady)?;
-        let target = span(piece).get(0, bytes.len());
-        let Some(target) =
-            target.filter(|&target| self.allows(to, piece.lkey, target, IBV_ACCESS_LOCAL_WRITE))
+        let (wr_id, sge) = queue.and_then(|queue| queue.buffers.pop_front()).ok_or(Stop::NotReady)?;
+        let target = span(sge).get(0, bytes.len());
+        let Some(target) = target.filter(|&target| self.allows(to, sge.lkey, target, IBV_ACCESS_LOCAL_WRITE))
         else {
             let _ = self.require(false, "a receive buffer is registered, writable and long enough");
             return Err(Stop::Failed(IBV_WC_REM_OP_ERR));
@@ -293,7 +288,7 @@ impl World {
     unsafe fn carry_out(&mut self, number: u32, request: &Request) -> Result<(), Stop> {
         let (from, raw) = (&self.qps[&number], &request.raw);
         let (ours, peer) = (from.attr, from.attr.dest_qp_num);
-        let len: usize = request.pieces.iter().map(|piece| piece.length as usize).sum();
+        let len: usize = request.sges.iter().map(|sge| sge.length as usize).sum();
         if self.cards[from.card].port(ours.port_num).is_some_and(|port| len > port.max_message as usize) {
             return Err(Stop::Failed(IBV_WC_LOC_LEN_ERR));
         }
@@ -346,12 +341,12 @@ impl World {
             }
         };
         let mut rest = &fetched[..];
-        for &piece in &request.pieces {
-            if !self.allows(number, piece.lkey, span(piece), IBV_ACCESS_LOCAL_WRITE) {
+        for &sge in &request.sges {
+            if !self.allows(number, sge.lkey, span(sge), IBV_ACCESS_LOCAL_WRITE) {
                 return Err(Stop::Failed(IBV_WC_LOC_PROT_ERR));
             }
-            let (part, later) = rest.split_at(piece.length as usize);
-            span(piece).as_mut_slice().copy_from_slice(part);
+            let (part, later) = rest.split_at(sge.length as usize);
+            span(sge).as_mut_slice().copy_from_slice(part);
             rest = later;
         }
         Ok(())

@@ -98,7 +98,7 @@ pub(super) struct ReceiveQueue {
 /// A request that has been posted and not carried out.
 pub(super) struct Request {
     pub raw: ibv_send_wr,
-    pub pieces: Vec<ibv_sge>,
+    pub sges: Vec<ibv_sge>,
     pub inline: Option<Vec<u8>>,
 }
 
@@ -191,7 +191,7 @@ impl World {
     /// # Safety
     /// It came from [`create`](Self::create).
     pub unsafe fn destroy<T>(&mut self, object: *mut T) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller got `object` from `create`, which boxed it, and `forget` succeeds for it only once.
         self.forget(object as usize).map(|()| drop(unsafe { Box::from_raw(object) }))
     }
 

@@ -19,7 +19,7 @@ use super::mailbox::Established;
 use super::packet::{Header, Kind};
 use super::send_queue::SendQueue;
 use super::sender::Class;
-use crate::ib::completions::story;
+use crate::ib::completions::transfer_error;
 use crate::ib::port::Port;
 use crate::ib::verbs::Completion;
 
@@ -215,7 +215,7 @@ impl Endpoint {
     pub fn fail_by(&mut self, completion: &Completion, common: &mut Common) -> Failure {
         let flushed = completion.was_flushed();
         if !flushed || self.error.is_none() && !self.closed {
-            self.blame(story(&common.port, &self.peer, completion), !flushed);
+            self.blame(transfer_error(&common.port, &self.peer, completion), !flushed);
         }
         self.halt(common);
         let others = self.failure_status();
@@ -228,7 +228,7 @@ impl Endpoint {
         }
     }
 
-    /// Ends it with a story that goes on from the two ends' names. It stands only if nothing `certain` comes.
+    /// Ends it with an error that gives the two ends' names, and then `why`. It stands only if nothing `certain` comes.
     #[cold]
     pub fn fail_because(&mut self, why: &str, certain: bool, common: &mut Common) {
         self.blame(self.reset(why, &common.port), certain);

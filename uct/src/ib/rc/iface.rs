@@ -264,7 +264,7 @@ fn caps(port: &Port) -> Caps {
         device: port.name.clone(),
         features,
         max_send: MAX_MESSAGE,
-        max_zcopy: if limits.pieces >= 2 { MAX_MESSAGE } else { 0 },
+        max_zcopy: if limits.max_sge >= 2 { MAX_MESSAGE } else { 0 },
         max_rma: port.max_transfer,
         max_unregistered: MAX_MESSAGE.min(port.max_transfer),
         costs: Costs {

@@ -137,7 +137,7 @@ fn hash(qp: u32) -> u64 {
 
 impl Listener for Mailbox {
     fn notify(&self, event: AsyncEvent) {
-        let broken = |story| Mail::Broken(Error::new(ucs::Status::Io, story));
+        let broken = |message| Mail::Broken(Error::new(ucs::Status::Io, message));
         let ours = |qp| self.with_qp(qp, |_| ()).is_some();
         self.post(match event {
             AsyncEvent::QpFailed(qp, why) if ours(qp) => Mail::Failed(qp, why),

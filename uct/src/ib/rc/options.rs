@@ -51,9 +51,9 @@ impl Sizes {
         let send_total = fit(options.send_total, limits.cq_depth - receives);
         let send_queue = fit(options.send_queue_len, limits.queue_depth.min(send_total));
         if receives.min(send_queue) < Self::LEAST {
-            let story =
+            let message =
                 format!("{} has queues of under {} entries, too short for rc_verbs", port.name, Self::LEAST);
-            return Err(Error::new(Status::Unsupported, story));
+            return Err(Error::new(Status::Unsupported, message));
         }
         let inline = options.inline.0.min(1024) as u32;
         Ok(Self { send_queue, send_total, inline, burst: options.burst, receives, window: options.window })

@@ -254,7 +254,7 @@ impl Slot for RcSlot<'_> {
             Place::Buffer(buffer) => {
                 // The buffer is the request's from here on.
                 self.place = Place::Tail(Span::EMPTY);
-                let work = room.packet().with(buffer.piece(len));
+                let work = room.packet().with(buffer.sge(len));
                 // SAFETY: the request's memory is its entry's buffer.
                 unsafe { room.push(work, Purpose::Messages, Token::NONE, Some(buffer)) };
                 room.link.queue.leave_open(buffer, len);
@@ -313,7 +313,7 @@ impl<'a> Ep for RcEp<'a> {
         let (prefix, rest) = unsafe { buffer.span.as_mut_slice() }.split_at_mut(PREFIX);
         prefix.copy_from_slice(&framing::prefix(len));
         rest[..header.len()].copy_from_slice(header);
-        let work = room.packet().with(buffer.piece(PREFIX + header.len())).with(Sge::new(payload.span, key));
+        let work = room.packet().with(buffer.sge(PREFIX + header.len())).with(Sge::new(payload.span, key));
         // SAFETY: the header is in its buffer, and the caller keeps the payload until `token` completes.
         unsafe { room.push(work, Purpose::Messages, token, Some(buffer)) };
         Ok(poster.finish(token))
@@ -340,7 +340,7 @@ impl<'a> Ep for RcEp<'a> {
         unsafe {
             copy(source.span.as_ptr(), buffer.span.as_ptr(), len);
             room.push(
-                Work::write(target).with(buffer.piece(len)),
+                Work::write(target).with(buffer.sge(len)),
                 Purpose::Transfer,
                 Token::NONE,
                 Some(buffer),
@@ -364,12 +364,12 @@ impl<'a> Ep for RcEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok((Post::Full, 1)) };
-        let taken = &sources[..sources.len().min(room.link.queue.qp().max_pieces as usize)];
-        let pieces = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
+        let taken = &sources[..sources.len().min(room.link.queue.qp().max_sge as usize)];
+        let sges = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
         // SAFETY: the buffer is fresh from the pool, aligned, and kept for the request. The caller keeps the sources
         // until `token` completes.
         unsafe {
-            let work = Work::write(target).with_list(pieces, buffer.span);
+            let work = Work::write(target).with_list(sges, buffer.span);
             room.push(work, Purpose::Transfer, token, Some(buffer));
         }
         Ok((poster.finish(token), taken.len()))
@@ -385,7 +385,7 @@ impl<'a> Ep for RcEp<'a> {
             };
         } else {
             let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
-            let work = Work::read(source).with(buffer.piece(target.span.len()));
+            let work = Work::read(source).with(buffer.sge(target.span.len()));
             // SAFETY: its memory is its buffer, and the caller keeps the target until `token` completes.
             unsafe { room.push(work, Purpose::CopyTo(target.span), token, Some(buffer)) };
         }
@@ -400,7 +400,7 @@ impl<'a> Ep for RcEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok(Post::Full) };
-        let work = Work::atomic(operation, target).with(buffer.piece(size_of::<u64>()));
+        let work = Work::atomic(operation, target).with(buffer.sge(size_of::<u64>()));
         // SAFETY: its memory is its buffer.
         unsafe { room.push(work, Purpose::Fetch, token, Some(buffer)) };
         Ok(poster.finish(token))

@@ -119,15 +119,15 @@ impl ReceiveQueue {
     /// What posts that buffer again.
     #[inline]
     pub fn request(&self, id: u64) -> Receive {
-        Receive::new(id, self.buffer(id).piece(MAX_PACKET))
+        Receive::new(id, self.buffer(id).sge(MAX_PACKET))
     }
 
     /// # Safety
     /// `chain` came from [`request`](Self::request), and nothing reads its buffers until they complete again.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Receive]) -> io::Result<()> {
-        // SAFETY: the caller's promise. The device writes only through a slab's registration, which ends
-        // before its memory is unmapped.
+        // SAFETY: the caller leaves these buffers alone until they complete. The device writes only through a slab's
+        // registration, which ends before its memory is unmapped.
         unsafe { self.srq.post(chain) }
     }
 }

@@ -2,17 +2,18 @@
 //!
 //! Each entry is either removed by its owner, or reported as expired exactly once.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
+use ucs::time::{Backoff, TimerId, Timers};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 struct Entry<T> {
     value: T,
-    due: Instant,
-    pause: Duration,
+    timer: TimerId,
+    backoff: Backoff,
     /// When its patience started.
     since: Instant,
 }
@@ -28,13 +29,13 @@ pub(super) enum Due<'a, T> {
 /// Things that wait for an answer, each under a number.
 pub(super) struct Retries<T> {
     entries: HashMap<u64, Entry<T>>,
-    schedule: BTreeSet<(Instant, u64)>,
+    timers: Timers<u64>,
     patience: Duration,
 }
 
 impl<T> Retries<T> {
     pub fn new(patience: Duration) -> Self {
-        Self { entries: HashMap::new(), schedule: BTreeSet::new(), patience }
+        Self { entries: HashMap::new(), timers: Timers::default(), patience }
     }
 
     pub fn len(&self) -> usize {
@@ -47,34 +48,35 @@ impl<T> Retries<T> {
 
     /// Whether there is memory for the table to take another entry.
     pub fn reserve(&mut self) -> bool {
-        self.entries.try_reserve(1).is_ok()
+        self.entries.try_reserve(1).is_ok() && self.timers.try_reserve(1)
     }
 
     /// Adds `value` under a new key. It is due at once.
     pub fn insert(&mut self, key: u64, value: T, now: Instant) {
-        self.entries.insert(key, Entry { value, due: now, pause: FIRST_PAUSE, since: now });
-        self.schedule.insert((now, key));
+        let backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE.min(self.patience / 16));
+        self.entries.insert(key, Entry { value, timer: self.timers.set(now, key), backoff, since: now });
     }
 
     pub fn remove(&mut self, key: u64) -> Option<T> {
         let entry = self.entries.remove(&key)?;
-        self.schedule.remove(&(entry.due, key));
+        self.timers.cancel(entry.timer);
         // Handshakes come in bursts, whose memory would otherwise outweigh that of their idle endpoints.
         if self.entries.is_empty() {
             self.entries.shrink_to_fit();
+            self.timers = Timers::default();
         }
         Some(entry.value)
     }
 
     /// When something is next due.
     pub fn deadline(&self) -> Option<Instant> {
-        self.schedule.first().map(|&(due, _)| due)
+        self.timers.deadline()
     }
 
     /// The next thing that is due. `heard` tells when an entry's peer last answered another one: a peer that is
     /// working through a backlog is not given up on.
     pub fn due(&mut self, now: Instant, heard: impl FnOnce(&T) -> Option<Instant>) -> Option<Due<'_, T>> {
-        let &(due, key) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
+        let (due, &key) = self.timers.peek_due(now)?;
         let entry = self.entries.get_mut(&key)?;
         // Time in which this process did not run says nothing about the peer.
         entry.since += now - due;
@@ -83,11 +85,9 @@ impl<T> Retries<T> {
             return self.remove(key).map(|value| Due::Expired(key, value));
         }
         let entry = self.entries.get_mut(&key)?;
-        self.schedule.remove(&(due, key));
+        let pause = entry.backoff.next_pause();
         // The key is random, so it spreads out the retries of a burst.
-        entry.due = end.min(now + entry.pause + entry.pause * u32::from(key as u8) / 512);
-        entry.pause = (entry.pause * 2).min(self.patience / 16).min(Duration::from_secs(1));
-        self.schedule.insert((entry.due, key));
+        self.timers.reset(entry.timer, end.min(now + pause + pause * u32::from(key as u8) / 512));
         Some(Due::Send(&entry.value))
     }
 }

@@ -107,7 +107,7 @@ impl SendQueue {
         if self.count_doorbell(1, false, sender) {
             work.signal();
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the request is inline, and the caller keeps its bytes readable during this call.
         unsafe { self.qp().post(std::slice::from_mut(&mut work)) }
     }
 
@@ -206,7 +206,8 @@ impl SendQueue {
         if self.count_doorbell(count as u32, holds_buffer, sender) {
             self.chain[count - 1].signal();
         }
-        // SAFETY: the promise made to `push`; an entry's buffer is kept until it is retired.
+        // SAFETY: each request's memory is its entry's buffer, which is kept until it is retired, or was lent to `push`
+        // until its token completes.
         let posted = unsafe { self.shared.qp.post(&mut self.chain) };
         self.chain.clear();
         self.tail = Span::EMPTY;

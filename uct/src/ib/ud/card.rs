@@ -68,9 +68,9 @@ pub(super) struct Card {
 impl Card {
     pub fn open(port: &Arc<Port>, options: &Options) -> Result<Self> {
         let limits = &port.device.limits;
-        if limits.pieces < 2 {
-            let story = format!("{} cannot send a header and a payload from two places", port.name);
-            return Err(Error::new(Status::Unsupported, story));
+        if limits.max_sge < 2 {
+            let message = format!("{} cannot send a header and a payload from two places", port.name);
+            return Err(Error::new(Status::Unsupported, message));
         }
         // A round's messages hold their receive buffers, and as many again should stay posted.
         let least = 2 * Completions::BATCH as u32;
@@ -142,7 +142,8 @@ impl Device for Card {
             return 0;
         };
         self.signal = true;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the body readable and registered until the ticket has finished, or the device is
+        // dropped.
         unsafe { self.qp.push_with(to, &head, Sge::new(body.span, body.key)) }.map_or(0, |ticket| ticket + 1)
     }
 

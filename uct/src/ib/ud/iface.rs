@@ -57,9 +57,9 @@ pub(crate) struct UdIface {
 impl UdIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
         if !(0.0..1.0).contains(&options.drop_rate) {
-            let story =
+            let message =
                 format!("UCX_UD_DROP_RATE cannot be {}: it takes from 0 to below 1", options.drop_rate);
-            return Err(Error::new(Status::InvalidParam, story));
+            return Err(Error::new(Status::InvalidParam, message));
         }
         let card = Card::open(port, options)?;
         let origin = Origin { port: port.address, qp: card.qp.number().into() };

@@ -47,7 +47,8 @@ impl<D: Device> Device for Lossy<D> {
         if self.drops() {
             return 0;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the body readable and registered until the ticket has finished, or the device is
+        // dropped.
         unsafe { self.inner.push(to, head, body) }
     }
 

@@ -60,7 +60,7 @@ impl Installed {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        // SAFETY: the promise made to `new`. Open devices outlive their list.
+        // SAFETY: `new` was given a list that this library can free. Open devices outlive their list.
         unsafe { (self.library.ibv_free_device_list)(self.list) };
     }
 }
@@ -81,8 +81,8 @@ pub(crate) struct Limits {
     pub cq_depth: u32,
     /// 0 without shared receive queues.
     pub srq_depth: u32,
-    /// Pieces of memory in one work request.
-    pub pieces: u32,
+    /// Scatter/gather entries in one work request.
+    pub max_sge: u32,
     /// Reads and atomic operations that a queue pair can have outstanding, in each direction.
     pub reads: u8,
     pub atomics: bool,
@@ -115,7 +115,7 @@ impl From<ibv_device_attr_ex> for Limits {
             queue_depth: device.max_qp_wr,
             cq_depth: device.max_cqe,
             srq_depth: if device.max_srq == 0 { 0 } else { device.max_srq_wr },
-            pieces: device.max_sge,
+            max_sge: device.max_sge,
             reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(u8::MAX.into()) as u8,
             atomics: device.atomic_cap != IBV_ATOMIC_NONE,
             region_len: device.max_mr_size,

@@ -76,7 +76,7 @@ impl Events {
 /// `fd` is open.
 pub(super) unsafe fn nonblocking_duplicate(fd: RawFd) -> Result<OwnedFd> {
     let failed = |cause| Error::os("cannot prepare a device's descriptor", cause);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps `fd` open during this call.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().map_err(failed)?;
     rustix::io::ioctl_fionbio(&fd, true).map_err(|cause| failed(cause.into()))?;
     Ok(fd)

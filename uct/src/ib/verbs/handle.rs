@@ -30,7 +30,7 @@ pub(super) struct Handle<T> {
 
 // SAFETY: every verb may be called from any thread, and at the same time as any other but a destructor.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: verbs may run at the same time on one object, and its destructor runs only once it is no longer shared.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
@@ -54,7 +54,7 @@ impl<T> Drop for Handle<T> {
         if !self.maker.is_current() {
             return;
         }
-        // SAFETY: the promise made to `new`.
+        // SAFETY: `new` was given the object's destructor, which nothing else calls.
         if let Err(cause) = check(unsafe { (self.destroy)(self.raw()) }) {
             ucs::warn!("cannot destroy an {}: {cause}", any::type_name::<T>());
         }

@@ -72,7 +72,7 @@ pub(super) fn system() -> Result<&'static (Machine, Library)> {
 }
 
 fn load(name: &str) -> Result<(Machine, Library)> {
-    let missing = |story| Error::new(Status::NoDevice, story);
+    let missing = |message| Error::new(Status::NoDevice, message);
     // SAFETY: loading libibverbs runs only its own initialisers.
     let file = unsafe { libloading::Library::new(name) }
         .map_err(|cause| missing(format!("libibverbs is not installed ({cause})")))?;
@@ -89,9 +89,9 @@ mod tests {
 
     #[test]
     fn a_missing_or_unfit_library_is_an_error_that_says_which() {
-        let story = |name| load(name).err().unwrap().to_string();
-        assert!(story("libibverbs.so.absent").starts_with("libibverbs is not installed"));
-        assert!(story("libc.so.6").starts_with("libibverbs is older"));
+        let message = |name| load(name).err().unwrap().to_string();
+        assert!(message("libibverbs.so.absent").starts_with("libibverbs is not installed"));
+        assert!(message("libc.so.6").starts_with("libibverbs is older"));
         system().unwrap();
     }
 }

@@ -25,8 +25,8 @@ impl Mr {
     /// While the region lives, whoever has a key may read and write the memory as `flags` allow.
     pub unsafe fn new(device: &Arc<Device>, span: Span, flags: u32) -> io::Result<Self> {
         let (library, start) = (device.library, span.as_ptr().cast());
-        // SAFETY: the caller's promise; the kernel checks the range. This verb, unlike `ibv_reg_mr`,
-        // leaves out the optional flags where the kernel is too old for them.
+        // SAFETY: the caller lets the holder of a key touch `span` as `flags` allow, and the kernel checks the range.
+        // This verb, unlike `ibv_reg_mr`, leaves out the optional flags where the kernel is too old for them.
         unsafe {
             let raw = (library.ibv_reg_mr_iova2)(device.pd.raw(), start, span.len(), start as u64, flags);
             let handle = Handle::new(raw, library.ibv_dereg_mr)?;

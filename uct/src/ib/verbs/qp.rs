@@ -64,7 +64,8 @@ impl Srq {
     /// The device may write each buffer until its completion has been polled.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Receive]) -> io::Result<()> {
-        // SAFETY: the caller's promise; the chain is only read, during the call.
+        // SAFETY: the caller lets the device write each buffer until its completion is polled. The chain is only read,
+        // during the call.
         check(unsafe { (self.post)(self.handle.raw(), Receive::link(chain), &mut ptr::null_mut()) })
     }
 }
@@ -109,8 +110,8 @@ pub(crate) struct Qp {
     pub number: u32,
     /// The most bytes that a post can copy.
     pub max_inline: usize,
-    /// The most pieces that a send or a write can gather.
-    pub max_pieces: u32,
+    /// The most SGEs that a send or a write can gather.
+    pub max_sge: u32,
     handle: Handle<ibv_qp>,
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     cq: Arc<Cq>,
@@ -144,8 +145,8 @@ impl Qp {
         let failed = |cause| Error::os(format_args!("cannot create a queue pair on {}", device.name), cause);
         let post_send =
             device.operations().post_send.ok_or_else(|| failed(io::ErrorKind::Unsupported.into()))?;
-        // Each piece takes 16 bytes of every request in the queue, and with 12 a request still fits in 256.
-        let pieces = device.limits.pieces.min(if qp_type == IBV_QPT_RC { 12 } else { 2 });
+        // Each SGE takes 16 bytes of every request in the queue, and with 12 a request still fits in 256.
+        let sges = device.limits.max_sge.min(if qp_type == IBV_QPT_RC { 12 } else { 2 });
         let mut inline = sizes.inline;
         loop {
             let mut attributes = ibv_qp_init_attr {
@@ -155,7 +156,7 @@ impl Qp {
                 cap: ibv_qp_cap {
                     max_send_wr: sizes.sends,
                     max_recv_wr: sizes.receives,
-                    max_send_sge: pieces,
+                    max_send_sge: sges,
                     max_recv_sge: srq.is_none().into(),
                     max_inline_data: inline,
                 },
@@ -173,7 +174,7 @@ impl Qp {
                     return Ok(Self {
                         number,
                         max_inline,
-                        max_pieces: pieces,
+                        max_sge: sges,
                         handle,
                         post_send,
                         cq: cq.clone(),
@@ -248,11 +249,12 @@ impl Qp {
     /// Posts `chain`, which is not empty, with one doorbell. After an error, a front part may have been taken.
     ///
     /// # Safety
-    /// The device may use each piece of memory and each address handle until that request or a later one has
-    /// completed, or the queue pair is dropped. Inline pieces are read only during the call.
+    /// The device may use the memory of each SGE and each address handle until that request or a later one has
+    /// completed, or the queue pair is dropped. Inline SGEs are read only during the call.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Work]) -> io::Result<()> {
-        // SAFETY: the caller's promise; the chain itself is only read, during the call.
+        // SAFETY: the caller keeps each request's memory and address handle until it has completed. The chain itself is
+        // only read, during the call.
         check(unsafe { (self.post_send)(self.handle.raw(), Work::link(chain), &mut ptr::null_mut()) })
     }
 
@@ -263,7 +265,8 @@ impl Qp {
     #[inline]
     pub unsafe fn post_receives(&self, chain: &mut [Receive]) -> io::Result<()> {
         let post = self.cq.device.operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
-        // SAFETY: as for `post`.
+        // SAFETY: the caller lets the device write each buffer until its completion is polled. The chain is only read,
+        // during the call.
         check(unsafe { post(self.handle.raw(), Receive::link(chain), &mut ptr::null_mut()) })
     }
 }

@@ -6,7 +6,7 @@ use super::Ah;
 use super::abi::*;
 use crate::{Atomic, Remote};
 
-/// A piece of registered memory.
+/// A scatter/gather entry (SGE): a range of registered memory.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub(crate) struct Sge(ibv_sge);
@@ -23,7 +23,7 @@ impl Sge {
 #[derive(Clone, Copy)]
 pub(crate) struct Work {
     raw: ibv_send_wr,
-    pieces: [Sge; 2],
+    sges: [Sge; 2],
 }
 
 // SAFETY: its pointers are followed only in `Qp::post`, whose caller answers for them.
@@ -33,7 +33,7 @@ unsafe impl Send for Work {}
 impl Work {
     #[inline]
     fn new(opcode: u32) -> Self {
-        Self { raw: ibv_send_wr { opcode, ..Default::default() }, pieces: Default::default() }
+        Self { raw: ibv_send_wr { opcode, ..Default::default() }, sges: Default::default() }
     }
 
     /// A message on a reliable connection, with a word beside it.
@@ -78,42 +78,42 @@ impl Work {
         work
     }
 
-    /// Adds one of at most two pieces. An empty one is left out, since some devices read a length of 0 as 2 GiB.
+    /// Adds one of at most two SGEs. An empty one is left out, since some devices read a length of 0 as 2 GiB.
     #[inline]
-    pub fn with(mut self, piece: Sge) -> Self {
-        if piece.0.length != 0 {
-            self.pieces[self.raw.num_sge as usize] = piece;
+    pub fn with(mut self, sge: Sge) -> Self {
+        if sge.0.length != 0 {
+            self.sges[self.raw.num_sge as usize] = sge;
             self.raw.num_sge += 1;
         }
         self
     }
 
-    /// Has it gather `pieces`, in place of any from [`with`](Self::with), and lists them in `room`. It is never inline.
+    /// Has it gather `sges`, in place of any from [`with`](Self::with), and lists them in `room`. It is never inline.
     ///
     /// # Safety
     /// `room` is writable, is aligned to 8 bytes, and is otherwise left alone until the request has been posted.
     #[allow(unsafe_code)]
-    pub unsafe fn with_list(mut self, pieces: impl Iterator<Item = Sge>, room: Span) -> Self {
-        (self.raw.sg_list, self.raw.num_sge, self.pieces) = (room.as_ptr().cast(), 0, Default::default());
-        for piece in pieces.filter(|piece| piece.0.length != 0) {
+    pub unsafe fn with_list(mut self, sges: impl Iterator<Item = Sge>, room: Span) -> Self {
+        (self.raw.sg_list, self.raw.num_sge, self.sges) = (room.as_ptr().cast(), 0, Default::default());
+        for sge in sges.filter(|sge| sge.0.length != 0) {
             let entry = room.slice(self.raw.num_sge as usize * size_of::<Sge>(), size_of::<Sge>());
             // SAFETY: the entry lies inside `room`.
-            unsafe { entry.as_ptr().cast::<Sge>().write(piece) };
+            unsafe { entry.as_ptr().cast::<Sge>().write(sge) };
             self.raw.num_sge += 1;
         }
         self
     }
 
-    /// Makes the first piece `more` bytes longer.
+    /// Makes the first SGE `more` bytes longer.
     #[inline]
     pub fn extend(&mut self, more: usize) {
-        self.pieces[0].0.length += more as u32;
+        self.sges[0].0.length += more as u32;
     }
 
-    /// The bytes in its pieces.
+    /// The bytes in its SGEs.
     #[inline]
     pub fn len(&self) -> usize {
-        self.pieces.iter().map(|piece| piece.0.length as usize).sum()
+        self.sges.iter().map(|sge| sge.0.length as usize).sum()
     }
 
     /// Sets what its completion is called.
@@ -149,9 +149,9 @@ impl Work {
     pub(super) fn link(chain: &mut [Self]) -> *mut ibv_send_wr {
         chain.iter_mut().rev().fold(std::ptr::null_mut(), |next, work| {
             work.raw.next = next;
-            // Only a request with a list of its own has entries but no first piece.
-            if work.raw.num_sge == 0 || work.pieces[0].0.length != 0 {
-                work.raw.sg_list = work.pieces.as_mut_ptr().cast();
+            // Only a request with a list of its own has entries but no first SGE.
+            if work.raw.num_sge == 0 || work.sges[0].0.length != 0 {
+                work.raw.sg_list = work.sges.as_mut_ptr().cast();
             }
             &raw mut work.raw
         })
@@ -162,25 +162,25 @@ impl Work {
 #[derive(Clone, Copy)]
 pub(crate) struct Receive {
     raw: ibv_recv_wr,
-    piece: Sge,
+    sge: Sge,
 }
 
-// SAFETY: as for `Work`.
+// SAFETY: its pointers are followed only when it is posted, and whoever posts it answers for them.
 #[allow(unsafe_code)]
 unsafe impl Send for Receive {}
 
 impl Receive {
-    /// A receive into `piece`, whose completion is called `id`.
+    /// A receive into `sge`, whose completion is called `id`.
     #[inline]
-    pub fn new(id: u64, piece: Sge) -> Self {
-        Self { raw: ibv_recv_wr { wr_id: id, num_sge: 1, ..Default::default() }, piece }
+    pub fn new(id: u64, sge: Sge) -> Self {
+        Self { raw: ibv_recv_wr { wr_id: id, num_sge: 1, ..Default::default() }, sge }
     }
 
     /// As [`Work::link`].
     #[inline]
     pub(super) fn link(chain: &mut [Self]) -> *mut ibv_recv_wr {
         chain.iter_mut().rev().fold(std::ptr::null_mut(), |next, receive| {
-            (receive.raw.next, receive.raw.sg_list) = (next, &raw mut receive.piece.0);
+            (receive.raw.next, receive.raw.sg_list) = (next, &raw mut receive.sge.0);
             &raw mut receive.raw
         })
     }

@@ -14,6 +14,7 @@ use std::{mem, process, thread};
 
 use rustix::net::Shutdown;
 use ucs::sys::{exit, fork};
+use ucs::time::Backoff;
 
 use super::{Link, Offset, Tail, liveness};
 
@@ -67,7 +68,8 @@ pub(super) fn deliver() {
         return;
     }
     IS_DISCARDING.store(true, Ordering::Relaxed);
-    let (start, mut pause, mut may_hand_over, mut has_warned) = (Instant::now(), FIRST_PAUSE, true, false);
+    let (start, mut may_hand_over, mut has_warned) = (Instant::now(), true, false);
+    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     loop {
         links.iter().for_each(|link| _ = discard_input(link));
         owed.retain_mut(|owed| discard_input(owed.0) && owed.advance(&mut owed.0.tail()));
@@ -88,8 +90,7 @@ pub(super) fn deliver() {
         if start.elapsed() >= WARN_AFTER && !mem::replace(&mut has_warned, true) {
             ucs::warn!("exit waits for {} to receive the messages that were sent to it", first.address);
         }
-        thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 2);
+        thread::sleep(backoff.next_pause());
     }
 }
 

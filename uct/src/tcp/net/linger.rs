@@ -9,28 +9,27 @@ use std::time::{Duration, Instant};
 use rustix::net::Shutdown;
 use ucs::sys::background::{Wait, Watch};
 use ucs::sys::poller::Interest;
+use ucs::time::Backoff;
 
 use super::Link;
 
-/// No event says that the last byte was acknowledged, so it is looked for, ever more rarely.
-const FIRST_LOOK: Duration = Duration::from_millis(2);
-const RAREST_LOOK: Duration = Duration::from_secs(1);
+/// No event says that the last byte was acknowledged, so the socket is checked after each of these pauses.
+const CHECKS: Backoff = Backoff::new(Duration::from_millis(2), Duration::from_secs(1));
 
 /// Sends the tail of `link`, and closes it once that is safe. It returns at once.
 pub(crate) fn linger(link: Arc<Link>) {
     if link.tail().is_written() && !link.is_delivering() {
         return;
     }
-    let (socket, mut pause) = (link.clone(), FIRST_LOOK);
+    let (socket, mut backoff) = (link.clone(), CHECKS);
     let mut step = move || {
         socket.discard().ok()?;
         if !socket.tail().write(&socket).ok()? {
             return Some(Wait::on(Interest::READ | Interest::WRITE));
         }
         socket.shut(Shutdown::Write);
-        let look_again = Instant::now() + pause;
-        pause = RAREST_LOOK.min(pause * 2);
-        socket.is_delivering().then_some(Wait::READABLE.or_until(look_again))
+        let next_check = Instant::now() + backoff.next_pause();
+        socket.is_delivering().then_some(Wait::READABLE.or_until(next_check))
     };
     let Some(wait) = step() else { return };
     match Watch::new(link, wait, move |_| step()) {

@@ -224,11 +224,11 @@ impl Link {
         self.given_up.load(Ordering::Acquire)
     }
 
-    /// The story of a working connection that ended with `cause`. It is never `Unreachable`.
+    /// The error of a working connection that ended with `cause`. It is never `Unreachable`.
     #[cold]
     pub fn explain(&self, cause: Errno) -> Error {
         let peer = self.address;
-        let (status, story) = match if self.is_given_up() { Errno::TIMEDOUT } else { cause } {
+        let (status, message) = match if self.is_given_up() { Errno::TIMEDOUT } else { cause } {
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN | Errno::NETDOWN => {
                 (Status::PeerTimeout, format!("{peer} stopped answering: its host or the link is down"))
             }
@@ -239,7 +239,7 @@ impl Link {
             Errno::PROTO => (Status::Io, format!("{peer} sent bytes that are not of our protocol")),
             _ => (Status::Io, format!("the connection to {peer} failed: {cause}")),
         };
-        Error::new(status, story).with_vendor_code(cause.raw_os_error().unsigned_abs())
+        Error::new(status, message).with_vendor_code(cause.raw_os_error().unsigned_abs())
     }
 }
 

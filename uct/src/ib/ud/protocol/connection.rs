@@ -7,6 +7,7 @@
 use std::mem;
 
 use ucs::slots::SlotId;
+use ucs::time::TimerId;
 use ucs::{Error, Status};
 use zerocopy::IntoBytes;
 
@@ -69,12 +70,13 @@ pub(super) struct Connection<R> {
     pub queued: bool,
     /// A report of the peer's silence waits for the owner.
     reporting: bool,
-    /// The time under which it is among the timers.
+    /// The time that `timer` is set for.
     pub alarm: Time,
+    pub timer: TimerId,
 }
 
 impl<R> Connection<R> {
-    pub fn new(id: SlotId, epoch: u64, peer: Peer<R>, phase: Phase, now: Time) -> Self {
+    pub fn new(id: SlotId, timer: TimerId, epoch: u64, peer: Peer<R>, phase: Phase, now: Time) -> Self {
         Self {
             id,
             epoch,
@@ -92,6 +94,7 @@ impl<R> Connection<R> {
             queued: false,
             reporting: false,
             alarm: Time::MAX,
+            timer,
         }
     }
 

@@ -9,10 +9,10 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 use ucs::mem::Span;
 use ucs::slots::{SlotId, Slots};
+use ucs::time::Timers;
 use ucs::{Error, Result, Status};
 use zerocopy::IntoBytes;
 
-use super::alarms::Alarms;
 use super::connection::{Connection, Peer};
 use super::epoch::Epochs;
 use super::notices::{Notice, Notices, Payload};
@@ -71,7 +71,8 @@ pub(in crate::ib::ud) struct Engine<D: Device> {
     accepted: HashMap<(Origin, Name), SlotId>,
     /// Those with something to send. It has room for all.
     queued: VecDeque<SlotId>,
-    alarms: Alarms,
+    /// One for each connection, at its `alarm`, so that setting an alarm never allocates. `Time::MAX` is never.
+    timers: Timers<SlotId, Time>,
     /// False once the interface is closing or has failed.
     listening: bool,
 }
@@ -88,8 +89,8 @@ impl<D: Device> Engine<D> {
             now: 0,
             may_hold: false,
         };
-        let (connections, accepted, queued, alarms) = Default::default();
-        Self { cx, address, epochs: Epochs::new(key), connections, accepted, queued, alarms, listening: true }
+        let (connections, accepted, queued, timers) = Default::default();
+        Self { cx, address, epochs: Epochs::new(key), connections, accepted, queued, timers, listening: true }
     }
 
     #[inline]
@@ -125,18 +126,19 @@ impl<D: Device> Engine<D> {
         if !(self.connections.try_reserve(1)
             && self.accepted.try_reserve(1).is_ok()
             && reserve(&mut self.queued, self.connections.len() + 1)
-            && self.alarms.add(id))
+            && self.timers.try_reserve(1))
         {
             return Err(Status::NoMemory.into());
         }
-        self.connections.insert(Connection::new(id, self.epochs.issue(), peer, phase, self.cx.now));
+        let timer = self.timers.set(Time::MAX, id);
+        self.connections.insert(Connection::new(id, timer, self.epochs.issue(), peer, phase, self.cx.now));
         self.review(id);
         Ok(id)
     }
 
     fn remove(&mut self, id: SlotId) {
-        let Some(Connection { peer, .. }) = self.connections.remove(id) else { return };
-        self.alarms.remove(id);
+        let Some(Connection { peer, timer, .. }) = self.connections.remove(id) else { return };
+        self.timers.cancel(timer);
         self.accepted.remove(&(peer.origin, peer.name));
     }
 
@@ -159,7 +161,7 @@ impl<D: Device> Engine<D> {
         let deadline = connection.deadline(&self.cx);
         if deadline < connection.alarm {
             connection.alarm = deadline.max(self.cx.now).min(connection.alarm);
-            self.alarms.set(id, connection.alarm);
+            self.timers.reset(connection.timer, connection.alarm);
         }
     }
 
@@ -437,14 +439,14 @@ impl<D: Device> Engine<D> {
     /// When [`expire`](Self::expire) is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.alarms.first().map(|(time, _)| time)
+        self.timers.deadline().filter(|&time| time != Time::MAX)
     }
 
     /// Runs the timers that are due. Whatever has arrived should be received first.
     #[inline]
     pub fn expire(&mut self) {
         let now = self.cx.now;
-        while let Some((time, id)) = self.alarms.first().filter(|&(time, _)| time <= now) {
+        while let Some((time, &id)) = self.timers.peek_due(now) {
             let connection = &mut self.connections[id];
             if !connection.reserve_notices(0, &mut self.cx) {
                 connection.alarm = now + self.cx.timing.timeout / 16;
@@ -455,7 +457,8 @@ impl<D: Device> Engine<D> {
                 self.remove(id);
                 continue;
             }
-            self.alarms.set(id, self.connections[id].alarm);
+            let Connection { timer, alarm, .. } = self.connections[id];
+            self.timers.reset(timer, alarm);
         }
     }
 

@@ -8,13 +8,12 @@
 //! | Fragmentation, the sliding window, finding losses | [`window`], [`sequence`] |
 //! | Order, reassembly, credit and acknowledgement | [`reorder`], [`sack`] |
 //! | How fast to send | [`congestion`] |
-//! | When to ask again, and when to give up | [`liveness`], [`rtt`], [`alarms`] |
+//! | When to ask again, and when to give up | [`liveness`], [`rtt`] |
 //!
 //! [`connection`] puts these together for one peer, and [`Engine`] for all of an interface's.
 //! An acknowledgement waits for data to ride on, unless the sender asks for it or something is amiss.
 //! Without memory, an arriving packet counts as lost and a post answers `Full`.
 
-mod alarms;
 mod congestion;
 mod connection;
 mod engine;

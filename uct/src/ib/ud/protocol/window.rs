@@ -152,15 +152,15 @@ impl Window {
             message.body.filter(|body| usize::from(message.head_len) + body.span.len() > room)
         {
             let head_len = usize::from(mem::take(&mut message.head_len));
-            let piece = |at, len| Some(Buffer { span: body.span.slice(at, len), ..body });
+            let fragment = |at, len| Some(Buffer { span: body.span.slice(at, len), ..body });
             let cut = room - head_len;
-            let front = Segment::new(message.head, head_len, piece(0, cut), Source::None, Token::NONE);
+            let front = Segment::new(message.head, head_len, fragment(0, cut), Source::None, Token::NONE);
             self.queue.push_back(Segment {
                 flags: Header::MORE,
                 unregistered: message.unregistered,
                 ..front
             });
-            message.body = piece(cut, body.span.len() - cut);
+            message.body = fragment(cut, body.span.len() - cut);
         }
         let awaited = matches!(message.source, Source::Caller);
         self.queue.push_back(message);

@@ -23,18 +23,18 @@ struct Allocator;
 // SAFETY: every call fails, or goes to `System` unchanged.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives a layout whose size is not zero.
         if REFUSING.get() { ptr::null_mut() } else { unsafe { System.alloc(layout) } }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives a layout whose size is not zero.
         if REFUSING.get() { ptr::null_mut() } else { unsafe { System.alloc_zeroed(layout) } }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         FREED.set(FREED.get().wrapping_add(layout.size()));
-        // SAFETY: the caller's promise.
+        // SAFETY: every block comes from `System`, and the caller gives a live one with its layout.
         unsafe { System.dealloc(block, layout) }
     }
 }

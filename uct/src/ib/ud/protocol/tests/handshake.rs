@@ -31,7 +31,7 @@ fn whichever_step_is_lost_the_peer_accepts_once(
 }
 
 #[test]
-fn a_hello_without_the_secret_gets_no_answer_and_the_story_names_both_ends() {
+fn a_hello_without_the_secret_gets_no_answer_and_the_error_names_both_ends() {
     let mut world = two_nodes();
     let mut address = world.nodes[1].address.clone();
     address.secret[15] ^= 1;
