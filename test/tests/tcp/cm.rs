@@ -10,7 +10,7 @@ use rucx_test::wait::is_readable;
 use rucx_test::{Child, pattern, wait};
 use ucs::Status;
 use uct::Arm;
-use uct::cm::{CallId, Cm, CmEvent, ListenerId, MAX_BLOB};
+use uct::cm::{Cm, CmEvent, ConnId, ListenerId, MAX_BLOB};
 
 use crate::admission::{assert_dropped_unanswered, knock};
 use crate::rig::{SHORT_TIMEOUT, seal};
@@ -39,25 +39,25 @@ fn next(cm: &mut Cm) -> CmEvent {
 }
 
 #[track_caller]
-fn request(server: &mut Cm) -> (CallId, Vec<u8>) {
+fn request(server: &mut Cm) -> (ConnId, Vec<u8>) {
     match next(server) {
-        CmEvent::Request { call, request, .. } => (call, request),
+        CmEvent::Request { conn, request, .. } => (conn, request),
         other => panic!("{other:?}"),
     }
 }
 
 #[track_caller]
-fn reply(client: &mut Cm, expected: CallId) -> Vec<u8> {
+fn reply(client: &mut Cm, expected: ConnId) -> Vec<u8> {
     match next(client) {
-        CmEvent::Accepted { call, reply } if call == expected => reply,
+        CmEvent::Accepted { conn, reply } if conn == expected => reply,
         other => panic!("{other:?}"),
     }
 }
 
 #[track_caller]
-fn end(cm: &mut Cm, expected: CallId) -> Status {
+fn end(cm: &mut Cm, expected: ConnId) -> Status {
     match next(cm) {
-        CmEvent::Ended { call, error } if call == expected && cm.addresses(call).is_none() => error.status(),
+        CmEvent::Ended { conn, error } if conn == expected && cm.addresses(conn).is_none() => error.status(),
         other => panic!("{other:?}"),
     }
 }
@@ -78,7 +78,7 @@ fn the_blobs_cross_with_no_polling_by_their_senders(
         let (local, remote) = client.addresses(ours).unwrap();
         assert_eq!((remote, server.addresses(theirs)), (address, Some((address, local))));
         assert!(client.arm() == Arm::Armed && !is_readable(client.fd(), Duration::ZERO));
-        client.hang_up(ours);
+        client.disconnect(ours);
         assert_eq!(end(&mut server, theirs), Status::ConnectionReset);
         assert!(client.poll().is_none());
     });
@@ -96,7 +96,7 @@ fn a_reply_gets_out_though_the_server_hangs_up_at_once(#[values(false, true)] ti
         let ours = client.connect(address, None, &pattern::bytes(1, MAX_BLOB)).unwrap();
         let (theirs, _) = request(&mut server);
         server.accept(theirs, &pattern::bytes(2, MAX_BLOB)).unwrap();
-        server.hang_up(theirs);
+        server.disconnect(theirs);
         drop(server);
         pattern::check(2, MAX_BLOB, &reply(&mut client, ours));
         assert_eq!(end(&mut client, ours), Status::ConnectionReset);
@@ -105,8 +105,8 @@ fn a_reply_gets_out_though_the_server_hangs_up_at_once(#[values(false, true)] ti
 
 #[rstest]
 #[case(Cm::reject, Status::Rejected)]
-#[case(Cm::hang_up, Status::ConnectionReset)]
-fn the_client_learns_how_it_was_turned_away(#[case] refuse: fn(&mut Cm, CallId), #[case] expected: Status) {
+#[case(Cm::disconnect, Status::ConnectionReset)]
+fn the_client_learns_how_it_was_turned_away(#[case] refuse: fn(&mut Cm, ConnId), #[case] expected: Status) {
     let ((mut server, _, address), mut client) = (listening(ANY_PORT), cm());
     let ours = client.connect(address, None, b"").unwrap();
     let (theirs, _) = request(&mut server);
@@ -137,7 +137,7 @@ fn unlistening_rejects_what_was_not_polled_and_frees_the_port() {
 }
 
 #[test]
-fn misuse_is_an_error_that_leaves_the_call_usable() {
+fn misuse_is_an_error_that_leaves_the_connection_usable() {
     let ((mut server, _, address), mut client) = (listening(ANY_PORT), cm());
     assert_eq!(server.listen(address).unwrap_err().status(), Status::Busy);
     let overlong = [0; MAX_BLOB + 1];

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use ucs::Result;
-use uct::cm::{CallId, Caller, Cm, CmEvent, ListenerId};
+use uct::cm::{Cm, CmEvent, ConnId, ConnRequest, ListenerId};
 
 use super::closing::Closer;
 use super::{ACCEPTED, UNNUMBERED, pairing, random_number};
@@ -38,7 +38,7 @@ pub struct ConnectionRequest {
     pub client_id: u64,
     client: Address,
     heal: bool,
-    caller: Caller,
+    caller: ConnRequest,
 }
 
 enum Call {
@@ -52,7 +52,7 @@ enum Call {
 pub(crate) struct Calls {
     /// Made on first use.
     pub cm: Option<Cm>,
-    calls: HashMap<CallId, Call>,
+    calls: HashMap<ConnId, Call>,
 }
 
 impl Calls {
@@ -63,11 +63,11 @@ impl Calls {
     /// Ends the call that an endpoint came by, if it is still going.
     pub fn hang_up(&mut self, endpoint: &mut Endpoint) {
         if let Some(call) = endpoint.wiring.call.take().filter(|call| self.calls.remove(call).is_some()) {
-            self.cm().hang_up(call);
+            self.cm().disconnect(call);
         }
     }
 
-    fn attach(&mut self, endpoint: &mut Endpoint, call: CallId, state: Call) {
+    fn attach(&mut self, endpoint: &mut Endpoint, call: ConnId, state: Call) {
         endpoint.wiring.call = Some(call);
         endpoint.wiring.sockets = self.cm().addresses(call).map(Box::new);
         self.calls.insert(call, state);
@@ -120,15 +120,15 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
     while let Some(event) = closer.calls.cm().poll() {
         events += 1;
         match event {
-            CmEvent::Request { listener, call, request } => _ = ring(closer, listener, call, &request),
-            CmEvent::Accepted { call, reply } => {
+            CmEvent::Request { listener, conn: call, request } => _ = ring(closer, listener, call, &request),
+            CmEvent::Accepted { conn: call, reply } => {
                 if let Some(&Call::Calling(id)) = closer.calls.calls.get(&call)
                     && let Err(error) = answered(closer, call, id, &reply)
                 {
                     closer.abort(id, error);
                 }
             }
-            CmEvent::Ended { call, error } => match closer.calls.calls.remove(&call) {
+            CmEvent::Ended { conn: call, error } => match closer.calls.calls.remove(&call) {
                 Some(Call::Calling(id)) if closer.ledger.endpoints[id].lane.is_none() => {
                     closer.abort(id, error)
                 }
@@ -142,7 +142,7 @@ pub(crate) fn poll(closer: &mut Closer<'_>) -> usize {
     events
 }
 
-fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[u8]) -> Option<()> {
+fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: ConnId, request: &[u8]) -> Option<()> {
     let cm = closer.calls.cm();
     let (addresses, caller) = (cm.addresses(call), cm.detach(call)?);
     let (&heal, request) = request.split_first()?;
@@ -153,7 +153,7 @@ fn ring(closer: &mut Closer<'_>, listener: ListenerId, call: CallId, request: &[
 }
 
 /// Gives a client's endpoint its peer and its lane.
-fn answered(closer: &mut Closer<'_>, call: CallId, id: EndpointId, reply: &[u8]) -> Result<()> {
+fn answered(closer: &mut Closer<'_>, call: ConnId, id: EndpointId, reply: &[u8]) -> Result<()> {
     let (number, server) = parse_numbered_address(reply)?;
     let endpoint = &mut closer.ledger.endpoints[id];
     endpoint.credit = Credit::new(server.identity.budget as usize, closer.pairing.me.budget as usize);

@@ -14,7 +14,7 @@ mod route;
 
 use std::net::SocketAddr;
 
-use uct::cm::CallId;
+use uct::cm::ConnId;
 
 use crate::context::random_id;
 use crate::engine::OpId;
@@ -56,7 +56,7 @@ pub(crate) struct Wiring {
     connected: bool,
     moving: Move,
     /// The call that it is waiting on, if it goes through a listener.
-    call: Option<CallId>,
+    call: Option<ConnId>,
     pub sockets: Option<Sockets>,
     said_bye: bool,
     pub peer_left: bool,

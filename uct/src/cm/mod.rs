@@ -1,10 +1,10 @@
 //! Meeting a peer by socket address.
 //!
-//! A call carries one blob each way, a request and its reply; data then flows on other transports. The
-//! background thread moves the blobs, and only a sound request ever reaches the owner. A call lasts until
-//! either side hangs up, so each side also learns when the other has gone.
+//! A connection carries one blob each way, a request and its reply; data then flows on other transports. The
+//! background thread moves the blobs, and only a sound request ever reaches the owner. A connection lasts until
+//! either side disconnects, so each side also learns when the other has gone.
 
-mod call;
+mod conn;
 mod wire;
 
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ use std::time::Duration;
 use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Result, Status};
 
-use self::call::{Call, Mail, Stage};
+use self::conn::{Conn, Mail, Stage};
 use crate::Arm;
 use crate::tcp::net::{Door, Link, Mailbox, Roster, Tuning};
 
@@ -30,9 +30,9 @@ const MAX_UNPOLLED: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ListenerId(SlotId);
 
-/// Names a call of one [`Cm`], made or received.
+/// Names a connection of one [`Cm`], made or received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CallId(SlotId);
+pub struct ConnId(SlotId);
 
 /// One thing that happened.
 #[derive(Debug)]
@@ -41,32 +41,32 @@ pub enum CmEvent {
     Request {
         /// Where it arrived.
         listener: ListenerId,
-        /// The new call.
-        call: CallId,
+        /// The new connection.
+        conn: ConnId,
         /// What the client gave to [`Cm::connect`].
         request: Vec<u8>,
     },
     /// The server accepted our request.
     Accepted {
-        /// The call.
-        call: CallId,
+        /// The connection.
+        conn: ConnId,
         /// What the server gave to [`Cm::accept`].
         reply: Vec<u8>,
     },
-    /// The call is over, and its id is stale.
+    /// The connection is over, and its id is stale.
     Ended {
-        /// The call.
-        call: CallId,
+        /// The connection.
+        conn: ConnId,
         /// `Rejected` if the server said no, `NotConnected` if nobody listens, `ConnectionReset` if the other
-        /// side hung up or died, `Unreachable` if no route leads there, and `PeerTimeout` if the link broke.
+        /// side disconnected or died, `Unreachable` if no route leads there, and `PeerTimeout` if the link broke.
         error: Error,
     },
 }
 
-/// A client that waits for an answer, apart from any [`Cm`]. Dropping it rejects the client.
-pub struct Caller(Option<Arc<Link>>);
+/// A connection request that waits for an answer, apart from any [`Cm`]. Dropping it rejects the client.
+pub struct ConnRequest(Option<Arc<Link>>);
 
-impl Drop for Caller {
+impl Drop for ConnRequest {
     fn drop(&mut self) {
         if let Some(link) = &self.0 {
             wire::reject(link);
@@ -74,9 +74,9 @@ impl Drop for Caller {
     }
 }
 
-impl std::fmt::Debug for Caller {
+impl std::fmt::Debug for ConnRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Caller").field(&self.0.as_ref().map(|link| link.address)).finish()
+        f.debug_tuple("ConnRequest").field(&self.0.as_ref().map(|link| link.address)).finish()
     }
 }
 
@@ -85,23 +85,23 @@ struct Listener {
     door: Door,
 }
 
-/// The listeners and calls of one worker. Dropping it hangs up every call.
+/// The listeners and connections of one worker. Dropping it ends every connection.
 #[doc(alias = "uct_cm_h")]
 pub struct Cm {
     mailbox: Arc<Mailbox<Mail>>,
     roster: Arc<Roster>,
     listeners: Slots<Listener>,
-    calls: Slots<Call>,
+    conns: Slots<Conn>,
 }
 
 impl Cm {
-    /// A manager whose calls end once the other host has been silent for `peer_timeout`.
+    /// A manager whose connections end once the other host has been silent for `peer_timeout`.
     ///
     /// # Errors
     /// If the process is out of descriptors.
     pub fn new(peer_timeout: Duration) -> Result<Self> {
         let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(peer_timeout));
-        Ok(Self { mailbox, roster, listeners: Slots::default(), calls: Slots::default() })
+        Ok(Self { mailbox, roster, listeners: Slots::default(), conns: Slots::default() })
     }
 
     /// Listens at `address`. Port 0 asks for any free port.
@@ -127,7 +127,7 @@ impl Cm {
         self.listeners.get(listener.0).map(|listener| listener.address)
     }
 
-    /// Stops listening, and rejects the requests that have not been polled. Calls that have been go on.
+    /// Stops listening, and rejects the requests that have not been polled. Connections that have been go on.
     pub fn unlisten(&mut self, listener: ListenerId) {
         let Some(Listener { door, .. }) = self.listeners.remove(listener.0) else { return };
         door.close();
@@ -146,63 +146,63 @@ impl Cm {
     ///
     /// # Errors
     /// `ExceedsLimit` for a request over [`MAX_BLOB`], or if no socket can be made at `from`.
-    pub fn connect(&mut self, to: SocketAddr, from: Option<SocketAddr>, request: &[u8]) -> Result<CallId> {
+    pub fn connect(&mut self, to: SocketAddr, from: Option<SocketAddr>, request: &[u8]) -> Result<ConnId> {
         let request = wire::REQUEST.close(request)?;
         self.reserve()?;
         let link = Arc::new(Link::toward(to, from, Tuning::default())?);
         self.roster.enrol(&link, None)?;
-        let id = CallId(self.calls.next_id());
-        let call = Call::dial(id, link, request, self.roster.timeout(), &self.mailbox)?;
-        Ok(CallId(self.calls.insert(call)))
+        let id = ConnId(self.conns.next_id());
+        let conn = Conn::connect(id, link, request, self.roster.timeout(), &self.mailbox)?;
+        Ok(ConnId(self.conns.insert(conn)))
     }
 
-    /// A call's local and remote addresses.
-    pub fn addresses(&self, call: CallId) -> Option<(SocketAddr, SocketAddr)> {
-        let link = &self.calls.get(call.0)?.link;
+    /// A connection's local and remote addresses.
+    pub fn addresses(&self, conn: ConnId) -> Option<(SocketAddr, SocketAddr)> {
+        let link = &self.conns.get(conn.0)?.link;
         Some((link.local_address()?, link.address))
     }
 
     /// Answers a request with `reply`. If the client has gone meanwhile, `Ended` follows.
     ///
     /// # Errors
-    /// `NotConnected` if the call has ended, `InvalidParam` if it awaits no answer from us, and
+    /// `NotConnected` if the connection has ended, `InvalidParam` if it awaits no answer from us, and
     /// `ExceedsLimit` for a reply over [`MAX_BLOB`].
-    pub fn accept(&mut self, call: CallId, reply: &[u8]) -> Result<()> {
-        match self.calls.get_mut(call.0) {
-            Some(call) if call.stage == Stage::Asked => call.answer(wire::acceptance(reply)?),
-            Some(_) => Err(Error::new(Status::InvalidParam, "the call has no request to accept")),
-            None => Err(Error::new(Status::NotConnected, "the call has ended")),
+    pub fn accept(&mut self, conn: ConnId, reply: &[u8]) -> Result<()> {
+        match self.conns.get_mut(conn.0) {
+            Some(conn) if conn.stage == Stage::Requested => conn.answer(wire::acceptance(reply)?),
+            Some(_) => Err(Error::new(Status::InvalidParam, "the connection has no request to accept")),
+            None => Err(Error::new(Status::NotConnected, "the connection has ended")),
         }
     }
 
-    /// Refuses a request, and frees the call. On any other call it hangs up.
-    pub fn reject(&mut self, call: CallId) {
-        if let Some(call) = self.calls.remove(call.0).filter(|call| call.stage == Stage::Asked) {
-            wire::reject(&call.link);
+    /// Refuses a request, and frees the connection. On any other connection it disconnects.
+    pub fn reject(&mut self, conn: ConnId) {
+        if let Some(conn) = self.conns.remove(conn.0).filter(|conn| conn.stage == Stage::Requested) {
+            wire::reject(&conn.link);
         }
     }
 
-    /// Frees a call that awaits our answer, and returns its client for any manager to [`adopt`](Self::adopt).
-    pub fn detach(&mut self, call: CallId) -> Option<Caller> {
-        self.calls.get(call.0).filter(|call| call.stage == Stage::Asked)?;
-        self.calls.remove(call.0).map(|call| Caller(Some(call.link.clone())))
+    /// Frees a connection that awaits our answer, and returns its request for any manager to [`adopt`](Self::adopt).
+    pub fn detach(&mut self, conn: ConnId) -> Option<ConnRequest> {
+        self.conns.get(conn.0).filter(|conn| conn.stage == Stage::Requested)?;
+        self.conns.remove(conn.0).map(|conn| ConnRequest(Some(conn.link.clone())))
     }
 
-    /// Makes a client a call of this manager's that awaits its answer.
+    /// Makes a request a connection of this manager's that awaits its answer.
     ///
     /// # Errors
     /// If its socket cannot be watched.
-    pub fn adopt(&mut self, mut caller: Caller) -> Result<CallId> {
+    pub fn adopt(&mut self, mut request: ConnRequest) -> Result<ConnId> {
         self.reserve()?;
-        let link = caller.0.take().expect("a caller has its link until it is adopted");
+        let link = request.0.take().expect("a request has its link until it is adopted");
         self.roster.enrol(&link, None)?;
-        let call = Call::receive(CallId(self.calls.next_id()), link, &self.mailbox)?;
-        Ok(CallId(self.calls.insert(call)))
+        let conn = Conn::receive(ConnId(self.conns.next_id()), link, &self.mailbox)?;
+        Ok(ConnId(self.conns.insert(conn)))
     }
 
-    /// Frees a call, which has no more events. A reply that was accepted still gets out.
-    pub fn hang_up(&mut self, call: CallId) {
-        self.calls.remove(call.0);
+    /// Frees a connection, which has no more events. A reply that was accepted still gets out.
+    pub fn disconnect(&mut self, conn: ConnId) {
+        self.conns.remove(conn.0);
     }
 
     /// Whether one load shows that a [`poll`](Self::poll) would give nothing.
@@ -228,7 +228,7 @@ impl Cm {
     }
 
     fn reserve(&mut self) -> Result<()> {
-        let has_room = self.calls.try_reserve(1);
+        let has_room = self.conns.try_reserve(1);
         has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
     }
 
@@ -237,7 +237,7 @@ impl Cm {
         loop {
             let event = match self.mailbox.edit(VecDeque::pop_front)? {
                 Mail::Request { listener, link, request } => self.receive(listener, link, request),
-                Mail::Outcome { call, outcome } => self.conclude(call, outcome),
+                Mail::Outcome { conn, outcome } => self.conclude(conn, outcome),
             };
             if event.is_some() {
                 return event;
@@ -246,20 +246,20 @@ impl Cm {
     }
 
     fn receive(&mut self, listener: ListenerId, link: Link, request: Vec<u8>) -> Option<CmEvent> {
-        let (call, link) = (CallId(self.calls.next_id()), Arc::new(link));
+        let (conn, link) = (ConnId(self.conns.next_id()), Arc::new(link));
         let enrolled = self.reserve().and_then(|()| self.roster.enrol(&link, None));
-        let received = enrolled.and_then(|()| Call::receive(call, link, &self.mailbox));
-        self.calls.insert(received.inspect_err(|error| ucs::warn!("a request is dropped: {error}")).ok()?);
-        Some(CmEvent::Request { listener, call, request })
+        let received = enrolled.and_then(|()| Conn::receive(conn, link, &self.mailbox));
+        self.conns.insert(received.inspect_err(|error| ucs::warn!("a request is dropped: {error}")).ok()?);
+        Some(CmEvent::Request { listener, conn, request })
     }
 
-    fn conclude(&mut self, call: CallId, outcome: Result<Vec<u8>>) -> Option<CmEvent> {
-        let state = self.calls.get_mut(call.0)?;
-        Some(match outcome.and_then(|reply| state.hold(call, &self.mailbox).map(|()| reply)) {
-            Ok(reply) => CmEvent::Accepted { call, reply },
+    fn conclude(&mut self, conn: ConnId, outcome: Result<Vec<u8>>) -> Option<CmEvent> {
+        let state = self.conns.get_mut(conn.0)?;
+        Some(match outcome.and_then(|reply| state.hold(conn, &self.mailbox).map(|()| reply)) {
+            Ok(reply) => CmEvent::Accepted { conn, reply },
             Err(error) => {
-                self.calls.remove(call.0);
-                CmEvent::Ended { call, error }
+                self.conns.remove(conn.0);
+                CmEvent::Ended { conn, error }
             }
         })
     }

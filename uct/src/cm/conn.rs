@@ -1,6 +1,6 @@
-//! One call, from either side.
+//! One connection, from either side.
 //!
-//! The background thread always watches its socket, for the answer or for the end, and reports by mail.
+//! The background thread always watches its socket, for the answer or for the end, and reports through the mailbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use ucs::Result;
 use ucs::sys::background::{Wait, Watch};
 use ucs::sys::fork::CloseOnFork;
 
-use super::{CallId, ListenerId, wire};
+use super::{ConnId, ListenerId, wire};
 use crate::tcp::net::{Dial, Link, Mailbox, Outgoing};
 
 pub(super) enum Mail {
@@ -19,31 +19,31 @@ pub(super) enum Mail {
         link: Link,
         request: Vec<u8>,
     },
-    /// The reply to our request, or the end of any call.
+    /// The reply to our request, or the end of any connection.
     Outcome {
-        call: CallId,
+        conn: ConnId,
         outcome: Result<Vec<u8>>,
     },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// We made the call.
-    Asking,
+    /// We sent the request, and wait for the reply.
+    Connecting,
     /// The owner has the request, and owes an answer.
-    Asked,
+    Requested,
     Answered,
 }
 
-pub(super) struct Call {
+pub(super) struct Conn {
     watch: Option<Watch>,
     pub link: Arc<Link>,
     pub stage: Stage,
 }
 
-impl Call {
-    pub fn dial(
-        id: CallId,
+impl Conn {
+    pub fn connect(
+        id: ConnId,
         link: Arc<Link>,
         request: Vec<u8>,
         timeout: Duration,
@@ -59,18 +59,18 @@ impl Call {
         };
         let (socket, mailbox) = (link.clone(), mailbox.clone());
         let watch = dial.start(move |answer| {
-            mailbox.post(Mail::Outcome { call: id, outcome: wire::reply(&socket, answer) })
+            mailbox.post(Mail::Outcome { conn: id, outcome: wire::reply(&socket, answer) })
         })?;
-        Ok(Self { watch, link, stage: Stage::Asking })
+        Ok(Self { watch, link, stage: Stage::Connecting })
     }
 
-    pub fn receive(id: CallId, link: Arc<Link>, mailbox: &Arc<Mailbox<Mail>>) -> Result<Self> {
-        let mut call = Self { watch: None, link, stage: Stage::Asked };
-        call.hold(id, mailbox).map(|()| call)
+    pub fn receive(id: ConnId, link: Arc<Link>, mailbox: &Arc<Mailbox<Mail>>) -> Result<Self> {
+        let mut conn = Self { watch: None, link, stage: Stage::Requested };
+        conn.hold(id, mailbox).map(|()| conn)
     }
 
     /// Waits for the end, now that the other side has said all that it may.
-    pub fn hold(&mut self, id: CallId, mailbox: &Arc<Mailbox<Mail>>) -> Result<()> {
+    pub fn hold(&mut self, id: ConnId, mailbox: &Arc<Mailbox<Mail>>) -> Result<()> {
         // A descriptor has one watch at a time.
         self.watch = None;
         let (link, mailbox) = (self.link.clone(), mailbox.clone());
@@ -80,13 +80,13 @@ impl Call {
                 Ok(_) => Errno::PROTO,
                 Err(cause) => cause,
             };
-            mailbox.post(Mail::Outcome { call: id, outcome: Err(link.explain(cause)) });
+            mailbox.post(Mail::Outcome { conn: id, outcome: Err(link.explain(cause)) });
             None
         })?);
         Ok(())
     }
 
-    /// Sends `answer`, which goes on even if the call is dropped. A failed write shows as the call's end.
+    /// Sends `answer`, which goes on even if the connection is dropped. A failed write shows as the connection's end.
     pub fn answer(&mut self, answer: Vec<u8>) -> Result<()> {
         self.stage = Stage::Answered;
         let (link, mut answer) = (self.link.clone(), Outgoing::new(answer));
