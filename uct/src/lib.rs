@@ -12,6 +12,7 @@ mod absent;
 mod any;
 mod caps;
 pub mod cm;
+mod common;
 mod ep;
 mod event;
 #[cfg(feature = "ib")]

@@ -13,6 +13,7 @@ use ucs::sys::host;
 use ucs::{Error, Result, Status};
 
 use crate::any::Kind;
+use crate::common::{EventQueue, Notice, no_wakeup};
 use crate::iface::check_greeting;
 use crate::slot::check_commit;
 use crate::{
@@ -66,23 +67,15 @@ struct End {
     blocked: bool,
 }
 
-enum Item {
-    Message(Range<usize>),
-    Accepted(Box<[u8]>),
-    Writable,
-    Ended,
-}
-
-/// The events of one round, and the bytes of its messages.
+/// The bytes of one round's messages.
 struct Batch {
-    items: Vec<(EpId, Item)>,
     bytes: Box<[u8]>,
     used: usize,
 }
 
 impl Batch {
     fn new() -> Self {
-        Self { items: Vec::new(), bytes: vec![0; BATCH_BYTES].into(), used: 0 }
+        Self { bytes: vec![0; BATCH_BYTES].into(), used: 0 }
     }
 }
 
@@ -93,8 +86,10 @@ pub(crate) struct LoopbackIface {
     ends: Slots<End>,
     filling: Batch,
     draining: Batch,
-    /// How many of `draining`'s items have been seen; `None` between rounds.
-    cursor: Option<usize>,
+    /// A message is a range of `draining` if it is of this round, and otherwise of `filling`.
+    events: EventQueue<Range<usize>>,
+    /// How many more events this round has; `None` between rounds.
+    due: Option<usize>,
     reset: Error,
 }
 
@@ -117,7 +112,7 @@ impl LoopbackIface {
             max_unregistered: usize::MAX,
             costs,
         };
-        let story = "self on memory: the peer, which is this worker, closed its end of the connection";
+        let message = "self on memory: the peer, which is this worker, closed its end of the connection";
         Self {
             caps,
             secret: host::secret(),
@@ -125,21 +120,21 @@ impl LoopbackIface {
             ends: Slots::default(),
             filling: Batch::new(),
             draining: Batch::new(),
-            cursor: None,
-            reset: Error::new(Status::ConnectionReset, story),
+            events: EventQueue::default(),
+            due: None,
+            reset: Error::new(Status::ConnectionReset, message),
         }
     }
 
     /// Starts a round, unless there would be nothing in it.
     #[inline]
     fn start_round(&mut self) -> Option<usize> {
-        if self.filling.items.is_empty() {
+        if self.events.is_empty() {
             return None;
         }
-        self.draining.items.clear();
         self.draining.used = 0;
         mem::swap(&mut self.filling, &mut self.draining);
-        Some(0)
+        Some(self.events.len())
     }
 }
 
@@ -171,7 +166,7 @@ impl Iface for LoopbackIface {
         let connecting = EpId(self.ends.insert(end(EpId(self.ends.next_id()))));
         let accepted = EpId(self.ends.insert(end(connecting)));
         self.ends[connecting.0].peer = accepted;
-        self.filling.items.push((accepted, Item::Accepted(greeting.into())));
+        self.events.push(Notice::Accepted(accepted, greeting.into()));
         Ok(connecting)
     }
 
@@ -182,33 +177,35 @@ impl Iface for LoopbackIface {
 
     #[inline]
     fn poll(&mut self) -> Option<Event<'_>> {
-        let mut cursor = self.cursor.take().or_else(|| self.start_round())?;
+        let mut due = self.due.take().or_else(|| self.start_round())?;
         loop {
-            let &(ep, ref item) = self.draining.items.get(cursor)?;
-            cursor += 1;
-            let Some(end) = self.ends.get_mut(ep.0) else { continue };
-            let event = match item {
-                Item::Message(_) | Item::Writable if end.state == State::Closed => continue,
-                Item::Message(at) => Event::Message { ep, data: &self.draining.bytes[at.clone()], rest: 0 },
-                Item::Accepted(greeting) => Event::Accepted { ep, greeting },
-                Item::Writable => {
-                    end.blocked = false;
-                    Event::Writable { ep }
+            due = due.checked_sub(1)?;
+            let is_closed = |ep: EpId| self.ends.get(ep.0).is_none_or(|end| end.state == State::Closed);
+            let notice = match self.events.pop()? {
+                Notice::Message(ep, _) | Notice::Writable(ep) if is_closed(ep) => continue,
+                Notice::Message(ep, at) => {
+                    self.due = Some(due);
+                    return Some(Event::Message { ep, data: &self.draining.bytes[at], rest: 0 });
                 }
-                Item::Ended => {
-                    let error = (end.state != State::Closed).then_some(&self.reset);
+                Notice::Writable(ep) => {
+                    self.ends[ep.0].blocked = false;
+                    Notice::Writable(ep)
+                }
+                Notice::Ended(ep, _) => {
+                    let error = (!is_closed(ep)).then(|| self.reset.clone());
                     self.ends.remove(ep.0);
-                    Event::Ended { ep, error }
+                    Notice::Ended(ep, error)
                 }
+                notice => notice,
             };
-            self.cursor = Some(cursor);
-            return Some(event);
+            self.due = Some(due);
+            return Some(self.events.lend(notice));
         }
     }
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        self.cursor.is_none() && self.filling.items.is_empty()
+        self.due.is_none() && self.events.is_empty()
     }
 
     fn peer(&self, _: EpId) -> Option<String> {
@@ -217,10 +214,9 @@ impl Iface for LoopbackIface {
 
     fn arm(&mut self) -> Result<Arm> {
         if !self.wakeup {
-            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+            return Err(no_wakeup());
         }
-        let unseen = self.cursor.is_some_and(|cursor| cursor < self.draining.items.len());
-        Ok(if unseen || !self.filling.items.is_empty() { Arm::Busy } else { Arm::Armed })
+        Ok(if self.events.is_empty() { Arm::Armed } else { Arm::Busy })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -247,7 +243,7 @@ impl LoopbackEp<'_> {
     #[cold]
     fn block(&mut self) {
         if !mem::replace(&mut self.iface.ends[self.id.0].blocked, true) {
-            self.iface.filling.items.push((self.id, Item::Writable));
+            self.iface.events.push(Notice::Writable(self.id));
         }
     }
 
@@ -257,7 +253,7 @@ impl LoopbackEp<'_> {
         if self.peer()?.is_none() {
             return Ok(Post::Full);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`.
         unsafe { ucs::mem::copy_overlapping(from, to, len) };
         Ok(Post::Done)
     }
@@ -265,6 +261,7 @@ impl LoopbackEp<'_> {
 
 pub(crate) struct LoopbackSlot<'a> {
     batch: &'a mut Batch,
+    events: &'a mut EventQueue<Range<usize>>,
     peer: EpId,
     len: usize,
 }
@@ -280,7 +277,7 @@ impl Slot for LoopbackSlot<'_> {
         check_commit(len, self.len);
         let start = self.batch.used;
         self.batch.used = (start + len).next_multiple_of(size_of::<u64>());
-        self.batch.items.push((self.peer, Item::Message(start..start + len)));
+        self.events.push(Notice::Message(self.peer, start..start + len));
         Post::Done
     }
 }
@@ -295,12 +292,12 @@ impl<'a> Ep for LoopbackEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some(peer) = peer else { return Ok(None) };
-        let batch = &self.iface.filling;
-        if batch.used + len > BATCH_BYTES || batch.items.len() >= BATCH_MESSAGES {
+        let LoopbackIface { filling, events, due, .. } = &self.iface;
+        if filling.used + len > BATCH_BYTES || events.len() - due.unwrap_or(0) >= BATCH_MESSAGES {
             self.block();
             return Ok(None);
         }
-        Ok(Some(LoopbackSlot { batch: &mut self.iface.filling, peer, len }))
+        Ok(Some(LoopbackSlot { batch: &mut self.iface.filling, events: &mut self.iface.events, peer, len }))
     }
 
     fn is_connected(&mut self) -> bool {
@@ -327,12 +324,12 @@ impl<'a> Ep for LoopbackEp<'a> {
     }
 
     fn close(&mut self) {
-        let LoopbackIface { ends, filling, .. } = self.iface;
+        let LoopbackIface { ends, events, .. } = self.iface;
         let Some(end) = ends.get_mut(self.id.0) else { return };
         let peer = end.peer;
         if mem::replace(&mut end.state, State::Closed) == State::Open {
             ends[peer.0].state = State::PeerClosed;
-            filling.items.extend([(self.id, Item::Ended), (peer, Item::Ended)]);
+            [self.id, peer].into_iter().for_each(|ep| events.push(Notice::Ended(ep, None)));
         }
     }
 }

@@ -11,7 +11,8 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::fork::CloseOnFork;
 
 use super::{ConnId, ListenerId, wire};
-use crate::tcp::net::{Dial, Link, Mailbox, Outgoing};
+use crate::common::Mailbox;
+use crate::tcp::net::{Dial, Link, Outgoing};
 
 pub(super) enum Mail {
     Request {

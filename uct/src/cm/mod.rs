@@ -7,9 +7,8 @@
 mod conn;
 mod wire;
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,8 @@ use ucs::{Error, Result, Status};
 
 use self::conn::{Conn, Mail, Stage};
 use crate::Arm;
-use crate::tcp::net::{Door, Link, Mailbox, Roster, Tuning};
+use crate::common::Mailbox;
+use crate::tcp::net::{Door, Link, Roster, Tuning};
 
 /// The longest request or reply.
 pub const MAX_BLOB: usize = 16 << 10;
@@ -100,7 +100,7 @@ impl Cm {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn new(peer_timeout: Duration) -> Result<Self> {
-        let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(peer_timeout));
+        let (mailbox, roster) = (Arc::new(Mailbox::new(true)?), Roster::new(peer_timeout));
         Ok(Self { mailbox, roster, listeners: Slots::default(), conns: Slots::default() })
     }
 
@@ -131,14 +131,12 @@ impl Cm {
     pub fn unlisten(&mut self, listener: ListenerId) {
         let Some(Listener { door, .. }) = self.listeners.remove(listener.0) else { return };
         door.close();
-        self.mailbox.edit(|queue| {
-            queue.retain(|mail| match mail {
-                Mail::Request { listener: at, link, .. } if *at == listener => {
-                    wire::reject(link);
-                    false
-                }
-                _ => true,
-            });
+        self.mailbox.retain(|mail| match mail {
+            Mail::Request { listener: at, link, .. } if *at == listener => {
+                wire::reject(link);
+                false
+            }
+            _ => true,
         });
     }
 
@@ -208,13 +206,13 @@ impl Cm {
     /// Whether one load shows that a [`poll`](Self::poll) would give nothing.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        !self.mailbox.has_mail()
+        !self.mailbox.is_raised()
     }
 
     /// The next event. With none, it costs one load.
     #[inline]
     pub fn poll(&mut self) -> Option<CmEvent> {
-        if self.mailbox.has_mail() { self.next_event() } else { None }
+        if self.mailbox.is_raised() { self.next_event() } else { None }
     }
 
     /// Prepares to sleep on [`fd`](Self::fd).
@@ -224,7 +222,7 @@ impl Cm {
 
     /// The descriptor to sleep on. It is readable while there is something to poll.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.mailbox.as_fd()
+        self.mailbox.fd().expect("the mailbox was made with one")
     }
 
     fn reserve(&mut self) -> Result<()> {
@@ -235,7 +233,9 @@ impl Cm {
     #[cold]
     fn next_event(&mut self) -> Option<CmEvent> {
         loop {
-            let event = match self.mailbox.edit(VecDeque::pop_front)? {
+            let mail = self.mailbox.take();
+            self.mailbox.lower();
+            let event = match mail? {
                 Mail::Request { listener, link, request } => self.receive(listener, link, request),
                 Mail::Outcome { conn, outcome } => self.conclude(conn, outcome),
             };

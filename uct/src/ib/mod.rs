@@ -18,7 +18,6 @@ mod registrar;
 pub(crate) mod ud;
 mod verbs;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ucs::Result;
@@ -27,12 +26,6 @@ pub use self::options::{OnDemand, Options, PathMtu, RoceVersion};
 pub use self::rc::Options as RcOptions;
 pub use self::ud::Options as UdOptions;
 use crate::{Md, Transport};
-
-/// Whether `queue` has room for `more` items, or could be given it.
-#[inline]
-fn reserve<T>(queue: &mut VecDeque<T>, more: usize) -> bool {
-    queue.capacity() - queue.len() >= more || queue.try_reserve(more).is_ok()
-}
 
 /// A domain for each of this machine's devices that has a wanted resource.
 pub(crate) fn domains(

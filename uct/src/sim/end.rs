@@ -10,6 +10,7 @@ use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
 use super::transfer::{Buffer, OneSided, Work};
+use crate::common::Notice;
 use crate::{EpId, Token};
 
 /// When a step is due, and a serial number that orders steps due at one time.
@@ -47,16 +48,8 @@ pub(super) enum Step {
     Report(Option<Error>),
 }
 
-/// An event that waits to be polled.
-pub(super) enum Item {
-    /// A whole message, and how much of it is its head.
-    Message(Vec<u8>, usize),
-    Completed(Token, Result<u64, Status>),
-    Writable,
-    Accepted(Vec<u8>),
-    Silent(Error),
-    Ended(Option<Error>),
-}
+/// An event that waits to be polled. A message is whole, with the length of its head.
+pub(super) type Item = Notice<(Vec<u8>, usize)>;
 
 /// What a connection fails with, and why.
 pub(super) type Cause = (Status, &'static str);

@@ -151,7 +151,7 @@ impl World {
         let is_near =
             |end: &End| end.device == device || end.peer.is_some_and(|it| self.ends[it].device == device);
         for id in Vec::from_iter(self.ends.iter().filter(|(_, end)| is_near(end)).map(|(id, _)| id)) {
-            self.ends[id].items.retain(|item| !matches!(item, Item::Silent(_)));
+            self.ends[id].items.retain(|item| !matches!(item, Item::Silent(..)));
             self.watch_for_silence(id, 1.0);
         }
     }
@@ -175,7 +175,8 @@ impl World {
         if self.devices[self.ends[peer].device].stopped.is_some_and(|since| last_message > since) {
             self.break_link(id, SILENT);
         } else {
-            self.tell(id, Item::Silent(self.explain(id, SILENT)));
+            let error = self.explain(id, SILENT);
+            self.tell(id, |ep| Item::Silent(ep, error));
         }
     }
 }

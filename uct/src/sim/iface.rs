@@ -15,6 +15,7 @@ use super::end::{Item, State, Step};
 use super::ending::BROKEN;
 use super::transfer::{Buffer, OneSided, Work};
 use super::world::{Node, World};
+use crate::common::no_wakeup;
 use crate::iface::check_greeting;
 use crate::slot::check_commit;
 use crate::{
@@ -33,7 +34,7 @@ pub(crate) struct SimIface {
     /// How many more events this round may have; `None` between rounds.
     budget: Option<usize>,
     /// The last event, which the caller borrows.
-    current: Option<(EpId, Item)>,
+    current: Option<Item>,
 }
 
 impl SimIface {
@@ -62,7 +63,7 @@ impl SimIface {
 }
 
 /// The next event of `node`, taking its endpoints in turn.
-fn next_item(world: &mut World, node: SlotId) -> Option<(EpId, Item)> {
+fn next_item(world: &mut World, node: SlotId) -> Option<Item> {
     loop {
         let id = world.nodes[node].ready.pop_front()?;
         let end = &mut world.ends[id];
@@ -72,17 +73,17 @@ fn next_item(world: &mut World, node: SlotId) -> Option<(EpId, Item)> {
         if let (Item::Message(..), Some(sender)) = (&item, end.peer) {
             world.unload(sender);
         }
-        if let Item::Ended(error) = item {
+        if let Item::Ended(_, error) = item {
             world.nodes[node].eps.remove(ep.0);
             world.disown(id);
-            return Some((ep, Item::Ended(error.filter(|_| !closed))));
+            return Some(Item::Ended(ep, error.filter(|_| !closed)));
         }
-        if let Item::Silent(_) = item {
+        if let Item::Silent(..) = item {
             world.watch_for_silence(id, 0.5);
         }
         world.list(id);
-        if !(closed && matches!(item, Item::Message(..) | Item::Writable | Item::Silent(_))) {
-            return Some((ep, item));
+        if !(closed && matches!(item, Item::Message(..) | Item::Writable(_) | Item::Silent(..))) {
+            return Some(item);
         }
     }
 }
@@ -137,18 +138,13 @@ impl Iface for SimIface {
             ROUND_EVENTS
         });
         let left = budget.checked_sub(1)?;
-        let (ep, item) = self.current.insert(next_item(&mut world, self.node)?);
+        let item = self.current.insert(next_item(&mut world, self.node)?);
         self.budget = Some(left);
-        let ep = *ep;
-        Some(match &*item {
-            Item::Message(bytes, head) => {
-                Event::Message { ep, data: &bytes[..*head], rest: bytes.len() - head }
+        Some(match *item {
+            Item::Message(ep, (ref bytes, head)) => {
+                Event::Message { ep, data: &bytes[..head], rest: bytes.len() - head }
             }
-            &Item::Completed(token, result) => Event::Completed { token, result },
-            Item::Writable => Event::Writable { ep },
-            Item::Accepted(greeting) => Event::Accepted { ep, greeting },
-            Item::Silent(error) => Event::Silent { ep, error },
-            Item::Ended(error) => Event::Ended { ep, error: error.as_ref() },
+            ref item => item.as_event(),
         })
     }
 
@@ -160,7 +156,7 @@ impl Iface for SimIface {
 
     fn arm(&mut self) -> Result<Arm> {
         let Some(signal) = &self.signal else {
-            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+            return Err(no_wakeup());
         };
         let mut world = self.network.0.lock();
         world.nodes[self.node].sleeper = None;
@@ -239,7 +235,7 @@ impl SimEp<'_> {
             // Another thread broke the link meanwhile, and `Ended` may be queued already.
             if token != Token::NONE {
                 let items = &mut world.ends[id].items;
-                let before_the_end = items.iter().take_while(|item| !matches!(item, Item::Ended(_))).count();
+                let before_the_end = items.iter().take_while(|item| !matches!(item, Item::Ended(..))).count();
                 items.insert(before_the_end, Item::Completed(token, Err(Status::ConnectionReset)));
                 world.list(id);
             }
@@ -300,7 +296,7 @@ impl<'a> Ep for SimEp<'a> {
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
         self.allows(Features::empty(), header.len() + payload.span.len(), self.iface.caps.max_zcopy)?;
         self.allows(Features::empty(), header.len(), Caps::MAX_HEADER)?;
-        // SAFETY: the caller's promise lasts until the completion, before which the work is dropped.
+        // SAFETY: the caller keeps the payload readable until the completion, before which the work is dropped.
         self.post(token, || Work::Send(header.into(), Some(unsafe { Buffer::new(payload) })))
     }
 
@@ -309,12 +305,12 @@ impl<'a> Ep for SimEp<'a> {
         let mut world = self.iface.network.0.lock();
         let id = self.end(&world)?;
         let body = match &mut self.iface.current {
-            Some((ep, Item::Message(bytes, head))) if *ep == self.ep && *head < bytes.len() => {
+            Some(Item::Message(ep, (bytes, head))) if *ep == self.ep && *head < bytes.len() => {
                 bytes.split_off(*head)
             }
             _ => return Err(Status::InvalidParam),
         };
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the target writable until the completion, before which the buffer is dropped.
         let target = unsafe { Buffer::new(target) };
         let rate = world.profile(id).in_flight_rate;
         if world.ends[id].broken.is_none() && !world.chance(rate) && target.place(&body).is_ok() {
@@ -327,13 +323,13 @@ impl<'a> Ep for SimEp<'a> {
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
         self.allows(Features::RMA, source.span.len(), self.iface.caps.max_rma)?;
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the source readable until the completion, before which the work is dropped.
         self.post(token, || Work::OneSided(OneSided::Put(unsafe { Buffer::new(source) }), target))
     }
 
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         self.allows(Features::RMA, target.span.len(), self.iface.caps.max_rma)?;
-        // SAFETY: as above.
+        // SAFETY: the caller keeps the target writable until the completion, before which the work is dropped.
         self.post(token, || Work::OneSided(OneSided::Get(unsafe { Buffer::new(target) }), source))
     }
 

@@ -134,7 +134,7 @@ impl World {
                 if let Some(peer) = peer {
                     let whole = message.len() <= max_send;
                     let head = if whole { message.len() } else { self.random.usize(header..=max_send) };
-                    self.tell(peer, Item::Message(message, head));
+                    self.tell(peer, |ep| Item::Message(ep, (message, head)));
                     return result.map(|()| 0);
                 }
                 result.map(|()| 0)

@@ -191,7 +191,7 @@ impl World {
             Step::Close => self.ends[id].peer.into_iter().for_each(|peer| self.fail(peer, CLOSED)),
             Step::Notice => self.fail(id, self.ends[id].broken.unwrap_or(BROKEN)),
             Step::Probe => self.probe(id),
-            Step::Report(error) => self.tell(id, Item::Ended(error)),
+            Step::Report(error) => self.tell(id, |ep| Item::Ended(ep, error)),
         }
     }
 
@@ -207,7 +207,7 @@ impl World {
         for (one, other) in [(id, accepted), (accepted, id)] {
             (self.ends[one].peer, self.ends[one].state) = (Some(other), State::Open);
         }
-        self.tell(accepted, Item::Accepted(greeting));
+        self.tell(accepted, |ep| Item::Accepted(ep, greeting.into()));
         self.wake(id);
         [id, accepted].into_iter().for_each(|end| self.watch_for_silence(end, 1.0));
     }
@@ -227,13 +227,14 @@ impl World {
 
     pub fn complete(&mut self, id: SlotId, token: Token, result: Result<u64, Status>) {
         if token != Token::NONE {
-            self.tell(id, Item::Completed(token, result));
+            self.tell(id, |_| Item::Completed(token, result));
         }
     }
 
-    pub fn tell(&mut self, id: SlotId, item: Item) {
-        if !self.ends[id].orphaned {
-            self.ends[id].items.push_back(item);
+    pub fn tell(&mut self, id: SlotId, item: impl FnOnce(EpId) -> Item) {
+        let end = &mut self.ends[id];
+        if !end.orphaned {
+            end.items.push_back(item(end.ep));
             self.list(id);
         }
     }

@@ -2,25 +2,13 @@
 //!
 //! Every event passes through the one queue, so the owner hears of things in the order they happened.
 
-use std::collections::VecDeque;
-
 use ucs::sys::poller::Poller;
 use ucs::{Error, Result, Status};
 
 use super::radar::Radar;
 use super::stream::{Inbox, Outbox};
+use crate::common::{EventQueue, Notice};
 use crate::{EpId, Post, Token};
-
-/// An event that the owner has yet to poll.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Note {
-    /// The connection's buffer may hold messages.
-    Readable(EpId),
-    Completed(Token, Result<(), Status>),
-    Writable(EpId),
-    Accepted(EpId),
-    Ended(EpId),
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Counters {
@@ -32,8 +20,9 @@ pub(super) struct Counters {
 }
 
 pub(super) struct Desk {
-    pub notes: VecDeque<Note>,
-    /// How many of the notes are completions.
+    /// A `Message` says only that the connection's buffer may hold some.
+    pub events: EventQueue<()>,
+    /// How many of the events are completions.
     completions: usize,
     /// Posts whose completion the owner has yet to poll.
     in_flight: usize,
@@ -54,9 +43,9 @@ pub(super) struct Desk {
 impl Desk {
     pub fn new(radar: Radar) -> Result<Self> {
         let (inboxes, outboxes) = (Spares::new(Inbox::new)?, Spares::new(Outbox::new)?);
-        let (notes, flushing, held, counters) = Default::default();
+        let (events, flushing, held, counters) = Default::default();
         Ok(Self {
-            notes,
+            events,
             completions: 0,
             in_flight: 0,
             flushing,
@@ -77,9 +66,9 @@ impl Desk {
     /// Makes room for the completion of one more post, and says whether there was memory for that.
     #[inline]
     pub fn reserve_completion(&mut self) -> bool {
-        /// For the other notes of a round.
+        /// For the other events of a round.
         const SLACK: usize = 4 * Poller::BATCH;
-        self.notes.try_reserve(self.in_flight.saturating_sub(self.completions) + SLACK).is_ok()
+        self.events.reserve(self.in_flight.saturating_sub(self.completions) + SLACK)
     }
 
     /// Counts a post that got `answer`, and returns that.
@@ -91,18 +80,17 @@ impl Desk {
 
     #[inline]
     pub fn complete(&mut self, token: Token, result: Result<(), Status>) {
-        if token != Token::NONE {
-            self.notes.push_back(Note::Completed(token, result));
-            self.completions += 1;
-        }
+        self.completions += usize::from(self.events.complete(token, result.map(|()| 0)));
     }
 
+    /// Takes the oldest event.
     #[inline]
-    pub fn pop(&mut self) {
-        if let Some(Note::Completed(..)) = self.notes.pop_front() {
+    pub fn pop(&mut self) -> Option<Notice<()>> {
+        if let Notice::Completed(..) = self.events.front()? {
             self.completions -= 1;
             self.in_flight -= 1;
         }
+        self.events.pop()
     }
 }
 

@@ -37,7 +37,7 @@ impl Drop for TcpEp<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.desk.is_armed
-            && !(self.desk.held.is_empty() && self.desk.notes.is_empty() && self.desk.flushing.is_empty())
+            && !(self.desk.held.is_empty() && self.desk.events.is_empty() && self.desk.flushing.is_empty())
         {
             self.desk.is_armed = false;
             self.switchboard.mailbox.post(Mail::Nudge);

@@ -18,7 +18,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::Options;
 use super::address::{Address, Route, Secret};
 use super::device::Device;
-use super::net::{Dial, Door, Link, Mailbox, Roster, Tuning, Unanswered};
+use super::net::{Dial, Door, Link, Roster, Tuning, Unanswered};
+use crate::common::Mailbox;
 use crate::iface::check_greeting;
 use crate::seal::Seal;
 use crate::{EpId, IfaceParams, MAX_GREETING};
@@ -130,7 +131,7 @@ pub(super) struct Switchboard {
 impl Switchboard {
     pub fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
         let (listeners, device) = device.listen(options)?;
-        let (mailbox, roster) = (Arc::new(Mailbox::new()?), Roster::new(params.peer_timeout));
+        let (mailbox, roster) = (Arc::new(Mailbox::new(true)?), Roster::new(params.peer_timeout));
         let sockets = listeners.iter().map(|listener| listener.address).collect();
         let address = Address::new(host::secret(), Locality::here(), roster.probe_period(), sockets);
         let container = Container(host::container().unwrap_or(0).into());

@@ -1,6 +1,6 @@
 //! A TCP interface: rounds of polling, and sleep.
 //!
-//! A round starts with all its reads, and then gives out the notes that were on the desk by then, so it is
+//! A round starts with all its reads, and then gives out the events that were queued by then, so it is
 //! bounded whatever the owner posts meanwhile. Held sends are written when a round starts or ends.
 
 use std::os::fd::BorrowedFd;
@@ -9,31 +9,29 @@ use std::{mem, process};
 
 use rustix::io::Errno;
 use ucs::sys::poller::Interest;
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 
 use super::Options;
 use super::address::Address;
-use super::desk::{Desk, Note};
+use super::desk::Desk;
 use super::device::Device;
 use super::ep::TcpEp;
 use super::frame::{Frame, MAX_FRAME, MAX_SEND, TooLong};
 use super::handshake::Switchboard;
 use super::radar::Radar;
 use super::table::{Connection, Table};
+use crate::common::{Notice, no_wakeup};
 use crate::{Arm, Caps, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
 
 pub(crate) struct TcpIface {
     /// There may be something to do even with no alert from the radar.
     is_awake: bool,
-    /// How many notes this round has yet to give out; `None` between rounds.
+    /// How many events this round has yet to give out; `None` between rounds.
     due: Option<usize>,
     desk: Desk,
     table: Table,
     ready: Vec<(EpId, Interest)>,
     switchboard: Switchboard,
-    /// What the last event borrows.
-    greeting: Vec<u8>,
-    error: Option<Error>,
     caps: Caps,
     wakeup: bool,
     maker: u32,
@@ -45,12 +43,10 @@ impl TcpIface {
         Ok(Self {
             is_awake: false,
             due: None,
-            desk: Desk::new(Radar::new(&switchboard.mailbox)?)?,
+            desk: Desk::new(Radar::new(switchboard.mailbox.fd().expect("the mailbox was made with one"))?)?,
             table: Table::default(),
             ready: Vec::new(),
             switchboard,
-            greeting: Vec::new(),
-            error: None,
             caps: Caps {
                 transport: Transport::Tcp,
                 device: device.name.clone(),
@@ -97,7 +93,7 @@ impl TcpIface {
         if !desk.flushing.is_empty() {
             self.look_at_flushes();
         }
-        self.desk.notes.len()
+        self.desk.events.len()
     }
 
     #[inline(never)]
@@ -115,7 +111,7 @@ impl TcpIface {
         self.due = None;
         self.end_burst();
         self.is_awake =
-            !self.desk.notes.is_empty() || !self.desk.flushing.is_empty() || self.desk.radar.is_busy();
+            !self.desk.events.is_empty() || !self.desk.flushing.is_empty() || self.desk.radar.is_busy();
         if !self.is_awake {
             self.desk.inboxes.trim();
             self.desk.outboxes.trim();
@@ -125,32 +121,26 @@ impl TcpIface {
     #[inline(never)]
     fn next_event(&mut self) -> Option<Event<'_>> {
         let mut due = self.due.unwrap_or_else(|| self.start_round());
-        while let Some(&note) = self.desk.notes.front().filter(|_| due > 0) {
-            let frame = if let Note::Readable(id) = note { self.next_frame(id) } else { None };
-            // A note of messages stays while more may follow.
-            if frame.as_ref().is_none_or(|frame| frame.rest > 0) {
-                self.desk.pop();
-                due -= 1;
+        while let Some(front) = self.desk.events.front().filter(|_| due > 0) {
+            if let &Notice::Message(ep, ()) = front {
+                let frame = self.next_frame(ep);
+                // The notice stays while more messages may follow.
+                if frame.as_ref().is_none_or(|frame| frame.rest > 0) {
+                    self.desk.events.pop();
+                    due -= 1;
+                }
+                let Some(Frame { data, rest }) = frame else { continue };
+                self.due = Some(due);
+                return Some(Event::Message { ep, data: self.table.stream(ep)?.receiver.bytes(data), rest });
             }
+            due -= 1;
             self.due = Some(due);
-            match (note, frame) {
-                (Note::Readable(ep), Some(Frame { data, rest })) => {
-                    let data = self.table.stream(ep)?.receiver.bytes(data);
-                    return Some(Event::Message { ep, data, rest });
-                }
-                (Note::Completed(token, result), _) => {
-                    return Some(Event::Completed { token, result: result.map(|()| 0) });
-                }
-                (Note::Writable(ep), _) if self.table.stream(ep).is_some() => {
-                    return Some(Event::Writable { ep });
-                }
-                (Note::Accepted(ep), _) => {
-                    self.greeting = self.table.greetings.pop_front().unwrap_or_default();
-                    return Some(Event::Accepted { ep, greeting: &self.greeting });
-                }
-                (Note::Ended(ep), _) => return Some(self.bury(ep)),
-                (Note::Readable(_) | Note::Writable(_), _) => {}
-            }
+            let notice = match self.desk.pop()? {
+                Notice::Writable(ep) if self.table.stream(ep).is_none() => continue,
+                Notice::Ended(ep, _) => Notice::Ended(ep, self.remove(ep)),
+                notice => notice,
+            };
+            return Some(self.desk.events.lend(notice));
         }
         self.end_round();
         None
@@ -169,15 +159,11 @@ impl TcpIface {
         }
     }
 
+    /// Frees the slot of a connection that has ended, and says why it failed, unless the owner has closed it since.
     #[cold]
-    fn bury(&mut self, ep: EpId) -> Event<'_> {
-        self.error = match self.table.slots.remove(ep.0) {
-            Some(Connection::Failed(error)) => {
-                Some(error.context(format_args!("tcp on {}", self.caps.device)))
-            }
-            _ => None,
-        };
-        Event::Ended { ep, error: self.error.as_ref() }
+    fn remove(&mut self, ep: EpId) -> Option<Error> {
+        let Connection::Failed(error) = self.table.slots.remove(ep.0)? else { return None };
+        Some(error.context(format_args!("tcp on {}", self.caps.device)))
     }
 }
 
@@ -226,11 +212,11 @@ impl Iface for TcpIface {
 
     fn arm(&mut self) -> Result<Arm> {
         if !self.wakeup {
-            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+            return Err(no_wakeup());
         }
         self.is_awake = true;
         self.end_burst();
-        if !self.desk.notes.is_empty() {
+        if !self.desk.events.is_empty() {
             return Ok(Arm::Busy);
         }
         self.due = None;
@@ -277,7 +263,7 @@ impl Drop for TcpIface {
             for index in 0..self.table.slots.positions() {
                 if let Some(id) = self.table.slots.id_at(index) {
                     self.table.close(&mut self.desk, EpId(id));
-                    self.desk.notes.clear();
+                    while self.desk.pop().is_some() {}
                 }
             }
         }

@@ -1,9 +1,8 @@
 //! An interface's connections, and their passage from calling to gone.
 //!
-//! A connection stops being open exactly once. Its `Ended` note is queued then, behind the completions of
-//! its posts, and its slot is freed when the owner polls that note.
+//! A connection stops being open exactly once. Its `Ended` is queued then, behind the completions of
+//! its posts, and its slot is freed when the owner polls that event.
 
-use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
@@ -11,11 +10,12 @@ use ucs::slots::Slots;
 use ucs::{Error, Result, Status};
 
 use super::address::Address;
-use super::desk::{Desk, Note};
+use super::desk::Desk;
 use super::handshake::{Call, Mail, Switchboard};
 use super::net::{Link, Unanswered};
 use super::stream::Stream;
 use crate::EpId;
+use crate::common::Notice;
 
 pub(super) enum Connection {
     Open(Stream),
@@ -30,8 +30,6 @@ const _: () = assert!(size_of::<Connection>() <= 128);
 #[derive(Default)]
 pub(super) struct Table {
     pub slots: Slots<Connection>,
-    /// One for each `Note::Accepted`, in the same order.
-    pub greetings: VecDeque<Vec<u8>>,
 }
 
 impl Table {
@@ -50,18 +48,20 @@ impl Table {
     }
 
     fn reserve(&mut self) -> Result<()> {
-        let has_room = self.slots.try_reserve(1) && self.greetings.try_reserve(1).is_ok();
+        let has_room = self.slots.try_reserve(1);
         has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
     }
 
     #[cold]
     pub fn read_mail(&mut self, switchboard: &Switchboard, desk: &mut Desk) {
         let mailbox = &switchboard.mailbox;
-        for mail in (0..mailbox.len()).map_while(|_| mailbox.edit(VecDeque::pop_front)) {
+        for mail in (0..mailbox.len()).map_while(|_| mailbox.take()) {
             match mail {
                 Mail::Nudge => {}
                 // The peer may have sent already, so its connection waits for memory.
-                Mail::Arrived { .. } if self.reserve().is_err() => mailbox.post(mail),
+                Mail::Arrived { .. } if self.reserve().is_err() || !desk.events.reserve(1) => {
+                    mailbox.post(mail)
+                }
                 Mail::Arrived { link, greeting, is_welcomed } => {
                     if is_welcomed || switchboard.welcome(&link) {
                         self.accept(desk, link, greeting);
@@ -78,8 +78,7 @@ impl Table {
         match Stream::new(id, link, desk) {
             Ok(stream) => {
                 self.slots.insert(Connection::Open(stream));
-                self.greetings.push_back(greeting);
-                desk.notes.push_back(Note::Accepted(id));
+                desk.events.push(Notice::Accepted(id, greeting.into()));
             }
             Err(error) => ucs::warn!("a peer's connection is dropped: {error}"),
         }
@@ -89,7 +88,7 @@ impl Table {
         let Some(slot) = self.slots.get_mut(id.0) else { return };
         let Connection::Calling(call) = mem::replace(slot, Connection::Closed) else { return };
         if call.owes_writable {
-            desk.notes.push_back(Note::Writable(id));
+            desk.events.push(Notice::Writable(id));
         }
         match Stream::new(id, call.into_link(), desk) {
             Ok(stream) => *slot = Connection::Open(stream),
@@ -112,7 +111,7 @@ impl Table {
         if let Connection::Open(stream) = mem::replace(&mut self.slots[id.0], Connection::Failed(error)) {
             stream.abandon(desk, status);
         }
-        desk.notes.push_back(Note::Ended(id));
+        desk.events.push(Notice::Ended(id, None));
     }
 
     pub fn close(&mut self, desk: &mut Desk, id: EpId) {
@@ -121,6 +120,6 @@ impl Table {
             Some(Connection::Calling(_)) => {}
             Some(Connection::Failed(_) | Connection::Closed) | None => return,
         }
-        desk.notes.push_back(Note::Ended(id));
+        desk.events.push(Notice::Ended(id, None));
     }
 }

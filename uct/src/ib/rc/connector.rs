@@ -14,9 +14,9 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::host;
 use ucs::{Error, Result, Status};
 
+use super::dispatcher::{Dispatcher, Mail};
 use super::factory::{Factory, Half};
 use super::handshake::{Contact, MAX_DATAGRAM, Message, Peer, Secret, Step, Terms};
-use super::mailbox::{Mail, Mailbox};
 use super::retries::{Due, Retries};
 use crate::Arm;
 use crate::ib::completions::Completions;
@@ -72,7 +72,7 @@ pub(super) struct Connector {
 }
 
 impl Connector {
-    pub fn start(factory: Factory, mailbox: Arc<Mailbox>) -> Result<Self> {
+    pub fn start(factory: Factory, dispatcher: Arc<Dispatcher>) -> Result<Self> {
         let (port, limits) = (&factory.port, &factory.port.device.limits);
         let depth = limits.queue_depth.min(limits.cq_depth / 2).min(64);
         let completions = Completions::new(&port.device, depth * 2, true)?;
@@ -94,7 +94,7 @@ impl Connector {
             failure: None,
             own: own.clone(),
             factory: factory.clone(),
-            mailbox,
+            dispatcher,
         }));
         let served = exchange.clone();
         let watch = Watch::new(fd, Wait::READABLE.or_until(Instant::now()), move |_| served.lock().serve())?;
@@ -145,13 +145,13 @@ struct Exchange {
     failure: Option<Error>,
     own: Peer,
     factory: Arc<Factory>,
-    mailbox: Arc<Mailbox>,
+    dispatcher: Arc<Dispatcher>,
 }
 
 impl Exchange {
     /// Whether the tables have memory for one more handshake, and for the outcomes of all.
     fn reserve(&mut self) -> bool {
-        self.calls.reserve() && self.answers.reserve() && self.mailbox.reserve(self.calls.len() + 1)
+        self.calls.reserve() && self.answers.reserve() && self.dispatcher.reserve(self.calls.len() + 1)
     }
 
     /// One bounded turn on the background thread.
@@ -164,7 +164,7 @@ impl Exchange {
                 Some(next.map_or(Wait::READABLE, |next| Wait::READABLE.or_until(next)))
             }
             Err(error) => {
-                self.mailbox.post(Mail::Broken(error));
+                self.dispatcher.post(Mail::Broken(error));
                 None
             }
         }
@@ -212,7 +212,7 @@ impl Exchange {
             Step::Ready | Step::Withdraw => {
                 if let Some(Answer { qp, .. }) = self.answers.remove(call) {
                     self.answered.insert(call);
-                    self.mailbox.post(match message.step {
+                    self.dispatcher.post(match message.step {
                         Step::Ready => Mail::Ready(qp),
                         _ => Mail::Failed(qp, "the peer closed the connection before it was up"),
                     });
@@ -240,8 +240,8 @@ impl Exchange {
             Ok((terms, established)) => {
                 let reply = self.letter(to, &from, Step::Reply, call, terms);
                 self.answers.insert(call, Answer { reply, qp: established.qp.qp.number }, now);
-                self.mailbox.follow(&established.qp);
-                self.mailbox.post(Mail::Accepted(established, from, greeting.into()));
+                self.dispatcher.follow(&established.qp);
+                self.dispatcher.post(Mail::Accepted(established, from, greeting.into()));
             }
             Err(error) => {
                 ucs::warn!("refusing a connection from {from}: {error}");
@@ -258,11 +258,11 @@ impl Exchange {
             to = Some(request.to);
             let outcome = self.factory.join(half, &peer.contact, reply.terms);
             match &outcome {
-                Ok(established) => self.mailbox.follow(&established.qp),
+                Ok(established) => self.dispatcher.follow(&established.qp),
                 Err(_) => self.withdrawn.insert(reply.call),
             }
             let outcome = outcome.map_err(|error| self.unreachable(&peer, &error.to_string()));
-            self.mailbox.post(Mail::Called(ep, outcome));
+            self.dispatcher.post(Mail::Called(ep, outcome));
         }
         if let Some(to) = to.or_else(|| destination(&self.factory.port, &reply.from.contact).ok()) {
             let step = if self.withdrawn.0.contains(&reply.call) { Step::Withdraw } else { Step::Ready };
@@ -301,7 +301,7 @@ impl Exchange {
                 // The caller may only be stopped. If it is gone, the first probe finds out.
                 Due::Expired(call, Answer { qp, .. }) => {
                     self.answered.insert(call);
-                    self.mailbox.post(Mail::Ready(qp));
+                    self.dispatcher.post(Mail::Ready(qp));
                 }
             }
         }
@@ -310,7 +310,7 @@ impl Exchange {
     fn give_up(&mut self, number: u64, Call { ep, peer, half, .. }: Call, why: &str) {
         self.withdrawn.insert(number);
         self.factory.discard(half);
-        self.mailbox.post(Mail::Called(ep, Err(self.unreachable(&peer, why))));
+        self.dispatcher.post(Mail::Called(ep, Err(self.unreachable(&peer, why))));
     }
 
     fn unreachable(&self, peer: &Peer, why: &str) -> Error {

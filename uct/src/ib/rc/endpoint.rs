@@ -12,10 +12,10 @@ use ucs::{Error, Status};
 
 use super::agenda::{Agenda, Common, Listing};
 use super::credits::Credits;
+use super::dispatcher::Established;
 use super::exit::LAST_PACKET;
 use super::handshake::{Peer, Whereabouts};
 use super::ledger::Failure;
-use super::mailbox::Established;
 use super::packet::{Header, Kind};
 use super::send_queue::SendQueue;
 use super::sender::Class;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::mailbox::Mailbox;
+use super::dispatcher::Dispatcher;
 use super::packet::{Header, Kind};
 use super::receive::ReceiveQueue;
 use super::send_queue::SEND;
@@ -67,7 +67,7 @@ struct Progress {
 
 pub(super) struct Exit {
     cq: Arc<Cq>,
-    mailbox: Arc<Mailbox>,
+    dispatcher: Arc<Dispatcher>,
     receives: Arc<ReceiveQueue>,
     name: String,
     peer_timeout: Duration,
@@ -77,12 +77,12 @@ pub(super) struct Exit {
 impl Exit {
     pub fn new(
         cq: Arc<Cq>,
-        mailbox: Arc<Mailbox>,
+        dispatcher: Arc<Dispatcher>,
         receives: Arc<ReceiveQueue>,
         name: String,
         peer_timeout: Duration,
     ) -> Self {
-        Self { cq, mailbox, receives, name, peer_timeout, progress: Mutex::new(None) }
+        Self { cq, dispatcher, receives, name, peer_timeout, progress: Mutex::new(None) }
     }
 }
 
@@ -92,7 +92,7 @@ impl Deliver for Exit {
     fn deliver(&self, first: bool) -> bool {
         let mut progress = self.progress.lock();
         if first {
-            let left: HashMap<_, _> = self.mailbox.followed().into_iter().map(|qp| (qp, false)).collect();
+            let left: HashMap<_, _> = self.dispatcher.followed().into_iter().map(|qp| (qp, false)).collect();
             *progress = (!left.is_empty() && self.cq.open_tap()).then(|| Progress {
                 start: Instant::now(),
                 left,
@@ -102,7 +102,7 @@ impl Deliver for Exit {
         }
         let Some(Progress { start, left, received, has_warned }) = &mut *progress else { return false };
         let (mut delivering, waited) = (false, start.elapsed());
-        let Some(completions) = self.cq.read_tap().filter(|_| !self.mailbox.is_broken()) else {
+        let Some(completions) = self.cq.read_tap().filter(|_| !self.dispatcher.is_broken()) else {
             return false;
         };
         for completion in completions {
@@ -112,7 +112,7 @@ impl Deliver for Exit {
             }
         }
         left.retain(|&number, posted| {
-            let wanted = self.mailbox.with_qp(number, |shared| {
+            let wanted = self.dispatcher.with_qp(number, |shared| {
                 let wanted = !shared.is_local && !shared.peer_has_left.load(Ordering::Relaxed);
                 // A send queue that is full refuses it, and has room again once its completions have been taken.
                 *posted = *posted || wanted && post_last_packet(&shared.qp);

@@ -8,9 +8,9 @@ use ucs::Result;
 use ucs::sys::host;
 
 use super::credits::Credits;
+use super::dispatcher::Established;
 use super::exit::SharedQp;
 use super::handshake::{Contact, Terms};
-use super::mailbox::Established;
 use super::options::{Sizes, Timing};
 use super::receive::ReceiveQueue;
 use crate::ib::port::Port;

@@ -13,23 +13,24 @@ use std::time::{Duration, Instant};
 use ucs::mem::Span;
 use ucs::slots::SlotId;
 use ucs::sys::background::{Wait, Watch};
-use ucs::sys::poller::{Interest, Poller, Signal};
+use ucs::sys::poller::{Interest, Poller};
 use ucs::{Error, Result, Status};
 
 use super::agenda::Common;
 use super::connector::Connector;
+use super::dispatcher::Dispatcher;
 use super::endpoint::{Endpoint, Phase};
 use super::exit::{Exit, FAREWELL, warn_of_loss, warn_of_wait};
 use super::factory::Factory;
 use super::handshake::Peer;
-use super::mailbox::Mailbox;
 use super::options::{Options, Sizes, Timing};
 use super::packet::{MAX_MESSAGE, MAX_PACKET};
 use super::post::RcEp;
 use super::receive::ReceiveQueue;
 use super::send_queue::SEND;
-use super::sender::{Notice, Sender};
+use super::sender::Sender;
 use super::table::Table;
+use crate::common::Notice;
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
 use crate::ib::port::Port;
@@ -64,8 +65,6 @@ pub(crate) struct RcIface {
     reading: Option<Reading>,
     /// Receive buffers to post again.
     spent: Vec<Receive>,
-    /// The last notice, which its event borrows from.
-    announced: Option<Notice>,
     timing: Timing,
     next_tick: Option<Instant>,
     /// The completion channel and the mailbox's signal.
@@ -80,18 +79,18 @@ impl RcIface {
             (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
         let completions = Completions::new(device, sizes.send_total + sizes.receives, params.wakeup)?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
-        let signal = params.wakeup.then(Signal::new).transpose()?;
-        let mailbox = Arc::new(Mailbox::new(signal, [completions.cq().id(), receives.srq.id()]));
-        device.subscribe(Arc::<Mailbox>::downgrade(&mailbox));
+        let dispatcher =
+            Arc::new(Dispatcher::new(params.wakeup, [completions.cq().id(), receives.srq.id()])?);
+        device.subscribe(Arc::<Dispatcher>::downgrade(&dispatcher));
         let mut poller = None;
-        if let (Some(channel), Some(signal)) = (completions.fd(), &mailbox.signal) {
+        if let (Some(channel), Some(signal)) = (completions.fd(), dispatcher.mailbox.fd()) {
             let poller = poller.insert(Poller::new()?);
             poller.add(channel, 0, Interest::READ)?;
             poller.add(signal, 0, Interest::READ)?;
         }
         let pool = BufferPool::new(device, MAX_PACKET, sizes.send_total as usize)?;
         let sender = Sender {
-            notices: Default::default(),
+            events: Default::default(),
             pool,
             sizes,
             outstanding: 0,
@@ -107,23 +106,22 @@ impl RcIface {
             timing,
         };
         let (cq, name) = (completions.cq().clone(), port.name.clone());
-        let exit = Arc::new(Exit::new(cq, mailbox.clone(), receives.clone(), name, timing.peer_timeout));
+        let exit = Arc::new(Exit::new(cq, dispatcher.clone(), receives.clone(), name, timing.peer_timeout));
         exit::register(Arc::<Exit>::downgrade(&exit));
-        let flag = mailbox.clone();
+        let flag = dispatcher.clone();
         Ok(Self {
             timer: Watch::timer(Wait::PARKED, move || {
-                flag.raise();
+                flag.mailbox.raise();
                 Some(Wait::PARKED)
             })?,
-            connector: Connector::start(factory, mailbox.clone())?,
-            table: Table::new(common, mailbox, receives),
+            connector: Connector::start(factory, dispatcher.clone())?,
+            table: Table::new(common, dispatcher, receives),
             caps: caps(port),
             completions,
             round: None,
             batches: 0,
             reading: None,
             spent: Vec::new(),
-            announced: None,
             timing,
             next_tick: None,
             poller,
@@ -153,7 +151,7 @@ impl RcIface {
         if self.spent.len() >= self.table.receives.refill() {
             self.repost();
         }
-        if self.table.mailbox.is_raised() || !self.table.common.agenda.parting.is_empty() {
+        if self.table.dispatcher.mailbox.is_raised() || !self.table.common.agenda.parting.is_empty() {
             self.attend();
         }
         if self.table.has_work() {
@@ -178,11 +176,12 @@ impl RcIface {
     /// Reads the mail and the clock.
     #[cold]
     fn attend(&mut self) {
-        self.table.mailbox.lower();
         if let Err(error) = self.completions.check() {
             self.table.broken.get_or_insert(error);
         }
         self.table.read_mail();
+        // Before the clock is read, so that a tick that comes after that raises the flag again.
+        self.table.dispatcher.mailbox.lower();
         let now = Instant::now();
         self.table.finish_parting(now);
         if self.next_tick.take_if(|tick| *tick <= now).is_some() {
@@ -236,21 +235,6 @@ impl RcIface {
         self.spent.push(receives.request(reading.buffer));
         self.reading = None;
         None
-    }
-
-    #[inline]
-    fn announce(&mut self, notice: Notice) -> Event<'_> {
-        match notice {
-            Notice::Completed(token, result) => return Event::Completed { token, result },
-            Notice::Ended(id, _) => _ = self.table.endpoints.remove(id),
-            _ => {}
-        }
-        match &*self.announced.insert(notice) {
-            &Notice::Completed(token, result) => Event::Completed { token, result },
-            &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
-            Notice::Accepted(id, greeting) => Event::Accepted { ep: EpId(*id), greeting },
-            Notice::Ended(id, error) => Event::Ended { ep: EpId(*id), error: error.as_ref() },
-        }
     }
 }
 
@@ -322,11 +306,14 @@ impl Iface for RcIface {
             self.take_batch();
         }
         loop {
-            if !self.table.common.sender.notices.is_empty() {
+            if !self.table.common.sender.events.is_empty() {
                 self.round = self.round?.checked_sub(1);
                 self.round?;
-                let notice = self.table.common.sender.notices.pop_front()?;
-                return Some(self.announce(notice));
+                let notice = self.table.common.sender.events.pop()?;
+                if let Notice::Ended(ep, _) = notice {
+                    self.table.endpoints.remove(ep.0);
+                }
+                return Some(self.table.common.sender.events.lend(notice));
             }
             if let Some((ep, message)) = self.read() {
                 // SAFETY: its buffer is posted again only by a later call, when the event is gone.
@@ -356,11 +343,10 @@ impl Iface for RcIface {
         let armed = self.completions.arm()?;
         // Whatever is left of this round can start the next, which then looks at the device and the clock.
         self.round = None;
-        let Table { mailbox, common, .. } = &self.table;
-        mailbox.raise();
-        mailbox.signal.iter().for_each(|signal| _ = signal.clear());
+        let Table { dispatcher, common, .. } = &self.table;
+        dispatcher.mailbox.raise();
         let unread = self.reading.as_ref().is_some_and(|reading| !reading.rest.is_empty());
-        if armed == Arm::Busy || unread || !common.sender.notices.is_empty() || !mailbox.is_empty() {
+        if armed == Arm::Busy || unread || !common.sender.events.is_empty() || dispatcher.mailbox.len() > 0 {
             return Ok(Arm::Busy);
         }
         // Peers may be waiting for the buffers and credits that this frees.
@@ -369,7 +355,7 @@ impl Iface for RcIface {
             self.repost();
         }
         self.table.work();
-        Ok(if self.table.has_work() || !self.table.common.sender.notices.is_empty() {
+        Ok(if self.table.has_work() || !self.table.common.sender.events.is_empty() {
             Arm::Busy
         } else {
             Arm::Armed
@@ -435,6 +421,6 @@ impl Drop for RcIface {
                 thread::sleep(Duration::from_micros(if is_late { 5000 } else { 200 }));
             }
         }
-        self.table.mailbox.forget_all();
+        self.table.dispatcher.forget_all();
     }
 }

@@ -10,8 +10,8 @@ use ucs::mem::{Span, copy};
 
 use super::sender::Sender;
 use crate::Token;
+use crate::common::reserve;
 use crate::ib::buffers::Buffer;
-use crate::ib::reserve;
 
 /// What a request is for, and so what its success leads to.
 #[derive(Clone, Copy)]
@@ -106,7 +106,7 @@ impl Ledger {
             && let Some(flushes) = &mut self.flushes
         {
             sender.riding -= flushes.len();
-            flushes.drain(..).for_each(|(_, token)| sender.complete(token, Ok(0)));
+            flushes.drain(..).for_each(|(_, token)| _ = sender.events.complete(token, Ok(0)));
         }
     }
 
@@ -145,13 +145,13 @@ impl Ledger {
             (None, Purpose::Fetch, Some(buffer)) => Ok(unsafe { buffer.span.as_ptr().cast::<u64>().read() }),
             _ => Ok(0),
         };
-        sender.complete(token, result);
+        sender.events.complete(token, result);
         buffer.into_iter().for_each(|buffer| sender.pool.give(buffer));
         while let Some(flushes) = &mut self.flushes
             && let Some((_, token)) = flushes.pop_front_if(|(sequence, _)| *sequence == self.first)
         {
             sender.riding -= 1;
-            sender.complete(token, failure.map_or(Ok(0), |(_, status)| Err(status)));
+            sender.events.complete(token, failure.map_or(Ok(0), |(_, status)| Err(status)));
         }
         self.first = self.first.wrapping_add(1);
         sender.outstanding -= 1;

@@ -3,7 +3,7 @@
 //! | Part | Job | Thread |
 //! |---|---|---|
 //! | `handshake`, `retries`, `factory`, `connector` | Connect queue pairs, over datagrams | Background |
-//! | `mailbox` | Hands connections and the device's events to the owner | Both |
+//! | `dispatcher` | Hands connections and the device's events to the owner | Both |
 //! | `receive` | The shared receive queue and its buffers | Both |
 //! | `credits`, `packet` | Flow control, and the format of what is sent | Owner |
 //! | `post`, `send_queue`, `ledger`, `sender` | Turn posts into work requests, and completions into events | Owner |
@@ -13,13 +13,13 @@
 mod agenda;
 mod connector;
 mod credits;
+mod dispatcher;
 mod endpoint;
 mod exit;
 mod factory;
 mod handshake;
 mod iface;
 mod ledger;
-mod mailbox;
 mod options;
 mod packet;
 mod post;

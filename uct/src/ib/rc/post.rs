@@ -143,7 +143,7 @@ impl Poster<'_> {
         self.count();
         let Err(cause) = posted else { return Post::Done };
         self.ep.refused(cause, self.common);
-        self.common.sender.complete(token, Err(Status::Io));
+        self.common.sender.events.complete(token, Err(Status::Io));
         Post::InFlight
     }
 
@@ -170,7 +170,7 @@ impl Poster<'_> {
         } else if self.ep.ring(self.common) {
             return Post::Done;
         }
-        self.common.sender.complete(token, Err(Status::Io));
+        self.common.sender.events.complete(token, Err(Status::Io));
         Post::InFlight
     }
 
@@ -420,7 +420,7 @@ impl<'a> Ep for RcEp<'a> {
             ep.link.as_ref().map_or(matches!(ep.phase, Phase::Calling(_)), |Link { queue, .. }| {
                 queue.shared.is_delivered() && !queue.ledger.is_awaited()
             });
-        if flushed && common.sender.notices.is_empty() {
+        if flushed && common.sender.events.is_empty() {
             return Ok(Post::Done);
         } else if !common.sender.reserve_completion()
             || !flushed && ep.link.as_mut().is_some_and(|link| !link.queue.ledger.reserve_flush())
@@ -430,7 +430,7 @@ impl<'a> Ep for RcEp<'a> {
             return Ok(Post::Full);
         } else if flushed {
             // Completions that have not been polled yet must come first.
-            common.sender.complete(token, Ok(0));
+            common.sender.events.complete(token, Ok(0));
             return Ok(Post::InFlight);
         }
         if !poster.queue().is_some_and(|queue| queue.can_signal_last()) {

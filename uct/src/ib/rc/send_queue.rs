@@ -16,8 +16,8 @@ use super::exit::SharedQp;
 use super::ledger::{Entry, Ledger, Purpose};
 use super::packet::MAX_PACKET;
 use super::sender::{Class, Sender};
+use crate::common::reserve;
 use crate::ib::buffers::{Buffer, BufferPool};
-use crate::ib::reserve;
 use crate::ib::verbs::{Qp, Work};
 use crate::{Remote, Token};
 
@@ -247,6 +247,6 @@ impl SendQueue {
     #[inline]
     fn settle_gathered(&mut self, result: Result<u64, Status>, sender: &mut Sender) {
         sender.riding -= self.gathered.len();
-        self.gathered.drain(..).for_each(|token| sender.complete(token, result));
+        self.gathered.drain(..).for_each(|token| _ = sender.events.complete(token, result));
     }
 }

@@ -1,23 +1,9 @@
 //! What all the send queues of an interface share: room, buffers, and the events that wait to be polled.
 
-use std::collections::VecDeque;
-
-use ucs::slots::SlotId;
-use ucs::{Error, Status};
-
 use super::options::Sizes;
-use crate::Token;
+use crate::common::EventQueue;
 use crate::ib::buffers::BufferPool;
 use crate::ib::datagram::PostCounts;
-use crate::ib::reserve;
-
-/// An event that is waiting to be polled.
-pub(super) enum Notice {
-    Completed(Token, Result<u64, Status>),
-    Writable(SlotId),
-    Accepted(SlotId, Box<[u8]>),
-    Ended(SlotId, Option<Error>),
-}
 
 /// Who wants room. Some is kept for the transport's own requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +21,7 @@ impl Class {
 
 /// What all the send queues of an interface share.
 pub(super) struct Sender {
-    pub notices: VecDeque<Notice>,
+    pub events: EventQueue,
     pub pool: BufferPool,
     pub sizes: Sizes,
     /// Requests in all queues, posted or not.
@@ -61,13 +47,6 @@ impl Sender {
     /// Whether there is memory for the completions of all posts so far, and one more.
     #[inline]
     pub fn reserve_completion(&mut self) -> bool {
-        reserve(&mut self.notices, self.outstanding as usize + self.riding + 1)
-    }
-
-    #[inline]
-    pub fn complete(&mut self, token: Token, result: Result<u64, Status>) {
-        if token != Token::NONE {
-            self.notices.push_back(Notice::Completed(token, result));
-        }
+        self.events.reserve(self.outstanding as usize + self.riding + 1)
     }
 }

@@ -11,12 +11,14 @@ use ucs::Error;
 use ucs::slots::{SlotId, Slots};
 
 use super::agenda::Common;
+use super::dispatcher::{Dispatcher, Established, Mail};
 use super::endpoint::{Endpoint, Link, Outcome, Phase};
 use super::exit::SharedQp;
-use super::mailbox::{Established, Mail, Mailbox};
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::sender::{Class, Notice};
+use super::sender::Class;
+use crate::EpId;
+use crate::common::Notice;
 use crate::ib::completions::Completions;
 
 /// Ticks after which a queue pair is taken to be drained, on devices that do not say.
@@ -36,14 +38,14 @@ pub(super) struct Table {
     pub common: Common,
     /// Why nothing works any more.
     pub broken: Option<Error>,
-    pub mailbox: Arc<Mailbox>,
+    pub dispatcher: Arc<Dispatcher>,
     pub receives: Arc<ReceiveQueue>,
 }
 
 impl Table {
-    pub fn new(common: Common, mailbox: Arc<Mailbox>, receives: Arc<ReceiveQueue>) -> Self {
+    pub fn new(common: Common, dispatcher: Arc<Dispatcher>, receives: Arc<ReceiveQueue>) -> Self {
         let (endpoints, draining, drained, by_qp) = Default::default();
-        Self { endpoints, draining, drained, by_qp, recent: None, common, broken: None, mailbox, receives }
+        Self { endpoints, draining, drained, by_qp, recent: None, common, broken: None, dispatcher, receives }
     }
 
     /// Whether anything needs ticks.
@@ -66,7 +68,7 @@ impl Table {
 
     #[cold]
     pub fn read_mail(&mut self) {
-        for mail in self.mailbox.take() {
+        while let Some(mail) = self.dispatcher.mailbox.take() {
             self.read(mail);
         }
         if self.broken.is_some() {
@@ -85,7 +87,7 @@ impl Table {
 
     fn discard(&self, Established { qp, credits }: Established) {
         self.receives.release(credits.window());
-        self.mailbox.destroy(qp);
+        self.dispatcher.destroy(qp);
     }
 
     fn read(&mut self, mail: Mail) {
@@ -117,7 +119,7 @@ impl Table {
                 let id = endpoints.next_id();
                 by_qp.insert(established.qp.qp.number, id.index() as u32);
                 endpoints.insert(Endpoint::new(id, peer, Phase::Answering, Some(established.into())));
-                common.sender.notices.push_back(Notice::Accepted(id, greeting));
+                common.sender.events.push(Notice::Accepted(EpId(id), greeting));
             }
             Mail::Ready(qp) => {
                 if let Some(id) = look_up(by_qp, endpoints, qp) {
@@ -163,20 +165,20 @@ impl Table {
             self.recent = None;
             self.receives.release(credits.window());
             if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
-                self.mailbox.destroy(qp);
+                self.dispatcher.destroy(qp);
                 ledger.abandon(status, sender);
             } else if self.drained.try_reserve(self.draining.len() + 1).is_err()
                 || self.draining.try_reserve(1).is_err()
             {
                 // That may cost a receive buffer, and no message.
-                self.mailbox.destroy(qp);
+                self.dispatcher.destroy(qp);
             } else if ep.drained {
                 self.drained.push(qp);
             } else {
                 self.draining.insert(number, (qp, 0));
             }
         }
-        sender.notices.push_back(Notice::Ended(id, ep.verdict()));
+        sender.events.push(Notice::Ended(EpId(id), ep.verdict()));
     }
 
     /// Whether [`work`](Self::work) has something to do now.
@@ -217,7 +219,7 @@ impl Table {
     pub fn tend(&mut self, id: SlotId) {
         match self.endpoints[id].tend(&mut self.common) {
             Outcome::Nothing => {}
-            Outcome::Writable => self.common.sender.notices.push_back(Notice::Writable(id)),
+            Outcome::Writable => self.common.sender.events.push(Notice::Writable(EpId(id))),
             Outcome::Over => self.end(id),
         }
     }
@@ -247,7 +249,7 @@ impl Table {
     #[inline]
     pub fn bury(&mut self) {
         while let Some(qp) = self.drained.pop() {
-            self.mailbox.destroy(qp);
+            self.dispatcher.destroy(qp);
         }
     }
 }

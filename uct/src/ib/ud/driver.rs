@@ -19,6 +19,7 @@ use super::card::Card;
 use super::loss::Lossy;
 use super::protocol::{Engine, Time};
 use crate::Arm;
+use crate::common::no_wakeup;
 use crate::ib::completions::{Completions, explain};
 use crate::ib::exit::{self, Deliver};
 use crate::ib::port::Port;
@@ -303,7 +304,7 @@ impl Driver {
     /// Hands over to the background thread, which raises the signal when there is something to hear.
     pub fn arm(&self) -> Result<Arm> {
         let Some(signal) = self.signal() else {
-            return Err(Error::new(Status::Unsupported, "the interface was opened without wake-up"));
+            return Err(no_wakeup());
         };
         let mut core = self.lock();
         signal.clear();

@@ -18,7 +18,7 @@ use super::card::Card;
 use super::device::{Buffer, Device};
 use super::driver::{Core, Driver};
 use super::loss::Lossy;
-use super::protocol::{Engine, Notice, Payload, Room, Time, Timing};
+use super::protocol::{Engine, Notice, Payload, Received, Room, Time, Timing};
 use super::wire::{Address, HEADER_LEN, MAX_MESSAGE, Origin};
 use crate::ib::completions::Completions;
 use crate::ib::datagram::Datagram;
@@ -117,10 +117,10 @@ impl UdIface {
             (budget, self.batches) = (core.engine.notices(), if emptied { 0 } else { self.batches - 1 });
         }
         let bytes = self.current.as_ref().map(|notice| match notice {
-            Notice::Message { payload: Payload::Held(datagram), .. } => {
+            Notice::Message(_, Received { payload: Payload::Held(datagram), .. }) => {
                 Span::of(&core.card().bytes(datagram)[HEADER_LEN..])
             }
-            Notice::Message { payload: Payload::Copied(bytes), .. } => Span::of(bytes),
+            Notice::Message(_, Received { payload: Payload::Copied(bytes), .. }) => Span::of(bytes),
             _ => Span::EMPTY,
         });
         if bytes.is_some() {
@@ -196,7 +196,7 @@ impl Iface for UdIface {
     fn poll(&mut self) -> Option<Event<'_>> {
         let bytes = if self.unread.is_empty() { self.advance()? } else { self.unread };
         Some(match self.current.as_ref()? {
-            &Notice::Message { id, packed, .. } => {
+            &Notice::Message(EpId(id), Received { packed, .. }) => {
                 // SAFETY: the bytes are the notice's, which only a later poll recycles.
                 let mut data = unsafe { bytes.as_slice() };
                 if packed {
@@ -205,11 +205,7 @@ impl Iface for UdIface {
                 }
                 Event::Message { ep: EpId(id), data, rest: 0 }
             }
-            &Notice::Completed(token, result) => Event::Completed { token, result },
-            &Notice::Writable(id) => Event::Writable { ep: EpId(id) },
-            Notice::Accepted(id, greeting) => Event::Accepted { ep: EpId(*id), greeting },
-            Notice::Silent(id, error) => Event::Silent { ep: EpId(*id), error },
-            Notice::Ended(id, error) => Event::Ended { ep: EpId(*id), error: error.as_ref() },
+            notice => notice.as_event(),
         })
     }
 
@@ -365,7 +361,7 @@ impl<'a> Ep for UdEp<'a> {
     }
 
     fn close(&mut self) {
-        if matches!(self.iface.current, Some(Notice::Message { id, .. }) if id == self.id.0) {
+        if matches!(self.iface.current, Some(Notice::Message(EpId(id), _)) if id == self.id.0) {
             self.iface.unread = Span::EMPTY;
         }
         self.iface.at_once(|core| core.engine.close(self.id.0));

@@ -1,6 +1,6 @@
 //! Sockets, and what the background thread does with them. Interfaces and [`cm`](crate::cm) share it.
 //!
-//! Nothing here waits for an owner to poll: results are left in a [`Mailbox`].
+//! Nothing here waits for an owner to poll: results are left in a [mailbox](crate::common::Mailbox).
 
 mod blob;
 mod dial;
@@ -9,7 +9,6 @@ mod exit;
 mod linger;
 mod link;
 mod liveness;
-mod mailbox;
 mod tail;
 mod vitals;
 
@@ -21,7 +20,6 @@ pub(crate) use door::Door;
 pub(crate) use linger::linger;
 pub(crate) use link::{Link, Tuning};
 pub(crate) use liveness::Roster;
-pub(crate) use mailbox::Mailbox;
 pub(crate) use tail::Tail;
 pub(crate) use vitals::Offset;
 

@@ -12,8 +12,9 @@ use ucs::Status;
 use ucs::mem::{Gate, Span};
 
 use super::Wire;
+use crate::common::Notice;
 use crate::tcp::buffer::BUFFER;
-use crate::tcp::desk::{Desk, Note};
+use crate::tcp::desk::Desk;
 use crate::tcp::frame::{Decoder, Frame, MAX_SEND, PREFIX, TooLong};
 use crate::{Local, Post, Token};
 
@@ -38,7 +39,7 @@ pub(in crate::tcp) struct Receiver {
     inbox: Option<Box<Inbox>>,
     /// Reads are sips until so many bytes of short frames have come.
     wary: u32,
-    /// A `Note::Readable` for the connection is on the desk.
+    /// A `Notice::Message` for the connection is in the event queue.
     is_noted: bool,
     /// The last frame's rest is still untouched.
     is_on_offer: bool,
@@ -83,13 +84,13 @@ impl Receiver {
         desk.counters.placed_bytes += placed as u64;
         if buffered > 0 {
             self.is_noted = true;
-            desk.notes.push_back(Note::Readable(wire.id));
+            desk.events.push(Notice::Message(wire.id, ()));
         } else {
             self.tidy(desk);
         }
     }
 
-    /// The next message that has been read. After `None` or a frame with a rest, the note is used up.
+    /// The next message that has been read. After `None` or a frame with a rest, the notice is used up.
     #[inline]
     pub fn next(&mut self, wire: &Wire, desk: &mut Desk) -> Result<Option<Frame>, TooLong> {
         let frame = self.inbox.as_mut().map_or(Ok(None), |inbox| inbox.next_message(wire))?;

@@ -16,7 +16,8 @@ use ucs::Status;
 use super::flushes::Flushes;
 use super::pace::Pace;
 use super::{Outbox, Wire};
-use crate::tcp::desk::{Desk, Note};
+use crate::common::Notice;
+use crate::tcp::desk::Desk;
 use crate::{Local, Post, Token};
 
 /// With so many bytes waiting, a write's fixed cost no longer matters.
@@ -255,7 +256,7 @@ impl Sender {
             self.write(wire, desk);
         }
         if self.is_settled() && mem::take(&mut self.owes_writable) {
-            desk.notes.push_back(Note::Writable(wire.id));
+            desk.events.push(Notice::Writable(wire.id));
         }
     }
 
@@ -284,7 +285,7 @@ impl Sender {
         if !self.is_blocked {
             desk.outboxes.give(self.outbox.take());
             if mem::take(&mut self.owes_writable) {
-                desk.notes.push_back(Note::Writable(wire.id));
+                desk.events.push(Notice::Writable(wire.id));
             }
             if awaits_ack {
                 self.request_ack(wire, desk);

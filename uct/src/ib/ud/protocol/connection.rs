@@ -13,15 +13,15 @@ use zerocopy::IntoBytes;
 
 use super::lazy::Lazy;
 use super::liveness::{Liveness, Need, Verdict};
-use super::notices::{Notice, Payload};
+use super::notices::{Notice, Payload, Received};
 use super::phase::{Cause, Exit, Phase};
 use super::reorder::{Place, Refusal, Reorder};
 use super::segment::{Segment, Source};
 use super::window::{Turn, Window};
 use super::{Context, Time};
-use crate::Token;
 use crate::ib::ud::device::Device;
 use crate::ib::ud::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, Name, Origin, Packet, Sender};
+use crate::{EpId, Token};
 
 /// The most notices that one step makes, besides those of messages and posts.
 const OWN_NOTICES: usize = 4;
@@ -142,7 +142,7 @@ impl<R> Connection<R> {
     fn unblock<D: Device>(&mut self, cx: &mut Context<D>) {
         if self.blocked && self.has_room(self.packets(MAX_MESSAGE)) {
             self.blocked = false;
-            cx.notices.ready.push_back(Notice::Writable(self.id));
+            cx.notices.ready.push(Notice::Writable(EpId(self.id)));
         }
     }
 
@@ -186,7 +186,7 @@ impl<R> Connection<R> {
                 return Some(datagram);
             }
             (Phase::Accepting(greeting), _) => {
-                cx.notices.ready.push_back(Notice::Accepted(self.id, mem::take(greeting).into()));
+                cx.notices.ready.push(Notice::Accepted(EpId(self.id), mem::take(greeting)));
                 (self.phase, self.owes_control) = (Phase::Open, false);
             }
             _ => {}
@@ -278,7 +278,9 @@ impl<R> Connection<R> {
             Place::Next if !has_memory => (Err(Refusal::NoMemory), Some(datagram)),
             Place::Next if cx.may_hold && self.reorder.take_whole(more) => {
                 let payload = Payload::Held(datagram);
-                cx.notices.ready.push_back(Notice::Message { id: self.id, packets: 1, packed, payload });
+                cx.notices
+                    .ready
+                    .push(Notice::Message(EpId(self.id), Received { packets: 1, packed, payload }));
                 (Ok(None), None)
             }
             Place::Next => (self.reorder.append(more, bytes, || cx.notices.spare()), Some(datagram)),
@@ -300,7 +302,9 @@ impl<R> Connection<R> {
                 Ok(Some((bytes, packets))) => {
                     let payload = Payload::Copied(bytes);
                     let packed = packed && packets == 1;
-                    cx.notices.ready.push_back(Notice::Message { id: self.id, packets, packed, payload });
+                    cx.notices
+                        .ready
+                        .push(Notice::Message(EpId(self.id), Received { packets, packed, payload }));
                 }
                 Ok(None) => {}
                 Err(Refusal::NoMemory) => {
@@ -368,10 +372,10 @@ impl<R> Connection<R> {
 
         if segment.token != Token::NONE && !matches!(segment.source, Source::Caller) {
             let token = mem::replace(&mut segment.token, Token::NONE);
-            cx.notices.ready.push_back(Notice::Completed(token, Ok(0)));
+            cx.notices.ready.push(Notice::Completed(token, Ok(0)));
         }
         while let Some(token) = self.window.next_sent() {
-            cx.notices.ready.push_back(Notice::Completed(token, Ok(0)));
+            cx.notices.ready.push(Notice::Completed(token, Ok(0)));
         }
         if again {
             // An acknowledgement could now be of either copy, or have waited for this one.
@@ -467,7 +471,7 @@ impl<R> Connection<R> {
                 Verdict::Silent if mem::replace(&mut self.reporting, true) => {}
                 Verdict::Silent => {
                     let error = self.name_ends(&explain(Cause::Silence, cx), cx);
-                    cx.notices.ready.push_back(Notice::Silent(self.id, error));
+                    cx.notices.ready.push(Notice::Silent(EpId(self.id), error));
                 }
                 Verdict::Dead if self.liveness.peer_exits => self.fail(Cause::PeerExited, cx),
                 Verdict::Dead if matches!(self.phase, Phase::Connecting(_)) => self.fail(Cause::NoAnswer, cx),
@@ -563,7 +567,7 @@ impl<R> Connection<R> {
         if mem::replace(&mut self.phase, Phase::Over) != Phase::Over {
             let status = error.as_ref().filter(|_| !self.closed).map_or(Status::Canceled, Error::status);
             self.window.made().into_iter().for_each(|window| window.abandon(status, &mut cx.notices));
-            cx.notices.after(self.window.ticket(), Notice::Ended(self.id, error));
+            cx.notices.after(self.window.ticket(), Notice::Ended(EpId(self.id), error));
         }
     }
 }

@@ -15,16 +15,16 @@ use zerocopy::IntoBytes;
 
 use super::connection::{Connection, Peer};
 use super::epoch::Epochs;
-use super::notices::{Notice, Notices, Payload};
+use super::notices::{Notice, Notices, Payload, Received};
 use super::phase::Phase;
 use super::segment::{Head, MAX_PACKED, Segment, Source};
 use super::window::Window;
 use super::{Context, Counts, Time, Timing};
+use crate::common::reserve;
 use crate::ib::framing::{self, PREFIX};
-use crate::ib::reserve;
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 use crate::ib::ud::wire::{self, Address, HEADER_LEN, Header, Hello, Kind, Name, Origin, Packet, Sender};
-use crate::{Post, Token};
+use crate::{EpId, Post, Token};
 
 const NO_HEAD: Head = [0; size_of::<Head>()];
 /// A connection with fewer packets than this unacknowledged takes a message even when the pool is empty, so that
@@ -493,21 +493,21 @@ impl<D: Device> Engine<D> {
     #[inline]
     pub fn next_notice(&mut self) -> Option<Notice<D::Datagram>> {
         loop {
-            let mut notice = self.cx.notices.ready.pop_front()?;
+            if let &Notice::Ended(EpId(id), _) = self.cx.notices.ready.front()?
+                && let Some(token) = self.connections[id].window.made().and_then(Window::next_late_flush)
+            {
+                return Some(Notice::Completed(token, Ok(0)));
+            }
+            let mut notice = self.cx.notices.ready.pop()?;
             let unwanted = match &mut notice {
-                &mut Notice::Message { id, packets, .. } => {
+                &mut Notice::Message(EpId(id), Received { packets, .. }) => {
                     self.connections[id].reorder.consume(packets);
                     self.review(id);
                     self.connections[id].closed
                 }
-                Notice::Writable(id) => self.connections[*id].closed,
-                Notice::Silent(id, _) => !self.connections[*id].confirm_silence(),
-                Notice::Ended(id, error) => {
-                    if let Some(token) = self.connections[*id].window.made().and_then(Window::next_late_flush)
-                    {
-                        self.cx.notices.ready.push_front(notice);
-                        return Some(Notice::Completed(token, Ok(0)));
-                    }
+                Notice::Writable(EpId(id)) => self.connections[*id].closed,
+                Notice::Silent(EpId(id), _) => !self.connections[*id].confirm_silence(),
+                Notice::Ended(EpId(id), error) => {
                     error.take_if(|_| self.connections[*id].closed);
                     self.remove(*id);
                     false
@@ -524,8 +524,12 @@ impl<D: Device> Engine<D> {
     #[inline]
     pub fn recycle(&mut self, notice: Notice<D::Datagram>) {
         match notice {
-            Notice::Message { payload: Payload::Held(datagram), .. } => self.cx.device.release(datagram),
-            Notice::Message { payload: Payload::Copied(bytes), .. } => self.cx.notices.recycle(bytes),
+            Notice::Message(_, Received { payload: Payload::Held(datagram), .. }) => {
+                self.cx.device.release(datagram)
+            }
+            Notice::Message(_, Received { payload: Payload::Copied(bytes), .. }) => {
+                self.cx.notices.recycle(bytes)
+            }
             _ => {}
         }
     }

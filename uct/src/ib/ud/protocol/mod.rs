@@ -34,7 +34,7 @@ mod window;
 pub(super) use engine::{Engine, Room};
 pub(super) use liveness::Timing;
 use notices::Notices;
-pub(super) use notices::{Notice, Payload};
+pub(super) use notices::{Notice, Payload, Received};
 pub(super) use sack::Sack;
 
 use super::device::Device;

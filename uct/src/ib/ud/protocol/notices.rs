@@ -6,11 +6,7 @@
 
 use std::collections::VecDeque;
 
-use ucs::slots::SlotId;
-use ucs::{Error, Status};
-
-use crate::Token;
-use crate::ib::reserve;
+use crate::common::{self, EventQueue, reserve};
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 
 /// The bytes of a message.
@@ -20,21 +16,14 @@ pub(in crate::ib::ud) enum Payload<G> {
     Copied(Vec<u8>),
 }
 
-/// An [`Event`](crate::Event) that owns its bytes.
-pub(in crate::ib::ud) enum Notice<G> {
-    /// One message, or if it is `packed`, several [framed](crate::ib::framing) ones.
-    Message {
-        id: SlotId,
-        packets: u32,
-        packed: bool,
-        payload: Payload<G>,
-    },
-    Completed(Token, Result<u64, Status>),
-    Writable(SlotId),
-    Accepted(SlotId, Vec<u8>),
-    Silent(SlotId, Error),
-    Ended(SlotId, Option<Error>),
+/// One message, or if it is `packed`, several [framed](crate::ib::framing) ones.
+pub(in crate::ib::ud) struct Received<G> {
+    pub packets: u32,
+    pub packed: bool,
+    pub payload: Payload<G>,
 }
+
+pub(in crate::ib::ud) type Notice<G> = common::Notice<Received<G>>;
 
 enum Settling<G> {
     Notice(Notice<G>),
@@ -42,7 +31,7 @@ enum Settling<G> {
 }
 
 pub(super) struct Notices<G> {
-    pub ready: VecDeque<Notice<G>>,
+    pub ready: EventQueue<Received<G>>,
     settling: VecDeque<(Ticket, Settling<G>)>,
     /// Emptied payloads, so that reassembly does not allocate.
     spares: Vec<Vec<u8>>,
@@ -52,7 +41,11 @@ impl<G> Notices<G> {
     const SPARES: usize = 32;
 
     pub fn new() -> Self {
-        Self { ready: VecDeque::new(), settling: VecDeque::new(), spares: Vec::with_capacity(Self::SPARES) }
+        Self {
+            ready: EventQueue::default(),
+            settling: VecDeque::new(),
+            spares: Vec::with_capacity(Self::SPARES),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -62,7 +55,7 @@ impl<G> Notices<G> {
     /// Whether there is memory for `count` more notices and buffers, ready or put off.
     #[inline]
     pub fn reserve(&mut self, count: usize) -> bool {
-        reserve(&mut self.ready, self.settling.len() + count) && reserve(&mut self.settling, count)
+        self.ready.reserve(self.settling.len() + count) && reserve(&mut self.settling, count)
     }
 
     /// Gives `notice` once `ticket` has finished, and after everything that was put off before it.
@@ -81,7 +74,7 @@ impl<G> Notices<G> {
     pub fn settle(&mut self, device: &mut impl Device) {
         while let Some((_, item)) = self.settling.pop_front_if(|(ticket, _)| *ticket <= device.finished()) {
             match item {
-                Settling::Notice(notice) => self.ready.push_back(notice),
+                Settling::Notice(notice) => self.ready.push(notice),
                 Settling::Buffer(buffer) => device.give_buffer(buffer),
             }
         }

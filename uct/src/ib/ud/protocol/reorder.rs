@@ -9,7 +9,7 @@ use std::mem;
 use super::Sack;
 use super::lazy::Fresh;
 use super::sequence::{FIRST, WINDOW, widen};
-use crate::ib::reserve;
+use crate::common::reserve;
 use crate::ib::ud::wire::{Header, MAX_MESSAGE};
 
 /// What a data packet is to its receiver.

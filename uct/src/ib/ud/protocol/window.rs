@@ -15,7 +15,7 @@ use super::notices::{Notice, Notices};
 use super::segment::{Fate, Segment, Source};
 use super::sequence::{FIRST, WINDOW, widen};
 use crate::Token;
-use crate::ib::reserve;
+use crate::common::reserve;
 use crate::ib::ud::device::{Buffer, Ticket};
 use crate::ib::ud::wire::Header;
 

@@ -9,9 +9,10 @@ use ucs::{Error, Status};
 
 use super::allocator::refusing;
 use super::fabric::{Datagram, Nic, origin};
+use crate::EpId;
 use crate::ib::framing;
 use crate::ib::ud::device::Buffer;
-use crate::ib::ud::protocol::{Engine, Notice, Payload, Time, Timing};
+use crate::ib::ud::protocol::{Engine, Notice, Payload, Received, Time, Timing};
 use crate::ib::ud::wire::{Address, HEADER_LEN, Kind};
 use crate::{Post, Token};
 
@@ -63,7 +64,7 @@ impl Node {
     fn read(&mut self, now: Time) {
         while let Some(notice) = self.engine.next_notice() {
             match &notice {
-                Notice::Message { id, packed, payload, .. } => {
+                Notice::Message(EpId(id), Received { packed, payload, .. }) => {
                     let bytes = match payload {
                         Payload::Held(datagram) => &datagram.bytes[HEADER_LEN..],
                         Payload::Copied(bytes) => bytes,
@@ -77,13 +78,13 @@ impl Node {
                     assert!(!self.engine.device().reads(Span::of(&memory)));
                     self.results.insert(token.0, *result);
                 }
-                Notice::Writable(id) => self.live(*id).blocked = false,
-                Notice::Accepted(id, greeting) => {
+                Notice::Writable(EpId(id)) => self.live(*id).blocked = false,
+                Notice::Accepted(EpId(id), greeting) => {
                     assert!(self.logs.insert(*id, Log::default()).is_none());
-                    self.accepted.push((*id, greeting.clone()));
+                    self.accepted.push((*id, greeting.to_vec()));
                 }
-                Notice::Silent(id, _) => self.live(*id).silences.push(now),
-                Notice::Ended(id, error) => {
+                Notice::Silent(EpId(id), _) => self.live(*id).silences.push(now),
+                Notice::Ended(EpId(id), error) => {
                     assert!(
                         self.lent.values().all(|(owner, _)| owner != id),
                         "completions come before Ended"

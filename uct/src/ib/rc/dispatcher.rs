@@ -1,6 +1,4 @@
-//! What the background thread has for an interface's owner. Seeing that there is nothing takes one load.
-//!
-//! Mail is read in the order in which it was posted.
+//! Passes the connector's results and the device's asynchronous events to an interface's owner, through one mailbox.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use ucs::slots::SlotId;
-use ucs::sys::poller::Signal;
 use ucs::{Error, Result};
 
 use super::credits::Credits;
 use super::exit::SharedQp;
 use super::handshake::Peer;
+use crate::common::Mailbox;
 use crate::ib::verbs::{AsyncEvent, Listener};
 
 /// A queue pair that is connected.
@@ -37,66 +35,34 @@ pub(super) enum Mail {
     Broken(Error),
 }
 
-pub(super) struct Mailbox {
-    raised: AtomicBool,
-    /// [`Mail::Broken`] has been posted.
+pub(super) struct Dispatcher {
+    /// Its flag also goes up when the owner has to read the clock.
+    pub mailbox: Mailbox<Mail>,
+    /// [`Mail::Broken`] has been posted. Relaxed: it publishes nothing.
     is_broken: AtomicBool,
-    mail: Mutex<Vec<Mail>>,
-    /// Raised with each piece of mail, if the owner may sleep.
-    pub signal: Option<Signal>,
     /// The interface's queue pairs, and its two shared queues: the events of all others are not for it.
     qps: Mutex<HashTable<Arc<SharedQp>>>,
     queues: [usize; 2],
 }
 
-impl Mailbox {
-    pub fn new(signal: Option<Signal>, queues: [usize; 2]) -> Self {
-        let (raised, is_broken, mail, qps) = Default::default();
-        Self { raised, is_broken, mail, signal, qps, queues }
+impl Dispatcher {
+    pub fn new(wakeup: bool, queues: [usize; 2]) -> Result<Self> {
+        Ok(Self { mailbox: Mailbox::new(wakeup)?, is_broken: false.into(), qps: Mutex::default(), queues })
     }
 
     pub fn post(&self, mail: Mail) {
         self.is_broken.fetch_or(matches!(mail, Mail::Broken(_)), Ordering::Relaxed);
-        self.mail.lock().push(mail);
-        self.raise();
-        if let Some(signal) = &self.signal {
-            signal.raise();
-        }
-    }
-
-    /// Makes the owner look at its mail and its clock when it next polls, without waking it.
-    pub fn raise(&self) {
-        // Relaxed, here and below: the lock publishes the mail. The flag only says that it is worth taking.
-        self.raised.store(true, Ordering::Relaxed);
-    }
-
-    #[inline]
-    pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::Relaxed)
+        self.mailbox.post(mail);
     }
 
     pub fn is_broken(&self) -> bool {
         self.is_broken.load(Ordering::Relaxed)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.mail.lock().is_empty()
-    }
-
-    /// Takes the mail, and leaves the flag as it is.
-    pub fn take(&self) -> Vec<Mail> {
-        std::mem::take(&mut self.mail.lock())
-    }
-
-    /// Call it before [`take`](Self::take) and before reading the clock.
-    pub fn lower(&self) {
-        self.raised.store(false, Ordering::Relaxed);
-    }
-
     /// Whether there is memory to follow `more` queue pairs, and for the mail that announces them.
     pub fn reserve(&self, more: usize) -> bool {
         self.qps.lock().try_reserve(more, |shared| hash(shared.qp.number)).is_ok()
-            && self.mail.lock().try_reserve(more).is_ok()
+            && self.mailbox.reserve(more)
     }
 
     /// Starts to pass on the device's events about `qp`.
@@ -135,7 +101,7 @@ fn hash(qp: u32) -> u64 {
     u64::from(qp).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-impl Listener for Mailbox {
+impl Listener for Dispatcher {
     fn notify(&self, event: AsyncEvent) {
         let broken = |message| Mail::Broken(Error::new(ucs::Status::Io, message));
         let ours = |qp| self.with_qp(qp, |_| ()).is_some();
