@@ -1,8 +1,8 @@
 //! A table whose keys go stale: an index and a generation, in 64 bits.
 //!
-//! A key finds only the value that it was given for, however often its slot is reused.
-//! `slab` has no generations and cannot grow fallibly, and `slotmap` can neither give a key before its value nor find one
-//! by position; that costs 18 instructions over `slotmap`'s 71 for an insertion, a lookup and a removal.
+//! A key finds only the value that it was given for, however often its slot is reused. `slab` has no generations and
+//! cannot grow fallibly, and `slotmap` can neither give a key before its value nor find one by position; that costs 18
+//! instructions over `slotmap`'s 71 for an insertion, a lookup and a removal.
 
 use std::ops::{Index, IndexMut};
 

@@ -15,7 +15,7 @@ use uct::{Iface, Post};
 
 use crate::rig::{SECRET_LEN, SHORT_TIMEOUT, TcpNode, impatient, open, open_on, open_with, seal};
 
-pub fn knock(at: SocketAddr, bytes: &[u8]) -> TcpStream {
+pub fn connect_and_send(at: SocketAddr, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(at).unwrap();
     stream.set_read_timeout(Some(wait::DEADLINE)).unwrap();
     stream.write_all(bytes).unwrap();
@@ -57,14 +57,14 @@ fn assert_undisturbed(server: &mut Node) {
 #[case::damaged(|secret: &[u8]| [&hello(secret, b"a")[..Seal::HEADER_LEN + SECRET_LEN + 10], b"b"].concat())]
 fn a_stranger_is_dropped_unseen(#[case] bytes: fn(&[u8]) -> Vec<u8>) {
     let mut server = open();
-    assert_dropped_unanswered(knock(server.sockets()[0], &bytes(&secret(&server))));
+    assert_dropped_unanswered(connect_and_send(server.sockets()[0], &bytes(&secret(&server))));
     assert_undisturbed(&mut server);
 }
 
 #[test]
 fn silence_and_an_unfinished_hello_are_dropped_in_time() {
     let mut server = open_on("lo", SHORT_TIMEOUT, &[]).unwrap();
-    let strangers = [&b""[..], b"th"].map(|bytes| knock(server.sockets()[0], bytes));
+    let strangers = [&b""[..], b"th"].map(|bytes| connect_and_send(server.sockets()[0], bytes));
     assert_undisturbed(&mut server);
     strangers.into_iter().for_each(assert_dropped_unanswered);
     assert_eq!(server.accepted.len(), 1);
@@ -75,7 +75,7 @@ fn a_crowd_of_unfinished_hellos_is_bounded_and_keeps_nobody_out() {
     Child::spawn((), |(), _| {
         let mut server = open_on("lo", wait::DEADLINE * 10, &[]).unwrap();
         let before = usage::descriptors();
-        let mut crowd: Vec<_> = (0..300).map(|_| knock(server.sockets()[0], b"t")).collect();
+        let mut crowd: Vec<_> = (0..300).map(|_| connect_and_send(server.sockets()[0], b"t")).collect();
         crowd.drain(..300 - 128).for_each(assert_dropped_unanswered);
         assert!(usage::descriptors() <= before + 2 * 128 + 1);
         assert_undisturbed(&mut server);
@@ -86,7 +86,7 @@ fn a_crowd_of_unfinished_hellos_is_bounded_and_keeps_nobody_out() {
 #[test]
 fn a_hello_that_trickles_in_is_admitted_and_an_overlong_frame_ends_it() {
     let mut server = open();
-    let mut stream = knock(server.sockets()[0], b"");
+    let mut stream = connect_and_send(server.sockets()[0], b"");
     stream.set_nodelay(true).unwrap();
     for byte in hello(&secret(&server), b"slow") {
         stream.write_all(&[byte]).unwrap();

@@ -12,7 +12,7 @@ use ucs::Status;
 use uct::Arm;
 use uct::cm::{Cm, CmEvent, ConnId, ListenerId, MAX_BLOB};
 
-use crate::admission::{assert_dropped_unanswered, knock};
+use crate::admission::{assert_dropped_unanswered, connect_and_send};
 use crate::rig::{SHORT_TIMEOUT, seal};
 
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -155,10 +155,10 @@ fn misuse_is_an_error_that_leaves_the_connection_usable() {
 #[test]
 fn strangers_never_reach_the_application() {
     let ((mut server, _, address), mut client) = (listening(ANY_PORT), cm());
-    let _quiet = [knock(address, b""), knock(address, b"cq")];
+    let _quiet = [connect_and_send(address, b""), connect_and_send(address, b"cq")];
     let overlong = seal(b"cq").close(&[0; MAX_BLOB + 1]).unwrap();
     for bytes in [&[0; 500], &pattern::bytes(1, 500)[..], &overlong[..500]] {
-        assert_dropped_unanswered(knock(address, bytes));
+        assert_dropped_unanswered(connect_and_send(address, bytes));
     }
     client.connect(address, None, b"real").unwrap();
     assert_eq!(request(&mut server).1, b"real");

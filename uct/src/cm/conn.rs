@@ -12,7 +12,7 @@ use ucs::sys::fork::CloseOnFork;
 
 use super::{ConnId, ListenerId, wire};
 use crate::common::Mailbox;
-use crate::tcp::net::{Dial, Link, Outgoing};
+use crate::tcp::net::{Connector, Link, Outgoing};
 
 pub(super) enum Mail {
     Request {
@@ -51,15 +51,15 @@ impl Conn {
         mailbox: &Arc<Mailbox<Mail>>,
     ) -> Result<Self> {
         // The answer is the application's to give, and may take any time.
-        let dial = Dial {
+        let connector = Connector {
             link: link.clone(),
-            question: request,
+            request: request,
             answer: &wire::ANSWER,
             timeout,
             answer_timeouts: None,
         };
         let (socket, mailbox) = (link.clone(), mailbox.clone());
-        let watch = dial.start(move |answer| {
+        let watch = connector.start(move |answer| {
             mailbox.post(Mail::Outcome { conn: id, outcome: wire::reply(&socket, answer) })
         })?;
         Ok(Self { watch, link, stage: Stage::Connecting })

@@ -18,7 +18,7 @@ use ucs::{Error, Result, Status};
 use self::conn::{Conn, Mail, Stage};
 use crate::Arm;
 use crate::common::Mailbox;
-use crate::tcp::net::{Door, Link, Roster, Tuning};
+use crate::tcp::net::{Acceptor, Link, LivenessMonitor, Tuning};
 
 /// The longest request or reply.
 pub const MAX_BLOB: usize = 16 << 10;
@@ -82,14 +82,14 @@ impl std::fmt::Debug for ConnRequest {
 
 struct Listener {
     address: SocketAddr,
-    door: Door,
+    acceptor: Acceptor,
 }
 
 /// The listeners and connections of one worker. Dropping it ends every connection.
 #[doc(alias = "uct_cm_h")]
 pub struct Cm {
     mailbox: Arc<Mailbox<Mail>>,
-    roster: Arc<Roster>,
+    monitor: Arc<LivenessMonitor>,
     listeners: Slots<Listener>,
     conns: Slots<Conn>,
 }
@@ -100,8 +100,8 @@ impl Cm {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn new(peer_timeout: Duration) -> Result<Self> {
-        let (mailbox, roster) = (Arc::new(Mailbox::new(true)?), Roster::new(peer_timeout));
-        Ok(Self { mailbox, roster, listeners: Slots::default(), conns: Slots::default() })
+        let (mailbox, monitor) = (Arc::new(Mailbox::new(true)?), LivenessMonitor::new(peer_timeout));
+        Ok(Self { mailbox, monitor, listeners: Slots::default(), conns: Slots::default() })
     }
 
     /// Listens at `address`. Port 0 asks for any free port.
@@ -112,14 +112,15 @@ impl Cm {
         let socket = Link::listen(address, Tuning::default())?;
         let (address, mailbox) = (socket.address, self.mailbox.clone());
         let listener = ListenerId(self.listeners.next_id());
-        let door = Door::open(vec![socket], &wire::REQUEST, self.roster.timeout(), move |link, request| {
-            if mailbox.len() < MAX_UNPOLLED {
-                mailbox.post(Mail::Request { listener, link, request: request.to_vec() });
-            } else {
-                wire::reject(&link);
-            }
-        })?;
-        Ok(ListenerId(self.listeners.insert(Listener { address, door })))
+        let acceptor =
+            Acceptor::open(vec![socket], &wire::REQUEST, self.monitor.timeout(), move |link, request| {
+                if mailbox.len() < MAX_UNPOLLED {
+                    mailbox.post(Mail::Request { listener, link, request: request.to_vec() });
+                } else {
+                    wire::reject(&link);
+                }
+            })?;
+        Ok(ListenerId(self.listeners.insert(Listener { address, acceptor })))
     }
 
     /// Where a listener is, with the port that it got.
@@ -129,8 +130,8 @@ impl Cm {
 
     /// Stops listening, and rejects the requests that have not been polled. Connections that have been go on.
     pub fn unlisten(&mut self, listener: ListenerId) {
-        let Some(Listener { door, .. }) = self.listeners.remove(listener.0) else { return };
-        door.close();
+        let Some(Listener { acceptor, .. }) = self.listeners.remove(listener.0) else { return };
+        acceptor.close();
         self.mailbox.retain(|mail| match mail {
             Mail::Request { listener: at, link, .. } if *at == listener => {
                 wire::reject(link);
@@ -148,9 +149,9 @@ impl Cm {
         let request = wire::REQUEST.close(request)?;
         self.reserve()?;
         let link = Arc::new(Link::toward(to, from, Tuning::default())?);
-        self.roster.enrol(&link, None)?;
+        self.monitor.watch(&link, None)?;
         let id = ConnId(self.conns.next_id());
-        let conn = Conn::connect(id, link, request, self.roster.timeout(), &self.mailbox)?;
+        let conn = Conn::connect(id, link, request, self.monitor.timeout(), &self.mailbox)?;
         Ok(ConnId(self.conns.insert(conn)))
     }
 
@@ -193,7 +194,7 @@ impl Cm {
     pub fn adopt(&mut self, mut request: ConnRequest) -> Result<ConnId> {
         self.reserve()?;
         let link = request.0.take().expect("a request has its link until it is adopted");
-        self.roster.enrol(&link, None)?;
+        self.monitor.watch(&link, None)?;
         let conn = Conn::receive(ConnId(self.conns.next_id()), link, &self.mailbox)?;
         Ok(ConnId(self.conns.insert(conn)))
     }
@@ -247,8 +248,8 @@ impl Cm {
 
     fn receive(&mut self, listener: ListenerId, link: Link, request: Vec<u8>) -> Option<CmEvent> {
         let (conn, link) = (ConnId(self.conns.next_id()), Arc::new(link));
-        let enrolled = self.reserve().and_then(|()| self.roster.enrol(&link, None));
-        let received = enrolled.and_then(|()| Conn::receive(conn, link, &self.mailbox));
+        let watched = self.reserve().and_then(|()| self.monitor.watch(&link, None));
+        let received = watched.and_then(|()| Conn::receive(conn, link, &self.mailbox));
         self.conns.insert(received.inspect_err(|error| ucs::warn!("a request is dropped: {error}")).ok()?);
         Some(CmEvent::Request { listener, conn, request })
     }

@@ -3,17 +3,17 @@
 
 use ucs::Status;
 
-use super::desk::Desk;
 use super::frame::{MAX_FRAME, MAX_SEND};
-use super::handshake::{Mail, Switchboard};
+use super::handshake::{Handshaker, Mail};
+use super::shared::Shared;
 use super::table::{Connection, Table};
 use crate::slot::check_commit;
 use crate::{Caps, Ep, EpId, Local, Post, Slot, Token};
 
 pub(crate) struct TcpEp<'a> {
     pub(super) table: &'a mut Table,
-    pub(super) desk: &'a mut Desk,
-    pub(super) switchboard: &'a Switchboard,
+    pub(super) shared: &'a mut Shared,
+    pub(super) handshaker: &'a Handshaker,
     pub(super) id: EpId,
 }
 
@@ -22,8 +22,8 @@ impl TcpEp<'_> {
     #[cold]
     fn refuse(&mut self) -> Result<Post, Status> {
         match self.table.slots.get_mut(self.id.0) {
-            Some(Connection::Calling(call)) => {
-                call.owes_writable = true;
+            Some(Connection::Connecting(attempt)) => {
+                attempt.owes_writable = true;
                 Ok(Post::Full)
             }
             Some(Connection::Failed(_)) => Ok(Post::Full),
@@ -36,16 +36,18 @@ impl TcpEp<'_> {
 impl Drop for TcpEp<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.desk.is_armed
-            && !(self.desk.held.is_empty() && self.desk.events.is_empty() && self.desk.flushing.is_empty())
+        if self.shared.is_armed
+            && !(self.shared.held.is_empty()
+                && self.shared.events.is_empty()
+                && self.shared.flushing.is_empty())
         {
-            self.desk.is_armed = false;
-            self.switchboard.mailbox.post(Mail::Nudge);
+            self.shared.is_armed = false;
+            self.handshaker.mailbox.post(Mail::Wake);
         }
     }
 }
 
-/// Room at the end of an open connection's outbox.
+/// Room at the end of an open connection's buffer.
 pub(crate) struct TcpSlot<'a> {
     ep: TcpEp<'a>,
     len: usize,
@@ -63,11 +65,12 @@ impl Slot for TcpSlot<'_> {
 
     fn commit(mut self, len: usize) -> Post {
         check_commit(len, self.len);
-        let (TcpEp { table, desk, id, .. }, token) = (&mut self.ep, self.token.take().unwrap_or(Token::NONE));
+        let (TcpEp { table, shared, id, .. }, token) =
+            (&mut self.ep, self.token.take().unwrap_or(Token::NONE));
         let stream = table.stream(*id).expect(STAYS_OPEN);
-        let post = stream.sender.commit(&stream.wire, desk, len, token);
-        stream.touch(desk);
-        desk.count(token, post)
+        let post = stream.sender.commit(&stream.wire, shared, len, token);
+        stream.touch(shared);
+        shared.count(token, post)
     }
 }
 
@@ -77,8 +80,8 @@ impl Drop for TcpSlot<'_> {
         if self.token.is_some()
             && let Some(stream) = self.ep.table.stream(self.ep.id)
         {
-            stream.sender.unreserve(self.ep.desk);
-            stream.touch(self.ep.desk);
+            stream.sender.unreserve(self.ep.shared);
+            stream.touch(self.ep.shared);
         }
     }
 }
@@ -92,8 +95,8 @@ impl<'a> Ep for TcpEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some(stream) = self.table.stream(self.id) else { return self.refuse().map(|_| None) };
-        if !stream.sender.reserve(&stream.wire, self.desk, len, token) {
-            stream.touch(self.desk);
+        if !stream.sender.reserve(&stream.wire, self.shared, len, token) {
+            stream.touch(self.shared);
             return Ok(None);
         }
         Ok(Some(TcpSlot { ep: self, len, token: Some(token) }))
@@ -102,8 +105,8 @@ impl<'a> Ep for TcpEp<'a> {
     fn is_connected(&mut self) -> bool {
         match self.table.slots.get_mut(self.id.0) {
             Some(Connection::Open(_)) => true,
-            Some(Connection::Calling(call)) => {
-                call.owes_writable = true;
+            Some(Connection::Connecting(attempt)) => {
+                attempt.owes_writable = true;
                 false
             }
             Some(Connection::Failed(error)) => error.status() != Status::Unreachable,
@@ -116,27 +119,27 @@ impl<'a> Ep for TcpEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
-        // SAFETY: the caller's promise.
-        let post = unsafe { stream.sender.send_zcopy(&stream.wire, self.desk, header, payload, token) };
-        stream.touch(self.desk);
-        Ok(self.desk.count(token, post))
+        // SAFETY: the caller keeps the payload readable and unchanged until `token` completes.
+        let post = unsafe { stream.sender.send_zcopy(&stream.wire, self.shared, header, payload, token) };
+        stream.touch(self.shared);
+        Ok(self.shared.count(token, post))
     }
 
     unsafe fn receive_rest(&mut self, target: Local<'_>, token: Token) -> Result<Post, Status> {
         let stream = self.table.stream(self.id).ok_or(Status::NotConnected)?;
-        // SAFETY: the caller's promise.
-        let post = unsafe { stream.receiver.receive_rest(&stream.wire, self.desk, target, token) };
-        stream.touch(self.desk);
-        post.map(|post| self.desk.count(token, post))
+        // SAFETY: the caller keeps the target writable and otherwise untouched until `token` completes.
+        let post = unsafe { stream.receiver.receive_rest(&stream.wire, self.shared, target, token) };
+        stream.touch(self.shared);
+        post.map(|post| self.shared.count(token, post))
     }
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
         let Some(stream) = self.table.stream(self.id) else { return self.refuse() };
-        let post = stream.flush(self.desk, token);
-        Ok(self.desk.count(token, post))
+        let post = stream.flush(self.shared, token);
+        Ok(self.shared.count(token, post))
     }
 
     fn close(&mut self) {
-        self.table.close(self.desk, self.id);
+        self.table.close(self.shared, self.id);
     }
 }

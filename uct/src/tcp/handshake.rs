@@ -1,8 +1,8 @@
-//! How two interfaces meet: the caller's hello, and the welcome that answers it.
+//! How two interfaces meet: the client's hello, and the welcome that answers it.
 //!
-//! The background thread does both sides. A hello without this interface's secret gets no answer, and the
-//! owner never hears of it. While an owner that does not poll is running out of descriptors, the welcome is left to it,
-//! so that callers wait rather than make ever more connections. They are told to wait, and do so for as long as it takes.
+//! The background thread does both sides. A hello without this interface's secret gets no answer, and the owner never
+//! hears of it. While an owner that does not poll is running out of descriptors, the welcome is left to it, so that
+//! clients wait rather than make ever more connections. They are told to wait, and do so for as long as it takes.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::Options;
 use super::address::{Address, Route, Secret};
 use super::device::Device;
-use super::net::{Dial, Door, Link, Roster, Tuning, Unanswered};
+use super::net::{Acceptor, Connector, Link, LivenessMonitor, Tuning, Unanswered};
 use crate::common::Mailbox;
 use crate::iface::check_greeting;
 use crate::seal::Seal;
@@ -35,10 +35,10 @@ const WELCOME: Seal =
     Seal { name: "TCP welcome", magic: *b"tw", version: 2, max_body: size_of::<U64>() as u16 };
 
 /// A kernel that accepts for a stopped peer looks like a stranger that never answers,
-/// so a welcome is awaited for so many timeouts.
+/// so a welcome is awaited for this many timeouts.
 const WELCOME_TIMEOUTS: u32 = 10;
 
-/// So many connections are welcomed ahead of the owner's poll, even if descriptors are running short.
+/// This many connections are welcomed ahead of the owner's poll, even if descriptors are running short.
 const ALWAYS_WELCOME: usize = 16;
 
 /// The greeting follows it.
@@ -66,8 +66,8 @@ impl Container {
 }
 
 pub(super) enum Mail {
-    /// Only makes the descriptor readable.
-    Nudge,
+    /// Carries nothing, and only wakes an owner that sleeps.
+    Wake,
     Arrived {
         link: Arc<Link>,
         greeting: Vec<u8>,
@@ -80,7 +80,7 @@ pub(super) enum Mail {
 }
 
 /// A connection that is not up yet.
-pub(super) struct Call {
+pub(super) struct Attempt {
     _watch: Option<Watch>,
     pub link: Arc<Link>,
     plan: Plan,
@@ -95,7 +95,7 @@ struct Plan {
     routes: Vec<Route>,
 }
 
-impl Call {
+impl Attempt {
     /// Stops the background thread's part, and gives the socket.
     pub fn into_link(self) -> Arc<Link> {
         self.link
@@ -117,32 +117,45 @@ impl Call {
     }
 }
 
-/// An interface's listeners, and its means of calling others.
-pub(super) struct Switchboard {
-    _door: Door,
+/// An interface's listeners, and its means of connecting to others.
+pub(super) struct Handshaker {
+    _acceptor: Acceptor,
     pub mailbox: Arc<Mailbox<Mail>>,
     pub address: Address,
     device: Device,
-    roster: Arc<Roster>,
+    monitor: Arc<LivenessMonitor>,
     tuning: Tuning,
     container: Container,
 }
 
-impl Switchboard {
+impl Handshaker {
     pub fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
         let (listeners, device) = device.listen(options)?;
-        let (mailbox, roster) = (Arc::new(Mailbox::new(true)?), Roster::new(params.peer_timeout));
+        let (mailbox, monitor) = (Arc::new(Mailbox::new(true)?), LivenessMonitor::new(params.peer_timeout));
         let sockets = listeners.iter().map(|listener| listener.address).collect();
-        let address = Address::new(host::secret(), Locality::here(), roster.probe_period(), sockets);
+        let address = Address::new(host::secret(), Locality::here(), monitor.probe_period(), sockets);
         let container = Container(host::container().unwrap_or(0).into());
-        let host =
-            Host { secret: address.secret(), container, roster: roster.clone(), mailbox: mailbox.clone() };
-        let door =
-            Door::open(listeners, &HELLO, roster.timeout(), move |link, hello| _ = host.admit(link, hello))?;
-        Ok(Self { _door: door, mailbox, address, device, roster, tuning: options.tuning(), container })
+        let responder = Responder {
+            secret: address.secret(),
+            container,
+            monitor: monitor.clone(),
+            mailbox: mailbox.clone(),
+        };
+        let acceptor = Acceptor::open(listeners, &HELLO, monitor.timeout(), move |link, hello| {
+            _ = responder.admit(link, hello)
+        })?;
+        Ok(Self {
+            _acceptor: acceptor,
+            mailbox,
+            address,
+            device,
+            monitor,
+            tuning: options.tuning(),
+            container,
+        })
     }
 
-    /// Welcomes a caller that was told to wait, and says whether it is still there.
+    /// Welcomes a client that was told to wait, and says whether it is still there.
     pub fn welcome(&self, link: &Link) -> bool {
         self.container.welcome(link)
     }
@@ -152,27 +165,27 @@ impl Switchboard {
         self.address.routes(&self.device, peer)
     }
 
-    /// Starts to call `peer`. The outcome comes by mail, under `id`.
-    pub fn call(&self, id: EpId, peer: &Address, greeting: &[u8]) -> Result<Call> {
+    /// Starts to connect to `peer`. The outcome comes through the mailbox, under `id`.
+    pub fn connect(&self, id: EpId, peer: &Address, greeting: &[u8]) -> Result<Attempt> {
         check_greeting(greeting)?;
         let hello = Hello {
             secret: peer.secret(),
-            probe_period: self.roster.probe_period().into(),
+            probe_period: self.monitor.probe_period().into(),
             container: self.container.0,
         };
         let hello = HELLO.close(&[hello.as_bytes(), greeting].concat())?;
         let mut routes = self.routes(peer)?;
         routes.reverse();
-        self.dial(id, Plan { hello, probe_period: peer.probe_period(), routes })
+        self.try_routes(id, Plan { hello, probe_period: peer.probe_period(), routes })
     }
 
-    /// Tries the next route of a call that went unanswered, or says why it has failed.
-    pub fn call_again(&self, id: EpId, call: &Call, why: Unanswered) -> Result<Call> {
-        let next = self.dial(id, call.plan.clone()).map_err(|_| call.explain(why))?;
-        Ok(Call { owes_writable: call.owes_writable, ..next })
+    /// Tries the next route of a connection that went unanswered, or says why it has failed.
+    pub fn try_next_route(&self, id: EpId, attempt: &Attempt, why: Unanswered) -> Result<Attempt> {
+        let next = self.try_routes(id, attempt.plan.clone()).map_err(|_| attempt.explain(why))?;
+        Ok(Attempt { owes_writable: attempt.owes_writable, ..next })
     }
 
-    fn dial(&self, id: EpId, mut plan: Plan) -> Result<Call> {
+    fn try_routes(&self, id: EpId, mut plan: Plan) -> Result<Attempt> {
         let link = loop {
             let route = plan.routes.pop().ok_or(Status::Unreachable)?;
             match Link::toward(route.to, Some(SocketAddr::new(route.from, 0)), self.tuning) {
@@ -180,32 +193,32 @@ impl Switchboard {
                 link => break Arc::new(link?),
             }
         };
-        self.roster.enrol(&link, Some(plan.probe_period))?;
-        let dial = Dial {
+        self.monitor.watch(&link, Some(plan.probe_period))?;
+        let connector = Connector {
             link: link.clone(),
-            question: plan.hello.clone(),
+            request: plan.hello.clone(),
             answer: &WELCOME,
-            timeout: self.roster.timeout(),
+            timeout: self.monitor.timeout(),
             answer_timeouts: Some(WELCOME_TIMEOUTS),
         };
         let (mailbox, container, socket) = (self.mailbox.clone(), self.container, link.clone());
-        let watch = dial.start(move |outcome| {
+        let watch = connector.start(move |outcome| {
             let outcome = outcome.map(|welcome| container.compare(&socket, &welcome));
             mailbox.post(Mail::Answered { id, outcome });
         })?;
-        Ok(Call { _watch: watch, link, plan, owes_writable: false })
+        Ok(Attempt { _watch: watch, link, plan, owes_writable: false })
     }
 }
 
-/// The answering side, on the background thread.
-struct Host {
+/// The accepting side, on the background thread.
+struct Responder {
     secret: Secret,
     container: Container,
-    roster: Arc<Roster>,
+    monitor: Arc<LivenessMonitor>,
     mailbox: Arc<Mailbox<Mail>>,
 }
 
-impl Host {
+impl Responder {
     fn admit(&self, link: Link, hello: &[u8]) -> Option<()> {
         let (hello, greeting) = Hello::ref_from_prefix(hello).ok()?;
         // One comparison of the whole, whose time says nothing of how much was right.
@@ -215,8 +228,8 @@ impl Host {
         }
         self.container.compare(&link, hello.container.as_bytes());
         let link = Arc::new(link);
-        let enrolled = self.roster.enrol(&link, Some(hello.probe_period.get()));
-        enrolled
+        let watched = self.monitor.watch(&link, Some(hello.probe_period.get()));
+        watched
             .inspect_err(|error| ucs::warn!("the connection from {} is dropped: {error}", link.address))
             .ok()?;
         let is_welcomed = self.mailbox.len() < ALWAYS_WELCOME || !host::is_short_of_descriptors(&link);
@@ -225,7 +238,7 @@ impl Host {
     }
 }
 
-/// Answers a hello, and says whether the caller is still there.
+/// Answers a hello, and says whether the client is still there.
 fn answer(link: &Link, body: &[u8]) -> bool {
     // A new socket always has room for it.
     WELCOME.close(body).is_ok_and(|welcome| link.write(&welcome) == Ok(welcome.len()))

@@ -13,25 +13,25 @@ use ucs::{Error, Result};
 
 use super::Options;
 use super::address::Address;
-use super::desk::Desk;
 use super::device::Device;
 use super::ep::TcpEp;
+use super::epoll::EpollSet;
 use super::frame::{Frame, MAX_FRAME, MAX_SEND, TooLong};
-use super::handshake::Switchboard;
-use super::radar::Radar;
+use super::handshake::Handshaker;
+use super::shared::Shared;
 use super::table::{Connection, Table};
 use crate::common::{Notice, no_wakeup};
 use crate::{Arm, Caps, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
 
 pub(crate) struct TcpIface {
-    /// There may be something to do even with no alert from the radar.
+    /// There may be something to do even with no alert from the epoll set.
     is_awake: bool,
     /// How many events this round has yet to give out; `None` between rounds.
     due: Option<usize>,
-    desk: Desk,
+    shared: Shared,
     table: Table,
     ready: Vec<(EpId, Interest)>,
-    switchboard: Switchboard,
+    handshaker: Handshaker,
     caps: Caps,
     wakeup: bool,
     maker: u32,
@@ -39,14 +39,16 @@ pub(crate) struct TcpIface {
 
 impl TcpIface {
     pub(super) fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
-        let switchboard = Switchboard::open(device, options, params)?;
+        let handshaker = Handshaker::open(device, options, params)?;
         Ok(Self {
             is_awake: false,
             due: None,
-            desk: Desk::new(Radar::new(switchboard.mailbox.fd().expect("the mailbox was made with one"))?)?,
+            shared: Shared::new(EpollSet::new(
+                handshaker.mailbox.fd().expect("the mailbox was made with one"),
+            )?)?,
             table: Table::default(),
             ready: Vec::new(),
-            switchboard,
+            handshaker,
             caps: Caps {
                 transport: Transport::Tcp,
                 device: device.name.clone(),
@@ -64,12 +66,12 @@ impl TcpIface {
 
     #[inline]
     fn end_burst(&mut self) {
-        let desk = &mut self.desk;
-        desk.burst += 1;
-        while let Some(id) = desk.held.pop() {
+        let shared = &mut self.shared;
+        shared.burst += 1;
+        while let Some(id) = shared.held.pop() {
             if let Some(stream) = self.table.stream(id) {
-                stream.sender.release(&stream.wire, desk);
-                stream.touch(desk);
+                stream.sender.release(&stream.wire, shared);
+                stream.touch(shared);
             }
         }
     }
@@ -77,56 +79,56 @@ impl TcpIface {
     fn start_round(&mut self) -> usize {
         self.is_awake = true;
         self.end_burst();
-        let desk = &mut self.desk;
-        desk.is_armed = false;
-        if desk.radar.sweep(&mut self.ready) {
-            self.table.read_mail(&self.switchboard, desk);
+        let shared = &mut self.shared;
+        shared.is_armed = false;
+        if shared.epoll.sweep(&mut self.ready) {
+            self.table.read_mail(&self.handshaker, shared);
         }
         for (id, ready) in self.ready.drain(..) {
             let Some(stream) = self.table.stream(id) else { continue };
-            if let Err(error) = stream.serve(desk, ready) {
-                self.table.fail(desk, id, error);
-            } else if desk.radar.has_cooled(&stream.seat) {
-                stream.cool(desk);
+            if let Err(error) = stream.serve(shared, ready) {
+                self.table.fail(shared, id, error);
+            } else if shared.epoll.has_cooled(&stream.entry) {
+                stream.cool(shared);
             }
         }
-        if !desk.flushing.is_empty() {
+        if !shared.flushing.is_empty() {
             self.look_at_flushes();
         }
-        self.desk.events.len()
+        self.shared.events.len()
     }
 
     #[inline(never)]
     fn look_at_flushes(&mut self) {
-        let (mut flushing, now) = (mem::take(&mut self.desk.flushing), Instant::now());
+        let (mut flushing, now) = (mem::take(&mut self.shared.flushing), Instant::now());
         flushing.retain(|&id| {
             self.table
                 .stream(id)
-                .is_some_and(|stream| stream.sender.look_at_flushes(&stream.wire, &mut self.desk, now))
+                .is_some_and(|stream| stream.sender.look_at_flushes(&stream.wire, &mut self.shared, now))
         });
-        self.desk.flushing = flushing;
+        self.shared.flushing = flushing;
     }
 
     fn end_round(&mut self) {
         self.due = None;
         self.end_burst();
         self.is_awake =
-            !self.desk.events.is_empty() || !self.desk.flushing.is_empty() || self.desk.radar.is_busy();
+            !self.shared.events.is_empty() || !self.shared.flushing.is_empty() || self.shared.epoll.is_busy();
         if !self.is_awake {
-            self.desk.inboxes.trim();
-            self.desk.outboxes.trim();
+            self.shared.recv_buffers.trim();
+            self.shared.send_buffers.trim();
         }
     }
 
     #[inline(never)]
     fn next_event(&mut self) -> Option<Event<'_>> {
         let mut due = self.due.unwrap_or_else(|| self.start_round());
-        while let Some(front) = self.desk.events.front().filter(|_| due > 0) {
+        while let Some(front) = self.shared.events.front().filter(|_| due > 0) {
             if let &Notice::Message(ep, ()) = front {
                 let frame = self.next_frame(ep);
                 // The notice stays while more messages may follow.
                 if frame.as_ref().is_none_or(|frame| frame.rest > 0) {
-                    self.desk.events.pop();
+                    self.shared.events.pop();
                     due -= 1;
                 }
                 let Some(Frame { data, rest }) = frame else { continue };
@@ -135,12 +137,12 @@ impl TcpIface {
             }
             due -= 1;
             self.due = Some(due);
-            let notice = match self.desk.pop()? {
+            let notice = match self.shared.pop()? {
                 Notice::Writable(ep) if self.table.stream(ep).is_none() => continue,
                 Notice::Ended(ep, _) => Notice::Ended(ep, self.remove(ep)),
                 notice => notice,
             };
-            return Some(self.desk.events.lend(notice));
+            return Some(self.shared.events.lend(notice));
         }
         self.end_round();
         None
@@ -149,11 +151,11 @@ impl TcpIface {
     #[inline]
     fn next_frame(&mut self, id: EpId) -> Option<Frame> {
         let stream = self.table.stream(id)?;
-        match stream.receiver.next(&stream.wire, &mut self.desk) {
+        match stream.receiver.next(&stream.wire, &mut self.shared) {
             Ok(frame) => frame,
             Err(TooLong) => {
                 let error = stream.wire.link.explain(Errno::PROTO);
-                self.table.fail(&mut self.desk, id, error);
+                self.table.fail(&mut self.shared, id, error);
                 None
             }
         }
@@ -175,21 +177,21 @@ impl Iface for TcpIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.switchboard.address.pack()
+        self.handshaker.address.pack()
     }
 
     fn reach(&self, address: &[u8]) -> Result<Distance> {
-        Ok(self.switchboard.routes(&Address::unpack(address)?)?[0].distance)
+        Ok(self.handshaker.routes(&Address::unpack(address)?)?[0].distance)
     }
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
-        self.table.call(&self.switchboard, &Address::unpack(address)?, greeting)
+        self.table.connect(&self.handshaker, &Address::unpack(address)?, greeting)
     }
 
     #[inline(always)]
     fn ep(&mut self, id: EpId) -> TcpEp<'_> {
         self.is_awake = true;
-        TcpEp { table: &mut self.table, desk: &mut self.desk, switchboard: &self.switchboard, id }
+        TcpEp { table: &mut self.table, shared: &mut self.shared, handshaker: &self.handshaker, id }
     }
 
     #[inline(always)]
@@ -199,13 +201,13 @@ impl Iface for TcpIface {
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        !self.is_awake && !self.desk.radar.is_alerted()
+        !self.is_awake && !self.shared.epoll.is_alerted()
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
         match self.table.slots.get(id.0)? {
             Connection::Open(stream) => Some(stream.wire.link.address.to_string()),
-            Connection::Calling(call) => Some(call.link.address.to_string()),
+            Connection::Connecting(attempt) => Some(attempt.link.address.to_string()),
             Connection::Failed(_) | Connection::Closed => None,
         }
     }
@@ -216,21 +218,21 @@ impl Iface for TcpIface {
         }
         self.is_awake = true;
         self.end_burst();
-        if !self.desk.events.is_empty() {
+        if !self.shared.events.is_empty() {
             return Ok(Arm::Busy);
         }
         self.due = None;
-        for id in self.desk.radar.hot() {
+        for id in self.shared.epoll.hot() {
             if let Some(stream) = self.table.stream(id) {
-                stream.cool(&mut self.desk);
+                stream.cool(&mut self.shared);
             }
         }
-        self.desk.is_armed = self.desk.radar.arm()?;
-        Ok(if self.desk.is_armed { Arm::Armed } else { Arm::Busy })
+        self.shared.is_armed = self.shared.epoll.arm()?;
+        Ok(if self.shared.is_armed { Arm::Armed } else { Arm::Busy })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.desk.radar.fd())
+        Some(self.shared.epoll.fd())
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -238,20 +240,20 @@ impl Iface for TcpIface {
             Connection::Open(stream) => stream.sender.next_look(),
             _ => None,
         };
-        self.desk.flushing.iter().filter_map(next_look).min()
+        self.shared.flushing.iter().filter_map(next_look).min()
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let Desk { counters, radar, .. } = &self.desk;
+        let Shared { counters, epoll, .. } = &self.shared;
         vec![
             ("messages_sent", counters.sent),
             ("messages_received", counters.received),
             ("placed_bytes", counters.placed_bytes),
             ("send_calls", counters.writes),
             ("recv_calls", counters.reads),
-            ("epoll_waits", radar.waits),
-            ("epoll_changes", radar.changes),
-            ("system_calls", counters.writes + counters.reads + radar.waits + radar.changes),
+            ("epoll_waits", epoll.waits),
+            ("epoll_changes", epoll.changes),
+            ("system_calls", counters.writes + counters.reads + epoll.waits + epoll.changes),
         ]
     }
 }
@@ -262,8 +264,8 @@ impl Drop for TcpIface {
         if self.maker == process::id() {
             for index in 0..self.table.slots.positions() {
                 if let Some(id) = self.table.slots.id_at(index) {
-                    self.table.close(&mut self.desk, EpId(id));
-                    while self.desk.pop().is_some() {}
+                    self.table.close(&mut self.shared, EpId(id));
+                    while self.shared.pop().is_some() {}
                 }
             }
         }

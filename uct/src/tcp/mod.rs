@@ -14,16 +14,16 @@
 
 mod address;
 mod buffer;
-mod desk;
 mod device;
 mod domain;
 mod ep;
+mod epoll;
 mod frame;
 mod handshake;
 mod iface;
 pub(crate) mod net;
 mod options;
-mod radar;
+mod shared;
 mod stream;
 mod table;
 

@@ -1,4 +1,4 @@
-//! An interface's connections, and their passage from calling to gone.
+//! An interface's connections, and their states from connecting to closed.
 //!
 //! A connection stops being open exactly once. Its `Ended` is queued then, behind the completions of
 //! its posts, and its slot is freed when the owner polls that event.
@@ -10,21 +10,21 @@ use ucs::slots::Slots;
 use ucs::{Error, Result, Status};
 
 use super::address::Address;
-use super::desk::Desk;
-use super::handshake::{Call, Mail, Switchboard};
+use super::handshake::{Attempt, Handshaker, Mail};
 use super::net::{Link, Unanswered};
+use super::shared::Shared;
 use super::stream::Stream;
 use crate::EpId;
 use crate::common::Notice;
 
 pub(super) enum Connection {
     Open(Stream),
-    Calling(Box<Call>),
+    Connecting(Box<Attempt>),
     Failed(Error),
     Closed,
 }
 
-// An endpoint with no traffic is this, its socket and its line in the roster.
+// An endpoint with no traffic is this, its socket and its entry in the liveness monitor.
 const _: () = assert!(size_of::<Connection>() <= 128);
 
 #[derive(Default)]
@@ -41,10 +41,10 @@ impl Table {
         }
     }
 
-    pub fn call(&mut self, switchboard: &Switchboard, peer: &Address, greeting: &[u8]) -> Result<EpId> {
+    pub fn connect(&mut self, handshaker: &Handshaker, peer: &Address, greeting: &[u8]) -> Result<EpId> {
         self.reserve()?;
-        let call = switchboard.call(EpId(self.slots.next_id()), peer, greeting)?;
-        Ok(EpId(self.slots.insert(Connection::Calling(Box::new(call)))))
+        let attempt = handshaker.connect(EpId(self.slots.next_id()), peer, greeting)?;
+        Ok(EpId(self.slots.insert(Connection::Connecting(Box::new(attempt)))))
     }
 
     fn reserve(&mut self) -> Result<()> {
@@ -53,73 +53,73 @@ impl Table {
     }
 
     #[cold]
-    pub fn read_mail(&mut self, switchboard: &Switchboard, desk: &mut Desk) {
-        let mailbox = &switchboard.mailbox;
+    pub fn read_mail(&mut self, handshaker: &Handshaker, shared: &mut Shared) {
+        let mailbox = &handshaker.mailbox;
         for mail in (0..mailbox.len()).map_while(|_| mailbox.take()) {
             match mail {
-                Mail::Nudge => {}
+                Mail::Wake => {}
                 // The peer may have sent already, so its connection waits for memory.
-                Mail::Arrived { .. } if self.reserve().is_err() || !desk.events.reserve(1) => {
+                Mail::Arrived { .. } if self.reserve().is_err() || !shared.events.reserve(1) => {
                     mailbox.post(mail)
                 }
                 Mail::Arrived { link, greeting, is_welcomed } => {
-                    if is_welcomed || switchboard.welcome(&link) {
-                        self.accept(desk, link, greeting);
+                    if is_welcomed || handshaker.welcome(&link) {
+                        self.accept(shared, link, greeting);
                     }
                 }
-                Mail::Answered { id, outcome: Ok(()) } => self.open(desk, id),
-                Mail::Answered { id, outcome: Err(why) } => self.call_again(switchboard, desk, id, why),
+                Mail::Answered { id, outcome: Ok(()) } => self.open(shared, id),
+                Mail::Answered { id, outcome: Err(why) } => self.try_next_route(handshaker, shared, id, why),
             }
         }
     }
 
-    fn accept(&mut self, desk: &mut Desk, link: Arc<Link>, greeting: Vec<u8>) {
+    fn accept(&mut self, shared: &mut Shared, link: Arc<Link>, greeting: Vec<u8>) {
         let id = EpId(self.slots.next_id());
-        match Stream::new(id, link, desk) {
+        match Stream::new(id, link, shared) {
             Ok(stream) => {
                 self.slots.insert(Connection::Open(stream));
-                desk.events.push(Notice::Accepted(id, greeting.into()));
+                shared.events.push(Notice::Accepted(id, greeting.into()));
             }
             Err(error) => ucs::warn!("a peer's connection is dropped: {error}"),
         }
     }
 
-    fn open(&mut self, desk: &mut Desk, id: EpId) {
+    fn open(&mut self, shared: &mut Shared, id: EpId) {
         let Some(slot) = self.slots.get_mut(id.0) else { return };
-        let Connection::Calling(call) = mem::replace(slot, Connection::Closed) else { return };
-        if call.owes_writable {
-            desk.events.push(Notice::Writable(id));
+        let Connection::Connecting(attempt) = mem::replace(slot, Connection::Closed) else { return };
+        if attempt.owes_writable {
+            shared.events.push(Notice::Writable(id));
         }
-        match Stream::new(id, call.into_link(), desk) {
+        match Stream::new(id, attempt.into_link(), shared) {
             Ok(stream) => *slot = Connection::Open(stream),
-            Err(error) => self.fail(desk, id, error),
+            Err(error) => self.fail(shared, id, error),
         }
     }
 
-    fn call_again(&mut self, switchboard: &Switchboard, desk: &mut Desk, id: EpId, why: Unanswered) {
-        let Some(Connection::Calling(call)) = self.slots.get_mut(id.0) else { return };
-        match switchboard.call_again(id, call, why) {
-            Ok(next) => **call = next,
-            Err(error) => self.fail(desk, id, error),
+    fn try_next_route(&mut self, handshaker: &Handshaker, shared: &mut Shared, id: EpId, why: Unanswered) {
+        let Some(Connection::Connecting(attempt)) = self.slots.get_mut(id.0) else { return };
+        match handshaker.try_next_route(id, attempt, why) {
+            Ok(next) => **attempt = next,
+            Err(error) => self.fail(shared, id, error),
         }
     }
 
-    /// Ends a connection that is open or calling.
+    /// Ends a connection that is open or connecting.
     #[cold]
-    pub fn fail(&mut self, desk: &mut Desk, id: EpId, error: Error) {
+    pub fn fail(&mut self, shared: &mut Shared, id: EpId, error: Error) {
         let status = error.status();
         if let Connection::Open(stream) = mem::replace(&mut self.slots[id.0], Connection::Failed(error)) {
-            stream.abandon(desk, status);
+            stream.abandon(shared, status);
         }
-        desk.events.push(Notice::Ended(id, None));
+        shared.events.push(Notice::Ended(id, None));
     }
 
-    pub fn close(&mut self, desk: &mut Desk, id: EpId) {
+    pub fn close(&mut self, shared: &mut Shared, id: EpId) {
         match self.slots.get_mut(id.0).map(|slot| mem::replace(slot, Connection::Closed)) {
-            Some(Connection::Open(stream)) => stream.close(desk),
-            Some(Connection::Calling(_)) => {}
+            Some(Connection::Open(stream)) => stream.close(shared),
+            Some(Connection::Connecting(_)) => {}
             Some(Connection::Failed(_) | Connection::Closed) | None => return,
         }
-        desk.events.push(Notice::Ended(id, None));
+        shared.events.push(Notice::Ended(id, None));
     }
 }

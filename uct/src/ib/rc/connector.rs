@@ -1,7 +1,7 @@
 //! Connects queue pairs on the background thread, so that neither end's owner has to poll for it.
 //!
-//! A call ends in exactly one piece of mail, unless it is withdrawn. However often a request is repeated, it
-//! makes one connection. The owner takes this lock only to start or withdraw a call.
+//! A handshake that we start has exactly one outcome in the mailbox, unless it is withdrawn. However often a request is
+//! repeated, it makes one connection. The owner takes this lock only to start or withdraw one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,42 +24,43 @@ use crate::ib::datagram::{DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
 
 /// The most peers' handshakes that can be unfinished. Requests beyond that are ignored, and come again.
-const MAX_ANSWERING: usize = 1024;
+const MAX_INCOMING: usize = 1024;
 /// How many finished handshakes are remembered, in case their datagrams come again.
 const REMEMBERED: usize = 1024;
 /// The most datagrams that wait for room to be sent. More are dropped, as the network might.
 const MAX_BACKLOG: usize = 4096;
 
+/// A datagram and its destination.
 #[derive(Clone)]
-struct Letter {
+struct Packet {
     to: Destination,
     datagram: Vec<u8>,
 }
 
 /// A handshake that we started.
-struct Call {
-    request: Letter,
+struct Outgoing {
+    request: Packet,
     ep: SlotId,
     peer: Peer,
     half: Half,
 }
 
 /// A handshake that a peer started.
-struct Answer {
-    reply: Letter,
+struct Incoming {
+    reply: Packet,
     qp: u32,
 }
 
-/// The last few numbers that were put in.
+/// The last few ids that were put in.
 #[derive(Default)]
 struct Recent(VecDeque<u64>);
 
 impl Recent {
-    fn insert(&mut self, call: u64) {
+    fn insert(&mut self, id: u64) {
         if self.0.len() == REMEMBERED {
             self.0.pop_front();
         }
-        self.0.push_back(call);
+        self.0.push_back(id);
     }
 }
 
@@ -86,8 +87,8 @@ impl Connector {
             qp,
             completions,
             backlog: VecDeque::new(),
-            calls: Retries::new(factory.timing.handshake()),
-            answers: Retries::new(factory.timing.handshake()),
+            outgoing: Retries::new(factory.timing.handshake()),
+            incoming: Retries::new(factory.timing.handshake()),
             heard: HashMap::new(),
             withdrawn: Recent::default(),
             answered: Recent::default(),
@@ -101,26 +102,26 @@ impl Connector {
         Ok(Self { watch, exchange, factory, own })
     }
 
-    /// Starts to connect endpoint `ep` to `peer`, and returns the call's number.
-    pub fn call(&self, ep: SlotId, peer: &Peer, greeting: &[u8]) -> Result<u64> {
+    /// Starts to connect endpoint `ep` to `peer`, and returns the handshake's id.
+    pub fn connect(&self, ep: SlotId, peer: &Peer, greeting: &[u8]) -> Result<u64> {
         if !self.exchange.lock().reserve() {
             return Err(Status::NoMemory.into());
         }
         let to = destination(&self.factory.port, &peer.contact)?;
-        let (half, call, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
+        let (half, id, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
         let request =
-            Message { step: Step::Request, call, from: self.own.clone(), terms: half.terms, greeting };
-        let request = Letter { to, datagram: request.encode(&peer.contact.secret) };
-        self.exchange.lock().calls.insert(call, Call { request, ep, peer: peer.clone(), half }, now);
+            Message { step: Step::Request, id, from: self.own.clone(), terms: half.terms, greeting };
+        let request = Packet { to, datagram: request.encode(&peer.contact.secret) };
+        self.exchange.lock().outgoing.insert(id, Outgoing { request, ep, peer: peer.clone(), half }, now);
         self.watch.set(Wait::READABLE.or_until(now));
-        Ok(call)
+        Ok(id)
     }
 
-    /// Gives a call up. False if it is too late, and its outcome is in the mailbox.
-    pub fn withdraw(&self, call: u64) -> bool {
+    /// Gives a handshake up. False if it is too late, and its outcome is in the mailbox.
+    pub fn withdraw(&self, id: u64) -> bool {
         let mut exchange = self.exchange.lock();
-        let Some(Call { half, .. }) = exchange.calls.remove(call) else { return false };
-        exchange.withdrawn.insert(call);
+        let Some(Outgoing { half, .. }) = exchange.outgoing.remove(id) else { return false };
+        exchange.withdrawn.insert(id);
         self.factory.discard(half);
         true
     }
@@ -134,10 +135,10 @@ fn destination(port: &Port, contact: &Contact) -> Result<Destination> {
 struct Exchange {
     qp: DatagramQp,
     completions: Completions,
-    backlog: VecDeque<Letter>,
-    calls: Retries<Call>,
-    answers: Retries<Answer>,
-    /// When each interface that we are calling last replied.
+    backlog: VecDeque<Packet>,
+    outgoing: Retries<Outgoing>,
+    incoming: Retries<Incoming>,
+    /// When each interface that we are connecting to last replied.
     heard: HashMap<Secret, Instant>,
     withdrawn: Recent,
     answered: Recent,
@@ -151,7 +152,7 @@ struct Exchange {
 impl Exchange {
     /// Whether the tables have memory for one more handshake, and for the outcomes of all.
     fn reserve(&mut self) -> bool {
-        self.calls.reserve() && self.answers.reserve() && self.dispatcher.reserve(self.calls.len() + 1)
+        self.outgoing.reserve() && self.incoming.reserve() && self.dispatcher.reserve(self.outgoing.len() + 1)
     }
 
     /// One bounded turn on the background thread.
@@ -160,7 +161,7 @@ impl Exchange {
         match self.turn(now) {
             Ok(Arm::Busy) => Some(Wait::READABLE.or_until(now)),
             Ok(Arm::Armed) => {
-                let next = self.calls.deadline().into_iter().chain(self.answers.deadline()).min();
+                let next = self.outgoing.deadline().into_iter().chain(self.incoming.deadline()).min();
                 Some(next.map_or(Wait::READABLE, |next| Wait::READABLE.or_until(next)))
             }
             Err(error) => {
@@ -187,8 +188,8 @@ impl Exchange {
         }
         self.qp.refill()?;
         self.repeat(now);
-        while let Some(letter) = self.backlog.front()
-            && self.qp.push(&letter.to, &[&letter.datagram]).is_some()
+        while let Some(packet) = self.backlog.front()
+            && self.qp.push(&packet.to, &[&packet.datagram]).is_some()
         {
             self.backlog.pop_front();
         }
@@ -200,18 +201,18 @@ impl Exchange {
     }
 
     fn receive(&mut self, message: Message<'_>, now: Instant) {
-        let call = message.call;
+        let id = message.id;
         match message.step {
             Step::Request => self.answer(message, now),
             Step::Reply => self.conclude(&message, now),
             Step::Refuse => {
-                if let Some(refused) = self.calls.remove(call) {
-                    self.give_up(call, refused, "the peer could not make a queue pair; see its log");
+                if let Some(refused) = self.outgoing.remove(id) {
+                    self.give_up(id, refused, "the peer could not make a queue pair; see its log");
                 }
             }
             Step::Ready | Step::Withdraw => {
-                if let Some(Answer { qp, .. }) = self.answers.remove(call) {
-                    self.answered.insert(call);
+                if let Some(Incoming { qp, .. }) = self.incoming.remove(id) {
+                    self.answered.insert(id);
                     self.dispatcher.post(match message.step {
                         Step::Ready => Mail::Ready(qp),
                         _ => Mail::Failed(qp, "the peer closed the connection before it was up"),
@@ -223,10 +224,10 @@ impl Exchange {
 
     /// Handles a request.
     fn answer(&mut self, request: Message<'_>, now: Instant) {
-        let Message { call, from, terms, greeting, .. } = request;
-        if self.answers.len() >= MAX_ANSWERING
-            || self.answers.contains(call)
-            || self.answered.0.contains(&call)
+        let Message { id, from, terms, greeting, .. } = request;
+        if self.incoming.len() >= MAX_INCOMING
+            || self.incoming.contains(id)
+            || self.answered.0.contains(&id)
             || !self.reserve()
         {
             return;
@@ -238,93 +239,95 @@ impl Exchange {
             .and_then(|half| Ok((half.terms, self.factory.join(half, &from.contact, terms)?)));
         match joined {
             Ok((terms, established)) => {
-                let reply = self.letter(to, &from, Step::Reply, call, terms);
-                self.answers.insert(call, Answer { reply, qp: established.qp.qp.number }, now);
+                let reply = self.packet(to, &from, Step::Reply, id, terms);
+                self.incoming.insert(id, Incoming { reply, qp: established.qp.qp.number }, now);
                 self.dispatcher.follow(&established.qp);
                 self.dispatcher.post(Mail::Accepted(established, from, greeting.into()));
             }
             Err(error) => {
                 ucs::warn!("refusing a connection from {from}: {error}");
-                self.send(self.letter(to, &from, Step::Refuse, call, Terms::default()));
+                self.send(self.packet(to, &from, Step::Refuse, id, Terms::default()));
             }
         }
     }
 
-    /// Handles a reply, which may be a repeat because our last word was lost.
+    /// Handles a reply, which may be a repeat because our `Ready` was lost.
     fn conclude(&mut self, reply: &Message<'_>, now: Instant) {
         let mut to = None;
-        if let Some(Call { request, ep, peer, half }) = self.calls.remove(reply.call) {
+        if let Some(Outgoing { request, ep, peer, half }) = self.outgoing.remove(reply.id) {
             self.heard.insert(peer.contact.secret, now);
             to = Some(request.to);
             let outcome = self.factory.join(half, &peer.contact, reply.terms);
             match &outcome {
                 Ok(established) => self.dispatcher.follow(&established.qp),
-                Err(_) => self.withdrawn.insert(reply.call),
+                Err(_) => self.withdrawn.insert(reply.id),
             }
             let outcome = outcome.map_err(|error| self.unreachable(&peer, &error.to_string()));
-            self.dispatcher.post(Mail::Called(ep, outcome));
+            self.dispatcher.post(Mail::Connected(ep, outcome));
         }
         if let Some(to) = to.or_else(|| destination(&self.factory.port, &reply.from.contact).ok()) {
-            let step = if self.withdrawn.0.contains(&reply.call) { Step::Withdraw } else { Step::Ready };
-            self.send(self.letter(to, &reply.from, step, reply.call, Terms::default()));
+            let step = if self.withdrawn.0.contains(&reply.id) { Step::Withdraw } else { Step::Ready };
+            self.send(self.packet(to, &reply.from, step, reply.id, Terms::default()));
         }
     }
 
     /// Sends what is due, and ends the handshakes that have run out of time.
     fn repeat(&mut self, now: Instant) {
-        while let Some(due) = self.calls.due(now, |call| self.heard.get(&call.peer.contact.secret).copied()) {
+        while let Some(due) =
+            self.outgoing.due(now, |outgoing| self.heard.get(&outgoing.peer.contact.secret).copied())
+        {
             match due {
-                Due::Send(Call { request, .. }) => {
+                Due::Send(Outgoing { request, .. }) => {
                     let request = request.clone();
                     self.send(request);
                 }
-                Due::Expired(number, call) if self.failure.is_some() => {
-                    self.give_up(number, call, &self.failure.as_ref().map(Error::to_string).unwrap_or_default());
+                Due::Expired(id, outgoing) if self.failure.is_some() => {
+                    self.give_up(id, outgoing, &self.failure.as_ref().map(Error::to_string).unwrap_or_default());
                 }
-                Due::Expired(number, call) if self.factory.port.is_up() => self.give_up(
-                    number,
-                    call,
+                Due::Expired(id, outgoing) if self.factory.port.is_up() => self.give_up(
+                    id,
+                    outgoing,
                     "no answer; likely cause: the peer has exited or restarted, or the network drops its packets",
                 ),
-                Due::Expired(number, call) => self.give_up(number, call, "the local port is down"),
+                Due::Expired(id, outgoing) => self.give_up(id, outgoing, "the local port is down"),
             }
         }
-        if self.calls.len() == 0 {
+        if self.outgoing.len() == 0 {
             self.heard.clear();
         }
-        while let Some(due) = self.answers.due(now, |_| None) {
+        while let Some(due) = self.incoming.due(now, |_| None) {
             match due {
-                Due::Send(Answer { reply, .. }) => {
+                Due::Send(Incoming { reply, .. }) => {
                     let reply = reply.clone();
                     self.send(reply);
                 }
-                // The caller may only be stopped. If it is gone, the first probe finds out.
-                Due::Expired(call, Answer { qp, .. }) => {
-                    self.answered.insert(call);
+                // The peer may only be stopped. If it is gone, the first probe finds out.
+                Due::Expired(id, Incoming { qp, .. }) => {
+                    self.answered.insert(id);
                     self.dispatcher.post(Mail::Ready(qp));
                 }
             }
         }
     }
 
-    fn give_up(&mut self, number: u64, Call { ep, peer, half, .. }: Call, why: &str) {
-        self.withdrawn.insert(number);
+    fn give_up(&mut self, id: u64, Outgoing { ep, peer, half, .. }: Outgoing, why: &str) {
+        self.withdrawn.insert(id);
         self.factory.discard(half);
-        self.dispatcher.post(Mail::Called(ep, Err(self.unreachable(&peer, why))));
+        self.dispatcher.post(Mail::Connected(ep, Err(self.unreachable(&peer, why))));
     }
 
     fn unreachable(&self, peer: &Peer, why: &str) -> Error {
         Error::new(Status::Unreachable, format!("{} cannot connect to {peer}: {why}", self.factory.port.name))
     }
 
-    fn letter(&self, to: Destination, peer: &Peer, step: Step, call: u64, terms: Terms) -> Letter {
-        let message = Message { step, call, from: self.own.clone(), terms, greeting: &[] };
-        Letter { to, datagram: message.encode(&peer.contact.secret) }
+    fn packet(&self, to: Destination, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
+        let message = Message { step, id, from: self.own.clone(), terms, greeting: &[] };
+        Packet { to, datagram: message.encode(&peer.contact.secret) }
     }
 
-    fn send(&mut self, letter: Letter) {
+    fn send(&mut self, packet: Packet) {
         if self.backlog.len() < MAX_BACKLOG {
-            self.backlog.push_back(letter);
+            self.backlog.push_back(packet);
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Established {
 
 pub(super) enum Mail {
     /// How the owner's own `connect` turned out.
-    Called(SlotId, Result<Established>),
+    Connected(SlotId, Result<Established>),
     /// A peer has connected. It is posted before any packet can arrive.
     Accepted(Established, Peer, Box<[u8]>),
     /// The peer of this accepted queue pair can receive.

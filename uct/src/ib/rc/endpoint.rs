@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
-use super::agenda::{Agenda, Common, Listing};
 use super::credits::Credits;
 use super::dispatcher::Established;
 use super::exit::LAST_PACKET;
 use super::handshake::{Peer, Whereabouts};
-use super::ledger::Failure;
 use super::packet::{Header, Kind};
+use super::requests::Failure;
 use super::send_queue::SendQueue;
 use super::sender::Class;
+use super::work_lists::{Common, Listing, WorkLists};
 use crate::ib::completions::transfer_error;
 use crate::ib::port::Port;
 use crate::ib::verbs::Completion;
@@ -29,9 +29,9 @@ const GRACE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     /// Our handshake, which has this number, is not over. There is no link.
-    Calling(u64),
+    Connecting(u64),
     /// Accepted, but the peer's queue pair may not be ready.
-    Answering,
+    Accepting,
     Open,
     /// Our goodbye is on its way behind everything that was posted.
     Closing,
@@ -107,18 +107,18 @@ impl Endpoint {
     }
 
     /// Both queue pairs are ready.
-    pub fn open(&mut self, agenda: &mut Agenda) {
-        if matches!(self.phase, Phase::Calling(_) | Phase::Answering) {
+    pub fn open(&mut self, lists: &mut WorkLists) {
+        if matches!(self.phase, Phase::Connecting(_) | Phase::Accepting) {
             self.phase = Phase::Open;
-            self.listing.tend_soon(agenda);
+            self.listing.schedule(lists);
         }
     }
 
     /// Probes the peer if it has been silent since the last tick.
-    pub fn tick(&mut self, agenda: &mut Agenda) {
+    pub fn tick(&mut self, lists: &mut WorkLists) {
         if !std::mem::take(&mut self.heard) && self.phase == Phase::Open {
             (self.must_probe, self.resting) = (true, true);
-            self.listing.tend_soon(agenda);
+            self.listing.schedule(lists);
         }
     }
 
@@ -126,8 +126,8 @@ impl Endpoint {
     #[inline]
     pub fn receive(&mut self, word: Option<u32>, common: &mut Common) -> bool {
         self.heard = true;
-        if self.phase == Phase::Answering {
-            self.open(&mut common.agenda);
+        if self.phase == Phase::Accepting {
+            self.open(&mut common.lists);
         }
         let Some(link) = &mut self.link else { return false };
         let Some(header) =
@@ -137,7 +137,7 @@ impl Endpoint {
             return false;
         };
         if self.blocked && header.credits > 0 {
-            self.listing.tend_soon(&mut common.agenda);
+            self.listing.schedule(&mut common.lists);
         }
         if link.credits.is_all_returned() {
             link.queue.shared.has_messages.store(false, Ordering::Relaxed);
@@ -155,7 +155,7 @@ impl Endpoint {
         if link.credits.consume().is_err() {
             self.reject(common);
         } else if link.credits.must_repay() {
-            self.listing.tend_soon(&mut common.agenda);
+            self.listing.schedule(&mut common.lists);
         }
     }
 
@@ -171,7 +171,7 @@ impl Endpoint {
         if let Some(Link { queue, .. }) = &mut self.link {
             queue.shared.peer_has_left.store(true, Ordering::Relaxed);
             if queue.shared.is_delivered() {
-                queue.ledger.finish_flushes(&mut common.sender);
+                queue.requests.finish_flushes(&mut common.sender);
             }
         }
         if kind == Kind::Exit {
@@ -180,8 +180,8 @@ impl Endpoint {
         self.blame(self.reset("the peer closed the connection", &common.port), true);
         if matches!(self.phase, Phase::Open | Phase::Closing) {
             self.phase = Phase::Parting;
-            common.agenda.parting.push_back((Instant::now() + GRACE, self.listing.id));
-            self.listing.tend_soon(&mut common.agenda);
+            common.lists.parting.push_back((Instant::now() + GRACE, self.listing.id));
+            self.listing.schedule(&mut common.lists);
         }
     }
 
@@ -191,8 +191,8 @@ impl Endpoint {
         self.heard = true;
         let failure = (!completion.succeeded()).then(|| self.fail_by(completion, common));
         if let Some(link) = self.link.as_mut().filter(|_| completion.id() != LAST_PACKET) {
-            link.queue.ledger.retire(completion.id(), failure, &mut common.sender);
-            if failure.is_none() && !link.queue.ledger.has_transfers() {
+            link.queue.requests.retire(completion.id(), failure, &mut common.sender);
+            if failure.is_none() && !link.queue.requests.has_transfers() {
                 link.queue.shared.has_messages.store(false, Ordering::Relaxed);
                 link.queue.shared.has_accesses.store(false, Ordering::Relaxed);
             }
@@ -205,7 +205,7 @@ impl Endpoint {
                 || link.credits.must_repay()
                 || self.closed
             {
-                self.listing.tend_soon(&mut common.agenda);
+                self.listing.schedule(&mut common.lists);
             }
         }
     }
@@ -283,7 +283,7 @@ impl Endpoint {
                 ucs::debug!("{error}");
             }
             self.phase = Phase::Halted { marked: false };
-            self.listing.tend_soon(&mut common.agenda);
+            self.listing.schedule(&mut common.lists);
         }
     }
 
@@ -306,7 +306,7 @@ impl Endpoint {
     }
 
     /// Does whatever is owed and can be done now.
-    pub fn tend(&mut self, common: &mut Common) -> Outcome {
+    pub fn service(&mut self, common: &mut Common) -> Outcome {
         let Some(Link { queue, credits }) = &mut self.link else { return Outcome::Nothing };
         let mut room =
             |queue: &SendQueue, common: &mut Common| self.listing.find_room(queue, Class::Control, common);
@@ -331,7 +331,7 @@ impl Endpoint {
                     );
                 }
                 // A signalled request that is outstanding is a probe already.
-                self.must_probe &= queue.ledger.is_empty() || !queue.can_signal_last();
+                self.must_probe &= queue.requests.is_empty() || !queue.can_signal_last();
                 if self.must_probe && room(queue, common) {
                     queue.push_probe(&mut common.sender);
                     self.must_probe = false;
@@ -340,8 +340,8 @@ impl Endpoint {
                     return Outcome::Writable;
                 }
             }
-            Phase::Closing if queue.ledger.is_empty() => self.halt(common),
-            Phase::Parting if !queue.ledger.is_awaited() => self.halt(common),
+            Phase::Closing if queue.requests.is_empty() => self.halt(common),
+            Phase::Parting if !queue.requests.is_awaited() => self.halt(common),
             Phase::Halted { marked: false } if room(queue, common) => {
                 queue.push_probe(&mut common.sender);
                 self.phase = Phase::Halted { marked: true };
@@ -349,14 +349,14 @@ impl Endpoint {
                     return Outcome::Over;
                 }
             }
-            Phase::Halted { marked: true } if queue.ledger.is_empty() => return Outcome::Over,
+            Phase::Halted { marked: true } if queue.requests.is_empty() => return Outcome::Over,
             _ => {}
         }
         Outcome::Nothing
     }
 }
 
-/// What the interface must do after tending an endpoint.
+/// What the interface must do after servicing an endpoint.
 #[must_use]
 pub(super) enum Outcome {
     Nothing,

@@ -18,7 +18,7 @@ use super::send_queue::SEND;
 use crate::ib::exit::Deliver;
 use crate::ib::verbs::{Completion, Cq, Qp, Work};
 
-/// The id of the last packet, which has no entry in its queue pair's ledger.
+/// The id of the last packet, which has no entry in its queue pair's request table.
 pub(super) const LAST_PACKET: u64 = SEND | 1 << 62;
 /// How long a drop or an exit waits for its goodbyes to be acknowledged, once all else has been.
 pub(super) const FAREWELL: Duration = Duration::from_millis(200);

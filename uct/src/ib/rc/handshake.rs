@@ -104,15 +104,15 @@ pub(super) struct Terms {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    /// From the caller, with its terms and greeting. Repeated until answered.
+    /// From the client, with its terms and greeting. Repeated until answered.
     Request,
-    /// From the callee, whose queue pair is ready, with its terms. Repeated until answered.
+    /// From the server, whose queue pair is ready, with its terms. Repeated until answered.
     Reply,
-    /// From the caller: its queue pair is ready too, so the callee may send.
+    /// From the client: its queue pair is ready too, so the server may send.
     Ready,
-    /// From the callee in place of `Reply`: it is out of resources.
+    /// From the server in place of `Reply`: it is out of resources.
     Refuse,
-    /// From the caller in place of `Ready`: it has given up.
+    /// From the client in place of `Ready`: it has given up.
     Withdraw,
 }
 
@@ -121,7 +121,7 @@ pub(super) enum Step {
 struct Fixed {
     step: u8,
     greeting_len: u8,
-    call: U64,
+    id: U64,
     from: Contact,
     terms: Terms,
 }
@@ -131,7 +131,7 @@ struct Fixed {
 pub(super) struct Message<'a> {
     pub step: Step,
     /// The caller's random name for this connection.
-    pub call: u64,
+    pub id: u64,
     pub from: Peer,
     pub terms: Terms,
     /// At most [`MAX_GREETING`] bytes.
@@ -141,11 +141,11 @@ pub(super) struct Message<'a> {
 impl<'a> Message<'a> {
     /// The datagram for the interface whose secret is `to`. The host's name gets whatever room is left.
     pub fn encode(&self, to: &Secret) -> Vec<u8> {
-        let Self { step, call, ref from, terms, greeting } = *self;
+        let Self { step, id, ref from, terms, greeting } = *self;
         let fixed = Fixed {
             step: step as u8,
             greeting_len: greeting.len() as u8,
-            call: call.into(),
+            id: id.into(),
             from: from.contact,
             terms,
         };
@@ -167,7 +167,7 @@ impl<'a> Message<'a> {
         let (step, from) = (*steps.get(usize::from(fixed.step))?, Peer::new(fixed.from, host));
         (greeting.len() <= MAX_GREETING).then_some(Self {
             step,
-            call: fixed.call.get(),
+            id: fixed.id.get(),
             from,
             terms: fixed.terms,
             greeting,
@@ -185,13 +185,7 @@ mod tests {
 
     fn request<'a>(host: &[u8], greeting: &'a [u8]) -> Message<'a> {
         let from = Peer::new(Contact::new_zeroed(), host);
-        Message {
-            step: Step::Request,
-            call: 9,
-            from,
-            terms: Terms { reads: 4, ..Terms::default() },
-            greeting,
-        }
+        Message { step: Step::Request, id: 9, from, terms: Terms { reads: 4, ..Terms::default() }, greeting }
     }
 
     #[test]

@@ -16,7 +16,6 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::poller::{Interest, Poller};
 use ucs::{Error, Result, Status};
 
-use super::agenda::Common;
 use super::connector::Connector;
 use super::dispatcher::Dispatcher;
 use super::endpoint::{Endpoint, Phase};
@@ -30,6 +29,7 @@ use super::receive::ReceiveQueue;
 use super::send_queue::SEND;
 use super::sender::Sender;
 use super::table::Table;
+use super::work_lists::Common;
 use crate::common::Notice;
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
@@ -97,7 +97,7 @@ impl RcIface {
             riding: 0,
             counts: Default::default(),
         };
-        let common = Common { sender, agenda: Default::default(), port: port.clone(), failures: 0 };
+        let common = Common { sender, lists: Default::default(), port: port.clone(), failures: 0 };
         let factory = Factory {
             port: port.clone(),
             cq: completions.cq().clone(),
@@ -134,25 +134,25 @@ impl RcIface {
         let Some(ep) = self.table.endpoints.get_mut(id).filter(|ep| !ep.closed) else { return };
         ep.closed = true;
         match ep.phase {
-            Phase::Calling(call) if self.connector.withdraw(call) => self.table.end(id),
+            Phase::Connecting(handshake) if self.connector.withdraw(handshake) => self.table.end(id),
             // Its goodbye must go out even if the owner never polls again.
-            Phase::Calling(_) | Phase::Answering => {
+            Phase::Connecting(_) | Phase::Accepting => {
                 self.table.read_mail();
-                self.table.tend(id);
+                self.table.service(id);
             }
-            _ => self.table.tend(id),
+            _ => self.table.service(id),
         }
     }
 
     #[inline]
     fn take_batch(&mut self) {
-        let agenda = &mut self.table.common.agenda;
-        agenda.round = agenda.round.wrapping_add(1);
+        let lists = &mut self.table.common.lists;
+        lists.round = lists.round.wrapping_add(1);
         if self.spent.len() >= self.table.receives.refill() {
             self.repost();
         }
-        if self.table.dispatcher.mailbox.is_raised() || !self.table.common.agenda.parting.is_empty() {
-            self.attend();
+        if self.table.dispatcher.mailbox.is_raised() || !self.table.common.lists.parting.is_empty() {
+            self.read_mail_and_clock();
         }
         if self.table.has_work() {
             self.table.work();
@@ -160,7 +160,7 @@ impl RcIface {
         self.batches -= 1;
         if self.completions.fill() {
             self.batches = 0;
-            self.table.bury();
+            self.table.destroy_drained();
         }
     }
 
@@ -175,7 +175,7 @@ impl RcIface {
 
     /// Reads the mail and the clock.
     #[cold]
-    fn attend(&mut self) {
+    fn read_mail_and_clock(&mut self) {
         if let Err(error) = self.completions.check() {
             self.table.broken.get_or_insert(error);
         }
@@ -291,8 +291,8 @@ impl Iface for RcIface {
             return Err(Status::NoMemory.into());
         }
         let id = self.table.endpoints.next_id();
-        let call = self.connector.call(id, &peer, greeting)?;
-        Ok(EpId(self.table.endpoints.insert(Endpoint::new(id, peer, Phase::Calling(call), None))))
+        let handshake = self.connector.connect(id, &peer, greeting)?;
+        Ok(EpId(self.table.endpoints.insert(Endpoint::new(id, peer, Phase::Connecting(handshake), None))))
     }
 
     #[inline]
@@ -326,7 +326,7 @@ impl Iface for RcIface {
                 }
                 self.round = None;
                 // What the owner chained during this round must not wait for its next visit.
-                if !self.table.common.agenda.due.is_empty() {
+                if !self.table.common.lists.due.is_empty() {
                     self.table.work();
                 }
                 return None;
@@ -367,10 +367,7 @@ impl Iface for RcIface {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.next_tick
-            .into_iter()
-            .chain(self.table.common.agenda.parting.front().map(|&(time, _)| time))
-            .min()
+        self.next_tick.into_iter().chain(self.table.common.lists.parting.front().map(|&(time, _)| time)).min()
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

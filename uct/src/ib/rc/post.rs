@@ -9,12 +9,12 @@ use ucs::mem::{Span, copy};
 use ucs::slots::SlotId;
 
 use super::RcIface;
-use super::agenda::Common;
 use super::endpoint::{Endpoint, Link, Phase};
-use super::ledger::{Entry, Purpose};
 use super::packet::{Header, Kind, MAX_MESSAGE};
+use super::requests::{Entry, Purpose};
 use super::send_queue::SendQueue;
 use super::sender::{Class, Sender};
+use super::work_lists::Common;
 use crate::ib::buffers::Buffer;
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::verbs::{Sge, Work};
@@ -56,7 +56,7 @@ impl Room<'_> {
     /// As for [`SendQueue::push`].
     #[inline]
     unsafe fn push(&mut self, work: Work, purpose: Purpose, token: Token, buffer: Option<Buffer>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has made the request's memory the entry's buffer, or keeps it until `token` completes.
         unsafe { self.link.queue.push(work, Entry { purpose, token, buffer }, self.sender) };
     }
 }
@@ -84,7 +84,7 @@ impl Poster<'_> {
             if link.queue.reserve(chained, &mut self.common.sender) {
                 return Some(Room { link, sender: &mut self.common.sender });
             }
-            listing.tend_soon(&mut self.common.agenda);
+            listing.schedule(&mut self.common.lists);
         }
         *blocked = true;
         None
@@ -96,7 +96,7 @@ impl Poster<'_> {
         self.room(packet)?;
         let Some(buffer) = self.common.sender.pool.take() else {
             self.ep.blocked = true;
-            self.ep.listing.starve(Class::User, &mut self.common.agenda);
+            self.ep.listing.starve(Class::User, &mut self.common.lists);
             return None;
         };
         Some((Room { link: self.ep.link.as_mut()?, sender: &mut self.common.sender }, buffer))
@@ -106,14 +106,14 @@ impl Poster<'_> {
     #[inline]
     fn posts(&self) -> u32 {
         let (round, posts) = self.ep.burst;
-        if round == self.common.agenda.round { posts } else { 0 }
+        if round == self.common.lists.round { posts } else { 0 }
     }
 
     /// Counts a post, and says whether it is past those that go out at once.
     #[inline]
     fn count(&mut self) -> bool {
         let earlier = self.posts();
-        self.ep.burst = (self.common.agenda.round, earlier.saturating_add(1));
+        self.ep.burst = (self.common.lists.round, earlier.saturating_add(1));
         earlier >= self.common.sender.sizes.burst
     }
 
@@ -155,7 +155,7 @@ impl Poster<'_> {
             && token != Token::NONE
             && self.queue().is_some_and(|queue| queue.chained() < MAX_CHAIN);
         if defers {
-            self.ep.listing.tend_soon(&mut self.common.agenda);
+            self.ep.listing.schedule(&mut self.common.lists);
         }
         defers
     }
@@ -417,16 +417,16 @@ impl<'a> Ep for RcEp<'a> {
         let Poster { ep, common, .. } = &mut poster;
         // That can be so of an endpoint that the peer has closed, too.
         let flushed =
-            ep.link.as_ref().map_or(matches!(ep.phase, Phase::Calling(_)), |Link { queue, .. }| {
-                queue.shared.is_delivered() && !queue.ledger.is_awaited()
+            ep.link.as_ref().map_or(matches!(ep.phase, Phase::Connecting(_)), |Link { queue, .. }| {
+                queue.shared.is_delivered() && !queue.requests.is_awaited()
             });
         if flushed && common.sender.events.is_empty() {
             return Ok(Post::Done);
         } else if !common.sender.reserve_completion()
-            || !flushed && ep.link.as_mut().is_some_and(|link| !link.queue.ledger.reserve_flush())
+            || !flushed && ep.link.as_mut().is_some_and(|link| !link.queue.requests.reserve_flush())
         {
             ep.blocked = true;
-            ep.listing.tend_soon(&mut common.agenda);
+            ep.listing.schedule(&mut common.lists);
             return Ok(Post::Full);
         } else if flushed {
             // Completions that have not been polled yet must come first.
@@ -438,7 +438,7 @@ impl<'a> Ep for RcEp<'a> {
             room.link.queue.push_probe(room.sender);
         }
         if let Some(Link { queue, .. }) = &mut poster.ep.link {
-            queue.ledger.add_flush(token, &mut poster.common.sender);
+            queue.requests.add_flush(token, &mut poster.common.sender);
             if queue.chained() > 0 {
                 queue.signal();
             }

@@ -13,8 +13,8 @@ use ucs::Status;
 use ucs::mem::Span;
 
 use super::exit::SharedQp;
-use super::ledger::{Entry, Ledger, Purpose};
 use super::packet::MAX_PACKET;
+use super::requests::{Entry, Purpose, RequestTable};
 use super::sender::{Class, Sender};
 use crate::common::reserve;
 use crate::ib::buffers::{Buffer, BufferPool};
@@ -28,7 +28,7 @@ const CROWDED_SHARE: usize = 4;
 
 pub(super) struct SendQueue {
     pub shared: Arc<SharedQp>,
-    pub ledger: Ledger,
+    pub requests: RequestTable,
     /// The requests of the last entries, which the device has not seen.
     chain: Vec<Work>,
     /// The unused end of the last request's buffer, while more messages can be packed into it.
@@ -43,10 +43,10 @@ pub(super) struct SendQueue {
 
 impl SendQueue {
     pub fn new(shared: Arc<SharedQp>) -> Self {
-        let (ledger, chain, gathered) = Default::default();
+        let (requests, chain, gathered) = Default::default();
         Self {
             shared,
-            ledger,
+            requests,
             chain,
             tail: Span::EMPTY,
             gathered,
@@ -64,7 +64,7 @@ impl SendQueue {
     /// Whether it takes a request. If not, one of its own is certain to be posted or to complete.
     #[inline]
     pub fn has_room(&self, class: Class, sender: &Sender) -> bool {
-        let len = self.ledger.entries.len();
+        let len = self.requests.entries.len();
         (len as u32) < class.share(sender.sizes.send_queue)
             && (len < self.unsignalled as usize + CROWDED_SHARE
                 || class == Class::Control
@@ -74,7 +74,7 @@ impl SendQueue {
     /// Whether there is memory for another request, and if it is `chained`, for its place and its completion.
     #[inline]
     pub fn reserve(&mut self, chained: bool, sender: &mut Sender) -> bool {
-        reserve(&mut self.ledger.entries, 1)
+        reserve(&mut self.requests.entries, 1)
             && (!chained || self.chain.try_reserve(1).is_ok() && sender.reserve_completion())
     }
 
@@ -111,10 +111,10 @@ impl SendQueue {
         unsafe { self.qp().post(std::slice::from_mut(&mut work)) }
     }
 
-    /// Gives a request the next place in the ledger.
+    /// Gives a request the next place in the request table.
     #[inline]
     fn enter(&mut self, work: &mut Work, entry: Entry, sender: &mut Sender) {
-        work.set_id(SEND | u64::from(self.ledger.end()));
+        work.set_id(SEND | u64::from(self.requests.end()));
         if std::mem::take(&mut self.must_fence) {
             work.fence();
         }
@@ -124,7 +124,7 @@ impl SendQueue {
             _ => self.shared.has_accesses.store(true, Ordering::Relaxed),
         }
         self.must_signal |= entry.token != Token::NONE;
-        self.ledger.entries.push_back(entry);
+        self.requests.entries.push_back(entry);
         sender.outstanding += 1;
     }
 
@@ -194,9 +194,9 @@ impl SendQueue {
         if count == 0 {
             return Ok(());
         }
-        let first = self.ledger.entries.len() - count;
+        let first = self.requests.entries.len() - count;
         let mut holds_buffer = false;
-        for (work, entry) in self.chain.iter_mut().zip(self.ledger.entries.range_mut(first..)) {
+        for (work, entry) in self.chain.iter_mut().zip(self.requests.entries.range_mut(first..)) {
             if work.inline_up_to(self.shared.qp.max_inline) {
                 // Nothing takes it from the pool before the post below has copied it.
                 entry.buffer.take().into_iter().for_each(|buffer| sender.pool.give(buffer));
@@ -232,8 +232,8 @@ impl SendQueue {
 
     /// Frees the memory of a queue that has no requests.
     pub fn rest(&mut self) {
-        if self.ledger.is_empty() {
-            (self.ledger.entries, self.chain, self.gathered) = Default::default();
+        if self.requests.is_empty() {
+            (self.requests.entries, self.chain, self.gathered) = Default::default();
         }
     }
 

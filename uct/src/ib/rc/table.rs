@@ -1,4 +1,4 @@
-//! All the endpoints of an interface, found by id or by queue pair, and tended only when they ask to be.
+//! All the endpoints of an interface, found by id or by queue pair, and serviced only when they ask to be.
 //!
 //! A queue pair outlives its endpoint until the receive buffers that it took are back, since destroying it
 //! would throw their completions away.
@@ -10,13 +10,13 @@ use hashbrown::HashMap;
 use ucs::Error;
 use ucs::slots::{SlotId, Slots};
 
-use super::agenda::Common;
 use super::dispatcher::{Dispatcher, Established, Mail};
 use super::endpoint::{Endpoint, Link, Outcome, Phase};
 use super::exit::SharedQp;
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sender::Class;
+use super::work_lists::Common;
 use crate::EpId;
 use crate::common::Notice;
 use crate::ib::completions::Completions;
@@ -78,10 +78,10 @@ impl Table {
 
     /// Whether there is memory for one more endpoint.
     pub fn reserve(&mut self) -> bool {
-        let (all, Common { sender, agenda, .. }) = (self.endpoints.len() + 1, &mut self.common);
+        let (all, Common { sender, lists, .. }) = (self.endpoints.len() + 1, &mut self.common);
         self.endpoints.try_reserve(1)
             && self.by_qp.try_reserve(all.saturating_sub(self.by_qp.len())).is_ok()
-            && agenda.due.try_reserve(all).is_ok()
+            && lists.due.try_reserve(all).is_ok()
             && sender.reserve_completion()
     }
 
@@ -100,12 +100,12 @@ impl Table {
         }
         let Self { endpoints, by_qp, common, .. } = self;
         match mail {
-            Mail::Called(id, outcome) => {
+            Mail::Connected(id, outcome) => {
                 match (endpoints.get_mut(id).filter(|ep| ep.phase != Phase::Over), outcome) {
                     (Some(ep), Ok(established)) => {
                         by_qp.insert(established.qp.qp.number, id.index() as u32);
                         ep.link = Some(established.into());
-                        ep.open(&mut common.agenda);
+                        ep.open(&mut common.lists);
                     }
                     (Some(ep), Err(error)) => {
                         ep.blame(error, true);
@@ -118,12 +118,12 @@ impl Table {
             Mail::Accepted(established, peer, greeting) => {
                 let id = endpoints.next_id();
                 by_qp.insert(established.qp.qp.number, id.index() as u32);
-                endpoints.insert(Endpoint::new(id, peer, Phase::Answering, Some(established.into())));
+                endpoints.insert(Endpoint::new(id, peer, Phase::Accepting, Some(established.into())));
                 common.sender.events.push(Notice::Accepted(EpId(id), greeting));
             }
             Mail::Ready(qp) => {
                 if let Some(id) = look_up(by_qp, endpoints, qp) {
-                    endpoints[id].open(&mut common.agenda);
+                    endpoints[id].open(&mut common.lists);
                 }
             }
             Mail::Failed(qp, why) => {
@@ -159,14 +159,14 @@ impl Table {
         let (status, phase) = (ep.failure_status(), std::mem::replace(&mut ep.phase, Phase::Over));
         if let Some(Link { mut queue, credits }) = ep.link.take() {
             queue.drop_chain(status, sender);
-            let SendQueue { shared: qp, mut ledger, .. } = queue;
+            let SendQueue { shared: qp, mut requests, .. } = queue;
             let number = qp.qp.number;
             self.by_qp.remove(&number);
             self.recent = None;
             self.receives.release(credits.window());
-            if phase != (Phase::Halted { marked: true }) || !ledger.is_empty() {
+            if phase != (Phase::Halted { marked: true }) || !requests.is_empty() {
                 self.dispatcher.destroy(qp);
-                ledger.abandon(status, sender);
+                requests.abandon(status, sender);
             } else if self.drained.try_reserve(self.draining.len() + 1).is_err()
                 || self.draining.try_reserve(1).is_err()
             {
@@ -184,40 +184,40 @@ impl Table {
     /// Whether [`work`](Self::work) has something to do now.
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.common.agenda.due.is_empty() || self.can_feed(Class::Control) || self.can_feed(Class::User)
+        !self.common.lists.due.is_empty() || self.can_feed(Class::Control) || self.can_feed(Class::User)
     }
 
     #[inline]
     fn can_feed(&self, class: Class) -> bool {
-        let Common { sender, agenda, .. } = &self.common;
-        !agenda.starved[class as usize].is_empty()
+        let Common { sender, lists, .. } = &self.common;
+        !lists.starved[class as usize].is_empty()
             && sender.has_room(class)
             && (class == Class::Control || sender.pool.can_take())
     }
 
-    /// Tends the endpoints that are due, and the next few that were starved.
+    /// Services the endpoints that are due, and the next few that were starved.
     pub fn work(&mut self) {
         for class in [Class::Control, Class::User] {
             for _ in 0..Completions::BATCH {
                 if self.can_feed(class)
-                    && let Some(id) = self.common.agenda.starved[class as usize].pop_front()
+                    && let Some(id) = self.common.lists.starved[class as usize].pop_front()
                     && let Some(ep) = self.endpoints.get_mut(id)
                 {
                     ep.listing.starved[class as usize] = false;
-                    self.tend(id);
+                    self.service(id);
                 }
             }
         }
-        while let Some(id) = self.common.agenda.due.pop() {
+        while let Some(id) = self.common.lists.due.pop() {
             if let Some(ep) = self.endpoints.get_mut(id) {
                 ep.listing.due = false;
-                self.tend(id);
+                self.service(id);
             }
         }
     }
 
-    pub fn tend(&mut self, id: SlotId) {
-        match self.endpoints[id].tend(&mut self.common) {
+    pub fn service(&mut self, id: SlotId) {
+        match self.endpoints[id].service(&mut self.common) {
             Outcome::Nothing => {}
             Outcome::Writable => self.common.sender.events.push(Notice::Writable(EpId(id))),
             Outcome::Over => self.end(id),
@@ -226,18 +226,18 @@ impl Table {
 
     /// Halts the endpoints whose peers said goodbye long enough ago.
     pub fn finish_parting(&mut self, now: Instant) {
-        while let Some(&(time, id)) = self.common.agenda.parting.front() {
+        while let Some(&(time, id)) = self.common.lists.parting.front() {
             match self.endpoints.get_mut(id).filter(|ep| ep.phase == Phase::Parting) {
                 Some(_) if time > now => return,
                 Some(ep) => ep.halt(&mut self.common),
                 None => {}
             }
-            self.common.agenda.parting.pop_front();
+            self.common.lists.parting.pop_front();
         }
     }
 
     pub fn tick(&mut self) {
-        self.endpoints.iter_mut().for_each(|(_, ep)| ep.tick(&mut self.common.agenda));
+        self.endpoints.iter_mut().for_each(|(_, ep)| ep.tick(&mut self.common.lists));
         let old = self.draining.extract_if(|_, (_, age)| {
             *age += 1;
             *age >= TICKS_TO_DRAIN
@@ -245,9 +245,9 @@ impl Table {
         self.drained.extend(old.map(|(_, (qp, _))| qp));
     }
 
-    /// Call it when the completion queue has just been emptied.
+    /// Destroys the drained queue pairs. Call it when the completion queue has just been emptied.
     #[inline]
-    pub fn bury(&mut self) {
+    pub fn destroy_drained(&mut self) {
         while let Some(qp) = self.drained.pop() {
             self.dispatcher.destroy(qp);
         }

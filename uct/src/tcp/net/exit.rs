@@ -96,15 +96,16 @@ pub(super) fn deliver() {
 
 /// A program that has failed must not hold up its job.
 fn is_worth_waiting_for(link: &Link, waited: Duration) -> bool {
-    let has_time = link.roster.get().is_some_and(|roster| waited < roster.timeout());
+    let has_time = link.monitor.get().is_some_and(|monitor| waited < monitor.timeout());
     if !has_time {
         ucs::warn!("the program has failed, and exits with messages that {} has not taken", link.address);
     }
     has_time
 }
 
-/// Leaves the sockets to a child, since a peer in this container may be waiting for this process to exit before it reads.
-/// For any other peer that would not do: the end of this process may be the end of its container or its job step.
+/// Leaves the sockets to a child, since a peer in this container may be waiting for this process to exit before it
+/// reads. For any other peer that would not do: the end of this process may be the end of its container or its job
+/// step.
 fn hand_over(owed: &mut [Owed<'_>]) -> bool {
     let sockets = owed.iter().map(|Owed(link, _)| link.as_fd().as_raw_fd()).collect();
     let mut tails: Vec<_> = owed.iter().map(|&Owed(link, _)| link.tail()).collect();

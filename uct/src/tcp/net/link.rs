@@ -18,7 +18,7 @@ use ucs::mem::Span;
 use ucs::sys::fork::CloseOnFork;
 use ucs::{Error, Result, Status};
 
-use super::{Roster, Tail, exit, lock};
+use super::{LivenessMonitor, Tail, exit, lock};
 
 /// What a read or a write came to: a number of bytes, 0 if it would have blocked, or the end.
 /// The peer's orderly close reads as `ECONNRESET`.
@@ -58,14 +58,14 @@ pub(crate) struct Link {
     is_local: OnceLock<bool>,
     /// The peer said that it is in this process's PID namespace and cgroup.
     pub shares_container: AtomicBool,
-    pub(super) roster: OnceLock<Arc<Roster>>,
+    pub(super) monitor: OnceLock<Arc<LivenessMonitor>>,
     tail: Mutex<Tail>,
 }
 
 impl Link {
     fn new(fd: CloseOnFork, address: SocketAddr) -> Self {
-        let (given_up, is_local, shares_container, roster, tail) = Default::default();
-        Self { fd, address, maker: process::id(), given_up, is_local, shares_container, roster, tail }
+        let (given_up, is_local, shares_container, monitor, tail) = Default::default();
+        Self { fd, address, maker: process::id(), given_up, is_local, shares_container, monitor, tail }
     }
 
     pub fn tail(&self) -> MutexGuard<'_, Tail> {

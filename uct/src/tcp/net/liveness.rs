@@ -30,7 +30,7 @@ const RETRIES_PER_TIMEOUT: u32 = 8;
 
 /// The connections of one owner, lingering ones included. The background thread checks them while any lives.
 /// It goes, with its timer, as soon as the owner and the last of them have.
-pub(crate) struct Roster {
+pub(crate) struct LivenessMonitor {
     timeout: Duration,
     maker: u32,
     state: Mutex<State>,
@@ -38,29 +38,29 @@ pub(crate) struct Roster {
 
 #[derive(Default)]
 struct State {
-    members: Vec<Member>,
-    /// Checks the members, while there are any.
+    links: Vec<Watched>,
+    /// Checks the links, while there are any.
     timer: Option<Watch>,
 }
 
-struct Member {
+struct Watched {
     link: Weak<Link>,
     heard: u32,
     quiet_checks: u16,
     is_backoff_limited: bool,
 }
 
-impl Roster {
+impl LivenessMonitor {
     pub fn new(timeout: Duration) -> Arc<Self> {
         let timeout = timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT);
-        let roster = Arc::new(Self { timeout, maker: process::id(), state: Mutex::default() });
-        if let Some(mut all) = all_rosters() {
-            all.retain(|roster| roster.strong_count() > 0);
-            all.push(Arc::downgrade(&roster));
+        let monitor = Arc::new(Self { timeout, maker: process::id(), state: Mutex::default() });
+        if let Some(mut all) = all_monitors() {
+            all.retain(|monitor| monitor.strong_count() > 0);
+            all.push(Arc::downgrade(&monitor));
         }
         static HOOK: Hook = Hook::new(exit::deliver);
         HOOK.register();
-        roster
+        monitor
     }
 
     pub fn timeout(&self) -> Duration {
@@ -73,7 +73,7 @@ impl Roster {
     }
 
     /// Watches `link` for as long as it lives. `peer_period` is the peer's `probe_period`, if it is known.
-    pub fn enrol(self: &Arc<Self>, link: &Arc<Link>, peer_period: Option<u16>) -> Result<()> {
+    pub fn watch(self: &Arc<Self>, link: &Arc<Link>, peer_period: Option<u16>) -> Result<()> {
         /// The most that `TCP_KEEPCNT` takes.
         const MAX_PROBES: u64 = 127;
         let period = u64::from(peer_period.unwrap_or(u16::MAX).clamp(1, self.probe_period()));
@@ -84,17 +84,17 @@ impl Roster {
 
         let mut state = lock(&self.state);
         if state.timer.is_none() {
-            let roster = Arc::downgrade(self);
-            state.timer = Some(Watch::timer(self.next_check(), move || roster.upgrade()?.check())?);
+            let monitor = Arc::downgrade(self);
+            state.timer = Some(Watch::timer(self.next_check(), move || monitor.upgrade()?.check())?);
         }
-        if state.members.len() == state.members.capacity() {
-            state.members.retain(|member| member.link.strong_count() > 0);
-            let living = state.members.len();
-            let room = state.members.try_reserve(living / 2 + 1);
+        if state.links.len() == state.links.capacity() {
+            state.links.retain(|watched| watched.link.strong_count() > 0);
+            let living = state.links.len();
+            let room = state.links.try_reserve(living / 2 + 1);
             room.map_err(|_| Error::new(Status::NoMemory, "no memory to watch another connection"))?;
         }
-        link.roster.get_or_init(|| self.clone());
-        state.members.push(Member {
+        link.monitor.get_or_init(|| self.clone());
+        state.links.push(Watched {
             link: Arc::downgrade(link),
             heard: 0,
             quiet_checks: 0,
@@ -109,14 +109,14 @@ impl Roster {
 
     fn check(&self) -> Option<Wait> {
         let mut state = lock(&self.state);
-        state.members.retain_mut(|member| member.is_alive(self.timeout));
-        let is_needed = !state.members.is_empty();
+        state.links.retain_mut(|watched| watched.is_alive(self.timeout));
+        let is_needed = !state.links.is_empty();
         state.timer.take_if(|_| !is_needed);
         is_needed.then(|| self.next_check())
     }
 }
 
-impl Member {
+impl Watched {
     fn is_alive(&mut self, timeout: Duration) -> bool {
         let Some(link) = self.link.upgrade() else { return false };
         let (vitals, backoff) = (link.vitals(), timeout / RETRIES_PER_TIMEOUT);
@@ -142,17 +142,17 @@ impl Member {
 }
 
 /// `None` in a child that was forked while another thread held the lock.
-fn all_rosters() -> Option<MutexGuard<'static, Vec<Weak<Roster>>>> {
-    static ALL: Mutex<Vec<Weak<Roster>>> = Mutex::new(Vec::new());
+fn all_monitors() -> Option<MutexGuard<'static, Vec<Weak<LivenessMonitor>>>> {
+    static ALL: Mutex<Vec<Weak<LivenessMonitor>>> = Mutex::new(Vec::new());
     (0..100).find_map(|_| ALL.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok())
 }
 
 /// Every connection of this process.
 pub(super) fn all_links() -> Vec<Arc<Link>> {
     let mut links = Vec::new();
-    for roster in all_rosters().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
-        if roster.maker == process::id() {
-            links.extend(lock(&roster.state).members.iter().filter_map(|member| member.link.upgrade()));
+    for monitor in all_monitors().iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade) {
+        if monitor.maker == process::id() {
+            links.extend(lock(&monitor.state).links.iter().filter_map(|watched| watched.link.upgrade()));
         }
     }
     links

@@ -2,9 +2,9 @@
 //!
 //! Nothing here waits for an owner to poll: results are left in a [mailbox](crate::common::Mailbox).
 
+mod acceptor;
 mod blob;
-mod dial;
-mod door;
+mod connector;
 mod exit;
 mod linger;
 mod link;
@@ -14,12 +14,12 @@ mod vitals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub(crate) use acceptor::Acceptor;
 pub(crate) use blob::Outgoing;
-pub(crate) use dial::{Dial, Unanswered};
-pub(crate) use door::Door;
+pub(crate) use connector::{Connector, Unanswered};
 pub(crate) use linger::linger;
 pub(crate) use link::{Link, Tuning};
-pub(crate) use liveness::Roster;
+pub(crate) use liveness::LivenessMonitor;
 pub(crate) use tail::Tail;
 pub(crate) use vitals::Offset;
 

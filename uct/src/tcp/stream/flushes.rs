@@ -1,7 +1,7 @@
 //! Flushes whose bytes have been written, and that wait for the peer's kernel to have them.
 //!
 //! Once a flush has completed, what it covers arrives even if this process is killed. No event says that bytes were
-//! acknowledged, so that is looked for, ever more rarely.
+//! acknowledged, so the socket is checked, at growing intervals.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ use ucs::Status;
 
 use super::Wire;
 use crate::Token;
-use crate::tcp::desk::Desk;
 use crate::tcp::net::Offset;
+use crate::tcp::shared::Shared;
 
 const RAREST_LOOK: Duration = Duration::from_millis(20);
 
@@ -45,21 +45,21 @@ impl Flushes {
     }
 
     /// Completes those whose bytes have arrived.
-    pub fn look(&mut self, wire: &Wire, desk: &mut Desk, now: Instant) {
+    pub fn look(&mut self, wire: &Wire, shared: &mut Shared, now: Instant) {
         let vitals = wire.link.vitals();
         while let Some((_, token)) =
             self.queue.pop_front_if(|(end, _)| wire.link.has_delivered(&vitals, *end))
         {
-            desk.complete(token, Ok(()));
+            shared.complete(token, Ok(()));
         }
         self.next_look = now + RAREST_LOOK.min((now - self.since) / 4);
     }
 
     /// Completes them all: with `status`, unless their bytes have arrived.
-    pub fn finish(&mut self, wire: &Wire, desk: &mut Desk, status: Result<(), Status>) {
+    pub fn finish(&mut self, wire: &Wire, shared: &mut Shared, status: Result<(), Status>) {
         if status.is_err() {
-            self.look(wire, desk, Instant::now());
+            self.look(wire, shared, Instant::now());
         }
-        self.queue.drain(..).for_each(|(_, token)| desk.complete(token, status));
+        self.queue.drain(..).for_each(|(_, token)| shared.complete(token, status));
     }
 }

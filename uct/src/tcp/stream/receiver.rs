@@ -14,12 +14,12 @@ use ucs::mem::{Gate, Span};
 use super::Wire;
 use crate::common::Notice;
 use crate::tcp::buffer::BUFFER;
-use crate::tcp::desk::Desk;
 use crate::tcp::frame::{Decoder, Frame, MAX_SEND, PREFIX, TooLong};
+use crate::tcp::shared::Shared;
 use crate::{Local, Post, Token};
 
 /// The size of a read while long frames are coming: whatever it takes of one has to be copied again.
-const SIP: usize = 2 << 10;
+const SHORT_READ: usize = 2 << 10;
 
 /// Where the rest of a long frame is going.
 struct Placement {
@@ -29,83 +29,86 @@ struct Placement {
     token: Token,
 }
 
-pub(in crate::tcp) struct Inbox {
+pub(in crate::tcp) struct RecvBuffer {
     decoder: Decoder,
     placement: Option<Placement>,
 }
 
 #[derive(Default)]
 pub(in crate::tcp) struct Receiver {
-    inbox: Option<Box<Inbox>>,
-    /// Reads are sips until so many bytes of short frames have come.
-    wary: u32,
+    buffer: Option<Box<RecvBuffer>>,
+    /// Reads are limited to `SHORT_READ` until this many bytes of short frames have come.
+    short_reads_for: u32,
     /// A `Notice::Message` for the connection is in the event queue.
-    is_noted: bool,
-    /// The last frame's rest is still untouched.
-    is_on_offer: bool,
+    is_queued: bool,
+    /// The last frame's rest is untouched, so `receive_rest` may still take it.
+    has_rest: bool,
 }
 
 impl Receiver {
     pub fn is_placing(&self) -> bool {
-        self.inbox.as_ref().is_some_and(|inbox| inbox.placement.is_some())
+        self.buffer.as_ref().is_some_and(|buffer| buffer.placement.is_some())
     }
 
     /// Reads once, and says whether anything came.
     #[inline]
-    pub fn read(&mut self, wire: &Wire, desk: &mut Desk) -> Result<bool, Errno> {
-        if self.is_noted {
+    pub fn read(&mut self, wire: &Wire, shared: &mut Shared) -> Result<bool, Errno> {
+        if self.is_queued {
             return Ok(false);
         }
-        self.is_on_offer = false;
-        self.inbox = self.inbox.take().or_else(|| desk.inboxes.take());
+        self.has_rest = false;
+        self.buffer = self.buffer.take().or_else(|| shared.recv_buffers.take());
         // With no memory, the bytes wait in the socket.
-        let Some(inbox) = &mut self.inbox else { return Ok(false) };
-        desk.counters.reads += 1;
-        let (placed, buffered) = if inbox.placement.is_some() {
-            let (placed, buffered, result) = inbox.place(wire)?;
+        let Some(buffer) = &mut self.buffer else { return Ok(false) };
+        shared.counters.reads += 1;
+        let (placed, buffered) = if buffer.placement.is_some() {
+            let (placed, buffered, result) = buffer.place(wire)?;
             if let Some((placement, result)) =
-                result.and_then(|result| Some((inbox.placement.take()?, result)))
+                result.and_then(|result| Some((buffer.placement.take()?, result)))
             {
-                desk.complete(placement.token, result);
+                shared.complete(placement.token, result);
             }
             (placed, buffered)
         } else {
-            let limit = if self.wary > 0 { SIP + inbox.decoder.rest() } else { BUFFER };
-            let len = wire.link.read(inbox.decoder.room(limit))?;
-            inbox.decoder.filled(len);
+            let limit = if self.short_reads_for > 0 { SHORT_READ + buffer.decoder.rest() } else { BUFFER };
+            let len = wire.link.read(buffer.decoder.room(limit))?;
+            buffer.decoder.filled(len);
             (0, len)
         };
-        self.account(wire, desk, placed, buffered);
+        self.account(wire, shared, placed, buffered);
         Ok(placed + buffered > 0)
     }
 
     #[inline]
-    fn account(&mut self, wire: &Wire, desk: &mut Desk, placed: usize, buffered: usize) {
-        desk.counters.placed_bytes += placed as u64;
+    fn account(&mut self, wire: &Wire, shared: &mut Shared, placed: usize, buffered: usize) {
+        shared.counters.placed_bytes += placed as u64;
         if buffered > 0 {
-            self.is_noted = true;
-            desk.events.push(Notice::Message(wire.id, ()));
+            self.is_queued = true;
+            shared.events.push(Notice::Message(wire.id, ()));
         } else {
-            self.tidy(desk);
+            self.tidy(shared);
         }
     }
 
     /// The next message that has been read. After `None` or a frame with a rest, the notice is used up.
     #[inline]
-    pub fn next(&mut self, wire: &Wire, desk: &mut Desk) -> Result<Option<Frame>, TooLong> {
-        let frame = self.inbox.as_mut().map_or(Ok(None), |inbox| inbox.next_message(wire))?;
+    pub fn next(&mut self, wire: &Wire, shared: &mut Shared) -> Result<Option<Frame>, TooLong> {
+        let frame = self.buffer.as_mut().map_or(Ok(None), |buffer| buffer.next_message(wire))?;
         match &frame {
             Some(Frame { data, rest }) => {
-                desk.counters.received += 1;
+                shared.counters.received += 1;
                 let len = data.len() + rest;
-                self.wary =
-                    if len > MAX_SEND { SIP as u32 } else { self.wary.saturating_sub((PREFIX + len) as u32) };
-                self.is_on_offer = *rest > 0;
-                self.is_noted = *rest == 0;
+                self.short_reads_for = if len > MAX_SEND {
+                    SHORT_READ as u32
+                } else {
+                    self.short_reads_for.saturating_sub((PREFIX + len) as u32)
+                };
+                self.has_rest = *rest > 0;
+                self.is_queued = *rest == 0;
             }
             None => {
-                self.is_noted = false;
-                self.tidy(desk);
+                self.is_queued = false;
+                self.tidy(shared);
             }
         }
         Ok(frame)
@@ -113,7 +116,7 @@ impl Receiver {
 
     #[inline]
     pub fn bytes(&self, range: Range<usize>) -> &[u8] {
-        self.inbox.as_ref().map_or(&[], |inbox| inbox.decoder.bytes(range))
+        self.buffer.as_ref().map_or(&[], |buffer| buffer.decoder.bytes(range))
     }
 
     /// # Safety
@@ -121,56 +124,56 @@ impl Receiver {
     pub unsafe fn receive_rest(
         &mut self,
         wire: &Wire,
-        desk: &mut Desk,
+        shared: &mut Shared,
         target: Local<'_>,
         token: Token,
     ) -> Result<Post, Status> {
-        let Some(inbox) = self.inbox.as_mut().filter(|inbox| inbox.decoder.rest() > 0) else {
+        let Some(buffer) = self.buffer.as_mut().filter(|buffer| buffer.decoder.rest() > 0) else {
             return Ok(Post::Done);
         };
-        if !std::mem::take(&mut self.is_on_offer) {
+        if !std::mem::take(&mut self.has_rest) {
             return Err(Status::InvalidParam);
         }
-        let len = target.span.len().min(inbox.decoder.rest());
+        let len = target.span.len().min(buffer.decoder.rest());
         if len == 0 {
             return Ok(Post::Done);
         }
-        inbox.placement =
+        buffer.placement =
             Some(Placement { target: target.span.slice(0, len), gate: target.gate.cloned(), token });
-        desk.counters.reads += 1;
+        shared.counters.reads += 1;
         // If the stream has ended, the next round's read finds that out again.
-        let (placed, buffered, result) = inbox.place(wire).unwrap_or_default();
+        let (placed, buffered, result) = buffer.place(wire).unwrap_or_default();
         if let Some(result) = result {
-            inbox.placement = None;
+            buffer.placement = None;
             if result.is_err() {
-                desk.complete(token, result);
+                shared.complete(token, result);
             }
         }
-        self.account(wire, desk, placed, buffered);
+        self.account(wire, shared, placed, buffered);
         Ok(if result == Some(Ok(())) { Post::Done } else { Post::InFlight })
     }
 
     /// Fails the placement, if there is one, and forgets what was read.
-    pub fn abandon(&mut self, desk: &mut Desk, status: Status) {
-        if let Some(inbox) = &mut self.inbox {
-            inbox.decoder.clear();
-            if let Some(placement) = inbox.placement.take() {
-                desk.complete(placement.token, Err(status));
+    pub fn abandon(&mut self, shared: &mut Shared, status: Status) {
+        if let Some(buffer) = &mut self.buffer {
+            buffer.decoder.clear();
+            if let Some(placement) = buffer.placement.take() {
+                shared.complete(placement.token, Err(status));
             }
         }
-        self.tidy(desk);
+        self.tidy(shared);
     }
 
     #[inline]
-    fn tidy(&mut self, desk: &mut Desk) {
-        desk.inboxes.give(self.inbox.take_if(|inbox| inbox.decoder.is_idle()));
+    fn tidy(&mut self, shared: &mut Shared) {
+        shared.recv_buffers.give(self.buffer.take_if(|buffer| buffer.decoder.is_idle()));
     }
 }
 
 /// The bytes that went to the target and to the buffer, and the placement's result if it is over.
 type Placed = (usize, usize, Option<Result<(), Status>>);
 
-impl Inbox {
+impl RecvBuffer {
     /// `None` if there is no memory for it.
     pub fn new() -> Option<Self> {
         Some(Self { decoder: Decoder::new()?, placement: None })
@@ -186,7 +189,7 @@ impl Inbox {
         }
     }
 
-    /// Reads into the placement's target, and with the same call a sip of what follows.
+    /// Reads into the placement's target, and with the same call a little of what follows.
     fn place(&mut self, wire: &Wire) -> Result<Placed, Errno> {
         let Some(Placement { target, gate, .. }) = &mut self.placement else { return Ok(Placed::default()) };
         let pass = gate.as_deref().map(Gate::enter);
@@ -194,7 +197,7 @@ impl Inbox {
             return Ok((0, 0, Some(Err(Status::InvalidAddress))));
         }
         // SAFETY: the room is ours, `receive_rest` was promised the target, and its gate is held.
-        let len = unsafe { wire.link.read_spans(&[*target, Span::of_mut(self.decoder.room(SIP))]) }?;
+        let len = unsafe { wire.link.read_spans(&[*target, Span::of_mut(self.decoder.room(SHORT_READ))]) }?;
         let placed = len.min(target.len());
         *target = target.slice(placed, target.len() - placed);
         self.decoder.placed(placed);

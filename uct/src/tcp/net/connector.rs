@@ -1,4 +1,4 @@
-//! The calling side of a handshake: connect, say one blob, and hear one back.
+//! The client side of a handshake: connect, send one blob, and receive one back.
 //!
 //! The outcome is reported once, unless the watch is dropped first. Time limits count only the time in which this
 //! process ran.
@@ -24,10 +24,10 @@ pub(crate) enum Unanswered {
     Dropped(Errno),
 }
 
-pub(crate) struct Dial {
+pub(crate) struct Connector {
     pub link: Arc<Link>,
     /// Sealed.
-    pub question: Vec<u8>,
+    pub request: Vec<u8>,
     pub answer: &'static Seal,
     /// How long connecting may take.
     pub timeout: Duration,
@@ -37,11 +37,11 @@ pub(crate) struct Dial {
 
 struct Progress {
     link: Arc<Link>,
-    question: Outgoing,
+    request: Outgoing,
     answer: Incoming,
     /// When connecting began.
     started: Instant,
-    /// The question went out so late that the other side may have stopped waiting for it.
+    /// The request went out so late that the other side may have stopped waiting for it.
     is_late: bool,
     /// Time passes in ticks, and a stop of this process takes only one, however long it is.
     tick: Duration,
@@ -55,7 +55,7 @@ enum Step {
     Over(Result<Vec<u8>, Unanswered>),
 }
 
-impl Dial {
+impl Connector {
     /// Gives `report` the answer's body, on this thread or the background one.
     pub fn start(
         self,
@@ -64,7 +64,7 @@ impl Dial {
         let (now, tick) = (Instant::now(), self.timeout / CHECKS_PER_TIMEOUT);
         let mut progress = Progress {
             link: self.link.clone(),
-            question: Outgoing::new(self.question),
+            request: Outgoing::new(self.request),
             answer: Incoming::new(self.answer),
             started: now,
             is_late: false,
@@ -97,7 +97,7 @@ impl Progress {
             step => step,
         };
         step.unwrap_or_else(|cause| {
-            let was_connected = self.question.has_begun() || matches!(cause, Errno::CONNRESET | Errno::PIPE);
+            let was_connected = self.request.has_begun() || matches!(cause, Errno::CONNRESET | Errno::PIPE);
             Step::Over(Err(if was_connected {
                 Unanswered::Dropped(cause)
             } else {
@@ -107,7 +107,7 @@ impl Progress {
     }
 
     fn start_again(&mut self) -> Result<Step, Errno> {
-        self.question.rewind();
+        self.request.rewind();
         self.started = Instant::now();
         self.link.reconnect()?;
         self.advance()
@@ -115,13 +115,13 @@ impl Progress {
 
     fn advance(&mut self) -> Result<Step, Errno> {
         let now = Instant::now();
-        if !self.question.has_begun() {
+        if !self.request.has_begun() {
             self.is_late = now - self.started >= SHORTEST_TIMEOUT;
         }
         if now >= self.next_tick {
             (self.ticks, self.next_tick) = (self.ticks.saturating_add(1), now + self.tick);
         }
-        let wait = if !self.question.write(&self.link)? {
+        let wait = if !self.request.write(&self.link)? {
             Wait::WRITABLE
         } else if let Some(answer) = self.answer.read(&self.link)? {
             if !answer.is_empty() || self.answer_ticks.take().is_none() {
@@ -133,7 +133,7 @@ impl Progress {
         } else {
             Wait::READABLE
         };
-        match if self.question.has_begun() { self.answer_ticks } else { Some(CHECKS_PER_TIMEOUT) } {
+        match if self.request.has_begun() { self.answer_ticks } else { Some(CHECKS_PER_TIMEOUT) } {
             Some(most) if self.ticks >= most => Err(Errno::TIMEDOUT),
             Some(_) => Ok(Step::Waiting(wait.or_until(self.next_tick))),
             None => Ok(Step::Waiting(wait)),

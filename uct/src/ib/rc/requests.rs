@@ -53,7 +53,7 @@ pub(super) struct Failure {
 
 /// The requests that are not known to be over, and the flushes that wait for them.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct RequestTable {
     pub entries: VecDeque<Entry>,
     /// The sequence number of the first entry.
     first: u32,
@@ -62,7 +62,7 @@ pub(super) struct Ledger {
     flushes: Option<Box<VecDeque<(u32, Token)>>>,
 }
 
-impl Ledger {
+impl RequestTable {
     /// The sequence number of the next request.
     #[inline]
     pub fn end(&self) -> u32 {

@@ -1,4 +1,4 @@
-//! What an interface's endpoints share, and how each asks to be tended.
+//! The lists of endpoints that have work to do, and the rest of what an interface's endpoints share.
 //!
 //! An endpoint is in each list at most once, so a round's work does not grow with the idle ones.
 
@@ -12,12 +12,12 @@ use super::send_queue::SendQueue;
 use super::sender::{Class, Sender};
 use crate::ib::port::Port;
 
-/// What endpoints ask of their interface.
+/// The endpoints that have asked to be serviced.
 #[derive(Default)]
-pub(super) struct Agenda {
-    /// To be tended at the start of the next round.
+pub(super) struct WorkLists {
+    /// To be serviced at the start of the next round.
     pub due: Vec<SlotId>,
-    /// To be tended when there is room in what all endpoints share: for users' posts, and for our own.
+    /// To be serviced when there is room in what all endpoints share: for users' posts, and for our own.
     pub starved: [VecDeque<SlotId>; 2],
     /// To be halted at these times.
     pub parting: VecDeque<(Instant, SlotId)>,
@@ -28,13 +28,13 @@ pub(super) struct Agenda {
 /// What an endpoint may touch outside itself.
 pub(super) struct Common {
     pub sender: Sender,
-    pub agenda: Agenda,
+    pub lists: WorkLists,
     pub port: Arc<Port>,
     /// How many queue pairs have failed while they were open.
     pub failures: u64,
 }
 
-/// An endpoint's place on the [`Agenda`].
+/// An endpoint's place in the [`WorkLists`].
 pub(super) struct Listing {
     pub id: SlotId,
     pub due: bool,
@@ -43,19 +43,19 @@ pub(super) struct Listing {
 
 impl Listing {
     #[inline]
-    pub fn tend_soon(&mut self, agenda: &mut Agenda) {
+    pub fn schedule(&mut self, lists: &mut WorkLists) {
         if !std::mem::replace(&mut self.due, true) {
-            agenda.due.push(self.id);
+            lists.due.push(self.id);
         }
     }
 
-    pub fn starve(&mut self, class: Class, agenda: &mut Agenda) {
+    pub fn starve(&mut self, class: Class, lists: &mut WorkLists) {
         if !std::mem::replace(&mut self.starved[class as usize], true) {
-            agenda.starved[class as usize].push_back(self.id);
+            lists.starved[class as usize].push_back(self.id);
         }
     }
 
-    /// Whether `queue` can take a request. If not, the endpoint will be tended when that may have changed.
+    /// Whether `queue` can take a request. If not, the endpoint will be serviced when that may have changed.
     #[inline]
     pub fn find_room(&mut self, queue: &SendQueue, class: Class, common: &mut Common) -> bool {
         if !queue.has_room(class, &common.sender) {
@@ -63,7 +63,7 @@ impl Listing {
         }
         let room = common.sender.has_room(class);
         if !room {
-            self.starve(class, &mut common.agenda);
+            self.starve(class, &mut common.lists);
         }
         room
     }

@@ -41,7 +41,7 @@ pub(super) struct Mark {
     pub is_flush: bool,
 }
 
-pub(in crate::tcp) struct Outbox {
+pub(in crate::tcp) struct SendBuffer {
     /// Prefixes, headers and copied messages. Those in `start..end` are waiting.
     buffer: Buffer,
     start: usize,
@@ -56,7 +56,7 @@ pub(in crate::tcp) struct Outbox {
     written: u64,
 }
 
-impl Outbox {
+impl SendBuffer {
     /// `None` if there is no memory for it.
     pub fn new() -> Option<Self> {
         let (buffer, (spare, payloads, marks)) = (Buffer::new()?, Default::default());
@@ -81,7 +81,7 @@ impl Outbox {
         self.marks.try_reserve(1).is_ok()
     }
 
-    /// The outbox is empty.
+    /// The send buffer is empty.
     pub fn push_ack_request(&mut self) {
         self.buffer[..ACK_REQUEST.len()].copy_from_slice(&ACK_REQUEST);
         self.end = ACK_REQUEST.len();
@@ -103,7 +103,7 @@ impl Outbox {
     }
 
     /// # Safety
-    /// The payload stays readable until it has been written or the outbox is cleared, or its gate closes.
+    /// The payload stays readable until it has been written or the send buffer is cleared, or its gate closes.
     pub unsafe fn push_zcopy(&mut self, header: &[u8], payload: Local<'_>) {
         // The kernel starts a write on a fresh page, and copies several times slower on some processors if the
         // payload lands a few bytes further into its page than it came from. So it keeps its place in a line.

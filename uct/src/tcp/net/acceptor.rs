@@ -1,7 +1,7 @@
-//! The answering side of a handshake: accept, and hear one blob.
+//! The server side of a handshake: accept, and receive one blob.
 //!
 //! Only a connection that has sent a sound blob gets further. The others are bounded in number and in time,
-//! and the oldest makes way for a newcomer, so that they can never keep a real peer out.
+//! and the oldest is dropped for a new one, so that they can never keep a real peer out.
 
 use std::collections::VecDeque;
 use std::process;
@@ -19,98 +19,98 @@ use crate::seal::Seal;
 
 /// The most connections whose blob has not all come.
 const MAX_UNFINISHED: usize = 128;
-/// How long accepting rests when the process has no descriptor or memory to spare.
-const REST: Duration = Duration::from_millis(50);
+/// How long accepting pauses when the process has no descriptor or memory to spare.
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// Listening sockets that the background thread serves until this is dropped.
-pub(crate) struct Door {
+pub(crate) struct Acceptor {
     _watch: Watch,
-    porter: Arc<Mutex<Porter>>,
+    queue: Arc<Mutex<AcceptQueue>>,
     maker: u32,
 }
 
-impl Door {
-    /// `admit` gets each connection that sends a blob of kind `seal` within `patience`, with the blob's body.
+impl Acceptor {
+    /// `admit` gets each connection that sends a blob of kind `seal` within `timeout`, with the blob's body.
     pub fn open(
         listeners: Vec<Link>,
         seal: &'static Seal,
-        patience: Duration,
+        timeout: Duration,
         admit: impl FnMut(Link, &[u8]) + Send + 'static,
     ) -> Result<Self> {
         let poller = Arc::new(Poller::new()?);
         for listener in &listeners {
             poller.add(listener, LISTENERS, Interest::READ)?;
         }
-        let porter = Arc::new(Mutex::new(Porter {
+        let queue = Arc::new(Mutex::new(AcceptQueue {
             poller: poller.clone(),
             listeners,
             seal,
-            patience,
+            timeout,
             admit: Box::new(admit),
             unfinished: VecDeque::new(),
             last_key: LISTENERS,
-            rest_until: None,
+            paused_until: None,
             has_warned: false,
         }));
-        let shared = porter.clone();
+        let shared = queue.clone();
         let watch = Watch::new(poller, Wait::READABLE, move |_| Some(lock(&shared).serve()))?;
-        Ok(Self { _watch: watch, porter, maker: process::id() })
+        Ok(Self { _watch: watch, queue, maker: process::id() })
     }
 
-    /// Admits those who have knocked already, and stops listening.
+    /// Admits the connections that have arrived already, and stops listening.
     pub fn close(self) {
-        let Self { _watch: watch, porter, maker } = self;
+        let Self { _watch: watch, queue, maker } = self;
         drop(watch);
         // In a forked child, the lock may be held by a thread that was not copied.
         if maker == process::id() {
-            lock(&porter).serve();
+            lock(&queue).serve();
         }
     }
 }
 
-/// The key of every listener. Those of visitors count up from it.
+/// The key of every listener. Those of unfinished connections count up from it.
 const LISTENERS: u64 = 0;
 
 type Admit = Box<dyn FnMut(Link, &[u8]) + Send>;
 
-struct Visitor {
+struct Pending {
     key: u64,
     link: Link,
     blob: Incoming,
     deadline: Instant,
 }
 
-struct Porter {
+struct AcceptQueue {
     poller: Arc<Poller>,
     listeners: Vec<Link>,
     seal: &'static Seal,
-    patience: Duration,
+    timeout: Duration,
     admit: Admit,
     /// Oldest first, and so in order of key and of deadline.
-    unfinished: VecDeque<Visitor>,
+    unfinished: VecDeque<Pending>,
     last_key: u64,
-    rest_until: Option<Instant>,
+    paused_until: Option<Instant>,
     has_warned: bool,
 }
 
-impl Porter {
+impl AcceptQueue {
     fn serve(&mut self) -> Wait {
         let now = Instant::now();
-        if self.rest_until.take_if(|until| *until <= now).is_some() {
+        if self.paused_until.take_if(|until| *until <= now).is_some() {
             self.watch_listeners(Interest::READ);
         }
         // The set is level-triggered, so what a failed wait misses is reported by the next.
         let _ = self.poller.clone().wait(Some(Duration::ZERO), |key, _| match key {
             LISTENERS => (0..self.listeners.len()).for_each(|listener| self.accept(listener)),
-            key => self.hear(key),
+            key => self.read_more(key),
         });
-        while self.unfinished.front().is_some_and(|visitor| visitor.deadline <= now) {
-            self.dismiss_oldest();
+        while self.unfinished.front().is_some_and(|pending| pending.deadline <= now) {
+            self.drop_oldest();
         }
-        let deadline = self.unfinished.front().map(|visitor| visitor.deadline);
+        let deadline = self.unfinished.front().map(|pending| pending.deadline);
         deadline
             .into_iter()
-            .chain(self.rest_until)
+            .chain(self.paused_until)
             .min()
             .map_or(Wait::READABLE, |at| Wait::READABLE.or_until(at))
     }
@@ -119,7 +119,7 @@ impl Porter {
         for _ in 0..Poller::BATCH {
             let cause = match self.listeners[listener].accept() {
                 Ok(link) => {
-                    self.greet(link);
+                    self.read_first(link);
                     continue;
                 }
                 Err(cause) => cause,
@@ -127,27 +127,27 @@ impl Porter {
             match Errno::from_io_error(&cause) {
                 Some(Errno::AGAIN) => return,
                 Some(Errno::CONNABORTED | Errno::INTR) => {}
-                Some(Errno::MFILE | Errno::NFILE) if self.dismiss_oldest() => return,
+                Some(Errno::MFILE | Errno::NFILE) if self.drop_oldest() => return,
                 _ => {
                     let at = self.listeners[listener].address;
-                    return self.rest(&Error::os(format_args!("cannot accept connections on {at}"), cause));
+                    return self.pause(&Error::os(format_args!("cannot accept connections on {at}"), cause));
                 }
             }
         }
     }
 
-    fn greet(&mut self, link: Link) {
+    fn read_first(&mut self, link: Link) {
         let mut blob = Incoming::new(self.seal);
         match blob.read(&link) {
             Ok(Some(body)) => (self.admit)(link, body),
             Ok(None) => {
                 if self.unfinished.len() == MAX_UNFINISHED {
-                    self.dismiss_oldest();
+                    self.drop_oldest();
                 }
                 self.last_key += 1;
-                let (key, deadline) = (self.last_key, Instant::now() + self.patience);
+                let (key, deadline) = (self.last_key, Instant::now() + self.timeout);
                 match self.poller.add(&link, key, Interest::READ) {
-                    Ok(()) => self.unfinished.push_back(Visitor { key, link, blob, deadline }),
+                    Ok(()) => self.unfinished.push_back(Pending { key, link, blob, deadline }),
                     Err(error) => ucs::warn!("the connection from {} is dropped: {error}", link.address),
                 }
             }
@@ -155,30 +155,30 @@ impl Porter {
         }
     }
 
-    fn hear(&mut self, key: u64) {
-        let Ok(at) = self.unfinished.binary_search_by_key(&key, |visitor| visitor.key) else { return };
-        let Some(mut visitor) = self.unfinished.remove(at) else { return };
-        match visitor.blob.read(&visitor.link).transpose() {
-            None => self.unfinished.insert(at, visitor),
+    fn read_more(&mut self, key: u64) {
+        let Ok(at) = self.unfinished.binary_search_by_key(&key, |pending| pending.key) else { return };
+        let Some(mut pending) = self.unfinished.remove(at) else { return };
+        match pending.blob.read(&pending.link).transpose() {
+            None => self.unfinished.insert(at, pending),
             Some(outcome) => {
-                self.poller.remove(&visitor.link);
+                self.poller.remove(&pending.link);
                 if let Ok(body) = outcome {
-                    (self.admit)(visitor.link, body);
+                    (self.admit)(pending.link, body);
                 }
             }
         }
     }
 
-    fn dismiss_oldest(&mut self) -> bool {
-        self.unfinished.pop_front().inspect(|visitor| self.poller.remove(&visitor.link)).is_some()
+    fn drop_oldest(&mut self) -> bool {
+        self.unfinished.pop_front().inspect(|pending| self.poller.remove(&pending.link)).is_some()
     }
 
-    /// Leaves newcomers in the kernel's queue for a while, since asking again at once would only spin.
-    fn rest(&mut self, why: &Error) {
+    /// Leaves new connections in the kernel's queue for a while, since asking again at once would only spin.
+    fn pause(&mut self, why: &Error) {
         if !std::mem::replace(&mut self.has_warned, true) {
             ucs::warn!("{why}");
         }
-        self.rest_until = Some(Instant::now() + REST);
+        self.paused_until = Some(Instant::now() + PAUSE);
         self.watch_listeners(Interest::empty());
     }
 

@@ -1,12 +1,12 @@
-//! What all the connections of an interface share: the queue of events, spare buffers and the radar.
+//! What all the connections of an interface share: the queue of events, spare buffers and the epoll set.
 //!
 //! Every event passes through the one queue, so the owner hears of things in the order they happened.
 
 use ucs::sys::poller::Poller;
 use ucs::{Error, Result, Status};
 
-use super::radar::Radar;
-use super::stream::{Inbox, Outbox};
+use super::epoll::EpollSet;
+use super::stream::{RecvBuffer, SendBuffer};
 use crate::common::{EventQueue, Notice};
 use crate::{EpId, Post, Token};
 
@@ -19,7 +19,7 @@ pub(super) struct Counters {
     pub placed_bytes: u64,
 }
 
-pub(super) struct Desk {
+pub(super) struct Shared {
     /// A `Message` says only that the connection's buffer may hold some.
     pub events: EventQueue<()>,
     /// How many of the events are completions.
@@ -34,15 +34,15 @@ pub(super) struct Desk {
     pub burst: u64,
     /// The owner armed, and has not polled since.
     pub is_armed: bool,
-    pub inboxes: Spares<Inbox>,
-    pub outboxes: Spares<Outbox>,
-    pub radar: Radar,
+    pub recv_buffers: Spares<RecvBuffer>,
+    pub send_buffers: Spares<SendBuffer>,
+    pub epoll: EpollSet,
     pub counters: Counters,
 }
 
-impl Desk {
-    pub fn new(radar: Radar) -> Result<Self> {
-        let (inboxes, outboxes) = (Spares::new(Inbox::new)?, Spares::new(Outbox::new)?);
+impl Shared {
+    pub fn new(epoll: EpollSet) -> Result<Self> {
+        let (recv_buffers, send_buffers) = (Spares::new(RecvBuffer::new)?, Spares::new(SendBuffer::new)?);
         let (events, flushing, held, counters) = Default::default();
         Ok(Self {
             events,
@@ -52,9 +52,9 @@ impl Desk {
             held,
             burst: 1,
             is_armed: false,
-            inboxes,
-            outboxes,
-            radar,
+            recv_buffers,
+            send_buffers,
+            epoll,
             counters,
         })
     }
