@@ -10,7 +10,7 @@ use ucs::slots::SlotId;
 
 use crate::api::buffer::{Erased, Room};
 use crate::api::report::{Operation, Report};
-use crate::raw::{self, Completion, Engine, MessageId, OpId};
+use crate::raw::{self, MessageId, OpId};
 
 /// A record that is freed keeps no more scratch space than this.
 const IDLE_SCRATCH: usize = 1024;
@@ -57,16 +57,6 @@ pub(in crate::api) struct Record {
 }
 
 impl Record {
-    /// Notes that its operation is over, and says how.
-    #[inline]
-    pub fn end(&mut self, engine: &Engine, mut completion: Completion) -> Report {
-        self.op = None;
-        if self.operation == Operation::FetchAtomic {
-            completion.tag = self.fetched();
-        }
-        Report::of(engine, self.operation, completion)
-    }
-
     /// The value that its atomic operation fetched into the scratch space.
     #[inline]
     pub fn fetched(&self) -> u64 {
@@ -122,7 +112,7 @@ impl Records {
         Ok(Span::new(scratch.as_mut_ptr(), scratch.len()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, op: OpId, operation: Operation) -> RecordId {
         self.occupy(Some(op), operation)
     }
@@ -135,7 +125,7 @@ impl Records {
         id
     }
 
-    #[inline]
+    #[inline(always)]
     fn occupy(&mut self, op: Option<OpId>, operation: Operation) -> RecordId {
         let id = self.next();
         let slot = &mut self[id];
@@ -145,7 +135,7 @@ impl Records {
         id
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, id: RecordId) {
         let slot = &mut self.slots[id.0];
         (slot.op, slot.next_vacant) = (None, std::mem::replace(&mut self.vacant, id.0));

@@ -81,7 +81,7 @@ impl<M: Mode> State<M> {
     }
 
     /// The operation's report, if it is over, in which case the record is given back.
-    #[inline]
+    #[inline(always)]
     pub fn take_report(&mut self, id: RecordId) -> Option<Report> {
         let report = self.records[id].report.take()?;
         self.free(id);
@@ -89,7 +89,7 @@ impl<M: Mode> State<M> {
     }
 
     /// Gives back the record of an operation that is over, and drops what was kept to undo it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&mut self, id: RecordId) {
         self.engine.drop_copy(id.0 as u64);
         if let Some((_, message)) = self.records[id].active.take() {
@@ -108,7 +108,7 @@ impl<M: Mode> State<M> {
     /// Polls the transports and acts on what has happened, and returns how much that was.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self, batch: Option<&mut Batch<'_>>) -> usize {
-        match self.engine.poll() {
+        match self.poll() {
             Polled::Over(0) if !self.engine.has_notices() => 0,
             polled => self.finish_round(polled, batch),
         }
@@ -128,12 +128,8 @@ impl<M: Mode> State<M> {
     ) -> Option<Success> {
         let mut polls = if may_spin && !M::THREADS { SPIN_POLLS } else { 0 };
         loop {
-            match self.engine.poll() {
-                Polled::Received { completion, .. }
-                    if completion.cookie == id.0 as u64 && completion.result.is_ok() =>
-                {
-                    return Some(Success::of(completion));
-                }
+            match self.poll() {
+                Polled::Received { completion: (ended, success), .. } if ended == id => return Some(success),
                 Polled::Over(0) if polls > 0 && !self.engine.has_notices() => polls -= 1,
                 polled => {
                     std::hint::cold_path();
@@ -159,15 +155,26 @@ impl<M: Mode> State<M> {
         Some(success)
     }
 
+    /// Polls the engine, which hands over a short message's completion with no notice. That has always succeeded.
+    #[inline(always)]
+    fn poll(&mut self) -> Polled<(RecordId, Success)> {
+        self.engine
+            .poll_with(|completion| Some((RecordId(completion.cookie as usize), Success::of(completion))))
+    }
+
     /// Acts on what the engine has `polled`, on the rest of its round, and on its notices. Returns how many things
     /// that was.
     #[inline(never)]
-    fn finish_round(&mut self, mut polled: Polled, mut batch: Option<&mut Batch<'_>>) -> usize {
+    fn finish_round(
+        &mut self,
+        mut polled: Polled<(RecordId, Success)>,
+        mut batch: Option<&mut Batch<'_>>,
+    ) -> usize {
         let mut events = 0;
         loop {
             match polled {
-                Polled::Received { completion, last } => {
-                    self.complete(completion, batch.as_deref_mut());
+                Polled::Received { completion: (id, success), last } => {
+                    self.end(id, success.report(self.records[id].operation), batch.as_deref_mut());
                     events += 1;
                     if last {
                         break;
@@ -179,7 +186,7 @@ impl<M: Mode> State<M> {
                 }
                 Polled::Over(more) => break events += more,
             }
-            polled = self.engine.poll();
+            polled = self.poll();
         }
         if events > 0 {
             self.parking.traffic(&mut self.deferred);
@@ -210,15 +217,23 @@ impl<M: Mode> State<M> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn complete(&mut self, completion: Completion, batch: Option<&mut Batch<'_>>) {
         let id = RecordId(completion.cookie as usize);
-        let slot = &mut self.records[id];
-        let report = slot.end(&self.engine, completion);
-        if let Some(scope) = slot.scope.take() {
-            let is_detached = matches!(slot.disposition, Some(Disposition::Detached));
+        self.end(id, Report::of(&self.engine, self.records[id].operation, completion), batch);
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn end(&mut self, id: RecordId, mut report: Report, batch: Option<&mut Batch<'_>>) {
+        let record = &mut self.records[id];
+        record.op = None;
+        if report.operation == Operation::FetchAtomic {
+            report.value = record.fetched();
+        }
+        if let Some(scope) = record.scope.take() {
+            let is_detached = matches!(record.disposition, Some(Disposition::Detached));
             self.scopes.returned(scope, id, report.error.as_ref().filter(|_| is_detached));
         }
-        self.deferred.wake(&mut slot.waker);
-        match slot.disposition.take() {
-            None => slot.report = Some(report),
+        self.deferred.wake(&mut record.waker);
+        match record.disposition.take() {
+            None => record.report = Some(report),
             Some(disposition) => self.end_abandoned(id, disposition, report, batch),
         }
     }
@@ -259,11 +274,11 @@ impl<M: Mode> State<M> {
     /// Takes over the buffer of a pending operation whose request is going.
     #[inline]
     pub fn adopt(&mut self, id: RecordId, disposition: Disposition, buffer: Option<Erased>) {
-        let slot = &mut self.records[id];
-        (slot.disposition, slot.buffer) = (Some(disposition), buffer);
-        self.deferred.wake(&mut slot.waker);
+        let record = &mut self.records[id];
+        (record.disposition, record.buffer) = (Some(disposition), buffer);
+        self.deferred.wake(&mut record.waker);
         if let Disposition::Dropped = disposition {
-            let op = slot.op;
+            let op = record.op;
             self.cancel(op);
         } else if let Disposition::Queued { queue, token, .. } = disposition {
             self.queues.join(queue, token, id);
