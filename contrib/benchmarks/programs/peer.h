@@ -20,16 +20,20 @@ static inline void require_ok(ucs_status_t status)
         require(false, ucs_status_string(status));
 }
 
-static inline struct peer open_peer(void)
+static inline struct peer open_peer_in(ucs_thread_mode_t mode)
 {
     struct peer peer = {0};
     ucp_params_t context = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
-    ucp_worker_params_t worker = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                  .thread_mode = UCS_THREAD_MODE_SINGLE};
+    ucp_worker_params_t worker = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode};
     require_ok(ucp_init(&context, NULL, &peer.context));
     require_ok(ucp_worker_create(peer.context, &worker, &peer.worker));
     require_ok(ucp_worker_get_address(peer.worker, &peer.address, &peer.address_length));
     return peer;
+}
+
+static inline struct peer open_peer(void)
+{
+    return open_peer_in(UCS_THREAD_MODE_SINGLE);
 }
 
 static inline void connect_peer(struct peer *peer, const void *address)
