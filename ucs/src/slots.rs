@@ -11,15 +11,10 @@ use std::ops::{Index, IndexMut};
 pub struct SlotId(u64);
 
 impl SlotId {
+    /// A generation starts at 1 and grows by 2, and so is never 0.
     #[inline]
     const fn new(index: u32, generation: u32) -> Self {
         Self((generation as u64) << 32 | index as u64)
-    }
-
-    /// It starts at 1 and grows by 2, and so is never 0.
-    #[inline(always)]
-    const fn generation(self) -> u32 {
-        (self.0 >> 32) as u32
     }
 
     /// The key with these bits. Any bits will do: a key that was never given out finds nothing.
@@ -44,7 +39,7 @@ impl SlotId {
 #[derive(Debug)]
 struct Slot<T> {
     /// That of the value here, or of the next one to come.
-    generation: u32,
+    id: SlotId,
     value: Option<T>,
 }
 
@@ -53,6 +48,7 @@ struct Slot<T> {
 pub struct Slots<T> {
     slots: Vec<Slot<T>>,
     /// The next key of each vacant slot. Kept apart from the slots, so that taking one waits for no other load.
+    /// It has room for all.
     vacant: Vec<SlotId>,
 }
 
@@ -100,7 +96,9 @@ impl<T> Slots<T> {
     #[inline(always)]
     pub fn unreserve(&mut self, id: SlotId) {
         let next = SlotId(id.0.wrapping_add(2 << 32));
-        self.slots[id.index()].generation = next.generation();
+        self.slots[id.index()].id = next;
+        // With no way to grow here, callers keep their values in registers.
+        assert!(self.vacant.len() != self.vacant.capacity(), "room for the key of every slot");
         self.vacant.push(next);
     }
 
@@ -108,7 +106,8 @@ impl<T> Slots<T> {
     fn grow(&mut self) -> SlotId {
         let id = self.next_id();
         assert!(self.slots.len() < u32::MAX as usize, "fewer than 2^32 slots");
-        self.slots.push(Slot { generation: id.generation(), value: None });
+        self.slots.push(Slot { id, value: None });
+        self.vacant.reserve(self.slots.len() - self.vacant.len());
         id
     }
 
@@ -133,7 +132,7 @@ impl<T> Slots<T> {
     /// Whether `id`, which was given out, still has its value or is still reserved.
     #[inline(always)]
     pub fn is_current(&self, id: SlotId) -> bool {
-        id.index() < self.slots.len() && self.slots[id.index()].generation == id.generation()
+        id.index() < self.slots.len() && self.slots[id.index()].id == id
     }
 
     /// Takes the value out, which makes `id` stale.
@@ -147,10 +146,7 @@ impl<T> Slots<T> {
     /// The key of the value at position `index`, if there is one.
     #[inline]
     pub fn id_at(&self, index: usize) -> Option<SlotId> {
-        self.slots
-            .get(index)
-            .filter(|slot| slot.value.is_some())
-            .map(|slot| SlotId::new(index as u32, slot.generation))
+        self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.id)
     }
 
     /// How many positions there are, vacant or not.
@@ -172,16 +168,12 @@ impl<T> Slots<T> {
 
     /// Every key and value, in the order of their slots.
     pub fn iter(&self) -> impl Iterator<Item = (SlotId, &T)> {
-        (0..)
-            .zip(&self.slots)
-            .filter_map(|(index, slot)| Some((SlotId::new(index, slot.generation), slot.value.as_ref()?)))
+        self.slots.iter().filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
     }
 
     /// Every key and value, in the order of their slots.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (SlotId, &mut T)> {
-        (0..)
-            .zip(&mut self.slots)
-            .filter_map(|(index, slot)| Some((SlotId::new(index, slot.generation), slot.value.as_mut()?)))
+        self.slots.iter_mut().filter_map(|slot| Some((slot.id, slot.value.as_mut()?)))
     }
 }
 

@@ -14,9 +14,10 @@ use crate::absent::{Absent as RcIface, Absent as UdIface};
 #[cfg(feature = "ib")]
 use crate::ib::{rc::RcIface, ud::UdIface};
 use crate::loopback::LoopbackIface;
-use crate::shm::ShmIface;
+use crate::shm::{ShmIface, ShmSlot};
 #[cfg(feature = "sim")]
 use crate::sim::SimIface;
+use crate::slot::{Parked, Parking};
 use crate::tcp::TcpIface;
 use crate::{
     Arm, Atomic, Caps, Distance, Ep, EpId, Event, Iface, Local, Messages, Peek, Permit, Post, Remote, Slot,
@@ -24,7 +25,13 @@ use crate::{
 };
 
 /// An interface of whichever transport [`Md::open_iface`](crate::Md::open_iface) opened.
-pub struct AnyIface(pub(crate) Kind);
+pub struct AnyIface(Kind, Box<Parking>);
+
+impl AnyIface {
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self(kind, Box::default())
+    }
+}
 
 pub(crate) enum Kind {
     Loopback(Box<LoopbackIface>),
@@ -41,36 +48,28 @@ pub(crate) enum Kind {
 /// An endpoint of an [`AnyIface`].
 pub struct AnyEp<'a> {
     iface: &'a mut Kind,
+    parking: &'a mut Parking,
     id: EpId,
 }
 
 /// A slot of an [`AnyEp`].
 pub struct AnySlot<'a>(SlotKind<'a>);
 
-type SlotOf<'a, I> = <<I as Iface>::Ep<'a> as Ep>::Slot;
-
 enum SlotKind<'a> {
-    Loopback(SlotOf<'a, LoopbackIface>),
-    Shm(SlotOf<'a, ShmIface>),
-    Tcp(SlotOf<'a, TcpIface>),
-    Rc(SlotOf<'a, RcIface>),
-    Ud(SlotOf<'a, UdIface>),
-    Sim(SlotOf<'a, SimIface>),
+    Shm(ShmSlot<'a>),
+    Parked(Parked<'a>),
 }
 
 macro_rules! dispatch {
-    ($enum:ident: $value:expr, $inner:ident => $call:expr) => {
-        match $value {
-            $enum::Shm($inner) => $call,
-            $enum::Loopback($inner) => $call,
-            $enum::Tcp($inner) => $call,
-            $enum::Rc($inner) => $call,
-            $enum::Ud($inner) => $call,
-            $enum::Sim($inner) => $call,
-        }
-    };
     ($kind:expr, $iface:ident => $call:expr) => {
-        dispatch!(Kind: $kind, $iface => $call)
+        match $kind {
+            Kind::Shm($iface) => $call,
+            Kind::Loopback($iface) => $call,
+            Kind::Tcp($iface) => $call,
+            Kind::Rc($iface) => $call,
+            Kind::Ud($iface) => $call,
+            Kind::Sim($iface) => $call,
+        }
     };
 }
 
@@ -96,7 +95,7 @@ impl Iface for AnyIface {
 
     #[inline(always)]
     fn ep(&mut self, id: EpId) -> AnyEp<'_> {
-        AnyEp { iface: &mut self.0, id }
+        AnyEp { iface: &mut self.0, parking: &mut self.1, id }
     }
 
     #[inline(always)]
@@ -164,7 +163,7 @@ impl AnyEp<'_> {
         token: Token,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<Post, Status> {
-        let ep = AnyEp { iface: &mut *self.iface, id: self.id };
+        let ep = AnyEp { iface: &mut *self.iface, parking: &mut *self.parking, id: self.id };
         let Some(mut slot) = ep.reserve(max_len, token)? else { return Ok(Post::Full) };
         let len = pack(slot.bytes());
         Ok(slot.commit(len))
@@ -174,16 +173,18 @@ impl AnyEp<'_> {
 impl<'a> Ep for AnyEp<'a> {
     type Slot = AnySlot<'a>;
 
+    #[inline]
     fn reserve(self, len: usize, token: Token) -> Result<Option<AnySlot<'a>>, Status> {
-        let slot = match self.iface {
-            Kind::Shm(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Shm),
-            Kind::Loopback(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Loopback),
-            Kind::Tcp(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Tcp),
-            Kind::Rc(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Rc),
-            Kind::Ud(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Ud),
-            Kind::Sim(iface) => iface.ep(self.id).reserve(len, token)?.map(SlotKind::Sim),
+        let Self { iface, parking, id } = self;
+        let parked = match iface {
+            Kind::Shm(iface) => return Ok(iface.ep(id).reserve(len, token)?.map(SlotKind::Shm).map(AnySlot)),
+            Kind::Loopback(iface) => parking.reserve(iface.ep(id), len, token),
+            Kind::Tcp(iface) => parking.reserve(iface.ep(id), len, token),
+            Kind::Rc(iface) => parking.reserve(iface.ep(id), len, token),
+            Kind::Ud(iface) => parking.reserve(iface.ep(id), len, token),
+            Kind::Sim(iface) => parking.reserve(iface.ep(id), len, token),
         };
-        Ok(slot.map(AnySlot))
+        Ok(parked?.map(SlotKind::Parked).map(AnySlot))
     }
 
     /// With one kind of slot to give, the caller's later calls on it need no dispatch.
@@ -259,21 +260,33 @@ impl<'a> Ep for AnyEp<'a> {
 impl Slot for AnySlot<'_> {
     #[inline(always)]
     fn bytes(&mut self) -> &mut [u8] {
-        dispatch!(SlotKind: &mut self.0, slot => slot.bytes())
+        match &mut self.0 {
+            SlotKind::Shm(slot) => slot.bytes(),
+            SlotKind::Parked(slot) => slot.bytes(),
+        }
     }
 
     #[inline(always)]
     fn copier(&self) -> Option<Copier> {
-        dispatch!(SlotKind: &self.0, slot => slot.copier())
+        match &self.0 {
+            SlotKind::Shm(slot) => slot.copier(),
+            SlotKind::Parked(slot) => slot.copier(),
+        }
     }
 
     #[inline(always)]
     fn polled_len(&self) -> usize {
-        dispatch!(SlotKind: &self.0, slot => slot.polled_len())
+        match &self.0 {
+            SlotKind::Shm(slot) => slot.polled_len(),
+            SlotKind::Parked(slot) => slot.polled_len(),
+        }
     }
 
     #[inline(always)]
     fn commit(self, len: usize) -> Post {
-        dispatch!(SlotKind: self.0, slot => slot.commit(len))
+        match self.0 {
+            SlotKind::Shm(slot) => slot.commit(len),
+            SlotKind::Parked(slot) => slot.commit(len),
+        }
     }
 }

@@ -48,7 +48,7 @@ impl Md for LoopbackMd {
         if !self.resources().contains(resource) {
             return Err(resource.missing_from(self.attr()));
         }
-        Ok(AnyIface(Kind::Loopback(Box::new(LoopbackIface::new(params)))))
+        Ok(AnyIface::new(Kind::Loopback(Box::new(LoopbackIface::new(params)))))
     }
 }
 

@@ -3,9 +3,13 @@
 //! The receiver sees nothing of it before the commit, and nothing at all if the slot is dropped instead.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+use ucs::Status;
 use ucs::mem::{Copier, Span, copy};
 
-use crate::Post;
+use crate::{Ep, Post, Token};
 
 /// What [`Ep::reserve`](crate::Ep::reserve) gives. Fill it and commit it soon: it may hold a lock.
 pub trait Slot: Sized {
@@ -60,4 +64,75 @@ pub trait Slot: Sized {
 #[inline(always)]
 pub(crate) fn check_commit(len: usize, reserved: usize) {
     assert!(len <= reserved, "a commit of more bytes than were reserved");
+}
+
+/// Memory in which a slot of any type stays while it is filled. An enum of all of them would be copied at each move.
+#[repr(align(16))]
+pub(crate) struct Parking(MaybeUninit<[u8; 192]>);
+
+impl Default for Parking {
+    fn default() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+}
+
+/// Owns the slot in a [`Parking`]. It takes a plain copy to suit that slot.
+pub(crate) struct Parked<'a> {
+    bytes: *mut [u8],
+    slot: *mut (),
+    /// Commits so many bytes of the slot, or drops it.
+    finish: unsafe fn(*mut (), Option<usize>) -> Option<Post>,
+    borrows: PhantomData<&'a mut Parking>,
+}
+
+impl Parking {
+    /// As [`Ep::reserve`].
+    #[inline(never)]
+    pub(crate) fn reserve<'a, E: Ep<Slot: 'a>>(
+        &'a mut self,
+        ep: E,
+        len: usize,
+        token: Token,
+    ) -> Result<Option<Parked<'a>>, Status> {
+        /// # Safety
+        /// `slot` leads to an `S`, which is not used again.
+        unsafe fn finish<S: Slot>(slot: *mut (), len: Option<usize>) -> Option<Post> {
+            // SAFETY: the caller gives up the `S` that is there.
+            let slot = unsafe { slot.cast::<S>().read() };
+            len.map(|len| slot.commit(len))
+        }
+
+        const { assert!(size_of::<E::Slot>() <= size_of::<Self>() && align_of::<E::Slot>() <= align_of::<Self>()) };
+        let Some(reserved) = ep.reserve(len, token)? else { return Ok(None) };
+        let slot = self.0.as_mut_ptr().cast::<E::Slot>();
+        // SAFETY: the memory is large enough and aligned, and is borrowed for as long as the slot is in it.
+        let bytes = unsafe {
+            slot.write(reserved);
+            (*slot).bytes()
+        };
+        Ok(Some(Parked { bytes, slot: slot.cast(), finish: finish::<E::Slot>, borrows: PhantomData }))
+    }
+}
+
+impl Slot for Parked<'_> {
+    #[inline]
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: they were borrowed from the slot, which has been neither moved nor used since.
+        unsafe { &mut *self.bytes }
+    }
+
+    #[inline]
+    fn commit(self, len: usize) -> Post {
+        let parked = ManuallyDrop::new(self);
+        // SAFETY: `finish` was made for this slot's type, and the slot's owner is not dropped.
+        unsafe { (parked.finish)(parked.slot, Some(len)) }.expect("a commit has an answer")
+    }
+}
+
+impl Drop for Parked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: `finish` was made for this slot's type, and this is the slot's last use.
+        unsafe { (self.finish)(self.slot, None) };
+    }
 }

@@ -49,25 +49,11 @@ unsafe extern "C" fn enter_and_poll(worker: &Worker) -> c_uint {
 /// That of [`Worker::assume_entered`], and the promise about callbacks.
 #[inline(never)]
 unsafe extern "C" fn poll(worker: &Worker) -> c_uint {
-    // SAFETY: the worker is entered, and each completion's cookie is the header of one of its pending requests.
+    // SAFETY: the worker is entered, and the promise about callbacks is passed on.
     guard(|| unsafe {
-        let mut events = 0;
-        loop {
-            let last = match worker.assume_entered().engine().poll_with(|done| Request::succeed(done)) {
-                Polled::Received { completion: request, last } => {
-                    completion::complete(&mut worker.assume_entered(), request, request.as_ref().success());
-                    last
-                }
-                Polled::Active { message, last } => {
-                    active::deliver(&mut worker.assume_entered(), message);
-                    last || worker.is(Condition::Starved)
-                }
-                Polled::Over(more) => break events += more as c_uint,
-            };
-            events += 1;
-            if last {
-                break;
-            }
+        let (mut events, has_more) = poll_once(worker);
+        if has_more {
+            events += poll_the_rest(worker);
         }
         let mut entered = worker.assume_entered();
         if entered.engine().has_notices() || !entered.postponed().is_empty() {
@@ -75,6 +61,45 @@ unsafe extern "C" fn poll(worker: &Worker) -> c_uint {
         }
         events
     })
+}
+
+/// The loop is kept apart, so that a progress that needs no second poll does not pay for setting it up.
+///
+/// # Safety
+/// That of [`Worker::assume_entered`], and the promise about callbacks.
+#[inline(never)]
+unsafe fn poll_the_rest(worker: &Worker) -> c_uint {
+    let mut events = 0;
+    loop {
+        // SAFETY: the worker is entered, and the promise about callbacks is passed on.
+        let (more, has_more) = unsafe { poll_once(worker) };
+        events += more;
+        if !has_more {
+            return events;
+        }
+    }
+}
+
+/// Polls up to the first callback, and runs it. Returns how many things happened, and whether to poll again.
+///
+/// # Safety
+/// That of [`Worker::assume_entered`], and the promise about callbacks.
+#[inline(always)]
+unsafe fn poll_once(worker: &Worker) -> (c_uint, bool) {
+    // SAFETY: the worker is entered, and each completion's cookie is the header of one of its pending requests.
+    unsafe {
+        match worker.assume_entered().engine().poll_with(|done| Request::succeed(done)) {
+            Polled::Received { completion: request, last } => {
+                completion::complete(&mut worker.assume_entered(), request, request.as_ref().success());
+                (1, !last)
+            }
+            Polled::Active { message, last } => {
+                active::deliver(&mut worker.assume_entered(), message);
+                (1, !last && !worker.is(Condition::Starved))
+            }
+            Polled::Over(events) => (events as c_uint, false),
+        }
+    }
 }
 
 /// Delivers what had to wait for memory, as far as there is some now. It takes no more from the transports.

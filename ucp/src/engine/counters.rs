@@ -41,40 +41,39 @@ impl EndpointCounters {
     }
 }
 
-/// The totals as an endpoint keeps them.
+/// The totals as an endpoint keeps them. Two that grow together lie apart, since a vector addition would cost more.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Tally {
-    short: Traffic,
-    others: Option<Box<ByProtocol>>,
+    short_messages: u64,
     pub received_messages: u64,
+    short_bytes: u64,
     pub received_bytes: u64,
+    others: Option<Box<ByProtocol>>,
 }
 
 impl Tally {
     #[inline(always)]
     pub fn count(&mut self, protocol: Protocol, len: usize) {
-        let traffic = match protocol {
-            Protocol::Short => &mut self.short,
-            _ => &mut self.others.get_or_insert_default()[protocol as usize],
+        let (messages, bytes) = if protocol == Protocol::Short {
+            (&mut self.short_messages, &mut self.short_bytes)
+        } else {
+            let traffic = &mut self.others.get_or_insert_default()[protocol as usize];
+            (&mut traffic.messages, &mut traffic.bytes)
         };
-        traffic.messages += 1;
-        traffic.bytes += len as u64;
+        *messages += 1;
+        *bytes += len as u64;
     }
 
     #[inline(always)]
     pub fn count_received(&mut self, len: usize) {
-        self.count_several_received(1, len);
-    }
-
-    #[inline(always)]
-    pub fn count_several_received(&mut self, messages: usize, bytes: usize) {
-        self.received_messages += messages as u64;
-        self.received_bytes = self.received_bytes.wrapping_add(bytes as u64);
+        self.received_messages += 1;
+        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
     }
 
     pub fn read(&self) -> EndpointCounters {
         let mut sent = self.others.as_deref().copied().unwrap_or_default();
-        sent[Protocol::Short as usize] = self.short;
+        sent[Protocol::Short as usize] = Traffic { messages: self.short_messages, bytes: self.short_bytes };
         EndpointCounters {
             sent,
             received: Traffic { messages: self.received_messages, bytes: self.received_bytes },

@@ -22,6 +22,7 @@ use crate::am::Inbox;
 use crate::proto::stall;
 use crate::rma;
 use crate::tag::Matcher;
+use crate::wire::Header;
 use crate::wire::greeting::Greeting;
 use crate::wireup::calls::{self, Calls};
 use crate::wireup::closing::{self, Closer};
@@ -198,6 +199,13 @@ impl Driver {
                     }
                     Polled::Over(_) => {}
                 }
+            } else if let Event::Message { ep, data, rest: 0 } = event
+                && let Some((tag, payload)) = Header::read_short_tag(data)
+                && let Some((from, _)) =
+                    owners.get(ep).filter(|&(from, _)| ledger.endpoints[from].is_receptive())
+            {
+                // It needs a search, or has to be kept. That is common enough to skip the dispatch for.
+                matcher.arrive(ledger, from, tag, payload);
             } else {
                 let sequel = take(event, owners, Receiver { ledger, matcher, inbox });
                 self.follow(index as u8, sequel);

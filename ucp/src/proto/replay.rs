@@ -78,7 +78,7 @@ impl<'a> LaneSlot<'a> {
 }
 
 impl Slot for LaneSlot<'_> {
-    #[inline]
+    #[inline(always)]
     fn bytes(&mut self) -> &mut [u8] {
         if self.replay.is_some() { &mut self.slot.bytes()[OVERHEAD..] } else { self.slot.bytes() }
     }
@@ -93,6 +93,7 @@ impl Slot for LaneSlot<'_> {
         self.slot.polled_len()
     }
 
+    #[inline(always)]
     fn commit(mut self, mut len: usize) -> Post {
         if let Some(replay) = self.replay {
             len += OVERHEAD;
@@ -104,6 +105,7 @@ impl Slot for LaneSlot<'_> {
 
 impl Replay {
     /// Numbers a message that is about to be sent, and keeps a copy.
+    #[inline(never)]
     fn keep(&mut self, message: &mut [u8]) {
         Header::Numbered { number: self.oldest.wrapping_add(self.log.len() as u32) }.write(message);
         self.log.push_back((*message).into());

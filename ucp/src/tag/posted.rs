@@ -74,17 +74,18 @@ impl Posted {
         self.recent.is_empty() && self.index.is_empty()
     }
 
-    /// The receives in the order of posting; or none, if only the index knows which was first.
+    /// The receive that was posted first, unless only the index knows which that is.
     #[inline(always)]
-    pub fn in_order(&self) -> &[Receive] {
-        if self.index.is_empty() { &self.recent } else { &[] }
+    pub fn oldest(&self) -> Option<&Receive> {
+        self.recent.front().filter(|_| self.index.is_empty())
     }
 
-    /// Takes out the first `count` of [those](Self::in_order).
+    /// Takes out [that one](Self::oldest) for a message, and says whether it was the last.
     #[inline(always)]
-    pub fn drop_oldest(&mut self, count: usize) {
-        self.recent.advance(count);
-        self.arrivals += count as u64;
+    pub fn drop_oldest(&mut self) -> bool {
+        self.arrivals += 1;
+        self.recent.advance(1);
+        self.recent.is_empty()
     }
 
     /// Takes the receive that a message with `tag` goes to.

@@ -29,10 +29,10 @@ pub fn prefetch(place: *const u8) {
     arch::prefetch(place);
 }
 
-/// The same, for a line that is about to be written.
+/// The same, for the line `AHEAD` bytes past `place`, which is about to be written.
 #[inline(always)]
-pub fn claim(place: *const u8) {
-    arch::claim(place);
+pub fn claim<const AHEAD: usize>(place: *const u8) {
+    arch::claim::<AHEAD>(place);
 }
 
 /// Ends a look at memory that another core is about to write, so that a loop has only one such look under way.
@@ -88,9 +88,11 @@ mod x86_64 {
     }
 
     #[inline(always)]
-    pub fn claim(place: *const u8) {
+    pub fn claim<const AHEAD: usize>(place: *const u8) {
         // SAFETY: it never faults, and a processor that lacks it does nothing.
-        unsafe { asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags)) }
+        unsafe {
+            asm!("prefetchw [{} + {}]", in(reg) place, const AHEAD, options(nostack, readonly, preserves_flags))
+        }
     }
 
     #[inline(always)]
@@ -148,7 +150,7 @@ mod arch {
 
     pub fn prefetch(_: *const u8) {}
 
-    pub fn claim(_: *const u8) {}
+    pub fn claim<const AHEAD: usize>(_: *const u8) {}
 
     pub fn end_look() {}
 

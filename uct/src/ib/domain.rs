@@ -116,7 +116,7 @@ impl Md for Domain {
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         let Resource { transport, device } = resource;
         let found = self.resources.iter().find(|(has, port)| has == transport && port.name == *device);
-        Ok(AnyIface(match found {
+        Ok(AnyIface::new(match found {
             Some((Transport::Rc, port)) => Kind::Rc(Box::new(RcIface::open(port, &self.options.rc, params)?)),
             Some((Transport::Ud, port)) => Kind::Ud(Box::new(UdIface::open(port, &self.options.ud, params)?)),
             _ => {

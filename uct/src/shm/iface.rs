@@ -2,6 +2,7 @@
 //!
 //! A round does its cold work, tells the notices that were queued by then, and reads the hot rings. So an
 //! endpoint's `Accepted` comes before its messages. A round with no cold work only loads a few flags.
+#![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -116,7 +117,8 @@ impl ShmIface {
     fn next_run(&mut self) -> Option<Run<'_>> {
         loop {
             match self.links.inbox.step() {
-                Step::Message(place) => return Some(self.links.inbox.run(place)),
+                // SAFETY: that step was the last call on the inbox.
+                Step::Message(front) => return Some(unsafe { self.links.inbox.run(front) }),
                 Step::Tend => self.links.tend(),
                 Step::End => {
                     self.phase = Phase::Between;

@@ -3,6 +3,7 @@
 //! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
 //! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
 //! tick after its bell is set, and a slow sweep of the cold rings finds any record that was later still.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -30,12 +31,15 @@ struct Watched {
 
 /// A step of a round.
 pub(super) enum Step {
-    /// The ring whose turn it is has a message at this place. Give that to [`Inbox::run`].
-    Message(Place),
+    /// The ring whose turn it is has a message. Give this to [`Inbox::run`].
+    Message(Front),
     /// Call [`Inbox::tend`].
     Tend,
     End,
 }
+
+/// A hot ring's position among the readers, and its oldest message.
+pub(super) struct Front(usize, Place);
 
 /// What a ring's endpoint must see to.
 pub(super) enum Errand {
@@ -76,13 +80,15 @@ impl Inbox {
     #[inline(always)]
     pub(super) fn step(&mut self) -> Step {
         while self.turn < self.hot {
-            let reader = &self.readers[self.turn].reader;
+            let turn = self.turn;
+            // SAFETY: the hot readers are the first of `readers`, so there are at least `hot`.
+            let reader = unsafe { &self.readers.get_unchecked(turn).reader };
             if reader.consumer.owes_report() {
                 std::hint::cold_path();
                 return Step::Tend;
             }
             match reader.consumer.peek() {
-                Some(Record::Message(place)) if self.budget > 0 => return Step::Message(place),
+                Some(Record::Message(place)) if self.budget > 0 => return Step::Message(Front(turn, place)),
                 Some(Record::Marker(_) | Record::Damaged) if self.budget > 0 => {
                     std::hint::cold_path();
                     return Step::Tend;
@@ -95,10 +101,14 @@ impl Inbox {
         Step::End
     }
 
-    /// The messages from the one at `front`, which `step` has just found.
+    /// The messages from the one at `front`.
+    ///
+    /// # Safety
+    /// The last call on the inbox was the [`step`](Self::step) that gave `front`.
     #[inline(always)]
-    pub(super) fn run(&mut self, front: Place) -> Run<'_> {
-        self.readers[self.turn].reader.run(front, &mut self.budget)
+    pub(super) unsafe fn run(&mut self, Front(turn, place): Front) -> Run<'_> {
+        // SAFETY: `step` found a reader there, and none has been removed since.
+        unsafe { self.readers.get_unchecked_mut(turn) }.reader.run(place, &mut self.budget)
     }
 
     /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.

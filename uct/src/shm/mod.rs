@@ -38,6 +38,7 @@ mod tactics;
 use std::sync::Arc;
 
 pub(crate) use iface::ShmIface;
+pub(crate) use slot::ShmSlot;
 use ucs::Result;
 use ucs::config::{Auto, Size, Value};
 use ucs::mem::cache;
@@ -164,6 +165,6 @@ impl Md for ShmMd {
             return Err(resource.missing_from(self.attr()));
         }
         let iface = ShmIface::new(self.settings, params).map_err(|error| error.context("cannot open shm"))?;
-        Ok(AnyIface(Kind::Shm(Box::new(iface))))
+        Ok(AnyIface::new(Kind::Shm(Box::new(iface))))
     }
 }

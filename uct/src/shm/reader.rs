@@ -32,7 +32,7 @@ impl Reader {
     /// The messages from the one at `front`, each of which takes one from `budget`.
     #[inline(always)]
     pub(super) fn run<'a>(&'a mut self, front: Place, budget: &'a mut u32) -> Run<'a> {
-        Run { reader: self, budget, front }
+        Run { bytes: self.consumer.memory.payload(front.offset, front.len), reader: self, budget, front }
     }
 
     /// Asks for the lines that a message as long as the last would fill, so that they come with its header
@@ -69,13 +69,14 @@ pub(super) struct Run<'a> {
     reader: &'a mut Reader,
     budget: &'a mut u32,
     front: Place,
+    bytes: *const [u8],
 }
 
 impl<'a> Run<'a> {
     #[inline(always)]
     fn bytes(&self) -> &'a [u8] {
         // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
-        unsafe { &*self.reader.consumer.memory.payload(self.front.offset, self.front.len) }
+        unsafe { &*self.bytes }
     }
 
     /// Takes the oldest, as an event.
@@ -112,7 +113,7 @@ impl Messages for Run<'_> {
         move || {
             let consumer = &self.reader.consumer;
             match (*self.budget > 0 && !consumer.owes_report()).then(|| consumer.peek())?? {
-                Record::Message(front) => Some(Run { front, ..self }),
+                Record::Message(front) => Some(self.reader.run(front, self.budget)),
                 Record::Marker(_) | Record::Damaged => None,
             }
         }

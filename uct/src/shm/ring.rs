@@ -108,12 +108,14 @@ struct Cursor {
     capacity: usize,
     /// The position at which this lap began, with every lap counting as the capacity.
     lap: u64,
+    /// The stamp of this lap.
+    stamp: u32,
 }
 
 impl Cursor {
     fn new(capacity: usize, limit: usize) -> Self {
         assert!(capacity.is_power_of_two() && capacity >= 2 * LINE);
-        Self { offset: 0, limit, capacity, lap: 0 }
+        Self { offset: 0, limit, capacity, lap: 0, stamp: stamp(0) }
     }
 
     fn report_interval(&self) -> usize {
@@ -125,18 +127,10 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn stamp(&self) -> u32 {
-        stamp(self.lap)
-    }
-
-    #[inline(always)]
-    fn skip(&mut self, stride: usize) {
-        self.offset += stride;
-        if self.offset >= self.capacity {
-            std::hint::cold_path();
-            self.lap += self.capacity as u64;
-            (self.offset, self.limit) = (0, self.limit.saturating_sub(self.capacity));
-        }
+    fn start_lap(&mut self) {
+        self.lap += self.capacity as u64;
+        (self.offset, self.limit, self.stamp) =
+            (0, self.limit.saturating_sub(self.capacity), stamp(self.lap));
     }
 }
 
@@ -219,27 +213,30 @@ impl<M: Memory> Producer<M> {
 
     #[inline(always)]
     fn seal(&mut self, taken: usize, len: usize) -> bool {
-        let mut stride = match HEADER + taken {
-            ..=HALF_LINE => HALF_LINE,
-            _ => record_len(self.cursor.offset + taken) - self.cursor.offset,
-        };
-        if self.cursor.offset + stride >= self.lap_end {
+        let (here, stamp) = (self.cursor.offset, self.cursor.stamp);
+        let header =
+            |stride: usize| ((stride / HALF_LINE) as u64) << 48 | (len as u64) << 32 | u64::from(stamp);
+        let (end, mut header_here) = if HEADER + taken <= HALF_LINE {
+            (here + HALF_LINE, header(HALF_LINE))
+        } else {
+            // Only to keep a branch here, which costs the shortest messages less than working out both answers.
             std::hint::cold_path();
-            stride = NEW_LAP;
+            (record_len(here + taken), header(record_len(here + taken) - here))
+        };
+        self.cursor.offset = end;
+        if end >= self.lap_end {
+            std::hint::cold_path();
+            header_here = header(NEW_LAP);
+            self.cursor.start_lap();
         }
-        let (here, header) = (
-            self.cursor.offset,
-            ((stride / HALF_LINE) as u64) << 48 | (len as u64) << 32 | u64::from(self.cursor.stamp()),
-        );
-        self.cursor.skip(stride);
         // Only reading the next header leaves it in the consumer's cache, where it will be polled.
         let next = Word::Header(self.cursor.offset);
-        if self.memory.load(next, Relaxed) as u32 == self.cursor.stamp() {
+        if self.memory.load(next, Relaxed) as u32 == self.cursor.stamp {
             std::hint::cold_path();
             self.memory.store(next, 0, Relaxed);
         }
         // Release: pairs with the Acquire in `Consumer::peek`.
-        self.memory.store(Word::Header(here), header, Release);
+        self.memory.store(Word::Header(here), header_here, Release);
         if self.consumer_sleeps {
             // Pairs with the fence after `Consumer::set_bell`: we see the bell, or it sees the record.
             self.memory.fence();
@@ -337,7 +334,7 @@ impl<M: Memory> Consumer<M> {
         let offset = self.cursor.offset;
         // Acquire: pairs with the Release in `Producer::seal`.
         let header = self.memory.load(Word::Header(offset), Acquire);
-        if header as u32 != self.cursor.stamp() {
+        if header as u32 != self.cursor.stamp {
             return None;
         }
         let (len, stride) = (
@@ -355,7 +352,11 @@ impl<M: Memory> Consumer<M> {
     /// Moves past the record just seen, whose bytes stay as they are until the next `report`.
     #[inline(always)]
     pub(super) fn skip(&mut self, place: Place) {
-        self.cursor.skip(place.stride);
+        self.cursor.offset += place.stride;
+        if self.cursor.offset >= self.cursor.capacity {
+            std::hint::cold_path();
+            self.cursor.start_lap();
+        }
     }
 
     /// Whether the producer may be kept waiting unless [`report`](Self::report) is called.

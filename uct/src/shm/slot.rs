@@ -62,24 +62,30 @@ impl<'a> ShmSlot<'a> {
     }
 
     /// Publishes a message of several lines, and starts to fetch lines for those to come.
-    #[inline]
+    #[inline(always)]
     fn publish_lines(mut self, len: usize) {
         let gap = self.gap_after(len);
         self.channel.publish(len, gap);
         let next = self.channel.producer.memory.line(self.channel.producer.offset());
-        let claim = |lead: usize| {
-            let offsets = (0..record_len(len).min(MOST_CLAIMED)).step_by(LINE);
-            offsets.for_each(|offset| cache::claim(next.wrapping_add(lead + offset)));
-        };
+        let lines = record_len(len).min(MOST_CLAIMED) / LINE;
         match (gap > 0, len <= FEW_LINES) {
             _ if self.bypasses_cache(len) => {}
             // The peer keeps fetching the lines that the next reply will fill, so a claim on them would not last.
             (true, true) if self.channel.tactics.current == Tactic::Spaced => {}
-            (true, _) => claim(LINE),
-            (false, true) => [FAR_LEAD, NEAR_LEAD].into_iter().for_each(claim),
-            (false, false) => claim(FAR_LEAD),
+            (true, _) => claim::<LINE>(next, lines),
+            (false, true) => {
+                claim::<FAR_LEAD>(next, lines);
+                claim::<NEAR_LEAD>(next, lines);
+            }
+            (false, false) => claim::<FAR_LEAD>(next, lines),
         }
     }
+}
+
+/// Starts to fetch `lines` lines for writing, from `LEAD` bytes past `start`.
+#[inline]
+fn claim<const LEAD: usize>(start: *const u8, lines: usize) {
+    (0..lines).for_each(|line| cache::claim::<LEAD>(start.wrapping_add(line * LINE)));
 }
 
 impl Slot for ShmSlot<'_> {
@@ -103,9 +109,8 @@ impl Slot for ShmSlot<'_> {
     fn commit(self, len: usize) -> Post {
         check_commit(len, self.bytes.len());
         if len <= ONE_LINE {
-            let line = self.channel.producer.memory.line(self.channel.producer.offset());
-            cache::claim(line.wrapping_add(FAR_LEAD));
-            cache::claim(line.wrapping_add(NEAR_LEAD));
+            cache::claim::<FAR_LEAD>(self.bytes.cast());
+            cache::claim::<NEAR_LEAD>(self.bytes.cast());
             self.channel.publish(len, 0);
         } else {
             self.publish_lines(len);

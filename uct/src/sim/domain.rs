@@ -123,7 +123,7 @@ impl Md for Domain {
             let message = format!("{} has no {} on {}", self.attr.name, resource.transport, resource.device);
             return Err(Error::new(Status::NoDevice, message));
         }
-        Ok(AnyIface(Kind::Sim(Box::new(SimIface::open(self.network.clone(), self.id, params)?))))
+        Ok(AnyIface::new(Kind::Sim(Box::new(SimIface::open(self.network.clone(), self.id, params)?))))
     }
 
     unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {

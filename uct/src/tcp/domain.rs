@@ -57,6 +57,6 @@ impl Md for TcpMd {
         let device = device.ok_or_else(|| resource.missing_from(&self.attr))?;
         let iface = TcpIface::open(device, &self.options, params);
         let iface = iface.map_err(|error| error.context(format_args!("cannot open tcp on {name}")))?;
-        Ok(AnyIface(Kind::Tcp(Box::new(iface))))
+        Ok(AnyIface::new(Kind::Tcp(Box::new(iface))))
     }
 }

@@ -1,6 +1,6 @@
 //! The short receive, and progress that hands what it finds straight to the engine's owner.
 
-use ucs::mem::cache;
+use ucs::mem::{SMALL, cache};
 use ucs::slots::Slots;
 use uct::cm::Cm;
 use uct::{Iface, Messages, Peek};
@@ -169,54 +169,35 @@ fn fill<T>(
     ops: &mut Slots<Op>,
     mut take: impl FnMut(Completion) -> Option<T>,
 ) -> Option<Polled<T>> {
-    /// Takes the receives that have been filled off the queue, also if `take` unwinds.
-    struct Filled<'a> {
-        posted: &'a mut Posted,
-        count: usize,
-    }
-
-    impl Drop for Filled<'_> {
-        #[inline(always)]
-        fn drop(&mut self) {
-            self.posted.drop_oldest(self.count);
-        }
-    }
-
-    let mut filled = Filled { posted, count: 0 };
-    let (receives, mut bytes, mut taken) = (filled.posted.in_order(), 0, None);
+    let mut count = 0;
     while let Some((tag, payload)) = Header::read_short_tag(messages.front())
-        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = receives.get(filled.count)
+        && let Some(receive @ &Receive { op, plain: Some(plain), .. }) = posted.oldest()
         && receive.fits(tag)
         && payload.len() <= plain.room.len()
         && endpoint.credit.owe_quietly(payload.len())
     {
-        let (len, result) = (payload.len(), plain.cursor().write(payload));
+        let last = posted.drop_oldest();
         ops.unreserve(op.0);
+        endpoint.counters.count_received(payload.len());
+        let (len, order) = (payload.len(), posted.arrivals);
+        // Compiled twice, so that only a copy which makes a call has to save the registers.
+        let result = if len <= SMALL {
+            plain.cursor().write(payload)
+        } else {
+            std::hint::cold_path();
+            plain.cursor().write(payload)
+        };
         let rest = messages.consume();
-        (filled.count, bytes) = (filled.count + 1, bytes + len);
-        taken = take(Completion {
-            cookie: plain.cookie,
-            op,
-            result,
-            endpoint: from,
-            tag,
-            len,
-            order: filled.posted.arrivals + filled.count as u64,
-        });
-        if taken.is_some() || filled.count == receives.len() {
-            break;
+        if let Some(completion) =
+            take(Completion { cookie: plain.cookie, op, result, endpoint: from, tag, len, order })
+        {
+            return Some(Polled::Received { completion, last });
         }
-        let Some(rest) = rest() else { break };
+        count += 1;
+        let Some(rest) = (if last { None } else { rest() }) else { break };
         messages = rest;
     }
-    if filled.count == 0 {
-        return None;
-    }
-    endpoint.counters.count_several_received(filled.count, bytes);
-    Some(match taken {
-        Some(completion) => Polled::Received { completion, last: filled.count == receives.len() },
-        None => Polled::Over(filled.count),
-    })
+    (count > 0).then_some(Polled::Over(count))
 }
 
 /// Runs a peer's atomic operation, if that is what `message` is.

@@ -6,10 +6,12 @@ use uct::{Ep, Post, Slot, Token};
 use crate::Protocol;
 use crate::am::{AmFlags, Envelope};
 use crate::data::{Cursor, Source};
+use crate::engine::counters::Tally;
 use crate::engine::endpoint::Endpoint;
 use crate::engine::port::Port;
 use crate::engine::{EndpointId, Engine};
-use crate::proto::credit::Cost;
+use crate::proto::credit::{Cost, Credit};
+use crate::proto::replay::LaneSlot;
 use crate::wire::Header;
 
 /// A message that may be short enough to go straight into the transport.
@@ -57,27 +59,26 @@ impl Short<'_> {
         ports: &mut [Port],
         completes: Completes,
     ) -> Result<Post, Status> {
-        let Some(lane) = endpoint.lane.filter(|_| endpoint.credit.covers(self.cost)) else {
+        let Endpoint { lane, credit, counters, healing, .. } = endpoint;
+        if !credit.covers(self.cost) {
+            std::hint::cold_path();
             return Ok(Post::Full);
-        };
+        }
+        let Some(lane) = *lane else { return Ok(Post::Full) };
         let len = self.header.len() + self.prefix.len() + self.data.remaining();
-        let post = match completes {
+        Ok(match completes {
             Completes::AtOnce => {
                 let Some(slot) = lane.open(ports).reserve_ready(len) else { return Ok(Post::Full) };
-                self.write(slot, len)
+                self.commit(slot, len, credit, counters)
             }
             Completes::As(token) => {
-                let Some(slot) = endpoint.reserve(lane.open(ports), len, token)? else {
+                let replay = healing.as_mut().map(|healing| &mut healing.replay);
+                let Some(slot) = LaneSlot::reserve(lane.open(ports), replay, len, token)? else {
                     return Ok(Post::Full);
                 };
-                self.write(slot, len)
+                self.commit(slot, len, credit, counters)
             }
-        };
-        endpoint.credit.pay(self.cost);
-        if let Some(protocol) = self.protocol {
-            endpoint.counters.count(protocol, self.data.len());
-        }
-        Ok(post)
+        })
     }
 
     /// Sends it if the endpoint's way is clear and the send is over at once, and says whether it did.
@@ -88,7 +89,12 @@ impl Short<'_> {
     }
 
     #[inline(always)]
-    fn write(self, mut slot: impl Slot, len: usize) -> Post {
+    fn commit(self, mut slot: impl Slot, len: usize, credit: &mut Credit, counters: &mut Tally) -> Post {
+        // First, so that no register has to keep them.
+        credit.pay(self.cost);
+        if let Some(protocol) = self.protocol {
+            counters.count(protocol, self.data.len());
+        }
         self.data.fill_slot(
             &mut slot,
             self.header.len(),
