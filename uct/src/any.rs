@@ -93,7 +93,7 @@ impl Iface for AnyIface {
         dispatch!(&mut self.0, iface => iface.connect(address, greeting))
     }
 
-    #[inline(always)]
+    #[inline]
     fn ep(&mut self, id: EpId) -> AnyEp<'_> {
         AnyEp { iface: &mut self.0, parking: &mut self.1, id }
     }
@@ -207,7 +207,8 @@ impl<'a> Ep for AnyEp<'a> {
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
-        // SAFETY: the caller keeps the payload unchanged and registered until the post completes, as the transport asks.
+        // SAFETY: the caller keeps the payload unchanged and registered until the post completes, as the transport
+        // asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).send_zcopy(header, payload, token)) }
     }
 
@@ -227,7 +228,8 @@ impl<'a> Ep for AnyEp<'a> {
         target: Remote,
         token: Token,
     ) -> Result<(Post, usize), Status> {
-        // SAFETY: the caller keeps the sources until the post completes and has the peer's offer, as the transport asks.
+        // SAFETY: the caller keeps the sources until the post completes and has the peer's offer, as the transport
+        // asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).put_gathered(sources, target, token)) }
     }
 

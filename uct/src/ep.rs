@@ -91,7 +91,8 @@ pub trait Ep: Sized {
     /// `None` stands for [`Post::Full`].
     fn reserve(self, len: usize, token: Token) -> Result<Option<Self::Slot>, Status>;
 
-    /// As [`reserve`](Self::reserve), if a few loads show that there is room and that the commit will answer `Done`.
+    /// As [`reserve`](Self::reserve), if a few loads show that there is room and that the commit will answer `Done`,
+    /// and put the message in the peer's memory, so that no flush has to wait for it.
     /// `None` says nothing about the endpoint, and no event follows it.
     #[inline]
     fn reserve_ready(self, len: usize) -> Option<Self::Slot> {

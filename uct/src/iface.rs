@@ -122,7 +122,7 @@ pub trait Iface: Send {
     }
 
     /// Whether a few loads show that a [`poll`](Self::poll) would do nothing.
-    #[inline(always)]
+    #[inline]
     fn is_idle(&self) -> bool {
         false
     }

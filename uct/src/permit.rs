@@ -52,7 +52,7 @@ impl Permit {
         struct Active<'a>(&'a AtomicU64);
 
         impl Drop for Active<'_> {
-            #[inline(always)]
+            #[inline]
             fn drop(&mut self) {
                 // Release: pairs with the peer's load of the word, after which it may reuse the memory.
                 self.0.store(0, Ordering::Release);

@@ -61,7 +61,7 @@ pub trait Slot: Sized {
 }
 
 /// The check that [`Slot::commit`] starts with.
-#[inline(always)]
+#[inline]
 pub(crate) fn check_commit(len: usize, reserved: usize) {
     assert!(len <= reserved, "a commit of more bytes than were reserved");
 }

@@ -23,12 +23,12 @@ const HELLO: Seal = Seal {
 
 type Secret = [u8; 16];
 
-/// What each side must know of the other's ways.
+/// What each side must know of the other's settings.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
-pub(super) struct Habits(u8);
+pub(super) struct PeerFlags(u8);
 
-impl Habits {
+impl PeerFlags {
     const SLEEPS: u8 = 1;
     const CMA: u8 = 1 << 1;
 
@@ -59,12 +59,12 @@ pub(super) struct Address {
     /// Unlike the secret, anyone on the host can list it.
     name: U64,
     secret: Secret,
-    pub(super) habits: Habits,
+    pub(super) flags: PeerFlags,
 }
 
 impl Address {
     /// The address of a new interface of this process.
-    pub(super) fn new(habits: Habits) -> Self {
+    pub(super) fn new(flags: PeerFlags) -> Self {
         let here = Locality::here();
         Self {
             boot: here.boot.into(),
@@ -74,7 +74,7 @@ impl Address {
             uid: rustix::process::geteuid().as_raw().into(),
             name: U64::from_bytes(host::secret()),
             secret: host::secret(),
-            habits,
+            flags,
         }
     }
 
@@ -109,7 +109,7 @@ impl Address {
 #[repr(C)]
 pub(super) struct Terms {
     pub(super) ring_size: U32,
-    pub(super) habits: Habits,
+    pub(super) flags: PeerFlags,
 }
 
 /// The first packet on a connection's socket. The shared memory's descriptor comes with it.
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn an_address_that_cannot_be_reached_says_why() {
-        let here = Address::new(Habits::new(false, true));
+        let here = Address::new(PeerFlags::new(false, true));
         let why = |far: Address| here.reach(&far.pack()).err().map(|error| error.to_string());
         assert_eq!(why(here), None);
         assert_eq!(why(Address { boot: !here.boot, ..here }).unwrap(), "different host");
@@ -154,8 +154,8 @@ mod tests {
 
     #[test]
     fn a_hello_with_any_flipped_bit_or_missing_tail_is_refused() {
-        let to = Address::new(Habits::new(false, true));
-        let terms = Terms { ring_size: 1.into(), habits: to.habits };
+        let to = Address::new(PeerFlags::new(false, true));
+        let terms = Terms { ring_size: 1.into(), flags: to.flags };
         let packed = Hello { terms, greeting: &[7; MAX_GREETING] }.pack(&to).unwrap();
         assert_eq!(packed.len(), Hello::MAX_LEN);
         assert_eq!(Hello::unpack(&packed, &to).unwrap().greeting, [7; MAX_GREETING]);

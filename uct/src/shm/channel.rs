@@ -1,6 +1,6 @@
 //! One connection's ways of reaching its peer: the outgoing ring, the bells, and the peer's private memory.
 //!
-//! No byte of the peer's is written once it has seen its own close through, and no bytes count as read
+//! No byte of the peer's is written once it has finished its own close, and no bytes count as read
 //! unless the peer was open and alive after the last of them.
 #![allow(unsafe_code)]
 
@@ -13,12 +13,12 @@ use ucs::mem::Span;
 use ucs::sys::cma::{self, Fault};
 
 use super::Settings;
-use super::address::Habits;
-use super::doorbell::Button;
-use super::hub::{Counters, Doorbells, Tether};
+use super::address::PeerFlags;
+use super::doorbell::DoorbellBit;
 use super::job::{Transfer, Way};
 use super::ring::{Bell, Consumer, Memory, Producer, Word};
 use super::segment::{Ring, Segment};
+use super::shared::{Counters, Doorbells, Peer};
 use super::socket::Note;
 use super::tactics::{BULK, SHORT_LAP, Tactic, Tactics};
 
@@ -36,32 +36,32 @@ enum Probe {
 pub(super) struct Channel {
     pub(super) producer: Producer<Ring>,
     pub(super) segment: Arc<Segment>,
-    /// `None` while dialling, and once the peer has let go.
-    pub(super) tether: Option<Tether>,
-    pub(super) button: Option<Box<Button>>,
+    /// `None` while connecting, and once the peer has closed or died.
+    pub(super) peer: Option<Peer>,
+    pub(super) doorbell_bit: Option<Box<DoorbellBit>>,
     pub(super) doorbells: Doorbells,
     pub(super) tactics: Tactics,
     /// The low bits of the incoming ring's position at the last send of several lines.
     pub(super) consumed_at_last_send: u32,
-    habits: Habits,
+    flags: PeerFlags,
     probes: [Probe; 2],
 }
 
 impl Channel {
-    /// A channel to a peer with `habits`, from an interface with `settings`.
-    pub(super) fn new(segment: Segment, habits: Habits, settings: Settings) -> Self {
+    /// A channel to a peer with `flags`, from an interface with `settings`.
+    pub(super) fn new(segment: Segment, flags: PeerFlags, settings: Settings) -> Self {
         // SAFETY: the producer is kept beside the segment.
-        let producer = Producer::new(unsafe { segment.outgoing() }, segment.ring_size(), habits.sleeps());
-        let probe = if settings.cma && habits.cma() { Probe::Untried } else { Probe::Refused };
+        let producer = Producer::new(unsafe { segment.outgoing() }, segment.ring_size(), flags.sleeps());
+        let probe = if settings.cma && flags.cma() { Probe::Untried } else { Probe::Refused };
         Self {
             producer,
             segment: Arc::new(segment),
-            tether: None,
-            button: None,
+            peer: None,
+            doorbell_bit: None,
             doorbells: Doorbells::default(),
             tactics: Tactics::new(settings.bypass_cache),
             consumed_at_last_send: 0,
-            habits,
+            flags,
             probes: [probe; 2],
         }
     }
@@ -71,8 +71,8 @@ impl Channel {
     /// # Safety
     /// It is not used once the channel has been dropped.
     pub(super) unsafe fn consumer(&self) -> Consumer<Ring> {
-        // SAFETY: the caller's promise.
-        Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.habits.sleeps())
+        // SAFETY: the caller does not use the consumer after the channel, which keeps the segment mapped.
+        Consumer::new(unsafe { self.segment.incoming() }, self.segment.ring_size(), self.flags.sleeps())
     }
 
     /// Learns how much room the ring has now, and how best to use it. Long laps take one of `grants`.
@@ -106,11 +106,11 @@ impl Channel {
     #[cold]
     #[inline(never)]
     extern "C" fn ring(&mut self) {
-        let needs_socket = match (self.producer.take_bell(), &self.button) {
+        let needs_socket = match (self.producer.take_bell(), &self.doorbell_bit) {
             (Bell::Hot, _) => false,
-            (Bell::Cold, Some(button)) => {
+            (Bell::Cold, Some(doorbell_bit)) => {
                 self.doorbells.page += 1;
-                button.press()
+                doorbell_bit.ring()
             }
             _ => true,
         };
@@ -121,7 +121,7 @@ impl Channel {
 
     pub(super) fn notify(&mut self, note: Note) -> bool {
         self.doorbells.socket += 1;
-        self.tether.as_ref().is_some_and(|tether| tether.socket.notify(note).is_ok())
+        self.peer.as_ref().is_some_and(|peer| peer.socket.notify(note).is_ok())
     }
 
     /// Asks the peer to help with the job of `len` bytes that has just been opened.
@@ -164,8 +164,9 @@ impl Channel {
         let gone = Status::ConnectionReset;
         let outcome = match transfer.way {
             Way::Get => {
-                let pid = self.tether.as_ref().ok_or(gone)?.pid();
-                // SAFETY: the caller's promise. Reading a process that has taken over the id does no harm.
+                let pid = self.peer.as_ref().ok_or(gone)?.pid();
+                // SAFETY: the caller keeps the local bytes writable. Reading a process that has taken over the id
+                // does no harm.
                 let outcome = unsafe { self.attach(pid, transfer) };
                 // Pairs with the fence in `Segment::shut_out`: bytes changed after a close show the close.
                 fence(Ordering::SeqCst);
@@ -173,7 +174,7 @@ impl Channel {
             }
             Way::Put => {
                 self.segment.ours().set_putting(true);
-                // SAFETY: the caller's promise, and a peer that closes from now on waits for us.
+                // SAFETY: the peer has offered the remote bytes, and if it closes from now on it waits for us.
                 let outcome = self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, transfer) });
                 self.segment.ours().set_putting(false);
                 self.wake_waiter();
@@ -185,14 +186,14 @@ impl Channel {
 
     /// The peer's process id, unless it has closed or died.
     fn live_pid(&self) -> Option<u32> {
-        self.tether
+        self.peer
             .as_ref()
-            .filter(|tether| !self.segment.theirs().is_closed() && tether.has_its_id())
-            .map(Tether::pid)
+            .filter(|peer| !self.segment.theirs().is_closed() && peer.owns_its_pid())
+            .map(Peer::pid)
     }
 
     fn wake_waiter(&mut self) {
-        if self.habits.sleeps() && self.segment.take_waiter() {
+        if self.flags.sleeps() && self.segment.take_waiter() {
             self.notify(Note::Wake);
         }
     }
@@ -204,9 +205,9 @@ impl Channel {
         let probe = &mut self.probes[transfer.way as usize];
         let outcome = match transfer.way {
             _ if *probe == Probe::Refused => return Err(Status::Unsupported),
-            // SAFETY: the caller's promise.
+            // SAFETY: a get writes the local bytes, which the caller says may be written.
             Way::Get => unsafe { cma::read(pid, transfer.remote, local) },
-            // SAFETY: the caller's promise.
+            // SAFETY: a put writes the remote bytes, which the caller says may be written.
             Way::Put => unsafe { cma::write(pid, local, transfer.remote) },
         };
         match outcome {

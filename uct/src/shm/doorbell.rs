@@ -33,7 +33,7 @@ impl Page {
     }
 
     /// `mapping` came from `map`.
-    #[inline(always)]
+    #[inline]
     fn of(mapping: &WipeOnFork) -> &Self {
         // SAFETY: the mapping is long enough and aligned, and any bits will do for atomic words.
         unsafe { &*mapping.span().as_ptr().cast() }
@@ -55,7 +55,7 @@ impl Doorbell {
         Ok(Self { memfd, mapping })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_rung(&self) -> bool {
         // Relaxed: `take` does the ordering.
         Page::of(&self.mapping).summary.load(Relaxed) != 0
@@ -84,19 +84,19 @@ impl AsFd for Doorbell {
 }
 
 /// A peer's bit of the page.
-pub(super) struct Button {
+pub(super) struct DoorbellBit {
     mapping: WipeOnFork,
     bit: usize,
 }
 
-impl Button {
+impl DoorbellBit {
     pub(super) fn new(page: OwnedFd, bit: u16) -> Result<Self> {
         Ok(Self { mapping: Page::map(&Memfd::from_fd(page)?)?, bit: usize::from(bit) % BITS })
     }
 
     /// Rings, and answers whether the owner must be woken too.
     #[must_use]
-    pub(super) fn press(&self) -> bool {
+    pub(super) fn ring(&self) -> bool {
         let (page, word) = (Page::of(&self.mapping), self.bit / WORD_BITS);
         page.words[word].fetch_or(1 << (self.bit % WORD_BITS), SeqCst);
         page.summary.fetch_or(1 << word, SeqCst);

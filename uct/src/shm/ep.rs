@@ -20,7 +20,7 @@ pub(crate) struct ShmEp<'a> {
 }
 
 impl<'a> ShmEp<'a> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(links: &'a mut Links, id: EpId) -> Self {
         Self { links, id }
     }
@@ -36,14 +36,14 @@ impl<'a> ShmEp<'a> {
     ) -> Result<Post, Status> {
         let (local, len) = (local.span.as_ptr().expose_provenance() as u64, local.span.len());
         let transfer = Transfer { way, local, remote: remote.address, len };
-        let post = self.links.with(self.id, |link, hub, _| match link.is_open()? {
+        let post = self.links.with(self.id, |link, shared, _| match link.is_open()? {
             _ if link.channel.is_refused(way) => Err(Status::Unsupported),
             _ if len > job::MAX_LEN => Err(Status::InvalidParam),
             false => Ok(block(link, 0)),
-            true if !link.copier.get_or_insert_default().reserve(hub) => Ok(block(link, 0)),
-            // SAFETY: the caller's promise.
+            true if !link.transfers.get_or_insert_default().reserve(shared) => Ok(block(link, 0)),
+            // SAFETY: the caller keeps the local bytes until the post completes, and the peer has offered its own.
             true => Ok(unsafe {
-                link.copier.get_or_insert_default().post(transfer, token, &mut link.channel, hub)
+                link.transfers.get_or_insert_default().post(transfer, token, &mut link.channel, shared)
             }),
         });
         post.unwrap_or(Err(Status::NotConnected))
@@ -54,13 +54,13 @@ impl<'a> ShmEp<'a> {
 #[cold]
 #[inline(never)]
 fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<bool, Status> {
-    let room = links.with(id, |link, hub, _| {
+    let room = links.with(id, |link, shared, _| {
         let open = link.is_open()?;
         if len > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
         if open && !link.is_fenced() {
-            link.channel.refresh(&mut hub.grants);
+            link.channel.refresh(&mut shared.grants);
         }
         let found = link.channel.producer.reserve(len).is_some();
         if !found {
@@ -89,8 +89,8 @@ impl<'a> Ep for ShmEp<'a> {
 
     #[inline(always)]
     fn reserve_ready(self, len: usize) -> Option<ShmSlot<'a>> {
-        let Links { table, inbox, .. } = self.links;
-        ShmSlot::new(&mut table.get_mut(self.id.0)?.channel, inbox, self.id, len)
+        let Links { table, rings, .. } = self.links;
+        ShmSlot::new(&mut table.get_mut(self.id.0)?.channel, rings, self.id, len)
     }
 
     fn is_connected(&mut self) -> bool {
@@ -113,31 +113,31 @@ impl<'a> Ep for ShmEp<'a> {
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the source readable until the post completes, and the peer has offered the target.
         unsafe { self.transfer(Way::Put, source, target, token) }
     }
 
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the target writable until the post completes, and the peer has offered the source.
         unsafe { self.transfer(Way::Get, target, source, token) }
     }
 
     fn fence(&mut self) {
         self.links.with(self.id, |link, _, _| {
-            if let Some(copier) = link.copier.as_mut().filter(|copier| !copier.is_idle()) {
-                copier.fence();
+            if let Some(transfers) = link.transfers.as_mut().filter(|transfers| !transfers.is_idle()) {
+                transfers.fence();
                 link.channel.producer.stall();
             }
         });
     }
 
     fn flush(&mut self, token: Token) -> Result<Post, Status> {
-        let post = self.links.with(self.id, |link, hub, _| {
-            Ok(match (link.is_open()?, &mut link.copier) {
+        let post = self.links.with(self.id, |link, shared, _| {
+            Ok(match (link.is_open()?, &mut link.transfers) {
                 (false, _) => block(link, 0),
-                // A completion that is queued but not yet told counts as still to come.
-                (true, Some(copier)) if !copier.is_idle() || !hub.notices.is_empty() => {
-                    if copier.reserve(hub) { copier.flush(token) } else { block(link, 0) }
+                // A completion that is queued but not yet polled counts as still to come.
+                (true, Some(transfers)) if !transfers.is_idle() || !shared.notices.is_empty() => {
+                    if transfers.reserve(shared) { transfers.flush(token) } else { block(link, 0) }
                 }
                 (true, _) => Post::Done,
             })

@@ -1,24 +1,25 @@
 //! The interface: its rounds, and the events that they give.
 //!
-//! A round does its cold work, tells the notices that were queued by then, and reads the hot rings. So an
+//! A round does its cold work, gives the notices that were queued by then, and reads the hot rings. So an
 //! endpoint's `Accepted` comes before its messages. A round with no cold work only loads a few flags.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
+use ucs::Result;
 use ucs::sys::background::Attention;
 use ucs::sys::cma;
-use ucs::{Error, Result, Status};
 
 use super::doorbell::Doorbell;
 use super::ep::ShmEp;
-use super::hub::{Doorbells, Notice};
-use super::inbox::Step;
 use super::links::Links;
 use super::reader::Run;
+use super::ring_set::Step;
+use super::shared::Doorbells;
 use super::tactics::LONG_RINGS;
 use super::{DEVICE, Settings, job, ring};
+use crate::common::{Notice, no_wakeup};
 use crate::iface::check_greeting;
 use crate::{
     Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Messages, Peek, Transport,
@@ -32,14 +33,14 @@ const COSTS: Costs = Costs {
     zcopy_bandwidth: 12.0,
 };
 
-/// How often a round compares seats and may give way, as a mask of the count of rounds.
+/// How often a round compares locations and may give way, as a mask of the count of rounds.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
-enum Beat {
+enum Interval {
     /// At each tick.
     Usual = u8::MAX,
-    /// The last peers that spoke include one on this core, which cannot go on until it is given the processor.
-    Crowded = 7,
+    /// A peer that has sent lately is on this core, and cannot go on until it is given the processor.
+    SharedCore = 7,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,15 +55,12 @@ pub(crate) struct ShmIface {
     phase: Phase,
     /// Rounds so far. Each time that it wraps is a tick.
     rounds: u8,
-    beat: Beat,
-    /// How many notices this round has still to tell.
+    interval: Interval,
+    /// How many notices this round has still to give.
     due: usize,
     attention: Attention,
     links: Links,
     caps: Caps,
-    /// What the last `Accepted` and the last `Ended` borrow.
-    greeting: Box<[u8]>,
-    error: Option<Error>,
 }
 
 impl ShmIface {
@@ -83,24 +81,22 @@ impl ShmIface {
             costs: COSTS,
         };
         let links = Links::new(settings, params)?;
-        let attention = Attention::new(&links.hub.poller)?;
+        let attention = Attention::new(&links.shared.poller)?;
         Ok(Self {
             phase: Phase::Between,
             rounds: 0,
-            beat: Beat::Usual,
+            interval: Interval::Usual,
             due: 0,
             attention,
             links,
             caps,
-            greeting: [].into(),
-            error: None,
         })
     }
 
     /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
-        let quiet = !self.rounds & self.beat as u8 != 0
+        let quiet = !self.rounds & self.interval as u8 != 0
             && !self.links.pending
             && !self.attention.is_raised()
             && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung);
@@ -108,17 +104,17 @@ impl ShmIface {
         quiet
     }
 
-    fn is_on_beat(&self) -> bool {
-        self.rounds & self.beat as u8 == 0
+    fn is_at_interval(&self) -> bool {
+        self.rounds & self.interval as u8 == 0
     }
 
     /// Goes on through the hot rings, or ends the round.
     #[inline(always)]
     fn next_run(&mut self) -> Option<Run<'_>> {
         loop {
-            match self.links.inbox.step() {
-                // SAFETY: that step was the last call on the inbox.
-                Step::Message(front) => return Some(unsafe { self.links.inbox.run(front) }),
+            match self.links.rings.step() {
+                // SAFETY: that step was the last call on the ring set.
+                Step::Message(front) => return Some(unsafe { self.links.rings.run(front) }),
                 Step::Tend => self.links.tend(),
                 Step::End => {
                     self.phase = Phase::Between;
@@ -134,15 +130,18 @@ impl ShmIface {
     fn has_notice(&mut self) -> bool {
         if self.phase == Phase::Between {
             self.rounds = self.rounds.wrapping_add(1);
-            if self.attention.is_raised() && self.links.listen() {
+            if self.attention.is_raised() && self.links.poll_sockets() {
                 self.attention.rearm();
             }
             self.links.answer_doorbell();
-            if self.is_on_beat()
-                && let Some(is_crowded) = self.links.compare_seats()
+            if self.is_at_interval()
+                && let Some(shares_core) = self.links.compare_locations()
             {
-                self.beat =
-                    if is_crowded && self.links.hub.settings.yields { Beat::Crowded } else { Beat::Usual };
+                self.interval = if shares_core && self.links.shared.settings.yields {
+                    Interval::SharedCore
+                } else {
+                    Interval::Usual
+                };
             }
             if self.rounds == 0 {
                 self.links.tick();
@@ -150,7 +149,7 @@ impl ShmIface {
             if self.links.pending {
                 self.links.advance();
             }
-            self.due = self.links.hub.notices.len();
+            self.due = self.links.shared.notices.len();
         }
         self.phase = if self.due > 0 { Phase::Notices } else { Phase::Rings };
         self.due > 0
@@ -158,20 +157,13 @@ impl ShmIface {
 
     #[cold]
     #[inline(never)]
-    fn tell(&mut self) -> Event<'_> {
+    fn next_notice(&mut self) -> Event<'_> {
         self.due -= 1;
-        match self.links.hub.notices.pop_front().expect("as many notices as were counted") {
-            Notice::Completed(token, outcome) => Event::Completed { token, result: outcome.map(|()| 0) },
-            Notice::Writable(ep) => Event::Writable { ep },
-            Notice::Accepted(ep, greeting) => {
-                self.greeting = greeting;
-                Event::Accepted { ep, greeting: &self.greeting }
-            }
-            Notice::Ended(ep) => {
-                self.error = self.links.remove(ep);
-                Event::Ended { ep, error: self.error.as_ref() }
-            }
-        }
+        let notice = match self.links.shared.notices.pop().expect("as many notices as were counted") {
+            Notice::Ended(ep, _) => Notice::Ended(ep, self.links.remove(ep)),
+            notice => notice,
+        };
+        self.links.shared.notices.lend(notice)
     }
 }
 
@@ -197,7 +189,7 @@ impl Iface for ShmIface {
         self.links.connect(to, greeting)
     }
 
-    #[inline(always)]
+    #[inline]
     fn ep(&mut self, id: EpId) -> ShmEp<'_> {
         ShmEp::new(&mut self.links, id)
     }
@@ -207,7 +199,7 @@ impl Iface for ShmIface {
         if self.phase == Phase::Between && self.starts_quietly() {
             self.phase = Phase::Rings;
         } else if self.phase != Phase::Rings && self.has_notice() {
-            return Some(self.tell());
+            return Some(self.next_notice());
         }
         self.next_run().map(Run::into_event)
     }
@@ -225,16 +217,16 @@ impl Iface for ShmIface {
 
     #[inline]
     fn give_way(&mut self) -> bool {
-        let is_due = self.beat == Beat::Crowded && self.is_on_beat();
+        let is_due = self.interval == Interval::SharedCore && self.is_at_interval();
         if is_due {
-            self.links.hub.counters.yields += 1;
+            self.links.shared.counters.yields += 1;
             std::thread::yield_now();
         }
         is_due
     }
 
     fn peer(&self, id: EpId) -> Option<String> {
-        self.links.table.get(id.0)?.peer()
+        self.links.table.get(id.0)?.peer_name()
     }
 
     fn look_for_connections(&mut self) {
@@ -242,23 +234,23 @@ impl Iface for ShmIface {
     }
 
     fn arm(&mut self) -> Result<Arm> {
-        if !self.links.address().habits.sleeps() {
-            return Err(Error::new(Status::Unsupported, "the shm interface was opened without wake-up"));
+        if !self.links.address().flags.sleeps() {
+            return Err(no_wakeup());
         }
-        let notices = self.links.hub.notices.len();
-        let armed = self.links.listen() && self.links.arm();
+        let notices = self.links.shared.notices.len();
+        let armed = self.links.poll_sockets() && self.links.arm();
         // The next round looks at the sockets without waiting for the background thread to see them.
         self.attention.raise();
-        if armed || self.links.hub.notices.len() > notices {
+        if armed || self.links.shared.notices.len() > notices {
             // What woke the owner, or has just been accepted, must not wait behind the rest of an old round.
             self.phase = Phase::Between;
-            self.links.inbox.rewind();
+            self.links.rings.rewind();
         }
         Ok(if armed { Arm::Armed } else { Arm::Busy })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.links.hub.poller.as_fd())
+        Some(self.links.shared.poller.as_fd())
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -266,7 +258,7 @@ impl Iface for ShmIface {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let (counters, (heated, cooled)) = (self.links.hub.counters, self.links.inbox.changes());
+        let (counters, (heated, cooled)) = (self.links.shared.counters, self.links.rings.changes());
         let live = self.links.table.iter().map(|(_, link)| link.channel.doorbells);
         let doorbells = live.fold(counters.doorbells, Doorbells::plus);
         vec![
@@ -274,7 +266,7 @@ impl Iface for ShmIface {
             ("page_doorbells", doorbells.page),
             ("copied_bytes", counters.copied_bytes),
             ("helped_bytes", counters.helped_bytes),
-            ("long_rings", (LONG_RINGS - self.links.hub.grants).into()),
+            ("long_rings", (LONG_RINGS - self.links.shared.grants).into()),
             ("strays", counters.strays),
             ("yields", counters.yields),
             ("rings_heated", heated),

@@ -1,7 +1,7 @@
 //! A long transfer that two processes copy between them, from opposite ends.
 //!
 //! The initiator claims chunks from the front and the helper from the back, through one atomic word, so each
-//! byte has one copier. The initiator ends a job only while the helper holds no chunk; so whatever the helper
+//! byte has one side to copy it. The initiator ends a job only while the helper holds no chunk; so whatever the helper
 //! reads after claiming belongs to the job that it claimed from.
 
 use std::ops::Range;
@@ -50,7 +50,7 @@ pub(super) struct Claims {
     /// The units from `front` up to `back` are unclaimed.
     front: usize,
     back: usize,
-    /// The most units in one claim; 0 once the job has been called off.
+    /// The most units in one claim; 0 once the job has been cancelled.
     chunk: usize,
     /// Whether the helper holds a chunk.
     pub(super) helped: bool,
@@ -153,7 +153,7 @@ impl Job {
     }
 
     /// Allows no more claims.
-    pub(super) fn call_off(&self) {
+    pub(super) fn cancel(&self) {
         self.0.claims.fetch_and(!((Claims::CHUNK_MASK as u64) << Claims::CHUNK_SHIFT), SeqCst);
     }
 
@@ -264,11 +264,11 @@ mod tests {
     }
 
     #[test]
-    fn a_chunk_handed_back_to_a_job_that_was_called_off_stays_unclaimed() {
+    fn a_chunk_handed_back_to_a_job_that_was_cancelled_stays_unclaimed() {
         let job = job();
         job.open(get(MAX_LEN), Share::HALF);
         let held = job.claim_back().unwrap();
-        job.call_off();
+        job.cancel();
         assert!(job.claims().helped);
         job.settle(held, false);
         assert!(!job.claims().helped && job.claim_back().is_none());

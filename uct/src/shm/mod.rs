@@ -1,39 +1,39 @@
 //! Between processes of one host: the transport `shm`, on the device `memory`.
 //!
 //! Each connection has unnamed shared memory with one ring for each direction, and a Unix socket that
-//! carries the memory at the start and, after that, only wake-ups and the news of an end. A message makes no
+//! carries the memory at the start and, after that, only wake-ups and the end of the connection. A message makes no
 //! system call. Puts and gets use cross-memory attach, and a peer that is polling copies part of a long one.
 //!
 //! # Trust
 //!
 //! A peer that knows the interface's secret is trusted with all of this process's memory, though it may die at any
 //! point. It can name any address for a put or a get, and [`poll`](crate::Iface::poll) then copies part of those bytes
-//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::AnyEp::send) can likewise hand any
-//! address to a peer whose protocol takes addresses from messages, as ucp's does. Like `/proc/self/mem`, this is beyond
-//! what Rust's types guard: pass an address only to processes that could attach a debugger to this one, and send a
-//! ucp worker nothing but what ucp itself wrote.
+//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::AnyEp::send) can likewise
+//! hand any address to a peer whose protocol takes addresses from messages, as ucp's does. Like `/proc/self/mem`,
+//! this is beyond what Rust's types guard: pass an address only to processes that could attach a debugger to this
+//! one, and send a ucp worker nothing but what ucp itself wrote.
 
+mod acceptor;
 mod address;
 mod channel;
-mod copier;
-mod dial;
+mod connector;
 mod direct;
 mod doorbell;
 mod ep;
-mod hub;
 mod iface;
-mod inbox;
 mod job;
 mod link;
 mod links;
-mod lobby;
+mod location;
 mod reader;
 mod ring;
-mod seat;
+mod ring_set;
 mod segment;
+mod shared;
 mod slot;
 mod socket;
 mod tactics;
+mod transfers;
 
 use std::sync::Arc;
 

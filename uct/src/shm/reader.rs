@@ -30,14 +30,14 @@ impl Reader {
     }
 
     /// The messages from the one at `front`, each of which takes one from `budget`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn run<'a>(&'a mut self, front: Place, budget: &'a mut u32) -> Run<'a> {
         Run { bytes: self.consumer.memory.payload(front.offset, front.len), reader: self, budget, front }
     }
 
     /// Asks for the lines that a message as long as the last would fill, so that they come with its header
     /// rather than after it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn anticipate(&self) {
         if (ONE_LINE as u32 + 1..=self.most_anticipated).contains(&self.last_len) {
             let first = self.consumer.memory.line(self.consumer.offset());
@@ -73,7 +73,7 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    #[inline(always)]
+    #[inline]
     fn bytes(&self) -> &'a [u8] {
         // SAFETY: the record is published, and only a later poll gives it back or unmaps it.
         unsafe { &*self.bytes }
@@ -89,17 +89,17 @@ impl<'a> Run<'a> {
 }
 
 impl Messages for Run<'_> {
-    #[inline(always)]
+    #[inline]
     fn ep(&self) -> EpId {
         self.reader.ep
     }
 
-    #[inline(always)]
+    #[inline]
     fn front(&self) -> &[u8] {
         self.bytes()
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_first(&self) -> bool {
         *self.budget == BUDGET
     }

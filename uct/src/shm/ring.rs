@@ -1,10 +1,10 @@
 //! A ring of records from one producer to one consumer, and how each side wakes the other.
 //!
-//! A record starts on a cache line, or half-way along one after a record that short, with an 8-byte header:
-//! the stamp of its lap, its length and its stride. The
-//! consumer finds a record by its stamp alone and never writes the lines, so the producer sees to it that
-//! *the word after the newest record never holds the stamp of its lap*. A record that starts before the
-//! ring's end runs on into slack behind it, and the next starts a new lap. The producer can also end a lap early. All-zero memory is an empty ring.
+//! A record starts on a cache line, or half-way along one after a record that short, with an 8-byte header: the stamp
+//! of its lap, its length and its stride. The consumer finds a record by its stamp alone and never writes the lines,
+//! so the producer sees to it that *the word after the newest record never holds the stamp of its lap*. A record that
+//! starts before the ring's end runs on into slack behind it, and the next starts a new lap. The producer can also
+//! end a lap early. All-zero memory is an empty ring.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -103,7 +103,7 @@ impl Bell {
 struct Cursor {
     /// Where the next record starts, which is below the capacity.
     offset: usize,
-    /// The offset at which this side has next to heed the other. It may lie in the next lap.
+    /// The offset at which this side has next to look at the other. It may lie in the next lap.
     limit: usize,
     capacity: usize,
     /// The position at which this lap began, with every lap counting as the capacity.
@@ -126,7 +126,7 @@ impl Cursor {
         self.lap + self.offset as u64
     }
 
-    #[inline(always)]
+    #[inline]
     fn start_lap(&mut self) {
         self.lap += self.capacity as u64;
         (self.offset, self.limit, self.stamp) =
@@ -152,7 +152,7 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Where a payload of `len` bytes goes, if the last [`refresh`](Self::refresh) left room for it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn reserve(&self, len: usize) -> Option<usize> {
         (len <= MAX_MESSAGE && self.cursor.offset + len < self.cursor.limit)
             .then_some(self.cursor.offset + HEADER)
@@ -192,7 +192,7 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Where the next record starts.
-    #[inline(always)]
+    #[inline]
     pub(super) fn offset(&self) -> usize {
         self.cursor.offset
     }
@@ -241,7 +241,7 @@ impl<M: Memory> Producer<M> {
             // Pairs with the fence after `Consumer::set_bell`: we see the bell, or it sees the record.
             self.memory.fence();
         } else {
-            // The processor may still miss a bell that is being set. The inbox looks again for that reason.
+            // The processor may still miss a bell that is being set. The ring set looks again for that reason.
             compiler_fence(SeqCst);
         }
         self.memory.load(Word::Bell, Relaxed) != Bell::Hot as u64
@@ -317,7 +317,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Where the next record starts.
-    #[inline(always)]
+    #[inline]
     pub(super) fn offset(&self) -> usize {
         self.cursor.offset
     }
@@ -350,7 +350,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Moves past the record just seen, whose bytes stay as they are until the next `report`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn skip(&mut self, place: Place) {
         self.cursor.offset += place.stride;
         if self.cursor.offset >= self.cursor.capacity {
@@ -360,7 +360,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Whether the producer may be kept waiting unless [`report`](Self::report) is called.
-    #[inline(always)]
+    #[inline]
     pub(super) fn owes_report(&self) -> bool {
         self.cursor.offset >= self.cursor.limit
     }

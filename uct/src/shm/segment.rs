@@ -14,8 +14,8 @@ use ucs::{Error, Result, Status};
 
 use super::direct::CLOSED;
 use super::job::Job;
+use super::location::SharedLocation;
 use super::ring::{self, Memory, Word};
-use super::seat::SharedSeat;
 use crate::permit::ACCESSING;
 
 /// The unit of the layout. Nothing relies on it being the size of a page.
@@ -38,8 +38,8 @@ pub(super) struct Control {
     pub(super) job: Job,
     /// This side's tactic, in which the other has a part.
     tactic: CachePadded<AtomicU64>,
-    seat: CachePadded<SharedSeat>,
-    /// With the seat, which is seldom looked at, keeps the beacon from being fetched along with the words above.
+    location: CachePadded<SharedLocation>,
+    /// With the location, which is seldom looked at, keeps the beacon from being fetched along with the words above.
     _apart: [u8; 384],
     beacon: CachePadded<AtomicU64>,
     _also_apart: [u8; 384],
@@ -119,12 +119,12 @@ impl Segment {
         self.shut_out(CLOSED);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn ours(&self) -> &Control {
         self.control(self.side as usize)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn theirs(&self) -> &Control {
         self.control(1 - self.side as usize)
     }
@@ -158,7 +158,7 @@ impl Segment {
         ring::take_waiter(&self.ring(1 - self.side as usize))
     }
 
-    #[inline(always)]
+    #[inline]
     fn control(&self, index: usize) -> &Control {
         // SAFETY: the first page holds two, aligned; they are atomic words, for which any bits will do.
         unsafe { &*self.mapping.span().as_ptr().cast::<Control>().add(index) }
@@ -188,24 +188,24 @@ impl Ring {
     }
 
     /// Where the producer was last seen.
-    pub(super) fn seat(&self) -> &SharedSeat {
+    pub(super) fn location(&self) -> &SharedLocation {
         // SAFETY: the segment is still mapped.
-        unsafe { &(*self.control).seat }
+        unsafe { &(*self.control).location }
     }
 
     /// The line at `offset`, which need not be in the ring.
-    #[inline(always)]
+    #[inline]
     pub(super) fn line(&self, offset: usize) -> *const u8 {
         self.lines.wrapping_add(offset)
     }
 
     /// The payload that a producer or consumer has placed at `offset`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn payload(&self, offset: usize, len: usize) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.lines.wrapping_add(offset), len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn word(&self, word: Word) -> &AtomicU64 {
         // SAFETY: the segment is still mapped, and a header's offset is a multiple of half a line inside the ring.
         unsafe {
@@ -221,12 +221,12 @@ impl Ring {
 }
 
 impl Memory for Ring {
-    #[inline(always)]
+    #[inline]
     fn load(&self, word: Word, order: Ordering) -> u64 {
         self.word(word).load(order)
     }
 
-    #[inline(always)]
+    #[inline]
     fn store(&self, word: Word, value: u64, order: Ordering) {
         self.word(word).store(value, order);
     }
@@ -235,7 +235,7 @@ impl Memory for Ring {
         self.word(word).swap(value, order)
     }
 
-    #[inline(always)]
+    #[inline]
     fn fence(&self) {
         fence(Ordering::SeqCst);
     }

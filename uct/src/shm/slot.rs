@@ -5,8 +5,8 @@ use ucs::mem::Copier;
 use ucs::mem::cache::{self, LINE};
 
 use super::channel::Channel;
-use super::inbox::Inbox;
 use super::ring::{FEW_LINES, ONE_LINE, record_len};
+use super::ring_set::RingSet;
 use super::tactics::{BULK, LEAST_UNCACHED, Tactic};
 use crate::slot::check_commit;
 use crate::{EpId, Post, Slot};
@@ -23,21 +23,21 @@ const MOST_CLAIMED: usize = 32 * LINE;
 /// Its bytes are in memory that the peer can write, and the peer is [trusted](super#trust) not to.
 pub(crate) struct ShmSlot<'a> {
     channel: &'a mut Channel,
-    inbox: &'a Inbox,
+    rings: &'a RingSet,
     ep: EpId,
     bytes: *mut [u8],
 }
 
 impl<'a> ShmSlot<'a> {
     /// `len` bytes of `ep`'s ring, if the last refresh left room for them.
-    #[inline(always)]
-    pub(super) fn new(channel: &'a mut Channel, inbox: &'a Inbox, ep: EpId, len: usize) -> Option<Self> {
+    #[inline]
+    pub(super) fn new(channel: &'a mut Channel, rings: &'a RingSet, ep: EpId, len: usize) -> Option<Self> {
         let offset = channel.producer.reserve(len)?;
         let bytes = channel.producer.memory.payload(offset, len);
-        Some(Self { channel, inbox, ep, bytes })
+        Some(Self { channel, rings, ep, bytes })
     }
 
-    #[inline(always)]
+    #[inline]
     fn bypasses_cache(&self, len: usize) -> bool {
         len >= LEAST_UNCACHED && self.channel.tactics.current == Tactic::Bypass
     }
@@ -48,7 +48,7 @@ impl<'a> ShmSlot<'a> {
     /// it. That delays request and reply. In a stream they have been written by then, and the prefetch helps.
     #[inline(always)]
     fn gap_after(&mut self, len: usize) -> usize {
-        let (consumed, bypasses_cache) = (self.inbox.position(self.ep) as u32, self.bypasses_cache(len));
+        let (consumed, bypasses_cache) = (self.rings.position(self.ep) as u32, self.bypasses_cache(len));
         let Channel { tactics, producer, consumed_at_last_send, .. } = &mut *self.channel;
         let is_reply = std::mem::replace(consumed_at_last_send, consumed) != consumed;
         let replies = tactics.short_replies;
@@ -89,18 +89,18 @@ fn claim<const LEAD: usize>(start: *const u8, lines: usize) {
 }
 
 impl Slot for ShmSlot<'_> {
-    #[inline(always)]
+    #[inline]
     fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are in the ring of the borrowed channel, and the consumer stays out until the commit.
         unsafe { &mut *self.bytes }
     }
 
-    #[inline(always)]
+    #[inline]
     fn copier(&self) -> Option<Copier> {
         self.bypasses_cache(self.bytes.len()).then_some(cache::stream)
     }
 
-    #[inline(always)]
+    #[inline]
     fn polled_len(&self) -> usize {
         ONE_LINE
     }

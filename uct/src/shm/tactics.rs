@@ -20,9 +20,9 @@ pub(super) const LONG_RINGS: u8 = 4;
 /// A line that takes this long to come from the peer does not come through a shared cache.
 const FAR: Duration = Duration::from_nanos(95);
 /// The distance is measured at most once in so many bytes.
-const SOUNDING_INTERVAL: u32 = 64 << 10;
-/// How many more soundings have to say one thing than the other to change the verdict.
-const CONVICTION: u8 = 3;
+const SAMPLE_INTERVAL: u32 = 64 << 10;
+/// This many samples in a row turn near into far, or the reverse.
+const HYSTERESIS: u8 = 3;
 /// This many short replies in a row mark the ring as request and reply.
 const PING_PONG_RUN: u8 = 4;
 
@@ -43,23 +43,23 @@ pub(super) struct Tactics {
     pub(super) current: Tactic,
     /// What it uses for a stream to a distant core.
     usual: Tactic,
-    /// Whether bulk has been sent since the last sounding.
+    /// Whether bulk has been sent since the last sample.
     pub(super) has_bulk: bool,
     /// Of the messages of several lines since then, how many in a row were short and followed one from the peer.
     pub(super) short_replies: u8,
-    /// From 0 for far to [`CONVICTION`] for near.
+    /// From 0 for far to [`HYSTERESIS`] for near.
     nearness: u8,
     is_near: bool,
     pub(super) is_granted: bool,
-    /// The low bits of the producer's position, and of the beacon, at the last sounding.
-    sounded_at: u32,
+    /// The low bits of the producer's position, and of the beacon, at the last sample.
+    sampled_at: u32,
     beacon: u32,
 }
 
 impl Tactics {
     pub(super) fn new(may_bypass: bool) -> Self {
         let usual = if may_bypass { Tactic::Bypass } else { Tactic::Plain };
-        let (nearness, is_near) = (CONVICTION / 2, false);
+        let (nearness, is_near) = (HYSTERESIS / 2, false);
         Self {
             current: usual,
             usual,
@@ -68,7 +68,7 @@ impl Tactics {
             nearness,
             is_near,
             is_granted: false,
-            sounded_at: 0,
+            sampled_at: 0,
             beacon: 0,
         }
     }
@@ -76,22 +76,22 @@ impl Tactics {
     /// Times `load_beacon`, a word that the consumer keeps changing, if that is due at this `position`.
     /// Long laps take one of `grants`, for as long as the ring lasts.
     pub(super) fn review(&mut self, position: u64, load_beacon: impl FnOnce() -> u64, grants: &mut u8) {
-        if (position as u32).wrapping_sub(self.sounded_at) < SOUNDING_INTERVAL {
+        if (position as u32).wrapping_sub(self.sampled_at) < SAMPLE_INTERVAL {
             return;
         }
-        self.sounded_at = position as u32;
-        let (rehearsal, start, beacon, end) =
+        self.sampled_at = position as u32;
+        let (calibration, start, beacon, end) =
             (Instant::now(), Instant::now(), load_beacon() as u32, Instant::now());
         // A word that has not changed came from our own cache.
         if std::mem::replace(&mut self.beacon, beacon) != beacon {
-            self.learn((end - start).saturating_sub(start - rehearsal), grants);
+            self.learn((end - start).saturating_sub(start - calibration), grants);
         }
     }
 
     fn learn(&mut self, distance: Duration, grants: &mut u8) {
         self.nearness =
-            if distance < FAR { CONVICTION.min(self.nearness + 1) } else { self.nearness.saturating_sub(1) };
-        self.is_near = self.nearness == CONVICTION || (self.is_near && self.nearness > 0);
+            if distance < FAR { HYSTERESIS.min(self.nearness + 1) } else { self.nearness.saturating_sub(1) };
+        self.is_near = self.nearness == HYSTERESIS || (self.is_near && self.nearness > 0);
         let wants_long_laps = std::mem::take(&mut self.has_bulk) && self.is_near;
         if wants_long_laps && !self.is_granted && *grants > 0 {
             (self.is_granted, *grants) = (true, *grants - 1);
@@ -127,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stray_sounding_changes_nothing_and_a_move_is_followed() {
+    fn a_stray_sample_changes_nothing_and_a_move_is_followed() {
         let (tactics, grants) = (&mut Tactics::new(true), &mut 1);
         assert_eq!(run(tactics, true, grants, [40, 40, 9000, 40]), [Bypass, LongLaps, LongLaps, LongLaps]);
         assert_eq!(

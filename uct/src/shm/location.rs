@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A core, and the thread that was last seen polling on it. All zeros is nowhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Seat {
+pub(super) struct Location {
     /// One more than the kernel's number.
     core: u32,
     /// Very likely different for any two threads of a host.
     thread: u32,
 }
 
-impl Seat {
+impl Location {
     /// The calling thread's, which is in process `pid`. It takes no system call.
     pub(super) fn current(pid: u32) -> Self {
         thread_local!(static MARK: u8 = const { 0 });
@@ -28,20 +28,20 @@ impl Seat {
     }
 }
 
-/// A side's seat, in shared memory. Relaxed: it is only advice.
+/// A side's location, in shared memory. Relaxed: it is only advice.
 #[repr(transparent)]
-pub(super) struct SharedSeat(AtomicU64);
+pub(super) struct SharedLocation(AtomicU64);
 
-impl SharedSeat {
-    pub(super) fn get(&self) -> Seat {
+impl SharedLocation {
+    pub(super) fn get(&self) -> Location {
         let word = self.0.load(Relaxed);
-        Seat { core: word as u32, thread: (word >> 32) as u32 }
+        Location { core: word as u32, thread: (word >> 32) as u32 }
     }
 
-    /// Leaves the line in the peer's cache unless the seat has changed.
-    pub(super) fn set(&self, seat: Seat) {
-        if self.get() != seat {
-            self.0.store(u64::from(seat.thread) << 32 | u64::from(seat.core), Relaxed);
+    /// Leaves the line in the peer's cache unless the location has changed.
+    pub(super) fn set(&self, location: Location) {
+        if self.get() != location {
+            self.0.store(u64::from(location.thread) << 32 | u64::from(location.core), Relaxed);
         }
     }
 }
@@ -52,16 +52,16 @@ mod tests {
 
     #[test]
     fn only_another_thread_on_the_same_known_core_competes() {
-        let seat = |core, thread| Seat { core, thread };
-        assert!(seat(1, 7).competes_with(seat(1, 8)));
-        assert!(!seat(1, 7).competes_with(seat(1, 7)));
-        assert!(!seat(1, 7).competes_with(seat(2, 8)));
-        assert!(!seat(0, 7).competes_with(seat(0, 0)));
+        let location = |core, thread| Location { core, thread };
+        assert!(location(1, 7).competes_with(location(1, 8)));
+        assert!(!location(1, 7).competes_with(location(1, 7)));
+        assert!(!location(1, 7).competes_with(location(2, 8)));
+        assert!(!location(0, 7).competes_with(location(0, 0)));
     }
 
     #[test]
     fn a_thread_differs_from_its_siblings_and_from_its_copy_in_a_forked_child() {
-        let thread = |pid| Seat::current(pid).thread;
+        let thread = |pid| Location::current(pid).thread;
         assert_eq!(thread(1), thread(1));
         assert_ne!(thread(1), thread(2));
         assert_ne!(thread(1), std::thread::spawn(move || thread(1)).join().unwrap());

@@ -1,7 +1,7 @@
 //! One connection's puts, gets, fences and flushes, which take effect in the order posted.
 //!
 //! No call copies more than a few chunks or waits for the peer. A transfer completes, even with a failure,
-//! only once the peer holds none of its chunks or has let go of the connection.
+//! only once the peer holds none of its chunks or has closed or died.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use ucs::Status;
 
 use super::channel::Channel;
-use super::hub::{Hub, Notice};
 use super::job::{MAX_CHUNK, Share, Transfer};
+use super::shared::Shared;
 use crate::{Post, Token};
 
 type Outcome = Result<(), Status>;
@@ -24,7 +24,7 @@ enum Op {
     Fence,
 }
 
-pub(super) struct Copier {
+pub(super) struct Transfers {
     queue: VecDeque<Op>,
     /// Whether the first in the queue is open as the connection's job, and how it has fared so far.
     job: Option<Outcome>,
@@ -34,13 +34,13 @@ pub(super) struct Copier {
     share: Share,
 }
 
-impl Default for Copier {
+impl Default for Transfers {
     fn default() -> Self {
         Self { queue: VecDeque::new(), job: None, aborted: None, fences: 0, share: Share::HALF }
     }
 }
 
-impl Copier {
+impl Transfers {
     pub(super) fn is_idle(&self) -> bool {
         self.queue.is_empty()
     }
@@ -54,12 +54,12 @@ impl Copier {
     pub(super) fn is_ready(&self, channel: &Channel) -> bool {
         let claims = channel.segment.ours().job.claims();
         !self.is_idle()
-            && (self.job.is_none() || claims.is_open() || !claims.helped || channel.tether.is_none())
+            && (self.job.is_none() || claims.is_open() || !claims.helped || channel.peer.is_none())
     }
 
     /// Makes room for one more operation, its completion and a fence after it, and says whether there was memory.
-    pub(super) fn reserve(&mut self, hub: &mut Hub) -> bool {
-        self.queue.try_reserve(2).is_ok() && hub.notices.try_reserve(BATCH + 1).is_ok()
+    pub(super) fn reserve(&mut self, shared: &mut Shared) -> bool {
+        self.queue.try_reserve(2).is_ok() && shared.notices.reserve(BATCH + 1)
     }
 
     /// # Safety
@@ -69,11 +69,11 @@ impl Copier {
         transfer: Transfer,
         token: Token,
         channel: &mut Channel,
-        hub: &mut Hub,
+        shared: &mut Shared,
     ) -> Post {
-        match self.is_idle().then(|| self.run(transfer, channel, hub)).flatten() {
+        match self.is_idle().then(|| self.run(transfer, channel, shared)).flatten() {
             Some(Ok(())) => return Post::Done,
-            Some(failure) => complete(token, failure, hub),
+            Some(failure) => complete(token, failure, shared),
             None => self.queue.push_back(Op::Copy(transfer, token)),
         }
         Post::InFlight
@@ -100,29 +100,29 @@ impl Copier {
             let claims = channel.segment.ours().job.claims();
             if claims.is_open() || claims.helped {
                 *outcome = outcome.and(Err(status));
-                channel.segment.ours().job.call_off();
+                channel.segment.ours().job.cancel();
             }
         }
     }
 
-    pub(super) fn advance(&mut self, channel: &mut Channel, hub: &mut Hub) {
+    pub(super) fn advance(&mut self, channel: &mut Channel, shared: &mut Shared) {
         for _ in 0..BATCH {
             let unless_aborted = self.aborted.map_or(Ok(()), Err);
             match self.queue.front() {
                 None => return,
                 Some(Op::Fence) => self.fences -= 1,
-                Some(&Op::Flush(token)) => complete(token, unless_aborted, hub),
+                Some(&Op::Flush(token)) => complete(token, unless_aborted, shared),
                 Some(&Op::Copy(_, token)) if self.job.is_none() && unless_aborted.is_err() => {
-                    complete(token, unless_aborted, hub);
+                    complete(token, unless_aborted, shared);
                 }
                 Some(&Op::Copy(transfer, token)) => {
-                    let Some(outcome) = self.run(transfer, channel, hub) else { return };
-                    complete(token, outcome, hub);
+                    let Some(outcome) = self.run(transfer, channel, shared) else { return };
+                    complete(token, outcome, shared);
                 }
             }
             self.queue.pop_front();
             // The owner hears of what is complete before the next long copy, since the peer may be waiting.
-            let long = matches!(self.queue.front(), Some(Op::Copy(next, _)) if is_job(next, hub));
+            let long = matches!(self.queue.front(), Some(Op::Copy(next, _)) if is_job(next, shared));
             if long && self.aborted.is_none() {
                 return;
             }
@@ -130,20 +130,20 @@ impl Copier {
     }
 
     /// Copies some or all of `transfer`, which is first in line, and gives its outcome once it is over.
-    fn run(&mut self, transfer: Transfer, channel: &mut Channel, hub: &mut Hub) -> Option<Outcome> {
-        let copy = |chunk, channel: &mut Channel, hub: &mut Hub| {
-            // SAFETY: the promise given to `post` holds until the transfer completes.
-            unsafe { channel.copy(chunk, &mut hub.counters) }
+    fn run(&mut self, transfer: Transfer, channel: &mut Channel, shared: &mut Shared) -> Option<Outcome> {
+        let copy = |chunk, channel: &mut Channel, shared: &mut Shared| {
+            // SAFETY: the caller of `post` keeps the local bytes, and the peer its own, until the transfer completes.
+            unsafe { channel.copy(chunk, &mut shared.counters) }
         };
         let mut outcome = match self.job {
             Some(outcome) => outcome,
-            None if !is_job(&transfer, hub) => return Some(copy(transfer, channel, hub)),
+            None if !is_job(&transfer, shared) => return Some(copy(transfer, channel, shared)),
             None => {
                 let first = channel.segment.ours().job.open(transfer, self.share);
-                if transfer.len >= hub.settings.split_threshold {
+                if transfer.len >= shared.settings.split_threshold {
                     channel.invite(transfer.len);
                 }
-                let outcome = copy(first, channel, hub);
+                let outcome = copy(first, channel, shared);
                 self.share.adjust(channel.segment.ours().job.claims());
                 outcome
             }
@@ -151,26 +151,24 @@ impl Copier {
         if outcome.is_ok()
             && let Some(chunk) = channel.segment.ours().job.claim_front(transfer)
         {
-            outcome = copy(chunk, channel, hub);
+            outcome = copy(chunk, channel, shared);
         }
         let job = &channel.segment.ours().job;
         if outcome.is_err() {
-            job.call_off();
+            job.cancel();
         }
         let claims = job.claims();
-        let over = !claims.is_open() && (!claims.helped || channel.tether.is_none());
+        let over = !claims.is_open() && (!claims.helped || channel.peer.is_none());
         self.job = (!over).then_some(outcome);
         over.then_some(outcome)
     }
 }
 
 /// Whether `transfer` goes in chunks: to share it, or to keep each call short.
-fn is_job(transfer: &Transfer, hub: &Hub) -> bool {
-    transfer.len >= hub.settings.split_threshold.clamp(1, 2 * MAX_CHUNK)
+fn is_job(transfer: &Transfer, shared: &Shared) -> bool {
+    transfer.len >= shared.settings.split_threshold.clamp(1, 2 * MAX_CHUNK)
 }
 
-fn complete(token: Token, outcome: Outcome, hub: &mut Hub) {
-    if token != Token::NONE {
-        hub.notices.push_back(Notice::Completed(token, outcome));
-    }
+fn complete(token: Token, outcome: Outcome, shared: &mut Shared) {
+    shared.notices.complete(token, outcome.map(|()| 0));
 }

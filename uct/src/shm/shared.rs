@@ -1,9 +1,8 @@
-//! What an interface's connections share: the poller, the peer processes, and the events still to be told.
+//! What an interface's connections share: the poller, the peer processes, and the events still to be polled.
 //!
 //! Each peer process is watched by one descriptor, however many connections lead to it. The socket alone
 //! would not do, since a child that was forked without the fork handlers keeps it open when the peer dies.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,18 +19,20 @@ use ucs::{Error, Result, Status};
 use super::Settings;
 use super::socket::Socket;
 use super::tactics::LONG_RINGS;
-use crate::{EpId, Token};
+use crate::EpId;
+use crate::common::EventQueue;
 
 /// No process can die, be reaped, and leave its id to one that has been started since, in less time than this.
-const TOO_SOON_FOR_AN_HEIR: Duration = Duration::from_micros(50);
+const PID_REUSE_TIME: Duration = Duration::from_micros(50);
 
-/// So many connections to one process are a crowd; or the second number, when descriptors are running short.
-const CROWD: (usize, usize) = (256, 16);
+/// With this many connections to one process, a new one waits to be accepted. The second number holds when descriptors
+/// are running short.
+const MANY_CONNECTIONS: (usize, usize) = (256, 16);
 
 /// What a descriptor in the poller belongs to.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
-    Lobby,
+    Listener,
     Process(u32),
     Link(EpId),
 }
@@ -40,7 +41,7 @@ impl Source {
     /// No process has id 0, and an endpoint's generation is never 0.
     pub(super) fn key(self) -> u64 {
         match self {
-            Self::Lobby => 0,
+            Self::Listener => 0,
             Self::Process(pid) => pid.into(),
             Self::Link(ep) => ep.0.to_bits(),
         }
@@ -48,19 +49,11 @@ impl Source {
 
     pub(super) fn from_key(key: u64) -> Self {
         match u32::try_from(key) {
-            Ok(0) => Self::Lobby,
+            Ok(0) => Self::Listener,
             Ok(pid) => Self::Process(pid),
             Err(_) => Self::Link(EpId(SlotId::from_bits(key))),
         }
     }
-}
-
-/// An event other than a message.
-pub(super) enum Notice {
-    Accepted(EpId, Box<[u8]>),
-    Completed(Token, Result<(), Status>),
-    Writable(EpId),
-    Ended(EpId),
 }
 
 /// How often a connection has had to tell its peer to poll.
@@ -117,59 +110,60 @@ impl Process {
     }
 }
 
-/// A hold on a peer process. Give it back to [`Hub::release`].
-pub(super) struct Peer(Arc<Process>);
+/// A reference to a peer process. Give it back to [`Shared::release`].
+pub(super) struct ProcessRef(Arc<Process>);
 
-/// A connection's socket and the process behind it. Give it back to [`Hub::untie`].
-pub(super) struct Tether {
+/// A connection's socket and the process behind it. Give it back to [`Shared::disconnect`].
+pub(super) struct Peer {
     pub(super) socket: Socket,
-    pub(super) peer: Peer,
+    pub(super) process: ProcessRef,
 }
 
-impl Tether {
+impl Peer {
     pub(super) fn pid(&self) -> u32 {
-        self.peer.0.pid
+        self.process.0.pid
     }
 
-    /// Whether this new connection is one of a crowd to its process.
-    pub(super) fn is_in_a_crowd(&self) -> bool {
-        // The hub's list has one of the references.
-        let others = Arc::strong_count(&self.peer.0).saturating_sub(2);
-        others >= CROWD.0 || (others >= CROWD.1 && host::is_short_of_descriptors(&self.socket))
+    /// Whether this new connection is one of too many to its process.
+    pub(super) fn is_one_of_many(&self) -> bool {
+        // `Shared::processes` has one of the references.
+        let others = Arc::strong_count(&self.process.0).saturating_sub(2);
+        others >= MANY_CONNECTIONS.0
+            || (others >= MANY_CONNECTIONS.1 && host::is_short_of_descriptors(&self.socket))
     }
 
     /// Whether the process had gone before it could be watched, so that the poller will not report it.
-    pub(super) fn is_stillborn(&self) -> bool {
-        matches!(self.peer.0.life, Life::Over)
+    pub(super) fn was_gone(&self) -> bool {
+        matches!(self.process.0.life, Life::Over)
     }
 
     /// Whether the process's id is still its own. The kernel is asked unless it has only just said so.
-    pub(super) fn has_its_id(&self) -> bool {
-        let (mut seen_alive, now) = (self.peer.0.seen_alive.lock(), Instant::now());
-        if seen_alive.is_none_or(|then| now - then >= TOO_SOON_FOR_AN_HEIR) {
-            *seen_alive = (!self.is_cut()).then_some(now);
+    pub(super) fn owns_its_pid(&self) -> bool {
+        let (mut seen_alive, now) = (self.process.0.seen_alive.lock(), Instant::now());
+        if seen_alive.is_none_or(|then| now - then >= PID_REUSE_TIME) {
+            *seen_alive = (!self.has_disconnected()).then_some(now);
         }
         seen_alive.is_some()
     }
 
     /// Asks the kernel whether the peer has closed or died. If not, its id has been its own all along.
-    pub(super) fn is_cut(&self) -> bool {
-        let hang_up = || PollFd::new(&self.socket, PollFlags::RDHUP);
+    pub(super) fn has_disconnected(&self) -> bool {
+        let disconnected = || PollFd::new(&self.socket, PollFlags::RDHUP);
         let any = |fds: &mut [PollFd<'_>]| {
             rustix::io::retry_on_intr(|| poll(fds, Some(&Timespec::default()))).is_ok_and(|ready| ready > 0)
         };
-        match &self.peer.0.life {
-            Life::Watched(pidfd) => any(&mut [hang_up(), PollFd::new(pidfd, PollFlags::IN)]),
-            Life::Unwatched => any(&mut [hang_up()]),
+        match &self.process.0.life {
+            Life::Watched(pidfd) => any(&mut [disconnected(), PollFd::new(pidfd, PollFlags::IN)]),
+            Life::Unwatched => any(&mut [disconnected()]),
             Life::Over => true,
         }
     }
 }
 
-pub(super) struct Hub {
+pub(super) struct Shared {
     pub(super) settings: Settings,
     pub(super) poller: Poller,
-    pub(super) notices: VecDeque<Notice>,
+    pub(super) notices: EventQueue,
     pub(super) counters: Counters,
     /// How many more rings may have long laps.
     pub(super) grants: u8,
@@ -177,16 +171,16 @@ pub(super) struct Hub {
     processes: HashMap<u32, Arc<Process>>,
 }
 
-impl Hub {
+impl Shared {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         let (notices, counters, processes) = Default::default();
         Ok(Self { settings, poller: Poller::new()?, notices, counters, grants: LONG_RINGS, processes })
     }
 
     /// Watches process `pid`, which is at the other end of `socket`.
-    pub(super) fn hold(&mut self, socket: &Socket, pid: u32) -> Result<Peer> {
+    pub(super) fn hold(&mut self, socket: &Socket, pid: u32) -> Result<ProcessRef> {
         if let Some(process) = self.processes.get(&pid).filter(|process| !process.has_exited()) {
-            return Ok(Peer(process.clone()));
+            return Ok(ProcessRef(process.clone()));
         }
         self.processes
             .try_reserve(1)
@@ -205,7 +199,7 @@ impl Hub {
         };
         let process = Arc::new(Process { pid, life, seen_alive: Mutex::default() });
         self.processes.insert(pid, process.clone());
-        Ok(Peer(process))
+        Ok(ProcessRef(process))
     }
 
     /// Whether any connection leads to a process with this id.
@@ -213,7 +207,7 @@ impl Hub {
         self.processes.contains_key(&pid)
     }
 
-    pub(super) fn release(&mut self, Peer(process): Peer) {
+    pub(super) fn release(&mut self, ProcessRef(process): ProcessRef) {
         let listed = self.processes.get(&process.pid).is_some_and(|latest| Arc::ptr_eq(latest, &process));
         if listed && Arc::strong_count(&process) == 2 {
             self.processes.remove(&process.pid);
@@ -223,9 +217,9 @@ impl Hub {
         }
     }
 
-    pub(super) fn untie(&mut self, tether: Tether) {
-        self.poller.remove(&tether.socket);
-        tether.socket.shut(Shutdown::Both);
-        self.release(tether.peer);
+    pub(super) fn disconnect(&mut self, peer: Peer) {
+        self.poller.remove(&peer.socket);
+        peer.socket.shut(Shutdown::Both);
+        self.release(peer.process);
     }
 }

@@ -1,29 +1,30 @@
 //! The rings that an interface reads, and which of them it polls.
 //!
-//! A round visits only the hot rings. A ring is cold only while its bell is set or a ring of that bell is on
-//! its way. A producer that does not fence can miss a bell that is just being set, so a ring stays hot for a
-//! tick after its bell is set, and a slow sweep of the cold rings finds any record that was later still.
+//! A round visits only the hot rings. A ring is cold only while its bell is set or its doorbell has
+//! been rung and not yet answered. A producer that does not fence can miss a bell that is just being set, so a ring
+//! stays hot for a tick after its bell is set, and a slow sweep of the cold rings finds any record that was later
+//! still.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
 
+use super::location::Location;
 use super::reader::{BUDGET, Reader, Run};
 use super::ring::{Bell, Consumer, Place, Record};
-use super::seat::Seat;
 use super::segment::Ring;
 use crate::EpId;
 
 /// With more hot rings than this, polling them costs more than their doorbells would.
-const CROWD: usize = 16;
-/// How many ticks a ring must be idle before its bell is set: in a crowd, and otherwise.
+const MANY_HOT: usize = 16;
+/// How many ticks a ring must be idle before its bell is set: with many hot rings, and otherwise.
 const IDLE_TICKS: (u8, u8) = (2, 16);
 
 struct Watched {
     reader: Reader,
     /// The low bits of its position at the last tick.
     seen: u32,
-    /// The same, at the last call of [`Inbox::speakers`].
-    heard: u32,
+    /// The same, at the last call of [`RingSet::recent_senders`].
+    sampled: u32,
     idle_ticks: u8,
     /// Its bell was set at the last tick.
     cooling: bool,
@@ -31,9 +32,9 @@ struct Watched {
 
 /// A step of a round.
 pub(super) enum Step {
-    /// The ring whose turn it is has a message. Give this to [`Inbox::run`].
+    /// The ring whose turn it is has a message. Give this to [`RingSet::run`].
     Message(Front),
-    /// Call [`Inbox::tend`].
+    /// Call [`RingSet::tend`].
     Tend,
     End,
 }
@@ -41,14 +42,14 @@ pub(super) enum Step {
 /// A hot ring's position among the readers, and its oldest message.
 pub(super) struct Front(usize, Place);
 
-/// What a ring's endpoint must see to.
-pub(super) enum Errand {
+/// What a ring needs its link to do.
+pub(super) enum Need {
     WakeProducer,
     Marker,
     Damaged,
 }
 
-pub(super) struct Inbox {
+pub(super) struct RingSet {
     /// The hot ones come first. A ring that has never had a record is not here.
     readers: Vec<Watched>,
     hot: usize,
@@ -63,7 +64,7 @@ pub(super) struct Inbox {
     evicts: bool,
 }
 
-impl Inbox {
+impl RingSet {
     pub(super) fn new(evicts: bool) -> Self {
         Self {
             readers: Vec::new(),
@@ -104,25 +105,25 @@ impl Inbox {
     /// The messages from the one at `front`.
     ///
     /// # Safety
-    /// The last call on the inbox was the [`step`](Self::step) that gave `front`.
-    #[inline(always)]
+    /// The last call on the ring set was the [`step`](Self::step) that gave `front`.
+    #[inline]
     pub(super) unsafe fn run(&mut self, Front(turn, place): Front) -> Run<'_> {
         // SAFETY: `step` found a reader there, and none has been removed since.
         unsafe { self.readers.get_unchecked_mut(turn) }.reader.run(place, &mut self.budget)
     }
 
     /// Deals with what made `step` answer `Tend`. After `Damaged`, remove the ring.
-    pub(super) fn tend(&mut self) -> Option<(EpId, Errand)> {
+    pub(super) fn tend(&mut self) -> Option<(EpId, Need)> {
         let reader = &mut self.readers[self.turn].reader;
         if reader.consumer.owes_report() {
             reader.cooperate(self.evicts);
-            reader.consumer.report().then_some((reader.ep, Errand::WakeProducer))
+            reader.consumer.report().then_some((reader.ep, Need::WakeProducer))
         } else if let Some(Record::Marker(place)) = reader.consumer.peek() {
             self.budget -= 1;
             reader.consumer.skip(place);
-            Some((reader.ep, Errand::Marker))
+            Some((reader.ep, Need::Marker))
         } else {
-            Some((reader.ep, Errand::Damaged))
+            Some((reader.ep, Need::Damaged))
         }
     }
 
@@ -144,7 +145,7 @@ impl Inbox {
             self.readers.push(Watched {
                 reader: Reader::new(ep, first_use()),
                 seen: 0,
-                heard: 0,
+                sampled: 0,
                 idle_ticks: 0,
                 cooling: false,
             });
@@ -204,7 +205,7 @@ impl Inbox {
 
     /// Ages the hot rings, and calls `cooling` for each whose bell it sets. Call it between rounds.
     pub(super) fn tick(&mut self, mut cooling: impl FnMut(EpId)) {
-        let patience = if self.hot > CROWD { IDLE_TICKS.0 } else { IDLE_TICKS.1 };
+        let idle_limit = if self.hot > MANY_HOT { IDLE_TICKS.0 } else { IDLE_TICKS.1 };
         for place in (0..self.hot).rev() {
             let it = &mut self.readers[place];
             let position = it.reader.consumer.position() as u32;
@@ -212,7 +213,7 @@ impl Inbox {
                 (it.seen, it.idle_ticks, it.cooling) = (position, 0, false);
             } else if it.cooling {
                 self.cool(place);
-            } else if it.idle_ticks < patience {
+            } else if it.idle_ticks < idle_limit {
                 it.idle_ticks += 1;
             } else {
                 it.cooling = true;
@@ -224,11 +225,12 @@ impl Inbox {
         }
     }
 
-    /// The seats of the peers whose rings have given something since the last call.
-    pub(super) fn speakers(&mut self) -> impl Iterator<Item = Seat> {
-        self.readers[..self.hot].iter_mut().filter_map(|Watched { reader, heard, .. }| {
+    /// The locations of the peers whose rings have given something since the last call.
+    pub(super) fn recent_senders(&mut self) -> impl Iterator<Item = Location> {
+        self.readers[..self.hot].iter_mut().filter_map(|Watched { reader, sampled, .. }| {
             let position = reader.consumer.position() as u32;
-            (std::mem::replace(heard, position) != position).then(|| reader.consumer.memory.seat().get())
+            (std::mem::replace(sampled, position) != position)
+                .then(|| reader.consumer.memory.location().get())
         })
     }
 
