@@ -203,7 +203,7 @@ impl Iface for LoopbackIface {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_idle(&self) -> bool {
         self.due.is_none() && self.events.is_empty()
     }

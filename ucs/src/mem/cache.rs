@@ -35,7 +35,7 @@ pub fn claim<const AHEAD: usize>(place: *const u8) {
     arch::claim::<AHEAD>(place);
 }
 
-/// Ends a look at memory that another core is about to write, so that a loop has only one such look under way.
+/// Ends a load of memory that another core is about to write, so that a polling loop has only one under way.
 /// Several would take the line from the writer in mid-write, and all but the first would then be undone.
 #[inline(always)]
 pub fn end_look() {

@@ -1,10 +1,10 @@
 //! Revocation of memory that another thread may be about to touch.
 //!
-//! Once `close` has returned, nobody is inside and nobody gets in.
+//! Once `close` has returned, no access is under way and none can start.
 
 use parking_lot::{RwLock, RwLockReadGuard};
 
-/// Stands before memory whose owner may take it back at any time.
+/// Guards memory whose owner may revoke it at any time.
 #[derive(Debug, Default)]
 pub struct Gate {
     closed: RwLock<bool>,

@@ -51,6 +51,8 @@ impl<R> PartialEq for Cached<R> {
     }
 }
 
+type Map<R> = RangeMap<usize, Cached<R>>;
+
 /// Where a region is: the number of its map, and its start.
 type Place = (usize, usize);
 
@@ -58,7 +60,7 @@ type Place = (usize, usize);
 pub(super) type Removed<R> = Vec<Arc<Region<R>>>;
 
 pub(super) struct Index<R, M> {
-    maps: Vec<(Kind<M>, RangeMap<usize, Cached<R>>)>,
+    maps: Vec<(Kind<M>, Map<R>)>,
     /// Every region under a time when it was used. Eviction brings the times up to date as it meets them.
     queue: BTreeMap<u64, Place>,
     /// Ticks once for each hit and each insertion.

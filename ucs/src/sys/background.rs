@@ -170,7 +170,7 @@ impl Attention {
     }
 
     /// Whether the descriptor may be readable. It stays true until [`rearm`](Self::rearm).
-    #[inline(always)]
+    #[inline]
     pub fn is_raised(&self) -> bool {
         // Relaxed: the flag publishes nothing. It only says that the kernel is worth asking.
         self.raised.load(Ordering::Relaxed)

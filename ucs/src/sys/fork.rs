@@ -164,7 +164,7 @@ impl CloseOnFork {
 }
 
 impl AsFd for CloseOnFork {
-    #[inline(always)]
+    #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -222,7 +222,7 @@ impl WipeOnFork {
     }
 
     /// As [`Mapping::span`].
-    #[inline(always)]
+    #[inline]
     pub fn span(&self) -> Span {
         self.0.span()
     }

@@ -23,7 +23,7 @@ use crate::tcp::net::{Acceptor, Link, LivenessMonitor, Tuning};
 /// The longest request or reply.
 pub const MAX_BLOB: usize = 16 << 10;
 
-/// Requests are rejected while so many events wait for the owner to poll.
+/// Requests are rejected while this many events wait for the owner to poll.
 const MAX_UNPOLLED: usize = 4096;
 
 /// Names a listener of one [`Cm`].

@@ -29,14 +29,14 @@ impl Buffer {
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &[u8] {
         &self.room[self.start..][..BUFFER]
     }
 }
 
 impl DerefMut for Buffer {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.room[self.start..][..BUFFER]
     }

@@ -60,7 +60,7 @@ impl EpollSet {
     }
 
     /// Whether the background thread has seen something in the set.
-    #[inline(always)]
+    #[inline]
     pub fn is_alerted(&self) -> bool {
         self.attention.is_raised()
     }
@@ -113,7 +113,7 @@ impl EpollSet {
     }
 
     /// Notes that a socket is in use, and whether it waits for room to write.
-    #[inline(always)]
+    #[inline]
     pub fn touch(&mut self, wire: &Wire, entry: &mut Entry, is_blocked: bool) {
         entry.last_used = self.round;
         if !entry.watched.is_empty() {

@@ -25,7 +25,7 @@ const _: () =
 /// An empty frame that is no message. It asks the receiver not to delay its kernel's acknowledgement.
 pub(super) const ACK_REQUEST: [u8; PREFIX + 1] = [0, 0, 0, 1, 1];
 
-#[inline(always)]
+#[inline]
 pub(super) fn prefix(len: usize, padding: usize) -> [u8; PREFIX] {
     ((padding << 24 | len) as u32).to_le_bytes()
 }

@@ -188,18 +188,18 @@ impl Iface for TcpIface {
         self.table.connect(&self.handshaker, &Address::unpack(address)?, greeting)
     }
 
-    #[inline(always)]
+    #[inline]
     fn ep(&mut self, id: EpId) -> TcpEp<'_> {
         self.is_awake = true;
         TcpEp { table: &mut self.table, shared: &mut self.shared, handshaker: &self.handshaker, id }
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.is_idle() { None } else { self.next_event() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_idle(&self) -> bool {
         !self.is_awake && !self.shared.epoll.is_alerted()
     }

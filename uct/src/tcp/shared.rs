@@ -72,7 +72,7 @@ impl Shared {
     }
 
     /// Counts a post that got `answer`, and returns that.
-    #[inline(always)]
+    #[inline]
     pub fn count(&mut self, token: Token, answer: Post) -> Post {
         self.in_flight += usize::from(answer == Post::InFlight && token != Token::NONE);
         answer

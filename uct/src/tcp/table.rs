@@ -33,7 +33,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    #[inline(always)]
+    #[inline]
     pub fn stream(&mut self, id: EpId) -> Option<&mut Stream> {
         match self.slots.get_mut(id.0) {
             Some(Connection::Open(stream)) => Some(stream),

@@ -18,7 +18,7 @@ impl Lock {
     }
 
     /// Makes `call` with the lock held.
-    #[inline(always)]
+    #[inline]
     pub fn around<T>(&self, call: impl FnOnce() -> T) -> T {
         let _held = self.0.as_ref().map(ReentrantMutex::lock).inspect(|count| count.set(count.get() + 1));
         call()

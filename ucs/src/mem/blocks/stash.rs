@@ -2,7 +2,8 @@
 //!
 //! That thread changes the stacks with plain loads and stores. Others count them, and an exhausted pool may
 //! [`reclaim`] them. When the pool closes it seizes what it counts; from then on the thread answers only for pushes
-//! that came later.
+//! that came later. This is no `lock_api` lock, since it takes no atomic instruction and a reclaimer pays for one
+//! `membarrier` across all the stashes.
 
 use std::ptr::NonNull;
 use std::sync::Arc;

@@ -56,7 +56,7 @@ impl Credits {
         std::mem::take(&mut self.owed)
     }
 
-    /// Whether so much is owed that it is worth a packet of its own.
+    /// Whether enough credits are owed to be worth a packet of their own.
     #[inline]
     pub fn must_repay(&self) -> bool {
         self.owed >= self.window.div_ceil(2)

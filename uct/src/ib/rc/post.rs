@@ -150,7 +150,7 @@ impl Poster<'_> {
     /// Counts a post, and says whether it should wait in the chain for others.
     #[inline]
     fn defers(&mut self, token: Token) -> bool {
-        // Without a token, nobody would poll to see it off.
+        // Without a token, the owner has no reason to poll, and so might never ring the doorbell.
         let defers = self.count()
             && token != Token::NONE
             && self.queue().is_some_and(|queue| queue.chained() < MAX_CHAIN);

@@ -37,8 +37,8 @@ impl Sender {
         self.outstanding < class.share(self.sizes.send_total)
     }
 
-    /// Whether so much is in use that the rest is kept for endpoints with little outstanding, which peers that take
-    /// nothing could otherwise stop. Requests that wait for no completion hold less than this.
+    /// Whether five eighths of the requests or buffers are in use. The rest is then kept for endpoints with little
+    /// outstanding, so that stalled peers cannot stop the others. Unsignalled requests alone never reach this share.
     #[inline]
     pub fn is_crowded(&self) -> bool {
         self.outstanding >= self.sizes.send_total / 8 * 5 || self.pool.taken() >= self.pool.limit() / 8 * 5

@@ -29,7 +29,7 @@ const DISCARDS: usize = 256;
 static IS_DISCARDING: AtomicBool = AtomicBool::new(false);
 
 /// Whether input is being thrown away. What another thread has just read may then have come after a gap.
-#[inline(always)]
+#[inline]
 pub(super) fn is_discarding() -> bool {
     // Relaxed: the socket's lock in the kernel orders the store before any read that follows a discard.
     IS_DISCARDING.load(Ordering::Relaxed)

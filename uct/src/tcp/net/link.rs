@@ -73,7 +73,7 @@ impl Link {
     }
 
     pub fn listen(at: SocketAddr, tuning: Tuning) -> Result<Self> {
-        /// Clients speak first, so the kernel holds back a connection that has said nothing for so long.
+        /// Clients speak first, so the kernel holds back a connection that has sent nothing, for up to this long.
         const DEFER_SECONDS: i32 = 3;
         let listen = || -> io::Result<Self> {
             let fd = tuning.socket(at.ip())?;
@@ -190,7 +190,7 @@ impl Link {
         set_hint(&self.fd, libc::IPPROTO_TCP, libc::TCP_QUICKACK, 1);
     }
 
-    /// Has the kernel probe a connection that has been `idle` for so long, repeat that at each `interval`, and
+    /// Has the kernel probe a connection that has had no traffic for `idle`, repeat that at each `interval`, and
     /// end it after `probes` go unanswered.
     pub fn keep_alive(&self, idle: Duration, interval: Duration, probes: u32) -> Result<(), Errno> {
         sockopt::set_tcp_keepidle(&self.fd, idle)?;
@@ -264,7 +264,7 @@ fn set_hint(socket: impl AsFd, level: i32, name: i32, value: i32) -> bool {
     unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), len) == 0 }
 }
 
-#[inline(always)]
+#[inline]
 fn unless_exiting(read: Moved) -> Moved {
     if exit::is_discarding() { Ok(0) } else { read }
 }

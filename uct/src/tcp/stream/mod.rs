@@ -52,7 +52,7 @@ impl Stream {
     }
 
     /// Tells the epoll set that the connection is in use, and what it waits for.
-    #[inline(always)]
+    #[inline]
     pub fn touch(&mut self, shared: &mut Shared) {
         shared.epoll.touch(&self.wire, &mut self.entry, self.sender.is_blocked());
     }

@@ -20,7 +20,7 @@ pub(super) struct Pace {
 
 impl Pace {
     /// Counts a send made in `burst`, and says whether to hold it.
-    #[inline(always)]
+    #[inline]
     pub fn holds(&mut self, burst: u64) -> bool {
         if self.burst != burst {
             self.burst = burst;

@@ -46,7 +46,7 @@ pub(in crate::tcp) struct SendBuffer {
     buffer: Buffer,
     start: usize,
     end: usize,
-    /// The link's tail is a copy of so much of the buffer.
+    /// The link's tail is a copy of this many bytes of the buffer.
     mirrored: usize,
     /// The memory for that copy, while there is none.
     spare: Vec<u8>,

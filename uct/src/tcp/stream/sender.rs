@@ -188,7 +188,7 @@ impl Sender {
         self.flushes.as_ref().map(|flushes| flushes.next_look)
     }
 
-    #[inline(always)]
+    #[inline]
     fn room(&mut self, wire: &Wire, shared: &mut Shared, copied: usize) -> Option<&mut SendBuffer> {
         if !self.buffer.as_ref().is_some_and(|buffer| buffer.fits(copied)) {
             self.make_room(wire, shared)?;
@@ -224,7 +224,7 @@ impl Sender {
     }
 
     /// Writes or holds the frame that was just pushed.
-    #[inline(always)]
+    #[inline]
     fn dispatch(&mut self, wire: &Wire, shared: &mut Shared, token: Token) -> Post {
         shared.counters.sent += 1;
         let holds = self.is_blocked || self.pace.holds(shared.burst);

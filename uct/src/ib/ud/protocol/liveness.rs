@@ -1,6 +1,8 @@
 //! When to ask a peer again, and when to give it up.
 //!
-//! One question serves for a lost packet, lost credit and a quiet peer alike. Only time in which this process ran
+//! A *question* is a packet that the peer must answer: a hello, a welcome, a probe or a close.
+//!
+//! One probe serves for a lost packet, lost credit and a quiet peer alike. Only time in which this process ran
 //! counts as the peer's silence, and silence ends a connection only if something waits for the peer.
 
 use super::Time;

@@ -33,8 +33,9 @@ pub(super) enum Refusal {
 
 pub(super) struct Reorder {
     expected: u64,
-    /// The owner has read the packets below this, and the peer knows that of those below that.
+    /// The owner has read the packets below this.
     read: u64,
+    /// The value of `read` that the peer was last told.
     announced: u64,
     /// In order, each with its number and its header's flags.
     early: VecDeque<(u64, u8, Vec<u8>)>,

@@ -38,8 +38,9 @@ pub(super) struct Window {
     sent: u64,
     /// The peer has room for those below this.
     credit: u64,
-    /// Someone waits for the acknowledgement of those below this, and it has been asked for below that.
+    /// Someone waits for the acknowledgement of the packets below this.
     wanted: u64,
+    /// The peer has been asked to acknowledge the packets below this.
     asked: u64,
     /// How many in the queue have each fate.
     lost: u32,
@@ -296,7 +297,7 @@ impl Window {
             self.arrived += u32::from(fate != Fate::Arrived);
         }
         for (seq, segment) in (self.acked..).zip(self.queue.range_mut(sent)) {
-            // A peer that has gone back on its word for the first packet gets that again too.
+            // If the peer acknowledged the first packet selectively and now lacks it, that is sent again too.
             let doubted = segment.fate == Fate::Arrived && seq == self.acked;
             if (segment.fate == Fate::Unknown || doubted) && segment.stamp < horizon {
                 segment.fate = Fate::Lost;
