@@ -16,6 +16,7 @@ pub(crate) enum Notice<M = Infallible> {
     Completed(Token, Result<u64, Status>),
     Writable(EpId),
     Accepted(EpId, Box<[u8]>),
+    #[cfg_attr(not(any(feature = "ib", feature = "sim")), expect(dead_code, reason = "only those probe"))]
     Silent(EpId, Error),
     Ended(EpId, Option<Error>),
 }
