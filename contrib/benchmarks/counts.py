@@ -13,7 +13,7 @@ from tables import table
 # Instructions per 8-byte message on shared memory, inside each call and all that it calls.
 MAX_INSTRUCTIONS = {"ucp_tag_send_nbx": 130, "ucp_tag_recv_nbx": 100, "ucp_worker_progress": 270}
 # The same from post to free, with the program's own loop.
-MAX_WHOLE_PATH = 560
+MAX_WHOLE_PATH = 517
 # What another case of `paths` may cost, as a multiple of that.
 MAX_RATIOS = {"listener": ("after a listener", 1.05), "multi": ("in multi-thread mode", 1.35)}
 # A message needs none. This leaves room for the look at its sockets that a worker takes at times.
