@@ -22,7 +22,7 @@ pub fn source(span: Span) -> Source<'static> {
 
 /// `span` as room to receive in.
 pub fn sink(span: Span) -> Sink<'static> {
-    // SAFETY: as above.
+    // SAFETY: each test keeps its memory until the operations on it are over, or their engine is gone.
     unsafe { Sink::contiguous(span) }
 }
 

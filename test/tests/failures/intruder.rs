@@ -171,7 +171,7 @@ impl<'a> Session<'a> {
 
     fn sink(&mut self, sizes: &[usize]) -> Sink<'static> {
         let len = self.script.pick(sizes);
-        // SAFETY: as above.
+        // SAFETY: the session keeps its buffers until every operation is over.
         unsafe { Sink::contiguous(self.buffer(len, true)) }
     }
 

@@ -64,7 +64,7 @@ type Replace = unsafe fn(Span);
 /// The ways to put other pages at the same addresses. All but the last take any mapping.
 const REPLACEMENTS: [(&str, Replace); 6] = [
     ("munmap", |span| {
-        // SAFETY: here and below, the pages are the test's own, and no transfer is running.
+        // SAFETY: the pages are the test's own, and no transfer is running.
         unsafe {
             mm::munmap(span.as_ptr().cast(), span.len()).unwrap();
             let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
@@ -74,29 +74,30 @@ const REPLACEMENTS: [(&str, Replace); 6] = [
     ("MAP_FIXED", |span| {
         let (rights, flags) =
             (READ_WRITE.bits() as i32, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
-        // SAFETY: as above.
+        // SAFETY: the pages are the test's own, and no transfer is running.
         let start = unsafe { libc::mmap(span.as_ptr().cast(), span.len(), rights, flags, -1, 0) };
         assert_eq!(start.cast(), span.as_ptr());
     }),
     ("a raw mmap", |span| {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        // SAFETY: as above. rustix makes the system call without the C library.
+        // SAFETY: the pages are the test's own, and no transfer is running. rustix makes the system call without the C
+        // library.
         unsafe { mm::mmap_anonymous(span.as_ptr().cast(), span.len(), READ_WRITE, flags) }.unwrap();
     }),
     ("mremap", |span| {
         let (other, len) = (std::mem::ManuallyDrop::new(Pages::new(0, span.len())), span.len());
-        // SAFETY: as above.
+        // SAFETY: the pages are the test's own, and no transfer is running.
         unsafe {
             mm::mremap_fixed(other.0.as_ptr().cast(), len, len, MremapFlags::MAYMOVE, span.as_ptr().cast())
         }
         .unwrap();
     }),
     ("MADV_DONTNEED", |span| {
-        // SAFETY: as above.
+        // SAFETY: the pages are the test's own, and no transfer is running.
         unsafe { mm::madvise(span.as_ptr().cast(), span.len(), Advice::LinuxDontNeed) }.unwrap();
     }),
     ("brk", |span| {
-        // SAFETY: as above, and the span ends at the break.
+        // SAFETY: the pages are the test's own and end at the break, and no transfer is running.
         unsafe {
             assert_eq!(libc::sbrk(0).addr(), span.end());
             libc::sbrk(-(span.len() as isize));
@@ -128,7 +129,7 @@ fn replace_buffers(rig: &mut Rig, endpoint: EndpointId) {
             (0..2).for_each(|_| rig.transfer(endpoint, source(out), sink(room)));
             // SAFETY: the transfers are over.
             assert!(unsafe { room.as_slice() } == pattern::bytes(seed, LONG), "old bytes came, with {way}");
-            // SAFETY: as above.
+            // SAFETY: the transfers are over, and `both` is of the kind that this replacement takes.
             unsafe { replace(both) };
         }
     }

@@ -47,18 +47,18 @@ pub fn fill(seed: u64, span: Span) {
 
 #[track_caller]
 pub fn check(seed: u64, span: Span) {
-    // SAFETY: as above.
+    // SAFETY: the pages are the test's own, and no transfer is running.
     pattern::check(seed, span.len(), unsafe { span.as_slice() });
 }
 
 pub fn make_read_only(span: Span) {
-    // SAFETY: as above.
+    // SAFETY: the pages are the test's own, and no transfer is running.
     unsafe { mprotect(span.as_ptr().cast(), span.len(), MprotectFlags::READ) }.unwrap();
 }
 
 /// Frees the pages, and keeps the addresses from being used again, so that any touch of them faults.
 pub fn take_away(span: Span) {
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-    // SAFETY: as above.
+    // SAFETY: the pages are the test's own, and no transfer is running.
     unsafe { mmap_anonymous(span.as_ptr().cast(), span.len(), ProtFlags::empty(), flags) }.unwrap();
 }
