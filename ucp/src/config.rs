@@ -15,7 +15,7 @@ ucs::choice! {
         Get = "get_zcopy" | "get" | "get_ppln" | "rkey_ptr",
         /// The sender writes the receiver's memory.
         Put = "put_zcopy" | "put" | "put_ppln",
-        /// The sender sends it in pieces.
+        /// The sender sends it in fragments.
         Copy = "am" | "copy",
     }
 }

@@ -32,37 +32,30 @@
 //! | `tokio` | A [`Driver`] for tokio, and tokio's reading and writing traits for [`Stream`] |
 //! | `sim` | Workers on a simulated network, for tests |
 
-mod am;
 mod api;
-mod chains;
 mod config;
-mod context;
-mod data;
-mod engine;
+mod core;
+mod dt;
+mod matching;
 mod mem;
 mod proto;
 pub mod raw;
-mod rma;
-mod stream;
-mod tag;
 mod wire;
 mod wireup;
+mod worker;
 
 pub use api::*;
 pub use config::{Config, RendezvousScheme, RendezvousThreshold};
-pub use context::{Context, ContextBuilder, Features};
-pub use data::{Pack, Unpack};
-pub use engine::EndpointId;
-pub use engine::counters::{EndpointCounters, Traffic};
-pub use engine::report::{EndpointInfo, Load};
-pub use engine::sleep::Waker;
-pub use mem::{AtomicOp, GatherList, MapOptions, Region, RemoteKey, Word};
-pub use proto::cost::{Protocol, ProtocolRange};
-pub use proto::replay::HealingCounters;
+pub use dt::{AtomicOp, GatherList, Pack, Unpack, Word};
+pub use mem::{Context, ContextBuilder, Features, MapOptions, Region, RemoteKey};
+pub use proto::select::ProtocolRange;
 pub use ucs::mem::{Access, BlockOptions, ClassState};
 pub use ucs::sys::numa::bind_thread_memory;
 pub use ucs::{Error, Result, Status};
 pub use uct::{Resource, Transport};
+pub use worker::{EndpointInfo, Load, Waker};
+
+pub use crate::core::{EndpointCounters, EndpointId, HealingCounters, Protocol, Traffic};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rust.md")]

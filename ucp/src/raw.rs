@@ -13,12 +13,11 @@ pub use ucs::mem::Span;
 pub use uct::Arm;
 pub use uct::cm::ListenerId;
 
-pub use crate::am::{ActiveMessage, AmFlags, AmPayload};
-pub use crate::data::{Sink, Source};
-pub use crate::engine::express::Polled;
-pub use crate::engine::notice::{Completion, Notice, Posted};
-pub use crate::engine::sleep::Waker;
-pub use crate::engine::{CloseMode, EndpointId, EndpointOptions, Engine, OpId};
-pub use crate::tag::{MessageId, Probed};
+pub use crate::core::{
+    ActiveMessage, AmFlags, AmPayload, Completion, ConnectionRequest, EndpointId, MessageId, Notice, Posted,
+    RequestId,
+};
+pub use crate::dt::{Sink, Source};
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
-pub use crate::wireup::calls::ConnectionRequest;
+pub use crate::wireup::CloseMode;
+pub use crate::worker::{EndpointOptions, Engine, Polled, Probed, Waker};

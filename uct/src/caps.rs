@@ -67,6 +67,11 @@ bitflags::bitflags! {
         /// A long message arrives as a head, and [`receive_rest`](crate::Ep::receive_rest) places its body.
         /// Such a transport honours [`Local::gate`](crate::Local::gate).
         const PLACEMENT = 1 << 3;
+        /// Messages pass through memory that both processes map, so the receiver copies one out while the sender
+        /// copies the next in. The two can map each other's regions as well.
+        const SHARED_MEMORY = 1 << 4;
+        /// The kernel copies each put and get, so memory that is unmapped meanwhile fails the post and nothing else.
+        const KERNEL_RMA = 1 << 5;
     }
 }
 

@@ -26,10 +26,10 @@ fn header_and_data_arrive_eagerly_or_when_asked_for(fabric: Fabric) {
                 (77, &header[..], len, false)
             );
             let offered = flags == AmFlags::RENDEZVOUS || (flags.is_empty() && len >= 100_000);
-            assert_eq!(matches!(message.payload(), AmPayload::Offered(_)), offered);
+            assert_eq!(matches!(message.payload(), AmPayload::Rendezvous(_)), offered);
             match message.payload() {
                 AmPayload::Arrived(data) => pattern::check(2, len, data),
-                AmPayload::Offered(offer) => {
+                AmPayload::Rendezvous(offer) => {
                     let mut room = Buffer::room(len);
                     let receive = rig.engine(B).receive_message(offer, room.sink(), 0);
                     rig.finish(B, receive);
@@ -53,7 +53,7 @@ fn a_discarded_offer_gives_its_sender_the_verdict(fabric: Fabric) {
         let mut out = Buffer::pattern(1, 5000);
         let send = rig.engine(A).am_send(endpoint, 1, &[], out.source(), AmFlags::RENDEZVOUS, 0).unwrap();
         let message = rig.get("the message", |rig| rig.node(B).messages.pop_front());
-        let AmPayload::Offered(offer) = message.payload() else { panic!("the data came with it") };
+        let AmPayload::Rendezvous(offer) = message.payload() else { panic!("the data came with it") };
         rig.engine(B).discard(offer, verdict);
         assert_eq!(rig.wait(A, send).result, verdict);
     }

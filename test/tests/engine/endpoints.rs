@@ -108,11 +108,17 @@ fn complete_sends_arrive_though_their_worker_is_destroyed_at_once(fabric: Fabric
 }
 
 #[apply(between_workers)]
-fn closing_one_end_leaves_the_other_working(fabric: Fabric) {
+fn closing_one_end_leaves_the_other_working(fabric: Fabric, #[values(true, false)] closes_unused: bool) {
     let (mut rig, near) = Rig::connected(fabric, &[]);
     let far = rig.connect(B, A);
-    let close = rig.engine(B).close(far, CloseMode::Flush, 0);
-    rig.finish(B, close);
+    if closes_unused {
+        _ = rig.engine(B).close(far, CloseMode::Flush, 0).unwrap();
+    }
+    rig.catch_up(near);
+    if !closes_unused {
+        let close = rig.engine(B).close(far, CloseMode::Flush, 0);
+        rig.finish(B, close);
+    }
     rig.until("word of the close", |rig| rig.engine(A).endpoint_info(near).unwrap().peer_closed);
     rig.catch_up(near);
     let close = rig.engine(A).close(near, CloseMode::Flush, 0);
@@ -165,7 +171,7 @@ fn a_listener_leads_to_the_best_transport_and_a_close_reaches_the_peer(
 ) {
     let mut rig = Rig::new(fabric, &[]);
     let (listener, address) = rig.engine(B).listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let near = rig.engine(A).call(address, None, 42).unwrap();
+    let near = rig.engine(A).connect_socket(address, None, 42).unwrap();
     let (mut out, mut room) = (Buffer::pattern(1, 3000), Buffer::room(3000));
     let early = rig.engine(A).stream_send(near, out.source(), 0);
     let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
@@ -192,7 +198,7 @@ fn a_client_hears_of_a_server_that_accepts_and_closes_at_once(
     for (mode, heal) in [(CloseMode::Force, "n"), (CloseMode::Flush, "n"), (CloseMode::Force, "y")] {
         let mut rig = Rig::new(fabric, &[("HEAL", heal)]);
         let (_, address) = rig.engine(B).listen("127.0.0.1:0".parse().unwrap()).unwrap();
-        let near = rig.engine(A).call(address, None, 0).unwrap();
+        let near = rig.engine(A).connect_socket(address, None, 0).unwrap();
         let mut room = Buffer::room(8);
         let receive = rig.engine(A).stream_receive(near, room.sink(), 1, 0).unwrap();
         let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
@@ -233,11 +239,11 @@ fn flushes_and_a_close_fail_if_the_link_is_lost_with_a_completed_send_on_its_way
 }
 
 #[test]
-fn a_call_that_is_rejected_or_unanswered_fails_with_its_sends() {
+fn a_connection_that_is_rejected_or_unanswered_fails_with_its_sends() {
     let mut rig = Rig::new(Fabric::Shm, &[]);
     let (listener, address) = rig.engine(B).listen("127.0.0.1:0".parse().unwrap()).unwrap();
     for status in [Status::Rejected, Status::NotConnected] {
-        let endpoint = rig.engine(A).call(address, None, 0).unwrap();
+        let endpoint = rig.engine(A).connect_socket(address, None, 0).unwrap();
         let mut out = Buffer::pattern(1, 8);
         let send = rig.engine(A).tag_send(endpoint, 1, out.source(), 0).unwrap();
         if status == Status::Rejected {
@@ -258,7 +264,7 @@ fn another_worker_can_accept_what_a_listener_heard() {
     let mut rig = Rig::new(Fabric::Shm, &[]);
     rig.nodes.push(Node::on(Transport::Shm, &[]));
     let (_, address) = rig.engine(2).listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let endpoint = rig.engine(A).call(address, None, 0).unwrap();
+    let endpoint = rig.engine(A).connect_socket(address, None, 0).unwrap();
     let request = rig.get("the request", |rig| rig.node(2).requests.pop_front());
     rig.nodes.pop();
     let far = rig.engine(B).accept(request).unwrap();

@@ -12,8 +12,8 @@ use ucp::raw::{CloseMode, EndpointId};
 use ucp::{AtomicOp, Context, MapOptions, Protocol, Status, Transport};
 use uct::sim::Profile;
 
-use crate::one_sided::{Kind, expose};
-use crate::rig::{A, B, Buffer, Fabric, Node, Rig, config};
+use crate::one_sided::{Kind, contents, expose};
+use crate::rig::{A, B, Buffer, Fabric, Node, Rig, Shape, config};
 
 const HEAL: &[(&str, &str)] = &[("HEAL", "y"), ("RNDV_THRESH", "60000")];
 
@@ -69,6 +69,73 @@ fn nothing_is_lost_doubled_or_reordered_when_lanes_are_dropped(#[case] fabric: F
     }
 }
 
+#[rstest]
+#[case::guest_rc(Fabric::Rc)]
+#[case::verbs(Fabric::SimVerbs)]
+fn an_endpoint_that_heals_puts_and_gets_while_the_owner_computes(#[case] fabric: Fabric) {
+    let (mut rig, near) = Rig::connected(fabric, HEAL);
+    let (region, key) = expose(&mut rig, near, Kind::Heap, 100_000, MapOptions::new());
+    let owner = rig.nodes.pop();
+    let (mut out, mut room) = (Buffer::pattern(1, 100_000), Buffer::room(100_000));
+    let put = rig.engine(A).put(near, &key, 0, out.source(), 0);
+    let flush = rig.engine(A).flush(near, 0);
+    rig.finish(A, flush);
+    pattern::check(1, 100_000, &contents(&region));
+    let get = rig.engine(A).get(near, &key, 0, room.sink(), 0);
+    [put, get].into_iter().for_each(|posted| _ = rig.finish(A, posted));
+    pattern::check(1, 100_000, room.bytes());
+    let counters = rig.engine(A).endpoint_info(near).unwrap().counters;
+    assert_eq!(counters.sent_by(Protocol::DeviceAccess).messages, 2);
+    drop(owner);
+}
+
+#[rstest]
+#[case::guest_rc(Fabric::Rc, 8)]
+#[case::verbs(Fabric::SimVerbs, 60)]
+fn a_devices_accesses_keep_their_order_through_a_break_and_a_flag_is_set_once(
+    #[case] fabric: Fabric,
+    #[case] breaks: u64,
+) {
+    const LEN: usize = 200_000;
+    let (mut rig, near) = Rig::connected(fabric, HEAL);
+    let (region, key) = expose(&mut rig, near, Kind::Heap, 8 + LEN, MapOptions::new());
+    rig.catch_up(near);
+    for round in 0..breaks {
+        let (mut stale, mut out) = (Buffer::pattern(!round, LEN), Buffer::pattern(round, LEN));
+        let (mut flag, mut room) = (Buffer::of(vec![1; 8], Shape::Contiguous), Buffer::room(LEN));
+        let engine = rig.engine(A);
+        let mut posts =
+            vec![engine.put(near, &key, 8, stale.source(), 0), engine.put(near, &key, 8, out.source(), 0)];
+        engine.fence();
+        posts.push(engine.put(near, &key, 0, flag.source(), 0));
+        posts.push(engine.get(near, &key, 8, room.sink(), 0));
+        posts.push(engine.flush(near, 0));
+        let mut raised = 0;
+        let mut take_flag = || {
+            if region.atomic(0, AtomicOp::Swap(0u64)).unwrap() != 0 {
+                raised += 1;
+                pattern::check(round, LEN, &contents(&region)[8..]);
+            }
+        };
+        for turn in 0..round {
+            rig.node(turn as usize).turn();
+            take_flag();
+        }
+        rig.engine(A).break_lanes(near);
+        rig.until("the flush", |rig| {
+            take_flag();
+            posts.iter().all(|posted| rig.node(A).outcome(posted.unwrap()).is_some())
+        });
+        posts.into_iter().for_each(|posted| _ = rig.finish(A, posted));
+        assert_eq!(raised, 1, "round {round}");
+        pattern::check(round, LEN, room.bytes());
+        rig.catch_up(near);
+    }
+    let info = rig.engine(A).endpoint_info(near).unwrap();
+    assert_eq!(info.counters.sent_by(Protocol::DeviceAccess).messages, 3 * breaks);
+    assert_eq!(info.healing.unwrap().rebuilds, breaks);
+}
+
 /// Shuts down every TCP connection of this process behind its owner's back.
 fn cut_connections() {
     for fd in std::fs::read_dir("/proc/self/fd").unwrap().flatten() {
@@ -97,8 +164,10 @@ fn a_stream_survives_a_hundred_cut_sockets() {
 fn a_listeners_client_heals_both_ends() {
     let mut rig = Rig::new(Fabric::Tcp, &[]);
     let (_, address) = rig.engine(B).listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let near =
-        rig.engine(A).call_with(address, None, 0, ucp::raw::EndpointOptions::default().heal(true)).unwrap();
+    let near = rig
+        .engine(A)
+        .connect_socket_with(address, None, 0, ucp::raw::EndpointOptions::default().heal(true))
+        .unwrap();
     let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
     let far = rig.engine(B).accept(request).unwrap();
     for (node, endpoint) in [(A, near), (B, far), (A, near)] {
@@ -206,7 +275,7 @@ fn rails_share_a_message_by_their_speed_and_a_lost_ones_part_is_sent_again(
         (0..turns_before_the_loss * 2).for_each(|turn| _ = rig.node(turn).turn());
         rig.network.partition(&devices[A][1], &devices[B][1]);
     });
-    rig.until("the rail to go", |rig| rig.nodes.iter().all(|node| node.engine.load().endpoints == 1));
+    rig.until("the rail to go", |rig| rig.network.connection_ends() == 2);
     assert!(rig.nodes.iter().all(|node| node.failures.is_empty() && node.engine.load().operations == 0));
 }
 
@@ -216,7 +285,7 @@ fn a_stream_survives_the_loss_of_either_of_two_veth_rails(#[values(true, false)]
     hosts[0].link(&hosts[1], "rail0", ["10.61.0.1/24", "10.61.0.2/24"]);
     hosts[0].link(&hosts[1], "rail1", ["10.61.1.1/24", "10.61.1.2/24"]);
     let settings = [HEAL, &[("NET_DEVICES", "rail0,rail1"), ("PEER_TIMEOUT", "3s")]].concat();
-    // A socket is made in its maker's namespace, so all that dials runs in the first; the second only listens.
+    // A socket is made in its maker's namespace, so all that connects runs in the first; the second only listens.
     let mut rig = Rig::new(Fabric::Loopback, &[]);
     rig.nodes = hosts.iter().map(|host| host.run(|| Node::on(Transport::Tcp, &settings))).collect();
     hosts[0].run(|| lose_a_rail(&mut rig, its_own, |lost| _ = hosts[0].ip(&format!("link set {lost} down"))));

@@ -4,6 +4,7 @@
 mod active;
 mod endpoints;
 mod healing;
+mod lazy;
 mod matching;
 mod one_sided;
 mod order;

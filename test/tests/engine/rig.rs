@@ -9,8 +9,8 @@ use std::sync::Arc;
 use rucx_test::wait::Patience;
 use rucx_test::{pattern, transport};
 use ucp::raw::{
-    ActiveMessage, Completion, ConnectionRequest, EndpointId, Engine, Notice, OpId, Posted, Sink, Source,
-    Span,
+    ActiveMessage, Completion, ConnectionRequest, EndpointId, Engine, Notice, Posted, RequestId, Sink,
+    Source, Span,
 };
 use ucp::{Config, Context, Error, Features, Pack, Status, Transport, Unpack};
 use uct::sim::{Domain, Network, Profile};
@@ -129,7 +129,7 @@ impl Buffer {
     }
 
     pub fn sink(&mut self) -> Sink<'static> {
-        // SAFETY: as above.
+        // SAFETY: each test keeps its buffers until their operations are over, and reads them only then.
         unsafe {
             match self.0.shape {
                 Shape::Contiguous => Sink::contiguous(Span::of_mut(&mut self.0.bytes)),
@@ -174,7 +174,7 @@ impl Unpack for Contents {
 pub struct Node {
     pub engine: Engine,
     pub domain: Option<Arc<Domain>>,
-    pub completions: HashMap<OpId, Completion>,
+    pub completions: HashMap<RequestId, Completion>,
     pub messages: VecDeque<ActiveMessage>,
     pub failures: Vec<(EndpointId, Error)>,
     pub gone: Vec<EndpointId>,
@@ -222,7 +222,7 @@ impl Node {
             match notice {
                 Notice::Completed(completion) => {
                     assert_eq!(
-                        self.completions.insert(completion.op, completion),
+                        self.completions.insert(completion.request, completion),
                         None,
                         "a second completion"
                     );
@@ -344,7 +344,7 @@ impl Drop for Rig {
     }
 }
 
-pub fn op(posted: Posted) -> OpId {
+pub fn op(posted: Posted) -> RequestId {
     match posted {
         Posted::Pending(op) => op,
         Posted::Done(completion) => panic!("it is over already: {completion:?}"),

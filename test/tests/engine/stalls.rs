@@ -186,7 +186,9 @@ fn past_its_limit_on_messages_a_worker_makes_senders_wait_and_loses_none(
     for index in 0..ahead as u64 + 2000 {
         if are_offers {
             let message = rig.get("an offer", |rig| rig.node(B).messages.pop_front());
-            let ucp::raw::AmPayload::Offered(offer) = message.payload() else { panic!("its data came too") };
+            let ucp::raw::AmPayload::Rendezvous(offer) = message.payload() else {
+                panic!("its data came too")
+            };
             assert_eq!(message.header(), index.to_le_bytes());
             rig.engine(B).discard(offer, Ok(()));
         } else {

@@ -71,10 +71,13 @@ fn a_receive_waits_for_whole_elements_and_ends_with_the_peers_close(fabric: Fabr
 fn the_nth_endpoints_of_two_workers_are_a_pair(fabric: Fabric, #[values(true, false)] crossing: bool) {
     let mut rig = Rig::new(fabric, &[]);
     let near = [(); 3].map(|()| rig.connect(A, B));
+    // The last is used first, and the second not at all, before the peer has made any.
+    [near[2], near[0]].into_iter().for_each(|endpoint| rig.engine(A).watch_peer(endpoint));
     if !crossing {
-        rig.until("the lanes", |rig| rig.engine(B).load().endpoints == 3);
+        rig.until("the lanes", |rig| rig.engine(B).load().endpoints == 2);
     }
     let far = [(); 3].map(|()| rig.connect(B, A));
+    far.into_iter().filter(|_| crossing).for_each(|endpoint| rig.engine(B).watch_peer(endpoint));
     for (index, (near, far)) in near.into_iter().zip(far).enumerate() {
         for (from, source, to, sink) in [(A, near, B, far), (B, far, A, near)] {
             let (mut out, mut room) = (Buffer::pattern(index as u64, 16), Buffer::room(16));

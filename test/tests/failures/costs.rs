@@ -116,6 +116,12 @@ fn a_call_costs_no_more_beside_many_operations_and_endpoints(
             }
             let mut doomed = Vec::new();
             if let Call::Close = call {
+                // Progress is counted too, so the others first go as far as they can.
+                for _ in 0..1000 {
+                    rig.network.advance(std::time::Duration::from_micros(100));
+                    rig.node(A).turn();
+                }
+                let engine = rig.engine(A);
                 doomed.extend((0..CALLS).map(|_| engine.connect(&address).unwrap()));
                 doomed.iter().for_each(|&to| _ = send(engine, to));
             }
@@ -209,7 +215,10 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
         node.hear::<()>(&mut peer);
         let mut theirs = 0_usize;
         let ours = cost(transport, &mut node, |node| {
-            (0..count(transport)).for_each(|_| _ = node.engine.connect(&address).unwrap());
+            for _ in 0..count(transport) {
+                let endpoint = node.engine.connect(&address).unwrap();
+                node.engine.watch_peer(endpoint);
+            }
             theirs = node.hear(&mut peer);
         });
         parent.send(&(ours, theirs));
@@ -217,6 +226,26 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
     let (ours, theirs): (usize, usize) = child.recv();
     println!("bytes an endpoint: {ours} where it was made, {theirs} at the peer");
     assert!([ours, theirs].iter().all(|bytes| (100..KIB).contains(bytes)), "{ours} and {theirs} bytes");
+}
+
+#[apply(on_each_transport)]
+fn unused_endpoints_hold_no_descriptors_and_under_half_a_kibibyte_each(transport: Transport) {
+    /// Just short of a power of two, as the tables are.
+    const COUNT: usize = 131_000;
+    Child::spawn(transport, |transport, _| {
+        let (mut node, peer) = (Node::on(transport, &[]), Node::on(transport, &[]));
+        let held = || (fs::read_dir("/proc/self/fd").unwrap().count(), usage::held());
+        let (address, (descriptors, memory)) = (peer.address(), held());
+        (0..COUNT).for_each(|_| _ = node.engine.connect(&address).unwrap());
+        node.turn();
+        let bytes = (held().1 - memory) / COUNT;
+        assert!(
+            held().0 == descriptors && (100..KIB / 2).contains(&bytes),
+            "{:?}, {bytes} bytes each",
+            held()
+        );
+    })
+    .join();
 }
 
 /// Sends `count` small messages, with their receives posted first, using nothing but the engines.

@@ -39,7 +39,7 @@ fn a_helper_does_not_hide_its_parents_death(
             (Node::on(transport, PATIENT), Child::spawn((transport, listens), victim));
         let address = listens.then(|| child.recv::<String>());
         let endpoint = match &address {
-            Some(address) => node.engine.call(address.parse().unwrap(), None, 0).unwrap(),
+            Some(address) => node.engine.connect_socket(address.parse().unwrap(), None, 0).unwrap(),
             None => node.meet(&mut child),
         };
         node.echo(&mut child);
@@ -62,7 +62,7 @@ fn a_child_that_closes_all_that_it_inherited_leaves_the_parent_alone(
         let (listener, address) = node.engine.listen("127.0.0.1:0".parse().unwrap()).unwrap();
         let mut client = Node::on(transport, &[]);
         node.converse(endpoint);
-        client.engine.call(address, None, 0).unwrap();
+        client.engine.connect_socket(address, None, 0).unwrap();
         let close_all = || {
             let mode = if forces { CloseMode::Force } else { CloseMode::Flush };
             let closing = node.engine.close(endpoint, mode, 0).unwrap();

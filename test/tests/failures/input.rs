@@ -57,7 +57,7 @@ fn strangers_at_a_data_port_or_a_listener_are_dropped_unheard_while_others_are_s
         let strangers: Vec<_> = words.flat_map(|words| PORTS.map(|port| knock(port, &words))).collect();
 
         let direct = rig.connect(A, B);
-        let called = rig.engine(A).call(listener, None, 7).unwrap();
+        let called = rig.engine(A).connect_socket(listener, None, 7).unwrap();
         let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
         assert_eq!(request.client_id, 7);
         rig.engine(B).accept(request).unwrap();

@@ -121,7 +121,7 @@ impl<'a> Session<'a> {
         let mut script = Script(script);
         let (worker, budget) = (script.pick(&[1, u64::MAX]), script.number(&[1 << 24, 1000]));
         let identity = [[worker, CONTEXT, budget].map(u64::to_le_bytes).as_flattened(), &[0]].concat();
-        let greeting = [&identity[..], &[0; 13]].concat();
+        let greeting = [&identity[..], &[0; 14]].concat();
         let lane = iface.connect(interfaces(&victim.address())[0], &greeting).unwrap();
         let mut patience = Patience::new("the intruder's endpoint");
         while victim.engine.load().endpoints == 0 {
@@ -130,7 +130,7 @@ impl<'a> Session<'a> {
             patience.pause();
         }
         let endpoint = victim.engine.connect(&ADDRESS.close(&identity).unwrap()).unwrap();
-        let key = [&key_body(CONTEXT, 1, 0, u64::MAX)[..], &[0, u8::MAX], &[0; 8]].concat();
+        let key = [&key_body(CONTEXT, 1, 0, u64::MAX)[..], &[0, u8::MAX], &[0; 16]].concat();
         let key = victim.engine.unpack_key(endpoint, &KEY.close(&key).unwrap()).unwrap();
         let (regions, learnt, buffers, posted) = (Vec::new(), [0].into(), Vec::new(), Vec::new());
         let mut session = Self {
@@ -243,7 +243,7 @@ impl<'a> Session<'a> {
             8 => engine.atomic(to, &key, 0, AtomicOp::Add(1u64), Some(sink), 0),
             9 => engine.flush(to, 0),
             10 => match messages.pop_front().as_ref().map(|message| message.payload()) {
-                Some(AmPayload::Offered(offer)) => engine.receive_message(offer, sink, 0),
+                Some(AmPayload::Rendezvous(offer)) => engine.receive_message(offer, sink, 0),
                 _ => return,
             },
             11 if !self.posted.is_empty() => {
@@ -297,7 +297,7 @@ impl<'a> Session<'a> {
         }
         let Node { engine, messages, .. } = &mut *self.victim;
         for message in messages.drain(..) {
-            if let AmPayload::Offered(offer) = message.payload() {
+            if let AmPayload::Rendezvous(offer) = message.payload() {
                 engine.discard(offer, Ok(()));
             }
         }

@@ -236,11 +236,11 @@ fn a_restarted_peer_is_reached_by_its_new_address_and_never_by_its_old(transport
 fn a_call_works_after_the_first_one_found_no_listener() {
     Child::spawn_in(&Namespace::new(), (), |(), _| {
         let ((mut rig, _), server) = (Rig::on(Transport::Tcp, &[]), "127.0.0.1:7000".parse().unwrap());
-        let early = rig.engine(A).call(server, None, 0).unwrap();
+        let early = rig.engine(A).connect_socket(server, None, 0).unwrap();
         let (failed, error) = rig.get("the failure", |rig| rig.node(A).failures.pop());
         assert_eq!((failed, error.status()), (early, Status::NotConnected));
         rig.engine(B).listen(server).unwrap();
-        let endpoint = rig.engine(A).call(server, None, 0).unwrap();
+        let endpoint = rig.engine(A).connect_socket(server, None, 0).unwrap();
         let request = rig.get("the request", |rig| rig.node(B).requests.pop_front());
         rig.engine(B).accept(request).unwrap();
         rig.catch_up(endpoint);

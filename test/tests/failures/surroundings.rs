@@ -107,7 +107,7 @@ fn a_listener_works_with_only_shared_memory_for_the_data() {
     let (_, address) = node.engine.listen("127.0.0.1:0".parse().unwrap()).unwrap();
     let mut client = Child::spawn(address.to_string(), |address, parent| {
         let mut node = Node::on(Transport::Shm, &LOCAL);
-        node.engine.call(address.parse().unwrap(), None, 0).unwrap();
+        node.engine.connect_socket(address.parse().unwrap(), None, 0).unwrap();
         node.echo(parent);
     });
     let request = node.get("the request", |node| node.requests.pop_front());

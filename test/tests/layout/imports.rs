@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use rstest::rstest;
 
-use crate::OLD_ENGINE;
 use crate::source::{self, Modules};
 
 /// Top first.
@@ -50,13 +49,13 @@ fn sources(modules: &Modules, name: &str) -> Vec<String> {
     named.unwrap_or_else(|| imported_as("*")).into_iter().filter(|first| is_module(first)).collect()
 }
 
-/// What breaks the `order`, apart from what `exceptions` import from below its first module.
-fn faults(modules: &Modules, order: &[&str], exceptions: &[&str]) -> BTreeSet<String> {
+/// What breaks the `order`.
+fn faults(modules: &Modules, order: &[&str]) -> BTreeSet<String> {
     let rank = |name: &str| order.iter().position(|it| *it == name);
     let mut faults = BTreeSet::new();
     // A module with no code, such as one that holds a page of the manual, needs no place.
     for (path, module) in modules.iter().filter(|(path, it)| !path.is_empty() && !it.items.is_empty()) {
-        let Some(own) = exceptions.contains(&&*path[0]).then_some(1).or(rank(&path[0])) else {
+        let Some(own) = rank(&path[0]) else {
             faults.insert(format!("{} is not in the list", path[0]));
             continue;
         };
@@ -64,8 +63,7 @@ fn faults(modules: &Modules, order: &[&str], exceptions: &[&str]) -> BTreeSet<St
             // A lone `crate` or `super` is a visibility.
             let Some(target) = source::absolute(path, &used).filter(|_| used.len() > 1) else { continue };
             for higher in sources(modules, target.first().map_or("*", String::as_str)) {
-                let is_old = exceptions.contains(&&*higher);
-                if higher != path[0] && rank(&higher).is_some_and(|rank| rank < own && !is_old) {
+                if higher != path[0] && rank(&higher).is_some_and(|rank| rank < own) {
                     faults.insert(format!("{} imports {} from {higher}", module.file, used.join("::")));
                 }
             }
@@ -75,10 +73,10 @@ fn faults(modules: &Modules, order: &[&str], exceptions: &[&str]) -> BTreeSet<St
 }
 
 #[rstest]
-#[case::ucp("ucp", UCP, OLD_ENGINE)]
-#[case::capi("ucp/capi", CAPI, &[])]
-fn imports_point_down(#[case] folder: &str, #[case] order: &[&str], #[case] exceptions: &[&str]) {
-    let faults = faults(&source::read(folder), order, exceptions);
+#[case::ucp("ucp", UCP)]
+#[case::capi("ucp/capi", CAPI)]
+fn imports_point_down(#[case] folder: &str, #[case] order: &[&str]) {
+    let faults = faults(&source::read(folder), order);
     assert!(faults.is_empty(), "{faults:#?}");
 }
 
@@ -92,7 +90,7 @@ fn faults_with(inner: &str, order: &[&str]) -> Vec<String> {
         ("low/mod.rs", "mod inner; pub struct Low;"),
         ("low/inner.rs", inner),
     ]);
-    faults(&modules, order, &[]).into_iter().collect()
+    faults(&modules, order).into_iter().collect()
 }
 
 #[rstest]

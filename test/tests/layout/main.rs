@@ -5,7 +5,3 @@ mod imports;
 mod names;
 mod source;
 mod unsafety;
-
-/// The modules of the engine that is being replaced. They may import each other, and `raw`.
-const OLD_ENGINE: &[&str] =
-    &["am", "chains", "context", "data", "engine", "mem", "proto", "rma", "stream", "tag", "wire", "wireup"];

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::OLD_ENGINE;
 use crate::source::{self, Modules};
 
-const ALLOWED: &[&str] = &["dt", "mem", "raw", "api/buffer"];
+const ALLOWED: &[&str] = &["dt", "mem/map", "mem/shared", "raw", "api/buffer"];
 
 /// The files outside `allowed` that use `unsafe`, or name the lint against it.
 fn faults(modules: &Modules, allowed: &[&str]) -> BTreeSet<String> {
@@ -19,7 +18,7 @@ fn faults(modules: &Modules, allowed: &[&str]) -> BTreeSet<String> {
 
 #[test]
 fn unsafe_stays_in_its_modules() {
-    let faults = faults(&source::read("ucp"), &[ALLOWED, OLD_ENGINE].concat());
+    let faults = faults(&source::read("ucp"), ALLOWED);
     assert!(faults.is_empty(), "{faults:#?}");
 }
 

@@ -96,13 +96,13 @@ pub unsafe fn deliver(worker: &mut Entered<'_>, mut message: ActiveMessage) {
 unsafe fn deliver_detached(worker: &mut Entered<'_>, message: ActiveMessage) {
     let (handler, payload) = (worker.handlers().get(message.id()), message.payload());
     let (handler, copy) = match (handler, payload) {
-        (None, _) | (Some((Handler::Older(_), _)), AmPayload::Offered(_)) => {
+        (None, _) | (Some((Handler::Older(_), _)), AmPayload::Rendezvous(_)) => {
             return refuse(worker, &message, handler.is_some());
         }
         (Some(handler), AmPayload::Arrived(bytes)) => {
             (handler, aligned_copy(bytes, worker.worker.settings.am_alignment))
         }
-        (Some(handler), AmPayload::Offered(_)) => (handler, aligned_copy(&[], 1)),
+        (Some(handler), AmPayload::Rendezvous(_)) => (handler, aligned_copy(&[], 1)),
     };
     let Some((storage, start)) = copy else {
         worker.handlers().stalled = Some(message);
@@ -110,7 +110,7 @@ unsafe fn deliver_detached(worker: &mut Entered<'_>, message: ActiveMessage) {
     };
     let lent = match payload {
         AmPayload::Arrived(bytes) => Lent::Bytes(Span::new(start, bytes.len())),
-        AmPayload::Offered(remote) => Lent::Rendezvous(remote),
+        AmPayload::Rendezvous(remote) => Lent::Rendezvous(remote),
     };
     // SAFETY: the handler is the client's, and `storage` holds the data until the loan ends.
     match (unsafe { run_handler(worker, handler, &message, start.cast(), lent) }, lent) {
@@ -184,7 +184,7 @@ fn refuse(worker: &mut Entered<'_>, message: &ActiveMessage, has_handler: bool) 
         "it has no handler"
     };
     ucs::warn!("an active message with id {} is dropped: {why}", message.id());
-    if let AmPayload::Offered(remote) = message.payload() {
+    if let AmPayload::Rendezvous(remote) = message.payload() {
         worker.engine().discard(remote, Err(Status::Rejected));
     }
 }

@@ -8,7 +8,7 @@
 use std::ptr::{self, NonNull};
 
 use ucp::Region;
-use ucp::raw::{Engine, OpId, Posted, Sink, Source, Span};
+use ucp::raw::{Engine, Posted, RequestId, Sink, Source, Span};
 use ucs::Status;
 
 use crate::abi::*;
@@ -81,7 +81,7 @@ impl Params {
 /// What became of a post that was taken.
 pub enum Started {
     Done(Outcome),
-    Pending(OpId),
+    Pending(RequestId),
 }
 
 impl Started {
@@ -203,7 +203,7 @@ impl<'a> Operation<'a> {
     #[inline(always)]
     pub unsafe fn ahead(
         self,
-        post: impl FnOnce(&mut Engine, Span, u64) -> Option<OpId>,
+        post: impl FnOnce(&mut Engine, Span, u64) -> Option<RequestId>,
     ) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE)?;
         guard(|| {
@@ -283,7 +283,7 @@ impl<'a> Operation<'a> {
         let mut outcome = match started {
             Ok((request, Started::Pending(op))) => return self.take_request(worker, request, op, packer),
             Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                let handle = self.take_request(worker, request, OpId::NONE, packer);
+                let handle = self.take_request(worker, request, RequestId::NONE, packer);
                 if self.kind == Kind::AmReceive && worker.postponed().try_reserve(1).is_ok() {
                     // UCXX loses a callback that comes before this call has returned.
                     worker.postponed().push_back((request, outcome));
@@ -323,7 +323,7 @@ impl<'a> Operation<'a> {
         self,
         worker: &mut Entered<'_>,
         request: NonNull<Request>,
-        op: OpId,
+        op: RequestId,
         packer: Option<NonNull<Packer>>,
     ) -> ucs_status_ptr_t {
         let owner = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
@@ -352,7 +352,7 @@ impl<'a> Operation<'a> {
         self,
         request: NonNull<Request>,
         owner: Owner,
-        op: OpId,
+        op: RequestId,
         packer: Option<NonNull<Packer>>,
     ) -> ucs_status_ptr_t {
         let header = Request::new(self.worker.handle(), self.kind, owner, op, self.params.callback(), packer);

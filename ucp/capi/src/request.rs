@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
-use ucp::raw::{Completion, EndpointId, OpId};
+use ucp::raw::{Completion, EndpointId, RequestId};
 use ucs::mem::{Pool, PoolParams};
 use ucs::{Result, Status};
 
@@ -117,7 +117,7 @@ impl Callback {
 #[repr(C)]
 pub struct Request {
     pub worker: ucp_worker_h,
-    pub op: OpId,
+    pub op: RequestId,
     pub callback: Cell<Callback>,
     packer: Cell<Option<NonNull<Packer>>>,
     info: Cell<ucp_tag_recv_info_t>,
@@ -135,7 +135,7 @@ impl Request {
         worker: ucp_worker_h,
         kind: Kind,
         owner: Owner,
-        op: OpId,
+        op: RequestId,
         callback: Callback,
         packer: Option<NonNull<Packer>>,
     ) -> Self {
@@ -153,7 +153,7 @@ impl Request {
 
     /// The header, in the client's memory, of an operation that is over.
     pub fn ended(worker: ucp_worker_h, kind: Kind, outcome: Outcome) -> Self {
-        let pending = Self::new(worker, kind, Owner::Client, OpId::NONE, Callback::NONE, None);
+        let pending = Self::new(worker, kind, Owner::Client, RequestId::NONE, Callback::NONE, None);
         Self { status: code(outcome.result).into(), info: outcome.info.into(), ..pending }
     }
 
@@ -262,7 +262,7 @@ impl ClientArea {
         let init = move |area: NonNull<u8>| {
             // SAFETY: the client's callback, on an area of the size that it asked for.
             self.init.inspect(|init| unsafe { init(area.as_ptr().cast()) });
-            Request::new(ptr::null_mut(), Kind::Send, Owner::Pool, OpId::NONE, Callback::NONE, None)
+            Request::new(ptr::null_mut(), Kind::Send, Owner::Pool, RequestId::NONE, Callback::NONE, None)
         };
         // SAFETY: the client's callback gets an area that `init` has prepared. The engine is gone by now, so nothing
         // uses a packer that is left.

@@ -120,7 +120,7 @@ impl<M: Mode> ActiveMessage<M> {
     pub fn data(&self) -> Option<&[u8]> {
         match self.raw().payload() {
             AmPayload::Arrived(bytes) => Some(bytes),
-            AmPayload::Offered(_) => None,
+            AmPayload::Rendezvous(_) => None,
         }
     }
 
@@ -148,7 +148,7 @@ impl<M: Mode> ActiveMessage<M> {
             Post { shared: &self.shared, operation: Operation::ActiveReceive, endpoint: self.sender() };
         let mut request = match self.raw().payload() {
             AmPayload::Arrived(bytes) => post.fill(buffer, bytes),
-            AmPayload::Offered(remote) => {
+            AmPayload::Rendezvous(remote) => {
                 post.receive(buffer, |engine, sink, cookie| engine.receive_message(remote, sink, cookie))
             }
         };

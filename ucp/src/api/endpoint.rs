@@ -349,10 +349,7 @@ impl<M: Mode> Endpoint<M> {
     /// an RC device does by itself stop only with the connection, which [`abort`](Self::abort) ends at once.
     #[doc(alias = "ucp_ep_close_nbx")]
     pub fn close(mut self) -> Request<(), M> {
-        if self.is_owner {
-            self.shared.enter(|state| state.engine.revoke(self.id));
-        }
-        self.end(CloseMode::Flush)
+        self.revoke_and_end(CloseMode::Flush)
     }
 
     /// Breaks the connection, which the peer sees as a failure. Its operations fail with `Canceled`, and the request
@@ -362,7 +359,14 @@ impl<M: Mode> Endpoint<M> {
     /// for a peer that is stopped in the middle of an access to mapped memory.
     #[doc(alias = "UCP_EP_CLOSE_FLAG_FORCE")]
     pub fn abort(mut self) -> Request<(), M> {
-        self.end(CloseMode::Force)
+        self.revoke_and_end(CloseMode::Force)
+    }
+
+    fn revoke_and_end(&mut self, mode: CloseMode) -> Request<(), M> {
+        if self.is_owner {
+            self.shared.enter(|state| state.engine.revoke(self.id));
+        }
+        self.end(mode)
     }
 
     fn end(&mut self, mode: CloseMode) -> Request<(), M> {

@@ -13,7 +13,7 @@ use super::shared::Shared;
 use super::shared::scopes::Loans;
 use super::shared::state::State;
 use crate::Mode;
-use crate::raw::OpId;
+use crate::raw::RequestId;
 
 /// Lends borrowed memory to operations that would otherwise need to own it.
 /// See [`Worker::scope`](crate::Worker::scope).
@@ -56,7 +56,7 @@ impl<M: Mode> Guard<'_, M> {
         state.scopes.pending(self.scope).next().is_none()
     }
 
-    fn pending(&self, state: &State<M>) -> Vec<OpId> {
+    fn pending(&self, state: &State<M>) -> Vec<RequestId> {
         state.records.ops(state.scopes.pending(self.scope))
     }
 }

@@ -121,7 +121,9 @@ impl<M: Mode> Worker<M> {
     /// As [`connect_socket`](Self::connect_socket), with `options`.
     pub fn connect_socket_with(&self, server: SocketAddr, options: ConnectOptions) -> Result<Endpoint<M>> {
         let ConnectOptions { endpoint, client_id, local_address } = options;
-        let id = self.0.enter(|state| state.engine.call_with(server, local_address, client_id, endpoint))?;
+        let id = self
+            .0
+            .enter(|state| state.engine.connect_socket_with(server, local_address, client_id, endpoint))?;
         Ok(Endpoint::owned(&self.0, id))
     }
 

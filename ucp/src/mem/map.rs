@@ -11,9 +11,7 @@ use uct::{RegisterFlags, RegisterRequest, Registration};
 
 use super::region::{Backing, Owner};
 use super::shared::SharedMemory;
-use super::{Memory, Region};
-use crate::Context;
-use crate::context::random_id;
+use super::{Context, Memory, Region, random_id};
 
 /// How to map memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -191,13 +189,13 @@ fn rights(span: Span, allowed: Access, options: MapOptions) -> Result<Access> {
         return Ok(access);
     }
     let state = if allowed.is_empty() { "inaccessible" } else { "read-only" };
-    let story = format!(
+    let message = format!(
         "cannot map {} bytes at {:p} with {:?}: the pages are {state}; ask for fewer rights",
         span.len(),
         span.as_ptr(),
         access - allowed
     );
-    Err(Error::new(Status::InvalidParam, story))
+    Err(Error::new(Status::InvalidParam, message))
 }
 
 /// A registration of a region's `span` in each domain that needs one and grants it.

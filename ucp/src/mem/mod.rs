@@ -1,18 +1,15 @@
-//! Memory that peers may reach: regions here, and the keys that name them there.
+//! Contexts, and the memory that they map: regions here, and the keys that name them at peers.
 
-mod atomic;
-mod gather;
+mod context;
 mod map;
 mod packed;
 mod region;
 mod remote_key;
 mod shared;
 
-pub(crate) use atomic::AtomicRequest;
-pub use atomic::{AtomicOp, Word};
-pub use gather::GatherList;
+pub(crate) use context::random_id;
+pub use context::{Context, ContextBuilder, Features};
 pub use map::MapOptions;
+pub(crate) use region::Memory;
 pub use region::Region;
-pub(crate) use region::{Memory, Regions};
-pub(crate) use remote_key::KeyInner;
 pub use remote_key::RemoteKey;

@@ -5,7 +5,7 @@ use ucs::mem::Access;
 use uct::Key;
 use uct::seal::Seal;
 
-use super::shared::Whereabouts;
+use super::shared::Location;
 use crate::wire::{Field, VERSION};
 
 pub(super) const SEAL: Seal = Seal { name: "remote key", magic: *b"rK", version: VERSION, max_body: 8192 };
@@ -25,7 +25,7 @@ pub(crate) struct PackedKey {
     pub relaxed_ordering: bool,
     /// The owner's domain whose device runs the region's atomic operations, or none where CPUs do.
     pub atomic_domain: Option<u8>,
-    pub(super) shared: Option<Whereabouts>,
+    pub(super) shared: Option<Location>,
     /// For each of the owner's domains that has it registered.
     pub keys: Vec<(u8, Key)>,
 }
@@ -40,7 +40,8 @@ impl PackedKey {
             self.relaxed_ordering.into(),
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
-        let Whereabouts { pid, fd } = self.shared.unwrap_or(Whereabouts { pid: 0, fd: 0 });
+        let Location { host, pid, fd } = self.shared.unwrap_or(Location { host: 0, pid: 0, fd: 0 });
+        body.extend(host.to_le_bytes());
         body.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
         for (domain, key) in &self.keys {
             body.push(*domain);
@@ -69,7 +70,7 @@ impl PackedKey {
             access: Access::from_bits(u8::take(body)?)?,
             relaxed_ordering: u8::take(body)? != 0,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
-            shared: Some(Whereabouts { pid: u32::take(body)?, fd: u32::take(body)? })
+            shared: Some(Location { host: u64::take(body)?, pid: u32::take(body)?, fd: u32::take(body)? })
                 .filter(|at| at.pid != 0),
             keys: Vec::new(),
         };
@@ -102,7 +103,7 @@ mod tests {
                 access: Access::REMOTE,
                 relaxed_ordering: true,
                 atomic_domain: Some(2),
-                shared: Some(Whereabouts { pid: 3, fd: 4 }),
+                shared: Some(Location { host: 5, pid: 3, fd: 4 }),
                 keys: vec![(2, Key::whole(word))],
             };
             let mut bytes = key.to_bytes().unwrap();

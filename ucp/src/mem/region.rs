@@ -2,11 +2,10 @@
 //!
 //! Once the last handle is dropped no peer touches the memory, while this process's own transfers keep
 //! it and its local keys alive until they end.
-#![allow(unsafe_code)]
 
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
@@ -14,10 +13,9 @@ use ucs::mem::{Access, Gate, Span};
 use ucs::{Error, Result, Status};
 use uct::{RegisterFlags, RegisterRequest, Registration};
 
+use super::Context;
 use super::packed::PackedKey;
 use super::shared::SharedMemory;
-use super::{AtomicOp, AtomicRequest, Word};
-use crate::Context;
 
 /// A context's regions, by id. An entry that is borrowed keeps its region from being unmapped, as the gate does.
 pub(crate) type Regions = DashMap<u64, Arc<Memory>, hashbrown::DefaultHashBuilder>;
@@ -104,6 +102,11 @@ impl Region {
         Self(Arc::new(Handle { remote: OnceLock::new(), flags, memory, context: context.clone() }))
     }
 
+    #[inline]
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
     /// The memory, if it is `context`'s and holds all of `span`.
     pub(crate) fn memory_holding(&self, span: Span, context: &Context) -> Option<Arc<Memory>> {
         (Arc::ptr_eq(&self.0.context.0, &context.0) && self.span().contains(span))
@@ -146,6 +149,7 @@ impl Region {
     #[doc(alias = "ucp_rkey_pack", alias = "ucp_memh_pack")]
     pub fn pack_key(&self) -> Result<Vec<u8>> {
         let (memory, remote) = (&self.0.memory, self.remote_registrations());
+        self.0.context.0.has_packed_key.store(true, Ordering::Relaxed);
         let key = PackedKey {
             context: self.0.context.0.id,
             region: memory.id,
@@ -155,7 +159,7 @@ impl Region {
             relaxed_ordering: remote.iter().any(|(_, registration)| registration.relaxed_ordering),
             atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),
             shared: if let Backing::Shared(shared) = &memory.backing {
-                Some(shared.whereabouts())
+                Some(shared.location())
             } else {
                 None
             },
@@ -204,83 +208,6 @@ impl Region {
                 .filter_map(|(domain, registration)| Some((domain, registration?)))
                 .collect()
         })
-    }
-
-    /// Copies the bytes at `offset` into `out`. Each byte that a peer or another thread writes meanwhile may be
-    /// old or new.
-    ///
-    /// # Errors
-    /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_READ`].
-    #[inline]
-    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let span = self.local_range(offset, out.len(), Access::LOCAL_READ)?;
-        // SAFETY: the range is mapped and readable, and `out` is not part of it.
-        unsafe { ucs::mem::copy(span.as_ptr(), out.as_mut_ptr(), out.len()) };
-        Ok(())
-    }
-
-    /// Copies `bytes` to `offset`.
-    ///
-    /// # Errors
-    /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_WRITE`].
-    #[inline]
-    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let span = self.local_range(offset, bytes.len(), Access::LOCAL_WRITE)?;
-        // SAFETY: the range is mapped and writable, and `bytes` is not part of it.
-        unsafe { ucs::mem::copy(bytes.as_ptr(), span.as_ptr(), bytes.len()) };
-        Ok(())
-    }
-
-    /// Reads the aligned word at `offset` whole. What its writer put before a fence is then visible too.
-    ///
-    /// # Errors
-    /// As for [`read`](Self::read), and `InvalidParam` if it is not aligned.
-    #[inline]
-    pub fn load(&self, offset: usize) -> Result<u64> {
-        let word = self.word(offset, size_of::<u64>(), Access::LOCAL_READ)?;
-        // SAFETY: the word is mapped and aligned, and a relaxed load is allowed on read-only pages.
-        let value = unsafe { &*word.cast::<AtomicU64>() }.load(Ordering::Relaxed);
-        // Acquire: pairs with the Release before each put to a mapped region.
-        std::sync::atomic::fence(Ordering::Acquire);
-        Ok(value)
-    }
-
-    /// Runs `op` on the aligned word at `offset`, atomically with peers' operations, and returns the old value.
-    ///
-    /// # Errors
-    /// As for [`write`](Self::write); `InvalidParam` if it is not aligned; `Unsupported` where a device runs the
-    /// region's atomics, since a CPU's would not be atomic with those: use an endpoint to this worker instead.
-    pub fn atomic<W: Word>(&self, offset: usize, op: AtomicOp<W>) -> Result<W> {
-        if self.0.memory.device_atomics.get().is_some() {
-            return Err(Error::new(
-                Status::Unsupported,
-                "a device runs this region's atomics; go through an endpoint",
-            ));
-        }
-        let word = self.word(offset, size_of::<W>(), Access::LOCAL_WRITE)?;
-        // SAFETY: the word is mapped, writable and aligned.
-        Ok(W::from_low_bits(unsafe { AtomicRequest::new(op).run(word) }))
-    }
-
-    #[inline]
-    fn word(&self, offset: usize, width: usize, right: Access) -> Result<*mut u8> {
-        let word = self.local_range(offset, width, right)?;
-        if word.address().is_multiple_of(width) {
-            Ok(word.as_ptr())
-        } else {
-            Err(Error::new(Status::InvalidParam, format!("offset {offset} is not aligned to {width} bytes")))
-        }
-    }
-
-    #[inline]
-    pub(super) fn local_range(&self, offset: usize, len: usize, right: Access) -> Result<Span> {
-        let refused = |status| self.refusal(status, offset, len, right);
-        self.0.memory.range(offset as u64, len as u64, right).map_err(refused)
-    }
-
-    #[cold]
-    fn refusal(&self, status: Status, offset: usize, len: usize, right: Access) -> Error {
-        Error::new(status, format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}"))
     }
 }
 

@@ -10,7 +10,7 @@ use ucs::mem::{Access, Span};
 use ucs::{Result, Status};
 
 use super::packed::{PackedKey, SEAL};
-use super::shared::View;
+use super::shared::{View, this_host};
 use crate::wire::address::HEADER_LEN;
 
 /// The right to reach a peer's [`Region`](crate::Region). Clones share one key.
@@ -25,11 +25,11 @@ pub(crate) struct KeyInner {
 }
 
 impl RemoteKey {
-    /// Reads a packed key. With `nearby`, the owner is on this host, and its memory is mapped here if it can be.
-    pub(crate) fn unpack(bytes: &[u8], nearby: bool) -> Result<Self> {
+    /// Reads a packed key. With `may_map`, the region is mapped here if it is on this host and can be.
+    pub(crate) fn unpack(bytes: &[u8], may_map: bool) -> Result<Self> {
         let packed = PackedKey::parse(bytes)?;
         let writable = packed.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        let view = packed.shared.filter(|_| nearby).and_then(|at| {
+        let view = packed.shared.filter(|at| may_map && at.host == this_host()).and_then(|at| {
             View::attach(at, packed.region, packed.len as usize, writable)
                 .inspect_err(|error| {
                     ucs::debug!("cannot map a peer's region, so messages will carry it: {error}")
@@ -83,6 +83,7 @@ impl RemoteKey {
 }
 
 impl KeyInner {
+    /// Refuses an access that the region's bounds or the key's rights do not allow.
     #[inline]
     pub fn check(&self, offset: u64, len: usize, right: Access) -> Result<(), Status> {
         if offset > self.packed.len || len as u64 > self.packed.len - offset {

@@ -5,9 +5,11 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ucs::mem::Span;
+use ucs::sys::host::Locality;
 use ucs::sys::memfd::{Mapping, Memfd};
 use ucs::{Error, Result, Status};
 
@@ -16,9 +18,17 @@ const DATA_OFFSET: usize = 64 << 10;
 
 /// Where another process finds the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Whereabouts {
+pub(super) struct Location {
+    /// Equal for the processes that see the same `pid`.
+    pub host: u64,
     pub pid: u32,
     pub fd: u32,
+}
+
+/// Stands for this kernel and PID namespace.
+pub(super) fn this_host() -> u64 {
+    static HOST: LazyLock<Locality> = LazyLock::new(Locality::here);
+    (HOST.boot >> 64) as u64 ^ HOST.boot as u64 ^ HOST.pid_namespace
 }
 
 /// One process's mapping of the memory.
@@ -29,7 +39,7 @@ pub(crate) struct View {
 
 impl View {
     /// Maps a peer's region `id`.
-    pub(super) fn attach(at: Whereabouts, id: u64, len: usize, writable: bool) -> Result<Self> {
+    pub(super) fn attach(at: Location, id: u64, len: usize, writable: bool) -> Result<Self> {
         let file = Memfd::open_from(at.pid, at.fd as i32)?;
         if file.len().checked_sub(DATA_OFFSET) != Some(len) {
             return Err(Status::InvalidAddress.into());
@@ -86,8 +96,8 @@ impl SharedMemory {
         self.view.data()
     }
 
-    pub fn whereabouts(&self) -> Whereabouts {
-        Whereabouts { pid: self.owner, fd: self.file.as_fd().as_raw_fd() as u32 }
+    pub fn location(&self) -> Location {
+        Location { host: this_host(), pid: self.owner, fd: self.file.as_fd().as_raw_fd() as u32 }
     }
 
     pub fn revoke(&self) {

@@ -1,73 +1,109 @@
-//! An operation's data as puts or gets of a transport, split wherever a limit or a key demands.
-#![allow(unsafe_code)]
+//! A request's data as puts or gets of a transport, split wherever a limit or a key demands.
+
+use std::num::NonZeroU64;
 
 use ucs::Status;
-use uct::{Ep, Key, Local, Remote};
+use ucs::mem::Access;
+use uct::{Ep, Features, Key, RegisterFlags, Remote};
 
-use crate::engine::OpId;
-use crate::engine::op::Op;
-use crate::engine::port::Lane;
-use crate::engine::work::{Sender, Step};
+use crate::core::{IfaceInfo, LaneId, Request, RequestId, Sender, Step, Violation};
+use crate::dt::Direction;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Put,
-    Get,
-}
-
-pub(crate) struct Transfer {
-    pub direction: Direction,
-    /// Or none, for whichever the endpoint sends on.
-    pub lane: Option<Lane>,
-    /// Where the data's first byte is in the peer.
-    pub address: u64,
+/// Memory of the peer's that a transport can reach.
+pub(super) struct RemoteBuffer {
+    /// The lane in whose domain the key is good.
+    pub lane: LaneId,
+    address: NonZeroU64,
     /// Where the domain needs one.
-    pub key: Option<Box<Key>>,
+    key: Option<Box<Key>>,
 }
 
-/// The longest run of `op`'s next contiguous bytes, up to `most`, that one local key covers.
-pub(super) fn local_run(op: &Op, most: usize) -> Option<Local<'static>> {
-    let rest = op.data.rest()?;
-    let (key, run) = match op.registration() {
-        Some(registration) => {
-            registration.local_key.at(rest.address() as u64).map(|(key, run)| (Some(key), run))?
-        }
-        None => (None, usize::MAX),
-    };
-    Some(Local::new(rest.slice(0, rest.len().min(run).min(most)), key))
+/// Opens a request's data to the peer, if it can be, and returns its address and packed key. The address is 0 if not.
+pub(super) fn expose(info: &IfaceInfo, request: &mut Request, rights: Access) -> (u64, Vec<u8>) {
+    let (data, mut key) = (&mut request.data, Vec::new());
+    if data.registration().is_none() && !info.register(data, rights, RegisterFlags::RELAXED_ORDERING) {
+        return (0, key);
+    }
+    if let Some(registration) = data.registration() {
+        registration.remote_key.pack(&mut key);
+    }
+    (data.rest().map_or(0, |span| span.address() as u64), key)
 }
 
-/// Posts the next part of `id`'s data, which is contiguous and, if the transport needs that, registered.
-pub(crate) fn post(sender: &mut Sender<'_>, id: OpId, transfer: &Transfer) -> Step {
-    let op = &sender.ledger.ops[id.0];
-    if op.data.remaining() == 0 || op.result.is_err() {
-        return Step::Over(Ok(()));
+impl RemoteBuffer {
+    pub fn new(lane: LaneId, address: u64, key: Option<Key>) -> Option<Self> {
+        Some(Self { lane, address: NonZeroU64::new(address)?, key: key.map(Box::new) })
     }
-    let address = transfer.address.wrapping_add(op.data.offset() as u64);
-    let remote = transfer.key.as_ref().map_or(Some((0, usize::MAX)), |key| key.at(address));
-    let lane = transfer.lane.unwrap_or(sender.lane);
-    let endpoint = &sender.ledger.endpoints[sender.endpoint];
-    if endpoint.healing.is_some() && !endpoint.wiring.has(lane) {
-        return Step::Over(Err(Status::Unsupported));
+
+    /// Reads what a message that came on `lane` has [exposed](expose).
+    pub fn parse(lane: LaneId, address: u64, mut key: &[u8]) -> Result<Option<Self>, Violation> {
+        let key = (!key.is_empty()).then(|| Key::unpack(&mut key).ok_or(Violation("a malformed key")));
+        Ok(Self::new(lane, address, key.transpose()?))
     }
-    let most = lane.traits(sender.ports).caps.max_rma;
-    let Some((key, local)) = remote.and_then(|(key, run)| Some((key, local_run(op, run.min(most))?))) else {
-        return Step::Over(Err(Status::InvalidAddress));
-    };
-    let (mut ep, remote) = (lane.open(sender.ports), Remote { address, key });
-    // SAFETY: the operation's memory and registration stay until the post has released its hold,
-    // and the peer gave out the address.
-    let post = unsafe {
-        match transfer.direction {
-            Direction::Put => ep.put(local, remote, id.token()),
-            Direction::Get => ep.get(local, remote, id.token()),
+
+    /// Readies a request's data for puts or gets on its lane, if that has them with `features`. Says whether it could.
+    pub fn prepare(
+        &self,
+        tx: &mut Sender<'_>,
+        id: RequestId,
+        direction: Direction,
+        features: Features,
+    ) -> bool {
+        let infos = tx.infos;
+        let Some(info) = tx.endpoint().lanes.get(self.lane).map(|lane| &infos[usize::from(lane.iface)])
+        else {
+            return false;
+        };
+        let Request { data, is_one_sided, .. } = tx.request(id);
+        let rights = if direction == Direction::Get { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+        let flags = if features.contains(Features::CHECKED_RMA) {
+            RegisterFlags::empty()
+        } else {
+            RegisterFlags::RELAXED_ORDERING
+        };
+        let is_bounced =
+            data.rest().is_some_and(|rest| (1..=info.caps.max_unregistered).contains(&rest.len()));
+        *is_one_sided = info.has(features) && (is_bounced || info.register(data, rights, flags));
+        *is_one_sided
+    }
+
+    /// Posts the next part of the data. It fails with `Unsupported` if that has to go another way.
+    pub fn transfer(&self, tx: &mut Sender<'_>, id: RequestId, direction: Direction) -> Step {
+        let (is_on_its_lane, most) = (tx.is_on(self.lane), tx.info.caps.max_rma);
+        let request = tx.request(id);
+        if request.data.remaining() == 0 || request.result.is_err() {
+            return Step::Over(Ok(()));
+        } else if !is_on_its_lane {
+            return Step::Over(Err(Status::Unsupported));
         }
-    };
-    match sender.posted(id, post) {
-        Step::Over(Ok(())) => {
-            sender.ledger.ops[id.0].data.skip(local.span.len());
-            Step::More
+        let address = self.address.get().wrapping_add(request.data.offset() as u64);
+        let remote = self.key.as_ref().map_or(Some((0, usize::MAX)), |key| key.at(address));
+        let Some(((key, remote_run), (local_run, _))) = remote.zip(request.data.next_run()) else {
+            return Step::Over(Err(Status::InvalidAddress));
+        };
+        let (target, len) = ((direction, Remote { address, key }), most.min(remote_run).min(local_run));
+        match tx.post(id, |ep, data, token| data.transfer(ep, target, len, token)) {
+            Step::Over(Ok(())) => Step::More,
+            step => step,
         }
-        step => step,
     }
+
+    /// As [`transfer`](Self::transfer) for a put, whose request then lasts until the bytes are in the peer's memory.
+    pub fn put_and_flush(&self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        match self.transfer(tx, id, Direction::Put) {
+            Step::Over(Ok(())) if tx.is_on(self.lane) => tx.post(id, |mut ep, _, token| ep.flush(token)),
+            Step::Over(Ok(())) => Step::Over(Err(Status::Unsupported)),
+            step => step,
+        }
+    }
+}
+
+/// Starts a request's data afresh if its transport could not reach the peer's memory, and says whether that is so.
+pub(super) fn has_to_fall_back(request: &mut Request) -> bool {
+    let has_to = request.is_one_sided && request.result == Err(Status::Unsupported);
+    if has_to {
+        (request.result, request.is_one_sided) = (Ok(()), false);
+        request.data.restart();
+    }
+    has_to
 }

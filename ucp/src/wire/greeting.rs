@@ -51,6 +51,8 @@ pub(crate) struct Greeting {
     pub epoch: u32,
     /// The sender's domain that the lane is in, which picks the key to use from a region's.
     pub domain: u8,
+    /// Whether the lane only carries parts of large messages.
+    pub is_rail: bool,
 }
 
 impl Greeting {
@@ -59,7 +61,7 @@ impl Greeting {
         self.from.put(&mut out);
         out.extend(self.number.to_le_bytes());
         out.extend(self.epoch.to_le_bytes());
-        out.push(self.domain);
+        out.extend([self.domain, self.is_rail.into()]);
         out
     }
 
@@ -70,6 +72,7 @@ impl Greeting {
             number: Field::take(bytes)?,
             epoch: Field::take(bytes)?,
             domain: Field::take(bytes)?,
+            is_rail: Field::take(bytes)?,
         })
     }
 }
@@ -81,10 +84,11 @@ mod tests {
     #[test]
     fn a_greeting_fits_its_limit_and_its_host_is_safe_to_print() {
         let from = Identity { host: "\n".repeat(300).into(), ..Identity::default() };
-        let bytes = Greeting { from, number: 7, epoch: 0, domain: 1 }.to_bytes();
+        let bytes = Greeting { from, number: 7, epoch: 0, domain: 1, is_rail: true }.to_bytes();
         assert!(bytes.len() <= uct::MAX_GREETING);
         let parsed = Greeting::parse(&bytes).unwrap();
         assert_eq!((parsed.number, parsed.domain, parsed.from.host.contains('\n')), (7, 1, false));
+        assert!(parsed.is_rail);
         assert_eq!(Greeting::parse(&bytes[..bytes.len() - 1]), None);
     }
 }

@@ -1,236 +1,214 @@
-//! How endpoints end.
+//! How lanes and endpoints end.
 //!
-//! An endpoint ends when its last lane has, and only then do its operations fail: until then a transport may still
-//! touch their memory, and messages that the peer was told had been sent may still arrive.
+//! An endpoint ends when its last lane has, and only then do its requests fail: until then a transport may still touch
+//! their memory, and messages that the peer was told had been sent may still arrive.
 //!
 //! A pair made by address lasts until neither user holds it. One made through a listener ends with either.
 
 use ucs::{Error, Status};
 use uct::{Ep, EpId};
 
-use super::calls::Calls;
-use super::pairing::Pairing;
-use super::{UNNUMBERED, healing, merge};
-use crate::data::Cursor;
-use crate::engine::endpoint::{Endpoint, Holder};
-use crate::engine::ledger::{Errand, Ledger};
-use crate::engine::notice::{Completion, Notice, Posted};
-use crate::engine::op::Op;
-use crate::engine::port::{Lane, Port};
-use crate::engine::totals::Totals;
-use crate::engine::{CloseMode, EndpointId, OpId};
-use crate::rma::flush::{self, Waiter};
-use crate::rma::{order, revoke};
-use crate::stream;
-use crate::wire::Header;
+use super::{UNNUMBERED, Wireup, Wiring, healing};
+use crate::core::{
+    Completion, Endpoint, EndpointId, Flags, Holder, Lane, LaneId, Notice, Owner, Phase, Posted, Queue,
+    Request, Role, Violation, order_direct_accesses,
+};
+use crate::proto::flow::stall;
+use crate::proto::rma::revoke;
+use crate::proto::{Message, Payload, Receiver, eager, flush, stream};
+use crate::wire::headers;
 
-/// Gives up on a peer that has sent `what`.
-#[cold]
-pub(crate) fn violated(ledger: &mut Ledger, from: EndpointId, what: &str) {
-    let endpoint = &mut ledger.endpoints[from];
-    let error = Error::new(Status::Io, format!("{} broke the protocol: it sent {what}", endpoint.peer));
-    ucs::warn!("{error}");
-    endpoint.wiring.deaf = true;
-    give_up(ledger, from, error);
+headers! {
+    /// The sender's user has closed the endpoint, and all its requests are over.
+    18 => Bye {},
 }
 
-/// Gives up on a peer of which `len` bytes have been polled that there is no memory for.
-#[cold]
-pub(crate) fn out_of_memory(ledger: &mut Ledger, from: EndpointId, len: usize) {
-    let endpoint = &mut ledger.endpoints[from];
-    let story = format!("there is no memory for {len} bytes from {} (see `ulimit -v`)", endpoint.peer);
-    ucs::warn!("{story}");
-    endpoint.wiring.deaf = true;
-    give_up(ledger, from, Error::new(Status::NoMemory, story));
+/// How to close an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CloseMode {
+    /// Completes as a flush does. Sends that wait for their receives go on after that.
+    Flush,
+    /// Breaks the connection, which the peer sees as a failure. Completes after all of the endpoint's requests,
+    /// which fail with `Canceled`.
+    Force,
 }
 
-/// Fails an endpoint that cannot go on without losing or mixing up bytes, and has its lanes closed.
-#[cold]
-pub(crate) fn give_up(ledger: &mut Ledger, id: EndpointId, error: Error) {
-    ledger.endpoints[id].fail(error);
-    ledger.errands.push_back(Errand::Break(id));
+impl Message for Bye {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        rx.core.endpoints.raise(rx.from, Flags::PEER_LEFT);
+        stream::fail_receives(rx.core, rx.from, Status::ConnectionReset);
+        Ok(())
+    }
 }
 
 pub(super) fn closed_by_peer(endpoint: &Endpoint) -> Error {
     Error::new(Status::ConnectionReset, format!("{} has closed the endpoint", endpoint.peer))
 }
 
-pub(crate) fn peer_left(ledger: &mut Ledger, from: EndpointId) {
-    ledger.endpoints[from].wiring.peer_left = true;
-    stream::fail_receives(ledger, from, Status::ConnectionReset);
-    ledger.endpoints.wake(from);
-}
-
-/// All that the end of an endpoint touches.
-pub(crate) struct Closer<'a> {
-    pub ledger: &'a mut Ledger,
-    pub ports: &'a mut [Port],
-    pub pairing: &'a mut Pairing,
-    pub calls: &'a mut Calls,
-    pub totals: &'a mut Totals,
-}
-
-impl Closer<'_> {
+impl Wireup<'_> {
     /// Takes the user's handle back. `Pending` may already be over.
     pub fn close(&mut self, id: EndpointId, mode: CloseMode, cookie: u64) -> Result<Posted, Status> {
-        let endpoint = self.ledger.endpoints.get_mut(id).ok_or(Status::NotConnected)?;
-        endpoint.holder = Holder::Released;
-        stream::abandon(self.ledger, id);
-        let (endpoint, mut done) = (&self.ledger.endpoints[id], Completion::immediate(cookie, id, 0));
-        if endpoint.wiring.ended {
+        self.core.endpoints.get_mut(id).ok_or(Status::NotConnected)?.holder = Holder::Released;
+        stream::abandon(self.core, id);
+        let (number, mut done) = (self.wiring(id).number, Completion::immediate(cookie, id, 0));
+        let endpoint = &self.core.endpoints[id];
+        if endpoint.is(Flags::ENDED) {
             if mode == CloseMode::Flush && flush::has_ended_in_doubt(endpoint) {
-                done.result = self.ledger.endpoints.open(id).map(drop);
+                done.result = self.core.endpoints.open(id).map(drop);
             }
-            if !self.ledger.endpoints[id].wiring.waits_for_parts {
-                self.remove(id);
-                return Ok(Posted::Done(done));
-            }
+            self.remove(id);
+            Ok(Posted::Done(done))
         } else if mode == CloseMode::Flush {
-            if endpoint.wiring.number & UNNUMBERED != 0 && !endpoint.wiring.is_revoked {
-                revoke::start(self.ledger, self.ports, id);
+            if number & UNNUMBERED != 0 && !endpoint.is(Flags::REVOKED) {
+                revoke::start(self.core, self.ifaces, id);
             }
-            let flushed = flush::is_flushed(&self.ledger.endpoints[id]);
-            order::order_direct_accesses();
-            self.ledger.endpoints.wake(id);
-            return Ok(if flushed {
-                Posted::Done(done)
-            } else {
-                Posted::Pending(flush::start(self.ledger, id, Waiter::Close, cookie))
-            });
+            order_direct_accesses();
+            self.core.endpoints.wake(id);
+            Ok(match flush::is_flushed(&self.core.endpoints[id]) {
+                true => Posted::Done(done),
+                false => {
+                    Posted::Pending(flush::start_teardown(self.core, self.ifaces, id, Owner::User { cookie }))
+                }
+            })
+        } else if self.wiring(id).closer.is_some() {
+            Err(Status::NotConnected)
+        } else {
+            let request = self.core.requests.insert(Request::empty(Owner::User { cookie }));
+            self.wiring(id).closer = Some(request);
+            self.revoke_later_lane(id);
+            self.abort(id, Status::Canceled.into());
+            Ok(Posted::Pending(request))
         }
-        if self.ledger.endpoints[id].wiring.closer != OpId::NONE {
-            return Err(Status::NotConnected);
-        }
-        let op = self.ledger.insert(Op { result: done.result, ..Op::new(cookie, Cursor::EMPTY) }, None);
-        self.ledger.endpoints[id].wiring.closer = op;
-        self.pairing.note_abort(&self.ledger.endpoints[id]);
-        self.abort(id, Status::Canceled.into());
-        Ok(Posted::Pending(op))
     }
 
-    /// Takes the next step of an endpoint whose queues have just been looked at.
-    pub fn tidy(&mut self, id: EndpointId) {
-        let endpoint = &mut self.ledger.endpoints[id];
-        if endpoint.wiring.waits_for_parts {
-            return self.conclude(id);
-        }
-        merge::close_left_lane(endpoint, self.ports);
-        if !endpoint.wiring.waits_for_idle(endpoint.holder) || !endpoint.is_idle() || endpoint.error.is_some()
+    /// Takes the next step of an endpoint that may have been waiting to be idle.
+    pub(super) fn see_to_idle(&mut self, id: EndpointId) {
+        let (endpoint, wiring) = (&mut self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
+        if !endpoint.waits_for_idle()
+            || !endpoint.is_idle()
+            || !endpoint.flags.intersects(Flags::READY | Flags::UNUSED)
         {
             return;
         }
-        let unread = stream::backlog(endpoint) > 0;
-        let delivered = endpoint.healing.as_ref().is_none_or(|healing| healing.replay.is_delivered());
-        let wiring = &mut endpoint.wiring;
-        let unwanted = match endpoint.holder {
-            Holder::Released => wiring.peer_left || (wiring.said_bye && wiring.number & UNNUMBERED != 0),
-            Holder::Nobody if wiring.peer_left && !unread => true,
-            Holder::User | Holder::Nobody | Holder::Engine => return merge::start(self.ledger, id),
+        let is_unwanted = match endpoint.holder {
+            Holder::Released => {
+                endpoint.flags.intersects(Flags::PEER_LEFT | Flags::UNUSED)
+                    || (wiring.has_said_bye && wiring.number & UNNUMBERED != 0)
+            }
+            Holder::Nobody if endpoint.is(Flags::PEER_LEFT) && stream::backlog(endpoint) == 0 => true,
+            Holder::User | Holder::Nobody | Holder::Engine => return self.merge(id),
         };
         // What a lane that heals has taken can still be lost, so the endpoint stays until that is acknowledged.
-        if unwanted && delivered && (wiring.said_bye || endpoint.healing.is_none()) {
+        if is_unwanted
+            && endpoint.lanes.replay().is_none_or(|replay| wiring.has_said_bye && replay.is_delivered())
+        {
+            if endpoint.is(Flags::UNUSED) {
+                self.revoke_later_lane(id);
+            }
             self.abort(id, Status::NotConnected.into());
-        } else if !std::mem::replace(&mut wiring.said_bye, true) {
+        } else if !std::mem::replace(&mut wiring.has_said_bye, true) {
             endpoint.holder = Holder::Released;
-            self.ledger.announce(id, Header::Bye {});
+            // The request keeps the endpoint until the message is sure to arrive.
+            let request = self.core.add(id, Request::empty(Owner::Nobody));
+            self.core.queue_message(request, Queue::Control, Bye {});
+            self.core.release(request, Ok(()));
         }
     }
 
     /// Fails an endpoint, and closes all its lanes.
     pub fn abort(&mut self, id: EndpointId, error: Error) {
-        let Some(endpoint) = self.ledger.endpoints.get_mut(id).filter(|endpoint| !endpoint.wiring.ended)
+        let Some(endpoint) = self.core.endpoints.get_mut(id).filter(|endpoint| !endpoint.is(Flags::ENDED))
         else {
             return;
         };
         endpoint.fail(error);
-        for lane in endpoint.wiring.lanes() {
-            if endpoint.healing.is_some() {
-                healing::say_gone(lane, self.ports);
-            }
-            lane.open(self.ports).close();
+        if endpoint.is(Flags::HEALS) {
+            let lanes = endpoint.lanes.live().filter(|lane| lane.role == Role::Current);
+            lanes.for_each(|lane| healing::say_gone(self.ifaces.ep(lane)));
         }
-        self.end_if_laneless(id);
+        self.close_lanes(id, |_| true);
+    }
+
+    /// Closes a failed endpoint's rails and those of its other lanes that `picks`, and ends it if it has none left.
+    fn close_lanes(&mut self, id: EndpointId, picks: impl Fn(&Lane) -> bool) {
+        self.unregister(id);
+        let lanes = &mut self.core.endpoints[id].lanes;
+        for lane in lanes.iter_mut().filter(|lane| lane.is_live() && (lane.role == Role::Rail || picks(lane)))
+        {
+            lane.phase = Phase::Closing;
+            // Nothing on a rail counts until the message lane has said so, and one that is silent must not hold things up.
+            if lane.role == Role::Rail { self.ifaces.ep(lane).sever() } else { self.ifaces.ep(lane).close() }
+        }
+        if lanes.live().next().is_none() {
+            self.end(id);
+        }
     }
 
     /// Takes a transport's word that a lane has ended.
-    pub fn lane_ended(&mut self, port: u8, ep: EpId, error: Option<Error>) {
-        let Some((id, lane)) = self.ports[usize::from(port)].owners.remove(ep) else { return };
-        let endpoint = &mut self.ledger.endpoints[id];
-        let was_left = merge::was_left(endpoint, lane);
-        let wiring = &mut endpoint.wiring;
-        let was_dialed = wiring.dialed.take_if(|dialed| *dialed == lane).is_some();
-        wiring.accepted.take_if(|accepted| *accepted == lane);
-        if was_left && wiring.lanes().next().is_some() {
-            // The flush of that lane may have been waiting for room on it.
-            return self.ledger.endpoints.wake(id);
-        }
-        if let Some(healing) = &mut endpoint.healing {
-            healing.replaced.retain(|&replaced| replaced != lane);
-            let never_reached =
-                !healing.replay.heard && error.as_ref().is_some_and(|it| it.status() == Status::Unreachable);
-            if endpoint.error.is_none() && !never_reached {
-                return healing::lane_lost(self, id, lane, error.unwrap_or(Status::ConnectionReset.into()));
+    pub fn lane_ended(&mut self, iface: u8, ep: EpId, error: Option<Error>) {
+        let Some((id, lane)) = self.ifaces.open[usize::from(iface)].owners.remove(ep) else { return };
+        let lanes = &self.core.endpoints[id].lanes;
+        let (carried_messages, &Lane { role, is_ours, .. }) =
+            (lanes.carries_messages(lane), lanes.get(lane).expect("its lane"));
+        self.core.end_lane(id, lane, error.as_ref().map_or(Status::Canceled, Error::status));
+        let endpoint = &mut self.core.endpoints[id];
+        let other = endpoint.lanes.current(!is_ours).map(|lane| lane.id);
+        let never_connected =
+            is_ours && error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
+        let heals = endpoint.lanes.replay().is_some_and(|replay| replay.heard || !never_connected);
+        let error = match (role, other, error) {
+            (Role::Left, Some(other), _) if carried_messages => return self.send_on(id, other),
+            (Role::Left, Some(_), _) => return,
+            (_, _, _) if endpoint.error.is_some() => {
+                return self.close_lanes(id, |lane| lane.is_ours && role == Role::Current);
             }
-        }
-        let error = match error {
-            Some(error)
-                if error.status() == Status::Unreachable && was_dialed && endpoint.error.is_none() =>
-            {
-                let Err(error) = self.pairing.redial(self.ledger, self.ports, id, lane, error) else {
-                    return;
-                };
-                error
+            (Role::Rail | Role::Replaced, ..) => return,
+            (.., error) if heals && carried_messages => {
+                return self.message_lane_lost(id, error.unwrap_or(Status::ConnectionReset.into()));
             }
-            Some(error) if wiring.peer_left => {
+            _ if heals => return,
+            (.., Some(error)) if never_connected => match self.connect_again(id, iface, error) {
+                Ok(()) => return,
+                Err(error) => error,
+            },
+            (.., Some(error)) if endpoint.is(Flags::PEER_LEFT) => {
                 error.context(closed_by_peer(endpoint)).with_status(Status::ConnectionReset)
             }
-            None if wiring.peer_left => closed_by_peer(endpoint),
-            Some(error) => error.context(format!("lost {}", endpoint.peer)),
-            None => Status::Canceled.into(),
+            (.., Some(error)) => error.context(format!("lost {}", endpoint.peer)),
+            (.., None) if endpoint.is(Flags::PEER_LEFT) => closed_by_peer(endpoint),
+            (.., None) => Status::Canceled.into(),
         };
-        let endpoint = &mut self.ledger.endpoints[id];
-        endpoint.fail(error);
+        self.core.endpoints[id].fail(error);
         // The peer sends on the lane that it made, so that one is left to run dry; the peer will end it.
-        if let Some(dialed) = endpoint.wiring.dialed {
-            dialed.open(self.ports).close();
-        }
-        self.end_if_laneless(id);
+        self.close_lanes(id, |lane| lane.is_ours);
     }
 
     /// Gives up on a lane whose peer is dead or stopped, if anything waits for that peer or the user has asked.
-    pub fn peer_silent(&mut self, id: EndpointId, lane: Lane, error: Error) {
-        let endpoint = &mut self.ledger.endpoints[id];
-        let is_awaited = !endpoint.is_idle() || endpoint.assembly.is_some() || endpoint.error.is_some();
-        if !is_awaited && !endpoint.watched {
+    pub fn peer_silent(&mut self, id: EndpointId, lane: LaneId, error: Error) {
+        let endpoint = &mut self.core.endpoints[id];
+        if endpoint.is_idle()
+            && !eager::is_assembling(endpoint)
+            && endpoint.error.is_none()
+            && !endpoint.is(Flags::WATCHED)
+        {
             return;
         }
-        if endpoint.healing.is_none() {
+        if !endpoint.is(Flags::HEALS) && !lane.is_rail() {
             endpoint.fail(error.context(format!("lost {}", endpoint.peer)));
         }
-        lane.open(self.ports).sever();
-    }
-
-    /// Looks at an endpoint that has had no lane for a while.
-    pub fn timer_due(&mut self, id: EndpointId) {
-        match self.ledger.endpoints.open(id) {
-            Ok(endpoint) if endpoint.lane.is_none() => {
-                let error = Error::new(
-                    Status::ConnectionReset,
-                    format!("{} hung up before it connected", endpoint.peer),
-                );
-                self.abort(id, error);
-            }
-            Ok(endpoint) if endpoint.healing.is_none() => self.ledger.endpoints.wake(id),
-            Ok(_) => healing::retry(self, id),
-            Err(_) => {}
-        }
+        endpoint.lanes.get(lane).into_iter().for_each(|lane| self.ifaces.ep(lane).sever());
     }
 
     /// Breaks an endpoint's lanes as a fault would.
     pub fn break_lanes(&mut self, id: EndpointId) {
-        match self.ledger.endpoints.open(id) {
-            Ok(endpoint) if endpoint.healing.is_some() => {
-                endpoint.wiring.lanes().for_each(|lane| lane.open(self.ports).sever())
+        match self.core.endpoints.open(id) {
+            Ok(endpoint) if endpoint.is(Flags::HEALS) => {
+                endpoint
+                    .lanes
+                    .live()
+                    .filter(|lane| lane.role == Role::Current)
+                    .for_each(|lane| self.ifaces.ep(lane).sever());
             }
             Ok(_) => {
                 self.abort(id, Error::new(Status::ConnectionReset, "the program broke the endpoint's lanes"))
@@ -239,56 +217,54 @@ impl Closer<'_> {
         }
     }
 
-    fn end_if_laneless(&mut self, id: EndpointId) {
-        self.pairing.forget(self.ledger, id);
-        let endpoint = &self.ledger.endpoints[id];
-        if endpoint.wiring.lanes().next().is_none()
-            && endpoint.healing.as_ref().is_none_or(|it| it.replaced.is_empty())
-        {
+    /// Closes every transport, and ends every endpoint.
+    pub fn shut_down(&mut self) {
+        let live: Vec<_> =
+            self.core.endpoints.iter().filter(|(_, it)| !it.is(Flags::ENDED)).map(|(id, _)| id).collect();
+        for lane in live.iter().filter_map(|&id| self.core.endpoints[id].lanes.first()) {
+            if lane.replay.is_some() {
+                healing::say_gone(self.ifaces.ep(lane));
+            }
+        }
+        self.ifaces.open.clear();
+        for id in live {
+            let endpoint = &mut self.core.endpoints[id];
+            endpoint.fail(Status::Canceled.into());
+            endpoint.holder = Holder::Released;
+            self.unregister(id);
             self.end(id);
         }
+        self.connections.cm = None;
+        self.connections.totals.publish(&self.core.context().config().stats_dest);
     }
 
     /// Ends an endpoint that has failed, and whose memory no transport touches any more.
-    pub fn end(&mut self, id: EndpointId) {
-        let endpoint = &mut self.ledger.endpoints[id];
-        let status = endpoint.error.as_ref().expect("an endpoint fails before it ends").status();
-        self.totals.add(endpoint, self.ports);
-        (endpoint.wiring.ended, endpoint.wiring.moving, endpoint.wiring.routes) =
-            (true, merge::Move::No, None);
-        (endpoint.queues, endpoint.assembly) = Default::default();
-        self.calls.hang_up(endpoint);
-        self.ledger.stalls.forget(id);
-        let rails = endpoint.wiring.alternatives.iter().flat_map(|alternatives| alternatives.rails());
-        self.ledger.errands.extend(rails.map(Errand::Break));
-        stream::fail_receives(self.ledger, id, status);
-        self.ledger.abort_all(id, status);
-        self.conclude(id);
-    }
-
-    /// Reports the end of an endpoint, once the last of its operations has completed.
-    fn conclude(&mut self, id: EndpointId) {
-        let endpoint = &mut self.ledger.endpoints[id];
-        endpoint.wiring.waits_for_parts = !endpoint.ops.is_empty();
-        if endpoint.wiring.waits_for_parts {
-            return;
-        }
+    fn end(&mut self, id: EndpointId) {
+        let endpoint = &mut self.core.endpoints[id];
         let error = endpoint.error.clone().expect("an endpoint fails before it ends");
-        let (closer, holder) = (std::mem::replace(&mut endpoint.wiring.closer, OpId::NONE), endpoint.holder);
-        if closer != OpId::NONE {
-            self.ledger.release(closer, Ok(()));
+        self.connections.totals.add(endpoint, self.ifaces);
+        endpoint.flags = (endpoint.flags | Flags::ENDED) - Flags::UNUSED;
+        endpoint.lanes.iter_mut().for_each(|lane| lane.pending = Default::default());
+        eager::forget(endpoint);
+        stall::forget(self.core, id);
+        self.disconnect(id);
+        stream::fail_receives(self.core, id, error.status());
+        self.core.requests_of(id).into_iter().for_each(|request| self.core.abort(request, error.status()));
+        if let Some(closer) = self.wiring(id).closer.take() {
+            self.core.release(closer, Ok(()));
         }
-        if holder == Holder::User {
+        if self.core.endpoints[id].holder == Holder::User {
             ucs::debug!("{error}");
-            self.ledger.notices.push_back(Notice::EndpointFailed { endpoint: id, error });
+            self.core.notify(Notice::EndpointFailed { endpoint: id, error });
         } else {
             self.remove(id);
         }
     }
 
-    fn remove(&mut self, id: EndpointId) {
-        if self.ledger.endpoints.remove(id).is_some_and(|endpoint| endpoint.lent) {
-            self.ledger.notices.push_back(Notice::EndpointGone { endpoint: id });
+    pub(super) fn remove(&mut self, id: EndpointId) {
+        *self.wiring(id) = Wiring::default();
+        if self.core.endpoints.remove(id).is_some_and(|endpoint| endpoint.is(Flags::LENT)) {
+            self.core.notify(Notice::EndpointGone { endpoint: id });
         }
     }
 }

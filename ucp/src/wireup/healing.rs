@@ -1,168 +1,187 @@
-//! Giving an endpoint a new lane when its lane breaks.
+//! Giving an endpoint a new message lane when that breaks.
 //!
-//! A side that knows the peer's address dials again, at once and then at doubling intervals, each time by the next
-//! of its routes. The other waits. Both give up when there has been no word from the peer for the healing timeout
-//! and no lane is up.
+//! A side that knows the peer's address connects again, at once and then at doubling intervals, each time by the next of
+//! its routes. The other waits. Both give up when there has been no word from the peer for the healing timeout and no lane
+//! is up.
 
 use std::time::{Duration, Instant};
 
+use ucs::time::Backoff;
 use ucs::{Error, Status};
-use uct::{Ep, Token};
+use uct::{AnyEp, Ep, EpId, Token};
 
-use super::closing::Closer;
-use crate::engine::EndpointId;
-use crate::engine::endpoint::Endpoint;
-use crate::engine::inbound::Violation;
-use crate::engine::ledger::Ledger;
-use crate::engine::port::{self, Lane, Port};
-use crate::engine::timers::Timer;
-use crate::proto::replay::Replay;
+use super::closing::{Bye, closed_by_peer};
+use super::{Connections, Wireup};
+use crate::core::replay::{Ack, Gone, Numbered, Replay};
+use crate::core::{Core, Endpoint, EndpointId, Flags, LaneId, Phase, Role, Violation};
+use crate::proto::flush::FlushRequest;
 use crate::wire::Header;
 
 /// The first and the longest pause between tries.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
 
 #[derive(Default)]
-pub(crate) struct Healing {
-    pub replay: Replay,
-    /// Of the lane that this side dialed last, and of the one that it accepted last.
+pub(super) struct Healing {
+    /// Of the lane that this side made last, and of the one that it accepted last.
     epochs: (u32, u32),
+    /// How many lanes this side has tried to make after its first.
+    tries: usize,
     outage: Option<Outage>,
-    /// Lanes that a newer one has replaced, until they have ended.
-    pub(super) replaced: Vec<Lane>,
 }
 
 /// The time from a break until the peer is next heard.
 struct Outage {
     since: Instant,
-    pause: Duration,
+    pauses: Backoff,
     cause: Error,
 }
 
-/// Takes the number off a message. `None` if nothing in it is left to act on.
-pub(crate) fn take_number<'a>(
-    ledger: &mut Ledger,
-    from: EndpointId,
-    message: &'a [u8],
-) -> Result<Option<&'a [u8]>, Violation> {
-    let endpoint = &mut ledger.endpoints[from];
-    let healing = endpoint.healing.as_mut().expect("an endpoint that heals");
-    healing.outage = None;
-    let is_first = !std::mem::replace(&mut healing.replay.heard, true);
-    let mut inner = None;
-    match Header::read(message) {
-        Some((Header::Numbered { number }, payload)) => {
-            inner = healing.replay.admit(number, message.len())?.then_some(payload);
+impl Healing {
+    fn outage(&mut self, now: Instant, cause: Error) -> &mut Outage {
+        self.outage.get_or_insert(Outage {
+            since: now,
+            pauses: Backoff::immediate(PAUSES.0, PAUSES.1),
+            cause,
+        })
+    }
+}
+
+pub(super) fn replay(endpoint: &mut Endpoint) -> &mut Replay {
+    endpoint.lanes.replay_mut().expect("an endpoint that heals")
+}
+
+/// Tells the peer not to wait for a lane to heal, if the lane takes that now.
+pub(super) fn say_gone(mut ep: AnyEp<'_>) {
+    _ = ep.send(Gone::LEN, Token::NONE, |out| Gone::LEN - Gone {}.write(out).len());
+}
+
+impl Connections {
+    fn healing(&mut self, id: EndpointId) -> &mut Healing {
+        self.wirings[id.index()].healing.as_mut().expect("an endpoint that heals")
+    }
+
+    /// Takes the number off a message. `None` if nothing in it is left to act on.
+    pub(super) fn take_number<'a>(
+        &mut self,
+        core: &mut Core,
+        from: EndpointId,
+        message: &'a [u8],
+    ) -> Result<Option<&'a [u8]>, Violation> {
+        self.healing(from).outage = None;
+        let endpoint = &mut core.endpoints[from];
+        let (has_left, replay) = (endpoint.is(Flags::PEER_LEFT), replay(endpoint));
+        let is_first = !std::mem::replace(&mut replay.heard, true);
+        let mut inner = None;
+        if let Some((Numbered { number }, payload)) = Numbered::read(message) {
+            inner = replay.admit(number, message.len())?.then_some(payload);
             // The peer waits for the acknowledgement of these, and of all that it sends once it has left.
-            if endpoint.wiring.peer_left
-                || matches!(inner.and_then(Header::read), Some((Header::Flush { .. } | Header::Bye {}, _)))
-            {
-                healing.replay.acknowledge_soon();
+            if has_left || matches!(inner, Some([FlushRequest::KIND | Bye::KIND, ..])) {
+                replay.acknowledge_soon();
             }
-            if !is_first && !healing.replay.owes_acknowledgement() {
+            if !is_first && !replay.owes_acknowledgement() {
                 return Ok(inner);
             }
+        } else if let Some((Ack { expected }, _)) = Ack::read(message) {
+            replay.acknowledged(expected);
+        } else {
+            Gone::read(message).ok_or(Violation("a message with no number"))?;
+            // This stops the healing. The peer ends the lanes, of which another may still be delivering.
+            endpoint.fail(closed_by_peer(endpoint));
         }
-        Some((Header::Ack { expected }, _)) => healing.replay.acknowledged(expected),
-        // This stops the healing. The peer ends the lanes, of which another may still be delivering.
-        Some((Header::Gone {}, _)) => endpoint.fail(super::closing::closed_by_peer(endpoint)),
-        _ => return Err(Violation("a message with no number")),
+        core.endpoints.wake(from);
+        Ok(inner)
     }
-    ledger.endpoints.wake(from);
-    Ok(inner)
 }
 
-/// Tells the peer not to wait for this lane to heal, if the lane takes that now.
-pub(crate) fn say_gone(lane: Lane, ports: &mut [Port]) {
-    let gone = Header::Gone {};
-    _ = lane.open(ports).send(gone.len(), Token::NONE, |out| {
-        gone.write(out);
-        gone.len()
-    });
-}
-
-/// Takes a lane that the peer has dialed in `epoch`, unless it is older than one that came before.
-pub(super) fn admit(endpoint: &mut Endpoint, ports: &mut [Port], lane: Lane, epoch: u32) -> bool {
-    let healing = endpoint.healing.as_mut().expect("an endpoint that heals");
-    if epoch < healing.epochs.1 {
-        healing.replay.counters.stale += 1;
-        return false;
+impl Wireup<'_> {
+    /// Takes a lane that the peer has made in `epoch`, unless it is older than one that came before.
+    pub(super) fn admit_healed(
+        &mut self,
+        id: EndpointId,
+        (transport, domain): ((u8, EpId), u8),
+        epoch: u32,
+    ) -> Option<LaneId> {
+        let (healing, endpoint) = (self.connections.healing(id), &mut self.core.endpoints[id]);
+        if epoch < healing.epochs.1 {
+            replay(endpoint).counters.stale += 1;
+            return None;
+        }
+        (healing.epochs.1, healing.outage) = (epoch, None);
+        let resumes = endpoint.lanes.first().is_some_and(|lane| !(lane.is_ours && lane.is_live()));
+        let older = endpoint.lanes.current(false).map(|lane| lane.id);
+        if let Some(older) = older.and_then(|older| endpoint.lanes.get_mut(older)) {
+            // Its other end is gone, so a close would wait for acknowledgements that never come.
+            (older.role, older.phase) = (Role::Replaced, Phase::Closing);
+            self.ifaces.ep(older).sever();
+        }
+        let lane = self.add_lane(id, transport, domain, false, Role::Current);
+        let replay = replay(&mut self.core.endpoints[id]);
+        replay.heard = true;
+        replay.acknowledge_soon();
+        if resumes {
+            self.resume(id, lane);
+        }
+        Some(lane)
     }
-    (healing.epochs.1, healing.replay.heard) = (epoch, true);
-    healing.replay.acknowledge_soon();
-    if let Some(older) = endpoint.wiring.accepted.replace(lane) {
-        // Its other end is gone, so a close would wait for acknowledgements that never come.
-        older.open(ports).sever();
-        healing.replaced.push(older);
-    }
-    if endpoint.lane.is_some() && endpoint.lane != endpoint.wiring.dialed {
-        resume(endpoint, lane);
-    }
-    true
-}
 
-fn resume(endpoint: &mut Endpoint, lane: Lane) {
-    endpoint.lane = Some(lane);
-    endpoint.healing.as_mut().expect("an endpoint that heals").replay.restart();
-}
+    fn resume(&mut self, id: EndpointId, lane: LaneId) {
+        let endpoint = &mut self.core.endpoints[id];
+        endpoint.move_messages_to(lane);
+        replay(endpoint).restart();
+        self.core.endpoints.wake(id);
+    }
 
-/// Deals with the end of a lane of an endpoint that heals and has not failed.
-pub(super) fn lane_lost(closer: &mut Closer<'_>, id: EndpointId, lane: Lane, cause: Error) {
-    let now = port::now(closer.ports);
-    let endpoint = &mut closer.ledger.endpoints[id];
-    if endpoint.lane == Some(lane) {
-        ucs::debug!("healing the lane to {}: {cause}", endpoint.peer);
-        let healing = endpoint.healing.as_mut().expect("an endpoint that heals");
-        healing.outage.get_or_insert(Outage { since: now, pause: Duration::ZERO, cause });
-        match endpoint.wiring.dialed.or(endpoint.wiring.accepted) {
-            Some(other) => resume(endpoint, other),
-            None => schedule(closer, id),
+    /// Deals with the end of the message lane of an endpoint that heals and has not failed.
+    pub(super) fn message_lane_lost(&mut self, id: EndpointId, cause: Error) {
+        let Endpoint { peer, lanes, .. } = &self.core.endpoints[id];
+        ucs::debug!("healing the lane to {peer}: {cause}");
+        let other = lanes.current(true).or(lanes.current(false));
+        // The peer may have noticed nothing, and then has no reason to be heard from.
+        if other.is_none_or(|lane| lane.phase != Phase::Up) {
+            self.connections.healing(id).outage(self.ifaces.now(), cause);
+        }
+        match other {
+            Some(other) => self.resume(id, other.id),
+            None => self.schedule(id),
         }
     }
-    // A read that waited for room on the lane has to find another way.
-    closer.ledger.endpoints.wake(id);
-}
 
-/// Arranges the next try, or for a side that only waits, its deadline.
-fn schedule(closer: &mut Closer<'_>, id: EndpointId) {
-    let (now, timeout) = (port::now(closer.ports), closer.ledger.context.config().heal_timeout);
-    let endpoint = &mut closer.ledger.endpoints[id];
-    let Some(outage) = endpoint.healing.as_mut().and_then(|healing| healing.outage.as_mut()) else { return };
-    let pause = if endpoint.wiring.alternatives.is_some() { outage.pause } else { PAUSES.1 };
-    outage.pause = (outage.pause * 2).clamp(PAUSES.0, PAUSES.1);
-    let at = now + pause.min(timeout.saturating_sub(now - outage.since));
-    closer.ledger.timers.set(at, id, Timer::Wiring);
-}
-
-/// Dials again or gives up, unless the endpoint has found a lane meanwhile.
-pub(super) fn retry(closer: &mut Closer<'_>, id: EndpointId) {
-    let (now, timeout) = (port::now(closer.ports), closer.ledger.context.config().heal_timeout);
-    let endpoint = &mut closer.ledger.endpoints[id];
-    let Some(healing) = endpoint.healing.as_mut().filter(|_| endpoint.wiring.lanes().next().is_none()) else {
-        return;
-    };
-    // Old messages can still come in after the break, and they end an outage as new ones do.
-    let outage = healing.outage.get_or_insert_with(|| Outage {
-        since: now,
-        pause: PAUSES.0,
-        cause: Status::ConnectionReset.into(),
-    });
-    if now - outage.since >= timeout {
-        let doing =
-            format!("lost {}, and could not reconnect within {timeout:?} (UCX_HEAL_TIMEOUT)", endpoint.peer);
-        let error = outage.cause.clone().context(doing).with_status(Status::PeerTimeout);
-        return closer.abort(id, error);
+    /// Arranges the next try, or for a side that only waits, its deadline.
+    fn schedule(&mut self, id: EndpointId) {
+        let (now, timeout) = (self.ifaces.now(), self.core.context().config().heal_timeout);
+        let connects = self.wiring(id).routes.is_some();
+        let Some(outage) = &mut self.connections.healing(id).outage else { return };
+        let pause = if connects { outage.pauses.next_pause() } else { PAUSES.1 };
+        let at = now + pause.min(timeout.saturating_sub(now - outage.since));
+        self.set_timer(at, id);
     }
-    healing.epochs.0 += u32::from(healing.replay.heard);
-    let dialed = endpoint.wiring.alternatives.as_mut().and_then(|alternatives| {
-        alternatives
-            .next()
-            .dial(closer.ports, &closer.pairing.me, endpoint.wiring.number, healing.epochs.0)
-            .ok()
-    });
-    let Some(lane) = dialed else { return schedule(closer, id) };
-    closer.ports[usize::from(lane.port)].owners.insert(id, lane);
-    endpoint.wiring.dialed = Some(lane);
-    resume(endpoint, lane);
-    closer.ledger.endpoints.wake(id);
+
+    /// Connects again or gives up, unless the endpoint has found a lane meanwhile.
+    pub(super) fn heal(&mut self, id: EndpointId) {
+        let (now, timeout) = (self.ifaces.now(), self.core.context().config().heal_timeout);
+        let (routes, endpoint) = (self.wiring(id).routes.clone(), &mut self.core.endpoints[id]);
+        if !endpoint.is(Flags::HEALS) || endpoint.lanes[0].is_live() {
+            return;
+        }
+        let healing = self.connections.healing(id);
+        // Old messages can still come in after the break, and they end an outage as new ones do.
+        let outage = healing.outage(now, Status::ConnectionReset.into());
+        if now - outage.since >= timeout {
+            let doing = format!(
+                "lost {}, and could not reconnect within {timeout:?} (UCX_HEAL_TIMEOUT)",
+                endpoint.peer
+            );
+            let error = outage.cause.clone().context(doing).with_status(Status::PeerTimeout);
+            return self.abort(id, error);
+        }
+        (healing.epochs.0, healing.tries) =
+            (healing.epochs.0 + u32::from(replay(endpoint).heard), healing.tries + 1);
+        let (epoch, tries) = (healing.epochs.0, healing.tries);
+        let route =
+            routes.as_ref().and_then(|routes| routes.equals().get(tries.checked_rem(routes.equals().len())?));
+        match route.map(|route| self.open_lane(id, route, Role::Current, epoch)) {
+            Some(Ok(lane)) => self.resume(id, lane),
+            _ => self.schedule(id),
+        }
+    }
 }

@@ -6,89 +6,114 @@
 
 use uct::Ep;
 
-use crate::engine::EndpointId;
-use crate::engine::endpoint::Endpoint;
-use crate::engine::inbound::Violation;
-use crate::engine::ledger::{Errand, Ledger};
-use crate::engine::port::{Lane, Port};
-use crate::engine::work::{Queue, Work};
-use crate::wire::Header;
+use super::Wireup;
+use crate::core::{
+    Deferred, EndpointId, Entry, Flags, LaneId, Phase, Queue, RequestId, Role, Sender, State, Step, Violation,
+};
+use crate::proto::{Message, Payload, Receiver};
+use crate::wire::headers;
 
-pub(super) enum Move {
-    No,
-    /// This side is to move.
-    Wanted,
-    /// This side has left its dialed lane, or is about to.
+headers! {
+    /// The sender's last message on this lane. It goes on after `Joining` on the lane that the receiver made.
+    19 => Leaving {},
+    /// What follows on this lane comes after `Leaving` on the other.
+    20 => Joining {},
+}
+
+/// How far the peer has got in its move.
+#[derive(Default)]
+enum PeerMove {
+    #[default]
+    None,
+    /// It has joined this lane, and these messages wait for the end of the other.
+    Joined(LaneId, Vec<Vec<u8>>),
     Left,
-    /// The peer has joined this lane, and these messages wait for the end of the other.
-    Holding(Box<(Lane, Vec<Vec<u8>>)>),
-    /// The peer has left the lane that it made.
-    PeerLeft {
-        closed: bool,
-    },
 }
 
-/// Queues the move of an idle endpoint, if one is wanted and nothing is tied to the old lane.
-pub(super) fn start(ledger: &mut Ledger, id: EndpointId) {
-    let endpoint = &mut ledger.endpoints[id];
-    if !(matches!(endpoint.wiring.moving, Move::Wanted)
-        && endpoint.wiring.connected
-        && endpoint.accesses.are_over())
-    {
-        return;
+impl Wireup<'_> {
+    /// Queues the move of an idle endpoint, unless an access is tied to the old lane.
+    pub(super) fn merge(&mut self, id: EndpointId) {
+        let endpoint = &mut self.core.endpoints[id];
+        let Some(new) = endpoint.lanes.current(false).map(|lane| lane.id) else { return };
+        if !endpoint.accesses.are_over() || !endpoint.flags.take(Flags::WANTS_MERGE) {
+            return;
+        }
+        endpoint.lanes[0].role = Role::Left;
+        let leave = Leave { old: endpoint.lanes[0].id, has_said_so: false };
+        // No later send may count as complete before the marker that lets it through is on its way.
+        let request = self.core.spawn(id, Queue::Control, leave);
+        self.core.queue(id, Queue::Control, Entry::Await(request));
+        self.core.queue(id, Queue::Control, Entry::Switch(new));
+        self.core.reply(id, Joining {});
     }
-    endpoint.wiring.moving = Move::Left;
-    // No later send may count as complete before the marker that lets it through is on its way.
-    let op = ledger.announce(id, Header::Leaving {});
-    // A later flush asks only the new lane. This fails only on an endpoint that has ended, and so has no such flush.
-    _ = ledger.follow_up(op, Queue::Control, Work::Drain { op, lane: None });
-    ledger.endpoints.push(id, Queue::Control, Work::Await { op });
-    ledger.endpoints.push(id, Queue::Control, Work::Switch);
-    ledger.reply(id, Header::Joining {});
-}
 
-/// Makes the endpoint send on the lane that the peer made, and returns that.
-pub(crate) fn switch(endpoint: &mut Endpoint) -> Option<Lane> {
-    endpoint.lane = endpoint.wiring.accepted.or(endpoint.lane);
-    endpoint.lane
-}
-
-pub(crate) fn joining(endpoint: &mut Endpoint, lane: Lane) {
-    if let Move::No = endpoint.wiring.moving {
-        endpoint.wiring.moving = Move::Holding(Box::new((lane, Vec::new())));
+    /// Closes the lane that the peer has left.
+    pub(super) fn close_left_lane(&mut self, id: EndpointId) {
+        for lane in
+            self.core.endpoints[id].lanes.iter_mut().filter(|lane| lane.role == Role::Left && !lane.is_ours)
+        {
+            lane.phase = Phase::Closing;
+            self.ifaces.ep(lane).close();
+        }
     }
 }
 
-pub(crate) fn leaving(ledger: &mut Ledger, from: EndpointId, lane: Lane) -> Result<(), Violation> {
-    let endpoint = &mut ledger.endpoints[from];
-    if endpoint.wiring.accepted != Some(lane) {
-        return Err(Violation("word of leaving a lane that it did not make"));
-    }
-    if let Move::Holding(held) =
-        std::mem::replace(&mut endpoint.wiring.moving, Move::PeerLeft { closed: false })
-    {
-        let (lane, messages) = *held;
-        ledger.errands.extend(messages.into_iter().map(|message| Errand::Replay { from, lane, message }));
-    }
-    ledger.endpoints.wake(from);
-    Ok(())
+/// Sends the last message on the old lane and flushes that, since a later flush asks only the new one.
+struct Leave {
+    old: LaneId,
+    has_said_so: bool,
 }
 
-/// Closes the lane that the peer has left.
-pub(super) fn close_left_lane(endpoint: &mut Endpoint, ports: &mut [Port]) {
-    if let (Move::PeerLeft { closed: closed @ false }, Some(lane)) =
-        (&mut endpoint.wiring.moving, endpoint.wiring.accepted)
-    {
-        *closed = true;
-        lane.open(ports).close();
+impl State for Leave {
+    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        if !tx.is_on(self.old) {
+            // The peer has heard, and has closed it.
+            return Step::Over(Ok(()));
+        } else if self.has_said_so {
+            return tx.post(id, |mut ep, _, token| ep.flush(token));
+        }
+        let step = tx.say(id, Leaving {}, &[]);
+        self.has_said_so = matches!(step, Step::Over(_));
+        if self.has_said_so { Step::More } else { step }
     }
 }
 
-/// Whether the end of `lane` is only the last step of a move.
-pub(super) fn was_left(endpoint: &Endpoint, lane: Lane) -> bool {
-    match endpoint.wiring.moving {
-        Move::Left => endpoint.wiring.dialed == Some(lane),
-        Move::PeerLeft { .. } => endpoint.wiring.accepted == Some(lane) && endpoint.lane != Some(lane),
-        _ => false,
+impl Message for Joining {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let (lane, endpoint) = (rx.lane, rx.endpoint());
+        if let state @ PeerMove::None = endpoint.states.entry() {
+            *state = PeerMove::Joined(lane, Vec::new());
+            endpoint.flags |= Flags::HOLDS_MESSAGES;
+        }
+        Ok(())
     }
+}
+
+impl Message for Leaving {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let (from, id, endpoint) = (rx.from, rx.lane, rx.endpoint());
+        let spare =
+            endpoint.lanes.iter_mut().skip(1).find(|lane| lane.id == id && !lane.is_ours && !id.is_rail());
+        spare.ok_or(Violation("word of leaving a lane that it did not make"))?.role = Role::Left;
+        endpoint.flags -= Flags::HOLDS_MESSAGES;
+        if let PeerMove::Joined(lane, messages) = std::mem::replace(endpoint.states.entry(), PeerMove::Left) {
+            messages
+                .into_iter()
+                .for_each(|message| rx.core.defer(Deferred::Dispatch { from, lane, message }));
+        }
+        rx.core.endpoints.raise(from, Flags::PEER_MOVED);
+        Ok(())
+    }
+}
+
+/// Keeps a message that has to wait for the end of the peer's old lane, and says whether it has to.
+pub(super) fn hold(rx: &mut Receiver<'_>, message: Payload<'_>) -> bool {
+    match rx.core.endpoints[rx.from].states.get_mut() {
+        Some(PeerMove::Joined(lane, messages)) if *lane == rx.lane && message.rest == 0 => {
+            messages.push(message.bytes.to_vec())
+        }
+        Some(PeerMove::Joined(lane, _)) if *lane == rx.lane => rx.spill(&[], message),
+        _ => return false,
+    }
+    true
 }

@@ -1,28 +1,34 @@
 //! Making and ending endpoints, and giving them lanes.
 //!
-//! Connecting never waits for the peer. The nth endpoint that one worker makes to another pairs with the nth
-//! that the other makes to it, whichever comes first and also if they cross.
+//! Connecting never waits for the peer. The nth endpoint that one worker makes to another pairs with the nth that the
+//! other makes to it, whichever is used first and also if they cross.
 
-pub(crate) mod calls;
-pub(crate) mod closing;
-pub(crate) mod healing;
-pub(crate) mod merge;
+mod closing;
+mod connect;
+mod healing;
+mod listeners;
+mod merge;
 mod numbering;
-pub(crate) mod pairing;
-pub(crate) mod rails;
+mod pairing;
 mod route;
+mod totals;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
 
-use uct::cm::ConnId;
-
-use crate::context::random_id;
-use crate::engine::OpId;
-use crate::engine::endpoint::Holder;
-use crate::engine::port::Lane;
-use merge::Move;
-use rails::Alternatives;
+pub use closing::CloseMode;
+use hashbrown::HashMap;
+use healing::Healing;
+use pairing::Pairing;
 use route::Routes;
+use totals::Totals;
+use uct::cm::{Cm, ConnId};
+
+use crate::core::{Core, Endpoint, EndpointId, Flags, Holder, Ifaces, Reason, RequestId, Violation};
+use crate::mem::random_id;
+use crate::proto::{Handler, Payload, Proto, Receiver};
+use crate::wire::greeting::Identity;
 
 /// Set in the number of a pair that is not the nth of anything, but has a random number of its own.
 const UNNUMBERED: u64 = 1 << 63;
@@ -36,119 +42,153 @@ fn random_number(heals: bool) -> u64 {
     random_id() & !(HEALING | ACCEPTED) | UNNUMBERED | if heals { HEALING } else { 0 }
 }
 
-/// The two ends of a call: ours, then the peer's.
-type Sockets = Box<(SocketAddr, SocketAddr)>;
+/// The messages by which the two ends of a pair move to one lane, and part.
+pub(crate) struct WireupMessages;
 
-/// An endpoint's lanes, and how far it is in making or ending them.
-pub(crate) struct Wiring {
-    /// The pair's number.
-    number: u64,
-    /// The lane that this side made, until it has ended.
-    dialed: Option<Lane>,
-    /// The lane that the peer made, until it has ended.
-    accepted: Option<Lane>,
-    /// The lane on which the peer's offers come, and so in whose domain their keys are good.
-    pub keyed_lane: Option<Lane>,
-    /// What to try if the dialed lane never connects.
-    routes: Option<Box<Routes>>,
-    alternatives: Option<Box<Alternatives>>,
-    /// Whether a lane has taken a post.
-    connected: bool,
-    moving: Move,
-    /// The call that it is waiting on, if it goes through a listener.
-    call: Option<ConnId>,
-    pub sockets: Option<Sockets>,
-    said_bye: bool,
-    pub peer_left: bool,
-    /// Whether the peer may no longer reach regions through it.
-    pub is_revoked: bool,
-    /// Whether an access has been refused for that. The peer's later messages are dropped, as they may tell of it.
-    pub drops_messages: bool,
-    /// Whether the peer has broken the protocol, so that nothing more of it is believed.
-    pub deaf: bool,
-    /// Whether its last lane has ended.
-    pub ended: bool,
-    /// Whether it has, and yet some operations last until the rails that carry their parts have ended too.
-    waits_for_parts: bool,
-    /// A forced close, which is held until then.
-    closer: OpId,
+impl Proto for WireupMessages {
+    const MESSAGES: &[Handler] =
+        &[Handler::of::<closing::Bye>(), Handler::of::<merge::Leaving>(), Handler::of::<merge::Joining>()];
 }
 
-impl Wiring {
-    fn new() -> Self {
-        Self {
-            number: 0,
-            dialed: None,
-            accepted: None,
-            keyed_lane: None,
-            routes: None,
-            alternatives: None,
-            connected: false,
-            moving: Move::No,
-            call: None,
-            sockets: None,
-            said_bye: false,
-            peer_left: false,
-            is_revoked: false,
-            drops_messages: false,
-            deaf: false,
-            ended: false,
-            waits_for_parts: false,
-            closer: OpId::NONE,
-        }
+/// What wireup keeps for one endpoint.
+#[derive(Default)]
+struct Wiring {
+    /// The pair's number.
+    number: u64,
+    /// The ways to the peer, for as long as another lane may be made. Endpoints to one worker share them.
+    routes: Option<Arc<Routes>>,
+    /// Why each route that has been tried for the first lane has failed.
+    failures: Vec<Reason>,
+    /// When rails that are missing may be made again.
+    rails_at: Option<Instant>,
+    healing: Option<Box<Healing>>,
+    /// If it goes through a listener: the connection that it waits on, and our socket address and the peer's.
+    conn: Option<ConnId>,
+    sockets: Option<Box<(SocketAddr, SocketAddr)>>,
+    /// A forced close, which is held until the endpoint has ended.
+    closer: Option<RequestId>,
+    has_said_bye: bool,
+}
+
+/// What wireup keeps for a worker.
+#[derive(Default)]
+pub(crate) struct Connections {
+    pub me: Identity,
+    /// Made on first use.
+    pub cm: Option<Cm>,
+    /// The endpoints that wait on the connections of `cm`.
+    waiting: HashMap<ConnId, EndpointId>,
+    /// At the endpoints' positions.
+    wirings: Vec<Wiring>,
+    pairing: Pairing,
+    /// Endpoints through this worker's own devices, by domain.
+    own_devices: Vec<(u8, EndpointId)>,
+    totals: Totals,
+}
+
+impl Connections {
+    pub fn new(me: Identity) -> Self {
+        Self { me, ..Self::default() }
     }
 
+    /// Our socket address and the peer's, for an endpoint that came through a listener.
+    pub fn sockets(&self, id: EndpointId) -> Option<(SocketAddr, SocketAddr)> {
+        self.wirings[id.index()].sockets.as_deref().copied()
+    }
+
+    /// The position of the interface that an endpoint sends on, or will try first.
+    pub fn iface_of(&self, id: EndpointId, endpoint: &Endpoint) -> Option<u8> {
+        let best = || Some(self.wirings[id.index()].routes.as_ref()?.ranked.first()?.iface);
+        if endpoint.is(Flags::UNUSED) { best() } else { endpoint.lanes.first().map(|lane| lane.iface) }
+    }
+
+    /// Sees a message past what an endpoint that is not [receptive](Endpoint::is_receptive) has in the way, and returns
+    /// what is left to dispatch.
+    pub fn unwrap<'a>(
+        &mut self,
+        rx: &mut Receiver<'_>,
+        message: Payload<'a>,
+    ) -> Result<Option<Payload<'a>>, Violation> {
+        let flags = rx.endpoint().flags;
+        if flags.contains(Flags::DEAF) {
+            Ok(None)
+        } else if flags.contains(Flags::HEALS) && !rx.lane.is_rail() {
+            if message.rest > 0 {
+                return Err(Violation("a message too long to have been kept"));
+            }
+            Ok(self.take_number(rx.core, rx.from, message.bytes)?.map(|bytes| Payload { bytes, rest: 0 }))
+        } else {
+            Ok((!merge::hold(rx, message)).then_some(message))
+        }
+    }
+}
+
+/// All that making or ending a lane touches.
+pub(crate) struct Wireup<'a> {
+    pub core: &'a mut Core,
+    pub ifaces: &'a mut Ifaces,
+    pub connections: &'a mut Connections,
+}
+
+impl Wireup<'_> {
+    fn wiring(&mut self, id: EndpointId) -> &mut Wiring {
+        &mut self.connections.wirings[id.index()]
+    }
+
+    /// Makes an endpoint with no lane, which the peer's lanes do not find until it is [registered](Self::register).
+    fn add(&mut self, peer: Identity, holder: Holder) -> EndpointId {
+        let known =
+            self.connections.pairing.latest(peer.worker).map(|sibling| &self.core.endpoints[sibling].peer);
+        let peer = known.filter(|&known| **known == peer).cloned().unwrap_or_else(|| peer.into());
+        let id = self.core.endpoints.insert(Endpoint::new(peer, self.connections.me.budget as usize, holder));
+        let wirings = &mut self.connections.wirings;
+        wirings.resize_with(wirings.len().max(id.index() + 1), Wiring::default);
+        id
+    }
+
+    /// Does what has been asked for an endpoint whose queues have just been looked at.
     #[inline]
-    pub fn connected(&mut self) {
-        if !self.connected {
-            (self.connected, self.routes) = (true, None);
+    pub fn tend(&mut self, id: EndpointId) {
+        const ASKED: Flags = Flags::WANTS_LANE
+            .union(Flags::WANTS_RAILS)
+            .union(Flags::WANTS_CLOSING)
+            .union(Flags::TIMED_OUT)
+            .union(Flags::PEER_MOVED);
+
+        let endpoint = &mut self.core.endpoints[id];
+        let asked = endpoint.flags & ASKED;
+        endpoint.flags -= ASKED;
+        if let Some(error) = endpoint.error.as_ref().filter(|_| asked.contains(Flags::WANTS_CLOSING)).cloned()
+        {
+            self.abort(id, error);
+        } else if endpoint.error.is_none() && (!asked.is_empty() || endpoint.waits_for_idle()) {
+            self.tend_open(id, asked);
         }
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.connected
-    }
-
-    /// Whether something is to happen once the endpoint has nothing under way.
-    #[inline]
-    pub fn waits_for_idle(&self, holder: Holder) -> bool {
-        holder == Holder::Released
-            || self.waits_for_parts
-            || (holder == Holder::Nobody && self.peer_left)
-            || matches!(self.moving, Move::Wanted)
-    }
-
-    /// Where a message that came on `lane` has to wait, if it has to.
-    #[inline(always)]
-    pub fn held_for(&mut self, lane: Lane) -> Option<&mut Vec<Vec<u8>>> {
-        match &mut self.moving {
-            Move::Holding(held) if held.0 == lane => Some(&mut held.1),
-            _ => None,
+    #[inline(never)]
+    fn tend_open(&mut self, id: EndpointId, asked: Flags) {
+        let jobs: [(_, fn(&mut Self, _)); _] = [
+            (Flags::WANTS_LANE, Self::connect_if_unused),
+            (Flags::WANTS_RAILS, Self::open_rails),
+            (Flags::PEER_MOVED, Self::close_left_lane),
+            (Flags::TIMED_OUT, Self::timed_out),
+            (Flags::empty(), Self::see_to_idle),
+        ];
+        for (flag, job) in jobs {
+            if asked.contains(flag) && self.core.endpoints.open(id).is_ok() {
+                job(self, id);
+            }
         }
     }
 
-    /// Whether every message that comes can be acted on at once.
-    #[inline(always)]
-    pub fn is_receptive(&self) -> bool {
-        !self.deaf && !self.drops_messages && !matches!(self.moving, Move::Holding(_))
+    /// Has [`timed_out`](Self::timed_out) run at a time.
+    fn set_timer(&mut self, at: Instant, id: EndpointId) {
+        self.core.set_timer(at, id, |core, id, _| core.endpoints.raise(id, Flags::TIMED_OUT));
     }
 
-    /// Whether this side has moved away from `lane`, and the peer has closed it on hearing so.
-    pub fn has_left(&self, lane: Lane) -> bool {
-        matches!(self.moving, Move::Left) && !self.has(lane) && self.accepted.is_some()
-    }
-
-    /// Whether the peer has made a lane for it, as far as this side has seen.
-    pub fn has_accepted(&self) -> bool {
-        self.accepted.is_some()
-    }
-
-    /// Whether `lane` is one of its two.
-    pub fn has(&self, lane: Lane) -> bool {
-        self.lanes().any(|own| own == lane)
-    }
-
-    pub fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
-        [self.dialed, self.accepted].into_iter().flatten()
+    /// Looks at an endpoint that may have had no lane for a while.
+    fn timed_out(&mut self, id: EndpointId) {
+        if self.core.endpoints[id].lanes.is_empty() { self.client_has_left(id) } else { self.heal(id) }
     }
 }

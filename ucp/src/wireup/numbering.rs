@@ -9,16 +9,20 @@ use std::ops::Range;
 /// So many peers with no pair are remembered, and two more for each endpoint that the worker has had at once.
 const LEAST_REMEMBERED: usize = 512;
 
+/// Past so many runs of revoked numbers, those between them count as revoked too.
+const MOST_RUNS: usize = 1024;
+
 /// The peer's id, and the first number of the series.
 pub(super) type Series = (u64, u64);
 
 #[derive(Default)]
 struct Count {
+    /// Every lower number has had its pair.
     next: u64,
     /// One more than the last number that this worker took for an endpoint of its own making.
     next_after_own: u64,
-    /// Covers the numbers of the pairs that the user has closed by force.
-    aborted: Range<u64>,
+    /// Covers the numbers of the pairs whose peers were revoked before they had made a lane.
+    revoked: Vec<Range<u64>>,
     /// How many of its pairs there are.
     pairs: usize,
     /// Whether it is in `departed`.
@@ -32,6 +36,7 @@ pub(super) struct Numbering {
     counts: BTreeMap<Series, Count>,
     /// The series that have lost their last pair, the earliest first.
     departed: VecDeque<Series>,
+    has_forgotten: bool,
 }
 
 impl Numbering {
@@ -39,11 +44,15 @@ impl Numbering {
         self.counts.get(&series).map_or(series.1, |count| count.next)
     }
 
-    /// Notes a new pair with `number`.
-    pub fn add(&mut self, series: Series, number: u64) {
-        let count = self.counts.entry(series).or_default();
-        (count.next, count.pairs, count.returned) =
-            (count.next.max(number + 1), count.pairs + 1, count.listed);
+    /// Notes a new pair with `number`. The peer may use its endpoints in any order, so higher numbers can `have_pairs`.
+    pub fn add(&mut self, series: Series, number: u64, have_pairs: impl Fn(u64) -> bool) {
+        // A peer that has been forgotten goes on counting where it was.
+        let next = if self.has_forgotten { number } else { series.1 };
+        let count = self.counts.entry(series).or_insert(Count { next, ..Count::default() });
+        (count.pairs, count.returned) = (count.pairs + 1, count.listed);
+        while count.next == number || have_pairs(count.next) {
+            count.next += 1;
+        }
     }
 
     /// Notes that this worker has made the pair that it has just added.
@@ -51,23 +60,27 @@ impl Numbering {
         self.counts.get_mut(&series).expect("a pair that was added").next_after_own = number + 1;
     }
 
-    /// Whether this worker's own connects have got past `number`. The peer's lane with it then comes too late for its
-    /// pair, which the peer is about to find ended.
+    /// Whether this worker's own connects have got past `number`. A lane of the peer's with it that finds no pair
+    /// then comes after the user has closed this end.
     pub fn has_passed(&self, series: Series, number: u64) -> bool {
         self.counts.get(&series).is_some_and(|count| number < count.next_after_own)
     }
 
-    /// Notes that the user has closed the pair with `number` by force.
-    pub fn abort(&mut self, series: Series, number: u64) {
-        if let Some(Count { aborted, .. }) = self.counts.get_mut(&series) {
-            let start = if aborted.is_empty() { number } else { aborted.start.min(number) };
-            *aborted = start..aborted.end.max(number + 1);
+    /// Notes that the peer of the pair with `number` has been revoked.
+    pub fn revoke(&mut self, series: Series, number: u64) {
+        let Some(Count { revoked, .. }) = self.counts.get_mut(&series) else { return };
+        let is_full = revoked.len() == MOST_RUNS;
+        match revoked.last_mut() {
+            Some(run) if is_full || (run.start..=run.end).contains(&number) || run.start == number + 1 => {
+                *run = run.start.min(number)..run.end.max(number + 1);
+            }
+            _ => revoked.push(number..number + 1),
         }
     }
 
     /// Whether a pair that is no more may have been such a one.
-    pub fn was_aborted(&self, series: Series, number: u64) -> bool {
-        self.counts.get(&series).is_some_and(|count| count.aborted.contains(&number))
+    pub fn was_revoked(&self, series: Series, number: u64) -> bool {
+        self.counts.get(&series).is_some_and(|count| count.revoked.iter().any(|run| run.contains(&number)))
     }
 
     /// Notes the end of a pair, in a worker that has had `peak` endpoints at once.
@@ -82,7 +95,7 @@ impl Numbering {
         {
             let count = self.counts.get_mut(&oldest).expect("a series that is listed");
             match (count.pairs, std::mem::take(&mut count.returned)) {
-                (0, false) => _ = self.counts.remove(&oldest),
+                (0, false) => self.has_forgotten = self.counts.remove(&oldest).is_some(),
                 (0, true) => self.departed.push_back(oldest),
                 _ => count.listed = false,
             }
@@ -97,10 +110,10 @@ mod tests {
     #[test]
     fn peers_that_have_left_are_forgotten_but_not_those_that_stay_or_come_back() {
         let (mut numbering, stays, returns) = (Numbering::default(), (0, 0), (1, 0));
-        numbering.add(stays, 0);
+        numbering.add(stays, 0, |_| false);
         for client in 2..10 * LEAST_REMEMBERED as u64 {
             for series in [(client, 0), returns] {
-                numbering.add(series, numbering.next(series));
+                numbering.add(series, numbering.next(series), |_| false);
                 numbering.remove(series, 0);
             }
             assert_eq!((numbering.next(stays), numbering.next(returns)), (1, client - 1));

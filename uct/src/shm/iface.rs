@@ -68,12 +68,15 @@ impl ShmIface {
         if settings.cma && settings.allow_attach {
             if settings.allow_any_attach { cma::allow_anyone() } else { cma::allow_siblings() }
         }
-        let (features, max_rma) =
-            if settings.cma { (Features::RMA, job::MAX_LEN) } else { (Features::empty(), 0) };
+        let (features, max_rma) = if settings.cma {
+            (Features::RMA | Features::KERNEL_RMA, job::MAX_LEN)
+        } else {
+            (Features::empty(), 0)
+        };
         let caps = Caps {
             transport: Transport::Shm,
             device: DEVICE.into(),
-            features,
+            features: features | Features::SHARED_MEMORY,
             max_send: ring::MAX_MESSAGE,
             max_zcopy: 0,
             max_rma,

@@ -10,6 +10,7 @@ use std::ops::Range;
 use ucp::raw::EndpointId;
 use ucp::{AtomicOp, MapOptions, Region, RemoteKey};
 
+use super::links::Link;
 use super::operations::{Kind, assert_same, payload};
 use super::scenario;
 use super::world::World;
@@ -195,9 +196,9 @@ impl World {
     pub fn access_ended(&mut self, index: usize, number: usize) -> bool {
         let operation = &self.operations[index];
         let link = operation.link.expect("its link");
-        // Once the owner has closed its end of a call it refuses accesses, which the model has already applied.
-        let is_revoked =
-            self.links[link].mate.is_some_and(|mate| self.links[mate].is_call && !self.links[mate].is_open);
+        // An owner that has closed its end by force, or at all after a listener, refuses accesses that the model has applied.
+        let has_revoked = |mate: &Link| mate.is_forced || (mate.is_accepted && !mate.is_open);
+        let is_revoked = self.links[link].mate.is_some_and(|mate| has_revoked(&self.links[mate]));
         let window = &mut self.links[link].window;
         match (operation.result, window.accesses[number].expected.take()) {
             (Some(Ok(())), Some(expected)) if !is_revoked => {

@@ -20,7 +20,7 @@ impl World {
             self.cancel_operation(receive);
         }
         self.run_for(2 * PEER_TIMEOUT, true);
-        self.causes.came_to_rest(true);
+        self.note_rest(true);
         if let Some(&index) =
             self.pending(|it| !matches!(it.kind, Kind::TagReceive { message: None })).first()
         {
@@ -71,8 +71,8 @@ impl World {
             self.links.iter().enumerate().filter(|(_, link)| link.is_open && !link.has_failed)
         {
             let mate = self.causes.mate(link).map(|mate| &self.links[mate]);
-            let has_ended =
-                mate.is_some_and(|mate| mate.is_forced || mate.has_failed || (mate.is_call && !mate.is_open));
+            let has_ended = mate
+                .is_some_and(|mate| mate.is_forced || mate.has_failed || (mate.is_accepted && !mate.is_open));
             assert!(!has_ended, "link {index} never hears that its other end has gone");
         }
     }

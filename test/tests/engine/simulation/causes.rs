@@ -66,8 +66,8 @@ impl Causes {
         self.groups.len() - 1
     }
 
-    /// The group of the two ends of a call.
-    pub fn group_for_call(&mut self, workers: [usize; 2]) -> usize {
+    /// The group of the two ends of a pair that meets through a listener.
+    pub fn group_for_listener(&mut self, workers: [usize; 2]) -> usize {
         self.add(workers, true)
     }
 
@@ -119,11 +119,11 @@ impl Causes {
         }
     }
 
-    /// Notes that the network has been quiet while every worker ran, and for how long: past every timeout or not.
-    pub fn came_to_rest(&mut self, past_timeouts: bool) {
+    /// Notes a rest of the network, in which the pairs of the groups that have been `used` have met.
+    pub fn came_to_rest(&mut self, used: &[usize], past_timeouts: bool) {
         for (index, group) in self.groups.iter_mut().enumerate() {
             let is_loose = group.joined.is_some() || self.loose.get(&group.workers) == Some(&index);
-            group.is_paired |= !is_loose && (past_timeouts || !group.is_healing);
+            group.is_paired |= !is_loose && used.contains(&index) && (past_timeouts || !group.is_healing);
             group.is_healing &= self.breaks_unseen || !past_timeouts;
         }
     }

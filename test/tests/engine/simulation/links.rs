@@ -18,7 +18,7 @@ pub struct Link {
     pub group: usize,
     /// The link that the peer made to pair with this one.
     pub mate: Option<usize>,
-    pub is_call: bool,
+    pub is_accepted: bool,
     pub is_open: bool,
     /// It was closed by force, or went with its worker.
     pub is_forced: bool,
@@ -37,7 +37,7 @@ impl World {
         [from, to]: [usize; 2],
         endpoint: EndpointId,
         group: usize,
-        is_call: bool,
+        is_accepted: bool,
     ) -> usize {
         let (link, window) = (self.links.len(), self.map_window([from, to], endpoint));
         self.note(format_args!("link {link} leads from worker {from} to {to}, in group {group}"));
@@ -47,7 +47,7 @@ impl World {
             endpoint,
             group,
             mate: None,
-            is_call,
+            is_accepted,
             is_open: true,
             is_forced: false,
             has_failed: false,
@@ -92,7 +92,7 @@ impl World {
         }
         if self.workers_that_are(Life::Stopped).is_empty() && self.random.bool() {
             self.run_for(Duration::ZERO, false);
-            self.causes.came_to_rest(false);
+            self.note_rest(false);
         }
     }
 
@@ -102,6 +102,10 @@ impl World {
         let may_be_killed = self.scenario.devices[0].1.kill > 0.0;
         let endpoint = endpoint.inspect_err(|error| assert!(may_be_killed, "{error}")).ok()?;
         let link = self.add_link([from, to], endpoint, group, false);
+        // The others connect when they are first used. On a transport that probes, watching would fail it at a long stop.
+        if self.random.bool() && !self.scenario.profile().probes {
+            self.workers[from].engine.watch_peer(endpoint);
+        }
         self.take_notices(from);
         Some(link)
     }
@@ -120,6 +124,18 @@ impl World {
         );
     }
 
+    /// Notes that the network has been quiet while every worker ran, and for how long: past every timeout or not.
+    pub fn note_rest(&mut self, past_timeouts: bool) {
+        let has_lane = |link: &&Link| {
+            self.workers[link.from]
+                .engine
+                .endpoint_info(link.endpoint)
+                .is_some_and(|info| info.peer_address.is_some())
+        };
+        let used = Vec::from_iter(self.links.iter().filter(has_lane).map(|link| link.group));
+        self.causes.came_to_rest(&used, past_timeouts);
+    }
+
     pub fn close_in_any_mode(&mut self, link: usize) {
         let by_force = self.scenario.is_abrupt && self.random.bool();
         self.close(link, if by_force { CloseMode::Force } else { CloseMode::Flush });
@@ -130,7 +146,7 @@ impl World {
         let link = &mut self.links[index];
         (link.is_open, link.is_forced) = (false, mode == CloseMode::Force);
         // A pair made by address goes on receiving until neither worker holds it.
-        if link.is_forced || link.is_call {
+        if link.is_forced || link.is_accepted {
             self.causes.left(link.group, link.from, link.is_forced);
         }
         let (worker, endpoint, covers) = (link.from, link.endpoint, vec![(index, link.window.posted())]);

@@ -1,7 +1,7 @@
 //! Endpoints that meet through a listener, which is a real one on loopback.
 //!
 //! The history must not depend on how long a socket takes. So the network is frozen while a request or its reply is
-//! awaited, and a hang-up is delivered before anything else happens.
+//! awaited, and a disconnect is delivered before anything else happens.
 
 use std::sync::mpsc;
 use std::time::Instant;
@@ -23,16 +23,16 @@ fn catch_up_with_sockets() {
 }
 
 impl World {
-    /// Has `client` call another worker. Either side may use or close its endpoint before the other has heard.
-    pub fn call(&mut self, client: usize) {
+    /// Has `client` connect to the listener of another worker. Either side may use or close its endpoint before the other has heard.
+    pub fn connect_socket(&mut self, client: usize) {
         let others = self.workers_that_are(Life::Running).into_iter().filter(|&worker| worker != client);
         let Some(server) = self.random.choice(Vec::from_iter(others)) else { return };
         let worker = &mut self.workers[server];
         let listen = || worker.engine.listen("127.0.0.1:0".parse().unwrap()).unwrap().1;
         let address = *worker.listener.get_or_insert_with(listen);
         let (endpoint, group) = (
-            self.workers[client].engine.call(address, None, 0).unwrap(),
-            self.causes.group_for_call([client, server]),
+            self.workers[client].engine.connect_socket(address, None, 0).unwrap(),
+            self.causes.group_for_listener([client, server]),
         );
         let near = self.add_link([client, server], endpoint, group, true);
         self.wait_for_socket(server, |world| world.workers[server].request.is_some());
@@ -48,7 +48,7 @@ impl World {
             let endpoint = self.workers[server].engine.accept(request).unwrap();
             let far = self.add_link([server, client], endpoint, group, true);
             self.pair([near, far]);
-            self.calls.push([near, far]);
+            self.connecting.push([near, far]);
             self.use_at_once(far);
         }
         self.wait_for_socket(client, |world| world.has_ended(near) || world.has_lane(near));
@@ -68,7 +68,7 @@ impl World {
             self.turn(worker);
             is_over(self)
         });
-        // A hang-up may be right behind it.
+        // A disconnect may be right behind it.
         catch_up_with_sockets();
         self.turn(worker);
         self.network.freeze(false);
@@ -84,13 +84,13 @@ impl World {
         link.has_failed || self.workers[link.from].engine.endpoint_info(link.endpoint).is_none()
     }
 
-    /// Lets the other side hear of each call that has been hung up: by the server once its lane has come, or by
+    /// Lets the other side hear of each disconnect: by the server once its lane has come, or by
     /// either side as its endpoint ends.
-    pub fn deliver_hang_ups(&mut self) {
+    pub fn deliver_disconnects(&mut self) {
         let is_over =
             |&[near, far]: &[usize; 2]| self.has_lane(far) || self.has_ended(near) || self.has_ended(far);
-        if self.calls.iter().any(is_over) {
-            self.calls = self.calls.iter().copied().filter(|call| !is_over(call)).collect();
+        if self.connecting.iter().any(is_over) {
+            self.connecting = self.connecting.iter().copied().filter(|pair| !is_over(pair)).collect();
             catch_up_with_sockets();
         }
     }

@@ -148,7 +148,7 @@ impl World {
                 assert_same(data, payload(number, len), format_args!("active message {number}"));
                 self.mark_received(number);
             }
-            AmPayload::Offered(offer) => self.workers[worker].offers.push((number, offer)),
+            AmPayload::Rendezvous(offer) => self.workers[worker].offers.push((number, offer)),
         }
     }
 
@@ -215,7 +215,7 @@ impl World {
         let (message, link) = (self.messages[number], &self.links[self.messages[number].link]);
         let (receiver, Some(mate)) = (link.to, self.causes.mate(link)) else { return };
         let budget = self.workers[receiver].engine.context().config().unexpected_budget.0;
-        if link.is_call || budget < 16 << 20 || !self.links[mate].is_open {
+        if link.is_accepted || budget < 16 << 20 || !self.links[mate].is_open {
             return;
         }
         for earlier in 0..number {

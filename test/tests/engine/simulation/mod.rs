@@ -41,7 +41,7 @@ fn run(seed: u64, keeps_history: bool) -> Option<String> {
         let action = world.scenario.next_action(&mut world.random);
         let (worker, link) = (world.any_worker(), world.any_link());
         match (action, link) {
-            (Action::Call, _) => world.call(worker),
+            (Action::ConnectSocket, _) => world.connect_socket(worker),
             (Action::Connect, _) | (_, None) => world.connect(worker),
             (Action::Send, Some(link)) => world.send(link),
             (Action::Receive, _) => world.receive(worker),
@@ -81,11 +81,11 @@ fn random_work_under_faults_keeps_every_promise() {
 #[test]
 fn one_seed_gives_one_history_even_through_real_listeners() {
     let histories = |seed| [(); 2].map(|()| run(seed, true).expect("its history"));
-    let mut calls = 0;
+    let mut accepts = 0;
     for (seed, [first, second]) in (0..20).map(|seed| (seed, histories(seed))) {
         let difference = first.lines().zip(second.lines()).find(|(first, second)| first != second);
         assert_eq!((difference, first.len()), (None, second.len()), "seed {seed}");
-        calls += first.matches(" accepts ").count();
+        accepts += first.matches(" accepts ").count();
     }
-    assert!(calls > 0);
+    assert!(accepts > 0);
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use rucx_test::pattern;
 use ucp::Status;
-use ucp::raw::{Completion, Engine, OpId, Posted};
+use ucp::raw::{Completion, Engine, Posted, RequestId};
 
 use super::scenario::{self, LONGEST_STRIPED};
 use super::world::{Life, World};
@@ -65,7 +65,7 @@ pub struct Operation {
     pub link: Option<usize>,
     pub kind: Kind,
     buffer: Buffer,
-    id: Option<OpId>,
+    id: Option<RequestId>,
     pub result: Option<Result<(), Status>>,
     pub is_cancelled: bool,
 }

@@ -9,7 +9,7 @@ use uct::sim::{Faults, Profile};
 
 use crate::rig::Shape;
 
-/// The default, which the calls to real listeners go by too.
+/// The default, which connections to real listeners go by too.
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST: usize = 20_000;
 /// Messages from this length on are striped over rails.
@@ -20,7 +20,7 @@ pub const LONGEST_STRIPED: usize = STRIPED + LONGEST;
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
     Connect,
-    Call,
+    ConnectSocket,
     Send,
     Receive,
     ReadStream,
@@ -42,7 +42,7 @@ pub enum Action {
 /// Each action, its weight, and the chance that a seed has it.
 const ACTIONS: [(Action, usize, f64); 18] = [
     (Action::Connect, 3, 0.8),
-    (Action::Call, 3, 0.25),
+    (Action::ConnectSocket, 3, 0.25),
     (Action::Send, 28, 1.0),
     (Action::Receive, 18, 0.9),
     (Action::ReadStream, 6, 0.7),

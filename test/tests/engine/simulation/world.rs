@@ -57,8 +57,8 @@ pub struct World {
     pub messages: Vec<Message>,
     /// The messages that have shown at their receivers since the notices were last taken.
     pub just_shown: Vec<usize>,
-    /// The client's and the server's link of each call that neither has hung up.
-    pub calls: Vec<[usize; 2]>,
+    /// The client's and the server's link of each connection to a listener that is still there.
+    pub connecting: Vec<[usize; 2]>,
     pub history: Option<String>,
 }
 
@@ -75,7 +75,7 @@ impl World {
             operations: Vec::new(),
             messages: Vec::new(),
             just_shown: Vec::new(),
-            calls: Vec::new(),
+            connecting: Vec::new(),
             history: keeps_history.then(|| format!("{scenario:?}\n")),
             scenario,
         };
@@ -137,7 +137,7 @@ impl World {
         while let Some(message) = self.just_shown.pop() {
             self.check_order_across_fences(message);
         }
-        self.deliver_hang_ups();
+        self.deliver_disconnects();
         had_notices
     }
 

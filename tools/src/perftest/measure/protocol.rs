@@ -128,7 +128,7 @@ impl ProtocolLane {
                     return Err(corrupt(format!("the header of message {} has changed", stock.awaited)));
                 }
                 let posted = match message.payload() {
-                    AmPayload::Offered(data) => {
+                    AmPayload::Rendezvous(data) => {
                         Some(lock.around(|| engine.receive_message(data, sink, ticket.0)))
                     }
                     AmPayload::Arrived(data) => {

@@ -37,7 +37,7 @@ unsafe fn connect(worker: &mut Entered<'_>, params: *const ucp_ep_params_t) -> R
         } else {
             0
         };
-        worker.engine().call(socket_address(server)?, from, client_id)
+        worker.engine().connect_socket(socket_address(server)?, from, client_id)
     } else {
         let address = address.ok_or_else(|| invalid("there is no address, sockaddr or conn_request"))?;
         worker.engine().connect(sealed(address.cast(), raw::address_len)?)

@@ -27,7 +27,7 @@ use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
 pub use vectored::Vectored;
 
-use crate::data::Cursor;
+use crate::dt::Cursor;
 use crate::raw::{Sink, Source};
 
 /// What a send or a put reads.

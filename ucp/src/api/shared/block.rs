@@ -18,7 +18,7 @@ use super::pace::{Pace, Phase};
 use super::park::SPINNING;
 use super::state::State;
 use crate::Mode;
-use crate::raw::OpId;
+use crate::raw::RequestId;
 
 /// How many idle turns a spinning thread makes between looks at the clock.
 const SPIN_TURNS: u32 = 64;
@@ -186,7 +186,7 @@ impl<M: Mode> Shared<M> {
     pub fn finish(
         &self,
         are_over: impl Fn(&State<M>) -> bool,
-        pending: impl Fn(&State<M>) -> Vec<OpId>,
+        pending: impl Fn(&State<M>) -> Vec<RequestId>,
     ) -> Result<()> {
         let timeout = self.peek(|state| state.timeout);
         if self.block(timeout, |_| self.peek(|state| are_over(state).then_some(()))).is_some() {
@@ -198,7 +198,7 @@ impl<M: Mode> Shared<M> {
 
     /// Cancels the operations that are `pending`, and returns once they `are_over`, whatever their peers do.
     #[cold]
-    pub fn stop(&self, are_over: &dyn Fn(&State<M>) -> bool, pending: &dyn Fn(&State<M>) -> Vec<OpId>) {
+    pub fn stop(&self, are_over: &dyn Fn(&State<M>) -> bool, pending: &dyn Fn(&State<M>) -> Vec<RequestId>) {
         // A handler's panic has to wait: the caller may be the last guard of borrowed memory.
         let mut first = None;
         while let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.try_to_stop(are_over, pending))) {
@@ -212,7 +212,11 @@ impl<M: Mode> Shared<M> {
         }
     }
 
-    fn try_to_stop(&self, are_over: &dyn Fn(&State<M>) -> bool, pending: &dyn Fn(&State<M>) -> Vec<OpId>) {
+    fn try_to_stop(
+        &self,
+        are_over: &dyn Fn(&State<M>) -> bool,
+        pending: &dyn Fn(&State<M>) -> Vec<RequestId>,
+    ) {
         let look = |_: &Waker| self.peek(|state| are_over(state).then_some(()));
         self.enter(|state| state.cancel(pending(state)));
         while self.block(Some(GRACE), look).is_none() {

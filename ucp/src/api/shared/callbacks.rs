@@ -101,7 +101,7 @@ impl<M: Mode> Callbacks<M> {
                 "dropped an active message with id {id}, which has no handler or inbox; more are logged as debug"
             );
         }
-        if let AmPayload::Offered(remote) = message.payload() {
+        if let AmPayload::Rendezvous(remote) = message.payload() {
             engine.discard(remote, Err(Status::NoElement));
         }
     }
@@ -162,7 +162,7 @@ impl<M: Mode> Callbacks<M> {
 #[inline]
 pub(in crate::api) fn discard(engine: &mut Engine, message: raw::ActiveMessage) {
     // The id of rendezvous data that has been received is stale, and discards nothing.
-    if let AmPayload::Offered(remote) = message.payload() {
+    if let AmPayload::Rendezvous(remote) = message.payload() {
         engine.discard(remote, Ok(()));
     }
     engine.recycle(message);

@@ -8,7 +8,7 @@ use super::state::State;
 use crate::Mode;
 use crate::api::buffer::Room;
 use crate::api::report::Report;
-use crate::raw::OpId;
+use crate::raw::RequestId;
 
 impl<M: Mode> Shared<M> {
     /// Waits for an operation, and frees its record unless this unwinds.
@@ -62,6 +62,6 @@ impl<M: Mode> Shared<M> {
     }
 }
 
-fn pending<M: Mode>(state: &State<M>, id: RecordId) -> Vec<OpId> {
+fn pending<M: Mode>(state: &State<M>, id: RecordId) -> Vec<RequestId> {
     state.records[id].op.into_iter().collect()
 }

@@ -10,8 +10,8 @@ use super::records::{Disposition, RecordId, Records};
 use crate::api::buffer::Erased;
 use crate::api::entry::{Counts, Entry};
 use crate::api::report::Report;
-use crate::chains::{Chains, Links, Pair};
-use crate::raw::OpId;
+use crate::matching::chains::{Chains, Links, Pair};
+use crate::raw::RequestId;
 
 /// The user's slice, while a queue is polled.
 pub(in crate::api) struct Batch<'a> {
@@ -82,12 +82,12 @@ impl Queues {
     }
 
     /// A queue's pending operations.
-    pub fn pending(&self, id: SlotId, records: &Records) -> Vec<OpId> {
+    pub fn pending(&self, id: SlotId, records: &Records) -> Vec<RequestId> {
         records.ops(self.links.iter(self.table[id].pending))
     }
 
     /// Those of them with `token`.
-    pub fn pending_under(&mut self, id: SlotId, token: u64, records: &Records) -> Vec<OpId> {
+    pub fn pending_under(&mut self, id: SlotId, token: u64, records: &Records) -> Vec<RequestId> {
         let queue = &mut self.table[id];
         let mut slots = self.links.iter(queue.pending);
         let token_of = |slot| match records[RecordId(slot)].disposition {

@@ -10,7 +10,7 @@ use ucs::slots::SlotId;
 
 use crate::api::buffer::{Erased, Room};
 use crate::api::report::{Operation, Report};
-use crate::raw::{self, MessageId, OpId};
+use crate::raw::{self, MessageId, RequestId};
 
 /// A record that is freed keeps no more scratch space than this.
 const IDLE_SCRATCH: usize = 1024;
@@ -39,7 +39,7 @@ pub(in crate::api) enum Disposition {
 #[derive(Default)]
 pub(in crate::api) struct Record {
     /// The engine's name for it, while it is pending.
-    pub op: Option<OpId>,
+    pub op: Option<RequestId>,
     pub operation: Operation,
     pub scope: Option<SlotId>,
     pub report: Option<Report>,
@@ -113,7 +113,7 @@ impl Records {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, op: OpId, operation: Operation) -> RecordId {
+    pub fn insert(&mut self, op: RequestId, operation: Operation) -> RecordId {
         self.occupy(Some(op), operation)
     }
 
@@ -126,7 +126,7 @@ impl Records {
     }
 
     #[inline(always)]
-    fn occupy(&mut self, op: Option<OpId>, operation: Operation) -> RecordId {
+    fn occupy(&mut self, op: Option<RequestId>, operation: Operation) -> RecordId {
         let id = self.next();
         let slot = &mut self[id];
         (slot.op, slot.operation) = (op, operation);
@@ -158,7 +158,7 @@ impl Records {
     }
 
     /// The pending operations among these slots.
-    pub fn ops(&self, slots: impl Iterator<Item = usize>) -> Vec<OpId> {
+    pub fn ops(&self, slots: impl Iterator<Item = usize>) -> Vec<RequestId> {
         slots.filter_map(|slot| self.slots[slot].op).collect()
     }
 

@@ -12,8 +12,8 @@ use super::records::{Disposition, RecordId};
 use super::state::State;
 use crate::api::buffer::Room;
 use crate::api::report::{Operation, Report};
+use crate::proto::tag::returns::Receipt;
 use crate::raw::{self, AmPayload, MessageId};
-use crate::tag::Receipt;
 use crate::{AmId, Mode};
 
 /// Stands for the cookie of a receive that never had a record, and so has no copy.
@@ -39,7 +39,7 @@ impl<M: Mode> State<M> {
         let message =
             (is_tagged || active.is_some()).then(|| self.engine.reopen_pending(op, is_tagged)).flatten();
         if let Some(((_, active), message)) = active.as_mut().zip(message) {
-            active.set_offer(message);
+            active.set_rendezvous(message);
         }
         self.announce_return(active);
         match self.take_report(id) {
@@ -73,10 +73,10 @@ impl<M: Mode> State<M> {
             }
             (Operation::Receive, _) if has_matched => _ = reopen(self, true),
             (Operation::ActiveReceive, Some((_, active))) => {
-                if matches!(active.payload(), AmPayload::Offered(remote) if !self.engine.has_message(remote))
+                if matches!(active.payload(), AmPayload::Rendezvous(remote) if !self.engine.has_message(remote))
                     && let Some(message) = reopen(self, false)
                 {
-                    active.set_offer(message);
+                    active.set_rendezvous(message);
                 }
             }
             _ => {}

@@ -4,7 +4,7 @@ use ucs::Error;
 use ucs::slots::{SlotId, Slots};
 
 use super::records::RecordId;
-use crate::chains::{Links, Pair};
+use crate::matching::chains::{Links, Pair};
 
 #[derive(Default)]
 pub(in crate::api) struct Loans {

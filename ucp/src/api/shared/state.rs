@@ -16,7 +16,7 @@ use super::scopes::Scopes;
 use crate::Mode;
 use crate::api::buffer::Erased;
 use crate::api::report::{Operation, Report, Success};
-use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, OpId, Polled};
+use crate::raw::{self, Completion, EndpointId, Engine, ListenerId, Notice, Polled, RequestId};
 
 /// How often a thread that waits for one operation polls in vain before it looks at anything else.
 const SPIN_POLLS: usize = 64;
@@ -259,13 +259,7 @@ impl<M: Mode> State<M> {
                     .entry(endpoint)
                     .and_replace_entry_with(|_, all| (all > price).then(|| all - price));
             }
-            Disposition::Detached | Disposition::Dropped => {
-                if let (Operation::Put | Operation::Atomic | Operation::Flush, Some(error)) =
-                    (report.operation, &report.error)
-                {
-                    self.engine.fail_next_flush(report.endpoint, error.status());
-                }
-            }
+            Disposition::Detached | Disposition::Dropped => {}
         }
         self.free(id);
         self.deferred.release(buffer);
@@ -277,6 +271,11 @@ impl<M: Mode> State<M> {
         let record = &mut self.records[id];
         (record.disposition, record.buffer) = (Some(disposition), buffer);
         self.deferred.wake(&mut record.waker);
+        if let (Disposition::Detached | Disposition::Dropped, Some(request)) = (disposition, record.op)
+            && matches!(record.operation, Operation::Put | Operation::Atomic | Operation::Flush)
+        {
+            self.engine.abandon(request);
+        }
         if let Disposition::Dropped = disposition {
             let op = record.op;
             self.cancel(op);
@@ -285,7 +284,7 @@ impl<M: Mode> State<M> {
         }
     }
 
-    pub fn cancel(&mut self, ops: impl IntoIterator<Item = OpId>) {
+    pub fn cancel(&mut self, ops: impl IntoIterator<Item = RequestId>) {
         ops.into_iter().for_each(|op| self.engine.cancel(op));
         self.take_notices(None);
     }

@@ -1,0 +1,149 @@
+//! What an endpoint has sent and received.
+//!
+//! An endpoint that has sent only short messages keeps no totals for the other protocols.
+
+use std::fmt;
+
+/// A way for bytes to travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// One message, written straight into the transport.
+    Short,
+    /// One or more fragments, sent without waiting for the receive.
+    Eager,
+    /// The receiver reads the sender's memory.
+    RendezvousGet,
+    /// The sender writes the receiver's memory.
+    RendezvousPut,
+    /// Fragments, sent once the receive has asked for them.
+    RendezvousCopy,
+    /// Parts, each by one of the three ways above, on several devices at once.
+    RendezvousStriped,
+    /// Bytes of a stream.
+    Stream,
+    /// A load, store or atomic operation on a peer's region that is mapped here.
+    DirectAccess,
+    /// A put, get or atomic operation that a device does.
+    DeviceAccess,
+    /// A put, get or atomic operation that the peer's worker does.
+    EmulatedAccess,
+}
+
+impl Protocol {
+    /// All of them.
+    pub const ALL: &[Self] = &[
+        Self::Short,
+        Self::Eager,
+        Self::RendezvousGet,
+        Self::RendezvousPut,
+        Self::RendezvousCopy,
+        Self::RendezvousStriped,
+        Self::Stream,
+        Self::DirectAccess,
+        Self::DeviceAccess,
+        Self::EmulatedAccess,
+    ];
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Short => "short",
+            Self::Eager => "eager",
+            Self::RendezvousGet => "rendezvous get",
+            Self::RendezvousPut => "rendezvous put",
+            Self::RendezvousCopy => "rendezvous copy",
+            Self::RendezvousStriped => "striped",
+            Self::Stream => "stream",
+            Self::DirectAccess => "direct access",
+            Self::DeviceAccess => "device access",
+            Self::EmulatedAccess => "emulated access",
+        })
+    }
+}
+
+type ByProtocol = [Traffic; Protocol::ALL.len()];
+
+/// Messages, and their payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// How many.
+    pub messages: u64,
+    /// Their payload together.
+    pub bytes: u64,
+}
+
+impl Traffic {
+    #[inline]
+    pub(crate) fn add(&mut self, len: usize) {
+        self.messages += 1;
+        self.bytes += len as u64;
+    }
+}
+
+/// An endpoint's totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EndpointCounters {
+    sent: ByProtocol,
+    received: Traffic,
+}
+
+impl EndpointCounters {
+    /// What this side has started with `protocol`.
+    pub fn sent_by(&self, protocol: Protocol) -> Traffic {
+        self.sent[protocol as usize]
+    }
+
+    /// What this side has started with any protocol.
+    pub fn sent(&self) -> Traffic {
+        let sum = |field: fn(&Traffic) -> u64| self.sent.iter().map(field).sum();
+        Traffic { messages: sum(|traffic| traffic.messages), bytes: sum(|traffic| traffic.bytes) }
+    }
+
+    /// What has come from the peer through this worker.
+    pub fn received(&self) -> Traffic {
+        self.received
+    }
+}
+
+/// The totals as an endpoint keeps them. Two that grow together lie apart, since a vector addition would cost more.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Counters {
+    short_messages: u64,
+    pub received_messages: u64,
+    short_bytes: u64,
+    pub received_bytes: u64,
+    others: Option<Box<ByProtocol>>,
+}
+
+impl Counters {
+    #[inline]
+    pub fn count(&mut self, protocol: Protocol, len: usize) {
+        let (messages, bytes) = if protocol == Protocol::Short {
+            (&mut self.short_messages, &mut self.short_bytes)
+        } else {
+            let traffic = &mut self.others.get_or_insert_default()[protocol as usize];
+            (&mut traffic.messages, &mut traffic.bytes)
+        };
+        *messages += 1;
+        *bytes += len as u64;
+    }
+
+    #[inline]
+    pub fn count_received(&mut self, len: usize) {
+        self.received_messages += 1;
+        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
+    }
+
+    pub fn read(&self) -> EndpointCounters {
+        let mut sent = self.others.as_deref().copied().unwrap_or_default();
+        sent[Protocol::Short as usize] = Traffic { messages: self.short_messages, bytes: self.short_bytes };
+        EndpointCounters {
+            sent,
+            received: Traffic { messages: self.received_messages, bytes: self.received_bytes },
+        }
+    }
+}

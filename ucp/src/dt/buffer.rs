@@ -1,0 +1,237 @@
+//! A request's data, with whatever keeps it valid, and the posts that lend it to a transport.
+//!
+//! A request keeps its buffer until each of its posts has completed. That is what makes lending the bytes sound.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::mem::{Access, Copier, Gate, Span};
+use uct::{AnyEp, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registration, Remote, Token};
+
+use super::Cursor;
+use crate::mem::{Context, Memory, Region};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Put,
+    Get,
+}
+
+pub(crate) struct Buffer {
+    cursor: Cursor,
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+struct Extras {
+    registration: Option<Registration>,
+    /// The region that the bytes lie in.
+    memory: Option<Arc<Memory>>,
+    /// Whether they are moved for a peer, so that their owner may unmap them at any time.
+    is_gated: bool,
+    /// The bytes, if they are the engine's own.
+    owned: Vec<u8>,
+}
+
+/// The bytes of a buffer that the rest of a message is to be read into.
+pub(crate) struct Placement(Span);
+
+impl From<Cursor> for Buffer {
+    #[inline]
+    fn from(cursor: Cursor) -> Self {
+        Self { cursor, extras: None }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = Cursor;
+
+    #[inline]
+    fn deref(&self) -> &Cursor {
+        &self.cursor
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Cursor {
+        &mut self.cursor
+    }
+}
+
+impl Buffer {
+    /// The user's data, which keeps `region` alive if it does lie there.
+    #[inline]
+    pub fn new(cursor: Cursor, region: Option<&Region>, context: &Context) -> Self {
+        Self::in_memory(cursor, region.and_then(|region| region.memory_holding(cursor.rest()?, context)))
+    }
+
+    #[inline]
+    fn in_memory(cursor: Cursor, memory: Option<Arc<Memory>>) -> Self {
+        Self {
+            cursor,
+            extras: memory.map(|memory| Box::new(Extras { memory: Some(memory), ..Extras::default() })),
+        }
+    }
+
+    /// Room for `len` bytes of the engine's own.
+    pub fn owned(len: usize) -> Result<Self, Status> {
+        let mut owned = <u8 as zerocopy::FromZeros>::new_vec_zeroed(len).map_err(|_| Status::NoMemory)?;
+        // SAFETY: the buffer owns the bytes, which do not move with their vector.
+        let cursor = unsafe { Cursor::over(Span::of_mut(&mut owned)) };
+        Ok(Self { cursor, extras: Some(Box::new(Extras { owned, ..Extras::default() })) })
+    }
+
+    /// Takes the bytes of a buffer that is [owned](Self::owned), and leaves it empty.
+    pub fn take_owned(&mut self) -> Vec<u8> {
+        std::mem::replace(self, Cursor::EMPTY.into()).extras.map(|extras| extras.owned).unwrap_or_default()
+    }
+
+    /// A range of a region that a peer has asked for with `right`.
+    pub fn gated(memory: &Arc<Memory>, offset: u64, len: usize, right: Access) -> Result<Self, Status> {
+        // SAFETY: the range is mapped until the gate closes, and each use of a gated buffer enters that first.
+        let cursor = unsafe { Cursor::over(memory.range(offset, len as u64, right)?) };
+        let extras = Extras { memory: Some(memory.clone()), is_gated: true, ..Extras::default() };
+        Ok(Self { cursor, extras: Some(Box::new(extras)) })
+    }
+
+    /// What stands before the bytes of a [gated](Self::gated) buffer.
+    #[inline]
+    pub fn gate(&self) -> Option<&Arc<Gate>> {
+        Some(&self.extras.as_ref().filter(|extras| extras.is_gated)?.memory.as_ref()?.gate)
+    }
+
+    /// Copies its next bytes into `out` as [`Cursor::read_by`] does. `InvalidAddress` if its gate has closed.
+    #[inline]
+    pub fn read(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
+        let memory =
+            self.extras.as_ref().filter(|extras| extras.is_gated).and_then(|extras| extras.memory.as_ref());
+        let _pass = memory.map(|memory| memory.gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
+        self.cursor.read_by(copier, out)
+    }
+
+    /// `range` of contiguous data, for a request that holds this buffer's.
+    pub fn part(&self, range: Range<usize>) -> Option<Self> {
+        // SAFETY: the whole stays valid until its request ends, which is after the request that holds it.
+        let cursor = unsafe { Cursor::over(self.whole()?.get(range.start, range.len())?) };
+        Some(Self::in_memory(cursor, self.extras.as_ref().and_then(|extras| extras.memory.clone())))
+    }
+
+    /// Ends it. If it was the last to hold a region's memory, it returns that, whose destructor is the user's code.
+    #[inline]
+    pub fn release(self) -> Option<Box<Memory>> {
+        let Extras { registration, memory, .. } = *self.extras?;
+        drop(registration);
+        Arc::into_inner(memory?).map(Box::new)
+    }
+
+    pub fn registration(&self) -> Option<&Registration> {
+        self.extras.as_ref()?.registration.as_ref()
+    }
+
+    /// Readies the rest of it for zero-copy posts with `rights` in `md`, which has the position `domain` in its context.
+    /// Says whether that worked. If it did not, the bytes can still be copied.
+    pub fn register(&mut self, (md, domain): (&dyn Md, u8), rights: Access, flags: RegisterFlags) -> bool {
+        let Some(span) = self.rest().filter(|span| !span.is_empty()) else { return false };
+        if !md.attr().needs_registration {
+            return true;
+        }
+        let extras = self.extras.get_or_insert_default();
+        let of_region =
+            extras.memory.as_ref().and_then(|memory| memory.local.get(usize::from(domain))?.as_ref());
+        extras.registration = match of_region.filter(|registration| registration.granted.contains(rights)) {
+            Some(registration) => Some(registration.clone()),
+            // SAFETY: the bytes may be used with these rights until the request ends, which drops the registration.
+            None => unsafe { md.register(span, RegisterRequest::new(rights, flags)) }
+                .inspect_err(|error| {
+                    ucs::debug!("copying {} bytes that cannot be registered: {error}", span.len())
+                })
+                .ok(),
+        };
+        extras.registration.is_some()
+    }
+
+    /// Goes back to the start of contiguous data, with no registration.
+    pub fn restart(&mut self) {
+        self.cursor.rewind();
+        if let Some(extras) = &mut self.extras {
+            extras.registration = None;
+        }
+    }
+
+    /// How many of its next bytes are contiguous and have the same local key, and that key if it is registered.
+    pub fn next_run(&self) -> Option<(usize, Option<u32>)> {
+        let rest = self.rest()?;
+        let Some(registration) = self.registration() else { return Some((rest.len(), None)) };
+        registration.local_key.at(rest.address() as u64).map(|(key, run)| (run.min(rest.len()), Some(key)))
+    }
+
+    /// Has `post` lend the next `len` bytes of a [run](Self::next_run), and passes over them if it is taken.
+    fn lend(
+        &mut self,
+        len: usize,
+        post: impl FnOnce(Local<'_>) -> Result<Post, Status>,
+    ) -> Result<Post, Status> {
+        let (rest, (_, key)) = self.rest().zip(self.next_run()).ok_or(Status::InvalidAddress)?;
+        let post = post(Local::new(rest.slice(0, len), key))?;
+        self.cursor.skip(if post == Post::Full { 0 } else { len });
+        Ok(post)
+    }
+
+    /// Sends `header` and the next `len` bytes as one message, with no copy.
+    pub fn send_zcopy(
+        &mut self,
+        mut ep: AnyEp<'_>,
+        header: &[u8],
+        len: usize,
+        token: Token,
+    ) -> Result<Post, Status> {
+        let gate = self.gate().cloned();
+        self.lend(len, |local| {
+            let mut local = Local::new(local.span, local.key);
+            local.gate = gate.as_ref();
+            // SAFETY: the bytes and their registration last until the post has completed, or else the gate guards them.
+            unsafe { ep.send_zcopy(header, local, token) }
+        })
+    }
+
+    /// Puts or gets the next `len` bytes. A gated buffer is only put, and only by the kernel, for which an unmap
+    /// meanwhile can do no more than spoil the bytes.
+    pub fn transfer(
+        &mut self,
+        mut ep: AnyEp<'_>,
+        (direction, remote): (Direction, Remote),
+        len: usize,
+        token: Token,
+    ) -> Result<Post, Status> {
+        // SAFETY: the bytes and their registration last until the post has completed, and the peer gave out `remote`.
+        self.lend(len, |local| unsafe {
+            match direction {
+                Direction::Put => ep.put(local, remote, token),
+                Direction::Get => ep.get(local, remote, token),
+            }
+        })
+    }
+
+    /// Passes over the next `len` bytes of contiguous data, and returns those that there is room for.
+    pub fn set_aside(&mut self, len: usize) -> Option<Placement> {
+        let room = self.rest()?;
+        self.cursor.skip(len);
+        Some(Placement(room.slice(0, room.len().min(len))))
+    }
+
+    /// Has the rest of the message that `ep` has just given read into bytes that this buffer has set aside.
+    pub fn receive_rest(
+        &self,
+        mut ep: AnyEp<'_>,
+        placement: Placement,
+        token: Token,
+    ) -> Result<Post, Status> {
+        let mut target = Local::new(placement.0, None);
+        target.gate = self.gate();
+        // SAFETY: the bytes last until the post has completed, or else the gate guards them.
+        unsafe { ep.receive_rest(target, token) }
+    }
+}

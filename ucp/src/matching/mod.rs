@@ -1,0 +1,43 @@
+//! The queues in which receives wait for messages, and messages for receives. They know no protocol.
+
+pub(crate) mod chains;
+pub(crate) mod stream;
+mod tag;
+
+use hashbrown::HashMap;
+use tag::Headroom;
+pub(crate) use tag::{Arrival, Body, Plain, PostedReceives, Receive, Unexpected};
+
+use crate::core::{MessageId, RequestId, Spares};
+use crate::dt::Tees;
+
+/// A worker's tagged receives, and the messages that wait for its user.
+pub(crate) struct Matcher {
+    pub posted: PostedReceives,
+    pub unexpected: Unexpected,
+    pub headroom: Headroom,
+    /// The receives that wait for a message which is [being given back](Body::Returning).
+    pub waiters: HashMap<RequestId, MessageId>,
+    pub tees: Tees,
+    pub spares: Spares,
+}
+
+impl Matcher {
+    /// `largest` is the longest message that is expected to be buffered.
+    pub fn new(largest: usize) -> Self {
+        let (posted, unexpected, waiters, tees, spares) = Default::default();
+        Self { posted, unexpected, headroom: Headroom::new(largest), waiters, tees, spares }
+    }
+
+    /// Keeps a message until its receive is posted.
+    pub fn keep(&mut self, arrival: Arrival) {
+        let len = arrival.bytes().map_or(0, <[u8]>::len);
+        self.unexpected.push(arrival, self.posted.arrivals);
+        self.headroom.spend(&mut self.unexpected, len);
+    }
+
+    /// Drops every message.
+    pub fn clear(&mut self) {
+        *self = Self { tees: std::mem::take(&mut self.tees), ..Self::new(0) };
+    }
+}

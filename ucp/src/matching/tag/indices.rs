@@ -1,0 +1,206 @@
+//! Hash indices over the list of unexpected messages, made for the searches that turn out to be long.
+//!
+//! An index on some bits of the tag serves every mask that has those bits, so one can serve many masks. Bits in which
+//! no two messages differ are left out, which makes many masks the same. An index is built once searches have wasted
+//! as many steps as that takes, and is dropped once keeping it up has cost as much with no search. Each chain is in
+//! the order of the list.
+
+use super::SCAN_LIMIT;
+use super::unexpected::Arrival;
+use crate::core::{EndpointId, RequestId};
+use crate::matching::chains::Chains;
+
+/// How many indices there may be however long the list is, which bounds the memory of each message, and how many
+/// however short it is, which bounds the work for each.
+const INDICES: (usize, usize) = (4, 64);
+/// Between those two, all indices together hold no more entries than this.
+const MAX_ENTRIES: usize = 1 << 21;
+/// An index that no search uses outlives at least this many changes to the list.
+const LEAST_IDLE: usize = 4 * INDICES.1;
+
+/// What a search looks for.
+#[derive(Clone, Copy)]
+pub(super) enum Query {
+    Tag {
+        tag: u64,
+        mask: u64,
+    },
+    /// The message of the sender's request `request`.
+    Sender {
+        from: EndpointId,
+        request: RequestId,
+    },
+}
+
+impl Query {
+    #[inline(always)]
+    pub fn accepts(self, arrival: &Arrival) -> bool {
+        match self {
+            Self::Tag { tag, mask } => (arrival.tag ^ tag) & mask == 0,
+            Self::Sender { from, request } => arrival.from == from && arrival.sender == request,
+        }
+    }
+}
+
+/// What an index hashes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Key {
+    Tag { mask: u64 },
+    Sender,
+}
+
+impl Key {
+    fn of(self, arrival: &Arrival) -> u64 {
+        match self {
+            Self::Tag { mask } => arrival.tag & mask,
+            Self::Sender => sender_key(arrival.from, arrival.sender),
+        }
+    }
+
+    /// How many bits an index with this key tells apart, and the chain that has all that `query` accepts, if one does.
+    fn serve(self, query: Query) -> Option<(u32, u64)> {
+        match (self, query) {
+            (Self::Tag { mask: own }, Query::Tag { tag, mask }) if own & !mask == 0 => {
+                Some((own.count_ones(), tag & own))
+            }
+            (Self::Sender, Query::Sender { from, request }) => Some((u64::BITS, sender_key(from, request))),
+            _ => None,
+        }
+    }
+}
+
+fn sender_key(from: EndpointId, request: RequestId) -> u64 {
+    request.to_bits() ^ from.to_bits().wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+struct Index {
+    key: Key,
+    chains: Chains<u64>,
+    /// The changes to the list since a search last used it.
+    idle: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Indices {
+    all: Vec<Index>,
+    /// How many messages the list has.
+    len: usize,
+    /// The bits that are set in some tag, and those that are clear in some, since the list was last empty.
+    ones: u64,
+    zeros: u64,
+    /// The steps that searches have taken beyond their share, since an index was last built.
+    wasted: usize,
+}
+
+impl Indices {
+    /// How many messages the list has.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Notes a message that has joined the end of the list. An index that has no memory for it is dropped.
+    #[inline]
+    pub fn push(&mut self, slot: usize, arrival: &Arrival) {
+        (self.len, self.ones, self.zeros) =
+            (self.len + 1, self.ones | arrival.tag, self.zeros | !arrival.tag);
+        if !self.all.is_empty() {
+            self.all.truncate(self.limit());
+            self.update(|index| index.chains.try_push(index.key.of(arrival), slot));
+        }
+    }
+
+    /// Notes a message that has left the list.
+    #[inline]
+    pub fn remove(&mut self, slot: usize, arrival: &Arrival) {
+        self.len -= 1;
+        if self.len == 0 {
+            self.all.clear();
+            (self.ones, self.zeros, self.wasted) = (0, 0, 0);
+        } else if !self.all.is_empty() {
+            self.update(|index| {
+                index.chains.remove(index.key.of(arrival), slot);
+                true
+            });
+        }
+    }
+
+    fn update(&mut self, mut change: impl FnMut(&mut Index) -> bool) {
+        self.all.retain_mut(|index| {
+            index.idle += 1;
+            index.idle <= self.len + LEAST_IDLE && change(index)
+        });
+    }
+
+    fn limit(&self) -> usize {
+        (MAX_ENTRIES / self.len.max(1)).clamp(INDICES.0, INDICES.1)
+    }
+
+    /// The slot of the first message that `query` accepts. `list` gives all the slots, and `at` their messages.
+    pub fn find<'a, I: Iterator<Item = usize>>(
+        &mut self,
+        query: Query,
+        list: impl Fn() -> I,
+        at: impl Fn(usize) -> &'a Arrival,
+    ) -> Option<usize> {
+        let wanted = match query {
+            Query::Tag { tag, mask } if mask & (tag & !self.ones | !tag & !self.zeros) != 0 => return None,
+            Query::Tag { mask, .. } => Key::Tag { mask: mask & self.ones & self.zeros },
+            Query::Sender { .. } => Key::Sender,
+        };
+        let mut steps = 0usize;
+        let accepts = |&slot: &usize| {
+            steps += 1;
+            query.accepts(at(slot))
+        };
+        let serving = self.all.iter_mut().filter_map(|index| Some((index.key.serve(query)?, index)));
+        let serving = serving.max_by_key(|((bits, _), _)| *bits);
+        let (is_served, found) = match serving {
+            Some(((_, chain), index)) => {
+                index.idle = 0;
+                (true, index.chains.iter(chain).find(accepts))
+            }
+            None => (false, list().find(accepts)),
+        };
+        self.wasted += steps.saturating_sub(SCAN_LIMIT);
+        if self.wasted >= self.len {
+            self.wasted = 0;
+            self.improve(wanted, is_served, |key| {
+                let mut chains = Chains::default();
+                list().all(|slot| chains.try_push(key.of(at(slot)), slot)).then_some(Index {
+                    key,
+                    chains,
+                    idle: 0,
+                })
+            });
+        }
+        found
+    }
+
+    /// Does something for searches that want the key `wanted`, and are `served` by a coarser index or by none.
+    ///
+    /// Each index costs every message some work, so the first choice is to make the nearest one coarser. That is kept
+    /// if it still tells most messages apart, or if there is no room for another.
+    #[cold]
+    fn improve(&mut self, wanted: Key, is_served: bool, build: impl Fn(Key) -> Option<Index>) {
+        let is_full = self.all.len() >= self.limit();
+        if let Some((nearest, key)) = self.nearest(wanted).filter(|_| is_full || !is_served)
+            && let Some(index) = build(key)
+            && (is_full || 2 * index.chains.keys() > self.all[nearest].chains.keys())
+        {
+            self.all[nearest] = index;
+        } else if (!is_full || wanted == Key::Sender) && self.all.try_reserve(1).is_ok() {
+            self.all.truncate(self.limit() - 1);
+            self.all.extend(build(wanted));
+        }
+    }
+
+    /// The index that shares most bits with `wanted` and a key for both, if that keeps at least half of its bits.
+    fn nearest(&self, wanted: Key) -> Option<(usize, Key)> {
+        let masks = self.all.iter().enumerate().filter_map(|(position, index)| match (index.key, wanted) {
+            (Key::Tag { mask: own }, Key::Tag { mask }) => Some((position, own, own & mask)),
+            _ => None,
+        });
+        let (position, own, mask) = masks.max_by_key(|(.., shared)| shared.count_ones())?;
+        (mask != own && 2 * mask.count_ones() >= own.count_ones()).then_some((position, Key::Tag { mask }))
+    }
+}

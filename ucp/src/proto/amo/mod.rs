@@ -1,0 +1,82 @@
+//! Atomic operations as messages, which the owner's worker checks and runs.
+//!
+//! Where the region is mapped they are [direct](super::rma::direct) instead, and a [device] may run them too.
+
+pub(crate) mod device;
+
+use ucs::Status;
+use ucs::mem::Access;
+use uct::Remote;
+
+use super::fragments::Data;
+use super::rma::{emulated, target};
+use super::{Handler, Message, Payload, Proto, Receiver};
+use crate::core::{Action, Awaits, Core, EndpointId, Operation, Paths, RequestId, Sender, Violation};
+use crate::dt::{AnyAtomic, Window};
+use crate::wire::{Encoded, headers};
+
+headers! {
+    /// An atomic operation on a region. Unless `from` is none, the old value comes back as `Data`.
+    16 => Atomic { from: RequestId, region: u64, offset: u64, code: u8, width: u8, operand: u64, expected: u64 },
+}
+
+pub(crate) struct EmulatedAtomic;
+
+impl Proto for EmulatedAtomic {
+    const MESSAGES: &[Handler] = &[Handler::of::<Atomic>()];
+
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        let Operation::Access(access) = operation else { return Ok(false) };
+        let Action::Atomic(atomic) = access.action else { return Ok(false) };
+        let (from, awaits) =
+            if access.data_len == 0 { (RequestId::NONE, Awaits::Nothing) } else { (id, Awaits::Data) };
+        let ((code, operand, expected), width) = (atomic.to_fields(), atomic.width() as u8);
+        let header =
+            Atomic { from, region: access.key.id(), offset: access.offset, code, width, operand, expected };
+        let path = if access.runs_on_device() { Paths::RELAYED } else { Paths::MESSAGE };
+        tx.request(id).awaits = awaits;
+        emulated::ask(tx, id, (access, path), header.into());
+        Ok(true)
+    }
+}
+
+impl Message for Atomic {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        enum Outcome {
+            Old(u64),
+            ForDevice(u8, Remote),
+        }
+
+        let atomic = AnyAtomic::from_fields(self.code, self.width, self.operand, self.expected)
+            .ok_or(Violation("an unknown atomic operation"))?;
+        let width = atomic.width();
+        rx.endpoint().counters.count_received(width);
+        let outcome = target::with_region(rx, self.region, |memory| {
+            let word = Window::local(memory, self.offset, width, Access::REMOTE_ATOMIC)?;
+            let (address, Some((domain, key))) = (word.address(), memory.device_atomics.get()) else {
+                return word.atomic(atomic).map(Outcome::Old);
+            };
+            if !address.is_multiple_of(width as u64) {
+                return Err(Status::InvalidParam);
+            }
+            let (key, _) =
+                key.at(address).filter(|_| width == size_of::<u64>()).ok_or(Status::Unsupported)?;
+            Ok(Outcome::ForDevice(*domain, Remote { address, key }))
+        });
+        match outcome {
+            Ok(Outcome::Old(old)) => return_value(rx.core, rx.from, self.from, &old.to_le_bytes()[..width]),
+            Ok(Outcome::ForDevice(domain, word)) => device::relay(rx, self.from, atomic, (domain, word)),
+            Err(status) => target::refuse(rx.core, rx.from, self.from, status),
+        }
+        Ok(())
+    }
+}
+
+/// Gives an atomic operation's old value to the peer's request `to`, unless that is none.
+#[inline]
+fn return_value(core: &mut Core, peer: EndpointId, to: RequestId, old: &[u8]) {
+    if to != RequestId::NONE {
+        core.reply(peer, Encoded::with_payload(Data { to, is_last: true }, old));
+    }
+}

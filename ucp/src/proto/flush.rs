@@ -1,0 +1,281 @@
+//! Flushes and fences.
+//!
+//! A flush waits until an endpoint's accesses are over at the peer, and its messages no longer depend on this process. The
+//! peer's worker is asked only about what it carries out. For all else, the lane is. Where one request could overtake
+//! another that it has to follow, a flush goes between them as a barrier.
+
+use ucs::Status;
+use uct::Ep;
+
+use super::fragments::Fin;
+use super::{Handler, Message, Payload, Proto, Receiver};
+use crate::core::{
+    Awaits, Core, Endpoint, EndpointId, Entry, Flags, Footprint, Holder, Ifaces, Marks, Operation, Owner,
+    Paths, Queue, Request, RequestId, Sender, State, Step, Violation, order_direct_accesses,
+};
+use crate::wire::headers;
+
+headers! {
+    /// Asks for a `Fin` once all earlier accesses to regions are over, with the first failure among them.
+    17 => FlushRequest { from: RequestId },
+}
+
+pub(crate) struct Flushes;
+
+impl Proto for Flushes {
+    const MESSAGES: &[Handler] = &[Handler::of::<FlushRequest>()];
+
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        match *operation {
+            Operation::Flush { is_teardown } => {
+                start(tx, id, if is_teardown { Kind::Teardown } else { Kind::Plain })
+            }
+            Operation::Fence => tx.endpoint().fence(),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Plain,
+    /// Part of closing, or of a worker's flush.
+    Teardown,
+    Barrier,
+}
+
+struct Flush {
+    kind: Kind,
+    /// How many of the endpoint's accesses it covers, and their paths.
+    issued: u32,
+    paths: Paths,
+    /// Whether all before it was complete, so that only the lane's word is lacking.
+    only_confirms: bool,
+    has_asked_peer: bool,
+    /// Whether the lane has taken it, and so will say whether the sends have arrived.
+    has_asked_lane: bool,
+}
+
+fn start(tx: &mut Sender<'_>, id: RequestId, kind: Kind) {
+    tx.core.endpoints.touch(tx.to);
+    let endpoint = tx.endpoint();
+    endpoint.accesses.flushes += 1;
+    let (issued, paths) = (endpoint.accesses.issued, endpoint.accesses.unflushed);
+    let only_confirms = paths.is_empty() && endpoint.requests.len() == 1 && !endpoint.is(Flags::HEALS);
+    tx.submit(id, Flush { kind, issued, paths, only_confirms, has_asked_peer: false, has_asked_lane: false });
+}
+
+impl State for Flush {
+    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        let endpoint = tx.endpoint();
+        let heals = endpoint.is(Flags::HEALS);
+        if endpoint.accesses.repeatable > 0 {
+            return tx.await_request();
+        }
+        if !self.has_asked_peer && (self.paths.intersects(Paths::MESSAGES) || !endpoint.lanes.are_delivered())
+        {
+            match tx.say(id, FlushRequest { from: id }, &[]) {
+                Step::Over(Ok(())) => (self.has_asked_peer, tx.request(id).awaits) = (true, Awaits::Fin),
+                step => return step,
+            }
+        }
+        // The peer's answer proves that all messages before it arrived, so then only a device's work is left to the lane.
+        if self.has_asked_peer && Paths::MESSAGES.contains(self.paths) && !heals {
+            return Step::Over(Ok(()));
+        }
+        let step = if heals { Step::Over(Ok(())) } else { tx.post(id, |mut ep, _, token| ep.flush(token)) };
+        if let Step::Over(Ok(())) = step {
+            self.has_asked_lane = true;
+            tx.endpoint().marks -= Marks::UNCONFIRMED;
+        }
+        step
+    }
+
+    fn finish(&mut self, core: &mut Core, id: RequestId) {
+        let Request { endpoint, result, .. } = &mut core.requests[id];
+        let Endpoint { accesses, flags, .. } = &mut core.endpoints[*endpoint];
+        accesses.flushes -= 1;
+        if accesses.issued == self.issued {
+            accesses.forget();
+        }
+        // A peer that has left first is no failure of a job's teardown, unless the lane knows that it missed something.
+        let is_excused = self.only_confirms
+            && self.kind == Kind::Teardown
+            && (!self.has_asked_lane || flags.contains(Flags::PEER_LEFT));
+        if let Some(earlier) = accesses.failure.take() {
+            *result = Err(earlier);
+        } else if is_excused && *result == Err(Status::ConnectionReset) {
+            *result = Ok(());
+        }
+        if self.kind == Kind::Barrier {
+            (accesses.failure, accesses.barriers) = (result.err(), accesses.barriers - 1);
+        }
+    }
+
+    fn peer_has_to(&self) -> &'static str {
+        "progress and answer a flush"
+    }
+}
+
+impl Message for FlushRequest {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let mut is_behind = rx.endpoint().lanes[0].pending.front(Queue::Bulk).is_some();
+        for id in rx.endpoint().accesses.serving() {
+            if rx.core.requests.is_pending(id) {
+                rx.core.queue(rx.from, Queue::Bulk, Entry::Await(id));
+                is_behind = true;
+            }
+        }
+        if is_behind {
+            rx.core.spawn(rx.from, Queue::Bulk, Answer { to: self.from });
+        } else {
+            let result = rx.endpoint().accesses.refused.take().map_or(Ok(()), Err);
+            rx.core.reply(rx.from, Fin { to: self.from, result });
+        }
+        Ok(())
+    }
+}
+
+/// The answer to the peer's flush `to`, which waits behind all that is still being done for the peer.
+struct Answer {
+    to: RequestId,
+}
+
+impl State for Answer {
+    fn step(&mut self, tx: &mut Sender<'_>, _: RequestId) -> Step {
+        let result = tx.endpoint().accesses.refused.map_or(Ok(()), Err);
+        let step = tx.say(RequestId::NONE, Fin { to: self.to, result }, &[]);
+        if !matches!(step, Step::Stuck) {
+            tx.endpoint().accesses.refused = None;
+        }
+        step
+    }
+}
+
+/// Whether a flush would have nothing to wait for.
+#[inline]
+pub(crate) fn is_flushed(endpoint: &Endpoint) -> bool {
+    let has_sent_all = if endpoint.requests.is_empty() && endpoint.is(Flags::NEARBY) {
+        // Within a host, a send that is complete is with the peer already.
+        true
+    } else if endpoint.is(Flags::READY) {
+        !endpoint.marks.contains(Marks::UNCONFIRMED)
+            && endpoint.accesses.flushes == 0
+            && endpoint.lanes[0].is_clear()
+            && endpoint.lanes.are_delivered()
+    } else {
+        endpoint.requests.is_empty() || !endpoint.marks.contains(Marks::UNCONFIRMED)
+    };
+    has_sent_all && endpoint.accesses.are_over()
+}
+
+/// Whether an endpoint that has ended had accesses under way, or lost its link with sends that may not have arrived.
+pub(crate) fn has_ended_in_doubt(endpoint: &Endpoint) -> bool {
+    let is_unconfirmed = match endpoint.lanes.replay() {
+        Some(replay) => !replay.is_delivered(),
+        None => endpoint.marks.contains(Marks::UNCONFIRMED) && endpoint.is(Flags::READY),
+    };
+    let has_timed_out = endpoint.error.as_ref().is_some_and(|error| error.status() == Status::PeerTimeout);
+    !endpoint.accesses.are_over() || (is_unconfirmed && has_timed_out)
+}
+
+/// Starts a flush of an endpoint that has not ended, as part of its closing or of a worker's flush.
+pub(crate) fn start_teardown(
+    core: &mut Core,
+    ifaces: &mut Ifaces,
+    to: EndpointId,
+    owner: Owner,
+) -> RequestId {
+    let id = core.add(to, Request::empty(owner));
+    if core.endpoints[to].is(Flags::READY) {
+        start(&mut Sender::new(core, ifaces, to), id, Kind::Teardown);
+        core.release(id, Ok(()));
+    } else {
+        core.wait_for_lane(id, Operation::Flush { is_teardown: true });
+        core.endpoints.raise(to, Flags::WANTS_LANE);
+    }
+    id
+}
+
+/// Starts a flush of every endpoint that needs one. One that has ended in doubt fails it, once.
+pub(crate) fn start_all(core: &mut Core, ifaces: &mut Ifaces, cookie: u64) -> RequestId {
+    let parent = core.requests.insert(Request::empty(Owner::User { cookie }));
+    // What an endpoint that nobody here sends on has under way is the peer's.
+    let is_ours = |it: &Endpoint| match it.holder {
+        Holder::User => true,
+        Holder::Released => (it.accesses.flushes > 0 || !it.is(Flags::READY)) && it.error.is_none(),
+        Holder::Nobody | Holder::Engine => it.is(Flags::LENT),
+    };
+    for id in core.endpoints.take_unflushed() {
+        let endpoint = &mut core.endpoints[id];
+        match &endpoint.error {
+            Some(error) if endpoint.is(Flags::ENDED) && has_ended_in_doubt(endpoint) => {
+                core.requests[parent].note(Err(error.status()));
+                endpoint.accesses.forget();
+                endpoint.accesses.failure = None;
+            }
+            _ if endpoint.is(Flags::ENDED) => {}
+            _ if !endpoint.accesses.are_over() || (is_ours(endpoint) && !is_flushed(endpoint)) => {
+                core.requests[parent].hold();
+                start_teardown(core, ifaces, id, Owner::Parent(parent));
+            }
+            _ => {}
+        }
+    }
+    core.release(parent, Ok(()));
+    parent
+}
+
+/// Orders each endpoint's later requests after its earlier ones.
+#[inline]
+pub(crate) fn fence_all(core: &mut Core) {
+    while let Some(id) = core.endpoints.next_unfenced() {
+        let endpoint = &mut core.endpoints[id];
+        if endpoint.is(Flags::READY) {
+            endpoint.fence();
+        } else if !endpoint.requests.is_empty() {
+            let fence = core.add(id, Request::empty(Owner::Nobody));
+            core.wait_for_lane(fence, Operation::Fence);
+        }
+    }
+    order_direct_accesses();
+}
+
+/// Notes an access that is about to be submitted, after a barrier if it needs one. It says whether
+/// [`fetched`] has to follow when its request is over.
+#[inline]
+pub(super) fn admit(tx: &mut Sender<'_>, access: Footprint) -> bool {
+    if tx.endpoint().accesses.need_barrier(&access) {
+        raise_barrier(tx);
+    }
+    !access.path.is_empty() && {
+        tx.core.endpoints.touch(tx.to);
+        tx.endpoint().accesses.insert(access)
+    }
+}
+
+/// Notes the end of such an access.
+pub(super) fn fetched(core: &mut Core, id: RequestId) {
+    let endpoint = &mut core.endpoints[core.requests[id].endpoint];
+    endpoint.accesses.fetched(endpoint.error.is_none());
+}
+
+/// Raises a barrier if a fence demands one before the message that is about to be submitted.
+#[inline]
+pub(crate) fn admit_message(tx: &mut Sender<'_>) {
+    if tx.endpoint().accesses.hold_messages() {
+        raise_barrier(tx);
+    }
+}
+
+#[cold]
+fn raise_barrier(tx: &mut Sender<'_>) {
+    let id = tx.core.add(tx.to, Request::empty(Owner::Nobody));
+    tx.endpoint().accesses.barriers += 1;
+    start(tx, id, Kind::Barrier);
+    tx.endpoint().accesses.forget();
+    tx.core.queue(tx.to, Queue::Ordered, Entry::Await(id));
+    tx.core.release(id, Ok(()));
+}

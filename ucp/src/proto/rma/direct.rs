@@ -1,0 +1,106 @@
+//! Accesses to a peer's region that is mapped into this process: plain loads, stores and atomic instructions.
+//!
+//! One is over at once, unless a fence puts it behind accesses that took another path. The owner can
+//! [revoke](super::revoke) them with no help from this side.
+
+use ucs::Status;
+use ucs::mem::Access;
+use uct::Ep;
+
+use crate::core::{
+    Action, Core, EndpointId, Entry, Flags, Operation, Paths, Protocol, RequestId, Sender, State, Step,
+    order_direct_accesses,
+};
+use crate::dt::{GatherList, Window};
+use crate::mem::RemoteKey;
+use crate::proto::{Proto, flush};
+
+pub(crate) struct Direct;
+
+impl Proto for Direct {
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        let Operation::Access(access) = operation else { return Ok(false) };
+        let is_contiguous = tx.request(id).data.rest().is_some();
+        let is_mapped =
+            access.key.0.view.is_some() && tx.endpoint().is(Flags::NEARBY) && !access.runs_on_device();
+        if !is_mapped || !(is_contiguous || access.list.is_some()) {
+            return Ok(false);
+        }
+        flush::admit(tx, access.footprint(Paths::empty()));
+        if tx.endpoint().accesses.barriers == 0 {
+            run(tx, id, (&access.key, access.offset, access.action), access.list.as_deref())?;
+        } else if is_contiguous {
+            tx.endpoint().accesses.barriers += 1;
+            tx.request(id).set_state(Queued {
+                key: RemoteKey::clone(&access.key),
+                offset: access.offset,
+                action: access.action,
+            });
+            tx.queue_entry(id, Entry::Step(id));
+        } else {
+            return Ok(false);
+        }
+        tx.endpoint().counters.count(Protocol::DirectAccess, access.len());
+        Ok(true)
+    }
+}
+
+/// Counts an access to `len` bytes and runs it, if it is allowed and has nothing to wait for.
+#[inline(always)]
+pub(crate) fn at_once<T>(
+    core: &mut Core,
+    to: EndpointId,
+    (key, offset, len): (&RemoteKey, u64, usize),
+    right: Access,
+    access: impl FnOnce(Window<'_>) -> Option<T>,
+) -> Option<T> {
+    let window = Window::remote(key, offset, len, right).ok().filter(|_| len > 0)?;
+    // An endpoint that has a permit is open, and its peer is on this host.
+    let endpoint = core.endpoints.get_mut(to)?;
+    if endpoint.peer.context != key.0.packed.context || !endpoint.accesses.order_nothing() {
+        return None;
+    }
+    let result = endpoint.permit.as_mut()?.access(
+        #[inline(always)]
+        || access(window),
+    );
+    result.flatten().inspect(|_| endpoint.counters.count(Protocol::DirectAccess, len))
+}
+
+/// An access that waits behind a barrier.
+struct Queued {
+    key: RemoteKey,
+    offset: u64,
+    action: Action,
+}
+
+impl State for Queued {
+    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        tx.endpoint().accesses.barriers -= 1;
+        let result = run(tx, id, (&self.key, self.offset, self.action), None);
+        order_direct_accesses();
+        Step::Over(result)
+    }
+}
+
+/// Does an access whose data is `list`, or else is contiguous, unless the peer has closed its end.
+fn run(
+    tx: &mut Sender<'_>,
+    id: RequestId,
+    (key, offset, action): (&RemoteKey, u64, Action),
+    list: Option<&GatherList>,
+) -> Result<(), Status> {
+    if tx.core.endpoints.open(tx.to)?.permit.is_none() {
+        tx.endpoint().permit = tx.ep().permit();
+    }
+    let (data, permit) = (&mut tx.core.requests[id].data, tx.core.endpoints[tx.to].permit.as_mut());
+    let window = Window::remote(key, offset, action.len(data.len()), action.right())?;
+    let access = || match (action, list) {
+        (_, Some(list)) => Ok(list.put(window)),
+        (Action::Put, _) => window.put(data).ok_or(Status::InvalidParam),
+        (Action::Get, _) => window.get(data).ok_or(Status::InvalidParam),
+        (Action::Atomic(atomic), _) => data.write(&window.atomic(atomic)?.to_le_bytes()[..atomic.width()]),
+    };
+    permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)?
+}

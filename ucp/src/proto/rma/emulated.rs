@@ -1,0 +1,127 @@
+//! Puts and gets as messages, which the owner's worker [checks and carries out](super::target).
+
+use ucs::Status;
+use uct::Features;
+
+use crate::core::{
+    Action, Awaits, Core, Cost, EndpointId, Entry, Flags, Ifaces, Operation, Paths, Posted, Protocol,
+    RemoteAccess, RequestId, Sender, Short, State, Step,
+};
+use crate::dt::Cursor;
+use crate::proto::flow::credit::Grant;
+use crate::proto::fragments::{self, Framing};
+use crate::proto::{Handler, Proto, flush};
+use crate::wire::{Encoded, headers};
+
+headers! {
+    /// Bytes for a region.
+    14 => Put { region: u64, offset: u64 },
+    /// Asks for bytes of a region. Unless `address` is 0 they can be written there.
+    15 => Get { from: RequestId, region: u64, offset: u64, len: usize, address: u64 },
+}
+
+/// From this length, a get is faster as a copy by the kernel than in fragments.
+const LEAST_KERNEL_COPY: usize = 128 << 10;
+
+pub(crate) struct EmulatedAccess;
+
+impl Proto for EmulatedAccess {
+    const MESSAGES: &[Handler] = &[Handler::of::<Put>(), Handler::of::<Get>()];
+
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        let Operation::Access(access) = operation else { return Ok(false) };
+        let (region, offset, len) = (access.key.id(), access.offset, access.len());
+        match access.action {
+            Action::Put => {
+                flush::admit(tx, access.footprint(Paths::MESSAGE));
+                tx.endpoint().counters.count(Protocol::EmulatedAccess, len);
+                tx.submit(id, Putting { region, offset });
+            }
+            Action::Get => {
+                let is_written = len >= LEAST_KERNEL_COPY && tx.info.has(Features::KERNEL_RMA);
+                let address =
+                    tx.request(id).data.rest().filter(|_| is_written).map_or(0, |room| room.address() as u64);
+                tx.request(id).awaits = if address == 0 { Awaits::Data } else { Awaits::DataOrFin };
+                ask(
+                    tx,
+                    id,
+                    (access, Paths::MESSAGE_GET),
+                    Get { from: id, region, offset, len, address }.into(),
+                );
+            }
+            Action::Atomic(_) => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+/// Submits an access that is one `message`, and takes `path`.
+#[inline]
+pub(in crate::proto) fn ask(
+    tx: &mut Sender<'_>,
+    id: RequestId,
+    (access, path): (&RemoteAccess<'_>, Paths),
+    message: Encoded,
+) {
+    /// One that later accesses may have to wait for, until it has its answer.
+    struct Fetching;
+
+    impl State for Fetching {
+        fn finish(&mut self, core: &mut Core, id: RequestId) {
+            flush::fetched(core, id);
+        }
+    }
+
+    if flush::admit(tx, access.footprint(path)) {
+        tx.request(id).set_state(Fetching);
+    }
+    tx.endpoint().counters.count(Protocol::EmulatedAccess, access.len());
+    tx.submit_entry(id, Entry::Message(message, id));
+}
+
+/// Posts a put as a short send, if no other path could take it and it has nothing to wait for.
+#[inline]
+pub(crate) fn post_short(
+    core: &mut Core,
+    ifaces: &mut Ifaces,
+    to: EndpointId,
+    (access, data): (&RemoteAccess<'_>, Cursor),
+    cookie: u64,
+) -> Option<Posted> {
+    let (key, footprint) = (&access.key.0, access.footprint(Paths::MESSAGE));
+    let endpoint = core.endpoints.get_mut(to).filter(|endpoint| data.len() < endpoint.short_below)?;
+    let has_other_path = if endpoint.is(Flags::NEARBY) {
+        key.view.is_some()
+    } else {
+        !key.packed.keys.is_empty() && ifaces.info(endpoint.lanes[0].iface).has(Features::CHECKED_RMA)
+    };
+    if has_other_path || endpoint.accesses.need_barrier(&footprint) {
+        return None;
+    }
+    let header = Put { region: access.key.id(), offset: access.offset };
+    let short = Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol: Protocol::EmulatedAccess };
+    short.post(core, ifaces, to, cookie).inspect(|_| _ = core.endpoints[to].accesses.insert(footprint))
+}
+
+struct Putting {
+    region: u64,
+    offset: u64,
+}
+
+impl State for Putting {
+    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        send_put(tx, id, self.region, self.offset)
+    }
+}
+
+/// Sends the next fragment of a put that starts at `offset`.
+pub(super) fn send_put(tx: &mut Sender<'_>, id: RequestId, region: u64, offset: u64) -> Step {
+    let offset = offset + tx.request(id).data.offset() as u64;
+    // The slot is taken by the time that the data fails, so a message that does nothing fills it.
+    fragments::send(
+        tx,
+        id,
+        Framing::new(|_| Put { region, offset }, |_| Grant { tag: 0, stream: 0, lumps: 0 }),
+    )
+}

@@ -1,0 +1,11 @@
+//! Puts and gets on a peer's region.
+//!
+//! Each takes the first of three paths that is open: loads and stores where the region is mapped here, the
+//! device where it checks keys itself, and otherwise messages to the owner's worker, which checks them.
+
+pub(crate) mod device;
+pub(crate) mod direct;
+pub(crate) mod emulated;
+pub(crate) mod gather;
+pub(crate) mod revoke;
+pub(super) mod target;

@@ -1,0 +1,69 @@
+//! Rendezvous: the sender is ready to send (RTS), and the bytes move once a receive has matched that.
+//!
+//! ```text
+//! get    RTS(address) ->   the receiver reads      <- FIN
+//! put    RTS ->   <- RTR(address)   the sender writes   FIN ->
+//! copy   RTS ->   <- RTR            data, data, ... ->
+//! ```
+//!
+//! Get and put turn into copy whenever memory cannot be registered or reached.
+
+pub(super) mod meter;
+mod receive;
+mod send;
+mod stripe;
+
+use ucs::Status;
+
+use super::flow::stall;
+use super::{Handler, Proto};
+use crate::core::{AmFlags, Awaits, Operation, RequestId, Sender};
+use crate::wire::headers;
+use send::{Envelope, Rts};
+
+headers! {
+    /// A tagged message that waits for its receive. Unless `address` is 0 it can be read there; a key may follow.
+    3 => TagRts { tag: u64, len: usize, from: RequestId, address: u64 },
+    /// The same for an active message. The user's header follows, and then perhaps a key.
+    5 => AmRts { id: u16, wants_reply: bool, header_len: u32, len: usize, from: RequestId, address: u64 },
+    /// As `TagRts`, for a message that would have been eager if its sender had had the credit.
+    27 => DeferredRts { tag: u64, len: usize, from: RequestId },
+    /// The receiver is ready for the first `len` bytes. With `takes_parts` they may come as `PartRts`, and unless
+    /// `address` is 0 they can be written there; a key may follow.
+    8 => Rtr { to: RequestId, from: RequestId, len: usize, takes_parts: bool, address: u64 },
+}
+
+pub(crate) struct Rendezvous;
+
+impl Proto for Rendezvous {
+    const MESSAGES: &[Handler] = &[
+        Handler::of::<TagRts>(),
+        Handler::of::<AmRts>(),
+        Handler::of::<DeferredRts>(),
+        Handler::of::<Rtr>(),
+        Handler::of::<stripe::PartRts>(),
+        Handler::of::<stripe::PartFin>(),
+    ];
+
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        let envelope = match *operation {
+            Operation::Tag { is_synchronous: false }
+                if tx.request(id).len < tx.info.thresholds.rendezvous_from =>
+            {
+                stall::defer(tx, id);
+                Envelope::Deferred
+            }
+            Operation::Tag { .. } => Envelope::Tag,
+            Operation::Active { id, flags, ref header } => Envelope::Active {
+                id,
+                wants_reply: flags.contains(AmFlags::REPLY),
+                header: header[..].into(),
+            },
+            _ => return Ok(false),
+        };
+        tx.request(id).awaits = Awaits::Fin;
+        tx.submit(id, Rts::new(envelope));
+        Ok(true)
+    }
+}

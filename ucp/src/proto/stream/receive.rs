@@ -1,0 +1,295 @@
+//! The receiving of a stream. Bytes wait in a backlog only while no receive is posted.
+
+use std::collections::VecDeque;
+
+use ucs::Status;
+
+use super::{StreamData, StreamEnd, window};
+use crate::core::{
+    Core, Endpoint, EndpointId, Flags, Holder, Owner, RETURN_FRACTION, Request, RequestId, State, Violation,
+};
+use crate::dt::Sink;
+use crate::matching::stream::{Receive, Receives, Returned};
+use crate::proto::flow::credit::Grant;
+use crate::proto::flow::stall::{self, Budget};
+use crate::proto::{Message, Payload, Receiver};
+
+/// An empty backlog keeps no more room than this.
+const IDLE_ROOM: usize = 256 << 10;
+
+/// The endpoints whose streams have bytes that the user has not been told of. Some may have gone.
+#[derive(Default)]
+struct Readable(VecDeque<EndpointId>);
+
+/// An endpoint's incoming stream.
+#[derive(Default)]
+struct Incoming {
+    /// Bytes consumed that this side has not given credit back for.
+    owed: usize,
+    backlog: VecDeque<u8>,
+    /// Where in the stream the backlog starts.
+    position: u64,
+    /// These bytes come before the backlog, and their credit has gone back already.
+    returned: Returned,
+    receives: Receives,
+    /// How the incoming stream has ended, after the backlog: in good order, or cut off.
+    read_end: Option<Result<(), Status>>,
+    /// Whether its endpoint is in [`Readable`].
+    is_listed: bool,
+}
+
+fn state(endpoint: &mut Endpoint) -> &mut Incoming {
+    endpoint.states.entry()
+}
+
+/// How many bytes wait to be received.
+pub(crate) fn backlog(endpoint: &Endpoint) -> usize {
+    endpoint.states.get::<Incoming>().map_or(0, |stream| stream.backlog.len() + stream.returned.len())
+}
+
+/// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
+pub(crate) fn list_if_readable(core: &mut Core, id: EndpointId) {
+    let Core { endpoints, states, .. } = core;
+    let stream = endpoints.get_mut(id).and_then(|endpoint| endpoint.states.get_mut::<Incoming>());
+    let Some(stream) = stream.filter(|stream| !stream.is_listed && !stream.backlog.is_empty()) else {
+        return;
+    };
+    stream.is_listed = true;
+    let Readable(readable) = states.entry();
+    // Where nobody asks, endpoints that have gone would pile up.
+    if readable.len() > 2 * endpoints.len() {
+        readable.retain(|&id| endpoints.get(id).is_some());
+    }
+    readable.push_back(id);
+}
+
+/// Takes the next of the user's endpoints with bytes waiting out of the queue.
+pub(crate) fn next_readable(core: &mut Core) -> Option<EndpointId> {
+    loop {
+        let id = core.states.entry::<Readable>().0.pop_front()?;
+        let Some(endpoint) = core.endpoints.get_mut(id) else { continue };
+        state(endpoint).is_listed = false;
+        if endpoint.holder == Holder::User && backlog(endpoint) > 0 {
+            return Some(id);
+        }
+    }
+}
+
+/// How much of the incoming stream's window is taken.
+pub(crate) fn outstanding(endpoint: &Endpoint) -> usize {
+    endpoint.states.get::<Incoming>().map_or(0, |stream| stream.backlog.len() + stream.owed)
+}
+
+/// Posts a receive, which completes once it is full or holds a whole number of `unit`s.
+pub(crate) fn receive(
+    core: &mut Core,
+    from: EndpointId,
+    sink: Sink<'_>,
+    unit: usize,
+    cookie: u64,
+) -> Result<RequestId, Status> {
+    let endpoint = core.endpoints.get_mut(from).filter(|endpoint| endpoint.holder != Holder::Released);
+    let number = state(endpoint.ok_or(Status::NotConnected)?).receives.try_reserve()?;
+    let mut request = Request::new(Owner::User { cookie }, sink.cursor);
+    request.len = 0;
+    request.set_state(Posted(number));
+    let id = core.add(from, request);
+    state(&mut core.endpoints[from]).receives.push(Receive {
+        request: id,
+        unit: unit.max(1),
+        room: sink.cursor,
+    });
+    serve(core, from);
+    Ok(id)
+}
+
+/// Gives the posted receives the bytes that wait, and fails those for which no more will come.
+fn serve(core: &mut Core, from: EndpointId) {
+    while let Some((position, mut bytes)) = state(&mut core.endpoints[from]).returned.pop() {
+        let taken = fill(core, from, position, bytes.as_slices().into());
+        bytes.drain(..taken);
+        if !bytes.is_empty() {
+            return state(&mut core.endpoints[from]).returned.insert(position + taken as u64, bytes);
+        }
+    }
+    let mut backlog = std::mem::take(&mut state(&mut core.endpoints[from]).backlog);
+    let taken = fill_in_turn(core, from, backlog.as_slices().into());
+    backlog.drain(..taken);
+    if backlog.is_empty() {
+        backlog.shrink_to(IDLE_ROOM);
+    }
+    let endpoint = &mut core.endpoints[from];
+    state(endpoint).backlog = backlog;
+    if let Some(end) = state(endpoint).read_end {
+        fail_receives(core, from, end.err().unwrap_or(Status::ConnectionReset));
+    } else if endpoint.flags.intersects(Flags::ENDED | Flags::PEER_LEFT) {
+        let status = endpoint.error.as_ref().map_or(Status::ConnectionReset, ucs::Error::status);
+        fail_receives(core, from, status);
+    }
+    if taken > 0 {
+        list_if_readable(core, from);
+    }
+}
+
+/// Puts back the `bytes` of a receive that is over, the first of which was at `position`.
+pub(crate) fn give_back(core: &mut Core, from: EndpointId, position: u64, bytes: Result<Vec<u8>, Status>) {
+    let Some(endpoint) = core.endpoints.get_mut(from).filter(|it| it.holder != Holder::Released) else {
+        return;
+    };
+    let stream = state(endpoint);
+    let kept = bytes.map(|bytes| stream.returned.restore(position, bytes));
+    // A receive that is partly filled has later bytes, and so starts again.
+    if let Some(Receive { request: id, room, .. }) = stream.receives.front()
+        && let request = &mut core.requests[id]
+        && request.len > 0
+    {
+        if let Ok(bytes) = room.read_back(request.len) {
+            stream.returned.restore(request.order, bytes);
+            (*request.data, request.len) = (room, 0);
+        } else {
+            stream.receives.pop();
+            core.release(id, Err(Status::Canceled));
+        }
+    }
+    if let Err(status) = kept {
+        // What follows the gap must not be read.
+        let stream = state(&mut core.endpoints[from]);
+        (stream.read_end, stream.backlog, stream.returned) =
+            (Some(Err(status)), VecDeque::new(), Returned::default());
+    }
+    serve(core, from);
+}
+
+impl Message for StreamEnd {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        state(rx.endpoint()).read_end.get_or_insert(self.result);
+        serve(rx.core, rx.from);
+        Ok(())
+    }
+}
+
+/// Whether the peer has ended its stream in good order.
+pub(crate) fn is_finished(endpoint: &Endpoint) -> bool {
+    endpoint
+        .states
+        .get::<Incoming>()
+        .and_then(|stream| stream.read_end)
+        .map_or(endpoint.is(Flags::PEER_LEFT), |end| end.is_ok())
+}
+
+/// Takes the whole backlog.
+pub(crate) fn take(core: &mut Core, from: EndpointId) -> Result<Vec<u8>, Status> {
+    let endpoint = core.endpoints.get_mut(from).ok_or(Status::NotConnected)?;
+    let bytes = Vec::from(std::mem::take(&mut state(endpoint).backlog));
+    if bytes.is_empty() {
+        core.endpoints.alive(from)?;
+    }
+    consumed(core, from, bytes.len());
+    Ok(bytes)
+}
+
+impl Message for StreamData {
+    fn receive(self, rx: &mut Receiver<'_>, Payload { bytes, .. }: Payload<'_>) -> Result<(), Violation> {
+        let (core, from) = (&mut *rx.core, rx.from);
+        let endpoint = &mut core.endpoints[from];
+        endpoint.counters.count_received(bytes.len());
+        if endpoint.holder == Holder::Released || state(endpoint).read_end.is_some() {
+            consumed(core, from, bytes.len());
+            return Ok(());
+        }
+        let left = &bytes[fill_in_turn(core, from, [bytes, &[]])..];
+        let len = state(&mut core.endpoints[from]).backlog.len() + left.len();
+        if stall::exceeds(core, from, Budget::Stream, len) {
+            return Err(Violation::NO_CREDIT);
+        }
+        let backlog = &mut state(&mut core.endpoints[from]).backlog;
+        if backlog.try_reserve(left.len()).is_err() && backlog.try_reserve_exact(left.len()).is_err() {
+            core.out_of_memory(from, len);
+            return Ok(());
+        }
+        backlog.extend(left);
+        list_if_readable(core, from);
+        Ok(())
+    }
+}
+
+/// As [`fill`], for the next bytes that no receive has had yet.
+fn fill_in_turn(core: &mut Core, from: EndpointId, parts: [&[u8]; 2]) -> usize {
+    let position = state(&mut core.endpoints[from]).position;
+    let taken = fill(core, from, position, parts);
+    consumed(core, from, taken);
+    taken
+}
+
+/// Gives the bytes of `parts`, which start at `position`, to the posted receives, and returns how many they took.
+fn fill(core: &mut Core, from: EndpointId, position: u64, mut parts: [&[u8]; 2]) -> usize {
+    let mut total = 0;
+    while let Some(Receive { request: id, unit, .. }) = state(&mut core.endpoints[from]).receives.front() {
+        let request = &mut core.requests[id];
+        let (filled, mut result) = (request.data.offset(), Ok(()));
+        let reach = filled + parts.iter().map(|part| part.len()).sum::<usize>();
+        // Bytes past the last whole unit are left for the next receive, unless this one has no whole unit yet.
+        let end = if reach >= request.data.len() || reach < unit {
+            reach.min(request.data.len())
+        } else {
+            reach - reach % unit
+        };
+        if end > filled {
+            let returned = &mut state(&mut core.endpoints[from]).returned;
+            returned.note_run(&mut request.order, filled, position + total as u64);
+        }
+        for part in &mut parts {
+            let taken = part
+                .split_off(..end.saturating_sub(request.data.offset()).min(part.len()))
+                .expect("a length within the part");
+            result = result.and(request.data.write(taken));
+            total += taken.len();
+        }
+        request.len = request.data.offset();
+        if request.data.remaining() > 0 && (request.len == 0 || !request.len.is_multiple_of(unit)) {
+            break;
+        }
+        state(&mut core.endpoints[from]).receives.pop();
+        core.release(id, result);
+    }
+    total
+}
+
+fn consumed(core: &mut Core, from: EndpointId, len: usize) {
+    let lump = window(core.context().config().unexpected_budget.0) / RETURN_FRACTION;
+    if len > 0 {
+        core.endpoints[from].credit.stalls = 0;
+    }
+    let stream = state(&mut core.endpoints[from]);
+    (stream.owed, stream.position) = (stream.owed + len, stream.position + len as u64);
+    if stream.owed >= lump {
+        let stream = std::mem::take(&mut stream.owed);
+        core.reply(from, Grant { tag: 0, stream, lumps: 0 });
+    }
+}
+
+/// A posted receive, under its number among them.
+struct Posted(u64);
+
+impl State for Posted {
+    fn cancel(&mut self, core: &mut Core, id: RequestId) -> bool {
+        state(&mut core.endpoints[core.requests[id].endpoint]).receives.remove(id, self.0)
+    }
+}
+
+/// Ends every posted receive, with the bytes that it has.
+pub(crate) fn fail_receives(core: &mut Core, from: EndpointId, status: Status) {
+    while let Some(Receive { request, .. }) =
+        core.endpoints[from].states.get_mut::<Incoming>().and_then(|it| it.receives.pop())
+    {
+        core.release(request, Err(status));
+    }
+}
+
+/// Drops what nobody will read any more.
+pub(crate) fn abandon(core: &mut Core, from: EndpointId) {
+    if core.endpoints[from].states.get::<Incoming>().is_some() {
+        fail_receives(core, from, Status::Canceled);
+        drop(take(core, from));
+    }
+}

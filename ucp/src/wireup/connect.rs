@@ -1,0 +1,219 @@
+//! The lanes that this side makes: an endpoint's first, and its rails.
+//!
+//! An endpoint that is made by address has no lane until it is used, or is to notice its peer's death. Rails are made once
+//! a large message has been answered, and used once they are up. One that fails is made again later.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+use uct::{Distance, Ep, EpId, Features, Iface};
+
+use super::route::{Route, Routes};
+use super::{Connections, HEALING, Wireup, random_number};
+use crate::core::{EndpointId, Flags, Holder, IfaceInfo, Ifaces, LaneId, Role};
+use crate::wire::address::{Address, Entry};
+use crate::wire::greeting::Greeting;
+
+/// A rail that has failed is made again after the peer timeout, or this if it is less.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+fn entry(transport: &impl Iface, info: &IfaceInfo) -> Entry {
+    Entry { transport: info.caps.transport as u8, domain: info.domain, address: transport.address().into() }
+}
+
+impl Connections {
+    pub fn address(&self, ifaces: &Ifaces, network_only: bool) -> Address {
+        let shown = ifaces.iter().filter(|(.., info)| !(network_only && info.is_local()));
+        Address {
+            identity: self.me.clone(),
+            entries: shown.map(|(_, transport, info)| entry(transport, info)).collect(),
+        }
+    }
+}
+
+impl Wireup<'_> {
+    pub(super) fn routes_to(&self, peer: &Address) -> Routes {
+        let context = &self.core.context().0;
+        let endpoints = context.expected_endpoints.max(self.core.endpoints.len() + 1);
+        Routes::new(self.ifaces, peer, endpoints > context.config.rc_max_endpoints)
+    }
+
+    /// The user's next endpoint to `peer`.
+    pub fn connect(&mut self, peer: Address, heals: bool) -> Result<EndpointId> {
+        let routes = self.routes_to(&peer);
+        let is_local = routes.are_local(self.ifaces);
+        let series = (peer.identity.worker, if heals && !is_local { HEALING } else { 0 });
+        if let Some(id) = self.connections.pairing.claim(series, &self.core.endpoints) {
+            self.core.endpoints[id].holder = Holder::User;
+            self.wiring(id).routes = Some(routes.into());
+            self.drop_needless_routes(id);
+            return Ok(id);
+        } else if routes.ranked.is_empty() {
+            return Err(routes.unreachable(self.ifaces, &peer.identity, &[]));
+        }
+        let sibling = self.connections.pairing.latest(peer.identity.worker);
+        let known = sibling.and_then(|id| self.wiring(id).routes.clone()).filter(|known| **known == routes);
+        let id = self.add(peer.identity, Holder::User);
+        self.register(id, self.connections.pairing.numbering.next(series));
+        self.wiring(id).routes = Some(known.unwrap_or_else(|| routes.into()));
+        self.core.endpoints[id].flags |=
+            Flags::UNUSED | if is_local { Flags::NEARBY } else { Flags::empty() };
+        Ok(id)
+    }
+
+    /// An endpoint to this worker through its device in `domain`.
+    pub fn own_device(&mut self, domain: u8) -> Result<EndpointId, Status> {
+        self.connections.own_devices.retain(|&(_, id)| self.core.endpoints.open(id).is_ok());
+        if let Some(&(_, id)) = self.connections.own_devices.iter().find(|(its, _)| *its == domain) {
+            return Ok(id);
+        }
+        let capable =
+            self.ifaces.iter().find(|(.., info)| info.domain == domain && info.has(Features::ATOMIC));
+        let (iface, transport, info) = capable.ok_or(Status::Unsupported)?;
+        let routes = Routes::only(Route { iface, entry: entry(transport, info), distance: Distance::Host });
+        let id = self.add(self.connections.me.clone(), Holder::Engine);
+        self.register(id, random_number(false));
+        self.wiring(id).routes = Some(routes.into());
+        if let Err(error) = self.try_next_route(id) {
+            self.abort(id, error);
+            return Err(Status::Unreachable);
+        }
+        self.connections.own_devices.push((domain, id));
+        Ok(id)
+    }
+
+    pub fn connect_if_unused(&mut self, id: EndpointId) {
+        if self.core.endpoints.open(id).is_ok_and(|endpoint| endpoint.flags.take(Flags::UNUSED))
+            && let Err(error) = self.try_next_route(id)
+        {
+            self.abort(id, error);
+        }
+    }
+
+    /// Gives an endpoint a message lane on the best route that has not failed, and does not do so at once.
+    pub(super) fn try_next_route(&mut self, id: EndpointId) -> Result<()> {
+        let routes = self.wiring(id).routes.clone().expect("an endpoint that connects has its routes");
+        while let Some(route) = routes.ranked.get(self.wiring(id).failures.len()) {
+            match self.open_lane(id, route, Role::Current, 0) {
+                Ok(lane) => {
+                    self.send_on(id, lane);
+                    return Ok(());
+                }
+                Err(error) => self.note_failure(id, route.iface, &error),
+            }
+        }
+        Err(routes.unreachable(
+            self.ifaces,
+            &self.core.endpoints[id].peer,
+            &self.connections.wirings[id.index()].failures,
+        ))
+    }
+
+    fn note_failure(&mut self, id: EndpointId, iface: u8, error: &Error) {
+        let reason = (self.ifaces.info(iface).caps.transport, error.to_string());
+        self.wiring(id).failures.push(reason);
+    }
+
+    /// Finds another lane after ours, on `iface`, has ended without ever connecting.
+    pub(super) fn connect_again(&mut self, id: EndpointId, iface: u8, error: Error) -> Result<()> {
+        let endpoint = &mut self.core.endpoints[id];
+        if let Some(theirs) = endpoint.lanes.current(false).map(|lane| lane.id) {
+            // The peer has found a way here, and it works in both directions.
+            endpoint.flags -= Flags::WANTS_MERGE;
+            self.send_on(id, theirs);
+            return Ok(());
+        } else if endpoint.is(Flags::READY) {
+            return Err(error.context(format!("cannot reach {}", endpoint.peer)));
+        }
+        self.note_failure(id, iface, &error);
+        self.try_next_route(id)
+    }
+
+    pub(super) fn open_lane(
+        &mut self,
+        id: EndpointId,
+        route: &Route,
+        role: Role,
+        epoch: u32,
+    ) -> Result<LaneId> {
+        let (from, number) = (self.connections.me.clone(), self.wiring(id).number);
+        let (domain, is_rail) = (self.ifaces.info(route.iface).domain, role == Role::Rail);
+        let greeting = Greeting { from, number, epoch, domain, is_rail }.to_bytes();
+        let ep =
+            self.ifaces.open[usize::from(route.iface)].transport.connect(&route.entry.address, &greeting)?;
+        Ok(self.add_lane(id, (route.iface, ep), route.entry.domain, true, role))
+    }
+
+    pub(super) fn add_lane(
+        &mut self,
+        id: EndpointId,
+        (iface, ep): (u8, EpId),
+        peer_domain: u8,
+        is_ours: bool,
+        role: Role,
+    ) -> LaneId {
+        let endpoint = &mut self.core.endpoints[id];
+        let lane = endpoint.lanes.add((iface, ep), peer_domain, is_ours, role);
+        if endpoint.is(Flags::HEALS) {
+            endpoint.lanes[0].replay.get_or_insert_default();
+        }
+        self.ifaces.open[usize::from(iface)].owners.insert(ep, id, lane);
+        self.core.endpoints.wake(id);
+        lane
+    }
+
+    /// Makes `lane` the first that an endpoint has sent on.
+    pub(super) fn send_on(&mut self, id: EndpointId, lane: LaneId) {
+        let endpoint = &mut self.core.endpoints[id];
+        endpoint.move_messages_to(lane);
+        endpoint.flags -= Flags::UNUSED;
+        endpoint.flags.set(Flags::NEARBY, self.ifaces.info(endpoint.lanes[0].iface).is_local());
+        self.core.endpoints.wake(id);
+    }
+
+    /// Marks an endpoint that is not ready as such, if its message lane can no longer turn out to lead nowhere, and says
+    /// whether it has. Within a host, a connect that fails does so at once.
+    pub fn becomes_ready(&mut self, id: EndpointId) -> bool {
+        let endpoint = &mut self.core.endpoints[id];
+        let is_sure = |lane| endpoint.is(Flags::NEARBY) || self.ifaces.ep(lane).is_connected();
+        let is_ready = endpoint.error.is_none()
+            && endpoint.lanes.first().filter(|lane| lane.is_live()).is_some_and(is_sure);
+        if is_ready {
+            endpoint.flags |= Flags::READY;
+            self.drop_needless_routes(id);
+        }
+        is_ready
+    }
+
+    /// Keeps the routes of an endpoint that is ready only for healing or for rails.
+    fn drop_needless_routes(&mut self, id: EndpointId) {
+        let (endpoint, wiring) = (&self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
+        let most = self.core.context().config().max_rails.into();
+        if endpoint.is(Flags::READY) {
+            wiring.failures = Vec::new();
+            wiring.routes.take_if(|routes| !endpoint.is(Flags::HEALS) && routes.for_rails(most).is_empty());
+        }
+    }
+
+    /// Makes the rails that an endpoint lacks, unless it has tried that lately.
+    pub(super) fn open_rails(&mut self, id: EndpointId) {
+        let Some(routes): Option<Arc<_>> = self.wiring(id).routes.clone() else { return };
+        let (config, lanes) = (self.core.context().config(), &self.core.endpoints[id].lanes);
+        let (mut missing, pause) =
+            (routes.for_rails(config.max_rails.into()), config.peer_timeout.min(LONGEST_PAUSE));
+        let has_rail =
+            |iface| lanes.iter().any(|lane| lane.role == Role::Rail && lane.is_ours && lane.iface == iface);
+        missing.retain(|route| route.iface != lanes[0].iface && !has_rail(route.iface));
+        let now = self.ifaces.now();
+        if missing.is_empty() || self.wiring(id).rails_at.is_some_and(|at| now < at) {
+            return;
+        }
+        self.wiring(id).rails_at = Some(now + pause);
+        for route in missing {
+            if let Err(error) = self.open_lane(id, route, Role::Rail, 0) {
+                ucs::debug!("going on without a rail to {}: {error}", self.core.endpoints[id].peer);
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Endpoints that meet through a listener.
+//!
+//! Its connection only swaps worker addresses and a random number for the pair. The client then makes an ordinary lane,
+//! on the best transport, and the server disconnects when that arrives.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+use uct::cm::{Cm, CmEvent, ConnId, ListenerId};
+
+use super::{ACCEPTED, UNNUMBERED, Wireup, random_number};
+use crate::core::{ConnectionRequest, Credit, EndpointId, Holder, Notice};
+use crate::wire::Field;
+use crate::wire::address::Address;
+use crate::wire::greeting::Identity;
+
+/// How long a lane may take to show up after its client has disconnected, as one does that sends and exits.
+const LANE_GRACE: Duration = Duration::from_millis(500);
+
+fn parse_numbered_address(mut bytes: &[u8]) -> Result<(u64, Address)> {
+    let number = u64::take(&mut bytes).unwrap_or(0);
+    Ok((number, Address::parse(bytes)?))
+}
+
+impl Wireup<'_> {
+    fn cm(&mut self) -> &mut Cm {
+        self.connections.cm.as_mut().expect("a listener or a client has made it")
+    }
+
+    /// This worker's address, after a number.
+    fn numbered_address(&self, number: u64) -> Result<Vec<u8>> {
+        Ok([&number.to_le_bytes()[..], &self.connections.address(self.ifaces, false).to_bytes()?].concat())
+    }
+
+    /// Makes an endpoint of the user's that waits on `conn`.
+    fn add_waiting(&mut self, peer: Identity, conn: ConnId) -> EndpointId {
+        let (id, sockets) = (self.add(peer, Holder::User), self.cm().addresses(conn));
+        let wiring = self.wiring(id);
+        (wiring.number, wiring.conn, wiring.sockets) = (UNNUMBERED, Some(conn), sockets.map(Box::new));
+        self.connections.waiting.insert(conn, id);
+        id
+    }
+
+    /// Ends the connection that an endpoint came by, if it is still there.
+    pub(super) fn disconnect(&mut self, id: EndpointId) {
+        if let Some(conn) =
+            self.wiring(id).conn.take().filter(|conn| self.connections.waiting.remove(conn).is_some())
+        {
+            self.cm().disconnect(conn);
+        }
+    }
+
+    pub fn connect_socket(
+        &mut self,
+        server: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+        heals: bool,
+    ) -> Result<EndpointId> {
+        let request = [vec![heals.into()], self.numbered_address(client_id)?].concat();
+        let conn = self.cm().connect(server, from, &request)?;
+        Ok(self.add_waiting(Identity { host: server.to_string().into(), ..Identity::default() }, conn))
+    }
+
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
+        let routes = self.routes_to(&request.client);
+        let number = random_number(request.heals && !routes.are_local(self.ifaces)) | ACCEPTED;
+        let reply = self.numbered_address(number)?;
+        let conn = self.cm().adopt(request.conn)?;
+        self.cm().accept(conn, &reply)?;
+        let id = self.add_waiting(request.client.identity, conn);
+        self.register(id, number);
+        self.wiring(id).routes = Some(routes.into());
+        Ok(id)
+    }
+
+    /// Acts on what has happened to listeners and their connections, and returns how much that was.
+    pub fn poll_listeners(&mut self) -> usize {
+        let mut events = 0;
+        while let Some(event) = self.cm().poll() {
+            events += 1;
+            match event {
+                CmEvent::Request { listener, conn, request } => _ = self.requested(listener, conn, &request),
+                CmEvent::Accepted { conn, reply } => {
+                    if let Some(&id) = self.connections.waiting.get(&conn)
+                        && let Err(error) = self.answered(id, conn, &reply)
+                    {
+                        self.abort(id, error);
+                    }
+                }
+                CmEvent::Ended { conn, error } => match self.connections.waiting.remove(&conn) {
+                    Some(id) if self.wiring(id).number == UNNUMBERED => self.abort(id, error),
+                    Some(id) if self.core.endpoints[id].lanes.is_empty() => {
+                        self.set_timer(self.ifaces.now() + LANE_GRACE, id)
+                    }
+                    _ => {}
+                },
+            }
+        }
+        events
+    }
+
+    /// Gives up on a client whose lane has not come.
+    pub(super) fn client_has_left(&mut self, id: EndpointId) {
+        let message = format!("{} disconnected before it had made a lane", self.core.endpoints[id].peer);
+        self.abort(id, Error::new(Status::ConnectionReset, message));
+    }
+
+    /// Tells the user of a client, unless its request is not sound. It is then rejected.
+    fn requested(&mut self, listener: ListenerId, conn: ConnId, mut request: &[u8]) -> Option<()> {
+        let (addresses, conn) = (self.cm().addresses(conn), self.cm().detach(conn)?);
+        let heals = bool::take(&mut request)?;
+        let ((client_id, client), (_, client_address)) = (parse_numbered_address(request).ok()?, addresses?);
+        let request = ConnectionRequest { listener, client_address, client_id, client, heals, conn };
+        self.core.notify(Notice::ConnectionRequest(Box::new(request)));
+        Some(())
+    }
+
+    /// Gives a client's endpoint its peer and its lane.
+    fn answered(&mut self, id: EndpointId, conn: ConnId, reply: &[u8]) -> Result<()> {
+        let (number, server) = parse_numbered_address(reply)?;
+        let (routes, sockets) = (self.routes_to(&server), self.cm().addresses(conn));
+        let endpoint = &mut self.core.endpoints[id];
+        endpoint.credit = Credit::new(server.identity.budget as usize, self.connections.me.budget as usize);
+        endpoint.peer = server.identity.into();
+        self.register(id, number | UNNUMBERED | ACCEPTED);
+        let wiring = self.wiring(id);
+        (wiring.routes, wiring.sockets) =
+            (Some(routes.into()), sockets.map(Box::new).or(wiring.sockets.take()));
+        self.try_next_route(id)
+    }
+}

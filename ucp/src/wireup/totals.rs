@@ -1,0 +1,48 @@
+//! The line of statistics that a worker writes as it ends, for `UCX_STATS_DEST`.
+
+use std::collections::BTreeMap;
+use std::io::Write as _;
+
+use uct::Transport;
+
+use crate::core::{Endpoint, Holder, Ifaces};
+
+/// The payload that the endpoints which have ended sent and received, by transport.
+#[derive(Default)]
+pub(super) struct Totals(BTreeMap<Transport, (u64, u64)>);
+
+impl Totals {
+    pub fn add(&mut self, endpoint: &Endpoint, ifaces: &Ifaces) {
+        if let Some(lane) = endpoint.lanes.first().filter(|_| endpoint.holder != Holder::Engine) {
+            let (sent, received) = self.0.entry(ifaces.info(lane.iface).caps.transport).or_default();
+            *sent += endpoint.counters.read().sent().bytes;
+            *received = received.wrapping_add(endpoint.counters.received_bytes);
+        }
+    }
+
+    /// Writes one line of JSON to where `UCX_STATS_DEST` says.
+    pub fn publish(&self, destination: &str) {
+        let pid = std::process::id();
+        let entry = |(name, (sent, received))| {
+            format!(r#""{name}":{{"sent_bytes":{sent},"received_bytes":{received}}}"#)
+        };
+        let transports =
+            self.0.iter().map(|(name, totals)| entry((name, *totals))).collect::<Vec<_>>().join(",");
+        let line = format!("{{\"library\":\"rucx\",\"pid\":{pid},\"transports\":{{{transports}}}}}\n");
+        let written = match destination.strip_prefix("file:") {
+            Some(path) => {
+                let file = std::fs::File::options()
+                    .append(true)
+                    .create(true)
+                    .open(path.replace("%p", &pid.to_string()));
+                file.and_then(|mut file| file.write_all(line.as_bytes()))
+            }
+            None if destination.is_empty() => Ok(()),
+            None if destination == "stderr" => std::io::stderr().write_all(line.as_bytes()),
+            None => Err(std::io::Error::other("it takes stderr or file:PATH")),
+        };
+        if let Err(error) = written {
+            ucs::warn!("cannot write to UCX_STATS_DEST={destination}: {error}");
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! Posting tagged messages, active messages and streams.
+
+use ucs::Status;
+use uct::Post;
+
+use super::Engine;
+use crate::core::{
+    ActiveMessage, AmFlags, Completion, EndpointId, Flags, MessageId, Operation, Posted, RequestId, Sender,
+    Short,
+};
+use crate::dt::{Cursor, Sink, Source};
+use crate::matching::Plain;
+use crate::proto::eager::{AmFirst, Tag};
+use crate::proto::flow::{credit, stall};
+use crate::proto::{flush, stream, tag};
+use crate::wire::Header;
+
+/// A message that a probe found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// The sender's tag.
+    pub tag: u64,
+    /// The message's length.
+    pub len: usize,
+    /// Where it came from.
+    pub endpoint: EndpointId,
+    /// For [`Engine::receive_message`], if the probe claimed it.
+    pub message: MessageId,
+}
+
+/// Messages.
+impl Engine {
+    /// Sends a tagged message. It is complete once `source` may be reused.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn tag_send(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        if self.tag_send_at_once(to, tag, source) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
+        }
+        self.send_tagged(to, tag, source, cookie)
+    }
+
+    /// Stands for [`tag_send`](Self::tag_send) if that is over at once and with success. Otherwise it does nothing, and
+    /// says so.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> bool {
+        Tag::short(tag, source.cursor).send_at_once(&mut self.core, &mut self.ifaces, to)
+    }
+
+    #[inline(never)]
+    fn send_tagged(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        match Tag::short(tag, source.cursor).post(&mut self.core, &mut self.ifaces, to, cookie) {
+            Some(posted) => Ok(posted),
+            None => self.post(
+                to,
+                Operation::Tag { is_synchronous: false },
+                (tag, source.cursor, source.region),
+                cookie,
+            ),
+        }
+    }
+
+    /// Sends a short contiguous message whole, if that can be done now, and says whether it was. No notice follows.
+    pub fn try_tag_send(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> Result<bool, Status> {
+        self.try_send(to, Tag::short(tag, source.cursor))
+    }
+
+    /// As [`try_tag_send`](Self::try_tag_send), for an active message.
+    pub fn try_am_send(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        source: Source<'_>,
+        flags: AmFlags,
+    ) -> Result<bool, Status> {
+        AmFirst::short(id, flags, header, source.cursor).map_or(Ok(false), |short| self.try_send(to, short))
+    }
+
+    fn try_send(&mut self, to: EndpointId, short: Short<'_, impl Header>) -> Result<bool, Status> {
+        self.connect_if_unused(to);
+        self.settle();
+        if !self.core.endpoints.open(to)?.is(Flags::READY) {
+            return Ok(false);
+        }
+        flush::admit_message(&mut Sender::new(&mut self.core, &mut self.ifaces, to));
+        credit::refill(&mut self.core, to, short.cost);
+        self.settle();
+        let post = short.post_unheard(&mut self.core, &mut self.ifaces, to)?;
+        if post == Some(Post::InFlight) {
+            self.poll_again(self.core.endpoints[to].lanes[0].iface.into());
+        }
+        Ok(post.is_some())
+    }
+
+    /// Sends a tagged message. It is complete only once a receive has matched it.
+    pub fn tag_send_sync(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.post(to, Operation::Tag { is_synchronous: true }, (tag, source.cursor, source.region), cookie)
+    }
+
+    /// Receives the first message, from any endpoint, whose tag equals `tag` in the bits of `mask`.
+    /// A message that is too long fills `sink` and completes with `Truncated`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn tag_receive(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Posted {
+        let Self { core, matcher, .. } = self;
+        let refused = |status| {
+            Posted::Done(Completion {
+                result: Err(status),
+                ..Completion::immediate(cookie, EndpointId::NONE, 0)
+            })
+        };
+        if !matcher.unexpected.is_empty()
+            && let Some(message) = matcher.unexpected.find(tag, mask)
+        {
+            return self.try_receive_message(message, sink, cookie).unwrap_or_else(refused);
+        }
+        let has_room = matcher.posted.try_reserve().then_some(()).ok_or(Status::NoMemory);
+        match has_room.and_then(|()| core.make_room(EndpointId::NONE)) {
+            Ok(()) => Posted::Pending(tag::post(core, matcher, (tag, mask), sink, cookie)),
+            Err(status) => refused(status),
+        }
+    }
+
+    /// As [`tag_receive`](Self::tag_receive), if that only has to note the receive. Otherwise it does nothing.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn tag_receive_ahead(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Option<RequestId> {
+        let plain = Plain::of(sink, cookie).filter(|_| self.matcher.unexpected.is_empty())?;
+        self.matcher.posted.push_with(tag, mask, plain, || self.core.requests.reserve_vacant())
+    }
+
+    /// The message that [`tag_receive`](Self::tag_receive) would get now. With `claim`, no other receive or probe
+    /// finds it, and it has to be given to [`receive_message`](Self::receive_message) or [`discard`](Self::discard).
+    pub fn tag_probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
+        let Some(message) = self.matcher.unexpected.find(tag, mask) else {
+            self.note_miss();
+            return None;
+        };
+        if claim {
+            self.matcher.unexpected.unlist(message);
+        }
+        self.matcher.unexpected.get(message).map(|it| Probed {
+            tag: it.tag,
+            len: it.len,
+            endpoint: it.from,
+            message,
+        })
+    }
+
+    /// Receives a message that a probe has claimed, or the data that an active message has left with its sender.
+    ///
+    /// # Errors
+    /// `InvalidParam` if it has been received or discarded before. After `NoMemory` it is gone, and its sender fails too.
+    pub fn receive_message(
+        &mut self,
+        message: MessageId,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.try_receive_message(message, sink, cookie).inspect_err(|&status| {
+            if status == Status::NoMemory {
+                self.discard(message, Err(status));
+            }
+        })
+    }
+
+    /// The same, but a failure leaves the message where it is.
+    #[inline(never)]
+    fn try_receive_message(
+        &mut self,
+        message: MessageId,
+        sink: Sink<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        let posted = tag::receive(&mut self.core, &mut self.matcher, message, sink, cookie)?;
+        Ok(self.finish(posted))
+    }
+
+    /// Drops such a message unread. Its sender, if it waits, completes with `verdict`.
+    pub fn discard(&mut self, message: MessageId, verdict: Result<(), Status>) {
+        tag::discard(&mut self.core, &mut self.matcher, message, verdict);
+        self.settle();
+    }
+
+    /// Sends an active message. `header` is copied, and is at most [`max_am_header`](Self::max_am_header) long.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn am_send(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        source: Source<'_>,
+        flags: AmFlags,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        if self.am_send_at_once(to, id, header, source, flags) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
+        }
+        self.send_active(to, (id, header, flags), source, cookie)
+    }
+
+    /// As [`tag_send_at_once`](Self::tag_send_at_once), for [`am_send`](Self::am_send).
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn am_send_at_once(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        source: Source<'_>,
+        flags: AmFlags,
+    ) -> bool {
+        let Some(short) = AmFirst::short(id, flags, header, source.cursor) else { return false };
+        // Compiled twice, since with no header every offset is a constant.
+        match header {
+            [] => Short { prefix: &[], ..short }.send_at_once(&mut self.core, &mut self.ifaces, to),
+            _ => short.send_at_once(&mut self.core, &mut self.ifaces, to),
+        }
+    }
+
+    #[inline(never)]
+    fn send_active(
+        &mut self,
+        to: EndpointId,
+        (id, header, flags): (u16, &[u8], AmFlags),
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        let short = AmFirst::short(id, flags, header, source.cursor);
+        if let Some(posted) = short.and_then(|short| short.post(&mut self.core, &mut self.ifaces, to, cookie))
+        {
+            return Ok(posted);
+        } else if header.len() > self.max_am_header() || flags.contains(AmFlags::EAGER | AmFlags::RENDEZVOUS)
+        {
+            return Err(Status::InvalidParam);
+        }
+        self.post(
+            to,
+            Operation::Active { id, flags, header: header.into() },
+            (0, source.cursor, source.region),
+            cookie,
+        )
+    }
+
+    /// The longest header of an active message.
+    pub fn max_am_header(&self) -> usize {
+        self.ifaces.infos.iter().map(|info| info.caps.max_send).min().unwrap_or(uct::Caps::MIN_SEND)
+            - AmFirst::ROOM
+    }
+
+    /// Counts an active message that has to wait for the user against its sender's budget, until it is
+    /// [let go](Self::let_go).
+    pub(crate) fn hold(&mut self, message: &ActiveMessage) {
+        credit::hold(&mut self.core, &mut self.matcher, message.endpoint(), message.arrived_len());
+        self.note_other_work();
+    }
+
+    /// Stops counting such a message.
+    pub(crate) fn let_go(&mut self, message: &ActiveMessage) {
+        credit::unhold(&mut self.core, &mut self.matcher, message.endpoint(), message.arrived_len());
+        self.note_other_work();
+    }
+
+    /// Notes that the user has looked for an active message in vain, and so may be waiting for one that is stalled.
+    pub(crate) fn note_miss(&mut self) {
+        stall::note_miss(&mut self.core);
+    }
+
+    /// Takes back an active message that has been dealt with, to reuse its memory.
+    #[inline]
+    pub fn recycle(&mut self, message: ActiveMessage) {
+        self.matcher.spares.recycle(message);
+    }
+
+    /// Appends to the endpoint's stream.
+    pub fn stream_send(&mut self, to: EndpointId, source: Source<'_>, cookie: u64) -> Result<Posted, Status> {
+        stream::check_open(self.core.endpoints.open(to)?)?;
+        self.post(to, Operation::Stream, (0, source.cursor, source.region), cookie)
+    }
+
+    /// Ends the endpoint's outgoing stream after the sends so far. Later ones fail with `NotConnected`, while the
+    /// incoming stream and all other operations go on.
+    pub fn stream_shutdown(&mut self, to: EndpointId, cookie: u64) -> Result<Posted, Status> {
+        self.core.make_room(to)?;
+        stream::shut(self.core.endpoints.open(to)?)?;
+        self.post(to, Operation::StreamEnd, (0, Cursor::EMPTY, None), cookie)
+    }
+
+    /// Whether the peer has shut its stream or closed the endpoint, with no byte lost. A receive that fails with
+    /// `ConnectionReset` has then met the end of the stream.
+    pub fn stream_is_finished(&self, from: EndpointId) -> bool {
+        self.core.endpoints.get(from).is_some_and(stream::is_finished)
+    }
+
+    /// Receives from the endpoint's stream until `sink` is full, or holds a whole number of `unit` bytes and no more
+    /// have arrived. So a `unit` of 1 takes what there is, and `usize::MAX` waits for all. What arrived before the
+    /// endpoint failed, or the peer closed it, can still be received; after that the result is the failure, or
+    /// `ConnectionReset`.
+    pub fn stream_receive(
+        &mut self,
+        from: EndpointId,
+        sink: Sink<'_>,
+        unit: usize,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.core.make_room(from)?;
+        let id = stream::receive(&mut self.core, from, sink, unit, cookie)?;
+        self.connect_if_unused(from);
+        Ok(self.finish(Posted::Pending(id)))
+    }
+
+    /// All bytes of the endpoint's stream that have arrived and not been received, which may be none.
+    pub fn stream_take(&mut self, from: EndpointId) -> Result<Vec<u8>, Status> {
+        let bytes = stream::take(&mut self.core, from);
+        self.settle();
+        bytes
+    }
+
+    /// One of the user's endpoints whose stream has such bytes, the longest waiting first. It is named again only
+    /// once more have arrived, or a receive has taken some and left some.
+    pub fn next_readable_stream(&mut self) -> Option<EndpointId> {
+        stream::next_readable(&mut self.core)
+    }
+}

@@ -1,0 +1,84 @@
+//! The list of protocols, and the two things that go through it: a request's first step, and each message that arrives.
+
+use ucs::Status;
+
+use crate::core::{Operation, RequestId, Sender, Violation};
+use crate::proto::{
+    Handler, Payload, Proto, Receiver, amo, eager, flow, flush, fragments, rma, rndv, stream, tag,
+};
+use crate::wireup::{self, Connections};
+
+macro_rules! protocols {
+    ($($protocol:ty,)*) => {
+        /// Gives a request to the first protocol that takes it.
+        #[inline]
+        fn select(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<(), Status> {
+            if $(<$protocol>::start(tx, id, operation)?)||* { Ok(()) } else { Err(Status::Unsupported) }
+        }
+
+        /// By kind.
+        static HANDLERS: [Option<Handler>; 256] = by_kind(&[$(<$protocol>::MESSAGES),*]);
+    };
+}
+
+// Of those that could take an operation, the best comes first.
+protocols! {
+    eager::Eager,
+    rndv::Rendezvous,
+    stream::Streams,
+    rma::direct::Direct,
+    rma::gather::Gather,
+    rma::device::DeviceAccess,
+    amo::device::DeviceAtomic,
+    rma::emulated::EmulatedAccess,
+    amo::EmulatedAtomic,
+    flush::Flushes,
+    fragments::Answers,
+    tag::Withdrawal,
+    flow::FlowControl,
+    wireup::WireupMessages,
+}
+
+const fn by_kind(mut lists: &[&[Handler]]) -> [Option<Handler>; 256] {
+    let mut table = [None; 256];
+    while let [list, other_lists @ ..] = lists {
+        let mut list = *list;
+        while let [handler, others @ ..] = list {
+            assert!(
+                table[handler.kind as usize].replace(*handler).is_none(),
+                "two kinds of message share a number"
+            );
+            list = others;
+        }
+        lists = other_lists;
+    }
+    table
+}
+
+/// Takes a request's first step, on an endpoint that is ready.
+///
+/// # Errors
+/// If it is refused, with nothing done.
+pub(super) fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<(), Status> {
+    if let Operation::Access(access) = operation {
+        access.check_peer(tx.endpoint())?;
+    } else if operation.is_message() {
+        flush::admit_message(tx);
+    }
+    select(tx, id, operation)
+}
+
+/// Gives a message to its protocol.
+#[inline]
+pub(super) fn dispatch(rx: &mut Receiver<'_>, connections: &mut Connections, message: Payload<'_>) {
+    let message =
+        if rx.endpoint().is_receptive() { Ok(Some(message)) } else { connections.unwrap(rx, message) };
+    let received = message.and_then(|message| {
+        let Some(message) = message else { return Ok(()) };
+        let handler = message.bytes.first().and_then(|&kind| HANDLERS[usize::from(kind)]);
+        (handler.ok_or(Violation::NO_HEADER)?.receive)(rx, message)
+    });
+    if let Err(violation) = received {
+        rx.core.violated(rx.from, violation);
+    }
+}
