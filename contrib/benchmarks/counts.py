@@ -36,7 +36,8 @@ def profile(rig: Rig, program: str, argument: str) -> str:
 
 def whole_path(rig: Rig, case: str) -> float:
     """The instructions per message of both workers and of the loop that drives them."""
-    totals = re.findall(r"^totals: (\d+)$", profile(rig, "paths", case), re.MULTILINE)
+    # Its other total keeps some costs from before the steady state.
+    totals = re.findall(r"^summary: (\d+)$", profile(rig, "paths", case), re.MULTILINE)
     if len(totals) != 1 or int(totals[0]) < MESSAGES:
         raise BenchError(f"callgrind gave no total for the case '{case}'")
     return int(totals[0]) / MESSAGES

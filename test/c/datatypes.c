@@ -1,4 +1,4 @@
-/* Buffers in pieces, and buffers behind pack and unpack callbacks. */
+/* Buffers in segments, and buffers behind pack and unpack callbacks. */
 #include "harness.h"
 
 /* A generic datatype whose packed bytes are the buffer's, last first. */
@@ -150,24 +150,49 @@ RUCX_TEST(a_pack_callback_may_free_a_request_and_is_refused_the_rest_of_its_work
     ucp_dt_destroy(generic);
 }
 
-/* `size` bytes as four pieces, one of them empty, cut at about 1/`first` and a half. */
-static ucp_dt_iov_t *pieces(char *bytes, size_t size, int first)
+static void free_only(void)
+{
+    reversed.meddle = NULL;
+    ucp_request_free(ended);
+}
+
+RUCX_TEST(the_failure_of_a_get_that_a_pack_callback_has_freed_is_reported_by_the_flush)
+{
+    pair();
+    ping(&a, &b);
+    ucp_datatype_t generic = make_reversed(1);
+    ucp_request_param_t param = with_datatype(generic);
+    window_t window = expose(8, false);
+    OK(ucp_mem_unmap(b.context, window.memh));
+    ended = ucp_get_nbx(a.ep, zeroes(8), 8, window.address, window.rkey, &PLAIN);
+    CHECK(UCS_PTR_IS_PTR(ended));
+    reversed.meddle = free_only;
+    void *send = ucp_tag_send_nbx(a.ep, zeroes(8), 8, 1, &param);
+    CHECK(!reversed.meddle);
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_ep_flush_nbx(a.ep, &PLAIN))));
+    finish(send);
+    ucp_rkey_destroy(window.rkey);
+    ucp_dt_destroy(generic);
+}
+
+/* `size` bytes as four segments, one of them empty, cut at about 1/`first` and a half. */
+static ucp_dt_iov_t *segments(char *bytes, size_t size, int first)
 {
     size_t cut = size / first, half = size / 2;
     ucp_dt_iov_t iov[4] = {{bytes, cut}, {NULL, 0}, {bytes + cut, half - cut}, {bytes + half, size - half}};
     return memcpy(zeroes(sizeof iov), iov, sizeof iov);
 }
 
-TEST(pieces_match_other_pieces_and_whole_buffers)
+TEST(segments_match_other_segments_and_whole_buffers)
 {
     pair();
     ucp_request_param_t iov = with_datatype(ucp_dt_make_iov());
     EACH_SIZE(size)
         for (int form = 1; form < 4; form++) {
             char *out = pattern(size, form), *in = zeroes(size);
-            void *receive = form & 1 ? ucp_tag_recv_nbx(b.worker, pieces(in, size, 7), 4, 1, EXACT, &iov)
+            void *receive = form & 1 ? ucp_tag_recv_nbx(b.worker, segments(in, size, 7), 4, 1, EXACT, &iov)
                                      : ucp_tag_recv_nbx(b.worker, in, size, 1, EXACT, &PLAIN);
-            OK(finish(form & 2 ? ucp_tag_send_nbx(a.ep, pieces(out, size, 3), 4, 1, &iov)
+            OK(finish(form & 2 ? ucp_tag_send_nbx(a.ep, segments(out, size, 3), 4, 1, &iov)
                                : ucp_tag_send_nbx(a.ep, out, size, 1, &PLAIN)));
             OK(finish(receive));
             CHECK(has_pattern(in, size, form));
@@ -189,7 +214,7 @@ TEST(a_datatype_tells_its_packed_size)
     char bytes[100] = "";
     ucp_datatype_t generic = make_reversed(1);
     CHECK_EQ(size_of(ucp_dt_make_contig(12), bytes, 5), 60);
-    CHECK_EQ(size_of(ucp_dt_make_iov(), pieces(bytes, 100, 3), 4), 100);
+    CHECK_EQ(size_of(ucp_dt_make_iov(), segments(bytes, 100, 3), 4), 100);
     CHECK_EQ(size_of(generic, bytes, 33), 33);
     CHECK_EQ(reversed.finished, 1);
     ucp_dt_destroy(generic);

@@ -51,7 +51,7 @@ static void dial_with(ucp_ep_params_t params)
     OK(ucp_ep_create(a.worker, &params, &a.ep));
 }
 
-static void dial(void)
+static void connect_client(void)
 {
     dial_with(watched_by(&a));
 }
@@ -77,7 +77,7 @@ static in_port_t port_of(const struct sockaddr_storage *address)
 TEST(a_client_sends_before_it_is_accepted_and_both_ends_know_each_other)
 {
     serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
-    dial();
+    connect_client();
     void *early = ucp_stream_send_nbx(a.ep, "early", 6, &PLAIN);
     UNTIL(waiting);
     ucp_conn_request_attr_t client = {UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR |
@@ -123,7 +123,7 @@ static void *accept_and_receive(void *request)
 RUCX_TEST(another_thread_accepts_on_its_own_worker_while_the_listeners_makes_progress)
 {
     serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
-    dial();
+    connect_client();
     UNTIL(waiting);
     pthread_t thread;
     CHECK(!pthread_create(&thread, NULL, accept_and_receive, waiting));
@@ -136,7 +136,7 @@ RUCX_TEST(another_thread_accepts_on_its_own_worker_while_the_listeners_makes_pro
 TEST(an_accept_handler_is_given_the_endpoint)
 {
     serve(UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
-    dial();
+    connect_client();
     UNTIL(b.ep);
     ping(&b, &a);
     ucp_listener_destroy(listener);
@@ -145,7 +145,7 @@ TEST(an_accept_handler_is_given_the_endpoint)
 TEST(a_rejected_client_hears_so)
 {
     serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
-    dial();
+    connect_client();
     void *send = ucp_tag_send_nbx(a.ep, zeroes(LARGE), LARGE, 1, &PLAIN);
     UNTIL(waiting);
     OK(ucp_listener_reject(listener, waiting));
@@ -160,7 +160,7 @@ TEST(a_rejected_client_hears_so)
 TEST(closing_one_end_tells_the_other)
 {
     serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
-    dial();
+    connect_client();
     admit();
     ping(&a, &b);
     void *closing = ucp_ep_close_nbx(a.ep, &PLAIN);
@@ -207,10 +207,10 @@ static side_t *make_endpoint(enum way way, ucp_ep_params_t params)
         dial_with(params);
         admit();
     } else if (way == BY_REQUEST) {
-        dial();
+        connect_client();
         admit_with(params);
     } else {
-        dial();
+        connect_client();
         admit();
         params.field_mask &= ~UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
         OK(finish(ucp_ep_modify_nb(a.ep, &params)));
@@ -259,7 +259,7 @@ TEST(a_port_in_use_is_busy_and_a_listener_needs_one_handler)
 RUCX_TEST(a_request_outlives_its_listener_and_worker)
 {
     serve(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
-    dial();
+    connect_client();
     UNTIL(waiting);
     close_side(&b);
     open_side(&b, NULL, NULL);

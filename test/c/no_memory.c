@@ -66,17 +66,17 @@ RUCX_TEST(receives_are_refused_until_some_are_freed)
 
 RUCX_TEST(receives_of_messages_that_wait_are_refused_and_leave_them_waiting)
 {
-    enum { OFFERS = 40000 };
+    enum { LONG_SENDS = 40000 };
     static char longer[1 << 22];
     /* So that no receive can end without the sender. */
     CHECK(!setenv("UCX_RNDV_SCHEME", "am", 1));
     pair();
-    for (size_t i = 0; i < OFFERS; i++) ucp_request_free(ucp_tag_send_nbx(a.ep, longer, sizeof longer, 7, &PLAIN));
+    for (size_t i = 0; i < LONG_SENDS; i++) ucp_request_free(ucp_tag_send_nbx(a.ep, longer, sizeof longer, 7, &PLAIN));
     ping(&a, &b);
     EXHAUST(hold(ucp_tag_recv_nbx(b.worker, longer, 8, 7, EXACT, &PLAIN)));
     set_limit(0);
-    CHECK(count < OFFERS);
-    for (size_t i = 0; i < OFFERS; i++) {
+    CHECK(count < LONG_SENDS);
+    for (size_t i = 0; i < LONG_SENDS; i++) {
         void *receive = i < count ? held[i] : ucp_tag_recv_nbx(b.worker, longer, 8, 7, EXACT, &PLAIN);
         CHECK_EQ(finish(receive), UCS_ERR_MESSAGE_TRUNCATED);
     }

@@ -118,6 +118,45 @@ RUCX_TEST(the_failure_of_a_get_with_no_request_is_reported_by_the_flush)
     ucp_rkey_destroy(window.rkey);
 }
 
+RUCX_TEST(so_is_it_if_both_end_in_one_round_or_an_earlier_flush_was_freed)
+{
+    pair();
+    ping(&a, &b);
+    window_t window = expose(8, false);
+    OK(ucp_mem_unmap(b.context, window.memh));
+    for (int frees_flush = 0; frees_flush < 2 && !a.failures; frees_flush++) {
+        CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);
+        void *flush = ucp_ep_flush_nbx(a.ep, &PLAIN);
+        for (int i = 0; i < 1000; i++) ucp_worker_progress(b.worker);
+        if (frees_flush) {
+            CHECK(UCS_PTR_IS_PTR(flush));
+            ucp_request_free(flush);
+            settle();
+            flush = ucp_ep_flush_nbx(a.ep, &PLAIN);
+        }
+        CHECK(UCS_STATUS_IS_ERR(finish(flush)));
+        settle();
+        /* It is reported once. On RC the refusal has ended the endpoint. */
+        CHECK(finish(ucp_ep_flush_nbx(a.ep, &PLAIN)) == UCS_OK || a.failures);
+    }
+    ucp_rkey_destroy(window.rkey);
+}
+
+RUCX_TEST(a_workers_flush_that_was_freed_leaves_its_failure_to_the_next)
+{
+    pair();
+    ping(&a, &b);
+    window_t window = expose(8, false);
+    OK(ucp_mem_unmap(b.context, window.memh));
+    CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);
+    void *flush = ucp_worker_flush_nbx(a.worker, &PLAIN);
+    CHECK(UCS_PTR_IS_PTR(flush));
+    ucp_request_free(flush);
+    settle();
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_worker_flush_nbx(a.worker, &PLAIN))));
+    ucp_rkey_destroy(window.rkey);
+}
+
 RUCX_TEST(a_close_reports_an_access_that_failed_with_no_request)
 {
     pair();

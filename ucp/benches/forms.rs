@@ -100,7 +100,7 @@ impl Side {
     #[inline(always)]
     fn next_completion(&mut self) -> Completion {
         loop {
-            if let Polled::Received { completion, .. } = self.engine.poll() {
+            if let Polled::Received { completion, .. } = self.engine.poll_with(Some) {
                 return completion;
             } else if let Some(Notice::Completed(completion)) = self.engine.next_notice() {
                 return completion;
@@ -191,8 +191,8 @@ fn main() -> Result<()> {
     ];
     let wanted = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
     if let Some(name) = wanted.as_ref().filter(|name| tests.iter().all(|(test, _)| test != name)) {
-        let story = format!("there is no test {name:?}; try ping-pong, stream or one-core");
-        return Err(Error::new(Status::InvalidParam, story));
+        let message = format!("there is no test {name:?}; try ping-pong, stream or one-core");
+        return Err(Error::new(Status::InvalidParam, message));
     }
     let context = Context::builder().config(Config::from_env()?.with("TLS", "shm")?).build()?;
     println!("{:10} {:9} {:>13} {:>12}", "test", "form", "ns a message", "against raw");

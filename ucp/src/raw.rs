@@ -9,7 +9,7 @@
 //! is otherwise left alone, until the post has answered `Done` or an error, or its completion has been handed
 //! over, or the engine has been shut down or dropped.
 
-pub use ucs::mem::Span;
+pub use ucs::mem::{MemoryType, Span};
 pub use uct::Arm;
 pub use uct::cm::ListenerId;
 
@@ -17,7 +17,7 @@ pub use crate::core::{
     ActiveMessage, AmFlags, AmPayload, Completion, ConnectionRequest, EndpointId, MessageId, Notice, Posted,
     RequestId,
 };
-pub use crate::dt::{Sink, Source};
+pub use crate::dt::{DeviceMemory, Sink, Source};
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
 pub use crate::wireup::CloseMode;
 pub use crate::worker::{EndpointOptions, Engine, Polled, Probed, Waker};

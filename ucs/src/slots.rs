@@ -95,8 +95,21 @@ impl<T> Slots<T> {
     /// Gives back a key that is reserved, which makes it stale.
     #[inline(always)]
     pub fn unreserve(&mut self, id: SlotId) {
-        let next = SlotId(id.0.wrapping_add(2 << 32));
-        self.slots[id.index()].id = next;
+        self.retire(id);
+        self.recycle(id.index());
+    }
+
+    /// Makes a key stale. Its position still counts in the length, and is not used again until it is
+    /// [recycled](Self::recycle).
+    #[inline(always)]
+    pub fn retire(&mut self, id: SlotId) {
+        self.slots[id.index()].id = SlotId(id.0.wrapping_add(2 << 32));
+    }
+
+    /// Frees a position that was retired.
+    #[inline(always)]
+    pub fn recycle(&mut self, index: usize) {
+        let next = self.slots[index].id;
         // With no way to grow here, callers keep their values in registers.
         assert!(self.vacant.len() != self.vacant.capacity(), "room for the key of every slot");
         self.vacant.push(next);
@@ -141,6 +154,12 @@ impl<T> Slots<T> {
         self.get(id)?;
         self.unreserve(id);
         self.slots[id.index()].value.take()
+    }
+
+    /// Takes the value out, and leaves `id` reserved.
+    #[inline(always)]
+    pub fn take(&mut self, id: SlotId) -> Option<T> {
+        if self.is_current(id) { self.slots[id.index()].value.take() } else { None }
     }
 
     /// The key of the value at position `index`, if there is one.
@@ -206,6 +225,17 @@ mod tests {
         assert_eq!(old.index(), new.index());
         assert_eq!((slots.get(old), slots.get(new)), (None, Some(&"new")));
         assert_eq!(slots.remove(old), None);
+    }
+
+    #[test]
+    fn a_retired_position_is_not_used_until_it_is_recycled() {
+        let mut slots = Slots::default();
+        let old = slots.insert(1);
+        assert_eq!(slots.take(old), Some(1));
+        slots.retire(old);
+        assert!(!slots.is_current(old) && slots.insert(2).index() != old.index());
+        slots.recycle(old.index());
+        assert_eq!(slots.insert(3).index(), old.index());
     }
 
     #[test]

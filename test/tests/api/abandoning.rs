@@ -108,7 +108,7 @@ fn either_end_of_an_active_message_can_be_abandoned(transport: Transport) {
         at_each_stage(|turns, how| {
             let releases = Releases::default();
             let send = pair.a.endpoint.send_active(AmId(1), releases.buffer(pattern::bytes(2, len)));
-            // A long one is not over before it is received, and has been offered by the last fine stage.
+            // A long one is not over before it is received, and its RTS has gone by the last fine stage.
             let was_over = abandon(pair, send, turns, how) || turns > FINE_STAGES;
             pair.round_trip();
             match inbox.try_next() {

@@ -63,6 +63,34 @@ fn the_failure_of_a_put_that_nobody_awaits_fails_the_next_flush() {
     pair.run(endpoint.flush()).unwrap();
 }
 
+#[rstest]
+fn a_get_that_fails_unwatched_fails_the_flush_that_ends_in_the_same_round(
+    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+    #[values(false, true)] is_detached: bool,
+    #[values(false, true)] is_flush_dropped: bool,
+) {
+    let pair = Pair::new(transport);
+    let ((region, key), endpoint) = (target(&pair, false), &pair.a.endpoint);
+    drop(region);
+    let get = endpoint.get(&key, 0, vec![0; 8]);
+    assert!(!get.is_finished());
+    if is_detached {
+        get.detach().unwrap()
+    } else {
+        drop(get)
+    }
+    let mut flush = endpoint.flush();
+    // The owner answers both before this side looks.
+    (0..1000).for_each(|_| _ = pair.b.worker.progress());
+    if is_flush_dropped {
+        drop(flush);
+        pair.round_trip();
+        flush = endpoint.flush();
+    }
+    assert_eq!(pair.run(flush).unwrap_err().status(), Status::InvalidAddress);
+    pair.run(endpoint.flush()).unwrap();
+}
+
 #[apply(everywhere)]
 fn blocking_accesses_are_served_by_a_peer_that_sleeps(transport: Transport) {
     on_two_threads(

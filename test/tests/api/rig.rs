@@ -16,7 +16,7 @@ pub(crate) use crate::{anywhere, everywhere};
 
 /// Messages from this size wait for their receive.
 pub const RENDEZVOUS_FROM: usize = 64 << 10;
-/// A message that goes in one piece, one that goes in several, and one that waits.
+/// A message that goes in one fragment, one that goes in several, and one that waits.
 pub const SIZES: [usize; 3] = [8, RENDEZVOUS_FROM - 1, LONG];
 pub const LONG: usize = 300_000;
 pub const TAG: Tag = Tag(7);

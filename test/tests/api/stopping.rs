@@ -52,7 +52,7 @@ fn a_send_to_a_peer_that_never_answers_times_out(transport: Transport) {
 fn a_receive_from_a_peer_that_stalls_part_of_the_way_times_out(transport: Transport) {
     let pair = Pair::<Single>::with(config(transport).with("RNDV_SCHEME", "copy").unwrap());
     let _send = pair.a.endpoint.send(TAG, vec![0; LONG]);
-    pair.until("the offer", || pair.b.worker.probe(TAG).is_some());
+    pair.until("the RTS", || pair.b.worker.probe(TAG).is_some());
     pair.b.worker.set_timeout(Some(BRIEF));
     let error = pair.b.worker.receive_blocking(TAG, &mut vec![0; LONG]).map(drop).unwrap_err();
     assert_eq!((error.status(), pair.b.worker.load().operations), (Status::TimedOut, 0), "{error}");

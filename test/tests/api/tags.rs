@@ -95,7 +95,7 @@ fn what_has_not_been_matched_can_be_cancelled(transport: Transport) {
     assert_eq!((failed.status(), failed.buffer), (Status::Canceled, vec![5; 8]));
 
     let send = pair.a.endpoint.send(TAG, pattern::bytes(1, LONG));
-    pair.until("the offer", || pair.b.worker.probe(TAG).is_some());
+    pair.until("the RTS", || pair.b.worker.probe(TAG).is_some());
     send.cancel();
     let failed = pair.run(send).unwrap_err();
     assert_eq!(failed.status(), Status::Canceled);

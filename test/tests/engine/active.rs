@@ -16,7 +16,7 @@ fn header_and_data_arrive_eagerly_or_when_asked_for(fabric: Fabric) {
     let cases = [AmFlags::empty(), AmFlags::EAGER, AmFlags::RENDEZVOUS].into_iter();
     for (flags, len) in cases.flat_map(|flags| [0, 8, 50_000, 300_000].map(|len| (flags, len))) {
         for (header_len, shape) in
-            [(0, Shape::Contiguous), (5, Shape::Callbacks), (longest, Shape::Scattered)]
+            [(0, Shape::Contiguous), (5, Shape::Callbacks), (5, Shape::Device), (longest, Shape::Scattered)]
         {
             let (header, mut out) = (pattern::bytes(1, header_len), Buffer::pattern(2, len).shaped(shape));
             let send = rig.engine(A).am_send(endpoint, 77, &header, out.source(), flags, 0);

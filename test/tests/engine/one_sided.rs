@@ -50,7 +50,7 @@ fn what_is_put_is_there_after_a_flush_and_can_be_got(
 ) {
     let (mut rig, endpoint) = Rig::connected(fabric, &[]);
     let (region, key) = expose(&mut rig, endpoint, kind, 1_300_004, MapOptions::new());
-    for shape in [Shape::Contiguous, Shape::Scattered] {
+    for shape in [Shape::Contiguous, Shape::Scattered, Shape::Device] {
         for len in [0, 1, 8, 3000, 70_000, 1_300_000] {
             region.write(0, &vec![0; region.len()]).unwrap();
             let (mut out, mut room) =

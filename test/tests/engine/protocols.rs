@@ -11,7 +11,7 @@ use ucp::{Protocol, Status};
 use crate::everywhere;
 use crate::rig::{A, B, Buffer, Fabric, Rig, Shape};
 
-const SHAPES: [Shape; 3] = [Shape::Contiguous, Shape::Scattered, Shape::Callbacks];
+const SHAPES: [Shape; 4] = [Shape::Contiguous, Shape::Scattered, Shape::Callbacks, Shape::Device];
 const MIB: usize = 1 << 20;
 
 /// Settings under which each protocol has its turn.
@@ -63,7 +63,7 @@ fn check(rig: &mut Rig, endpoint: EndpointId, first: First, len: usize, [from, t
     assert_eq!(room.bytes()[len], Buffer::UNTOUCHED);
 }
 
-/// Each size at which the protocol or the number of pieces changes, and one byte either side.
+/// Each size at which the protocol or the number of fragments changes, and one byte either side.
 fn edges(rig: &mut Rig, endpoint: EndpointId, fabric: Fabric) -> BTreeSet<usize> {
     let max_send = match fabric.profile() {
         Some(profile) => profile.caps.max_send,
@@ -171,20 +171,26 @@ fn a_truncated_receive_leaves_the_endpoint_usable(fabric: Fabric) {
 }
 
 #[apply(everywhere)]
-fn a_failing_callback_fails_only_its_own_message(fabric: Fabric) {
+fn a_failing_callback_or_copy_fails_only_its_own_message(
+    fabric: Fabric,
+    #[values(Shape::Callbacks, Shape::Device)] shape: Shape,
+) {
+    const LEN: usize = 1_300_000;
     for threshold in ["inf", "0"] {
         let (mut rig, endpoint) = Rig::connected(fabric, &[("RNDV_THRESH", threshold)]);
-        let (mut out, mut room) = (Buffer::pattern(1, 300_000).breaking_at(200_000), Buffer::room(300_000));
+        let (mut out, mut room) =
+            (Buffer::pattern(1, LEN).breaking_at(1_200_000).shaped(shape), Buffer::room(LEN));
         assert_eq!(
             transfer(&mut rig, endpoint, First::Receive, &mut out, &mut room).0,
             [Err(Status::NoElement); 2]
         );
-        let (mut out, mut room) = (Buffer::pattern(1, 300_000), Buffer::room(300_000).breaking_at(200_000));
+        let (mut out, mut room) =
+            (Buffer::pattern(1, LEN), Buffer::room(LEN).breaking_at(1_200_000).shaped(shape));
         assert_eq!(
             transfer(&mut rig, endpoint, First::Receive, &mut out, &mut room).0,
             [Ok(()), Err(Status::NoElement)]
         );
-        check(&mut rig, endpoint, First::Receive, 100_000, [Shape::Callbacks; 2]);
+        check(&mut rig, endpoint, First::Receive, 100_000, [shape; 2]);
     }
 }
 

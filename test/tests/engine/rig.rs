@@ -9,8 +9,8 @@ use std::sync::Arc;
 use rucx_test::wait::Patience;
 use rucx_test::{pattern, transport};
 use ucp::raw::{
-    ActiveMessage, Completion, ConnectionRequest, EndpointId, Engine, Notice, Posted, RequestId, Sink,
-    Source, Span,
+    ActiveMessage, Completion, ConnectionRequest, DeviceMemory, EndpointId, Engine, MemoryType, Notice,
+    Posted, RequestId, Sink, Source, Span,
 };
 use ucp::{Config, Context, Error, Features, Pack, Status, Transport, Unpack};
 use uct::sim::{Domain, Network, Profile};
@@ -67,6 +67,8 @@ pub enum Shape {
     Contiguous,
     Scattered,
     Callbacks,
+    /// Behind copies that end some polls after they have started.
+    Device,
 }
 
 /// Bytes that can be given to an engine in any shape. They never move.
@@ -76,8 +78,11 @@ struct Contents {
     bytes: Vec<u8>,
     shape: Shape,
     spans: Vec<Span>,
-    /// The callbacks fail from this offset on.
+    /// The callbacks, or the device's copies, fail from this offset on.
     breaks_at: usize,
+    /// The device's copies in flight: from where, to where, and whether they work.
+    copies: VecDeque<(Span, Span, bool)>,
+    polls: usize,
 }
 
 impl Buffer {
@@ -88,7 +93,14 @@ impl Buffer {
         let (whole, len) = (Span::of_mut(&mut bytes), bytes.len());
         let cuts = [0, len / 7, len / 7, len / 2, len.saturating_sub(1).max(len / 2), len];
         let spans = cuts.windows(2).map(|cut| whole.slice(cut[0], cut[1] - cut[0])).collect();
-        Self(Box::new(Contents { bytes, shape, spans, breaks_at: usize::MAX }))
+        Self(Box::new(Contents {
+            bytes,
+            shape,
+            spans,
+            breaks_at: usize::MAX,
+            copies: VecDeque::new(),
+            polls: 0,
+        }))
     }
 
     pub fn pattern(seed: u64, len: usize) -> Self {
@@ -124,6 +136,7 @@ impl Buffer {
                 Shape::Contiguous => Source::contiguous(Span::of(&self.0.bytes)),
                 Shape::Scattered => Source::scattered(&self.0.spans),
                 Shape::Callbacks => Source::packed(NonNull::from(&mut *self.0)),
+                Shape::Device => Source::on_device(NonNull::from(&mut *self.0)),
             }
         }
     }
@@ -135,6 +148,7 @@ impl Buffer {
                 Shape::Contiguous => Sink::contiguous(Span::of_mut(&mut self.0.bytes)),
                 Shape::Scattered => Sink::scattered(&self.0.spans),
                 Shape::Callbacks => Sink::unpacked(NonNull::from(&mut *self.0)),
+                Shape::Device => Sink::on_device(NonNull::from(&mut *self.0)),
             }
         }
     }
@@ -167,6 +181,38 @@ impl Unpack for Contents {
         }
         self.bytes[offset..offset + bytes.len()].copy_from_slice(bytes);
         Ok(())
+    }
+}
+
+impl DeviceMemory for Contents {
+    fn memory_type(&self) -> MemoryType {
+        MemoryType::Device
+    }
+
+    fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    unsafe fn start_read(&mut self, offset: usize, host: Span) -> Result<(), Status> {
+        let device = Span::of(&self.bytes[offset..][..host.len()]);
+        self.copies.push_back((device, host, offset + host.len() <= self.breaks_at));
+        Ok(())
+    }
+
+    unsafe fn start_write(&mut self, offset: usize, host: Span) -> Result<(), Status> {
+        let device = Span::of_mut(&mut self.bytes[offset..][..host.len()]);
+        self.copies.push_back((host, device, offset + host.len() <= self.breaks_at));
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Option<Result<(), Status>> {
+        self.polls += 1;
+        let (from, to, works) = self.copies.pop_front_if(|_| self.polls.is_multiple_of(4))?;
+        if works {
+            // SAFETY: the spans are equally long, and the engine keeps the host's until this reports the copy.
+            unsafe { to.as_ptr().copy_from(from.as_ptr(), from.len()) };
+        }
+        Some(works.then_some(()).ok_or(Status::NoElement))
     }
 }
 

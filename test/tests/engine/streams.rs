@@ -21,7 +21,8 @@ fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) 
         (1, Shape::Contiguous),
         (0, Shape::Contiguous),
         (70_000, Shape::Callbacks),
-        (29_999, Shape::Scattered),
+        (19_999, Shape::Scattered),
+        (10_000, Shape::Device),
         (500_000, Shape::Contiguous),
     ];
     let mut outs = cuts.map(|(len, shape)| Buffer::of(rest.split_off(..len).unwrap().to_vec(), shape));
@@ -29,7 +30,7 @@ fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) 
     rig.until("a full backlog", |rig| rig.engine(B).endpoint_info(far).unwrap().unexpected_bytes == 100_000);
     rig.catch_up(near);
     assert_eq!(
-        (rig.node(A).outcome(sends[4]), Vec::from_iter(rig.engine(B).next_readable_stream())),
+        (rig.node(A).outcome(sends[5]), Vec::from_iter(rig.engine(B).next_readable_stream())),
         (None, vec![far])
     );
     let mut received = rig.engine(B).stream_take(far).unwrap();

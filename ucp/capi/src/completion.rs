@@ -12,23 +12,17 @@ use crate::worker::Entered;
 /// # Safety
 /// `this` is a pending request of the worker's, which the engine is done with. The promise about callbacks.
 #[inline(always)]
-pub unsafe fn complete(worker: &mut Entered<'_>, this: NonNull<Request>, mut outcome: Outcome) {
+pub unsafe fn complete(worker: &mut Entered<'_>, this: NonNull<Request>, outcome: Outcome) {
     // SAFETY: the header is valid until `finish` stores its status. After that only one that is the pool's is used.
     unsafe {
-        let kind = this.as_ref().kind;
-        if kind.flushes() {
-            outcome.result = worker.unheard().add_to(outcome);
-        }
         if Request::finish(this, outcome) == Owner::Pool {
-            if let (Kind::OneSided, Err(status)) = (kind, outcome.result) {
-                worker.unheard().record(outcome.endpoint, status);
-            }
             worker.requests().put(this);
         }
     }
 }
 
 /// Takes a request back from the client. A pending one goes on, and calls back only if `keep_callback`.
+/// If nobody would hear of a one-sided operation's failure, the next flush reports it.
 ///
 /// # Safety
 /// The promise about handles: `this` is a request of the worker's that the client holds until this call.
@@ -40,6 +34,15 @@ pub unsafe fn release(worker: &mut Entered<'_>, this: NonNull<Request>, keep_cal
         let is_pending = request.status() == UCS_INPROGRESS;
         if is_pending && !keep_callback {
             request.callback.set(Callback::NONE);
+        }
+        if is_pending
+            && matches!(request.kind, Kind::OneSided | Kind::Flush)
+            && request.callback.get().function.send.is_none()
+        {
+            match worker.worker.is(Condition::Packing) {
+                true => worker.abandoned().push(request.op),
+                false => worker.engine().abandon(request.op),
+            }
         }
         if request.owner.get() == Owner::Lent {
             request.owner.set(Owner::Pool);

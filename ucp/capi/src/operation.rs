@@ -262,7 +262,7 @@ impl<'a> Operation<'a> {
         // callbacks. A worker outlives its operations.
         unsafe {
             let buffer = match self.kind {
-                Kind::Flush | Kind::Close | Kind::ForcedClose => Buffer::EMPTY,
+                Kind::Flush | Kind::Close => Buffer::EMPTY,
                 _ => Buffer::new(self.start, self.count, datatype, self.way, conditions)?,
             };
             Ok(Post { buffer, region: self.params.memh().as_ref(), cookie: 0, must_end })
@@ -280,7 +280,7 @@ impl<'a> Operation<'a> {
         let started = self.next_request(worker).and_then(|request| {
             Ok((request, post(worker, Post { cookie: Request::cookie(request), ..prepared })?))
         });
-        let mut outcome = match started {
+        let outcome = match started {
             Ok((request, Started::Pending(op))) => return self.take_request(worker, request, op, packer),
             Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                 let handle = self.take_request(worker, request, RequestId::NONE, packer);
@@ -298,9 +298,6 @@ impl<'a> Operation<'a> {
         };
         // SAFETY: the operation is not pending, so the engine is done with the packer.
         unsafe { datatype::finish(packer) };
-        if self.kind.flushes() && outcome.result.is_ok() {
-            outcome.result = worker.unheard().add_to(outcome);
-        }
         self.end(outcome)
     }
 
@@ -311,7 +308,7 @@ impl<'a> Operation<'a> {
         match (self.own_request(), self.kind) {
             (Some(request), Kind::Send | Kind::OneSided) => reserve::check().map(|()| request),
             (Some(request), _) => Ok(request),
-            (None, Kind::Close | Kind::ForcedClose) => worker.requests().peek(),
+            (None, Kind::Close) => worker.requests().peek(),
             (None, _) => (worker.requests().peek_spare())
                 .map_or_else(|| reserve::check().and_then(|()| worker.requests().peek()), Ok),
         }

@@ -122,6 +122,9 @@ unsafe fn deliver(worker: &Worker) -> c_uint {
     // SAFETY: the worker is entered. A completion's cookie and a postponed request are headers of its pending requests.
     unsafe {
         let entered = &mut worker.assume_entered();
+        while let Some(request) = entered.abandoned().pop() {
+            entered.engine().abandon(request);
+        }
         while !worker.is(Condition::Starved)
             && let Some(notice) = entered.engine().next_notice()
         {

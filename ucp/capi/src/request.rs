@@ -5,11 +5,10 @@
 //! client has already given up.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
-use ucp::raw::{Completion, EndpointId, RequestId};
+use ucp::raw::{Completion, RequestId};
 use ucs::mem::{Pool, PoolParams};
 use ucs::{Result, Status};
 
@@ -27,15 +26,9 @@ pub enum Kind {
     OneSided,
     Flush,
     Close,
-    ForcedClose,
 }
 
 impl Kind {
-    /// Whether it reports the failures that are [`Unheard`].
-    pub fn flushes(self) -> bool {
-        matches!(self, Self::Flush | Self::Close)
-    }
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Send => "send",
@@ -44,7 +37,7 @@ impl Kind {
             Self::AmReceive => "active message receive",
             Self::OneSided => "one-sided operation",
             Self::Flush => "flush",
-            Self::Close | Self::ForcedClose => "close",
+            Self::Close => "close",
         }
     }
 }
@@ -64,20 +57,19 @@ pub enum Owner {
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub result: Result<(), Status>,
-    pub endpoint: EndpointId,
     pub info: ucp_tag_recv_info_t,
 }
 
 impl Outcome {
     /// Of an operation on `length` bytes that the engine had no part in.
     pub fn local(result: Result<(), Status>, length: usize) -> Self {
-        Self { result, endpoint: EndpointId::NONE, info: ucp_tag_recv_info_t { sender_tag: 0, length } }
+        Self { result, info: ucp_tag_recv_info_t { sender_tag: 0, length } }
     }
 }
 
 impl From<Completion> for Outcome {
-    fn from(Completion { result, endpoint, tag, len, .. }: Completion) -> Self {
-        Self { result, endpoint, info: ucp_tag_recv_info_t { sender_tag: tag, length: len } }
+    fn from(Completion { result, tag, len, .. }: Completion) -> Self {
+        Self { result, info: ucp_tag_recv_info_t { sender_tag: tag, length: len } }
     }
 }
 
@@ -105,9 +97,7 @@ impl Callback {
                 Kind::StreamReceive | Kind::AmReceive => {
                     function.recv_stream.unwrap_unchecked()(request, status, info.length, user_data);
                 }
-                Kind::Send | Kind::OneSided | Kind::Flush | Kind::Close | Kind::ForcedClose => {
-                    send(request, status, user_data)
-                }
+                Kind::Send | Kind::OneSided | Kind::Flush | Kind::Close => send(request, status, user_data),
             }
         }
     }
@@ -271,38 +261,5 @@ impl ClientArea {
             self.cleanup.inspect(|cleanup| cleanup(Request::handle(request)));
         };
         Pool::new(params, init, cleanup)
-    }
-}
-
-/// Failures of one-sided operations whose requests the client had given up. The next flush reports the
-/// first of each endpoint.
-#[derive(Default)]
-pub struct Unheard(BTreeMap<u64, Status>);
-
-impl Unheard {
-    #[cold]
-    pub fn record(&mut self, endpoint: EndpointId, status: Status) {
-        if status != Status::Canceled {
-            self.0.entry(endpoint.to_bits()).or_insert(status);
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The result of a flush, of one endpoint or else of all.
-    pub fn add_to(&mut self, flush: Outcome) -> Result<(), Status> {
-        if self.is_empty() { flush.result } else { flush.result.and(self.take(flush.endpoint)) }
-    }
-
-    #[cold]
-    pub fn take(&mut self, endpoint: EndpointId) -> Result<(), Status> {
-        let failure = if endpoint == EndpointId::NONE {
-            std::mem::take(&mut self.0).into_values().next()
-        } else {
-            self.0.remove(&endpoint.to_bits())
-        };
-        failure.map_or(Ok(()), Err)
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::RawMutex;
 use parking_lot::lock_api::{GetThreadId, ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Arm, ConnectionRequest, EndpointId, Engine};
+use ucp::raw::{Arm, ConnectionRequest, EndpointId, Engine, RequestId};
 use ucs::Result;
 use ucs::mem::Pool;
 
@@ -24,7 +24,7 @@ use crate::endpoint::{Endpoint, Endpoints, Record};
 use crate::handlers::Handlers;
 use crate::listener::Listeners;
 use crate::loans::Loans;
-use crate::request::{Outcome, Request, Unheard};
+use crate::request::{Outcome, Request};
 use crate::reserve;
 use crate::sleep::Sleepers;
 
@@ -64,7 +64,8 @@ struct State {
     /// Dropped first, so that nothing touches a request's buffer when the pool goes.
     engine: Engine,
     requests: Pool<Request>,
-    unheard: Unheard,
+    /// Those that were given up inside a datatype's callback, where the engine could not be told.
+    abandoned: Vec<RequestId>,
     postponed: Postponed,
     endpoints: Endpoints,
     listeners: Listeners,
@@ -80,7 +81,7 @@ impl Worker {
         let state = UnsafeCell::new(State {
             engine,
             requests: context.client_area.pool()?,
-            unheard: Unheard::default(),
+            abandoned: Vec::new(),
             postponed: Postponed::new(),
             endpoints: Endpoints::default(),
             listeners: Listeners::default(),
@@ -256,7 +257,7 @@ macro_rules! parts {
 
 impl Entered<'_> {
     parts!(
-        engine: Engine, requests: Pool<Request>, unheard: Unheard, postponed: Postponed,
+        engine: Engine, requests: Pool<Request>, abandoned: Vec<RequestId>, postponed: Postponed,
         endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
 

@@ -41,6 +41,10 @@ pub enum Operation {
 }
 
 impl Operation {
+    pub(super) fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get | Self::Atomic | Self::FetchAtomic | Self::Flush)
+    }
+
     /// What it does, and the word that leads to its peer.
     fn wording(self) -> (&'static str, &'static str) {
         match self {
@@ -60,10 +64,7 @@ impl Operation {
 
     /// The likely cause of a failure that is the operation's own, not its endpoint's.
     fn likely_cause(self, status: Status, len: usize) -> String {
-        let one_sided = matches!(
-            self,
-            Self::Put | Self::Get | Self::Atomic | Self::FetchAtomic | Self::Flush | Self::Close
-        );
+        let one_sided = self.is_one_sided() || self == Self::Close;
         let cause = match status {
             Status::Truncated => {
                 return format!("the message has {len} bytes, more than the buffer's length");

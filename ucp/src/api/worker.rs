@@ -91,7 +91,8 @@ impl<M: Mode> Worker<M> {
         self.0.peek(|state| state.engine.address(true)).map(Address)
     }
 
-    /// An endpoint to the worker with this [`Address`], on the best transport. It does not wait for the peer.
+    /// An endpoint to the worker with this [`Address`], on the best transport. It connects when it is first used, and
+    /// does not wait for the peer.
     ///
     /// # Errors
     /// `InvalidAddress` for a damaged address; `Unreachable`, with the reason for each transport.

@@ -245,6 +245,8 @@ pub(crate) struct Endpoints {
     slots: Slots<Endpoint>,
     woken: VecDeque<EndpointId>,
     recent: Recent,
+    /// Of a worker's flush that nobody waited for, for the next.
+    pub failure: Option<Status>,
 }
 
 impl Endpoints {
@@ -272,13 +274,14 @@ impl Endpoints {
         self.recent.add(id, marks);
     }
 
-    /// Keeps a failure that nobody else will hear of for the endpoint's next flush.
+    /// Keeps a failure that nobody else will hear of for the next flush of `id`, or of the worker if that is none.
     pub fn fail_next_flush(&mut self, id: EndpointId, result: Result<(), Status>) {
-        if let (Some(endpoint), Some(status)) =
-            (self.get_mut(id), result.err().filter(|&it| it != Status::Canceled))
-        {
+        let Some(status) = result.err().filter(|&status| status != Status::Canceled) else { return };
+        if let Some(endpoint) = self.get_mut(id) {
             endpoint.accesses.failure.get_or_insert(status);
             self.touch(id);
+        } else if id == EndpointId::NONE {
+            self.failure.get_or_insert(status);
         }
     }
 

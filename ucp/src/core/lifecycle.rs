@@ -20,13 +20,13 @@ impl Core {
     /// Makes sure that there is memory for one more request on `endpoint`, which may be none, up to its notice.
     #[inline]
     pub fn make_room(&mut self, endpoint: EndpointId) -> Result<(), Status> {
-        if self.requests.len() < ROOM_STEP || self.grow(endpoint) { Ok(()) } else { Err(Status::NoMemory) }
+        if self.requests.taken() < ROOM_STEP || self.grow(endpoint) { Ok(()) } else { Err(Status::NoMemory) }
     }
 
     /// Grows the tables ahead of need, since what happens to a request after its post cannot be refused.
     #[inline(never)]
     fn grow(&mut self, endpoint: EndpointId) -> bool {
-        let len = self.requests.len();
+        let len = self.requests.taken();
         if len >= self.requests.room {
             // Twice the step, for the requests that the engine starts by itself.
             let found = self.requests.try_reserve(2 * ROOM_STEP)
@@ -97,8 +97,11 @@ impl Core {
     /// Ends a request that no queue or transport holds any longer, whatever it awaits.
     pub fn abort(&mut self, id: RequestId, status: Status) {
         if let Some(request) = self.requests.get_mut(id) {
+            // One that is idle has all its bytes, and waits only for its copies.
+            let result = if request.is_idle() { Ok(()) } else { Err(status) };
             request.holds = 0;
-            self.answered(id, Err(status));
+            request.data.await_copies();
+            self.answered(id, result);
         }
     }
 
@@ -177,7 +180,9 @@ impl Core {
     /// What the post that has started a request answers.
     #[inline]
     pub fn outcome(&mut self, id: RequestId) -> Posted {
-        self.take_completion(id).map_or(Posted::Pending(id), Posted::Done)
+        let Some(completion) = self.take_completion(id) else { return Posted::Pending(id) };
+        self.requests.release_position(id.index());
+        Posted::Done(completion)
     }
 
     /// Takes the notice of a request's end out of turn.
@@ -197,7 +202,7 @@ impl Core {
     }
 
     #[inline]
-    fn settle(&mut self, id: RequestId, result: Result<(), Status>) {
+    pub(super) fn settle(&mut self, id: RequestId, result: Result<(), Status>) {
         let request = &mut self.requests[id];
         request.note(result);
         if request.is_idle() {
@@ -207,13 +212,20 @@ impl Core {
 
     /// Ends an idle request, unless its protocol has more for it to do.
     fn finish(&mut self, id: RequestId) {
+        if self.requests[id].data.is_staged() && self.is_copying(id) {
+            return;
+        }
         if !self.requests[id].is_decided
             && self.with_state(id, |state, core| state.finish(core, id)).is_some()
             && !self.requests[id].is_idle()
         {
             return;
         }
-        let mut request = self.unbind_and_remove(id);
+        let mut request = self.unbind_and_take(id);
+        match request.owner {
+            Owner::User { .. } => self.requests.retire(id),
+            _ => self.requests.unreserve(id),
+        }
         let Request { endpoint, tag, len, order, result, .. } = request;
         match request.owner {
             Owner::User { cookie } => {
@@ -252,12 +264,13 @@ impl Core {
 
     /// Ends a request whose owner has heard of that in another way.
     pub fn discard(&mut self, id: RequestId) {
-        let request = self.unbind_and_remove(id);
+        let request = self.unbind_and_take(id);
+        self.requests.unreserve(id);
         self.dispose(request);
     }
 
     #[inline]
-    fn unbind_and_remove(&mut self, id: RequestId) -> Request {
+    fn unbind_and_take(&mut self, id: RequestId) -> Request {
         let owner = self.requests[id].endpoint;
         if let Some(endpoint) = self.endpoints.get_mut(owner) {
             endpoint.requests.remove(&mut self.requests, id);
@@ -267,7 +280,7 @@ impl Core {
                 self.endpoints.wake(owner);
             }
         }
-        self.requests.remove(id)
+        self.requests.take(id)
     }
 
     /// A region's last holder runs the user's destructor, which must not happen in here.

@@ -5,6 +5,7 @@
 
 mod active;
 mod bound;
+mod copies;
 mod counters;
 mod credit;
 mod endpoint;
@@ -23,7 +24,7 @@ mod sender;
 mod short;
 mod states;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 pub(crate) use active::Spares;
@@ -82,14 +83,17 @@ pub(crate) struct Core {
     notices: VecDeque<Notice>,
     deferred: VecDeque<Deferred>,
     timers: Timers<(EndpointId, Expiry)>,
+    /// The requests that wait for a device's copies. Some may have ended.
+    copying: BTreeSet<RequestId>,
     /// Whether a transport holds back a message that no request waits for, until its next round.
     has_held_back: bool,
 }
 
 impl Core {
     pub fn new(context: Context) -> Self {
-        let (requests, endpoints, states, notices, deferred, timers, has_held_back) = Default::default();
-        Self { requests, endpoints, states, context, notices, deferred, timers, has_held_back }
+        let (requests, endpoints, states, notices, deferred, timers, copying, has_held_back) =
+            Default::default();
+        Self { requests, endpoints, states, context, notices, deferred, timers, copying, has_held_back }
     }
 
     #[inline]
@@ -142,8 +146,8 @@ impl Core {
 
     /// Whether progress has more to do than poll once.
     #[inline]
-    pub fn has_timers_or_held_back(&self) -> bool {
-        self.has_held_back || !self.timers.is_empty()
+    pub fn needs_more_than_polling(&self) -> bool {
+        self.has_held_back || !self.timers.is_empty() || self.has_copies()
     }
 
     /// Whether the transports need another round, to send what they have held back since the last call.

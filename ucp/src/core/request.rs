@@ -17,7 +17,7 @@ use crate::dt::{Buffer, Cursor};
 use crate::wire::field_as;
 
 /// Names a pending request, and nothing once that has completed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(SlotId);
 
 impl RequestId {
@@ -214,12 +214,16 @@ impl Request {
     }
 }
 
-/// A worker's requests. An id has a generation, so a late or forged answer finds nothing.
+/// A worker's requests, under both APIs. An id has a generation, so a late or forged answer finds nothing.
 #[derive(Default)]
 pub(crate) struct Requests {
     slots: Slots<Request>,
     /// How many there is known to be memory for.
     pub(super) room: usize,
+    /// Whether a user's request keeps its position after its end, until that is [released](Self::release_position).
+    pub keeps_positions: bool,
+    /// How many positions are so kept.
+    kept: usize,
 }
 
 impl Requests {
@@ -252,10 +256,30 @@ impl Requests {
         self.slots.fill(id.0, request);
     }
 
-    /// Gives a reserved id back.
+    /// Gives back the reserved id of a request whose end no notice tells of.
     #[inline]
     pub fn unreserve(&mut self, id: RequestId) {
         self.slots.unreserve(id.0);
+    }
+
+    /// The same for a request whose end the user is told of.
+    #[inline]
+    pub fn retire(&mut self, id: RequestId) {
+        if self.keeps_positions {
+            self.slots.retire(id.0);
+            self.kept += 1;
+        } else {
+            self.unreserve(id);
+        }
+    }
+
+    /// Frees the position that such a request has kept.
+    #[inline]
+    pub fn release_position(&mut self, position: usize) {
+        if self.keeps_positions {
+            self.slots.recycle(position);
+            self.kept -= 1;
+        }
     }
 
     /// Whether `id` is reserved or has its request.
@@ -274,8 +298,14 @@ impl Requests {
         self.slots.get_mut(id.0)
     }
 
-    #[inline]
+    /// How many are pending.
     pub fn len(&self) -> usize {
+        self.slots.len() - self.kept
+    }
+
+    /// How many positions are taken.
+    #[inline]
+    pub(super) fn taken(&self) -> usize {
         self.slots.len()
     }
 
@@ -288,9 +318,10 @@ impl Requests {
         RequestId(self.slots.id_at(position as usize).expect("a request at that position"))
     }
 
+    /// Takes a request out, and leaves its id reserved.
     #[inline]
-    pub(super) fn remove(&mut self, id: RequestId) -> Request {
-        self.slots.remove(id.0).expect("a request that is pending")
+    pub(super) fn take(&mut self, id: RequestId) -> Request {
+        self.slots.take(id.0).expect("a request that is pending")
     }
 
     pub(super) fn try_reserve(&mut self, additional: usize) -> bool {

@@ -10,7 +10,8 @@ use ucs::Status;
 use ucs::mem::{Access, Copier, Gate, Span};
 use uct::{AnyEp, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registration, Remote, Token};
 
-use super::Cursor;
+use super::device::Staging;
+use super::{Copied, Cursor};
 use crate::mem::{Context, Memory, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,8 @@ struct Extras {
     is_gated: bool,
     /// The bytes, if they are the engine's own.
     owned: Vec<u8>,
+    /// The copies of a device's bytes, from the first on.
+    staging: Option<Staging>,
 }
 
 /// The bytes of a buffer that the rest of a message is to be read into.
@@ -106,10 +109,61 @@ impl Buffer {
     /// Copies its next bytes into `out` as [`Cursor::read_by`] does. `InvalidAddress` if its gate has closed.
     #[inline]
     pub fn read(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
+        if let Some(staging) = self.staging() {
+            return staging.read(out).inspect(|&count| self.cursor.skip(count));
+        }
         let memory =
             self.extras.as_ref().filter(|extras| extras.is_gated).and_then(|extras| extras.memory.as_ref());
         let _pass = memory.map(|memory| memory.gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
         self.cursor.read_by(copier, out)
+    }
+
+    /// Copies in as much of `bytes` as fits, as [`Cursor::write`] does. A device's copy may end later.
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Status> {
+        let (offset, count) = (self.offset(), bytes.len().min(self.remaining()));
+        let Some(staging) = self.staging() else { return self.cursor.write(bytes) };
+        if count > 0 {
+            staging.write(offset, &bytes[..count]);
+        }
+        self.cursor.skip(bytes.len());
+        Ok(())
+    }
+
+    #[inline]
+    fn staging(&mut self) -> Option<&mut Staging> {
+        let device = self.cursor.device()?;
+        std::hint::cold_path();
+        // SAFETY: the value is promised until the request ends, which drops this buffer.
+        Some(
+            self.extras
+                .get_or_insert_default()
+                .staging
+                .get_or_insert_with(|| unsafe { Staging::new(device) }),
+        )
+    }
+
+    /// Whether its bytes go through copies that may end later.
+    #[inline]
+    pub fn is_staged(&self) -> bool {
+        self.cursor.device().is_some()
+    }
+
+    /// Starts the copies that a source's next reads need, and says whether it [needs any](Self::is_staged).
+    #[inline]
+    pub fn read_ahead(&mut self) -> bool {
+        let len = self.len();
+        self.staging().map(|staging| staging.read_ahead(len)).is_some()
+    }
+
+    /// How far those copies have got, or why they have failed.
+    pub fn poll_copies(&mut self) -> Result<Copied, Status> {
+        self.staging().map_or(Ok(Copied::Done), Staging::poll)
+    }
+
+    /// Waits until none is in flight. A failure is left for [`poll_copies`](Self::poll_copies).
+    pub fn await_copies(&mut self) {
+        self.staging().into_iter().for_each(|staging| _ = staging.wait());
     }
 
     /// `range` of contiguous data, for a request that holds this buffer's.

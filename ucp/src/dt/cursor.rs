@@ -6,11 +6,12 @@
 use std::ptr::{self, NonNull};
 
 use ucs::Status;
-use ucs::mem::{Copier, Span, copy};
+use ucs::mem::{Copier, MemoryType, Span, copy};
 use uct::Slot;
 
+use super::device::Staging;
 use super::tee::Tee;
-use super::{Pack, Unpack};
+use super::{DeviceMemory, Pack, Unpack};
 
 #[derive(Clone, Copy)]
 pub(super) enum Shape {
@@ -22,6 +23,8 @@ pub(super) enum Shape {
     },
     Packed(NonNull<dyn Pack>),
     Unpacked(NonNull<dyn Unpack>),
+    /// It has no address here, so it yields no span.
+    Device(NonNull<dyn DeviceMemory>),
     /// The tee lives until its receive is over.
     Teed(*mut Tee),
 }
@@ -93,10 +96,20 @@ impl Cursor {
         self.rest().map(Room)
     }
 
+    pub fn memory_type(&self) -> MemoryType {
+        // SAFETY: the value is promised for as long as its cursor is used.
+        self.device().map_or(MemoryType::Host, |device| unsafe { device.as_ref() }.memory_type())
+    }
+
+    #[inline]
+    pub(super) fn device(&self) -> Option<NonNull<dyn DeviceMemory>> {
+        if let Shape::Device(device) = self.shape { Some(device) } else { None }
+    }
+
     /// Whether what is written to it cannot be read back.
     #[inline(always)]
     pub fn is_opaque(&self) -> bool {
-        matches!(self.shape, Shape::Unpacked(_) | Shape::Teed(_))
+        matches!(self.shape, Shape::Unpacked(_) | Shape::Teed(_) | Shape::Device(_))
     }
 
     /// How a transfer of `len` bytes has ended, whose copies ended with `result`. A [tee](super::tee) puts a failure
@@ -126,10 +139,10 @@ impl Cursor {
         Self { offset: 0, ..*self }.rest()
     }
 
-    /// Passes over contiguous bytes that a transport moves.
+    /// Passes over bytes that a transport or a device moves.
     #[inline]
     pub fn skip(&mut self, count: usize) {
-        debug_assert!(self.rest().is_some());
+        debug_assert!(self.rest().is_some() || self.device().is_some());
         self.offset += count;
     }
 
@@ -241,15 +254,20 @@ impl Cursor {
             // SAFETY: the receive is not over, so its tee lives, and only this cursor uses it.
             unsafe { &mut *tee }.write(bytes);
             return Ok(());
+        } else if let Some(device) = self.device().filter(|_| !bytes.is_empty()) {
+            // With no request to keep the copy, it is waited for.
+            // SAFETY: the value is promised, and nothing else uses it meanwhile.
+            let mut staging = unsafe { Staging::new(device) };
+            staging.write(self.offset, bytes);
+            return staging.wait();
+        } else if bytes.is_empty() {
+            return Ok(());
         }
         let Shape::Unpacked(mut unpack) = self.shape else {
             // SAFETY: each run is promised memory, and `at + run.len()` is within `bytes`.
             self.walk(bytes.len(), |run, at| unsafe { copy(bytes[at..].as_ptr(), run.as_ptr(), run.len()) });
             return Ok(());
         };
-        if bytes.is_empty() {
-            return Ok(());
-        }
         // SAFETY: the value is promised, and nothing else uses it meanwhile.
         unsafe { unpack.as_mut() }.unpack(self.offset, bytes).inspect_err(|_| self.len = 0)
     }

@@ -1,12 +1,13 @@
 //! Datatypes: the user's side of a transfer, and the only code that copies it.
 //!
-//! Data is contiguous, a list of spans, or callbacks. Every protocol reads a [`Source`] and writes a [`Sink`] front to
+//! Data is contiguous, a list of spans, callbacks, or a device's. Every protocol reads a [`Source`] and writes a [`Sink`] front to
 //! back, through a [`Cursor`].
 #![allow(unsafe_code)]
 
 mod atomic;
 mod buffer;
 mod cursor;
+mod device;
 mod gather;
 mod tee;
 mod window;
@@ -18,11 +19,13 @@ pub use atomic::{AtomicOp, Word};
 pub(crate) use buffer::{Buffer, Direction, Placement};
 use cursor::Shape;
 pub(crate) use cursor::{Cursor, Room};
+pub(crate) use device::Copied;
+pub use device::DeviceMemory;
 pub use gather::GatherList;
 pub(crate) use gather::Parts;
 pub(crate) use tee::Tees;
 use ucs::Status;
-use ucs::mem::Span;
+use ucs::mem::{MemoryType, Span};
 pub(crate) use window::Window;
 
 use crate::mem::Region;
@@ -90,6 +93,21 @@ macro_rules! spans_and_regions {
                     _ => Shape::Scattered { span: spans.as_ptr(), skip: 0 },
                 };
                 Self { cursor: Cursor::new(shape, spans.iter().map(|span| span.len()).sum()), region: None }
+            }
+
+            /// The bytes of a device's buffer, which are staged through host memory.
+            ///
+            /// # Safety
+            /// The promise of the [module](crate::raw), for the value behind `device`.
+            pub unsafe fn on_device(device: NonNull<dyn DeviceMemory>) -> Self {
+                // SAFETY: the caller promises that the value is valid, and otherwise left alone.
+                let len = unsafe { device.as_ref() }.size();
+                Self { cursor: Cursor::new(Shape::Device(device), len), region: None }
+            }
+
+            /// What kind of memory it is.
+            pub fn memory_type(&self) -> MemoryType {
+                self.cursor.memory_type()
             }
 
             /// Says that the bytes lie in `region`, which saves a lookup, and keeps it alive meanwhile.

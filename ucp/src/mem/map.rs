@@ -154,7 +154,7 @@ impl Context {
         let flags = options.flags | RegisterFlags::EXACT;
         let mut request = RegisterRequest::new(access - Access::REMOTE, flags);
         if access.contains(Access::LOCAL_READ) {
-            // A rendezvous offer lets its receiver read. The key for that is not one that `pack_key` gives out.
+            // An RTS lets its receiver read. The key for that is not one that `pack_key` gives out.
             request.desired = Access::REMOTE_READ;
         }
         let local =

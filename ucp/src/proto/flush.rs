@@ -94,6 +94,9 @@ impl State for Flush {
     }
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {
+        if core.has_copies() {
+            core.await_copies(core.requests[id].endpoint);
+        }
         let Request { endpoint, result, .. } = &mut core.requests[id];
         let Endpoint { accesses, flags, .. } = &mut core.endpoints[*endpoint];
         accesses.flushes -= 1;
@@ -224,7 +227,8 @@ pub(crate) fn start_all(core: &mut Core, ifaces: &mut Ifaces, cookie: u64) -> Re
             _ => {}
         }
     }
-    core.release(parent, Ok(()));
+    let earlier = core.endpoints.failure.take();
+    core.release(parent, earlier.map_or(Ok(()), Err));
     parent
 }
 

@@ -117,6 +117,9 @@ pub(super) fn send<H: Header, F: Header>(
     framing: Framing<'_, impl Fn(bool) -> H, impl Fn(Status) -> F>,
 ) -> Step {
     let Framing { header, failure, prefix, most } = framing;
+    if tx.request(id).data.read_ahead() && tx.core.is_copying(id) {
+        return Step::Stuck;
+    }
     let step =
         if let Some(len) = prefix.is_empty().then(|| zcopy_len(tx, id)).flatten().map(|len| len.min(most)) {
             let data = &tx.request(id).data;

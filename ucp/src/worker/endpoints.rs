@@ -31,7 +31,8 @@ impl EndpointOptions {
 /// Endpoints and listeners.
 impl Engine {
     /// An endpoint to the worker with this address, on the best transport that reaches it. It makes its
-    /// connection when it is first used or [watched](Self::watch_peer), and never waits for the peer. Bytes after the address's own end are ignored.
+    /// connection when it is first used or [watched](Self::watch_peer), and never waits for the peer. Bytes after the
+    /// address's own end are ignored.
     ///
     /// # Errors
     /// `InvalidAddress` for a damaged address; `Unreachable`, with the reason for each transport.

@@ -121,7 +121,7 @@ impl Engine {
     /// `Unsupported` without [`Features::WAKEUP`], as for the next two.
     pub fn arm(&mut self) -> Result<Arm> {
         let sleep = self.sleep.as_mut().ok_or_else(Sleep::missing)?;
-        if self.core.has_notices() {
+        if self.core.has_notices() || self.core.has_copies() {
             return Ok(Arm::Busy);
         }
         sleep.arm(&mut self.ifaces, self.connections.cm.as_mut(), self.core.deadline())
@@ -152,6 +152,31 @@ impl Engine {
     /// Its completion still comes.
     pub fn abandon(&mut self, request: RequestId) {
         self.core.abandon(request);
+    }
+
+    /// Has each request of the user's keep its position in the table after its completion, until
+    /// [`release_position`](Self::release_position). The safe API keeps its part of a request at that position.
+    pub(crate) fn keep_positions(&mut self) {
+        self.core.requests.keeps_positions = true;
+    }
+
+    /// The position that the next request is likely to get.
+    #[inline]
+    pub(crate) fn next_position(&self) -> usize {
+        self.core.requests.next_id().index()
+    }
+
+    /// Takes a position for an operation that was over within its post, unless there is no memory.
+    pub(crate) fn take_position(&mut self) -> Option<usize> {
+        self.core.make_room(EndpointId::NONE).ok()?;
+        let id = self.core.requests.reserve();
+        self.core.requests.retire(id);
+        Some(id.index())
+    }
+
+    #[inline]
+    pub(crate) fn release_position(&mut self, position: usize) {
+        self.core.requests.release_position(position);
     }
 
     /// Fails the endpoint that `request` is waiting on, if there is one, with `error`. It then completes
@@ -223,7 +248,10 @@ impl Engine {
     fn finish(&mut self, posted: Posted) -> Posted {
         self.settle();
         match posted {
-            Posted::Pending(id) => self.core.outcome(id),
+            Posted::Pending(id) => {
+                self.has_other_work |= self.core.has_copies();
+                self.core.outcome(id)
+            }
             done => done,
         }
     }

@@ -32,7 +32,7 @@ impl Engine {
             }
             events += found;
         }
-        if self.core.has_timers_or_held_back() || !self.listeners_are_idle() {
+        if self.core.needs_more_than_polling() || !self.listeners_are_idle() {
             events += self.progress_rest();
         }
         self.note_other_work();
@@ -50,7 +50,7 @@ impl Engine {
     }
 
     pub(super) fn note_other_work(&mut self) {
-        self.has_other_work = self.core.has_timers_or_held_back() || self.matcher.headroom.is_short();
+        self.has_other_work = self.core.needs_more_than_polling() || self.matcher.headroom.is_short();
     }
 
     #[cold]
@@ -65,6 +65,10 @@ impl Engine {
         let mut events = 0;
         if !self.listeners_are_idle() {
             events += self.wireup().poll_listeners();
+            self.settle();
+        }
+        if self.core.has_copies() {
+            events += self.core.poll_copies();
             self.settle();
         }
         while self.core.deadline().is_some() && self.core.expire_timer(self.ifaces.now()) {

@@ -15,7 +15,7 @@ use crate::wire::Header;
 /// of each other, and later ones are left cheap.
 const CAREFUL_POLLS: u8 = 16;
 
-/// What [`Engine::poll`] found.
+/// What [`Engine::poll_with`] found.
 #[derive(Debug)]
 #[must_use]
 pub enum Polled<T = Completion> {
@@ -67,14 +67,8 @@ impl Engine {
         }
     }
 
-    /// As [`progress`](Self::progress), but breaks off to hand over a short message at once.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn poll(&mut self) -> Polled {
-        self.poll_with(Some)
-    }
-
-    /// As [`poll`](Self::poll), but hands each such completion to `take`, and breaks off only for what that returns.
-    /// The receive has succeeded, and its data is contiguous.
+    /// As [`progress`](Self::progress), but breaks off to hand over a short active message at once. The completion of a
+    /// short receive, which has succeeded on contiguous data, goes to `take`, and it breaks off for what that returns.
     #[inline(always)]
     pub fn poll_with<T>(&mut self, take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
         if !self.core.has_notices() {
@@ -163,7 +157,7 @@ fn fill<T>(
         && endpoint.credit.owe_quietly(payload.len())
     {
         let last = posted.drop_oldest();
-        requests.unreserve(request);
+        requests.retire(request);
         endpoint.counters.count_received(payload.len());
         let (len, order) = (payload.len(), posted.arrivals);
         // Compiled twice, so that only a copy which makes a call has to save the registers.

@@ -11,6 +11,8 @@ pub enum MemoryType {
     /// Ordinary memory that the CPU can read.
     #[default]
     Host = 0,
+    /// An accelerator's memory, which only its copies reach.
+    Device = 1,
 }
 
 /// A start and a length, laid out as C's `struct iovec`. Making one is safe; touching its bytes is not.

@@ -180,8 +180,12 @@ impl<M: Memory> Producer<M> {
 
     /// It keeps half a line or more free behind the record, for `seal` to inspect.
     fn current_limit(&self) -> usize {
-        // Acquire: pairs with the Release in `Consumer::report`.
-        let consumed = self.memory.load(Word::Consumed, Acquire).min(self.cursor.position());
+        let consumed = match self.cursor.position() {
+            // The pages of an unused ring stay untouched.
+            0 => 0,
+            // Acquire: pairs with the Release in `Consumer::report`.
+            position => self.memory.load(Word::Consumed, Acquire).min(position),
+        };
         (consumed + (self.cursor.capacity + 1 - LINE - HEADER) as u64).saturating_sub(self.cursor.lap)
             as usize
     }

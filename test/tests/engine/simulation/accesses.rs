@@ -147,7 +147,7 @@ impl World {
             may_use_device: if is_atomic {
                 self.scenario.device_atomics
             } else {
-                has_device && shape != Shape::Callbacks
+                has_device && matches!(shape, Shape::Contiguous | Shape::Scattered)
             },
             expected: (if is_atomic { fetches } else { is_get }).then(|| old.clone()),
         };

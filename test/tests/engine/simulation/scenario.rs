@@ -178,6 +178,14 @@ pub fn shape(random: &mut Rng, len: usize) -> Shape {
     }
     pick(
         random,
-        &[Shape::Contiguous, Shape::Contiguous, Shape::Contiguous, Shape::Scattered, Shape::Callbacks],
+        &[
+            Shape::Contiguous,
+            Shape::Contiguous,
+            Shape::Contiguous,
+            Shape::Contiguous,
+            Shape::Scattered,
+            Shape::Callbacks,
+            Shape::Device,
+        ],
     )
 }

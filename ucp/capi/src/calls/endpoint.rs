@@ -91,15 +91,10 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let (id, is_forced) = (Endpoint::of(ep).id, Params::new(param).flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
-    let (kind, mode) =
-        if is_forced { (Kind::ForcedClose, CloseMode::Force) } else { (Kind::Close, CloseMode::Flush) };
-    Operation::new(kind, Worker::of_endpoint(ep), param).run(|worker, post| {
+    let mode = if is_forced { CloseMode::Force } else { CloseMode::Flush };
+    Operation::new(Kind::Close, Worker::of_endpoint(ep), param).run(|worker, post| {
         let posted = worker.engine().close(id, mode, post.cookie);
         worker.endpoints().remove(id);
-        if is_forced {
-            // The client has asked not to hear of them.
-            let _ = worker.unheard().take(id);
-        }
         posted.map(Into::into)
     })
 }

@@ -344,9 +344,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 #[inline(never)]
 unsafe extern "C" fn flush_short(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
-        .at_once(|worker, _| {
-            worker.unheard().is_empty() && worker.engine().flush_at_once(Endpoint::of(ep).id)
-        })
+        .at_once(|worker, _| worker.engine().flush_at_once(Endpoint::of(ep).id))
         .unwrap_or_else(|| flush(ep, param))
 }
 

@@ -56,7 +56,7 @@ impl<M: Mode> Post<'_, M> {
                 // SAFETY: staged bytes stay until the record is freed.
                 let mut posted = call(engine, unsafe { Sink::contiguous(word) }, cookie)?;
                 if let Posted::Done(completion) = &mut posted {
-                    completion.tag = records[records.next()].fetched();
+                    completion.tag = records.fetched();
                 }
                 Ok(posted)
             },
@@ -210,8 +210,12 @@ impl<M: Mode> Post<'_, M> {
                 }
                 // SAFETY: staged bytes stay until the record is freed.
                 let source = unsafe { Source::contiguous(state.records.stage(bytes)?) };
-                let answer = call(&mut state.engine, source, state.records.next().0 as u64);
-                let Started::Recorded(id) = self.record(state, None, answer) else { return Ok(()) };
+                let answer = call(&mut state.engine, source, state.records.next_cookie());
+                let id = match self.record(state, None, answer) {
+                    Started::Recorded(id) => id,
+                    Started::Worked(..) => return Ok(()),
+                    Started::Refused(..) => return Err(Status::NoMemory.into()),
+                };
                 if let Some(report) = state.take_report(id) {
                     return report.result();
                 }
@@ -332,17 +336,19 @@ impl<M: Mode> Post<'_, M> {
         let started = self.shared.post(
             #[inline(always)]
             |state| {
-                let (TagPattern { tag, mask }, id) = (tags, state.records.next());
+                let TagPattern { tag, mask } = tags;
                 if loan.is_none()
                     && !state.is_shut_down
-                    && state.records.has_next()
-                    && let Some(op) = state.engine.tag_receive_ahead(tag, mask, sink, id.0 as u64)
+                    && state.engine.next_position() < state.records.positions()
+                    && let Some(op) =
+                        state.engine.tag_receive_ahead(tag, mask, sink, state.records.next_cookie())
                 {
+                    let id = RecordId::from(op);
                     return if blocks || (state.records.is_empty() && state.parking.is_driven()) {
-                        let missed = |state: &mut State<M>| _ = state.records.insert(op, self.operation);
+                        let missed = |state: &mut State<M>| _ = state.insert(op, self.operation);
                         state.progress_for(id, blocks, missed).ok_or(Some(id))
                     } else {
-                        Err(Some(state.records.insert(op, self.operation)))
+                        Err(Some(state.insert(op, self.operation)))
                     };
                 }
                 std::hint::cold_path();
@@ -410,7 +416,7 @@ impl<M: Mode> Post<'_, M> {
         if !state.reserve_record() {
             return self.recorded(None);
         }
-        let cookie = state.records.next().0 as u64;
+        let cookie = state.records.next_cookie();
         let answer = call(&mut state.engine, &mut state.records, cookie);
         self.record(state, loan, answer)
     }
@@ -423,10 +429,11 @@ impl<M: Mode> Post<'_, M> {
             }
             Ok(Posted::Done(completion)) => {
                 let report = Report::of(&state.engine, self.operation, completion);
-                Started::Recorded(state.records.insert_over(report))
+                self.record_over(state, report)
             }
             Ok(Posted::Pending(op)) => {
-                let id = state.records.insert(op, self.operation);
+                let id = state.insert(op, self.operation);
+                state.records.keep_staged(id);
                 if let Some(loan) = loan {
                     state.records[id].scope = Some(loan.scope);
                     state.scopes.lent(loan.scope, id);
@@ -450,7 +457,7 @@ impl<M: Mode> Post<'_, M> {
 
     #[cold]
     fn record_over(self, state: &mut State<M>, report: Report) -> Started {
-        self.recorded(state.reserve_record().then(|| state.records.insert_over(report)))
+        self.recorded(state.insert_over(report))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -466,7 +473,7 @@ impl<M: Mode> Post<'_, M> {
     }
 }
 
-/// A source that stays where it is for as long as the next record's operation.
+/// A source that stays where it is for as long as the post's record.
 #[inline]
 fn steady<'a>(origin: Origin<'a>, records: &mut Records) -> Result<Source<'a>, Status> {
     match origin {

@@ -104,8 +104,10 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         self.stage = self.shared().enter(|state| {
             let id = match stage {
                 Stage::Recorded(id) => id,
-                Stage::Worked(success, operation) if state.reserve_record() => {
-                    state.records.insert_over(success.report(operation))
+                Stage::Worked(success, operation)
+                    if let Some(id) = state.insert_over(success.report(operation)) =>
+                {
+                    id
                 }
                 _ => {
                     callbacks::discard(&mut state.engine, active.1);

@@ -1,6 +1,7 @@
-//! What the safe API keeps for each operation that is pending, or whose owner has not had its report yet.
+//! The safe API's part of each request that is pending, or whose owner has not had its report yet.
 //!
-//! A record's id is its operation's cookie. The next one is known beforehand, so a post that works at once takes none.
+//! A record lies at its request's position in the engine's table, which keeps that position until the record is freed.
+//! A post that works at once takes none.
 
 use std::task::Waker;
 
@@ -17,6 +18,13 @@ const IDLE_SCRATCH: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::api) struct RecordId(pub usize);
+
+impl From<RequestId> for RecordId {
+    #[inline]
+    fn from(request: RequestId) -> Self {
+        Self(request.index())
+    }
+}
 
 /// What becomes of an operation whose request has gone.
 #[derive(Clone, Copy)]
@@ -41,6 +49,8 @@ pub(in crate::api) struct Record {
     /// The engine's name for it, while it is pending.
     pub op: Option<RequestId>,
     pub operation: Operation,
+    /// What the engine knows a receive's copy of its message by.
+    pub cookie: u64,
     pub scope: Option<SlotId>,
     pub report: Option<Report>,
     pub waker: Option<Waker>,
@@ -51,94 +61,90 @@ pub(in crate::api) struct Record {
     pub active: Option<(u64, raw::ActiveMessage)>,
     /// Bytes of its own, which stay put when the table grows.
     scratch: Vec<u8>,
-    next_vacant: usize,
     /// Its link in [`Records::parked`], while it is in that list.
     next_parked: Option<Option<RecordId>>,
 }
 
+/// The value that an atomic operation has fetched into `scratch`.
+#[inline]
+fn fetched(scratch: &[u8]) -> u64 {
+    scratch.first_chunk().copied().map_or(0, u64::from_le_bytes)
+}
+
 impl Record {
-    /// The value that its atomic operation fetched into the scratch space.
     #[inline]
     pub fn fetched(&self) -> u64 {
-        self.scratch.first_chunk().copied().map_or(0, u64::from_le_bytes)
+        fetched(&self.scratch)
     }
 }
 
 #[derive(Default)]
 pub(in crate::api) struct Records {
     slots: Vec<Record>,
-    /// The first of a list of vacant slots, which ends just past the last slot.
-    vacant: usize,
-    /// How many are not vacant.
+    /// How many are in use.
     used: usize,
+    /// That of the next record.
+    cookie: u64,
+    /// The scratch space of the post under way.
+    staged: Vec<u8>,
     /// The first of a list of the slots that may have a waker.
     parked: Option<RecordId>,
 }
 
 impl Records {
-    /// Whether there is a [next](Self::next) record.
+    /// How many positions have a record.
     #[inline]
-    pub fn has_next(&self) -> bool {
-        self.vacant < self.slots.len()
-    }
-
-    /// How many slots there are.
     pub fn positions(&self) -> usize {
         self.slots.len()
     }
 
-    /// Adds a slot, and says whether there was memory for that.
-    pub fn try_grow(&mut self) -> bool {
-        let has_room = self.slots.try_reserve(1).is_ok();
-        if has_room {
-            self.slots.push(Record { next_vacant: self.slots.len() + 1, ..Record::default() });
-        }
-        has_room
+    /// Adds records up to the position before `end`, and says whether there was memory for that.
+    pub fn try_grow(&mut self, end: usize) -> bool {
+        self.slots
+            .try_reserve(end - self.slots.len())
+            .map(|()| self.slots.resize_with(end, Record::default))
+            .is_ok()
     }
 
-    /// The record that [`insert`](Self::insert) gives next.
+    /// The cookie for the post that is about to be made. No record has had it.
     #[inline]
-    pub fn next(&self) -> RecordId {
-        RecordId(self.vacant)
+    pub fn next_cookie(&self) -> u64 {
+        self.cookie
     }
 
-    /// Copies `bytes` to where they stay for as long as the next record does.
+    /// Copies `bytes` to where they stay for as long as that post's record does.
     #[inline]
     pub fn stage(&mut self, bytes: &[u8]) -> Result<Span, Status> {
-        let scratch = &mut self.slots[self.vacant].scratch;
-        scratch.clear();
-        scratch.try_reserve(bytes.len()).map_err(|_| Status::NoMemory)?;
-        scratch.extend_from_slice(bytes);
-        Ok(Span::new(scratch.as_mut_ptr(), scratch.len()))
+        self.staged.clear();
+        self.staged.try_reserve(bytes.len()).map_err(|_| Status::NoMemory)?;
+        self.staged.extend_from_slice(bytes);
+        Ok(Span::new(self.staged.as_mut_ptr(), self.staged.len()))
     }
 
+    /// What an atomic operation that was over within that post has fetched there.
+    #[inline]
+    pub fn fetched(&self) -> u64 {
+        fetched(&self.staged)
+    }
+
+    /// Gives that post's record what it has staged.
+    #[inline]
+    pub fn keep_staged(&mut self, id: RecordId) {
+        std::mem::swap(&mut self.slots[id.0].scratch, &mut self.staged);
+    }
+
+    /// Starts to use a record for that post.
     #[inline(always)]
-    pub fn insert(&mut self, op: RequestId, operation: Operation) -> RecordId {
-        self.occupy(Some(op), operation)
-    }
-
-    /// A record for an operation that is over within its post, and has an error or something to keep.
-    #[cold]
-    pub fn insert_over(&mut self, report: Report) -> RecordId {
-        let id = self.occupy(None, report.operation);
-        self[id].report = Some(report);
-        id
-    }
-
-    #[inline(always)]
-    fn occupy(&mut self, op: Option<RequestId>, operation: Operation) -> RecordId {
-        let id = self.next();
-        let slot = &mut self[id];
-        (slot.op, slot.operation) = (op, operation);
-        self.vacant = slot.next_vacant;
-        self.used += 1;
-        id
+    pub fn occupy(&mut self, id: RecordId, op: Option<RequestId>, operation: Operation) {
+        let slot = &mut self.slots[id.0];
+        (slot.op, slot.operation, slot.cookie) = (op, operation, self.cookie);
+        (self.used, self.cookie) = (self.used + 1, self.cookie + 1);
     }
 
     #[inline(always)]
     pub fn free(&mut self, id: RecordId) {
         let slot = &mut self.slots[id.0];
-        (slot.op, slot.next_vacant) = (None, std::mem::replace(&mut self.vacant, id.0));
+        slot.op = None;
         self.used -= 1;
         if slot.scratch.capacity() > IDLE_SCRATCH {
             slot.scratch = Vec::new();

@@ -32,7 +32,7 @@ impl<M: Mode> State<M> {
         let (mut active, is_tagged) = (slot.active.take(), slot.operation == Operation::Receive);
         let Some(op) = slot.op else {
             let report = slot.report.take().expect("an operation that is over");
-            self.undo(&report, id.0 as u64, room, active);
+            self.undo(&report, self.records[id].cookie, room, active);
             self.free(id);
             return None;
         };

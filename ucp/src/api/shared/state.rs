@@ -47,6 +47,7 @@ impl<M: Mode> State<M> {
     pub fn new(mut engine: Engine) -> Self {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
         engine.copy_truncated_messages();
+        engine.keep_positions();
         Self {
             engine,
             serial: WORKERS.fetch_add(1, Ordering::Relaxed),
@@ -64,20 +65,43 @@ impl<M: Mode> State<M> {
         }
     }
 
-    /// Sees to it that there is a next record, and says whether there was memory for that.
+    /// Sees to it that there is a record for the next request, and says whether there was memory for that.
     #[inline]
     pub fn reserve_record(&mut self) -> bool {
-        self.records.has_next() || self.grow()
+        let position = self.engine.next_position();
+        position < self.records.positions() || self.grow(position + 1)
     }
 
-    /// Adds a record, and room for all that its operation's end can lead to.
+    /// Adds records, and room for all that their operations' ends can lead to.
     #[cold]
-    fn grow(&mut self) -> bool {
-        let end = self.records.positions() + 1;
+    fn grow(&mut self, end: usize) -> bool {
         self.scopes.links.try_reserve(end)
             && self.queues.links.try_reserve(end)
             && self.deferred.try_reserve(end)
-            && self.records.try_grow()
+            && self.records.try_grow(end)
+    }
+
+    /// Gives the latest post's request its record.
+    #[inline(always)]
+    pub fn insert(&mut self, op: RequestId, operation: Operation) -> RecordId {
+        let id = RecordId::from(op);
+        // Only a post that starts requests of the engine's own first gets another position than was reserved.
+        assert!(id.0 < self.records.positions() || self.grow(id.0 + 1), "memory for a request's record");
+        self.records.occupy(id, Some(op), operation);
+        id
+    }
+
+    /// A record for an operation that is over within its post, and has an error or something to keep.
+    #[cold]
+    pub fn insert_over(&mut self, report: Report) -> Option<RecordId> {
+        let Some(id) = self.reserve_record().then(|| self.engine.take_position()).flatten().map(RecordId)
+        else {
+            self.engine.drop_copy(self.records.next_cookie());
+            return None;
+        };
+        self.records.occupy(id, None, report.operation);
+        self.records[id].report = Some(report);
+        Some(id)
     }
 
     /// The operation's report, if it is over, in which case the record is given back.
@@ -91,11 +115,12 @@ impl<M: Mode> State<M> {
     /// Gives back the record of an operation that is over, and drops what was kept to undo it.
     #[inline(always)]
     pub(super) fn free(&mut self, id: RecordId) {
-        self.engine.drop_copy(id.0 as u64);
+        self.engine.drop_copy(self.records[id].cookie);
         if let Some((_, message)) = self.records[id].active.take() {
             callbacks::discard(&mut self.engine, message);
         }
         self.records.free(id);
+        self.engine.release_position(id.0);
     }
 
     /// Whether a completion queue, an inbox or a listener has something that nobody has taken.
@@ -115,7 +140,7 @@ impl<M: Mode> State<M> {
     }
 
     /// As [`progress`](Self::progress), for a thread that waits for the operation with the record `id`. If the engine
-    /// hands over that completion first, it is returned and the record is not touched. Otherwise `missed` runs before
+    /// hands over that completion first, it is returned, and only the request's position is freed. Otherwise `missed` runs before
     /// anything is acted on.
     ///
     /// If it `may_spin`, and no other thread can be waiting for the lock, it polls for a while.
@@ -129,7 +154,10 @@ impl<M: Mode> State<M> {
         let mut polls = if may_spin && !M::THREADS { SPIN_POLLS } else { 0 };
         loop {
             match self.poll() {
-                Polled::Received { completion: (ended, success), .. } if ended == id => return Some(success),
+                Polled::Received { completion: (ended, success), .. } if ended == id => {
+                    self.engine.release_position(id.0);
+                    return Some(success);
+                }
                 Polled::Over(0) if polls > 0 && !self.engine.has_notices() => polls -= 1,
                 polled => {
                     std::hint::cold_path();
@@ -158,8 +186,7 @@ impl<M: Mode> State<M> {
     /// Polls the engine, which hands over a short message's completion with no notice. That has always succeeded.
     #[inline(always)]
     fn poll(&mut self) -> Polled<(RecordId, Success)> {
-        self.engine
-            .poll_with(|completion| Some((RecordId(completion.cookie as usize), Success::of(completion))))
+        self.engine.poll_with(|completion| Some((completion.request.into(), Success::of(completion))))
     }
 
     /// Acts on what the engine has `polled`, on the rest of its round, and on its notices. Returns how many things
@@ -216,7 +243,7 @@ impl<M: Mode> State<M> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn complete(&mut self, completion: Completion, batch: Option<&mut Batch<'_>>) {
-        let id = RecordId(completion.cookie as usize);
+        let id = RecordId::from(completion.request);
         self.end(id, Report::of(&self.engine, self.records[id].operation, completion), batch);
     }
 
@@ -249,7 +276,9 @@ impl<M: Mode> State<M> {
     ) {
         let mut buffer = self.records[id].buffer.take();
         match disposition {
-            Disposition::Returned(message, room) => self.refill(message, id.0 as u64, room, &report),
+            Disposition::Returned(message, room) => {
+                self.refill(message, self.records[id].cookie, room, &report)
+            }
             Disposition::Queued { queue, token, quiet } => {
                 self.queues.leave(queue, token, id);
                 self.queues.report(queue, (token, quiet), report, &mut buffer, batch);
@@ -272,7 +301,7 @@ impl<M: Mode> State<M> {
         (record.disposition, record.buffer) = (Some(disposition), buffer);
         self.deferred.wake(&mut record.waker);
         if let (Disposition::Detached | Disposition::Dropped, Some(request)) = (disposition, record.op)
-            && matches!(record.operation, Operation::Put | Operation::Atomic | Operation::Flush)
+            && record.operation.is_one_sided()
         {
             self.engine.abandon(request);
         }

@@ -50,6 +50,12 @@ impl Arrival {
         }
     }
 
+    /// Has `write` take those bytes, and fails if they are not all of the message.
+    pub fn read(&self, write: impl FnOnce(&[u8]) -> Result<(), Status>) -> Result<(), Status> {
+        let written = write(self.bytes().unwrap_or_default());
+        if let Body::Returned(_, Err(status)) = self.body { Err(status) } else { written }
+    }
+
     /// The state that fetches its bytes, if they are with the sender.
     pub fn into_state(self) -> Option<AnyState> {
         match self.body {

@@ -97,7 +97,10 @@ fn run(
     let (data, permit) = (&mut tx.core.requests[id].data, tx.core.endpoints[tx.to].permit.as_mut());
     let window = Window::remote(key, offset, action.len(data.len()), action.right())?;
     let access = || match (action, list) {
-        (_, Some(list)) => Ok(list.put(window)),
+        (_, Some(list)) => {
+            list.put(window);
+            Ok(())
+        }
         (Action::Put, _) => window.put(data).ok_or(Status::InvalidParam),
         (Action::Get, _) => window.get(data).ok_or(Status::InvalidParam),
         (Action::Atomic(atomic), _) => data.write(&window.atomic(atomic)?.to_le_bytes()[..atomic.width()]),

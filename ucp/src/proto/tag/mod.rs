@@ -6,6 +6,7 @@
 pub(crate) mod returns;
 
 use ucs::Status;
+use ucs::mem::MemoryType;
 
 use super::flow::credit;
 use super::fragments::Fin;
@@ -153,7 +154,7 @@ pub(super) fn arrive_whole(rx: &mut Receiver<'_>, tag: u64, bytes: &[u8]) {
     if let Some(Plain { cookie, room }) = receive.plain {
         let completion =
             fill(rx.matcher, (room.cursor(), cookie), (from, tag, len), |data| data.write(bytes));
-        rx.core.requests.unreserve(id);
+        rx.core.requests.retire(id);
         rx.core.notify(Notice::Completed(Completion { request: id, order, ..completion }));
     } else {
         rx.core.requests[id].order = order;
@@ -218,7 +219,9 @@ pub(crate) fn receive(
 ) -> Result<Posted, Status> {
     let arrival =
         matcher.unexpected.get(message).filter(|it| !it.is_awaited()).ok_or(Status::InvalidParam)?;
-    let needs_request = arrival.bytes().is_none() || arrival.sender != RequestId::NONE;
+    let needs_request = arrival.bytes().is_none()
+        || arrival.sender != RequestId::NONE
+        || sink.memory_type() != MemoryType::Host;
     if needs_request {
         core.make_room(arrival.from)?;
     }
@@ -231,7 +234,8 @@ pub(crate) fn receive(
     let envelope = (arrival.from, arrival.tag, arrival.len);
     release_credit(core, &arrival);
     if !needs_request {
-        let completion = fill(matcher, (sink.cursor, cookie), envelope, |data| write(&arrival, data));
+        let completion =
+            fill(matcher, (sink.cursor, cookie), envelope, |data| arrival.read(|bytes| data.write(bytes)));
         return Ok(Posted::Done(Completion { order, ..completion }));
     }
     let id = add_receive(core, sink, cookie);
@@ -241,7 +245,7 @@ pub(crate) fn receive(
         fetch(core, id, arrival.into_state());
     } else {
         acknowledge_later(core, id, arrival.sender);
-        let written = write(&arrival, &mut core.requests[id].data);
+        let written = arrival.read(|bytes| core.requests[id].data.write(bytes));
         core.release(id, written);
     }
     Ok(Posted::Pending(id))
@@ -262,12 +266,6 @@ pub(crate) fn discard(
     if arrival.sender != RequestId::NONE {
         core.reply(arrival.from, Fin { to: arrival.sender, result });
     }
-}
-
-/// Writes the bytes of `arrival` that are here to `data`.
-fn write(arrival: &Arrival, data: &mut Cursor) -> Result<(), Status> {
-    let written = data.write(arrival.bytes().unwrap_or_default());
-    if let Body::Returned(_, Err(status)) = arrival.body { Err(status) } else { written }
 }
 
 /// Gives a message's sender back the credit that its payload holds.

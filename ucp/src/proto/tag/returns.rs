@@ -7,7 +7,7 @@
 use ucs::Status;
 use ucs::mem::can_allocate;
 
-use super::{assign, fetch, take_receive, write};
+use super::{assign, fetch, take_receive};
 use crate::core::{Core, Cost, EndpointId, MessageId, Owner, Request, RequestId};
 use crate::dt::Buffer;
 use crate::matching::{Arrival, Body, Matcher};
@@ -100,7 +100,7 @@ pub(crate) fn refill(
     let (_, arrival) = matcher.unexpected.take(message).expect("a message that waits");
     matcher.waiters.remove(&waiter);
     if let Some(request) = core.requests.get_mut(waiter) {
-        let written = write(&arrival, &mut request.data);
+        let written = arrival.read(|bytes| request.data.write(bytes));
         core.release(waiter, written);
     }
 }
