@@ -157,6 +157,20 @@ RUCX_TEST(a_workers_flush_that_was_freed_leaves_its_failure_to_the_next)
     ucp_rkey_destroy(window.rkey);
 }
 
+RUCX_TEST(an_older_get_with_no_callback_that_was_released_fails_the_flush)
+{
+    pair();
+    ping(&a, &b);
+    window_t window = expose(8, false);
+    OK(ucp_mem_unmap(b.context, window.memh));
+    void *get = ucp_get_nb(a.ep, zeroes(8), 8, window.address, window.rkey, NULL);
+    if (!UCS_PTR_IS_ERR(get)) {
+        ucp_request_release(get);
+        CHECK(UCS_STATUS_IS_ERR(finish(ucp_worker_flush_nbx(a.worker, &PLAIN))));
+    }
+    ucp_rkey_destroy(window.rkey);
+}
+
 RUCX_TEST(a_close_reports_an_access_that_failed_with_no_request)
 {
     pair();

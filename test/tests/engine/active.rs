@@ -25,13 +25,13 @@ fn header_and_data_arrive_eagerly_or_when_asked_for(fabric: Fabric) {
                 (message.id(), message.header(), message.len(), message.wants_reply()),
                 (77, &header[..], len, false)
             );
-            let offered = flags == AmFlags::RENDEZVOUS || (flags.is_empty() && len >= 100_000);
-            assert_eq!(matches!(message.payload(), AmPayload::Rendezvous(_)), offered);
+            let waiting = flags == AmFlags::RENDEZVOUS || (flags.is_empty() && len >= 100_000);
+            assert_eq!(matches!(message.payload(), AmPayload::Rendezvous(_)), waiting);
             match message.payload() {
                 AmPayload::Arrived(data) => pattern::check(2, len, data),
-                AmPayload::Rendezvous(offer) => {
+                AmPayload::Rendezvous(remote) => {
                     let mut room = Buffer::room(len);
-                    let receive = rig.engine(B).receive_message(offer, room.sink(), 0);
+                    let receive = rig.engine(B).receive_message(remote, room.sink(), 0);
                     rig.finish(B, receive);
                     pattern::check(2, len, room.bytes());
                 }
@@ -47,14 +47,14 @@ fn header_and_data_arrive_eagerly_or_when_asked_for(fabric: Fabric) {
 }
 
 #[apply(everywhere)]
-fn a_discarded_offer_gives_its_sender_the_verdict(fabric: Fabric) {
+fn a_discarded_rendezvous_gives_its_sender_the_verdict(fabric: Fabric) {
     let (mut rig, endpoint) = Rig::connected(fabric, &[]);
     for verdict in [Ok(()), Err(Status::Rejected)] {
         let mut out = Buffer::pattern(1, 5000);
         let send = rig.engine(A).am_send(endpoint, 1, &[], out.source(), AmFlags::RENDEZVOUS, 0).unwrap();
         let message = rig.get("the message", |rig| rig.node(B).messages.pop_front());
-        let AmPayload::Rendezvous(offer) = message.payload() else { panic!("the data came with it") };
-        rig.engine(B).discard(offer, verdict);
+        let AmPayload::Rendezvous(remote) = message.payload() else { panic!("the data came with it") };
+        rig.engine(B).discard(remote, verdict);
         assert_eq!(rig.wait(A, send).result, verdict);
     }
 }

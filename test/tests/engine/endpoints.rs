@@ -46,11 +46,12 @@ fn an_unreachable_peer_is_explained_for_each_transport() {
     let address = rig.node(B).address();
     let error = rig.engine(A).connect(&address).unwrap_err();
     assert_eq!((error.status(), rig.engine(A).load().endpoints), (Status::Unreachable, 0));
-    let story = error.to_string();
-    assert!(story.starts_with("cannot reach worker "), "{story}");
+    let message = error.to_string();
+    assert!(message.starts_with("cannot reach worker "), "{message}");
     assert!(
-        story.contains("shm       the peer has none") && story.contains("tcp       left out by UCX_TLS=sm"),
-        "{story}"
+        message.contains("shm       the peer has none")
+            && message.contains("tcp       left out by UCX_TLS=sm"),
+        "{message}"
     );
 }
 

@@ -191,3 +191,31 @@ fn a_devices_access_takes_the_route_that_works_when_the_best_leads_nowhere() {
         ("slow", 1)
     );
 }
+
+#[rstest]
+#[case::simulated(Fabric::SimVerbs)]
+#[case::guest_rc(Fabric::Rc)]
+fn an_abort_of_an_end_that_was_never_used_ends_the_peers_later_device_lane(#[case] fabric: Fabric) {
+    let (mut rig, near) = Rig::connected(fabric, &[]);
+    let (region, key) = expose(&mut rig, near, Kind::Heap, 8, MapOptions::new());
+    let far = rig.connect(B, A);
+    rig.engine(B).revoke(far);
+    let close = rig.engine(B).close(far, CloseMode::Force, 0);
+    rig.finish(B, close);
+    rig.engine(A).watch_peer(near);
+    assert_eq!(rig.get("the failure", |rig| rig.node(A).failures.pop()).0, near);
+    assert!(rig.engine(A).put(near, &key, 0, Buffer::pattern(1, 8).source(), 0).is_err());
+    assert_eq!(contents(&region), [0; 8]);
+}
+
+#[test]
+fn what_a_first_post_has_polled_counts_at_the_next_progress() {
+    let (mut rig, near) = Rig::connected(Fabric::Shm, &[]);
+    rig.catch_up(near);
+    let [_far, unused] = [(); 2].map(|()| rig.connect(B, A));
+    let mut out = Buffer::pattern(1, 8);
+    _ = rig.engine(A).tag_send(near, 1, out.source(), 0).unwrap();
+    _ = rig.engine(B).tag_send(unused, 2, out.source(), 0).unwrap();
+    assert!(rig.engine(B).tag_probe(1, !0, false).is_some());
+    assert!(rig.engine(B).progress() > 0);
+}

@@ -154,7 +154,7 @@ fn a_tried_send_goes_whole_or_not_at_all(fabric: Fabric) {
 }
 
 #[rstest]
-fn offers_flow_however_many_wait(#[values(Fabric::Shm, Fabric::SimStream)] fabric: Fabric) {
+fn rendezvous_envelopes_flow_however_many_wait(#[values(Fabric::Shm, Fabric::SimStream)] fabric: Fabric) {
     let (mut rig, endpoint) = Rig::connected(fabric, &[("RNDV_THRESH", "0")]);
     let mut out = Buffer::pattern(1, 100);
     (0..5000).for_each(|tag| _ = rig.engine(A).tag_send(endpoint, tag, out.source(), 0));

@@ -51,7 +51,7 @@ fn a_rail_that_breaks_at_any_step_of_a_message_costs_it_no_byte(
     }
 }
 
-/// Two nodes on two veth pairs, of which the first is to dial from its namespace.
+/// Two nodes on two veth pairs, of which the first is to connect from its namespace.
 fn on_two_links(hosts: &[Namespace; 2], subnet: u8) -> Rig {
     for rail in 0..2 {
         let [near, far] = [1, 2].map(|host| format!("10.{subnet}.{rail}.{host}/24"));

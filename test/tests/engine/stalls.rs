@@ -168,13 +168,14 @@ fn senders_that_take_turns_do_not_use_up_the_limit() {
 #[rstest]
 fn past_its_limit_on_messages_a_worker_makes_senders_wait_and_loses_none(
     #[values(Fabric::Shm, Fabric::Tcp)] fabric: Fabric,
-    #[values(true, false)] are_offers: bool,
+    #[values(true, false)] are_rendezvous: bool,
 ) {
-    /// What a sender has credit for when it is refused more, in short messages and in offers.
+    /// What a sender has credit for when it is refused more, in short messages and in RTSs.
     const AHEAD: [usize; 2] = [3 << 15, 3 << 10];
     let (mut rig, to) = Rig::connected(fabric, &[("MAX_UNEXPECTED_MESSAGES", "1000")]);
-    let (ahead, mut out, mut room) = (AHEAD[usize::from(are_offers)], Buffer::pattern(1, 8), Buffer::room(8));
-    let mut send = |tag| match are_offers {
+    let (ahead, mut out, mut room) =
+        (AHEAD[usize::from(are_rendezvous)], Buffer::pattern(1, 8), Buffer::room(8));
+    let mut send = |tag| match are_rendezvous {
         true => rig.engine(A).am_send(to, 0, &u64::to_le_bytes(tag), out.source(), AmFlags::RENDEZVOUS, 0),
         false => rig.engine(A).tag_send(to, tag, out.source(), 0),
     };
@@ -184,13 +185,13 @@ fn past_its_limit_on_messages_a_worker_makes_senders_wait_and_loses_none(
     assert_eq!(rig.engine(B).load().messages, ahead);
 
     for index in 0..ahead as u64 + 2000 {
-        if are_offers {
-            let message = rig.get("an offer", |rig| rig.node(B).messages.pop_front());
-            let ucp::raw::AmPayload::Rendezvous(offer) = message.payload() else {
+        if are_rendezvous {
+            let message = rig.get("an RTS", |rig| rig.node(B).messages.pop_front());
+            let ucp::raw::AmPayload::Rendezvous(remote) = message.payload() else {
                 panic!("its data came too")
             };
             assert_eq!(message.header(), index.to_le_bytes());
-            rig.engine(B).discard(offer, Ok(()));
+            rig.engine(B).discard(remote, Ok(()));
         } else {
             let receive = rig.engine(B).tag_receive(0, 0, room.sink(), 0);
             assert_eq!(rig.finish(B, Ok(receive)).tag, index);

@@ -19,7 +19,7 @@ pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 2, max_
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
 const LAYOUTS: [&str; 30] = [
-    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "to", "llb", "", "rl", "orlla",
+    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "o", "llb", "", "rl", "orlla",
     "orlbwll", "o", "", "", "", "oolloa", "h", "h", "", "b", "olb", "tlo", "", "llb", "llb",
 ];
 const SIZES: [usize; 8] = [0, 1, 8, 64, 100, 900, 3000, 40_000];
@@ -121,7 +121,7 @@ impl<'a> Session<'a> {
         let mut script = Script(script);
         let (worker, budget) = (script.pick(&[1, u64::MAX]), script.number(&[1 << 24, 1000]));
         let identity = [[worker, CONTEXT, budget].map(u64::to_le_bytes).as_flattened(), &[0]].concat();
-        let greeting = [&identity[..], &[0; 14]].concat();
+        let greeting = [&identity[..], &[0; 22]].concat();
         let lane = iface.connect(interfaces(&victim.address())[0], &greeting).unwrap();
         let mut patience = Patience::new("the intruder's endpoint");
         while victim.engine.load().endpoints == 0 {
@@ -243,7 +243,7 @@ impl<'a> Session<'a> {
             8 => engine.atomic(to, &key, 0, AtomicOp::Add(1u64), Some(sink), 0),
             9 => engine.flush(to, 0),
             10 => match messages.pop_front().as_ref().map(|message| message.payload()) {
-                Some(AmPayload::Rendezvous(offer)) => engine.receive_message(offer, sink, 0),
+                Some(AmPayload::Rendezvous(remote)) => engine.receive_message(remote, sink, 0),
                 _ => return,
             },
             11 if !self.posted.is_empty() => {
@@ -297,8 +297,8 @@ impl<'a> Session<'a> {
         }
         let Node { engine, messages, .. } = &mut *self.victim;
         for message in messages.drain(..) {
-            if let AmPayload::Rendezvous(offer) = message.payload() {
-                engine.discard(offer, Ok(()));
+            if let AmPayload::Rendezvous(remote) = message.payload() {
+                engine.discard(remote, Ok(()));
             }
         }
         while let Some(probed) = engine.tag_probe(0, 0, true) {

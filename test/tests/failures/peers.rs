@@ -73,13 +73,13 @@ impl Unpack for Fatal {
 const IDLE: u8 = 0;
 const SENDING: u8 = 1;
 const RECEIVING: u8 = 2;
-/// Of a message that the victim offers and that nobody asks for while it lives.
-const OFFERED: u64 = 2;
+/// Of a message that the victim sends and that nobody asks for while it lives.
+const UNASKED: u64 = 2;
 
 fn victim((transport, state): (Transport, u8), parent: &mut Channel) {
-    let (mut node, mut offer) = (watchful(transport), Buffer::pattern(1, MIB));
+    let (mut node, mut remote) = (watchful(transport), Buffer::pattern(1, MIB));
     let endpoint = node.meet(parent);
-    let _ = node.engine.tag_send(endpoint, OFFERED + u64::from(state), offer.source(), 0).unwrap();
+    let _ = node.engine.tag_send(endpoint, UNASKED + u64::from(state), remote.source(), 0).unwrap();
     let (engine, fatal) = (&mut node.engine, NonNull::<Fatal>::dangling());
     // SAFETY: the value has no bytes.
     let (source, sink) = unsafe { (Source::packed(fatal), Sink::unpacked(fatal)) };
@@ -99,9 +99,9 @@ fn a_killed_peer_fails_its_endpoint_and_each_request_and_others_go_on(transport:
     let [mut out, mut room] = [(); 2].map(|()| Buffer::of(vec![0; Fatal::LEN], Shape::Contiguous));
     let [mut small, mut long, mut stream] = [8, MIB, 8].map(Buffer::room);
     for state in [IDLE, SENDING, RECEIVING] {
-        let (mut child, offered) = (Child::spawn((transport, state), victim), OFFERED + u64::from(state));
+        let (mut child, waiting) = (Child::spawn((transport, state), victim), UNASKED + u64::from(state));
         let endpoint = node.meet(&mut child);
-        node.until("the offer", |node| node.engine.tag_probe(offered, !0, false).is_some());
+        node.until("the RTS", |node| node.engine.tag_probe(waiting, !0, false).is_some());
         let (engine, start) = (&mut node.engine, Instant::now());
         let mut requests = vec![
             engine.tag_send_sync(endpoint, 9, small.source(), 0).unwrap(),
@@ -120,7 +120,7 @@ fn a_killed_peer_fails_its_endpoint_and_each_request_and_others_go_on(transport:
             assert_eq!(node.outcome(request).unwrap().result, Err(error.status()), "{state}: {error}");
         }
         assert_eq!(node.engine.tag_send(endpoint, 9, small.source(), 0), Err(error.status()));
-        let stale = node.engine.tag_receive(offered, !0, room.sink(), 0);
+        let stale = node.engine.tag_receive(waiting, !0, room.sink(), 0);
         assert!(node.wait(stale).result.is_err());
         node.converse(others);
         assert_eq!((node.failures.len(), node.engine.load().operations), (0, 0));

@@ -62,10 +62,10 @@ fn process_one_is_a_launcher_only_if_it_gives_ranks(#[case] ranks: &[&str], #[ca
     assert_eq!(outside.recv::<usize>(), generations);
 }
 
-type Offer = (Vec<u8>, u64);
+type Target = (Vec<u8>, u64);
 
 /// Reports whether it could get the offered bytes. Either way, messages still arrive.
-fn read((address, offered): Offer, parent: &mut Channel) {
+fn read((address, offered): Target, parent: &mut Channel) {
     host::give_up(CapabilitySet::SYS_PTRACE);
     let (mut node, ep) = open().join(&address);
     let outcome = node.copy(ep, Way::Get, &mut [0; 8], offered);
@@ -96,11 +96,11 @@ fn in_the_guest_a_sibling_may_attach_and_a_stranger_may_not(
                 node.send(ep, 1, 8);
             }
         });
-        let offer: Offer = owner.recv();
+        let offer: Target = owner.recv();
         parent.send(&offer);
         parent.send(&Child::spawn(offer, read).recv::<bool>());
         parent.recv::<()>();
     });
-    let (offer, sibling): (Offer, bool) = (launcher.recv(), launcher.recv());
+    let (offer, sibling): (Target, bool) = (launcher.recv(), launcher.recv());
     assert_eq!((sibling, Child::spawn(offer, read).recv()), expected);
 }

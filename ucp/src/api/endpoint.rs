@@ -352,8 +352,8 @@ impl<M: Mode> Endpoint<M> {
         self.revoke_and_end(CloseMode::Flush)
     }
 
-    /// Breaks the connection, which the peer sees as a failure. Its operations fail with `Canceled`, and the request
-    /// is over after them. That goes on if the request is dropped.
+    /// Breaks the connection, if there is one, which the peer sees as a failure. Its operations fail with `Canceled`, and
+    /// the request is over after them. That goes on if the request is dropped.
     ///
     /// After that the peer reaches no region through its end, whether or not it makes progress. So the request waits
     /// for a peer that is stopped in the middle of an access to mapped memory.

@@ -25,7 +25,7 @@ impl ConnectOptions {
         Self::default()
     }
 
-    /// Whether to rebuild a network connection that breaks, and go on with nothing lost, doubled or reordered.
+    /// Whether to rebuild a network connection that breaks, and go on with no message lost, doubled or reordered.
     /// Through a listener, the client's choice holds for both ends.
     pub fn heal(self, heal: bool) -> Self {
         Self { endpoint: self.endpoint.heal(heal), ..self }

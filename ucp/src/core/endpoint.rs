@@ -50,7 +50,7 @@ pub(crate) enum Holder {
     /// The peer made it, and the next connect to that peer claims it.
     Nobody,
     User,
-    /// The engine made it for its own ends.
+    /// The engine made it, to reach its own device.
     Engine,
     /// The user has closed it. It lasts until the peer is done with it too.
     Released,
@@ -245,7 +245,7 @@ pub(crate) struct Endpoints {
     slots: Slots<Endpoint>,
     woken: VecDeque<EndpointId>,
     recent: Recent,
-    /// Of a worker's flush that nobody waited for, for the next.
+    /// A failure for the worker's next flush, which no endpoint is there to keep.
     pub failure: Option<Status>,
 }
 
@@ -274,13 +274,13 @@ impl Endpoints {
         self.recent.add(id, marks);
     }
 
-    /// Keeps a failure that nobody else will hear of for the next flush of `id`, or of the worker if that is none.
+    /// Keeps a failure that nobody else will hear of for the next flush of `id`, or of the worker if that is gone.
     pub fn fail_next_flush(&mut self, id: EndpointId, result: Result<(), Status>) {
         let Some(status) = result.err().filter(|&status| status != Status::Canceled) else { return };
         if let Some(endpoint) = self.get_mut(id) {
             endpoint.accesses.failure.get_or_insert(status);
             self.touch(id);
-        } else if id == EndpointId::NONE {
+        } else {
             self.failure.get_or_insert(status);
         }
     }

@@ -1,6 +1,6 @@
 //! What every protocol acts on: requests, endpoints, and their lanes.
 //!
-//! It names no protocol. A protocol hangs its own [`State`] on a request and its own [`States`] on an endpoint, and
+//! It calls no protocol, and knows them only as the labels of its counters. A protocol hangs its own [`State`] on a request and its own [`States`] on an endpoint, and
 //! what it wants sent waits in a lane's pending queue.
 
 mod active;

@@ -121,7 +121,7 @@ pub(crate) struct Request {
     pub endpoint: EndpointId,
     /// Where its messages go and its answers come from. It fails when that lane does.
     pub lane: LaneId,
-    /// The message's tag, or what a device's atomic operation returned.
+    /// The message's tag, a part's offset, or what a device's atomic operation returned.
     pub tag: u64,
     /// For a receive, its message's place in the order of arrival, or its first byte's in the stream.
     pub order: u64,

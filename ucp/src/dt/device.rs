@@ -12,6 +12,8 @@ use ucs::mem::{MemoryType, Span};
 /// A source is staged in fragments of this length, and so many ahead of the wire.
 const FRAGMENT: usize = 512 << 10;
 const DEPTH: usize = 4;
+/// A sink has at most so many of the wire's fragments in flight.
+const MOST_WRITES: usize = 64;
 
 /// A buffer that only its device's copies reach. They end in the order started, and with no help from any worker.
 pub trait DeviceMemory {
@@ -95,8 +97,11 @@ impl Staging {
         });
     }
 
-    /// Starts to copy `bytes` to `offset`.
+    /// Starts to copy `bytes` to `offset`. With too many copies in flight, it first waits for one.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        while self.poll() == Ok(Copied::InFlight) && self.in_flight >= MOST_WRITES {
+            std::hint::spin_loop();
+        }
         self.start(bytes.len(), |device, fragment| {
             fragment.copy_from_slice(bytes);
             // SAFETY: the fragment's bytes are kept, and left alone, until its copy has been reported.

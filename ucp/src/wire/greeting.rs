@@ -47,6 +47,8 @@ pub(crate) struct Greeting {
     pub from: Identity,
     /// The two ends of an endpoint pair have the same number.
     pub number: u64,
+    /// The lowest number for which the sender has a pair with the receiver, who may have forgotten the count.
+    pub lowest: u64,
     /// Counts the lanes that the pair has had to rebuild.
     pub epoch: u32,
     /// The sender's domain that the lane is in, which picks the key to use from a region's.
@@ -59,7 +61,7 @@ impl Greeting {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(uct::MAX_GREETING);
         self.from.put(&mut out);
-        out.extend(self.number.to_le_bytes());
+        out.extend([self.number, self.lowest].into_iter().flat_map(u64::to_le_bytes));
         out.extend(self.epoch.to_le_bytes());
         out.extend([self.domain, self.is_rail.into()]);
         out
@@ -70,6 +72,7 @@ impl Greeting {
         Some(Self {
             from: Identity::take(bytes)?,
             number: Field::take(bytes)?,
+            lowest: Field::take(bytes)?,
             epoch: Field::take(bytes)?,
             domain: Field::take(bytes)?,
             is_rail: Field::take(bytes)?,
@@ -84,7 +87,7 @@ mod tests {
     #[test]
     fn a_greeting_fits_its_limit_and_its_host_is_safe_to_print() {
         let from = Identity { host: "\n".repeat(300).into(), ..Identity::default() };
-        let bytes = Greeting { from, number: 7, epoch: 0, domain: 1, is_rail: true }.to_bytes();
+        let bytes = Greeting { from, number: 7, lowest: 0, epoch: 0, domain: 1, is_rail: true }.to_bytes();
         assert!(bytes.len() <= uct::MAX_GREETING);
         let parsed = Greeting::parse(&bytes).unwrap();
         assert_eq!((parsed.number, parsed.domain, parsed.from.host.contains('\n')), (7, 1, false));

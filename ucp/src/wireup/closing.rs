@@ -29,8 +29,8 @@ headers! {
 pub enum CloseMode {
     /// Completes as a flush does. Sends that wait for their receives go on after that.
     Flush,
-    /// Breaks the connection, which the peer sees as a failure. Completes after all of the endpoint's requests,
-    /// which fail with `Canceled`.
+    /// Breaks the connection, if there is one, which the peer sees as a failure. Completes after all of the endpoint's
+    /// requests, which fail with `Canceled`.
     Force,
 }
 
@@ -76,7 +76,7 @@ impl Wireup<'_> {
         } else {
             let request = self.core.requests.insert(Request::empty(Owner::User { cookie }));
             self.wiring(id).closer = Some(request);
-            self.revoke_later_lane(id);
+            self.revoke_later_lane(id, true);
             self.abort(id, Status::Canceled.into());
             Ok(Posted::Pending(request))
         }
@@ -104,7 +104,7 @@ impl Wireup<'_> {
             && endpoint.lanes.replay().is_none_or(|replay| wiring.has_said_bye && replay.is_delivered())
         {
             if endpoint.is(Flags::UNUSED) {
-                self.revoke_later_lane(id);
+                self.revoke_later_lane(id, false);
             }
             self.abort(id, Status::NotConnected.into());
         } else if !std::mem::replace(&mut wiring.has_said_bye, true) {
@@ -257,6 +257,10 @@ impl Wireup<'_> {
             ucs::debug!("{error}");
             self.core.notify(Notice::EndpointFailed { endpoint: id, error });
         } else {
+            let endpoint = &mut self.core.endpoints[id];
+            if let (Holder::Nobody, Some(status)) = (endpoint.holder, endpoint.accesses.failure) {
+                self.core.endpoints.fail_next_flush(EndpointId::NONE, Err(status));
+            }
             self.remove(id);
         }
     }

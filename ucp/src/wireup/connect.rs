@@ -139,7 +139,8 @@ impl Wireup<'_> {
     ) -> Result<LaneId> {
         let (from, number) = (self.connections.me.clone(), self.wiring(id).number);
         let (domain, is_rail) = (self.ifaces.info(route.iface).domain, role == Role::Rail);
-        let greeting = Greeting { from, number, epoch, domain, is_rail }.to_bytes();
+        let lowest = self.connections.pairing.lowest((self.core.endpoints[id].peer.worker, number));
+        let greeting = Greeting { from, number, lowest, epoch, domain, is_rail }.to_bytes();
         let ep =
             self.ifaces.open[usize::from(route.iface)].transport.connect(&route.entry.address, &greeting)?;
         Ok(self.add_lane(id, (route.iface, ep), route.entry.domain, true, role))

@@ -102,8 +102,8 @@ impl Connections {
         if endpoint.is(Flags::UNUSED) { best() } else { endpoint.lanes.first().map(|lane| lane.iface) }
     }
 
-    /// Sees a message past what an endpoint that is not [receptive](Endpoint::is_receptive) has in the way, and returns
-    /// what is left to dispatch.
+    /// Drops, holds back or takes the number off a message of an endpoint that is not
+    /// [receptive](Endpoint::is_receptive), and returns what is left to dispatch.
     pub fn unwrap<'a>(
         &mut self,
         rx: &mut Receiver<'_>,

@@ -15,6 +15,26 @@ const MOST_RUNS: usize = 1024;
 /// The peer's id, and the first number of the series.
 pub(super) type Series = (u64, u64);
 
+/// A set of numbers that may come to hold more than was added.
+#[derive(Default)]
+struct Runs(Vec<Range<u64>>);
+
+impl Runs {
+    fn insert(&mut self, number: u64) {
+        let is_full = self.0.len() == MOST_RUNS;
+        match self.0.last_mut() {
+            Some(run) if is_full || (run.start..=run.end).contains(&number) || run.start == number + 1 => {
+                *run = run.start.min(number)..run.end.max(number + 1);
+            }
+            _ => self.0.push(number..number + 1),
+        }
+    }
+
+    fn contains(&self, number: u64) -> bool {
+        self.0.iter().any(|run| run.contains(&number))
+    }
+}
+
 #[derive(Default)]
 struct Count {
     /// Every lower number has had its pair.
@@ -22,7 +42,9 @@ struct Count {
     /// One more than the last number that this worker took for an endpoint of its own making.
     next_after_own: u64,
     /// Covers the numbers of the pairs whose peers were revoked before they had made a lane.
-    revoked: Vec<Range<u64>>,
+    revoked: Runs,
+    /// Covers those of them that were closed by force.
+    aborted: Runs,
     /// How many of its pairs there are.
     pairs: usize,
     /// Whether it is in `departed`.
@@ -44,11 +66,16 @@ impl Numbering {
         self.counts.get(&series).map_or(series.1, |count| count.next)
     }
 
+    /// Takes up the count of a peer that may have been forgotten, at the `lowest` number for which it still has a pair.
+    pub fn resume(&mut self, series: Series, lowest: u64) {
+        if self.has_forgotten {
+            self.counts.entry(series).or_insert(Count { next: lowest, ..Count::default() });
+        }
+    }
+
     /// Notes a new pair with `number`. The peer may use its endpoints in any order, so higher numbers can `have_pairs`.
     pub fn add(&mut self, series: Series, number: u64, have_pairs: impl Fn(u64) -> bool) {
-        // A peer that has been forgotten goes on counting where it was.
-        let next = if self.has_forgotten { number } else { series.1 };
-        let count = self.counts.entry(series).or_insert(Count { next, ..Count::default() });
+        let count = self.counts.entry(series).or_insert(Count { next: series.1, ..Count::default() });
         (count.pairs, count.returned) = (count.pairs + 1, count.listed);
         while count.next == number || have_pairs(count.next) {
             count.next += 1;
@@ -66,21 +93,24 @@ impl Numbering {
         self.counts.get(&series).is_some_and(|count| number < count.next_after_own)
     }
 
-    /// Notes that the peer of the pair with `number` has been revoked.
-    pub fn revoke(&mut self, series: Series, number: u64) {
-        let Some(Count { revoked, .. }) = self.counts.get_mut(&series) else { return };
-        let is_full = revoked.len() == MOST_RUNS;
-        match revoked.last_mut() {
-            Some(run) if is_full || (run.start..=run.end).contains(&number) || run.start == number + 1 => {
-                *run = run.start.min(number)..run.end.max(number + 1);
+    /// Notes that the peer of the pair with `number` has been revoked, perhaps by a forced close.
+    pub fn revoke(&mut self, series: Series, number: u64, is_forced: bool) {
+        if let Some(count) = self.counts.get_mut(&series) {
+            count.revoked.insert(number);
+            if is_forced {
+                count.aborted.insert(number);
             }
-            _ => revoked.push(number..number + 1),
         }
     }
 
     /// Whether a pair that is no more may have been such a one.
     pub fn was_revoked(&self, series: Series, number: u64) -> bool {
-        self.counts.get(&series).is_some_and(|count| count.revoked.iter().any(|run| run.contains(&number)))
+        self.counts.get(&series).is_some_and(|count| count.revoked.contains(number))
+    }
+
+    /// The same, by a forced close.
+    pub fn was_aborted(&self, series: Series, number: u64) -> bool {
+        self.counts.get(&series).is_some_and(|count| count.aborted.contains(number))
     }
 
     /// Notes the end of a pair, in a worker that has had `peak` endpoints at once.
@@ -106,6 +136,16 @@ impl Numbering {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_peer_may_use_its_endpoints_in_any_order_after_others_were_forgotten() {
+        let (mut numbering, series) = (Numbering { has_forgotten: true, ..Numbering::default() }, (1, 0));
+        numbering.resume(series, 5);
+        numbering.add(series, 6, |_| false);
+        assert_eq!(numbering.next(series), 5);
+        numbering.add(series, 5, |number| number == 6);
+        assert_eq!(numbering.next(series), 7);
+    }
 
     #[test]
     fn peers_that_have_left_are_forgotten_but_not_those_that_stay_or_come_back() {

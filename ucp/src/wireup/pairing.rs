@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use uct::{Ep, EpId};
+use uct::{Ep, EpId, Features};
 
 use super::numbering::{Numbering, Series};
 use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup, healing};
@@ -23,7 +23,7 @@ pub(super) struct Pairing {
     pub numbering: Numbering,
 }
 
-/// The series that a pair is counted in, unless its number is random or is the last.
+/// The series that a pair is counted in, unless its number is random, or so high that no other could follow it.
 fn series_of((worker, number): Key) -> Option<Series> {
     (number & UNNUMBERED == 0 && !(number + 1).is_multiple_of(HEALING)).then_some((worker, number & HEALING))
 }
@@ -35,6 +35,13 @@ impl Pairing {
             |&id: &EndpointId| endpoints[id].holder == Holder::Nobody && endpoints[id].error.is_none();
         let seen = series..(series.0, self.numbering.next(series));
         self.unclaimed.extract_if(seen, |_| true).map(|key| self.pairs[&key]).find(is_free)
+    }
+
+    /// The lowest number that a pair in the same series as `key` has.
+    pub fn lowest(&self, key: Key) -> u64 {
+        series_of(key)
+            .and_then(|series| self.pairs.range(series..=key).next())
+            .map_or(key.1, |(lowest, _)| lowest.1)
     }
 
     /// The endpoint with the highest number of those to `worker`.
@@ -71,11 +78,11 @@ impl Wireup<'_> {
 
     /// Notes that the peer's own lane for an endpoint must reach no region, if it has yet to come. The end of one that
     /// was never used means nothing to its peer, unless the user has revoked that.
-    pub(super) fn revoke_later_lane(&mut self, id: EndpointId) {
+    pub(super) fn revoke_later_lane(&mut self, id: EndpointId, is_forced: bool) {
         let (key, endpoint) = (self.key(id), &self.core.endpoints[id]);
         let revokes = endpoint.is(Flags::REVOKED) || !endpoint.is(Flags::UNUSED);
         if let Some(series) = series_of(key).filter(|_| revokes && self.may_be_accessed_unseen(id)) {
-            self.connections.pairing.numbering.revoke(series, key.1);
+            self.connections.pairing.numbering.revoke(series, key.1, is_forced);
         }
     }
 
@@ -104,7 +111,7 @@ impl Wireup<'_> {
     }
 
     fn adopt(&mut self, transport: (u8, EpId), greeting: Greeting) -> Option<()> {
-        let Greeting { from, number, epoch, domain, is_rail } = greeting;
+        let Greeting { from, number, lowest, epoch, domain, is_rail } = greeting;
         let known = self.connections.pairing.pairs.get(&(from.worker, number)).copied();
         let known = known.and_then(|id| Some((id, self.core.endpoints.open(id).ok()?)));
         let id = match known {
@@ -124,6 +131,17 @@ impl Wireup<'_> {
                 return None;
             }
             _ => {
+                if let Some(series) = series_of((from.worker, number)) {
+                    let numbering = &mut self.connections.pairing.numbering;
+                    // Only the end of its connection stops a device's accesses.
+                    if self.ifaces.info(transport.0).has(Features::CHECKED_RMA)
+                        && numbering.was_aborted(series, number)
+                    {
+                        Iface::ep(&mut self.ifaces.open, transport).sever();
+                        return None;
+                    }
+                    numbering.resume(series, lowest.clamp(series.1, number));
+                }
                 let id = self.add(from, Holder::Nobody);
                 self.register(id, number);
                 id

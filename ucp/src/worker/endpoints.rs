@@ -21,7 +21,7 @@ pub struct EndpointOptions {
 }
 
 impl EndpointOptions {
-    /// Whether to rebuild a network lane that breaks, and go on with nothing lost, doubled or reordered.
+    /// Whether to rebuild a network lane that breaks, and go on with no message lost, doubled or reordered.
     /// The default is [`Config::heal`](crate::Config::heal). It pairs only with an endpoint that heals too.
     pub fn heal(self, heal: bool) -> Self {
         Self { heal: Some(heal) }
@@ -159,7 +159,7 @@ impl Engine {
         if let Some(iface) = self.connections.iface_of(id, &self.core.endpoints[id]).map(usize::from) {
             self.ifaces.open[iface].transport.look_for_connections();
             // The first may only finish a round that was left off.
-            (0..2).for_each(|_| _ = self.poll_again(iface));
+            (0..2).for_each(|_| self.poll_within_post(iface));
         }
     }
 

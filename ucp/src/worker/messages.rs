@@ -100,7 +100,7 @@ impl Engine {
         self.settle();
         let post = short.post_unheard(&mut self.core, &mut self.ifaces, to)?;
         if post == Some(Post::InFlight) {
-            self.poll_again(self.core.endpoints[to].lanes[0].iface.into());
+            self.poll_within_post(self.core.endpoints[to].lanes[0].iface.into());
         }
         Ok(post.is_some())
     }

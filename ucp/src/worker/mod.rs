@@ -44,6 +44,8 @@ pub struct Engine {
     connections: Connections,
     /// Whether progress has more to do than poll.
     has_other_work: bool,
+    /// How many events there have been that no progress has counted yet.
+    untold_events: usize,
     /// How many more idle polls expect a message at any moment.
     careful_polls: u8,
     /// The interface that last had an event from another worker, and so is the likeliest to be waited for.
@@ -73,6 +75,7 @@ impl Engine {
             matcher: Matcher::new(largest.unwrap_or(0)),
             connections: Connections::new(me),
             has_other_work: false,
+            untold_events: 0,
             careful_polls: 0,
             awaited: 0,
             sleep,
@@ -121,7 +124,7 @@ impl Engine {
     /// `Unsupported` without [`Features::WAKEUP`], as for the next two.
     pub fn arm(&mut self) -> Result<Arm> {
         let sleep = self.sleep.as_mut().ok_or_else(Sleep::missing)?;
-        if self.core.has_notices() || self.core.has_copies() {
+        if self.core.has_notices() || self.core.has_copies() || self.untold_events > 0 {
             return Ok(Arm::Busy);
         }
         sleep.arm(&mut self.ifaces, self.connections.cm.as_mut(), self.core.deadline())

@@ -24,7 +24,7 @@ impl Engine {
         if self.matcher.headroom.is_short() && self.is_starved() {
             return 0;
         }
-        let mut events = 0;
+        let mut events = std::mem::take(&mut self.untold_events);
         for iface in first..self.ifaces.open.len() {
             let found = self.poll_iface(iface);
             if found > 0 && self.ifaces.infos[iface].caps.transport != Transport::Loopback {
@@ -50,7 +50,8 @@ impl Engine {
     }
 
     pub(super) fn note_other_work(&mut self) {
-        self.has_other_work = self.core.needs_more_than_polling() || self.matcher.headroom.is_short();
+        self.has_other_work =
+            self.core.needs_more_than_polling() || self.matcher.headroom.is_short() || self.untold_events > 0;
     }
 
     #[cold]
@@ -84,10 +85,16 @@ impl Engine {
 
     /// Runs another round of an interface. That has it write what it holds back.
     #[inline(never)]
-    pub(super) fn poll_again(&mut self, iface: usize) -> usize {
+    fn poll_again(&mut self, iface: usize) -> usize {
         let events = self.poll_iface(iface);
         self.note_other_work();
         events
+    }
+
+    /// The same from within a post. The next progress counts its events, since someone may wait for any of them.
+    pub(super) fn poll_within_post(&mut self, iface: usize) {
+        self.untold_events += self.poll_again(iface);
+        self.note_other_work();
     }
 
     /// Runs one round of an interface, or the first part of one.

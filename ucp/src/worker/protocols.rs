@@ -2,10 +2,12 @@
 
 use ucs::Status;
 
+use crate::core::replay::{Ack, Gone, Numbered};
 use crate::core::{Operation, RequestId, Sender, Violation};
 use crate::proto::{
     Handler, Payload, Proto, Receiver, amo, eager, flow, flush, fragments, rma, rndv, stream, tag,
 };
+use crate::wire::Header;
 use crate::wireup::{self, Connections};
 
 macro_rules! protocols {
@@ -38,6 +40,13 @@ protocols! {
     flow::FlowControl,
     wireup::WireupMessages,
 }
+
+// Healing takes its own headers off before any handler runs.
+const _: () = assert!(
+    HANDLERS[Numbered::KIND as usize].is_none()
+        && HANDLERS[Ack::KIND as usize].is_none()
+        && HANDLERS[Gone::KIND as usize].is_none()
+);
 
 const fn by_kind(mut lists: &[&[Handler]]) -> [Option<Handler>; 256] {
     let mut table = [None; 256];

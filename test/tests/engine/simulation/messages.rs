@@ -80,7 +80,7 @@ impl World {
     /// Asks for the data of an active message, or posts a tagged receive, with or without a probe first.
     pub fn receive(&mut self, worker: usize) {
         match self.random.usize(..4) {
-            0 if self.receive_offered(worker) => {}
+            0 if self.receive_rendezvous(worker) => {}
             1 if self.receive_probed(worker) => {}
             _ => {
                 let link = self.random.usize(..=self.links.len());
@@ -108,7 +108,7 @@ impl World {
     /// Receives all that waits at a worker, and says whether there was anything.
     pub fn receive_everything(&mut self, worker: usize) -> bool {
         let mut found = self.take_streams(worker);
-        while self.receive_offered(worker) || self.receive_probed(worker) {
+        while self.receive_rendezvous(worker) || self.receive_probed(worker) {
             found = true;
         }
         found
@@ -128,11 +128,11 @@ impl World {
         true
     }
 
-    fn receive_offered(&mut self, worker: usize) -> bool {
-        let Some((message, offer)) = self.workers[worker].offers.pop() else { return false };
+    fn receive_rendezvous(&mut self, worker: usize) -> bool {
+        let Some((message, remote)) = self.workers[worker].rendezvous.pop() else { return false };
         let room = self.room(self.messages[message].len);
         self.post((worker, None), Kind::DataReceive { message }, room, |engine, room, cookie| {
-            engine.receive_message(offer, room.sink(), cookie)
+            engine.receive_message(remote, room.sink(), cookie)
         });
         true
     }
@@ -148,7 +148,7 @@ impl World {
                 assert_same(data, payload(number, len), format_args!("active message {number}"));
                 self.mark_received(number);
             }
-            AmPayload::Rendezvous(offer) => self.workers[worker].offers.push((number, offer)),
+            AmPayload::Rendezvous(remote) => self.workers[worker].rendezvous.push((number, remote)),
         }
     }
 

@@ -42,7 +42,7 @@ pub struct Worker {
     pub listener: Option<SocketAddr>,
     pub request: Option<ConnectionRequest>,
     /// The active messages whose data it has yet to ask for.
-    pub offers: Vec<(usize, MessageId)>,
+    pub rendezvous: Vec<(usize, MessageId)>,
 }
 
 pub struct World {
@@ -102,8 +102,8 @@ impl World {
             .config(config(Transport::Loopback, &settings))
             .domains(domains.iter().map(|domain| domain.clone() as Arc<dyn Md>).collect());
         let engine = Engine::new(&context.build().unwrap()).unwrap();
-        let (life, offers) = (Life::Running, Vec::new());
-        self.workers.push(Worker { engine, domains, life, listener: None, request: None, offers });
+        let (life, rendezvous) = (Life::Running, Vec::new());
+        self.workers.push(Worker { engine, domains, life, listener: None, request: None, rendezvous });
     }
 
     pub fn workers_that_are(&self, life: Life) -> Vec<usize> {

@@ -22,7 +22,7 @@ macro_rules! older_callback {
                     older(request, status $(, $extra as _)?);
                 }
             }
-            self.0.cb.$member = Some(relay);
+            self.0.cb.$member = callback.and(Some(relay));
             self.0.user_data = callback.map_or(ptr::null_mut(), |callback| callback as *mut c_void);
             self.with(UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA)
         }

@@ -161,7 +161,8 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// Lets it go on unwatched, as the worker makes progress. The worker drops the buffer after its last use.
     ///
     /// # Errors
-    /// If it has failed already. Only its [`Scope`](crate::Scope), if it has one, hears of a later failure.
+    /// If it has failed already. A later failure goes to its [`Scope`](crate::Scope), if it has one, and that of a
+    /// one-sided operation to the next flush.
     #[inline]
     pub fn detach(mut self) -> Result<()> {
         self.hand_over(Disposition::Detached).map_or(Ok(()), |(report, _)| report.result())

@@ -10,7 +10,7 @@ use crate::core::{
     Action, Core, Deferred, EndpointId, Entry, Flags, LaneId, Operation, Owner, Paths, Protocol, Queue,
     Request, RequestId, Sender, State, Step,
 };
-use crate::dt::{AnyAtomic, AtomicOp};
+use crate::dt::{AnyAtomic, AtomicOp, Cursor};
 use crate::proto::rma::target;
 use crate::proto::{Proto, Receiver, flush};
 
@@ -97,7 +97,10 @@ impl State for Tries {
         }
         let request = &mut core.requests[id];
         match (self.asker, request.result) {
-            (None, result) => request.result = result.and_then(|()| request.data.write(&old.to_le_bytes())),
+            // Through the cursor, which waits for a device's copy.
+            (None, result) => {
+                request.result = result.and_then(|()| Cursor::write(&mut request.data, &old.to_le_bytes()))
+            }
             (Some((peer, to)), Ok(())) => super::return_value(core, peer, to, &old.to_le_bytes()),
             (Some((peer, to)), Err(status)) => target::refuse(core, peer, to, status),
         }

@@ -135,7 +135,7 @@ fn look(core: &mut Core, id: EndpointId, now: Instant) {
         watches.remove(&id);
         return;
     };
-    // What is still to go may be just what the receiver waits for.
+    // While requests are queued, the receiver may be waiting for one of those, and not for a deferred send.
     let deferred = if has_ordered { 0 } else { watch.deferred };
     if !watch.awaits_answer && (deferred > 0 || is_blocked) {
         let paid = credit.available.min(deferred);
@@ -171,7 +171,7 @@ impl Message for Stalled {
         let patience = LEAST_REPORTS + if is_stalled_too { 0 } else { bytes / BYTES_A_REPORT };
         let given @ [tagged, stream, _] =
             if is_waiting && reports >= patience { stretch(core, from, wanted) } else { [0; 3] };
-        // A user who is receiving gets to what is deferred soon enough. A search that has found nothing is seldom repeated.
+        // Deferred messages are fetched only once the stall has lasted, and then at doubling intervals.
         let tag = if tagged > 0 || (reports >= LEAST_REPORTS && reports.is_power_of_two()) {
             returns::prefetch(core, matcher, from, paid.saturating_add(tagged))
         } else {

@@ -21,7 +21,7 @@ use crate::wire::headers;
 
 headers! {
     /// Takes back a tagged message, if no receive has matched it.
-    11 => Withdraw { tag: u64, from: RequestId },
+    11 => Withdraw { from: RequestId },
 }
 
 pub(crate) struct Withdrawal;
@@ -32,14 +32,10 @@ impl Proto for Withdrawal {
 
 /// Asks for a send back, if it waits for its receive and `may` still be.
 pub(super) fn withdraw(core: &mut Core, id: RequestId, may: &mut bool) {
-    let Request { endpoint, tag, awaits, .. } = core.requests[id];
+    let Request { endpoint, awaits, .. } = core.requests[id];
     if awaits != Awaits::Nothing && std::mem::take(may) {
         // Behind the message itself, which may still be going out in fragments.
-        core.queue(
-            endpoint,
-            Queue::Ordered,
-            Entry::Message(Withdraw { tag, from: id }.into(), RequestId::NONE),
-        );
+        core.queue(endpoint, Queue::Ordered, Entry::Message(Withdraw { from: id }.into(), RequestId::NONE));
     }
 }
 
