@@ -12,10 +12,12 @@ fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: 
     let (rig, node) = Rig::single(subject);
     let caps = rig.nodes[node].iface.caps();
     let features = match subject {
-        Loopback | Shm | SimShared => Features::RMA,
+        Loopback | SimShared => Features::RMA,
+        Shm => Features::SHARED_MEMORY | Features::RMA | Features::KERNEL_RMA,
+        ShmCopying => Features::SHARED_MEMORY,
         Tcp | SimStream => Features::PLACEMENT,
         Rc | FakeRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
-        ShmCopying | Ud | UdLossy | FakeUd | FakeUdLossy => Features::empty(),
+        Ud | UdLossy | FakeUd | FakeUdLossy => Features::empty(),
     };
     assert_eq!(caps.features, features);
     assert_eq!(caps.max_zcopy > 0, !matches!(subject, Loopback | Shm | ShmCopying | SimShared));

@@ -40,7 +40,10 @@ pub unsafe fn release(worker: &mut Entered<'_>, this: NonNull<Request>, keep_cal
             && request.callback.get().function.send.is_none()
         {
             match worker.worker.is(Condition::Packing) {
-                true => worker.abandoned().push(request.op),
+                true => {
+                    worker.abandoned().push(request.op);
+                    worker.worker.conditions.set(Condition::HasAbandoned, true);
+                }
                 false => worker.engine().abandon(request.op),
             }
         }

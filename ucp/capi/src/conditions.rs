@@ -17,6 +17,8 @@ pub enum Condition {
     Packing = 8,
     /// The worker is shared, and some thread has tried to sleep on it.
     HasSleepers = 16,
+    /// Requests were given up inside a datatype's callback, and the engine has yet to be told.
+    HasAbandoned = 32,
 }
 
 #[derive(Default)]

@@ -122,9 +122,7 @@ unsafe fn deliver(worker: &Worker) -> c_uint {
     // SAFETY: the worker is entered. A completion's cookie and a postponed request are headers of its pending requests.
     unsafe {
         let entered = &mut worker.assume_entered();
-        while let Some(request) = entered.abandoned().pop() {
-            entered.engine().abandon(request);
-        }
+        entered.pass_on_abandoned();
         while !worker.is(Condition::Starved)
             && let Some(notice) = entered.engine().next_notice()
         {

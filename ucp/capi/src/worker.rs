@@ -125,6 +125,7 @@ impl Worker {
         // SAFETY: `enter_quietly` asks for what this function does.
         let mut guard = unsafe { self.enter_quietly() };
         guard.wakes = true;
+        guard.pass_on_abandoned();
         guard
     }
 
@@ -260,6 +261,15 @@ impl Entered<'_> {
         engine: Engine, requests: Pool<Request>, abandoned: Vec<RequestId>, postponed: Postponed,
         endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
+
+    /// Tells the engine of the requests that were given up inside a datatype's callback.
+    #[inline]
+    pub fn pass_on_abandoned(&mut self) {
+        while let Some(request) = self.abandoned().pop() {
+            self.worker.conditions.set(Condition::HasAbandoned, false);
+            self.engine().abandon(request);
+        }
+    }
 
     /// The record of the endpoint `id`, made if there is none.
     pub fn record(&mut self, id: EndpointId) -> &mut Record {

@@ -143,7 +143,9 @@ fn the_death_of_one_side_ends_the_other(
     wait::until("the measurement to start", || threads_named(server.0.id(), "measure") == 1);
     let (dying, surviving) = if server_dies { (server, client) } else { (client, server) };
     drop(dying);
-    surviving.finish().fails_with("ucx_perftest: ");
+    // A death before the lane is up is told with a line for each transport.
+    let outcome = surviving.finish();
+    assert!(outcome.code == Some(1) && outcome.stderr.starts_with("ucx_perftest: "), "{outcome:#?}");
 }
 
 fn threads_named(pid: u32, name: &str) -> usize {
