@@ -92,6 +92,8 @@ ucs::options! {
         pub heal: bool = ("HEAL", "n"),
         /// How long an endpoint that heals may go without a lane before it fails.
         pub heal_timeout: Duration = ("HEAL_TIMEOUT", "30s"),
+        /// Whether a thread makes progress for a worker that has been away, so that posted work finishes meanwhile.
+        pub stand_in: bool = ("STAND_IN", "y"),
         /// How many devices a large message may be striped over.
         pub max_rails: u8 = ("MAX_RNDV_RAILS", "2"),
         /// Whether to print each new endpoint's transport, and the protocol for each size with the reason.

@@ -5,6 +5,9 @@
 //! so the caller's code never runs while the engine is borrowed. The exception is [`Pack`](crate::Pack) and
 //! [`Unpack`](crate::Unpack), which must neither use the engine nor unwind.
 //!
+//! An engine does nothing between calls. Put it in an [`Attended`], as both APIs do, and a thread stands in for an owner
+//! that is away.
+//!
 //! The promise behind every `unsafe` here is the same: the memory of a [`Source`] or [`Sink`] stays valid, and
 //! is otherwise left alone, until the post has answered `Done` or an error, or its completion has been handed
 //! over, or the engine has been shut down or dropped.
@@ -20,4 +23,4 @@ pub use crate::core::{
 pub use crate::dt::{DeviceMemory, Sink, Source};
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
 pub use crate::wireup::CloseMode;
-pub use crate::worker::{EndpointOptions, Engine, Polled, Probed, Waker};
+pub use crate::worker::{Attended, EndpointOptions, Engine, Entered, Polled, Probed, Waker};

@@ -38,13 +38,22 @@ impl EpId {
 pub struct IfaceParams {
     /// Whether the owner may sleep on [`Iface::fd`]. It can cost each message a little.
     pub wakeup: bool,
+    /// Lets it be [armed](Iface::arm) without `wakeup`, at no cost to any message. A message that races with the arming
+    /// may then wake nobody, so the sleeper has to arm once more a moment later.
+    pub stand_in: bool,
     /// How long a peer may go without answering before it counts as dead.
     pub peer_timeout: Duration,
 }
 
 impl Default for IfaceParams {
     fn default() -> Self {
-        Self { wakeup: false, peer_timeout: Duration::from_secs(30) }
+        Self { wakeup: false, stand_in: false, peer_timeout: Duration::from_secs(30) }
+    }
+}
+
+impl IfaceParams {
+    pub(crate) fn may_arm(&self) -> bool {
+        self.wakeup || self.stand_in
     }
 }
 
@@ -140,7 +149,7 @@ pub trait Iface: Send {
     /// Prepares to sleep on [`fd`](Self::fd), and clears what made it readable before.
     ///
     /// # Errors
-    /// `Unsupported` without [`IfaceParams::wakeup`].
+    /// `Unsupported` without [`IfaceParams::wakeup`] or [`IfaceParams::stand_in`].
     fn arm(&mut self) -> Result<Arm>;
 
     /// The descriptor to sleep on, which never changes. `None` if only the owner's own posts cause events.

@@ -116,7 +116,7 @@ impl LoopbackIface {
         Self {
             caps,
             secret: host::secret(),
-            wakeup: params.wakeup,
+            wakeup: params.may_arm(),
             ends: Slots::default(),
             filling: Batch::new(),
             draining: Batch::new(),

@@ -38,6 +38,8 @@ pub struct MdAttr {
     pub needs_registration: bool,
     /// Nanoseconds that a registration is expected to cost each operation, given the cache.
     pub registration_cost: f64,
+    /// Whether peers on this host may reach the process's memory by cross-memory attach.
+    pub allows_attach: bool,
     /// More about it, for people: names and values.
     pub details: Vec<(&'static str, String)>,
 }

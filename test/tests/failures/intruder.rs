@@ -18,9 +18,9 @@ pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version:
 pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 2, max_body: 8192 };
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
-const LAYOUTS: [&str; 30] = [
-    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolba", "ob", "ob", "o", "llb", "", "rl", "orlla",
-    "orlbwll", "o", "", "", "", "oolloa", "h", "h", "", "b", "olb", "tlo", "", "llb", "llb",
+const LAYOUTS: [&str; 33] = [
+    "t", "tlo", "tloa", "ibhl", "ibhloa", "", "b", "oolbba", "ob", "ob", "o", "llb", "", "rl", "orlla",
+    "orlbwll", "o", "", "", "", "oolloa", "h", "h", "", "b", "olb", "tlo", "", "llb", "llb", "ob", "", "b",
 ];
 const SIZES: [usize; 8] = [0, 1, 8, 64, 100, 900, 3000, 40_000];
 /// Lies on both sides of each buffer, and in all that the peer may not write.

@@ -183,14 +183,11 @@ impl<'a> Operation<'a> {
     /// # Safety
     /// That of [`Worker::assume_entered`].
     #[inline(always)]
-    pub unsafe fn at_once(
-        self,
-        post: impl FnOnce(&mut Entered<'_>, Span) -> bool,
-    ) -> Option<ucs_status_ptr_t> {
+    pub unsafe fn at_once(self, post: impl FnOnce(&mut Engine, Span) -> bool) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         guard(|| {
             // SAFETY: the worker is entered, and no part of it is on loan.
-            let is_over = post(&mut unsafe { self.worker.assume_entered() }, span);
+            let is_over = post(&mut *unsafe { self.worker.assume_entered() }.attended().try_enter()?, span);
             is_over.then(|| self.end(Outcome::local(Ok(()), span.len())))
         })
     }
@@ -213,7 +210,10 @@ impl<'a> Operation<'a> {
                 Some(request) => (request, Owner::Client),
                 None => (worker.requests().get_spare()?, Owner::Lent),
             };
-            let op = post(worker.engine(), span, Request::cookie(request));
+            let op = worker
+                .attended()
+                .try_enter()
+                .and_then(|mut engine| post(&mut engine, span, Request::cookie(request)));
             if op.is_none() && owner == Owner::Lent {
                 // SAFETY: it has just been taken from this pool, and is unchanged.
                 unsafe { worker.requests().put(request) };

@@ -51,12 +51,12 @@ unsafe extern "C" fn enter_and_poll(worker: &Worker) -> c_uint {
 unsafe extern "C" fn poll(worker: &Worker) -> c_uint {
     // SAFETY: the worker is entered, and the promise about callbacks is passed on.
     guard(|| unsafe {
-        let (mut events, has_more) = poll_once(worker);
-        if has_more {
+        let (mut events, next) = poll_once(worker);
+        if next == Next::Poll {
             events += poll_the_rest(worker);
         }
         let mut entered = worker.assume_entered();
-        if entered.engine().has_notices() || !entered.postponed().is_empty() {
+        if (next != Next::Nothing && entered.engine().has_notices()) || !entered.postponed().is_empty() {
             events += deliver(worker);
         }
         events
@@ -72,32 +72,49 @@ unsafe fn poll_the_rest(worker: &Worker) -> c_uint {
     let mut events = 0;
     loop {
         // SAFETY: the worker is entered, and the promise about callbacks is passed on.
-        let (more, has_more) = unsafe { poll_once(worker) };
+        let (more, next) = unsafe { poll_once(worker) };
         events += more;
-        if !has_more {
+        if next != Next::Poll {
             return events;
         }
     }
 }
 
-/// Polls up to the first callback, and runs it. Returns how many things happened, and whether to poll again.
+/// What is left to do after a poll.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Nothing,
+    /// There may be some to deliver.
+    Notices,
+    Poll,
+}
+
+/// Polls up to the first callback, and runs it. Returns how many things happened, and what is left.
 ///
 /// # Safety
 /// That of [`Worker::assume_entered`], and the promise about callbacks.
 #[inline(always)]
-unsafe fn poll_once(worker: &Worker) -> (c_uint, bool) {
+unsafe fn poll_once(worker: &Worker) -> (c_uint, Next) {
     // SAFETY: the worker is entered, and each completion's cookie is the header of one of its pending requests.
     unsafe {
-        match worker.assume_entered().engine().poll_with(|done| Request::succeed(done)) {
+        let mut entered = worker.assume_entered();
+        let mut engine = entered.engine();
+        let polled = engine.poll_with(|done| Request::succeed(done));
+        let poll_unless = |is_over| if is_over { Next::Notices } else { Next::Poll };
+        match polled {
             Polled::Received { completion: request, last } => {
-                completion::complete(&mut worker.assume_entered(), request, request.as_ref().success());
-                (1, !last)
+                drop(engine);
+                completion::complete(&mut entered, request, request.as_ref().success());
+                (1, poll_unless(last))
             }
             Polled::Active { message, last } => {
-                active::deliver(&mut worker.assume_entered(), message);
-                (1, !last && !worker.is(Condition::Starved))
+                drop(engine);
+                active::deliver(&mut entered, message);
+                (1, poll_unless(last || worker.is(Condition::Starved)))
             }
-            Polled::Over(events) => (events as c_uint, false),
+            Polled::Over(events) => {
+                (events as c_uint, if engine.has_notices() { Next::Notices } else { Next::Nothing })
+            }
         }
     }
 }
@@ -124,7 +141,7 @@ unsafe fn deliver(worker: &Worker) -> c_uint {
         let entered = &mut worker.assume_entered();
         entered.pass_on_abandoned();
         while !worker.is(Condition::Starved)
-            && let Some(notice) = entered.engine().next_notice()
+            && let Some(notice) = entered.next_notice()
         {
             count += 1;
             match notice {

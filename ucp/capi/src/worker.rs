@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::RawMutex;
 use parking_lot::lock_api::{GetThreadId, ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{Arm, ConnectionRequest, EndpointId, Engine, RequestId};
+use ucp::raw::{self, Arm, Attended, ConnectionRequest, EndpointId, Engine, RequestId};
 use ucs::Result;
 use ucs::mem::Pool;
 
@@ -62,7 +62,7 @@ type Postponed = VecDeque<(NonNull<Request>, Outcome)>;
 
 struct State {
     /// Dropped first, so that nothing touches a request's buffer when the pool goes.
-    engine: Engine,
+    attended: Attended,
     requests: Pool<Request>,
     /// Those that were given up inside a datatype's callback, where the engine could not be told.
     abandoned: Vec<RequestId>,
@@ -79,7 +79,7 @@ impl Worker {
         let (sleepers, conditions) = (Sleepers::new(engine.waker()), Conditions::default());
         conditions.set(Condition::Shared, settings.thread_mode == UCS_THREAD_MODE_MULTI);
         let state = UnsafeCell::new(State {
-            engine,
+            attended: Attended::new(engine)?,
             requests: context.client_area.pool()?,
             abandoned: Vec::new(),
             postponed: Postponed::new(),
@@ -258,9 +258,21 @@ macro_rules! parts {
 
 impl Entered<'_> {
     parts!(
-        engine: Engine, requests: Pool<Request>, abandoned: Vec<RequestId>, postponed: Postponed,
+        attended: Attended, requests: Pool<Request>, abandoned: Vec<RequestId>, postponed: Postponed,
         endpoints: Endpoints, listeners: Listeners, handlers: Handlers, loans: Loans
     );
+
+    /// The engine, which its stand-in keeps out of for as long as the result lives.
+    #[inline]
+    pub fn engine(&mut self) -> raw::Entered<'_> {
+        self.attended().enter()
+    }
+
+    /// The engine's next notice. The engine is left before anything acts on that.
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<raw::Notice> {
+        self.engine().next_notice()
+    }
 
     /// Tells the engine of the requests that were given up inside a datatype's callback.
     #[inline]

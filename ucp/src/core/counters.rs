@@ -24,6 +24,8 @@ pub enum Protocol {
     Stream,
     /// A load, store or atomic operation on a peer's region that is mapped here.
     DirectAccess,
+    /// A put or a get that the kernel does by cross-memory attach, for a peer on this host that is not polling.
+    AttachedAccess,
     /// A put, get or atomic operation that a device does.
     DeviceAccess,
     /// A put, get or atomic operation that the peer's worker does.
@@ -41,6 +43,7 @@ impl Protocol {
         Self::RendezvousStriped,
         Self::Stream,
         Self::DirectAccess,
+        Self::AttachedAccess,
         Self::DeviceAccess,
         Self::EmulatedAccess,
     ];
@@ -57,6 +60,7 @@ impl fmt::Display for Protocol {
             Self::RendezvousStriped => "striped",
             Self::Stream => "stream",
             Self::DirectAccess => "direct access",
+            Self::AttachedAccess => "attached access",
             Self::DeviceAccess => "device access",
             Self::EmulatedAccess => "emulated access",
         })

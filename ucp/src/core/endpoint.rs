@@ -99,6 +99,14 @@ bitflags::bitflags! {
         const TIMED_OUT = 1 << 18;
         /// The peer has left the lane that it made, which wireup is to close.
         const PEER_MOVED = 1 << 19;
+        /// One of its queues waits until the worker is back.
+        const AWAITS_WORKER = 1 << 20;
+        /// The peer's heap is not reached by cross-memory attach, because its worker is polling or that is refused.
+        const NO_ATTACH = 1 << 21;
+        /// The peer has been asked whether its worker is polling, and has not answered.
+        const ASKED_PRESENCE = 1 << 22;
+        /// The peer was last told that this worker is polling.
+        const SAID_PRESENT = 1 << 23;
     }
 }
 

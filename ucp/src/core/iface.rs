@@ -117,6 +117,7 @@ impl Ifaces {
         let shared = &context.0;
         let mut params = IfaceParams::default();
         params.wakeup = shared.features.contains(Features::WAKEUP);
+        params.stand_in = shared.config.stand_in;
         params.peer_timeout = shared.config.peer_timeout;
         let (mut opened, mut missing) = (Vec::new(), shared.missing.clone());
         for (domain, resource) in context.resources().into_iter().take(u8::MAX.into()) {

@@ -6,8 +6,8 @@ use ucs::mem::can_allocate;
 use ucs::{Error, Status};
 
 use super::{
-    Awaits, Completion, Core, Deferred, Endpoint, EndpointId, Flags, LaneId, Notice, Owner, Posted, Queue,
-    Request, RequestId, State,
+    ANSWER, Awaits, Completion, Core, Deferred, Endpoint, EndpointId, Flags, LaneId, Notice, Owner, Posted,
+    Queue, Request, RequestId, State,
 };
 use crate::wire::Encoded;
 
@@ -128,6 +128,7 @@ impl Core {
 
     /// Takes a transport's word that a post is over.
     pub fn post_completed(&mut self, id: RequestId, result: Result<u64, Status>) {
+        self.work_done = self.work_done.wrapping_add(ANSWER);
         let request = &mut self.requests[id];
         let result =
             result.map(|old| request.tag = if old == 0 { request.tag } else { old }).or_else(|status| {
@@ -197,7 +198,7 @@ impl Core {
         }
     }
 
-    fn notice_of(&self, id: RequestId) -> Option<usize> {
+    pub(super) fn notice_of(&self, id: RequestId) -> Option<usize> {
         self.notices.iter().rposition(|notice| matches!(notice, Notice::Completed(it) if it.request == id))
     }
 

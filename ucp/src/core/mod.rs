@@ -3,6 +3,7 @@
 //! It calls no protocol, and knows them only as the labels of its counters. A protocol hangs its own [`State`] on a request and its own [`States`] on an endpoint, and
 //! what it wants sent waits in a lane's pending queue.
 
+mod absence;
 mod active;
 mod bound;
 mod copies;
@@ -27,6 +28,7 @@ mod states;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
+use absence::Postponed;
 pub(crate) use active::Spares;
 pub use active::{ActiveMessage, AmFlags, AmPayload, MessageId};
 pub use counters::{EndpointCounters, Protocol, Traffic};
@@ -74,12 +76,20 @@ pub(crate) enum Deferred {
 /// What a timer does to its endpoint, which may have gone. It is given the time.
 pub(crate) type Expiry = fn(&mut Core, EndpointId, Instant);
 
+/// What a post counts for in [`Core::work_done`], since a peer is likely to wait for it.
+pub(crate) const ANSWER: usize = 256 << 10;
+
 pub(crate) struct Core {
     pub requests: Requests,
     pub endpoints: Endpoints,
     /// The protocols' state for the whole worker.
     pub states: States,
+    /// Whether a stand-in is making the progress, so that no code of the user's may run.
+    pub is_away: bool,
+    /// Grows with the bytes that are received in fragments, and by [`ANSWER`] with each post that a request makes.
+    pub work_done: usize,
     context: Context,
+    postponed: Vec<Postponed>,
     notices: VecDeque<Notice>,
     deferred: VecDeque<Deferred>,
     timers: Timers<(EndpointId, Expiry)>,
@@ -93,7 +103,21 @@ impl Core {
     pub fn new(context: Context) -> Self {
         let (requests, endpoints, states, notices, deferred, timers, copying, has_held_back) =
             Default::default();
-        Self { requests, endpoints, states, context, notices, deferred, timers, copying, has_held_back }
+        let (is_away, work_done, postponed) = Default::default();
+        Self {
+            requests,
+            endpoints,
+            states,
+            is_away,
+            work_done,
+            context,
+            postponed,
+            notices,
+            deferred,
+            timers,
+            copying,
+            has_held_back,
+        }
     }
 
     #[inline]
@@ -114,6 +138,11 @@ impl Core {
     #[inline]
     pub fn has_notices(&self) -> bool {
         !self.notices.is_empty()
+    }
+
+    /// The notices that wait, oldest first.
+    pub fn notices(&self) -> &VecDeque<Notice> {
+        &self.notices
     }
 
     pub fn defer(&mut self, work: Deferred) {

@@ -7,8 +7,8 @@ use ucs::{Error, Status};
 use uct::{AnyEp, Ep, EpId, Iface as _, Post, Slot, Token};
 
 use super::{
-    Core, Endpoint, EndpointId, Entry, Flags, Iface, IfaceInfo, Ifaces, Lane, LaneId, Phase, Queue, Request,
-    RequestId, State, order_direct_accesses,
+    ANSWER, Core, Endpoint, EndpointId, Entry, Flags, Iface, IfaceInfo, Ifaces, Lane, LaneId, Phase, Queue,
+    Request, RequestId, State, order_direct_accesses,
 };
 use crate::dt::Buffer;
 use crate::wire::Header;
@@ -155,6 +155,7 @@ impl<'a> Sender<'a> {
             (Ok(post), None) => self.core.has_held_back |= post == Post::InFlight,
         }
         self.core.endpoints.touch(self.to);
+        self.core.work_done = self.core.work_done.wrapping_add(ANSWER);
         Step::Over(Ok(()))
     }
 

@@ -106,6 +106,12 @@ impl Cursor {
         if let Shape::Device(device) = self.shape { Some(device) } else { None }
     }
 
+    /// Whether using it may run the user's code.
+    #[inline]
+    pub fn calls_back(&self) -> bool {
+        matches!(self.shape, Shape::Packed(_) | Shape::Unpacked(_) | Shape::Teed(_))
+    }
+
     /// Whether what is written to it cannot be read back.
     #[inline(always)]
     pub fn is_opaque(&self) -> bool {
@@ -139,10 +145,10 @@ impl Cursor {
         Self { offset: 0, ..*self }.rest()
     }
 
-    /// Passes over bytes that a transport or a device moves.
+    /// Passes over bytes that are moved in another way. Scattered data has none such.
     #[inline]
     pub fn skip(&mut self, count: usize) {
-        debug_assert!(self.rest().is_some() || self.device().is_some());
+        debug_assert!(!matches!(self.shape, Shape::Scattered { .. }));
         self.offset += count;
     }
 

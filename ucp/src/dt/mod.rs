@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod atomic;
+pub(crate) mod attach;
 mod buffer;
 mod cursor;
 mod device;

@@ -1,14 +1,17 @@
 //! What the workers of one program share: settings, memory domains and mapped regions.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ucs::Result;
 use ucs::sys::host;
+use ucs::sys::memfd::Memfd;
+use ucs::sys::visitors::Visitors;
 use uct::{Md, MdCounters, Resource, Transport};
 
 use super::region::Regions;
+use super::shared::Location;
 use crate::config::Config;
 
 bitflags::bitflags! {
@@ -37,6 +40,8 @@ pub(crate) struct Shared {
     pub regions: Regions,
     /// Whether any peer may have a key to one of its regions.
     pub has_packed_key: AtomicBool,
+    /// The peers that are attached to its regions. It is made for the first key that needs it.
+    pub visitors: OnceLock<Option<(Visitors, Memfd)>>,
 }
 
 /// Makes a [`Context`].
@@ -91,6 +96,7 @@ impl ContextBuilder {
             missing,
             regions: Regions::default(),
             has_packed_key: false.into(),
+            visitors: OnceLock::new(),
         })))
     }
 }
@@ -117,6 +123,18 @@ impl Context {
     /// What it was asked for.
     pub fn features(&self) -> Features {
         self.0.features
+    }
+
+    /// Where peers find its visitors, if they may attach to this process.
+    pub(super) fn visitors_location(&self) -> Option<Location> {
+        let make = || {
+            let visitors =
+                self.0.domains.iter().any(|md| md.attr().allows_attach).then(|| Visitors::new(self.0.id))?;
+            visitors
+                .inspect_err(|error| ucs::debug!("peers will not attach to this context's regions: {error}"))
+                .ok()
+        };
+        self.0.visitors.get_or_init(make).as_ref().map(|(_, file)| Location::of(file))
     }
 
     pub(crate) fn has_packed_key(&self) -> bool {

@@ -25,12 +25,21 @@ pub(crate) struct PackedKey {
     pub relaxed_ordering: bool,
     /// The owner's domain whose device runs the region's atomic operations, or none where CPUs do.
     pub atomic_domain: Option<u8>,
-    pub(super) shared: Option<Location>,
+    /// The file of its pages, or with a `mark`, that of its context's [visitors](ucs::sys::visitors).
+    pub shared: Option<Location>,
+    /// Where its owner has [a word](Self::mark_value) that shows it to be mapped, if peers may attach to it; or 0.
+    pub mark: u64,
     /// For each of the owner's domains that has it registered.
     pub keys: Vec<(u8, Key)>,
 }
 
 impl PackedKey {
+    /// What the mark holds while the region is mapped. It stands for the bounds and rights too, so that a key with other
+    /// ones does not fit it.
+    pub fn mark_value(&self) -> u64 {
+        !self.region ^ self.base.rotate_left(16) ^ self.len.rotate_left(8) ^ u64::from(self.access.bits())
+    }
+
     pub(super) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut body = Vec::new();
         body.extend([self.context, self.region, self.base, self.len].into_iter().flat_map(u64::to_le_bytes));
@@ -41,7 +50,7 @@ impl PackedKey {
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
         let Location { host, pid, fd } = self.shared.unwrap_or(Location { host: 0, pid: 0, fd: 0 });
-        body.extend(host.to_le_bytes());
+        body.extend([self.mark, host].into_iter().flat_map(u64::to_le_bytes));
         body.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
         for (domain, key) in &self.keys {
             body.push(*domain);
@@ -70,6 +79,7 @@ impl PackedKey {
             access: Access::from_bits(u8::take(body)?)?,
             relaxed_ordering: u8::take(body)? != 0,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
+            mark: u64::take(body)?,
             shared: Some(Location { host: u64::take(body)?, pid: u32::take(body)?, fd: u32::take(body)? })
                 .filter(|at| at.pid != 0),
             keys: Vec::new(),
@@ -103,6 +113,7 @@ mod tests {
                 access: Access::REMOTE,
                 relaxed_ordering: true,
                 atomic_domain: Some(2),
+                mark: 6,
                 shared: Some(Location { host: 5, pid: 3, fd: 4 }),
                 keys: vec![(2, Key::whole(word))],
             };

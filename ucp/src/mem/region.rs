@@ -5,7 +5,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
@@ -80,6 +80,8 @@ pub struct Region(Arc<Handle>);
 struct Handle {
     /// The registrations behind the keys that peers get, made when the first key is packed.
     remote: OnceLock<Vec<(u8, Registration)>>,
+    /// What peers that attach to it look at first. It is 0 until a key is packed, and after the unmap.
+    mark: AtomicU64,
     flags: RegisterFlags,
     memory: Arc<Memory>,
     context: Context,
@@ -91,6 +93,10 @@ impl Drop for Handle {
         self.memory.gate.close();
         if let Backing::Shared(shared) = &self.memory.backing {
             shared.revoke();
+        } else if self.mark.swap(0, Ordering::SeqCst) != 0
+            && let Some(Some((visitors, _))) = self.context.0.visitors.get()
+        {
+            visitors.wait_until_out(self.memory.id);
         }
     }
 }
@@ -99,7 +105,13 @@ impl Region {
     pub(super) fn new(context: &Context, memory: Memory, flags: RegisterFlags) -> Self {
         let memory = Arc::new(memory);
         context.0.regions.insert(memory.id, memory.clone());
-        Self(Arc::new(Handle { remote: OnceLock::new(), flags, memory, context: context.clone() }))
+        Self(Arc::new(Handle {
+            remote: OnceLock::new(),
+            mark: 0.into(),
+            flags,
+            memory,
+            context: context.clone(),
+        }))
     }
 
     #[inline]
@@ -150,6 +162,14 @@ impl Region {
     pub fn pack_key(&self) -> Result<Vec<u8>> {
         let (memory, remote) = (&self.0.memory, self.remote_registrations());
         self.0.context.0.has_packed_key.store(true, Ordering::Relaxed);
+        let (shared, mark) = match &memory.backing {
+            Backing::Shared(shared) => (Some(shared.location()), 0),
+            _ => self
+                .0
+                .context
+                .visitors_location()
+                .map_or((None, 0), |at| (Some(at), self.0.mark.as_ptr().expose_provenance() as u64)),
+        };
         let key = PackedKey {
             context: self.0.context.0.id,
             region: memory.id,
@@ -158,16 +178,14 @@ impl Region {
             access: memory.access & Access::REMOTE,
             relaxed_ordering: remote.iter().any(|(_, registration)| registration.relaxed_ordering),
             atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),
-            shared: if let Backing::Shared(shared) = &memory.backing {
-                Some(shared.location())
-            } else {
-                None
-            },
+            shared,
+            mark,
             keys: remote
                 .iter()
                 .map(|(domain, registration)| (*domain, registration.remote_key.clone()))
                 .collect(),
         };
+        self.0.mark.store(key.mark_value(), Ordering::SeqCst);
         key.to_bytes()
     }
 

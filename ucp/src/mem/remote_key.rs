@@ -22,6 +22,8 @@ pub(crate) struct KeyInner {
     pub packed: PackedKey,
     /// The region, mapped into this process.
     pub view: Option<View>,
+    /// Whether it is on this host, and its owner lets peers attach to it.
+    pub may_attach: bool,
 }
 
 impl RemoteKey {
@@ -29,14 +31,15 @@ impl RemoteKey {
     pub(crate) fn unpack(bytes: &[u8], may_map: bool) -> Result<Self> {
         let packed = PackedKey::parse(bytes)?;
         let writable = packed.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        let view = packed.shared.filter(|at| may_map && at.host == this_host()).and_then(|at| {
+        let nearby = packed.shared.filter(|at| may_map && at.host == this_host());
+        let view = nearby.filter(|_| packed.mark == 0).and_then(|at| {
             View::attach(at, packed.region, packed.len as usize, writable)
                 .inspect_err(|error| {
                     ucs::debug!("cannot map a peer's region, so messages will carry it: {error}")
                 })
                 .ok()
         });
-        Ok(Self(Arc::new(KeyInner { packed, view })))
+        Ok(Self(Arc::new(KeyInner { may_attach: nearby.is_some() && packed.mark != 0, packed, view })))
     }
 
     /// The length of the packed key that starts with `header`.

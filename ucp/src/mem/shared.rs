@@ -18,11 +18,18 @@ const DATA_OFFSET: usize = 64 << 10;
 
 /// Where another process finds the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Location {
+pub(crate) struct Location {
     /// Equal for the processes that see the same `pid`.
     pub host: u64,
     pub pid: u32,
     pub fd: u32,
+}
+
+impl Location {
+    /// Of a file that this process has open.
+    pub(super) fn of(file: &Memfd) -> Self {
+        Self { host: this_host(), pid: std::process::id(), fd: file.as_fd().as_raw_fd() as u32 }
+    }
 }
 
 /// Stands for this kernel and PID namespace.
@@ -97,7 +104,7 @@ impl SharedMemory {
     }
 
     pub fn location(&self) -> Location {
-        Location { host: this_host(), pid: self.owner, fd: self.file.as_fd().as_raw_fd() as u32 }
+        Location { pid: self.owner, ..Location::of(&self.file) }
     }
 
     pub fn revoke(&self) {

@@ -117,7 +117,9 @@ pub(super) fn send<H: Header, F: Header>(
     framing: Framing<'_, impl Fn(bool) -> H, impl Fn(Status) -> F>,
 ) -> Step {
     let Framing { header, failure, prefix, most } = framing;
-    if tx.request(id).data.read_ahead() && tx.core.is_copying(id) {
+    if tx.core.is_away && tx.request(id).data.calls_back() {
+        return tx.await_worker(id);
+    } else if tx.request(id).data.read_ahead() && tx.core.is_copying(id) {
         return Step::Stuck;
     }
     let step =

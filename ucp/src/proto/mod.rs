@@ -116,11 +116,11 @@ impl Receiver<'_> {
     /// Writes `payload` into a request's data, and says whether it could. The rest of one needs contiguous data.
     #[inline]
     pub fn land(&mut self, id: RequestId, payload: Payload<'_>) -> bool {
-        let request = &mut self.core.requests[id];
-        if payload.rest > 0 && request.data.rest().is_none() {
+        if payload.rest > 0 && self.core.requests[id].data.rest().is_none() {
             return false;
         }
-        let written = request.data.write(payload.bytes);
+        self.core.work_done = self.core.work_done.wrapping_add(payload.len());
+        let (written, request) = (self.core.write(id, payload.bytes), &mut self.core.requests[id]);
         request.note(written);
         if payload.rest > 0 {
             request.hold();

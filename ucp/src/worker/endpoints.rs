@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use ucs::sys::poller::Interest;
 use ucs::{Error, Result, Status};
 use uct::Iface;
 use uct::cm::{Cm, ListenerId};
@@ -111,6 +112,7 @@ impl Engine {
             None => {
                 let cm = Cm::new(timeout)?;
                 self.sleep.as_ref().map_or(Ok(()), |sleep| sleep.watch(cm.fd()))?;
+                self.stand_in_set.as_ref().map_or(Ok(()), |set| set.add(cm.fd(), 0, Interest::READ))?;
                 Ok(slot.insert(cm))
             }
         }

@@ -10,8 +10,10 @@ mod report;
 mod returns;
 mod short_receive;
 mod sleep;
+mod stand_in;
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 pub use endpoints::EndpointOptions;
 pub use messages::Probed;
@@ -19,6 +21,10 @@ pub use report::{EndpointInfo, Load};
 pub use short_receive::Polled;
 use sleep::Sleep;
 pub use sleep::Waker;
+use stand_in::Absence;
+pub(crate) use stand_in::HoldsEngine;
+pub use stand_in::{Attended, Entered};
+use ucs::sys::poller::Poller;
 use ucs::{Error, Result, Status};
 use uct::{Arm, Iface, Resource};
 
@@ -51,6 +57,9 @@ pub struct Engine {
     /// The interface that last had an event from another worker, and so is the likeliest to be waited for.
     awaited: u8,
     sleep: Option<Sleep>,
+    /// What its stand-in sleeps on, if it has one.
+    stand_in_set: Option<Arc<Poller>>,
+    absence: Absence,
     is_shut_down: bool,
 }
 
@@ -79,6 +88,8 @@ impl Engine {
             careful_polls: 0,
             awaited: 0,
             sleep,
+            stand_in_set: None,
+            absence: Absence::default(),
             is_shut_down: false,
         })
     }
@@ -127,6 +138,7 @@ impl Engine {
         if self.core.has_notices() || self.core.has_copies() || self.untold_events > 0 {
             return Ok(Arm::Busy);
         }
+        self.absence.is_armed = true;
         sleep.arm(&mut self.ifaces, self.connections.cm.as_mut(), self.core.deadline())
     }
 

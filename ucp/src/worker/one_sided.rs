@@ -112,6 +112,12 @@ impl Engine {
             list: list.map(Cow::Borrowed),
         };
         access.check()?;
+        if let Some(endpoint) =
+            self.core.endpoints.get(to).filter(|it| it.is(Flags::ASKED_PRESENCE) && it.error.is_none())
+        {
+            // Accesses that are over at once give their user no reason to poll for the answer.
+            self.poll_within_post(endpoint.lanes[0].iface.into());
+        }
         access.check_peer(self.core.endpoints.open(to)?)?;
         if access.len() == 0 {
             return Ok(Posted::Done(Completion::immediate(cookie, to, 0)));

@@ -29,6 +29,7 @@ protocols! {
     rndv::Rendezvous,
     stream::Streams,
     rma::direct::Direct,
+    rma::attach::Attach,
     rma::gather::Gather,
     rma::device::DeviceAccess,
     amo::device::DeviceAtomic,

@@ -65,13 +65,8 @@ impl Sleep {
     }
 
     pub fn arm(&mut self, ifaces: &mut Ifaces, cm: Option<&mut Cm>, due: Option<Instant>) -> Result<Arm> {
-        if self.signal.clear() || cm.is_some_and(|cm| cm.arm() == Arm::Busy) {
+        if self.signal.clear() || arm_transports(ifaces, cm)? == Arm::Busy {
             return Ok(Arm::Busy);
-        }
-        for iface in &mut ifaces.open {
-            if iface.transport.arm()? == Arm::Busy {
-                return Ok(Arm::Busy);
-            }
         }
         let deadline = ifaces.open.iter().filter_map(|iface| iface.transport.deadline()).chain(due).min();
         if deadline != self.alarm_at {
@@ -81,4 +76,17 @@ impl Sleep {
         }
         Ok(Arm::Armed)
     }
+}
+
+/// Has each transport's descriptor become readable at its next event, unless one has an event already.
+pub(super) fn arm_transports(ifaces: &mut Ifaces, cm: Option<&mut Cm>) -> Result<Arm> {
+    if cm.is_some_and(|cm| cm.arm() == Arm::Busy) {
+        return Ok(Arm::Busy);
+    }
+    for iface in &mut ifaces.open {
+        if iface.transport.arm()? == Arm::Busy {
+            return Ok(Arm::Busy);
+        }
+    }
+    Ok(Arm::Armed)
 }

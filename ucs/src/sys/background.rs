@@ -1,7 +1,9 @@
-//! The one thread that does what cannot wait for the application, and otherwise sleeps.
+//! The threads that do what cannot wait for the application, and otherwise sleep.
 //!
-//! Once a [`Watch`] has been dropped, its callback is not running and never runs again. The thread starts
-//! on first use, blocks every signal and is never joined. A forked child gets a thread of its own, and the
+//! One runs callbacks that are short and have to be prompt. Another runs those that may take long.
+//!
+//! Once a [`Watch`] has been dropped, its callback is not running and never runs again. Each thread starts
+//! on first use, blocks every signal and is never joined. A forked child gets threads of its own, and the
 //! watches that it inherited do nothing.
 #![allow(unsafe_code)]
 
@@ -10,7 +12,7 @@ use std::collections::HashMap;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{fmt, iter, process, ptr, thread};
@@ -73,7 +75,19 @@ impl Watch {
         wait: Wait,
         callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
     ) -> Result<Self> {
-        Self::start(Some(Box::new(fd)), Box::new(callback), wait)
+        Self::start(&PROMPT, Some(Box::new(fd)), Box::new(callback), wait)
+    }
+
+    /// As [`new`](Self::new), for a callback that may take milliseconds. It delays only others of its kind.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn slow(
+        fd: impl AsFd + Send + 'static,
+        wait: Wait,
+        callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
+    ) -> Result<Self> {
+        Self::start(&SLOW, Some(Box::new(fd)), Box::new(callback), wait)
     }
 
     /// A watch with no descriptor.
@@ -81,19 +95,16 @@ impl Watch {
     /// # Errors
     /// If the thread cannot start.
     pub fn timer(wait: Wait, mut callback: impl FnMut() -> Option<Wait> + Send + 'static) -> Result<Self> {
-        Self::start(None, Box::new(move |_| callback()), wait)
+        Self::start(&PROMPT, None, Box::new(move |_| callback()), wait)
     }
 
-    fn start(fd: Option<Box<dyn AsFd + Send>>, callback: Callback, wait: Wait) -> Result<Self> {
-        let (thread, job) = (Thread::get()?, Job { fd, wait: Wait::PARKED, timer: TimerId::NONE, callback });
-        let entry = {
-            let mut table = lock(&thread.table);
-            table.last_key += 1;
-            let entry =
-                Arc::new(Entry { key: table.last_key, dropped: false.into(), job: Mutex::new(Some(job)) });
-            table.entries.insert(entry.key, entry.clone());
-            entry
-        };
+    fn start(role: &Role, fd: Option<Box<dyn AsFd + Send>>, callback: Callback, wait: Wait) -> Result<Self> {
+        static LAST_KEY: AtomicU64 = AtomicU64::new(ALARM);
+        let (thread, job) =
+            (Thread::get(role)?, Job { fd, wait: Wait::PARKED, timer: TimerId::NONE, callback });
+        let key = LAST_KEY.fetch_add(1, Ordering::Relaxed) + 1;
+        let entry = Arc::new(Entry { key, dropped: false.into(), job: Mutex::new(Some(job)) });
+        lock(&thread.table).entries.insert(key, entry.clone());
         let watch = Self { thread, entry: Some(entry.clone()) };
         if let Some(job) = &mut *lock(&entry.job) {
             if let Some(fd) = &job.fd {
@@ -210,7 +221,6 @@ struct Entry {
 
 #[derive(Default)]
 struct Table {
-    last_key: u64,
     entries: HashMap<u64, Arc<Entry>>,
     /// The keys of the entries that wait for a time.
     timers: Timers<u64>,
@@ -224,6 +234,15 @@ struct Thread {
     table: Mutex<Table>,
     started: Mutex<bool>,
 }
+
+/// One of the threads: its name, and the latest process's instance.
+struct Role {
+    name: &'static str,
+    current: AtomicPtr<Thread>,
+}
+
+static PROMPT: Role = Role { name: "rucx", current: AtomicPtr::new(ptr::null_mut()) };
+static SLOW: Role = Role { name: "rucx-stand-in", current: AtomicPtr::new(ptr::null_mut()) };
 
 /// The key of the alarm, and of no entry.
 const ALARM: u64 = 0;
@@ -239,21 +258,20 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Thread {
     /// This process's thread, started if need be.
-    fn get() -> Result<&'static Self> {
-        static CURRENT: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+    fn get(role: &Role) -> Result<&'static Self> {
         loop {
             // Acquire: pairs with the Release of the exchange below.
-            let current = CURRENT.load(Ordering::Acquire);
-            // SAFETY: what `CURRENT` points to is never freed.
+            let current = role.current.load(Ordering::Acquire);
+            // SAFETY: what `role.current` points to is never freed.
             if let Some(thread) = unsafe { current.as_ref() }.filter(|thread| thread.is_ours()) {
-                return thread.start().map(|()| thread);
+                return thread.start(role.name).map(|()| thread);
             }
             let (poller, alarm) = (Poller::new()?, Alarm::new()?);
             poller.add(&alarm, ALARM, Interest::READ)?;
             let fresh =
                 Self { pid: process::id(), poller, alarm, table: <_>::default(), started: false.into() };
             let fresh = Box::into_raw(Box::new(fresh));
-            if CURRENT.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
+            if role.current.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
                 // SAFETY: it came from `Box::into_raw` just now, and nobody else has seen it.
                 drop(unsafe { Box::from_raw(fresh) });
             }
@@ -264,10 +282,10 @@ impl Thread {
         self.pid == process::id()
     }
 
-    fn start(&'static self) -> Result<()> {
+    fn start(&'static self, name: &str) -> Result<()> {
         let mut started = lock(&self.started);
         if !*started {
-            let builder = thread::Builder::new().name("rucx".into());
+            let builder = thread::Builder::new().name(name.into());
             with_signals_blocked(|| builder.spawn(|| self.serve()))
                 .map_err(|cause| Error::os("cannot start the background thread", cause))?;
             *started = true;

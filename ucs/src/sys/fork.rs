@@ -47,8 +47,21 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 });
 
 thread_local! {
-    /// The lock, while this thread forks. With no destructor, it can be used even while the thread exits.
-    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Registry>>>> = const { Cell::new(None) };
+    /// The locks, while this thread forks. With no destructor, they can be used even while the thread exits.
+    static HELD: Cell<Option<ManuallyDrop<(MutexGuard<'static, Registry>, HoldOff)>>> = const { Cell::new(None) };
+}
+
+/// No thread forks while this lives.
+#[derive(Debug)]
+pub struct HoldOff {
+    _lock: MutexGuard<'static, ()>,
+}
+
+/// Has a `fork` wait, so that no child finds the caller's work half done. Hold it briefly.
+pub fn hold_off() -> HoldOff {
+    /// Locked before the registry.
+    static FORKING: Mutex<()> = Mutex::new(());
+    HoldOff { _lock: FORKING.lock().unwrap_or_else(PoisonError::into_inner) }
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
@@ -63,9 +76,9 @@ fn registry() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn before_fork() {
-    let mut registry = registry();
+    let (others, mut registry) = (hold_off(), registry());
     registry.list_device_mappings();
-    HELD.set(Some(ManuallyDrop::new(registry)));
+    HELD.set(Some(ManuallyDrop::new((registry, others))));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -73,7 +86,7 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    if let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) {
+    if let Some((mut registry, _others)) = HELD.take().map(ManuallyDrop::into_inner) {
         registry.replace_descriptors();
         registry.replace_mappings();
     }

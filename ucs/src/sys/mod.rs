@@ -14,3 +14,4 @@ pub mod pidfd;
 pub mod poller;
 pub(crate) mod stderr;
 pub(crate) mod uffd;
+pub mod visitors;

@@ -94,6 +94,7 @@ impl Domain {
         let attr = MdAttr {
             name: device.name.clone(),
             needs_registration: true,
+            allows_attach: false,
             registration_cost: registrar.cost(),
             details,
         };

@@ -193,7 +193,7 @@ impl Channel {
     }
 
     fn wake_waiter(&mut self) {
-        if self.flags.sleeps() && self.segment.take_waiter() {
+        if self.segment.take_waiter() {
             self.notify(Note::Wake);
         }
     }

@@ -58,6 +58,7 @@ pub(crate) struct ShmIface {
     interval: Interval,
     /// How many notices this round has still to give.
     due: usize,
+    may_arm: bool,
     attention: Attention,
     links: Links,
     caps: Caps,
@@ -90,6 +91,7 @@ impl ShmIface {
             rounds: 0,
             interval: Interval::Usual,
             due: 0,
+            may_arm: params.may_arm(),
             attention,
             links,
             caps,
@@ -237,7 +239,7 @@ impl Iface for ShmIface {
     }
 
     fn arm(&mut self) -> Result<Arm> {
-        if !self.links.address().flags.sleeps() {
+        if !self.may_arm {
             return Err(no_wakeup());
         }
         let notices = self.links.shared.notices.len();

@@ -169,7 +169,7 @@ impl Links {
         if self.table.len() > FEW {
             self.rings.tick(|ep| {
                 if self.doorbell.is_none() {
-                    self.doorbell = Doorbell::new(self.acceptor.address.flags.sleeps()).ok();
+                    self.doorbell = Doorbell::new().ok();
                 }
                 if let Some(page) = &self.doorbell {
                     self.table[ep.0].send_doorbell(page);

@@ -142,7 +142,8 @@ pub(crate) fn domains(
         ("caches", if settings.bypass_cache { "bypassed" } else { "used" }.into()),
         ("cross-memory attach", if cma { "tried for each peer" } else { "off" }.into()),
     ];
-    let attr = MdAttr { name: Transport::Shm.name().into(), details, ..MdAttr::default() };
+    let attr =
+        MdAttr { name: Transport::Shm.name().into(), allows_attach: cma, details, ..MdAttr::default() };
     Ok(vec![Arc::new(ShmMd { attr, settings })])
 }
 

@@ -376,7 +376,8 @@ impl<M: Memory> Consumer<M> {
         self.memory.store(Word::Beacon, self.cursor.position(), Relaxed);
         // Release: pairs with the Acquire in `Producer::current_limit`.
         self.memory.store(Word::Consumed, self.cursor.position(), Release);
-        self.producer_sleeps && take_waiter(&self.memory)
+        // Without the fence this can miss a waiter that is just being set. A stand-in looks again for that reason.
+        (self.producer_sleeps || self.memory.load(Word::Waiter, Relaxed) != 0) && take_waiter(&self.memory)
     }
 
     /// Asks to be told of the next record. Fence and peek before relying on it.

@@ -30,6 +30,7 @@ impl Domain {
         let attr = MdAttr {
             name: profile.caps.device.clone(),
             needs_registration: profile.needs_registration,
+            allows_attach: false,
             registration_cost: if profile.needs_registration { 500.0 } else { 0.0 },
             details: Vec::new(),
         };

@@ -59,7 +59,7 @@ impl TcpIface {
                 max_unregistered: 0,
                 costs: device.costs(),
             },
-            wakeup: params.wakeup,
+            wakeup: params.may_arm(),
             maker: process::id(),
         })
     }

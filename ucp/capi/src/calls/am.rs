@@ -78,12 +78,11 @@ unsafe extern "C" fn send_short(
     let flags = send_flags(operation.params.flags());
     operation
         .reading(buffer, count)
-        .at_once(|worker, span| {
+        .at_once(|engine, span| {
             let (header, source) = (array(header.cast(), header_length), Source::contiguous(span));
             span.len() <= TINY
                 && header.len() <= TINY
-                && u16::try_from(id)
-                    .is_ok_and(|id| worker.engine().am_send_at_once(to, id, header, source, flags))
+                && u16::try_from(id).is_ok_and(|id| engine.am_send_at_once(to, id, header, source, flags))
         })
         .unwrap_or_else(|| send(ep, id, header, header_length, buffer, count, param))
 }
@@ -102,7 +101,7 @@ unsafe extern "C" fn send(
     let flags = send_flags(operation.params.flags());
     operation.reading(buffer, count).run(|worker, post| {
         let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
-        let (engine, header) = (worker.engine(), array(header.cast(), header_length));
+        let (mut engine, header) = (worker.engine(), array(header.cast(), header_length));
         if post.must_end {
             return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
         }

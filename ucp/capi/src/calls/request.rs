@@ -77,7 +77,8 @@ pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut
             && request.as_ref().status() == UCS_INPROGRESS
         {
             worker.engine().cancel(op);
-            if let Some(done) = worker.engine().take_completion(op) {
+            let done = worker.engine().take_completion(op);
+            if let Some(done) = done {
                 completion::complete(&mut worker, request, done.into());
                 owner.sleepers.after_completion(&owner.conditions);
             }

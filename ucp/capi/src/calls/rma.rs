@@ -59,11 +59,11 @@ unsafe extern "C" fn put_short(
 ) -> ucs_status_ptr_t {
     Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param)
         .reading(buffer, count)
-        .at_once(|worker, span| {
+        .at_once(|engine, span| {
             let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
                 return false;
             };
-            worker.engine().put_at_once(Endpoint::of(ep).id, key, offset, Source::contiguous(span))
+            engine.put_at_once(Endpoint::of(ep).id, key, offset, Source::contiguous(span))
         })
         .unwrap_or_else(|| put(ep, buffer, count, remote_addr, rkey, param))
 }
@@ -170,11 +170,11 @@ unsafe extern "C" fn get_short(
 ) -> ucs_status_ptr_t {
     Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param)
         .writing(buffer, count)
-        .at_once(|worker, span| {
+        .at_once(|engine, span| {
             let Some((key, offset)) = find(rkey, remote_addr).filter(|_| span.len() <= TINY) else {
                 return false;
             };
-            worker.engine().get_at_once(Endpoint::of(ep).id, key, offset, Sink::contiguous(span))
+            engine.get_at_once(Endpoint::of(ep).id, key, offset, Sink::contiguous(span))
         })
         .unwrap_or_else(|| get(ep, buffer, count, remote_addr, rkey, param))
 }
@@ -278,13 +278,13 @@ unsafe extern "C" fn atomic_short(
     let operation = Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param);
     operation
         .reading(buffer, count)
-        .at_once(|worker, span| {
+        .at_once(|engine, span| {
             let Some((key, offset)) = find(rkey, remote_addr).filter(|_| count == 1) else { return false };
             let (reply, place) = (operation.params.reply_buffer(), (Endpoint::of(ep).id, key, offset));
             let atomic = Atomic { opcode, operand: buffer, reply, place };
             match span.len() {
-                8 => atomic.at_once::<u64>(worker.engine()),
-                4 => atomic.at_once::<u32>(worker.engine()),
+                8 => atomic.at_once::<u64>(engine),
+                4 => atomic.at_once::<u32>(engine),
                 _ => false,
             }
         })
@@ -314,9 +314,9 @@ unsafe extern "C" fn atomic(
         post.may_wait()?;
         let atomic = Atomic { opcode, operand: buffer, reply, place: (to, key, offset) };
         let posted = if datatype == contiguous(8) {
-            atomic.post::<u64>(worker.engine(), post.cookie)
+            atomic.post::<u64>(&mut worker.engine(), post.cookie)
         } else {
-            atomic.post::<u32>(worker.engine(), post.cookie)
+            atomic.post::<u32>(&mut worker.engine(), post.cookie)
         };
         posted.map(Into::into).map_err(refused)
     })
@@ -344,7 +344,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 #[inline(never)]
 unsafe extern "C" fn flush_short(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
-        .at_once(|worker, _| worker.engine().flush_at_once(Endpoint::of(ep).id))
+        .at_once(|engine, _| engine.flush_at_once(Endpoint::of(ep).id))
         .unwrap_or_else(|| flush(ep, param))
 }
 

@@ -35,8 +35,8 @@ unsafe extern "C" fn send_short(
     let to = Endpoint::of(ep).id;
     Operation::new(Kind::Send, Worker::of_endpoint(ep), param)
         .reading(buffer, count)
-        .at_once(|worker, span| {
-            span.len() <= TINY && worker.engine().tag_send_at_once(to, tag, Source::contiguous(span))
+        .at_once(|engine, span| {
+            span.len() <= TINY && engine.tag_send_at_once(to, tag, Source::contiguous(span))
         })
         .unwrap_or_else(|| send(ep, buffer, count, tag, param))
 }

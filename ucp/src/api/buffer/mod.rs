@@ -16,6 +16,7 @@ mod vectored;
 
 use std::any::Any;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::NonNull;
 
 pub use lent::{Lent, Reference};
 pub use packed::Packed;
@@ -27,8 +28,11 @@ use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
 pub use vectored::Vectored;
 
+use super::shared::state::State;
+use crate::Mode;
 use crate::dt::Cursor;
-use crate::raw::{Sink, Source};
+use crate::raw::{Engine, Sink, Source};
+use crate::worker::HoldsEngine;
 
 /// What a send or a put reads.
 ///
@@ -102,6 +106,13 @@ impl Default for Room {
     #[inline]
     fn default() -> Self {
         Self(Cursor::EMPTY)
+    }
+}
+
+// SAFETY: it is the address of a field.
+unsafe impl<M: Mode> HoldsEngine for State<M> {
+    fn engine(this: NonNull<Self>) -> NonNull<Engine> {
+        this.map_addr(|address| address.saturating_add(std::mem::offset_of!(Self, engine))).cast()
     }
 }
 

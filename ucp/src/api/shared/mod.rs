@@ -29,12 +29,12 @@ use state::State;
 use ucs::{Error, Result};
 
 use crate::Mode;
-use crate::raw::{Arm, Engine};
+use crate::raw::{Arm, Attended, Engine};
 
 pub(super) struct Shared<M: Mode>(M::Pointer<Inner<M>>);
 
 struct Inner<M: Mode> {
-    state: M::Lock<State<M>>,
+    state: M::Lock<Attended<State<M>>>,
     /// A duplicate of the engine's, which can be lent out with the lock released.
     fd: Result<OwnedFd>,
 }
@@ -53,7 +53,7 @@ impl<M: Mode> Shared<M> {
             Ok(fd) => Ok(fd.try_clone_to_owned().map_err(no_copy)?),
             Err(cannot_sleep) => Err(cannot_sleep),
         };
-        Ok(Self(Inner { state: M::new_lock(State::new(engine)), fd }.into()))
+        Ok(Self(Inner { state: M::new_lock(Attended::new(State::new(engine))?), fd }.into()))
     }
 
     pub fn fd(&self) -> Result<BorrowedFd<'_>> {
@@ -69,7 +69,11 @@ impl<M: Mode> Shared<M> {
     /// Runs `body`, which neither changes what the engine waits for nor defers work.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn peek<R>(&self, body: impl FnOnce(&mut State<M>) -> R) -> R {
-        M::lock(&self.0.state, body)
+        M::lock(
+            &self.0.state,
+            #[inline(always)]
+            |state| body(&mut state.enter()),
+        )
     }
 
     /// Runs `body`, and then the deferred work. Once `body` has returned, it does not unwind.

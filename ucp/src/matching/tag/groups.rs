@@ -116,6 +116,10 @@ impl Groups {
         Some(receive)
     }
 
+    pub fn len(&self) -> usize {
+        self.groups.iter().map(|group| group.len).sum()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Receive> {
         self.members.iter().flatten().map(|member| &member.receive)
     }

@@ -80,6 +80,10 @@ impl PostedReceives {
         self.recent.is_empty() && self.index.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.recent.len() + self.index.len()
+    }
+
     /// The receive that was posted first, unless only the index knows which that is.
     #[inline]
     pub fn oldest(&self) -> Option<&Receive> {

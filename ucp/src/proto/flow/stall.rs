@@ -151,7 +151,14 @@ impl Message for Stalled {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
         let (Self { deferred, paid, again }, Receiver { core, matcher, from, .. }) = (self, rx);
         let (from, credit) = (*from, &mut core.endpoints[*from].credit);
-        credit.stalls = if again { credit.stalls.saturating_add(1) } else { 1 };
+        // A worker that is away waits for nothing.
+        credit.stalls = if core.is_away {
+            0
+        } else if again {
+            credit.stalls.saturating_add(1)
+        } else {
+            1
+        };
         let (reports, withholds) = (usize::from(credit.stalls), credit.withheld_lumps > 0);
         let [tagged, stream, active] = Budget::ALL.map(|budget| allowance(core, from, budget));
         // Each budget that is in the way doubles, or grows by all that is deferred.

@@ -93,6 +93,7 @@ pub(crate) fn post_short(
     let endpoint = core.endpoints.get_mut(to).filter(|endpoint| data.len() < endpoint.short_below)?;
     let has_other_path = if endpoint.is(Flags::NEARBY) {
         key.view.is_some()
+            || (key.may_attach && !endpoint.is(Flags::NO_ATTACH) && endpoint.accesses.order_nothing())
     } else {
         !key.packed.keys.is_empty() && ifaces.info(endpoint.lanes[0].iface).has(Features::CHECKED_RMA)
     };

@@ -11,6 +11,7 @@ use ucs::Status;
 use ucs::mem::Access;
 use uct::Features;
 
+use super::attach;
 use super::emulated::{Get, Put};
 use crate::core::{
     Core, EndpointId, Entry, Flags, LaneId, Owner, Queue, Request, RequestId, Sender, State, Step, Violation,
@@ -51,6 +52,7 @@ impl Message for Put {
     #[inline]
     fn receive(self, rx: &mut Receiver<'_>, payload: Payload<'_>) -> Result<(), Violation> {
         rx.endpoint().counters.count_received(payload.len());
+        attach::correct_presence(rx);
         let Payload { bytes, rest } = payload;
         let room = with_region(rx, self.region, |memory| {
             let window = Window::local(memory, self.offset, payload.len(), Access::REMOTE_WRITE)?;
@@ -88,6 +90,7 @@ impl State for Landing {
 
 impl Message for Get {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        attach::correct_presence(rx);
         let data = (rx.core.make_room(rx.from)).and_then(|()| {
             with_region(rx, self.region, |memory| {
                 Buffer::gated(memory, self.offset, self.len, Access::REMOTE_READ)

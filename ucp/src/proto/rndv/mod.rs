@@ -12,6 +12,7 @@ pub(super) mod meter;
 mod receive;
 mod send;
 mod stripe;
+mod takeover;
 
 use ucs::Status;
 
@@ -29,8 +30,8 @@ headers! {
     /// As `TagRts`, for a message that would have been eager if its sender had had the credit.
     27 => DeferredRts { tag: u64, len: usize, from: RequestId },
     /// The receiver is ready for the first `len` bytes. With `takes_parts` they may come as `PartRts`, and unless
-    /// `address` is 0 they can be written there; a key may follow.
-    8 => Rtr { to: RequestId, from: RequestId, len: usize, takes_parts: bool, address: u64 },
+    /// `address` is 0 they can be written there; a key may follow. With `may_read` it may yet read them itself.
+    8 => Rtr { to: RequestId, from: RequestId, len: usize, takes_parts: bool, may_read: bool, address: u64 },
 }
 
 pub(crate) struct Rendezvous;
@@ -41,6 +42,7 @@ impl Proto for Rendezvous {
         Handler::of::<AmRts>(),
         Handler::of::<DeferredRts>(),
         Handler::of::<Rtr>(),
+        Handler::of::<takeover::Fragment>(),
         Handler::of::<stripe::PartRts>(),
         Handler::of::<stripe::PartFin>(),
     ];

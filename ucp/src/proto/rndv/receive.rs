@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
+use ucs::Status;
 use ucs::mem::Access;
 use uct::Features;
 
 use super::meter::{Meter, Way};
-use super::{AmRts, DeferredRts, Rtr, TagRts};
+use super::{AmRts, DeferredRts, Rtr, TagRts, takeover};
 use crate::core::{
     Awaits, Core, Notice, Owner, Protocol, Queue, Request, RequestId, Sender, State, Step, Violation, boxed,
 };
@@ -59,11 +60,13 @@ pub(super) struct Pull {
     remote: Option<RemoteBuffer>,
     /// The way that the endpoint's meter has chosen, and is timing.
     timed: Option<Way>,
+    /// Whether it has asked for fragments that it could also [read](super::takeover).
+    may_read: bool,
 }
 
 impl Pull {
     pub fn new(sender: RequestId, remote: Option<RemoteBuffer>) -> Self {
-        Self { sender, remote, timed: None }
+        Self { sender, remote, timed: None, may_read: false }
     }
 
     /// Whether it has sent an RTR that lets the bytes come in parts.
@@ -80,15 +83,21 @@ impl State for Pull {
         }
         let len = request.len;
         if self.remote.is_some()
+            && self.timed.is_none()
             && len >= info.thresholds.measured_from
             && request.data.rest().is_some_and(|room| room.len() == len)
         {
             self.timed = Some(tx.endpoint().states.entry::<Meter>().begin(len, Instant::now()));
         }
+        // A part is answered by its whole, and so gets no FIN of its own.
+        self.may_read =
+            self.timed == Some(Way::Fragments) && !matches!(tx.request(id).owner, Owner::Parent(_));
         self.remote.take_if(|remote| {
-            self.timed == Some(Way::Fragments) || !remote.prepare(tx, id, Direction::Get, Features::RMA)
+            !self.may_read
+                && (self.timed == Some(Way::Fragments)
+                    || !remote.prepare(tx, id, Direction::Get, Features::RMA))
         });
-        if let Some(remote) = &self.remote {
+        if let Some(remote) = self.remote.as_ref().filter(|_| !self.may_read) {
             return tx.go_on_in_bulk(id, remote.lane);
         }
         let request = tx.request(id);
@@ -104,9 +113,23 @@ impl State for Pull {
             from: id,
             len: request.data.len(),
             takes_parts: self.takes_parts(request),
+            may_read: self.may_read,
             address,
         };
-        tx.say(id, rtr, &[&key])
+        let step = tx.say(id, rtr, &[&key]);
+        if let Some(remote) = self.remote.take_if(|_| matches!(step, Step::Over(Ok(())))) {
+            takeover::watch(tx, id, remote);
+        }
+        step
+    }
+
+    fn child_ended(
+        &mut self,
+        core: &mut Core,
+        id: RequestId,
+        (_, read): (RequestId, &Request),
+    ) -> Result<(), Status> {
+        takeover::read_ended(core, id, read.result)
     }
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {
@@ -127,7 +150,7 @@ impl State for Pull {
             endpoint.counters.received_bytes += core.requests[id].data.len() as u64;
         }
         // A part is acknowledged by its whole.
-        if has_read && !matches!(owner, Owner::Parent(_)) {
+        if (has_read || self.may_read) && !matches!(owner, Owner::Parent(_)) {
             core.acknowledge(id, Fin { to: self.sender, result });
         }
     }

@@ -4,6 +4,7 @@ use ucs::mem::Access;
 use uct::Features;
 
 use super::stripe::{self, PartRts};
+use super::takeover::SendFragments;
 use super::{AmRts, DeferredRts, Rtr, TagRts};
 use crate::core::{
     Awaits, Core, Cost, Flags, Owner, Protocol, Queue, Request, RequestId, Sender, State, Step, Violation,
@@ -131,9 +132,16 @@ impl Message for Rtr {
         let request = &mut rx.core.requests[id];
         request.data.limit(self.len);
         request.len = self.len;
-        request.set_state(Push { to: self.from, takes_parts: self.takes_parts, remote });
+        if self.may_read {
+            request.set_state(SendFragments { to: self.from });
+            count(rx.core, id, Protocol::RendezvousCopy);
+        } else {
+            request.set_state(Push { to: self.from, takes_parts: self.takes_parts, remote });
+        }
         rx.core.queue_step(id, rx.lane.for_replies(), Queue::Bulk);
-        rx.core.answered(id, Ok(()));
+        if !self.may_read {
+            rx.core.answered(id, Ok(()));
+        }
         Ok(())
     }
 }

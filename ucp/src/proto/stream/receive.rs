@@ -240,11 +240,12 @@ fn fill(core: &mut Core, from: EndpointId, position: u64, mut parts: [&[u8]; 2])
         }
         for part in &mut parts {
             let taken = part
-                .split_off(..end.saturating_sub(request.data.offset()).min(part.len()))
+                .split_off(..end.saturating_sub(core.requests[id].data.offset()).min(part.len()))
                 .expect("a length within the part");
-            result = result.and(request.data.write(taken));
+            result = result.and(core.write(id, taken));
             total += taken.len();
         }
+        let request = &mut core.requests[id];
         request.len = request.data.offset();
         if request.data.remaining() > 0 && (request.len == 0 || !request.len.is_multiple_of(unit)) {
             break;

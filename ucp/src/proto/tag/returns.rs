@@ -99,8 +99,8 @@ pub(crate) fn refill(
     }
     let (_, arrival) = matcher.unexpected.take(message).expect("a message that waits");
     matcher.waiters.remove(&waiter);
-    if let Some(request) = core.requests.get_mut(waiter) {
-        let written = arrival.read(|bytes| request.data.write(bytes));
+    if core.requests.get(waiter).is_some() {
+        let written = arrival.read(|bytes| core.write(waiter, bytes));
         core.release(waiter, written);
     }
 }

@@ -77,10 +77,10 @@ impl RcIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
         let (device, sizes, timing) =
             (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
-        let completions = Completions::new(device, sizes.send_total + sizes.receives, params.wakeup)?;
+        let completions = Completions::new(device, sizes.send_total + sizes.receives, params.may_arm())?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
         let dispatcher =
-            Arc::new(Dispatcher::new(params.wakeup, [completions.cq().id(), receives.srq.id()])?);
+            Arc::new(Dispatcher::new(params.may_arm(), [completions.cq().id(), receives.srq.id()])?);
         device.subscribe(Arc::<Dispatcher>::downgrade(&dispatcher));
         let mut poller = None;
         if let (Some(channel), Some(signal)) = (completions.fd(), dispatcher.mailbox.fd()) {

@@ -71,7 +71,7 @@ impl UdIface {
         let device = Lossy::new(card, options.drop_rate, u64::from_ne_bytes(host::secret()));
         let engine = Engine::new(device, address.clone(), timing, u128::from_ne_bytes(host::secret()));
         Ok(Self {
-            driver: Driver::start(engine, port, params.wakeup, timeout)?,
+            driver: Driver::start(engine, port, params.may_arm(), timeout)?,
             caps: caps(port),
             address: address.pack(),
             port: port.clone(),

@@ -1,0 +1,79 @@
+//! The lock's own code on loom's memory, under each order of events that the memory model allows.
+//!
+//! Loom reports two sides in the engine at once, or one that does not see what the other did there, as a data race.
+
+#[allow(clippy::duplicate_mod, reason = "it is compiled on other primitives here")]
+#[path = "../lock.rs"]
+mod lock;
+
+mod sync {
+    use std::cell::Cell;
+
+    pub use loom::sync::atomic::{AtomicBool, AtomicU8};
+    pub use loom::sync::{Mutex, MutexGuard};
+
+    // Loom runs all of a model's threads on the one that started it.
+    std::thread_local!(pub static HAS_FENCES: Cell<bool> = const { Cell::new(true) });
+
+    /// Together the two act as full fences do.
+    pub fn light_fence() {
+        if HAS_FENCES.get() {
+            loom::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        }
+    }
+
+    pub use light_fence as heavy_fence;
+}
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use lock::Lock;
+use loom::cell::UnsafeCell;
+
+/// Runs two calls of a worker against four looks of its stand-in, and returns in how many runs that had the engine.
+fn model() -> usize {
+    let claims = Arc::new(AtomicUsize::new(0));
+    let counter = claims.clone();
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(move || {
+        let shared = loom::sync::Arc::new((Lock::new(()), UnsafeCell::new(())));
+        let (theirs, counter) = (shared.clone(), counter.clone());
+        let stand_in = loom::thread::spawn(move || {
+            for _ in 0..4 {
+                if let Ok(_turn) = theirs.0.claim() {
+                    theirs.1.with_mut(|_| ());
+                    counter.fetch_add(1, Ordering::Relaxed);
+                }
+            }
+        });
+        let (lock, engine) = &*shared;
+        // A short path gives up, and leaves the waiting to the general one.
+        if lock.enter() {
+            engine.with_mut(|_| ());
+        }
+        lock.leave();
+        for _ in 0..2 {
+            if !lock.enter() {
+                drop(lock.take_back());
+            }
+            engine.with_mut(|_| ());
+            lock.leave();
+        }
+        stand_in.join().unwrap();
+    });
+    claims.load(Ordering::Relaxed)
+}
+
+#[test]
+fn the_worker_and_its_stand_in_never_share_the_engine() {
+    assert!(model() > 0);
+}
+
+#[test]
+#[should_panic = "Causality violation"]
+fn without_the_fences_they_do() {
+    sync::HAS_FENCES.set(false);
+    model();
+}

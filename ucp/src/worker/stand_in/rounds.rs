@@ -1,0 +1,85 @@
+//! The engine's side of standing in: rounds that run no code of the user's, and the worker's return.
+//!
+//! The stand-in takes no notice, so all that it has found waits for the worker, whose next progress counts it.
+
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+use uct::{Arm, Iface};
+
+use crate::core::Notice;
+use crate::proto::flow::credit;
+use crate::worker::{Engine, sleep};
+
+/// With nothing posted and no key given out, the stand-in takes in no more than so many events.
+const MOST_UNASKED: usize = 4096;
+/// A deadline further off than this is for a transport's probes, which only a request under way has need of.
+const NEAR: Duration = Duration::from_millis(100);
+
+/// What an engine knows of its worker's absence.
+#[derive(Default)]
+pub(in crate::worker) struct Absence {
+    /// How many of the notices have been looked at for active messages, which count against their senders meanwhile.
+    counted: usize,
+    /// Whether the worker may be asleep on its descriptor.
+    pub is_armed: bool,
+}
+
+/// Standing in for the owner. [`Attended`](crate::raw::Attended) does this on a thread.
+impl Engine {
+    /// As [`progress`](Self::progress), but it runs no [`Pack`](crate::Pack) or [`Unpack`](crate::Unpack).
+    /// Call [`come_back`](Self::come_back) before any other method.
+    pub fn stand_in(&mut self) -> usize {
+        self.core.is_away = true;
+        let earlier = std::mem::take(&mut self.untold_events);
+        let events = self.progress_from(0);
+        self.untold_events += earlier + events;
+        while let Some(notice) = self.core.notices().get(self.absence.counted) {
+            if let Notice::ActiveMessage(message) = notice {
+                let (from, len) = (message.endpoint(), message.arrived_len());
+                credit::hold(&mut self.core, &mut self.matcher, from, len);
+            }
+            self.absence.counted += 1;
+        }
+        events
+    }
+
+    /// Does what [`stand_in`](Self::stand_in) has left for the owner, if anything.
+    pub fn come_back(&mut self) {
+        for position in 0..std::mem::take(&mut self.absence.counted) {
+            if let Notice::ActiveMessage(message) = &self.core.notices()[position] {
+                let (from, len) = (message.endpoint(), message.arrived_len());
+                credit::unhold(&mut self.core, &mut self.matcher, from, len);
+            }
+        }
+        self.core.come_back();
+        self.settle();
+        self.note_other_work();
+    }
+
+    /// Whether further messages could only pile up, or there is no room for them.
+    pub(super) fn has_had_enough(&self) -> bool {
+        let is_asked = self.core.requests.len() > 0 || self.context().has_packed_key();
+        self.matcher.headroom.starved || (!is_asked && self.untold_events > MOST_UNASKED)
+    }
+
+    /// Prepares the stand-in to sleep, and says until when. `None` if there is more to do first.
+    pub(super) fn arm_for_stand_in(&mut self) -> Result<Option<Option<Instant>>> {
+        if self.core.has_copies()
+            || sleep::arm_transports(&mut self.ifaces, self.connections.cm.as_mut())? == Arm::Busy
+        {
+            return Ok(None);
+        }
+        let is_waiting = self.core.requests.len() > self.matcher.posted.len();
+        let deadlines = self.ifaces.open.iter().filter_map(|iface| iface.transport.deadline());
+        let needed = deadlines.filter(|&deadline| is_waiting || deadline < Instant::now() + NEAR);
+        Ok(Some(needed.chain(self.core.deadline()).min()))
+    }
+
+    /// Wakes the worker if it may be asleep, since the stand-in has taken what would have done that.
+    pub(super) fn wake_worker(&mut self) {
+        if std::mem::take(&mut self.absence.is_armed) {
+            self.sleep.iter().for_each(|sleep| sleep.waker().wake());
+        }
+    }
+}
