@@ -130,6 +130,10 @@ class Job:
         assert total.keys() - {"self"} == {transport}, total
         assert total[transport] >= at_least, total
 
+    def assert_carried_all(self, transport: str) -> None:
+        """`transport` carried all the verified bytes. Only on shared memory can one side do it."""
+        self.assert_carried(transport, (1 if transport == "shm" else 2) * self.verified_bytes())
+
 
 def run_on_rucx(command: Command, settings: Mapping[str, str], folder: Path, processes: int) -> Job:
     """Runs a command that starts that many processes through rucx-run."""

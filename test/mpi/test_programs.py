@@ -28,6 +28,25 @@ def test_threads_send_put_and_get_at_once(mpi: Mpi, transport: str, tmp_path: Pa
 
 
 @pytest.mark.parametrize("transport", HOST_TRANSPORTS)
+@pytest.mark.parametrize(
+    ("mpi", "case"),
+    [
+        *((OPEN_MPI, case) for case in ("send", "receive", "flush", "lock")),
+        # MPICH's locks and atomics are active messages, whose handlers need the target's own call.
+        *((MPICH, case) for case in ("send", "receive", "flush")),
+    ],
+    ids=lambda each: each.name if isinstance(each, Mpi) else each,
+)
+def test_transfers_finish_while_a_rank_computes(
+    mpi: Mpi, case: str, transport: str, tmp_path: Path
+) -> None:
+    # Not `sm`, which would take the allocated window.
+    launcher = open_mpi_launcher("mpirun.openmpi", osc="ucx") if mpi is OPEN_MPI else mpi.launcher
+    job = run_mpi(launcher, [BUILT / f"absent.{mpi.name}", case], only(transport), tmp_path)
+    job.assert_carried_all(transport)
+
+
+@pytest.mark.parametrize("transport", HOST_TRANSPORTS)
 def test_openshmem_puts_gets_and_atomics(transport: str, tmp_path: Path) -> None:
     job = run_mpi(open_mpi_launcher("oshrun"), [BUILT / "shmem"], only(transport), tmp_path)
     job.assert_carried(transport, at_least=2 * job.verified_bytes())
