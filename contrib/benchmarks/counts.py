@@ -1,4 +1,4 @@
-"""The `counts` part: holds the small-message path to instruction and system-call limits.
+"""The `counts` part: holds the small-message path, and a worker with nothing to do, to limits.
 
 Nothing here is timed, so it gives the same verdict on a busy machine. The limits are for the
 release build.
@@ -7,7 +7,7 @@ release build.
 import re
 from collections.abc import Iterator
 
-from rig import BenchError, Rig, run
+from rig import HOST_TRANSPORTS, BenchError, Rig, run
 from tables import table
 
 # Instructions per 8-byte message on shared memory, inside each call and all that it calls.
@@ -20,18 +20,29 @@ MAX_RATIOS = {"listener": ("after a listener", 1.05), "multi": ("in multi-thread
 MAX_SHM_CALLS_PER_MESSAGE = 0.01
 # The sender's and the receiver's together.
 MAX_TCP_CALLS_PER_BURST = 8
+# What a polling worker calls for itself. Any other system call is taken to be for the stand-in.
+POLLING_CALLS = {"shm": {"sched_yield"}, "tcp": {"sched_yield", "epoll_wait", "recvfrom"}}
+# In IDLE_SECONDS. TCP's are those of the timer that checks whether peers are alive.
+MAX_WAKE_UPS = {"shm": 0, "tcp": 2}
 
 MESSAGES = 20_000
 BURSTS, BURST_LENGTH = 200, 64
+IDLE_SECONDS = 6
+# The stand-in looks at a worker every 4 ms or sooner, so each spell has several looks.
+SPELLS, SPELL_MILLIS = 25, 20
+
+# What was counted, the count, and its limit.
+Row = tuple[str, float, float]
 
 
 def profile(rig: Rig, program: str, argument: str) -> str:
-    """Callgrind's record of the program's steady state."""
+    """Callgrind's record of the steady state, on the application's thread alone."""
     record = rig.scratch / f"callgrind-{program}-{argument}"
-    callgrind = ["valgrind", "--tool=callgrind", "--compress-strings=no"]
+    callgrind = ["valgrind", "--tool=callgrind", "--compress-strings=no", "--separate-threads=yes"]
     options = [f"--callgrind-out-file={record}", str(rig.build(program)), str(MESSAGES), argument]
     rig.rucx.confirm(run([*rig.rucx.on("shm"), *callgrind, *options]))
-    return record.with_suffix(".1").read_text()
+    # The first dump, of the first thread.
+    return record.with_suffix(".1-01").read_text()
 
 
 def whole_path(rig: Rig, case: str) -> float:
@@ -65,8 +76,45 @@ def system_calls(rig: Rig, transport: str, bursts: int, length: int) -> float:
     return (end - begin - 1) / bursts
 
 
-def counts(rig: Rig) -> Iterator[str]:
-    rows: list[tuple[str, float, float]] = [
+def calls_for_stand_in(rig: Rig, transport: str) -> int:
+    """How many a polling worker makes in its quietest spell.
+
+    A worker that loses its core for long enough is away, and pays to come back. That spoils some
+    spells on a busy machine, but a cost of polling would show in all.
+    """
+    trace = rig.scratch / "strace"
+    strace = ["strace", "-o", str(trace), *rig.rucx.on(transport)]
+    rig.rucx.confirm(run([*strace, rig.build("idle"), "polls", SPELLS, SPELL_MILLIS]))
+    spells = re.split(r'^.*"spell".*\n', trace.read_text(), flags=re.MULTILINE)[1::2]
+    if len(spells) != SPELLS:
+        raise BenchError(f"strace saw {len(spells)} of {SPELLS} spells of polling")
+    return min(
+        sum(line.partition("(")[0] not in POLLING_CALLS[transport] for line in spell.splitlines())
+        for spell in spells
+    )
+
+
+def wake_ups(rig: Rig, transport: str) -> int:
+    """How often the library's threads wake while a connected worker makes no call."""
+    output = run([*rig.rucx.on(transport), rig.build("idle"), "sleeps", 1 + IDLE_SECONDS, 1000])
+    seconds = re.findall(r"^woke (\d+)$", rig.rucx.confirm(output), re.MULTILINE)
+    if len(seconds) != 1 + IDLE_SECONDS:
+        raise BenchError(f"wake-ups were not counted for each second:\n{output}")
+    # In the first, the stand-in finds the worker away.
+    return sum(map(int, seconds[1:]))
+
+
+def idle_rows(rig: Rig) -> Iterator[Row]:
+    for transport in HOST_TRANSPORTS:
+        what = f"System calls for the stand-in in {SPELL_MILLIS} ms of polling, {transport}"
+        yield what, calls_for_stand_in(rig, transport), 0
+    for transport, limit in MAX_WAKE_UPS.items():
+        what = f"Wake-ups in {IDLE_SECONDS} s without a call, {transport}"
+        yield what, wake_ups(rig, transport), limit
+
+
+def message_rows(rig: Rig) -> list[Row]:
+    rows: list[Row] = [
         (f"Instructions in `{function}` per message, shm", count, MAX_INSTRUCTIONS[function])
         for function, count in instructions(rig).items()
     ]
@@ -78,7 +126,15 @@ def counts(rig: Rig) -> Iterator[str]:
     on_tcp = system_calls(rig, "tcp", BURSTS, BURST_LENGTH)
     rows.append(("System calls per message, shm", on_shm, MAX_SHM_CALLS_PER_MESSAGE))
     rows.append((f"System calls per burst of {BURST_LENGTH}, tcp", on_tcp, MAX_TCP_CALLS_PER_BURST))
-    cells = ([what, f"{count:.4g}", f"{limit:g}"] for what, count, limit in rows)
-    yield table(["With 8-byte messages", "Count", "Limit"], cells)
-    if over := [what for what, count, limit in rows if count > limit]:
+    return rows
+
+
+def counts(rig: Rig) -> Iterator[str]:
+    over = []
+    for title, count_rows in (("With 8-byte messages", message_rows), ("When idle", idle_rows)):
+        rows = list(count_rows(rig))
+        cells = ([what, f"{count:.4g}", f"{limit:g}"] for what, count, limit in rows)
+        yield table([title, "Count", "Limit"], cells)
+        over += [what for what, count, limit in rows if count > limit]
+    if over:
         raise BenchError(f"over the limit: {'; '.join(over)}")

@@ -14,6 +14,7 @@ import counts
 import guest
 import machine
 import open_mpi
+import overlap
 import sweep
 from rig import DEFAULT_MILLIS, HOST_TRANSPORTS, BenchError, Library, Rig
 
@@ -26,6 +27,7 @@ PARTS: dict[str, Callable[[Rig], Iterator[str]]] = {
     "mpi": open_mpi.mpi,
     "crowd": partial(open_mpi.mpi, crowded=True),
     "netpipe": open_mpi.netpipe,
+    "overlap": overlap.overlap,
     "perftest": tools.perftest,
     "libfabric": tools.libfabric,
     "limits": machine.limits,

@@ -33,12 +33,6 @@ static void burst(int length)
     }
 }
 
-/* A system call that does nothing but show its text in a trace. */
-static void mark(const char *text)
-{
-    require(write(-1, text, strlen(text)) < 0, "descriptor -1 took a write");
-}
-
 int main(int argc, char **argv)
 {
     require(argc == 3, "usage: counts BURSTS LENGTH");

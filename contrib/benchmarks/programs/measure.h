@@ -74,6 +74,12 @@ static inline void report(const char *pattern, size_t size, double ns, double di
     printf("time %s %zu %.3f %.0f\n", pattern, size, ns, distance);
 }
 
+/* A system call that does nothing but show its text in a trace. */
+static inline void mark(const char *text)
+{
+    require(write(-1, text, strlen(text)) < 0, "descriptor -1 took a write");
+}
+
 /* Page-aligned memory that is already resident. */
 static inline char *allocate(size_t size)
 {
@@ -116,17 +122,15 @@ static inline void verify(const char *data, size_t size, uint64_t seed)
     require(wrong == 0, "a message arrived with the wrong bytes");
 }
 
-/* One of two processes, each on a core of its own, with a socket between them. */
+/* One of two processes, with a socket between them. */
 struct pair {
     bool leads;
     int socket;
 };
 
-static inline struct pair fork_pair(void)
+static inline struct pair fork_unpinned_pair(void)
 {
-    int sockets[2], core = -1;
-    cpu_set_t cores;
-    require(sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) >= 2, "two cores are needed");
+    int sockets[2];
     require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0, "cannot make a socket pair");
     pid_t child = fork();
     require(child >= 0, "cannot fork");
@@ -134,12 +138,22 @@ static inline struct pair fork_pair(void)
     if (!leads)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     close(sockets[!leads]);
-    for (int wanted = leads ? 1 : 2; wanted > 0;)
+    return (struct pair){leads, sockets[leads]};
+}
+
+/* Each process gets a core of its own. */
+static inline struct pair fork_pair(void)
+{
+    int core = -1;
+    cpu_set_t cores;
+    require(sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) >= 2, "two cores are needed");
+    struct pair pair = fork_unpinned_pair();
+    for (int wanted = pair.leads ? 1 : 2; wanted > 0;)
         wanted -= CPU_ISSET(++core, &cores) != 0;
     CPU_ZERO(&cores);
     CPU_SET(core, &cores);
     require(sched_setaffinity(0, sizeof cores, &cores) == 0, "cannot pin to a core");
-    return (struct pair){leads, sockets[leads]};
+    return pair;
 }
 
 /* Has the leader wait for the follower to end well. */

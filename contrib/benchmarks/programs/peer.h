@@ -20,15 +20,20 @@ static inline void require_ok(ucs_status_t status)
         require(false, ucs_status_string(status));
 }
 
-static inline struct peer open_peer_in(ucs_thread_mode_t mode)
+static inline struct peer open_peer_with(uint64_t features, ucs_thread_mode_t mode)
 {
     struct peer peer = {0};
-    ucp_params_t context = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    ucp_params_t context = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
     ucp_worker_params_t worker = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode};
     require_ok(ucp_init(&context, NULL, &peer.context));
     require_ok(ucp_worker_create(peer.context, &worker, &peer.worker));
     require_ok(ucp_worker_get_address(peer.worker, &peer.address, &peer.address_length));
     return peer;
+}
+
+static inline struct peer open_peer_in(ucs_thread_mode_t mode)
+{
+    return open_peer_with(UCP_FEATURE_TAG, mode);
 }
 
 static inline struct peer open_peer(void)
@@ -42,15 +47,19 @@ static inline void connect_peer(struct peer *peer, const void *address)
     require_ok(ucp_ep_create(peer->worker, &params, &peer->endpoint));
 }
 
-/* A peer that is connected to the other process of the pair. */
-static inline struct peer meet(struct pair pair)
+/* Connects a peer to the other process of the pair. */
+static inline struct peer introduce(struct pair pair, struct peer peer)
 {
     static char address[1 << 16];
-    struct peer peer = open_peer();
     require(write(pair.socket, peer.address, peer.address_length) > 0, "cannot send the address");
     require(read(pair.socket, address, sizeof address) > 0, "the other process gave no address");
     connect_peer(&peer, address);
     return peer;
+}
+
+static inline struct peer meet(struct pair pair)
+{
+    return introduce(pair, open_peer());
 }
 
 /* Makes progress until the other process is done too, and then frees the peer. */
