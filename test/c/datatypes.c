@@ -158,7 +158,7 @@ static void free_only(void)
 
 RUCX_TEST(the_failure_of_a_get_that_a_pack_callback_has_freed_is_reported_by_the_flush)
 {
-    pair();
+    pair_by_messages();
     ping(&a, &b);
     ucp_datatype_t generic = make_reversed(1);
     ucp_request_param_t param = with_datatype(generic);

@@ -64,6 +64,14 @@ void pair(void)
     pair_with(NULL, NULL);
 }
 
+void pair_by_messages(void)
+{
+    bool may_attach = !strcmp(getenv("UCX_TLS"), "sm");
+    CHECK(!setenv("UCX_STAND_IN", "n", 1) && !(may_attach && setenv("UCX_TLS", "posix", 1)));
+    pair();
+    CHECK(!unsetenv("UCX_STAND_IN") && !(may_attach && setenv("UCX_TLS", "sm", 1)));
+}
+
 void close_side(side_t *side)
 {
     if (side->worker) ucp_worker_destroy(side->worker);

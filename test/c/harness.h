@@ -65,6 +65,8 @@ void connect_to(side_t *side, ucp_worker_h peer);
 /* Opens `a` and `b`, and connects each to the other. */
 void pair_with(const ucp_params_t *params, const ucp_worker_params_t *worker_params);
 void pair(void);
+/* The same, but accesses to the heap travel as messages, which move only within calls. */
+void pair_by_messages(void);
 void close_side(side_t *side);
 /* Parameters that count an endpoint's failures in `side`. */
 ucp_ep_params_t watched_by(side_t *side);

@@ -104,7 +104,7 @@ RUCX_TEST(stream_sends_are_refused_and_those_that_were_taken_arrive)
 
 RUCX_TEST(gets_are_refused_and_those_that_were_taken_succeed)
 {
-    pair();
+    pair_by_messages();
     window_t window = expose(8, false);
     EXHAUST(hold(ucp_get_nbx(a.ep, bytes, 8, window.address, window.rkey, &PLAIN)));
     finish_all();

@@ -109,7 +109,7 @@ RUCX_TEST(a_put_out_of_range_without_the_right_or_after_unmapping_fails_and_writ
 
 RUCX_TEST(the_failure_of_a_get_with_no_request_is_reported_by_the_flush)
 {
-    pair();
+    pair_by_messages();
     window_t window = expose(8, false);
     OK(ucp_mem_unmap(b.context, window.memh));
     CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);
@@ -120,11 +120,13 @@ RUCX_TEST(the_failure_of_a_get_with_no_request_is_reported_by_the_flush)
 
 RUCX_TEST(so_is_it_if_both_end_in_one_round_or_an_earlier_flush_was_freed)
 {
-    pair();
+    pair_by_messages();
     ping(&a, &b);
     window_t window = expose(8, false);
     OK(ucp_mem_unmap(b.context, window.memh));
-    for (int frees_flush = 0; frees_flush < 2 && !a.failures; frees_flush++) {
+    /* On RC the refusal ends the endpoint. */
+    bool goes_on = !strstr(getenv("UCX_TLS"), "rc_verbs");
+    for (int frees_flush = 0; frees_flush <= goes_on; frees_flush++) {
         CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);
         void *flush = ucp_ep_flush_nbx(a.ep, &PLAIN);
         for (int i = 0; i < 1000; i++) ucp_worker_progress(b.worker);
@@ -136,15 +138,15 @@ RUCX_TEST(so_is_it_if_both_end_in_one_round_or_an_earlier_flush_was_freed)
         }
         CHECK(UCS_STATUS_IS_ERR(finish(flush)));
         settle();
-        /* It is reported once. On RC the refusal has ended the endpoint. */
-        CHECK(finish(ucp_ep_flush_nbx(a.ep, &PLAIN)) == UCS_OK || a.failures);
+        /* It is reported once. */
+        CHECK_EQ(finish(ucp_ep_flush_nbx(a.ep, &PLAIN)) == UCS_OK, goes_on);
     }
     ucp_rkey_destroy(window.rkey);
 }
 
 RUCX_TEST(a_workers_flush_that_was_freed_leaves_its_failure_to_the_next)
 {
-    pair();
+    pair_by_messages();
     ping(&a, &b);
     window_t window = expose(8, false);
     OK(ucp_mem_unmap(b.context, window.memh));
@@ -159,21 +161,20 @@ RUCX_TEST(a_workers_flush_that_was_freed_leaves_its_failure_to_the_next)
 
 RUCX_TEST(an_older_get_with_no_callback_that_was_released_fails_the_flush)
 {
-    pair();
+    pair_by_messages();
     ping(&a, &b);
     window_t window = expose(8, false);
     OK(ucp_mem_unmap(b.context, window.memh));
     void *get = ucp_get_nb(a.ep, zeroes(8), 8, window.address, window.rkey, NULL);
-    if (!UCS_PTR_IS_ERR(get)) {
-        ucp_request_release(get);
-        CHECK(UCS_STATUS_IS_ERR(finish(ucp_worker_flush_nbx(a.worker, &PLAIN))));
-    }
+    CHECK(UCS_PTR_IS_PTR(get));
+    ucp_request_release(get);
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_worker_flush_nbx(a.worker, &PLAIN))));
     ucp_rkey_destroy(window.rkey);
 }
 
 RUCX_TEST(a_close_reports_an_access_that_failed_with_no_request)
 {
-    pair();
+    pair_by_messages();
     window_t window = expose(8, false);
     OK(ucp_mem_unmap(b.context, window.memh));
     CHECK_EQ(ucp_get_nbi(a.ep, zeroes(8), 8, window.address, window.rkey), UCS_INPROGRESS);

@@ -1,6 +1,7 @@
 //! The safe Rust API on every transport. No test here needs `unsafe`.
 
 mod abandoning;
+mod absence;
 mod active;
 mod buffers;
 mod cancel_safety;

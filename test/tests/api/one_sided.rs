@@ -52,7 +52,7 @@ fn the_failure_of_a_put_that_nobody_awaits_fails_the_next_flush() {
         }
     }
 
-    let pair = Pair::new(Transport::Shm);
+    let pair = Pair::unaided(Transport::Shm);
     let ((_region, key), endpoint) = (target(&pair, false), &pair.a.endpoint);
     // It overlaps the get, and so is still waiting when its request goes.
     let get = endpoint.get(&key, 0, vec![0; 8]);
@@ -69,7 +69,7 @@ fn a_get_that_fails_unwatched_fails_the_flush_that_ends_in_the_same_round(
     #[values(false, true)] is_detached: bool,
     #[values(false, true)] is_flush_dropped: bool,
 ) {
-    let pair = Pair::new(transport);
+    let pair = Pair::unaided(transport);
     let ((region, key), endpoint) = (target(&pair, false), &pair.a.endpoint);
     drop(region);
     let get = endpoint.get(&key, 0, vec![0; 8]);

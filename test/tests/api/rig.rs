@@ -60,6 +60,12 @@ impl Pair {
     pub fn new(transport: Transport) -> Self {
         Self::with(config(transport))
     }
+
+    /// A pair that needs both sides' calls for everything: it has no stand-ins, and no cross-memory attach.
+    pub fn unaided(transport: Transport) -> Self {
+        let config = config(transport).with("STAND_IN", "n").unwrap();
+        Self::with(if transport == Transport::Shm { config.with("TLS", "posix").unwrap() } else { config })
+    }
 }
 
 impl<M: Mode> Pair<M> {

@@ -40,7 +40,7 @@ fn a_request_outlives_a_timeout_on_a_reference_to_it(transport: Transport) {
 
 #[apply(everywhere)]
 fn a_send_to_a_peer_that_never_answers_times_out(transport: Transport) {
-    let pair = Pair::new(transport);
+    let pair = Pair::unaided(transport);
     pair.a.worker.set_timeout(Some(BRIEF));
     let error = pair.a.endpoint.send_blocking(TAG, &vec![0; LONG][..]).unwrap_err();
     assert_eq!(error.status(), Status::TimedOut, "{error}");
@@ -50,7 +50,9 @@ fn a_send_to_a_peer_that_never_answers_times_out(transport: Transport) {
 
 #[apply(everywhere)]
 fn a_receive_from_a_peer_that_stalls_part_of_the_way_times_out(transport: Transport) {
-    let pair = Pair::<Single>::with(config(transport).with("RNDV_SCHEME", "copy").unwrap());
+    let pair = Pair::<Single>::with(
+        config(transport).with("RNDV_SCHEME", "copy").unwrap().with("STAND_IN", "n").unwrap(),
+    );
     let _send = pair.a.endpoint.send(TAG, vec![0; LONG]);
     pair.until("the RTS", || pair.b.worker.probe(TAG).is_some());
     pair.b.worker.set_timeout(Some(BRIEF));

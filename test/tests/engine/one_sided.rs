@@ -74,7 +74,10 @@ fn what_is_put_is_there_after_a_flush_and_can_be_got(
                 _ => Protocol::EmulatedAccess,
             };
             let counters = rig.engine(A).endpoint_info(endpoint).unwrap().counters;
-            assert_eq!((counters.sent_by(path).messages, counters.sent().messages), (10, 10));
+            // Until the owner has been heard to poll.
+            let attached = counters.sent_by(Protocol::AttachedAccess).messages;
+            assert_eq!(attached > 0, fabric == Fabric::Shm && kind == Kind::Heap);
+            assert_eq!((counters.sent_by(path).messages + attached, counters.sent().messages), (10, 10));
         }
     }
 }

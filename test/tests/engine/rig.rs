@@ -83,6 +83,8 @@ struct Contents {
     /// The device's copies in flight: from where, to where, and whether they work.
     copies: VecDeque<(Span, Span, bool)>,
     polls: usize,
+    /// How often it has packed or unpacked.
+    calls: usize,
 }
 
 impl Buffer {
@@ -100,6 +102,7 @@ impl Buffer {
             breaks_at: usize::MAX,
             copies: VecDeque::new(),
             polls: 0,
+            calls: 0,
         }))
     }
 
@@ -123,6 +126,11 @@ impl Buffer {
 
     pub fn bytes(&self) -> &[u8] {
         &self.0.bytes
+    }
+
+    /// How often its callbacks have run, if it has any.
+    pub fn calls(&self) -> Option<usize> {
+        (self.0.shape == Shape::Callbacks).then_some(self.0.calls)
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
@@ -161,6 +169,7 @@ impl Pack for Contents {
 
     /// Stops short of what it is asked for, as Open MPI does rather than split an element.
     fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
+        self.calls += 1;
         let len = if out.len() > 100 { out.len() - 3 } else { out.len() };
         if offset + len > self.breaks_at {
             return Err(Status::NoElement);
@@ -176,6 +185,7 @@ impl Unpack for Contents {
     }
 
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
+        self.calls += 1;
         if offset + bytes.len() > self.breaks_at {
             return Err(Status::NoElement);
         }

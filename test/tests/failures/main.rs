@@ -21,6 +21,7 @@ mod regions;
 #[path = "../engine/rig.rs"]
 mod rig;
 mod sleep;
+mod stand_in;
 mod surroundings;
 
 use rstest_reuse::template;

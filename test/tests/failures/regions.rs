@@ -4,13 +4,14 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use ucp::raw::EndpointId;
+use rucx_test::{Channel, Child, wait};
+use ucp::raw::{EndpointId, Span};
 use ucp::{Access, AtomicOp, MapOptions, Region, RemoteKey, Status, Transport};
 
 use crate::intruder::{KEY, key_body};
 use crate::pages::{self, Pages};
-use crate::rig::{A, B, Buffer, Rig};
-use crate::{KIB, on_each_transport};
+use crate::rig::{A, B, Buffer, Node, Rig};
+use crate::{KIB, MIB, on_each_transport};
 
 const LEN: usize = 128 * KIB;
 
@@ -135,5 +136,42 @@ fn a_key_that_worked_on_allocated_memory_stops_at_the_unmap(transport: Transport
         assert_eq!(run(&mut rig, endpoint, &key, attempt, 0), Ok(()));
         drop(region);
         assert!(run(&mut rig, endpoint, &key, attempt, 0).is_err(), "{attempt:?} was let through");
+    }
+}
+
+/// Puts ones into the parent's region by cross-memory attach until that fails.
+fn put_until_refused(len: usize, parent: &mut Channel) {
+    let (mut node, mut ones) = (Node::on(Transport::Shm, &[]), vec![1; len]);
+    let endpoint = node.meet(parent);
+    node.converse(endpoint);
+    parent.send(&());
+    let key = node.engine.unpack_key(endpoint, &parent.recv::<Vec<u8>>()).unwrap();
+    let source = crate::drive::source(Span::of_mut(&mut ones));
+    while node.engine.put(endpoint, &key, 0, source, 0).is_ok_and(|put| node.wait(put).result.is_ok()) {}
+}
+
+#[rstest]
+fn an_unmap_waits_for_a_copy_in_flight_or_for_its_processs_death(#[values(false, true)] dies: bool) {
+    for _ in 0..4 {
+        let (mut node, mut child) = (Node::on(Transport::Shm, &[]), Child::spawn(8 * MIB, put_until_refused));
+        node.meet(&mut child);
+        node.echo(&mut child);
+        let mut memory = vec![0u8; 8 * MIB];
+        // SAFETY: the region is dropped before the memory is used again.
+        let region =
+            unsafe { node.engine.context().map_raw(Span::of_mut(&mut memory), MapOptions::new()) }.unwrap();
+        child.send(&region.pack_key().unwrap());
+        wait::until("a put", || region.load(0).unwrap() != 0);
+        if dies {
+            child.stop();
+            let unmap = std::thread::spawn(|| drop(region));
+            child.kill();
+            wait::until("the unmap", || unmap.is_finished());
+        } else {
+            drop(region);
+            memory.fill(0);
+            child.join();
+            assert!(memory.iter().all(|&byte| byte == 0));
+        }
     }
 }

@@ -48,6 +48,8 @@ fn load(read: &dyn Fn(&Path) -> Option<String>) -> Modules {
             let stem: PathBuf = path.iter().collect();
             let contents = match module.content.take() {
                 Some((_, items)) => (file.clone(), syn::File { shebang: None, attrs: Vec::new(), items }),
+                // A file that has its own place in the crate, compiled once more.
+                None if module.attrs.iter().any(|attribute| attribute.path().is_ident("path")) => continue,
                 None => parse(&[stem.with_extension("rs"), stem.join("mod.rs")]),
             };
             waiting.push((path, contents));

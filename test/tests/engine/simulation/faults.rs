@@ -41,23 +41,27 @@ impl World {
         self.network.break_one_link(one, other);
     }
 
-    fn set_life(&mut self, worker: usize, life: Life) {
+    pub fn set_life(&mut self, worker: usize, life: Life) {
         self.note(format_args!("worker {worker} is {life:?}"));
         self.workers[worker].life = life;
         self.workers[worker].domains.iter().for_each(|domain| domain.stop(life == Life::Stopped));
     }
 
-    /// Resumes whichever worker is stopped, and says whether one was.
+    /// Resumes whichever worker is stopped or away, and says whether one was.
     pub fn resume(&mut self) -> bool {
-        let stopped = self.workers_that_are(Life::Stopped);
-        stopped.iter().for_each(|&worker| self.set_life(worker, Life::Running));
-        !stopped.is_empty()
+        let paused = [Life::Stopped, Life::Away].map(|life| self.workers_that_are(life)).concat();
+        for &worker in &paused {
+            self.set_life(worker, Life::Running);
+            self.workers[worker].engine.come_back();
+            self.take_notices(worker);
+        }
+        !paused.is_empty()
     }
 
-    /// A stop like this is far shorter than any timeout, and so excuses nothing.
-    pub fn stop_or_resume(&mut self, worker: usize) {
+    /// A stop like this is far shorter than any timeout, and so excuses nothing. Nor does an absence.
+    pub fn stop_or_resume(&mut self, worker: usize, life: Life) {
         if !self.resume() {
-            self.set_life(worker, Life::Stopped);
+            self.set_life(worker, life);
         }
     }
 

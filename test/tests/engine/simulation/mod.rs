@@ -6,11 +6,13 @@
 //! | An operation fails, and a completed send is lost, only for a cause that allows it | `causes` |
 //! | What is received is what was sent, once and in order | `messages`, `streams` |
 //! | Fences and flushes order accesses, and those that software carries out need neither | `accesses` |
+//! | Posted work does not wait for a worker that is away, and none of its callbacks runs meanwhile | `absence` |
 //! | Nothing hangs, and nothing is left over | `audit` |
 //!
 //! One seed gives one history. `RUCX_SEEDS=FROM..TO` picks the seeds, and `RUCX_SEEDS=SEED` prints the history
 //! of one that fails.
 
+mod absence;
 mod accesses;
 mod audit;
 mod causes;
@@ -27,7 +29,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use scenario::Action;
-use world::World;
+use world::{Life, World};
 
 const SEEDS: Range<u64> = 0..1500;
 const STEPS: usize = 120;
@@ -55,7 +57,9 @@ fn run(seed: u64, keeps_history: bool) -> Option<String> {
             (Action::Destroy, _) => world.destroy(worker),
             (Action::Kill, _) => world.kill(worker),
             (Action::Break, Some(link)) => world.break_link(link),
-            (Action::Stop, _) => world.stop_or_resume(worker),
+            (Action::Stop, _) => world.stop_or_resume(worker, Life::Stopped),
+            (Action::Absence, _) => world.stop_or_resume(worker, Life::Away),
+            (Action::LongAbsence, _) => world.stay_away(worker),
             (Action::LongStop, _) => world.stop_for_long(worker),
             (Action::Progress, _) => world.progress(),
             (Action::Audit, _) => world.audit(),

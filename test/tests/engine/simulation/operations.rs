@@ -64,7 +64,7 @@ pub struct Operation {
     /// The link that it was posted on.
     pub link: Option<usize>,
     pub kind: Kind,
-    buffer: Buffer,
+    pub buffer: Buffer,
     id: Option<RequestId>,
     pub result: Option<Result<(), Status>>,
     pub is_cancelled: bool,

@@ -35,12 +35,14 @@ pub enum Action {
     Break,
     Stop,
     LongStop,
+    Absence,
+    LongAbsence,
     Progress,
     Audit,
 }
 
 /// Each action, its weight, and the chance that a seed has it.
-const ACTIONS: [(Action, usize, f64); 18] = [
+const ACTIONS: [(Action, usize, f64); 20] = [
     (Action::Connect, 3, 0.8),
     (Action::ConnectSocket, 3, 0.25),
     (Action::Send, 28, 1.0),
@@ -57,6 +59,8 @@ const ACTIONS: [(Action, usize, f64); 18] = [
     (Action::Break, 2, 0.25),
     (Action::Stop, 3, 0.3),
     (Action::LongStop, 1, 0.2),
+    (Action::Absence, 4, 0.4),
+    (Action::LongAbsence, 3, 0.4),
     (Action::Progress, 26, 1.0),
     (Action::Audit, 2, 0.6),
 ];

@@ -31,6 +31,8 @@ const MOST_ROUNDS: usize = 300_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
     Running,
+    /// Only its stand-in runs.
+    Away,
     Stopped,
     Gone,
 }
@@ -146,7 +148,8 @@ impl World {
         let (favourite, skips_waits) = (self.any_worker(), self.random.bool());
         for _ in 0..self.random.usize(1..40) {
             let worker = if self.random.bool() { favourite } else { self.any_worker() };
-            if !self.turn(worker) && skips_waits {
+            let has_stood_in = self.random.bool() && self.stand_in();
+            if !self.turn(worker) && !has_stood_in && skips_waits {
                 self.network.advance_to_next(self.scenario.profile().transit);
             }
         }
@@ -157,7 +160,7 @@ impl World {
         let (end, running, mut pause) =
             (self.network.now() + time, self.workers_that_are(Life::Running), LULL);
         for _ in 0..MOST_ROUNDS {
-            let mut busy = false;
+            let mut busy = self.stand_in();
             for &worker in &running {
                 busy |= self.turn(worker) | (receiving && self.receive_everything(worker));
             }

@@ -25,6 +25,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 pub(super) const CHECKS_PER_TIMEOUT: u32 = 20;
 /// Checks are counted, not timed, so that a stop of this process is not held against the peer.
 const FATAL_QUIET_CHECKS: u32 = CHECKS_PER_TIMEOUT - 1;
+/// While all links are well, a check stands for so many. That is as long as an idle link goes without a probe.
+const IDLE_STRIDE: u16 = 2;
 /// The kernel gives up by itself after 15 retransmissions, which must take longer than the timeout.
 const RETRIES_PER_TIMEOUT: u32 = 8;
 
@@ -84,8 +86,9 @@ impl LivenessMonitor {
 
         let mut state = lock(&self.state);
         if state.timer.is_none() {
-            let monitor = Arc::downgrade(self);
-            state.timer = Some(Watch::timer(self.next_check(), move || monitor.upgrade()?.check())?);
+            let (monitor, mut stride) = (Arc::downgrade(self), 1);
+            let check = move || monitor.upgrade()?.check(&mut stride);
+            state.timer = Some(Watch::timer(self.next_check(1), check)?);
         }
         if state.links.len() == state.links.capacity() {
             state.links.retain(|watched| watched.link.strong_count() > 0);
@@ -103,21 +106,24 @@ impl LivenessMonitor {
         Ok(())
     }
 
-    fn next_check(&self) -> Wait {
-        Wait::until(Instant::now() + self.timeout / CHECKS_PER_TIMEOUT)
+    fn next_check(&self, stride: u16) -> Wait {
+        Wait::until(Instant::now() + self.timeout / CHECKS_PER_TIMEOUT * stride.into())
     }
 
-    fn check(&self) -> Option<Wait> {
+    /// Makes a check that stands for `stride`, and sets that for the next.
+    fn check(&self, stride: &mut u16) -> Option<Wait> {
         let mut state = lock(&self.state);
-        state.links.retain_mut(|watched| watched.is_alive(self.timeout));
+        state.links.retain_mut(|watched| watched.is_alive(self.timeout, *stride));
+        let is_well = |it: &Watched| it.quiet_checks <= IDLE_STRIDE && !it.is_backoff_limited;
+        *stride = if state.links.iter().all(is_well) { IDLE_STRIDE } else { 1 };
         let is_needed = !state.links.is_empty();
         state.timer.take_if(|_| !is_needed);
-        is_needed.then(|| self.next_check())
+        is_needed.then(|| self.next_check(*stride))
     }
 }
 
 impl Watched {
-    fn is_alive(&mut self, timeout: Duration) -> bool {
+    fn is_alive(&mut self, timeout: Duration, stride: u16) -> bool {
         let Some(link) = self.link.upgrade() else { return false };
         let (vitals, backoff) = (link.vitals(), timeout / RETRIES_PER_TIMEOUT);
         // The limit is lifted again, since it also shortens how long the kernel serves a socket whose process has gone.
@@ -126,7 +132,7 @@ impl Watched {
         }
         let is_quiet = vitals.heard() == self.heard && self.heard != 0 && !link.has_unread();
         self.heard = vitals.heard();
-        self.quiet_checks = if is_quiet { self.quiet_checks + 1 } else { 0 };
+        self.quiet_checks = if is_quiet { self.quiet_checks + stride } else { 0 };
         // A kernel that goes on doubling its pauses may next try only at twice the length of the silence.
         let is_dead = match u32::from(self.quiet_checks) {
             ..FATAL_QUIET_CHECKS => false,
