@@ -1,4 +1,4 @@
-"""The `overlap` part: how much of a transfer hides behind a computation twice as long.
+"""The `overlap` part: how much of a transfer hides behind 3 ms of computation.
 
 One process computes between its post and its wait, and its peer only waits. The hidden share is
 1 - (both together - the computation alone) / the transfer alone.

@@ -128,6 +128,10 @@ impl Iface for AnyIface {
         dispatch!(&mut self.0, iface => iface.look_for_connections());
     }
 
+    fn spare_core(&mut self, is_spared: bool) {
+        dispatch!(&mut self.0, iface => iface.spare_core(is_spared));
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         dispatch!(&self.0, iface => iface.peer(id))
     }

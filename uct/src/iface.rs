@@ -139,6 +139,9 @@ pub trait Iface: Send {
     /// Has the next round look for new connections itself, though the background thread has not yet seen any.
     fn look_for_connections(&mut self) {}
 
+    /// Says whether the owner has other work for its core. Meanwhile, what a peer can finish alone is left to that peer.
+    fn spare_core(&mut self, _is_spared: bool) {}
+
     /// May yield the processor to a peer that needs it, and says whether it did. Call it on the interface that last
     /// had an event, after a round of [`poll`](Self::poll) in which none had any.
     #[inline]

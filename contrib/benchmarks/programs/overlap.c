@@ -12,8 +12,8 @@ enum role { SENDER, RECEIVER, TARGET, ROLES };
 static const char *const role_names[] = {"sender", "receiver", "target"};
 
 enum { WARM_UP = 4, MAX_REPEATS = 10000 };
-/* How many times as long as the transfer the computation takes. */
-enum { COMPUTATION_FACTOR = 2 };
+/* The same for every library, and about twice the slowest transfer. */
+enum { COMPUTATION_NS = 3000000 };
 
 static struct pair pair;
 static struct peer peer;
@@ -187,9 +187,8 @@ int main(int argc, char **argv)
     ucp_mem_h region = exchange_keys();
 
     for (enum role role = 0; role < ROLES; role++) {
-        double transfer = series(role, true, 0);
-        long steps = COMPUTATION_FACTOR * transfer / step_ns;
-        conclude(role, "transfer", transfer);
+        long steps = COMPUTATION_NS / step_ns;
+        conclude(role, "transfer", series(role, true, 0));
         conclude(role, "computation", series(role, false, steps));
         conclude(role, "both", series(role, true, steps));
     }

@@ -1,10 +1,11 @@
 //! The stand-in's thread keeps out of the application's way.
 
 use std::fs;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rucx_test::{Child, host, wait};
-use ucp::{Context, Tag, Transport, Worker};
+use ucp::{Context, Serialized, Tag, Transport, Worker};
 
 use crate::rig::config;
 
@@ -83,4 +84,24 @@ fn it_sleeps_when_there_is_nothing_to_do() {
         });
     })
     .join();
+}
+
+#[test]
+fn it_touches_no_buffer_once_the_process_has_begun_to_exit() {
+    static WORKERS: Mutex<Option<[Worker<Serialized>; 2]>> = Mutex::new(None);
+    extern "C" fn send_late() {
+        let [a, b] = WORKERS.lock().unwrap().take().unwrap();
+        let _receive = b.receive(Tag(1), vec![0; 8]);
+        let send = a.connect(b.address().unwrap()).unwrap().send_sync(Tag(1), [1; 8]);
+        wait::keep(Duration::from_millis(100), || _ = a.progress());
+        host::exit_now(if send.is_finished() { 1 } else { 7 });
+    }
+    let child = Child::spawn((), |(), _| {
+        // SAFETY: the handler is a C function with no arguments. As the first, it runs last.
+        unsafe { libc::atexit(send_late) };
+        let context = Context::builder().config(config(Transport::Tcp, &[])).build().unwrap();
+        *WORKERS.lock().unwrap() = Some([(); 2].map(|()| Worker::with_mode(&context, Serialized).unwrap()));
+        std::process::exit(0);
+    });
+    assert_eq!(child.exit_code(), Some(7));
 }

@@ -15,7 +15,7 @@ use crate::{
 
 /// The way from a [`Worker`](crate::Worker) to one peer.
 ///
-/// Dropping it [closes](Self::close) it, with the flush going on as the worker makes progress. The one difference is
+/// Dropping it [closes](Self::close) it, with the flush going on meanwhile. The one difference is
 /// that a peer which has connected by address keeps its right to reach regions.
 ///
 /// Methods that return a [`Request`] own their buffer until it is over. Those named `_blocking` borrow it, copy
@@ -54,7 +54,7 @@ impl<M: Mode> Endpoint<M> {
         self.post(Operation::Send).send_blocking(data, self.tagged_at_once(tag), self.tagged(tag))
     }
 
-    /// Sends a copy of `data`, and never waits. What cannot leave at once does so as the worker makes progress.
+    /// Sends a copy of `data`, and never waits. What cannot leave at once does so later.
     ///
     /// # Errors
     /// `NoResource`, having done nothing, while 256 KiB of such copies wait here: make progress and try again.

@@ -47,8 +47,8 @@ impl fmt::Debug for Address {
 
 /// An open interface on each transport, with the endpoints and operations that use them.
 ///
-/// Data moves while something makes progress: a blocking call, an awaited [`Request`], a [`Driver`], or
-/// [`progress`](Self::progress). Clones share one worker, which is [shut down](Self::shut_down) with the last.
+/// Posted work finishes by itself. Its requests end, and handlers run, while something makes progress: a blocking call,
+/// an awaited [`Request`], a [`Driver`], or [`progress`](Self::progress). Clones share one worker, which is [shut down](Self::shut_down) with the last.
 #[doc(alias = "ucp_worker_h")]
 pub struct Worker<M: Mode = Single>(Shared<M>);
 

@@ -12,7 +12,7 @@ use crate::dt::Cursor;
 pub(super) enum Postponed {
     /// Look at the queues of an endpoint, one of which has a send to pack.
     Wake(EndpointId),
-    /// Put such a send back among the bulk data. This holds it.
+    /// Put a send back among the bulk data. This holds it.
     Requeue(RequestId),
     Unpack {
         request: RequestId,
@@ -53,10 +53,7 @@ impl Core {
                     self.endpoints.get_mut(id).into_iter().for_each(|it| it.flags -= Flags::AWAITS_WORKER);
                     self.endpoints.wake(id);
                 }
-                Postponed::Requeue(id) if let Some(&Request { lane, .. }) = self.requests.get(id) => {
-                    self.queue_step(id, lane, Queue::Bulk);
-                    self.release(id, Ok(()));
-                }
+                Postponed::Requeue(id) => self.requeue(id),
                 Postponed::Unpack { request, mut sink, bytes, is_abandoned }
                     if !failed.contains(&request) =>
                 {
@@ -64,8 +61,25 @@ impl Core {
                     failed.extend(written.err().map(|_| request));
                     self.amend(request, written, sink.outcome(0, written), is_abandoned);
                 }
-                Postponed::Requeue(_) | Postponed::Unpack { .. } => {}
+                Postponed::Unpack { .. } => {}
             }
+        }
+    }
+
+    /// Has the bulk data that waits for the worker take another step.
+    pub fn requeue_postponed(&mut self) {
+        for work in std::mem::take(&mut self.postponed) {
+            match work {
+                Postponed::Requeue(id) => self.requeue(id),
+                other => self.postponed.push(other),
+            }
+        }
+    }
+
+    fn requeue(&mut self, id: RequestId) {
+        if let Some(&Request { lane, .. }) = self.requests.get(id) {
+            self.queue_step(id, lane, Queue::Bulk);
+            self.release(id, Ok(()));
         }
     }
 
@@ -94,7 +108,7 @@ impl Core {
 }
 
 impl Sender<'_> {
-    /// Leaves a send that has to be packed to the worker. Bulk data may pass it, and the user's other requests may not.
+    /// Leaves a send to the worker. Bulk data may pass it, and the user's other requests may not.
     #[cold]
     pub fn await_worker(&mut self, id: RequestId) -> Step {
         if self.queue == Queue::Bulk {

@@ -52,8 +52,8 @@ pub struct Engine {
     has_other_work: bool,
     /// How many events there have been that no progress has counted yet.
     untold_events: usize,
-    /// How many more idle polls expect a message at any moment.
-    careful_polls: u8,
+    /// How many polls have found nothing since the last message. It wraps around.
+    idle_polls: u16,
     /// The interface that last had an event from another worker, and so is the likeliest to be waited for.
     awaited: u8,
     sleep: Option<Sleep>,
@@ -85,7 +85,7 @@ impl Engine {
             connections: Connections::new(me),
             has_other_work: false,
             untold_events: 0,
-            careful_polls: 0,
+            idle_polls: 0,
             awaited: 0,
             sleep,
             stand_in_set: None,

@@ -1,6 +1,7 @@
 //! Posting puts, gets, atomic operations, fences and flushes.
 
 use std::borrow::Cow;
+use std::time::Instant;
 
 use ucs::mem::Access;
 use ucs::{Error, Result, Status};
@@ -13,7 +14,7 @@ use crate::core::{
 use crate::dt::{AnyAtomic, AtomicOp, Cursor, GatherList, Sink, Source, Word};
 use crate::mem::{Region, RemoteKey};
 use crate::proto::flush;
-use crate::proto::rma::{direct, emulated};
+use crate::proto::rma::{attach, direct, emulated};
 
 /// One-sided operations. A post fails with `OutOfRange` past the region's end, with `InvalidAddress` without the
 /// right, and with `InvalidParam` for a key of another peer. What only the owner can refuse, such as a put after an
@@ -112,11 +113,8 @@ impl Engine {
             list: list.map(Cow::Borrowed),
         };
         access.check()?;
-        if let Some(endpoint) =
-            self.core.endpoints.get(to).filter(|it| it.is(Flags::ASKED_PRESENCE) && it.error.is_none())
-        {
-            // Accesses that are over at once give their user no reason to poll for the answer.
-            self.poll_within_post(endpoint.lanes[0].iface.into());
+        if key.0.may_attach {
+            self.learn_presence(to, access.len());
         }
         access.check_peer(self.core.endpoints.open(to)?)?;
         if access.len() == 0 {
@@ -128,6 +126,24 @@ impl Engine {
             return Ok(posted);
         }
         self.post(to, Operation::Access(access), (0, data, region), cookie)
+    }
+
+    /// Looks for the peer's word on whether it polls, since accesses that are over at once give their user no reason to.
+    /// Before a long one, it asks and waits a moment.
+    #[inline]
+    fn learn_presence(&mut self, to: EndpointId, len: usize) {
+        let end = (len >= attach::ASK_FROM && attach::ask_afresh(&mut self.core, to)).then(|| {
+            self.settle();
+            Instant::now() + attach::ANSWER_TIME
+        });
+        while let Some(endpoint) =
+            self.core.endpoints.get(to).filter(|it| it.is(Flags::ASKED_PRESENCE) && it.error.is_none())
+        {
+            self.poll_within_post(endpoint.lanes[0].iface.into());
+            if end.is_none_or(|end| Instant::now() >= end) {
+                break;
+            }
+        }
     }
 
     /// Makes each endpoint's later operations take effect after its earlier ones, messages included. Of a message that

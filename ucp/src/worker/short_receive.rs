@@ -3,6 +3,7 @@
 //! It serves every transport, thread mode and API. It either does its whole job, or leaves the message for its protocol.
 
 use ucs::mem::{SMALL, cache};
+use ucs::sys::background;
 use uct::{Iface, Messages, Peek};
 
 use super::Engine;
@@ -13,7 +14,7 @@ use crate::wire::Header;
 
 /// After a message, another from a near core is likely within so many idle polls. Those are kept from running ahead
 /// of each other, and later ones are left cheap.
-const CAREFUL_POLLS: u8 = 16;
+const CAREFUL_POLLS: u16 = 16;
 
 /// What [`Engine::poll_with`] found.
 #[derive(Debug)]
@@ -82,16 +83,15 @@ impl Engine {
     /// Goes on with a round. The first interface is the one that is likeliest to have messages at a peek.
     #[inline(always)]
     fn step<T>(&mut self, take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
-        let Self {
-            ifaces, core, matcher, connections, has_other_work: false, careful_polls, awaited, ..
-        } = self
+        let Self { ifaces, core, matcher, connections, has_other_work: false, idle_polls, awaited, .. } =
+            self
         else {
             return Polled::Over(self.progress_from(0));
         };
         let Some((first, others)) = ifaces.open.split_first_mut() else { return Polled::Over(0) };
         let next = match first.transport.peek() {
             Peek::Messages(messages) => {
-                (*careful_polls, *awaited) = (CAREFUL_POLLS, 0);
+                (*idle_polls, *awaited) = (0, 0);
                 if let Some(polled) = receive_short(messages, &first.owners, core, matcher, take) {
                     return polled;
                 }
@@ -101,9 +101,12 @@ impl Engine {
                 if others.iter().all(|iface| iface.transport.is_idle())
                     && connections.cm.as_ref().is_none_or(|cm| cm.is_idle()) =>
             {
-                if *careful_polls > 0 {
-                    *careful_polls -= 1;
+                *idle_polls = idle_polls.wrapping_add(1);
+                if *idle_polls <= CAREFUL_POLLS {
                     cache::end_look();
+                    if *idle_polls == 0 {
+                        background::let_run();
+                    }
                 }
                 return Polled::Over(0);
             }

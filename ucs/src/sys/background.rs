@@ -235,6 +235,24 @@ struct Thread {
     started: Mutex<bool>,
 }
 
+/// Gives the threads a turn where a caller that spins would starve them: under Valgrind, and under `SCHED_FIFO`, which they
+/// inherit. Elsewhere it does nothing.
+#[cold]
+pub fn let_run() {
+    if STARVES.load(Ordering::Relaxed) {
+        thread::yield_now();
+    }
+}
+
+static STARVES: AtomicBool = AtomicBool::new(false);
+
+fn starves_new_threads() -> bool {
+    // SAFETY: the call takes no pointer.
+    let policy = unsafe { libc::sched_getscheduler(0) };
+    policy == libc::SCHED_FIFO
+        || std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("/vgpreload_core"))
+}
+
 /// One of the threads: its name, and the latest process's instance.
 struct Role {
     name: &'static str,
@@ -288,6 +306,7 @@ impl Thread {
             let builder = thread::Builder::new().name(name.into());
             with_signals_blocked(|| builder.spawn(|| self.serve()))
                 .map_err(|cause| Error::os("cannot start the background thread", cause))?;
+            STARVES.fetch_or(starves_new_threads(), Ordering::Relaxed);
             *started = true;
         }
         Ok(())

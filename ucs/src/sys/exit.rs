@@ -30,6 +30,21 @@ static NEWEST: AtomicPtr<Hook> = AtomicPtr::new(ptr::null_mut());
 static FINALIZER: extern "C" fn() = run_hooks;
 
 static IS_FAILING: AtomicBool = AtomicBool::new(false);
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process has begun to exit, given a call of [`watch`] before. Only glibc says so.
+pub fn has_begun() -> bool {
+    HAS_BEGUN.load(Ordering::Relaxed)
+}
+
+/// Has the start of the exit noted, and its status. That comes after the exit handlers that are registered later.
+pub fn watch() {
+    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    if !IS_WATCHED.swap(true, Ordering::Relaxed) {
+        #[cfg(all(target_env = "gnu", not(miri)))]
+        watch_status();
+    }
+}
 
 /// Tells a hook whether the process is exiting with a status other than 0. Only glibc says so.
 pub fn is_failing() -> bool {
@@ -37,8 +52,6 @@ pub fn is_failing() -> bool {
     IS_FAILING.load(Ordering::Relaxed)
 }
 
-/// Has the exit status noted before the hooks run.
-///
 /// `on_exit` would leave a dangling handler after `dlclose`. glibc gives the status to these handlers too, and runs
 /// them with 0 when it unloads their library.
 #[cfg(all(target_env = "gnu", not(miri)))]
@@ -54,6 +67,7 @@ fn watch_status() {
         ) -> c_int;
     }
     extern "C" fn note(_: *mut c_void, status: c_int) {
+        HAS_BEGUN.store(true, Ordering::Relaxed);
         IS_FAILING.store(status != 0, Ordering::Relaxed);
     }
     // SAFETY: `note` has the type that glibc calls, and the handle is that of the library which holds it.
@@ -77,8 +91,7 @@ impl Hook {
         std::hint::black_box(&FINALIZER);
         self.pid.store(process::id(), Ordering::Relaxed);
         if !self.is_listed.swap(true, Ordering::Relaxed) {
-            #[cfg(all(target_env = "gnu", not(miri)))]
-            watch_status();
+            watch();
             // Release: pairs with the Acquire in `run_hooks`.
             let listed = NEWEST.fetch_update(Ordering::Release, Ordering::Relaxed, |newest| {
                 self.next.store(newest, Ordering::Relaxed);

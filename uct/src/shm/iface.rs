@@ -238,6 +238,10 @@ impl Iface for ShmIface {
         self.attention.raise();
     }
 
+    fn spare_core(&mut self, is_spared: bool) {
+        self.links.shared.helps = !is_spared;
+    }
+
     fn arm(&mut self) -> Result<Arm> {
         if !self.may_arm {
             return Err(no_wakeup());

@@ -215,7 +215,7 @@ impl Links {
     fn help(&mut self) {
         if let Some(place) = self.busy.iter().position(|ep| self.table[ep.0].invited) {
             let link = &mut self.table[self.busy[place].0];
-            link.invited = link.channel.help(&mut self.shared.counters);
+            link.invited = self.shared.helps && link.channel.help(&mut self.shared.counters);
             self.busy.rotate_left(place + 1);
         }
     }

@@ -167,6 +167,8 @@ pub(super) struct Shared {
     pub(super) counters: Counters,
     /// How many more rings may have long laps.
     pub(super) grants: u8,
+    /// Whether it copies chunks of its peers' jobs.
+    pub(super) helps: bool,
     /// The latest process with each id.
     processes: HashMap<u32, Arc<Process>>,
 }
@@ -174,7 +176,15 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         let (notices, counters, processes) = Default::default();
-        Ok(Self { settings, poller: Poller::new()?, notices, counters, grants: LONG_RINGS, processes })
+        Ok(Self {
+            settings,
+            poller: Poller::new()?,
+            notices,
+            counters,
+            grants: LONG_RINGS,
+            helps: true,
+            processes,
+        })
     }
 
     /// Watches process `pid`, which is at the other end of `socket`.

@@ -149,7 +149,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
     /// Asks for it to fail with `Canceled`. Its result tells whether it did.
     ///
     /// That works at once for a receive with no message yet, and for a send of which nothing has left. A tagged
-    /// send that waits for its receive is taken back when the peer next makes progress, unless it has been matched
+    /// send that waits for its receive is taken back when the peer hears of that, unless it has been matched
     /// by then. Any other operation goes on.
     #[doc(alias = "ucp_request_cancel")]
     pub fn cancel(&self) {
@@ -158,7 +158,7 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         }
     }
 
-    /// Lets it go on unwatched, as the worker makes progress. The worker drops the buffer after its last use.
+    /// Lets it go on unwatched. The worker drops the buffer after its last use.
     ///
     /// # Errors
     /// If it has failed already. A later failure goes to its [`Scope`](crate::Scope), if it has one, and that of a

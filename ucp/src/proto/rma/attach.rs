@@ -10,7 +10,9 @@ use ucs::sys::cma::Fault;
 use ucs::sys::visitors::Visitors;
 use uct::{Ep, Features};
 
-use crate::core::{Action, Flags, Operation, Protocol, RemoteAccess, RequestId, Sender, Violation};
+use crate::core::{
+    Action, Core, EndpointId, Flags, Operation, Protocol, RemoteAccess, RequestId, Sender, Violation,
+};
 use crate::dt::{Direction, attach};
 use crate::proto::{Handler, Message, Payload, Proto, Receiver};
 use crate::wire::headers;
@@ -24,6 +26,10 @@ headers! {
 
 /// The least time between two questions, each of which may wake the owner's stand-in.
 const ASK_EVERY: Duration = Duration::from_millis(1);
+/// From this length on, an access is worth a round trip to find out whether the owner still polls.
+pub(crate) const ASK_FROM: usize = 512 << 10;
+/// An owner that polls has answered within this time.
+pub(crate) const ANSWER_TIME: Duration = Duration::from_micros(20);
 
 /// What an endpoint knows of the way into its peer.
 #[derive(Default)]
@@ -106,6 +112,19 @@ fn ask_presence(tx: &mut Sender<'_>) {
         tx.endpoint().flags |= Flags::ASKED_PRESENCE;
         tx.core.reply(tx.to, AskPresence {});
     }
+}
+
+/// Forgets that the peer was polling and asks it again, if an access could attach now. Says whether it has asked.
+pub(crate) fn ask_afresh(core: &mut Core, to: EndpointId) -> bool {
+    let Some(endpoint) = core.endpoints.get_mut(to).filter(|it| it.error.is_none()) else { return false };
+    let asks = endpoint.accesses.order_nothing()
+        && endpoint.states.get::<Attachment>().is_some_and(|it| !it.is_refused)
+        && endpoint.flags.take(Flags::NO_ATTACH);
+    if asks {
+        endpoint.flags |= Flags::ASKED_PRESENCE;
+        core.reply(to, AskPresence {});
+    }
+    asks
 }
 
 /// Tells a peer whose access has come as a message that this worker is no longer polling, if that is so.

@@ -133,7 +133,7 @@ impl Message for Rtr {
         request.data.limit(self.len);
         request.len = self.len;
         if self.may_read {
-            request.set_state(SendFragments { to: self.from });
+            request.set_state(SendFragments::new(self.from));
             count(rx.core, id, Protocol::RendezvousCopy);
         } else {
             request.set_state(Push { to: self.from, takes_parts: self.takes_parts, remote });

@@ -24,6 +24,8 @@ headers! {
 
 /// A sender from which nothing has come for so long is taken to be away.
 const PATIENCE: Duration = Duration::from_micros(100);
+/// A stand-in sends fragments only after so long, since the receiver is likely to read, and the sender's core is busy.
+const GRACE: Duration = Duration::from_millis(20);
 
 /// An endpoint's receives that wait for such fragments. It has a timer while there are any.
 #[derive(Default)]
@@ -105,14 +107,25 @@ impl Message for Fragment {
 
 /// A send that copies its bytes to the receive `to`, until that has said FIN.
 pub(super) struct SendFragments {
-    pub to: RequestId,
+    to: RequestId,
+    /// Whether a stand-in has left it to the receiver for a while.
+    has_waited: bool,
+}
+
+impl SendFragments {
+    pub fn new(to: RequestId) -> Self {
+        Self { to, has_waited: false }
+    }
 }
 
 impl State for SendFragments {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        let Self { to } = *self;
+        let to = self.to;
         if tx.request(id).awaits == Awaits::Nothing {
             return Step::Over(Ok(()));
+        } else if tx.core.is_away && !std::mem::replace(&mut self.has_waited, true) {
+            tx.core.set_timer(tx.now() + GRACE, tx.to, |core, _, _| core.requeue_postponed());
+            return tx.await_worker(id);
         }
         fragments::send(
             tx,

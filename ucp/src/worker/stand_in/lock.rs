@@ -71,6 +71,11 @@ impl<S> Lock<S> {
         Err(turn)
     }
 
+    /// Whether the worker has made no call since the last [`claim`](Self::claim).
+    pub fn is_out(&self) -> bool {
+        self.presence.load(Relaxed) == AWAY
+    }
+
     /// Whether the worker waits to take the engine back.
     pub fn is_wanted(&self) -> bool {
         self.presence.load(Relaxed) == INSIDE

@@ -25,8 +25,8 @@ pub(super) use rounds::Absence;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use ucs::Result;
 use ucs::sys::background::{Wait, Watch};
-use ucs::sys::fork;
 use ucs::sys::poller::{Interest, Poller};
+use ucs::sys::{exit, fork};
 use uct::{Iface, Transport};
 
 use super::Engine;
@@ -198,8 +198,10 @@ unsafe impl Send for StandIn {}
 
 impl StandIn {
     fn start(mut self, set: Arc<Poller>) -> Result<Watch> {
+        exit::watch();
         Watch::slow(set, Wait::until(Instant::now() + pace::LONGEST), move |ready| {
-            Some(self.look(!ready.is_empty()))
+            // Receives that were left posted may be into the stack of `main`, or into what exit handlers free.
+            Some(if exit::has_begun() { Wait::PARKED } else { self.look(!ready.is_empty()) })
         })
     }
 
@@ -211,7 +213,7 @@ impl StandIn {
         let lock = unsafe { self.lock.as_ref() };
         let mut pace = match lock.claim() {
             Ok(pace) => pace,
-            Err(mut pace) => return Wait::until(Instant::now() + pace.after_look()),
+            Err(mut pace) => return Wait::until(Instant::now() + pace.after_look(lock.is_out())),
         };
         // SAFETY: the watch has not been dropped, and the worker stays out for as long as `pace` is held.
         let engine = unsafe { self.engine.as_mut() };

@@ -5,32 +5,36 @@
 
 use std::time::Duration;
 
+/// A worker that makes no call for so long is away.
 const SHORTEST: Duration = Duration::from_micros(50);
-/// A worker that is away is found within twice this time.
 pub(super) const LONGEST: Duration = Duration::from_millis(4);
-/// Of so many pauses two are the shortest, to find out whether short absences have become worth standing in for.
-const TRIAL_EVERY: u32 = 32;
 
 pub(super) struct Pace {
     pause: Duration,
-    looks: u32,
+    /// Whether the next look is only to confirm what the last one found.
+    is_confirming: bool,
     /// Whether the stand-in has done anything in this absence that a peer may have been waiting for.
     pub was_useful: bool,
 }
 
 impl Pace {
     pub fn new() -> Self {
-        Self { pause: LONGEST, looks: 0, was_useful: false }
+        Self { pause: LONGEST, is_confirming: false, was_useful: false }
     }
 
-    /// The pause after a look that has found the worker there.
-    pub fn after_look(&mut self) -> Duration {
-        (self.pause, self.looks) = (LONGEST.min(self.pause * 3 / 2), (self.looks + 1) % TRIAL_EVERY);
-        if self.looks >= TRIAL_EVERY - 2 { SHORTEST } else { self.pause }
+    /// The pause after a look that has found a call since the last one. With `is_out`, the worker is between calls.
+    pub fn after_look(&mut self, is_out: bool) -> Duration {
+        self.is_confirming = is_out && !self.is_confirming;
+        if self.is_confirming {
+            return SHORTEST;
+        }
+        self.pause = LONGEST.min(self.pause * 2);
+        self.pause
     }
 
     /// The pause after the worker has come back.
     pub fn after_absence(&mut self) -> Duration {
+        self.is_confirming = false;
         self.pause =
             if std::mem::take(&mut self.was_useful) { SHORTEST } else { LONGEST.min(self.pause * 4) };
         self.pause
@@ -47,9 +51,13 @@ mod tests {
         assert_eq!(pace.after_absence(), LONGEST);
         pace.was_useful = true;
         assert_eq!(pace.after_absence(), SHORTEST);
-        let pauses: Vec<_> = (0..10 * TRIAL_EVERY).map(|_| pace.after_look()).collect();
-        assert!(pauses.iter().all(|&pause| pause <= LONGEST));
-        assert!(pauses.iter().sum::<Duration>() > 8 * TRIAL_EVERY * LONGEST);
-        assert!(pauses[pauses.len() / 2..].contains(&SHORTEST));
+        let pauses: Vec<_> = (0..8).map(|_| pace.after_look(false)).collect();
+        assert!(pauses.is_sorted() && pauses[0] < LONGEST / 10 && pauses[7] == LONGEST);
+    }
+
+    #[test]
+    fn a_worker_that_is_between_calls_is_soon_looked_at_again_but_only_once() {
+        let mut pace = Pace::new();
+        assert_eq!([true; 4].map(|is_out| pace.after_look(is_out)), [SHORTEST, LONGEST, SHORTEST, LONGEST]);
     }
 }

@@ -30,7 +30,9 @@ impl Engine {
     /// As [`progress`](Self::progress), but it runs no [`Pack`](crate::Pack) or [`Unpack`](crate::Unpack).
     /// Call [`come_back`](Self::come_back) before any other method.
     pub fn stand_in(&mut self) -> usize {
-        self.core.is_away = true;
+        if !std::mem::replace(&mut self.core.is_away, true) {
+            self.ifaces.open.iter_mut().for_each(|iface| iface.transport.spare_core(true));
+        }
         let earlier = std::mem::take(&mut self.untold_events);
         let events = self.progress_from(0);
         self.untold_events += earlier + events;
@@ -52,6 +54,7 @@ impl Engine {
                 credit::unhold(&mut self.core, &mut self.matcher, from, len);
             }
         }
+        self.ifaces.open.iter_mut().for_each(|iface| iface.transport.spare_core(false));
         self.core.come_back();
         self.settle();
         self.note_other_work();

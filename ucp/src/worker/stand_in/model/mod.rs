@@ -2,7 +2,7 @@
 //!
 //! Loom reports two sides in the engine at once, or one that does not see what the other did there, as a data race.
 
-#[allow(clippy::duplicate_mod, reason = "it is compiled on other primitives here")]
+#[allow(clippy::duplicate_mod, dead_code, reason = "it is compiled on other primitives here")]
 #[path = "../lock.rs"]
 mod lock;
 
