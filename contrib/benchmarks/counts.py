@@ -11,7 +11,8 @@ from rig import HOST_TRANSPORTS, BenchError, Rig, run
 from tables import table
 
 # Instructions per 8-byte message on shared memory, inside each call and all that it calls.
-MAX_INSTRUCTIONS = {"ucp_tag_send_nbx": 130, "ucp_tag_recv_nbx": 100, "ucp_worker_progress": 270}
+# Each is 10 more than the call takes without the stand-in's lock.
+MAX_INSTRUCTIONS = {"ucp_tag_send_nbx": 131.5, "ucp_tag_recv_nbx": 80.5, "ucp_worker_progress": 223}
 # The same from post to free, with the program's own loop.
 MAX_WHOLE_PATH = 517
 # What another case of `paths` may cost, as a multiple of that.
@@ -24,6 +25,9 @@ MAX_TCP_CALLS_PER_BURST = 8
 POLLING_CALLS = {"shm": {"sched_yield"}, "tcp": {"sched_yield", "epoll_wait", "recvfrom"}}
 # In IDLE_SECONDS. TCP's are those of the timer that checks whether peers are alive.
 MAX_WAKE_UPS = {"shm": 0, "tcp": 2}
+
+# Under a tracer a worker seems to be away at random moments. It takes the stand-in's lock all the same.
+NO_THREAD = "UCX_STAND_IN=n"
 
 MESSAGES = 20_000
 BURSTS, BURST_LENGTH = 200, 64
@@ -40,7 +44,7 @@ def profile(rig: Rig, program: str, argument: str) -> str:
     record = rig.scratch / f"callgrind-{program}-{argument}"
     callgrind = ["valgrind", "--tool=callgrind", "--compress-strings=no", "--separate-threads=yes"]
     options = [f"--callgrind-out-file={record}", str(rig.build(program)), str(MESSAGES), argument]
-    rig.rucx.confirm(run([*rig.rucx.on("shm"), *callgrind, *options]))
+    rig.rucx.confirm(run([*rig.rucx.on("shm"), NO_THREAD, *callgrind, *options]))
     # The first dump, of the first thread.
     return record.with_suffix(".1-01").read_text()
 
@@ -69,7 +73,7 @@ def instructions(rig: Rig) -> dict[str, float]:
 def system_calls(rig: Rig, transport: str, bursts: int, length: int) -> float:
     """How many the application's thread makes per burst."""
     trace = rig.scratch / "strace"
-    strace = ["strace", "-o", str(trace), *rig.rucx.on(transport)]
+    strace = ["strace", "-o", str(trace), *rig.rucx.on(transport), NO_THREAD]
     rig.rucx.confirm(run([*strace, rig.build("counts"), bursts, length]))
     lines = trace.read_text().splitlines()
     begin, end = (number for number, line in enumerate(lines) if '"steady state"' in line)

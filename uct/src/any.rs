@@ -258,6 +258,10 @@ impl<'a> Ep for AnyEp<'a> {
         dispatch!(self.iface, iface => iface.ep(self.id).close());
     }
 
+    fn expect_replies_on(&mut self, other: EpId) {
+        dispatch!(self.iface, iface => iface.ep(self.id).expect_replies_on(other));
+    }
+
     fn sever(&mut self) {
         dispatch!(self.iface, iface => iface.ep(self.id).sever());
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ucs::Status;
 use ucs::mem::{Gate, Span};
 
-use crate::{Permit, Slot};
+use crate::{EpId, Permit, Slot};
 
 /// The caller's name for a post, handed back in [`Event::Completed`](crate::Event::Completed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -188,6 +188,9 @@ pub trait Ep: Sized {
     /// Completes after every earlier post has, and once earlier puts are in the peer's memory. On TCP and verbs the peer's
     /// host then has every earlier send too, so that nothing is lost if this process is killed.
     fn flush(&mut self, token: Token) -> Result<Post, Status>;
+
+    /// A hint that the peer sends on `other`, an endpoint of the same interface, and not on this one.
+    fn expect_replies_on(&mut self, _other: EpId) {}
 
     /// Starts to close, without waiting for the peer's owner to poll. No more messages arrive, posts in flight
     /// complete or fail with `Canceled`, and then comes [`Ended`](crate::Event::Ended). Closing twice is harmless.

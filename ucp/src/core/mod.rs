@@ -46,7 +46,7 @@ pub use replay::HealingCounters;
 pub use request::RequestId;
 pub(crate) use request::{AnyState, Awaits, Owner, Request, Requests, State, boxed};
 pub(crate) use sender::{Sender, Step};
-pub(crate) use short::Short;
+pub(crate) use short::{Short, send_control};
 pub(crate) use states::States;
 use ucs::time::Timers;
 use ucs::{Error, Status};

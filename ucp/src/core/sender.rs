@@ -8,7 +8,7 @@ use uct::{AnyEp, Ep, EpId, Iface as _, Post, Slot, Token};
 
 use super::{
     ANSWER, Core, Endpoint, EndpointId, Entry, Flags, Iface, IfaceInfo, Ifaces, Lane, LaneId, Phase, Queue,
-    Request, RequestId, State, order_direct_accesses,
+    Request, RequestId, State, order_direct_accesses, send_control,
 };
 use crate::dt::Buffer;
 use crate::wire::Header;
@@ -192,6 +192,12 @@ impl<'a> Sender<'a> {
 
     /// Runs an entry for such a request at once if nothing is ahead of it, and queues what is left.
     pub fn submit_entry(&mut self, id: RequestId, entry: Entry) {
+        if let Entry::Message(message, _) = &entry
+            && send_control(&self.core.endpoints[self.to], self.ifaces, message)
+        {
+            _ = self.posted(id, Ok(Post::Done));
+            return;
+        }
         let lane = self.lane();
         let Some(Step::Over(result)) = (lane.is_clear() && lane.is_live()).then(|| self.run(&entry)) else {
             return self.queue_entry(id, entry);

@@ -11,7 +11,7 @@ use super::{
     replay,
 };
 use crate::dt::Cursor;
-use crate::wire::Header;
+use crate::wire::{Encoded, Header};
 
 /// A message that may be short enough for that.
 #[derive(Clone, Copy)]
@@ -106,4 +106,15 @@ impl<H: Header> Short<'_, H> {
         core.endpoints.touch(to);
         Ok(post)
     }
+}
+
+/// Sends a control message if that is over at once and overtakes nothing, and says whether it did.
+#[inline]
+pub(crate) fn send_control(endpoint: &Endpoint, ifaces: &mut [Iface], message: &Encoded) -> bool {
+    let way = endpoint.short_way.filter(|_| message.len() < endpoint.short_below);
+    let Some(mut slot) = way.and_then(|way| Iface::ep(ifaces, way).reserve_ready(message.len())) else {
+        return false;
+    };
+    slot.bytes().copy_from_slice(message);
+    slot.commit(message.len()) == Post::Done
 }

@@ -96,7 +96,7 @@ impl AmFirst {
     }
 
     /// The message that it starts, with no data yet, and the rest of `payload`.
-    #[inline]
+    #[inline(always)]
     pub fn open<'a>(
         self,
         spares: &mut Spares,

@@ -135,7 +135,7 @@ impl Message for FlushRequest {
             rx.core.spawn(rx.from, Queue::Bulk, Answer { to: self.from });
         } else {
             let result = rx.endpoint().accesses.refused.take().map_or(Ok(()), Err);
-            rx.core.reply(rx.from, Fin { to: self.from, result });
+            rx.answer = Some(Fin { to: self.from, result }.into());
         }
         Ok(())
     }

@@ -95,9 +95,16 @@ pub(crate) struct Receiver<'a> {
     pub lane: LaneId,
     /// Where its rest goes, and the request that has taken a hold for that.
     pub placement: Option<(RequestId, Placement)>,
+    /// The handler's last word, a control message that may then need no queue.
+    pub answer: Option<Encoded>,
 }
 
-impl Receiver<'_> {
+impl<'a> Receiver<'a> {
+    #[inline]
+    pub fn new(core: &'a mut Core, matcher: &'a mut Matcher, from: EndpointId, lane: LaneId) -> Self {
+        Self { core, matcher, from, lane, placement: None, answer: None }
+    }
+
     #[inline]
     pub fn endpoint(&mut self) -> &mut Endpoint {
         &mut self.core.endpoints[self.from]

@@ -158,8 +158,10 @@ impl Wireup<'_> {
             (endpoint.lanes[0].iface, endpoint.lanes[0].peer_domain) == (transport.0, domain);
         if is_first {
             self.send_on(id, lane);
+        } else if shares_domains && endpoint.is(Flags::NEARBY) {
+            self.ifaces.ep(&endpoint.lanes[0]).expect_replies_on(transport.1);
         } else if shares_domains
-            && !endpoint.flags.intersects(Flags::NEARBY | Flags::HEALS)
+            && !endpoint.is(Flags::HEALS)
             && self.connections.me.worker > endpoint.peer.worker
         {
             endpoint.flags |= Flags::WANTS_MERGE;

@@ -179,16 +179,30 @@ impl Engine {
     #[inline(always)]
     pub fn put_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, source: Source<'_>) -> bool {
         let range = (key, offset, source.cursor.len());
-        direct::at_once(&mut self.core, to, range, Access::REMOTE_WRITE, |window| window.put(&source.cursor))
-            .is_some()
+        direct::at_once(
+            &mut self.core,
+            to,
+            range,
+            Access::REMOTE_WRITE,
+            #[inline(always)]
+            |window| window.put(&source.cursor),
+        )
+        .is_some()
     }
 
     /// For [`get`](Self::get).
     #[inline(always)]
     pub fn get_at_once(&mut self, to: EndpointId, key: &RemoteKey, offset: u64, sink: Sink<'_>) -> bool {
         let range = (key, offset, sink.cursor.len());
-        direct::at_once(&mut self.core, to, range, Access::REMOTE_READ, |window| window.get(&sink.cursor))
-            .is_some()
+        direct::at_once(
+            &mut self.core,
+            to,
+            range,
+            Access::REMOTE_READ,
+            #[inline(always)]
+            |window| window.get(&sink.cursor),
+        )
+        .is_some()
     }
 
     /// For [`atomic`](Self::atomic), whose old value it returns.
@@ -204,9 +218,14 @@ impl Engine {
             return None;
         }
         let range = (key, offset, size_of::<W>());
-        direct::at_once(&mut self.core, to, range, Access::REMOTE_ATOMIC, |word| {
-            word.atomic(AnyAtomic::new(op)).ok()
-        })
+        direct::at_once(
+            &mut self.core,
+            to,
+            range,
+            Access::REMOTE_ATOMIC,
+            #[inline(always)]
+            |word| word.atomic(AnyAtomic::new(op)).ok(),
+        )
         .map(W::from_low_bits)
     }
 

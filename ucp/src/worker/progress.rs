@@ -6,11 +6,13 @@
 use std::io::Write as _;
 
 use ucs::{Error, Status};
-use uct::{Event, Iface as _, Post, Single, Transport};
+use uct::{Event, Iface as _, Messages, Peek, Post, Single, Transport};
 
 use super::short_receive::receive_short;
 use super::{Engine, protocols};
-use crate::core::{Deferred, EndpointId, Flags, Iface, LaneId, RequestId, Sender};
+use crate::core::{
+    ANSWER, Deferred, EndpointId, Flags, Iface, Ifaces, LaneId, RequestId, Sender, send_control,
+};
 use crate::dt::Placement;
 use crate::proto::flow::credit;
 use crate::proto::tag::returns;
@@ -114,8 +116,9 @@ impl Engine {
                     polled.into_notice().into_iter().for_each(|notice| core.notify(notice));
                 }
                 Event::Message { ep, data, rest } if let Some((from, lane)) = owners.get(ep) => {
-                    let mut rx = Receiver { core, matcher, from, lane, placement: None };
+                    let mut rx = Receiver::new(core, matcher, from, lane);
                     protocols::dispatch(&mut rx, connections, Payload { bytes: data, rest });
+                    Self::answer(&mut rx, ifaces);
                     if let Some((id, placement)) = rx.placement {
                         self.receive_rest((iface as u8, ep), id, placement);
                     }
@@ -145,6 +148,42 @@ impl Engine {
                 || self.matcher.headroom.starved
             {
                 return events;
+            }
+        }
+    }
+
+    /// Acts on a message that the first interface has shown at a peek. One that has most likely come alone is a question or
+    /// an answer, for which someone waits, so the rest of the round is left for the next call.
+    #[inline(never)]
+    pub(super) fn receive_peeked(&mut self) -> usize {
+        let Self { ifaces, core, matcher, connections, .. } = self;
+        let Iface { transport, owners } = &mut ifaces.open[0];
+        let mut rx = match transport.peek() {
+            Peek::Messages(messages)
+                if messages.is_first()
+                    && let Some((from, lane)) = owners.get(messages.ep()) =>
+            {
+                let mut rx = Receiver::new(core, matcher, from, lane);
+                protocols::dispatch(&mut rx, connections, Payload { bytes: messages.front(), rest: 0 });
+                let _ = messages.consume();
+                Some(rx)
+            }
+            _ => None,
+        };
+        let Some(rx) = &mut rx else { return self.progress_from(0) };
+        Self::answer(rx, ifaces);
+        self.settle();
+        self.note_other_work();
+        1
+    }
+
+    /// Sends or queues the answer that a message's handler has left, if any.
+    #[inline]
+    fn answer(rx: &mut Receiver<'_>, ifaces: &mut Ifaces) {
+        if let Some(answer) = &rx.answer {
+            rx.core.work_done = rx.core.work_done.wrapping_add(ANSWER);
+            if !send_control(&rx.core.endpoints[rx.from], &mut ifaces.open, answer) {
+                rx.core.reply(rx.from, *answer);
             }
         }
     }
@@ -231,9 +270,9 @@ impl Engine {
 
     fn dispatch_whole(&mut self, from: EndpointId, lane: LaneId, bytes: &[u8]) {
         if self.core.endpoints.alive(from).is_ok() {
-            let mut rx =
-                Receiver { core: &mut self.core, matcher: &mut self.matcher, from, lane, placement: None };
+            let mut rx = Receiver::new(&mut self.core, &mut self.matcher, from, lane);
             protocols::dispatch(&mut rx, &mut self.connections, Payload { bytes, rest: 0 });
+            Self::answer(&mut rx, &mut self.ifaces);
         }
     }
 }

@@ -95,7 +95,7 @@ impl Engine {
                 if let Some(polled) = receive_short(messages, &first.owners, core, matcher, take) {
                     return polled;
                 }
-                0
+                None
             }
             Peek::Idle
                 if others.iter().all(|iface| iface.transport.is_idle())
@@ -110,10 +110,13 @@ impl Engine {
                 }
                 return Polled::Over(0);
             }
-            Peek::Idle => 1,
-            Peek::Unknown => 0,
+            Peek::Idle => Some(1),
+            Peek::Unknown => Some(0),
         };
-        Polled::Over(self.progress_from(next))
+        Polled::Over(match next {
+            Some(next) => self.progress_from(next),
+            None => self.receive_peeked(),
+        })
     }
 }
 

@@ -21,6 +21,7 @@ use super::segment::{Ring, Segment};
 use super::shared::{Counters, Doorbells, Peer};
 use super::socket::Note;
 use super::tactics::{BULK, SHORT_LAP, Tactic, Tactics};
+use crate::EpId;
 
 /// A shorter transfer would be over before a sleeping peer had woken to help.
 const WORTH_WAKING: usize = 4 << 20;
@@ -43,6 +44,8 @@ pub(super) struct Channel {
     pub(super) tactics: Tactics,
     /// The low bits of the incoming ring's position at the last send of several lines.
     pub(super) consumed_at_last_send: u32,
+    /// The endpoint whose incoming ring that is, if not this one.
+    pub(super) replies_on: Option<EpId>,
     flags: PeerFlags,
     probes: [Probe; 2],
 }
@@ -61,6 +64,7 @@ impl Channel {
             doorbells: Doorbells::default(),
             tactics: Tactics::new(settings.bypass_cache),
             consumed_at_last_send: 0,
+            replies_on: None,
             flags,
             probes: [probe; 2],
         }

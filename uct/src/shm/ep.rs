@@ -122,6 +122,10 @@ impl<'a> Ep for ShmEp<'a> {
         unsafe { self.transfer(Way::Get, target, source, token) }
     }
 
+    fn expect_replies_on(&mut self, other: EpId) {
+        self.links.with(self.id, |link, _, _| link.channel.replies_on = Some(other));
+    }
+
     fn fence(&mut self) {
         self.links.with(self.id, |link, _, _| {
             if let Some(transfers) = link.transfers.as_mut().filter(|transfers| !transfers.is_idle()) {

@@ -48,7 +48,10 @@ impl<'a> ShmSlot<'a> {
     /// it. That delays request and reply. In a stream they have been written by then, and the prefetch helps.
     #[inline(always)]
     fn gap_after(&mut self, len: usize) -> usize {
-        let (consumed, bypasses_cache) = (self.rings.position(self.ep) as u32, self.bypasses_cache(len));
+        let (consumed, bypasses_cache) = (
+            self.rings.position(self.channel.replies_on.unwrap_or(self.ep)) as u32,
+            self.bypasses_cache(len),
+        );
         let Channel { tactics, producer, consumed_at_last_send, .. } = &mut *self.channel;
         let is_reply = std::mem::replace(consumed_at_last_send, consumed) != consumed;
         let replies = tactics.short_replies;

@@ -101,7 +101,9 @@ impl State for Tries {
             (None, result) => {
                 request.result = result.and_then(|()| Cursor::write(&mut request.data, &old.to_le_bytes()))
             }
-            (Some((peer, to)), Ok(())) => super::return_value(core, peer, to, &old.to_le_bytes()),
+            (Some((peer, to)), Ok(())) => super::old_value(to, &old.to_le_bytes())
+                .into_iter()
+                .for_each(|answer| core.reply(peer, answer)),
             (Some((peer, to)), Err(status)) => target::refuse(core, peer, to, status),
         }
         // The answer to the peer's flush may wait for this.

@@ -11,7 +11,7 @@ use uct::Remote;
 use super::fragments::Data;
 use super::rma::{emulated, target};
 use super::{Handler, Message, Payload, Proto, Receiver};
-use crate::core::{Action, Awaits, Core, EndpointId, Operation, Paths, RequestId, Sender, Violation};
+use crate::core::{Action, Awaits, Operation, Paths, RequestId, Sender, Violation};
 use crate::dt::{AnyAtomic, Window};
 use crate::wire::{Encoded, headers};
 
@@ -65,7 +65,7 @@ impl Message for Atomic {
             Ok(Outcome::ForDevice(*domain, Remote { address, key }))
         });
         match outcome {
-            Ok(Outcome::Old(old)) => return_value(rx.core, rx.from, self.from, &old.to_le_bytes()[..width]),
+            Ok(Outcome::Old(old)) => rx.answer = old_value(self.from, &old.to_le_bytes()[..width]),
             Ok(Outcome::ForDevice(domain, word)) => device::relay(rx, self.from, atomic, (domain, word)),
             Err(status) => target::refuse(rx.core, rx.from, self.from, status),
         }
@@ -73,10 +73,8 @@ impl Message for Atomic {
     }
 }
 
-/// Gives an atomic operation's old value to the peer's request `to`, unless that is none.
+/// The message that gives an atomic operation's old value to the peer's request `to`, unless that is none.
 #[inline]
-fn return_value(core: &mut Core, peer: EndpointId, to: RequestId, old: &[u8]) {
-    if to != RequestId::NONE {
-        core.reply(peer, Encoded::with_payload(Data { to, is_last: true }, old));
-    }
+fn old_value(to: RequestId, old: &[u8]) -> Option<Encoded> {
+    (to != RequestId::NONE).then(|| Encoded::with_payload(Data { to, is_last: true }, old))
 }

@@ -65,7 +65,9 @@ pub(crate) fn at_once<T>(
         #[inline(always)]
         || access(window),
     );
-    result.flatten().inspect(|_| endpoint.counters.count(Protocol::DirectAccess, len))
+    let result = result??;
+    endpoint.counters.count(Protocol::DirectAccess, len);
+    Some(result)
 }
 
 /// An access that waits behind a barrier.
