@@ -294,3 +294,17 @@ fn an_abort_waits_for_a_put_that_another_thread_has_attached_for() {
         assert!(bytes == vec![0; LEN]);
     }
 }
+
+#[apply(everywhere)]
+fn a_sleeper_is_woken_even_if_its_stand_in_has_taken_the_event(transport: Transport) {
+    let Pair { a, b } = Pair::new(transport);
+    for len in SIZES {
+        let receive = b.worker.receive(TAG, vec![0; len]);
+        wait::until("arming", || b.worker.progress() == 0 && b.worker.arm().unwrap());
+        // This is over only once the stand-in has taken the message, and so cleared what made the transport readable.
+        run(&[&a.worker], a.endpoint.send_sync(TAG, pattern::bytes(1, len))).unwrap();
+        thread::sleep(Duration::from_millis(10));
+        assert!(wait::is_readable(b.worker.fd().unwrap(), wait::DEADLINE));
+        pattern::check(1, len, run(&[&b.worker], receive).unwrap().bytes());
+    }
+}

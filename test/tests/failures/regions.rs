@@ -175,3 +175,16 @@ fn an_unmap_waits_for_a_copy_in_flight_or_for_its_processs_death(#[values(false,
         }
     }
 }
+
+#[test]
+fn pages_that_the_kernel_will_not_copy_from_are_reached_by_messages() {
+    let ((mut rig, endpoint), pages) = (Rig::on(Transport::Shm, &[]), Pages::new(1, LEN));
+    let region = map(&mut rig, &pages, MapOptions::new());
+    // SAFETY: the pages are the test's. The processor can read whatever it can write.
+    assert_eq!(unsafe { libc::mprotect(pages.0.as_ptr().cast(), LEN, libc::PROT_WRITE) }, 0);
+    let (key, mut room) =
+        (rig.engine(A).unpack_key(endpoint, &region.pack_key().unwrap()).unwrap(), Buffer::room(LEN));
+    let get = rig.engine(A).get(endpoint, &key, 0, room.sink(), 0);
+    rig.finish(A, get);
+    rucx_test::pattern::check(1, LEN, room.bytes());
+}

@@ -76,7 +76,10 @@ fn a_forked_child_gets_one_of_its_own_and_the_parent_keeps_its() {
 #[test]
 fn it_sleeps_when_there_is_nothing_to_do() {
     Child::spawn((), |(), _| {
-        let _workers = need_a_stand_in();
+        let [a, b] = need_a_stand_in();
+        // What it has done for a worker, however much, gives it no reason to stay up.
+        let endpoint = a.connect(b.address().unwrap()).unwrap();
+        (0..20_000).for_each(|_| endpoint.send(Tag(2), [1; 8]).detach().unwrap());
         wait::until("a second with no wake-up", || {
             let before = field_of("rucx-stand-in", "voluntary_ctxt_switches:");
             std::thread::sleep(Duration::from_secs(1));
@@ -94,14 +97,18 @@ fn it_touches_no_buffer_once_the_process_has_begun_to_exit() {
         let _receive = b.receive(Tag(1), vec![0; 8]);
         let send = a.connect(b.address().unwrap()).unwrap().send_sync(Tag(1), [1; 8]);
         wait::keep(Duration::from_millis(100), || _ = a.progress());
-        host::exit_now(if send.is_finished() { 1 } else { 7 });
+        host::exit_now(send.is_finished().into());
     }
-    let child = Child::spawn((), |(), _| {
-        // SAFETY: the handler is a C function with no arguments. As the first, it runs last.
-        unsafe { libc::atexit(send_late) };
-        let context = Context::builder().config(config(Transport::Tcp, &[])).build().unwrap();
-        *WORKERS.lock().unwrap() = Some([(); 2].map(|()| Worker::with_mode(&context, Serialized).unwrap()));
-        std::process::exit(0);
-    });
-    assert_eq!(child.exit_code(), Some(7));
+    Child::spawn((), |(), _| {
+        let start = || {
+            let context = Context::builder().config(config(Transport::Tcp, &[])).build().unwrap();
+            *WORKERS.lock().unwrap() =
+                Some([(); 2].map(|()| Worker::with_mode(&context, Serialized).unwrap()));
+            // SAFETY: the handler is a C function with no arguments.
+            unsafe { libc::atexit(send_late) };
+        };
+        // SAFETY: there is no other thread that takes a lock. In the copy, this one is the main thread.
+        unsafe { host::in_fork(start) };
+    })
+    .join();
 }

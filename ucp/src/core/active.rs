@@ -166,7 +166,7 @@ impl Spares {
     }
 
     /// A message with `len` bytes of data, none of which have come yet.
-    #[inline]
+    #[inline(always)]
     pub fn blank(
         &mut self,
         id: u16,

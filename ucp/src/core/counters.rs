@@ -124,7 +124,7 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, protocol: Protocol, len: usize) {
         let (messages, bytes) = if protocol == Protocol::Short {
             (&mut self.short_messages, &mut self.short_bytes)

@@ -11,7 +11,7 @@ use super::{
     Request, RequestId, State, order_direct_accesses, send_control,
 };
 use crate::dt::Buffer;
-use crate::wire::Header;
+use crate::wire::{Encoded, Header};
 
 /// How far an entry of a queue got.
 pub(crate) enum Step {
@@ -143,6 +143,18 @@ impl<'a> Sender<'a> {
         })
     }
 
+    /// Sends a control message.
+    #[inline]
+    pub fn tell(&mut self, id: RequestId, message: &Encoded) -> Step {
+        if self.position == 0 && send_control(&self.core.endpoints[self.to], self.ifaces, message) {
+            return self.posted(id, Ok(Post::Done));
+        }
+        self.send(id, message.len(), |out, _, _| {
+            out.copy_from_slice(message);
+            message.len()
+        })
+    }
+
     #[inline]
     fn posted(&mut self, id: RequestId, post: Result<Post, Status>) -> Step {
         match (post, self.core.requests.get_mut(id)) {
@@ -192,12 +204,6 @@ impl<'a> Sender<'a> {
 
     /// Runs an entry for such a request at once if nothing is ahead of it, and queues what is left.
     pub fn submit_entry(&mut self, id: RequestId, entry: Entry) {
-        if let Entry::Message(message, _) = &entry
-            && send_control(&self.core.endpoints[self.to], self.ifaces, message)
-        {
-            _ = self.posted(id, Ok(Post::Done));
-            return;
-        }
         let lane = self.lane();
         let Some(Step::Over(result)) = (lane.is_clear() && lane.is_live()).then(|| self.run(&entry)) else {
             return self.queue_entry(id, entry);
@@ -265,10 +271,7 @@ impl<'a> Sender<'a> {
     /// Takes an entry as far as it goes now.
     fn run(&mut self, entry: &Entry) -> Step {
         match *entry {
-            Entry::Message(ref message, id) => self.send(id, message.len(), |out, _, _| {
-                out.copy_from_slice(message);
-                message.len()
-            }),
+            Entry::Message(ref message, id) => self.tell(id, message),
             Entry::Step(id) => loop {
                 let mut state =
                     self.request(id).state.take().expect("a request that takes steps has a state");

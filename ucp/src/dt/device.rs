@@ -16,6 +16,8 @@ const DEPTH: usize = 4;
 const MOST_WRITES: usize = 64;
 
 /// A buffer that only its device's copies reach. They end in the order started, and with no help from any worker.
+///
+/// The [stand-in](crate::raw::Attended) calls it too, on its own thread.
 pub trait DeviceMemory {
     /// What kind of memory it is.
     fn memory_type(&self) -> MemoryType;

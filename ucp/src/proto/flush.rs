@@ -76,7 +76,7 @@ impl State for Flush {
         }
         if !self.has_asked_peer && (self.paths.intersects(Paths::MESSAGES) || !endpoint.lanes.are_delivered())
         {
-            match tx.say(id, FlushRequest { from: id }, &[]) {
+            match tx.tell(id, &FlushRequest { from: id }.into()) {
                 Step::Over(Ok(())) => (self.has_asked_peer, tx.request(id).awaits) = (true, Awaits::Fin),
                 step => return step,
             }

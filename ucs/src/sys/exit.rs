@@ -8,6 +8,8 @@
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 use std::{process, ptr};
 
+use super::fork;
+
 /// A function that runs once at exit, in each process that registered it. The newest hook runs first.
 ///
 /// A forked child runs the hook only if it has registered it again. The hook then also finds whatever the child
@@ -32,14 +34,34 @@ static FINALIZER: extern "C" fn() = run_hooks;
 static IS_FAILING: AtomicBool = AtomicBool::new(false);
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
-/// Whether the process has begun to exit, given a call of [`watch`] before. Only glibc says so.
+/// Whether the process has begun to exit, given a call of [`watch`] before. Only glibc says so. Ask it while
+/// [holding off](fork::hold_off), and the exit waits until that is over.
 pub fn has_begun() -> bool {
     HAS_BEGUN.load(Ordering::Relaxed)
 }
 
-/// Has the start of the exit noted, and its status. That comes after the exit handlers that are registered later.
+fn begin() {
+    let _others = fork::hold_off();
+    HAS_BEGUN.store(true, Ordering::Relaxed);
+}
+
+/// Has the start of the exit noted, and its status. If the main thread calls this and exits, that comes before every exit
+/// handler. Otherwise it comes after those that are registered later.
 pub fn watch() {
+    /// `exit` drops the calling thread's variables first. Nothing else drops the main thread's.
+    struct Sentinel;
+
+    impl Drop for Sentinel {
+        fn drop(&mut self) {
+            begin();
+        }
+    }
+
+    thread_local!(static SENTINEL: Sentinel = const { Sentinel });
     static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        _ = SENTINEL.try_with(|_| ());
+    }
     if !IS_WATCHED.swap(true, Ordering::Relaxed) {
         #[cfg(all(target_env = "gnu", not(miri)))]
         watch_status();
@@ -67,7 +89,7 @@ fn watch_status() {
         ) -> c_int;
     }
     extern "C" fn note(_: *mut c_void, status: c_int) {
-        HAS_BEGUN.store(true, Ordering::Relaxed);
+        begin();
         IS_FAILING.store(status != 0, Ordering::Relaxed);
     }
     // SAFETY: `note` has the type that glibc calls, and the handle is that of the library which holds it.

@@ -38,6 +38,22 @@ unsafe extern "C" fn send_short(
         .at_once(|engine, span| {
             span.len() <= TINY && engine.tag_send_at_once(to, tag, Source::contiguous(span))
         })
+        .unwrap_or_else(|| if count > TINY { send_longer } else { send }(ep, buffer, count, tag, param))
+}
+
+/// The same for a message whose copy takes a call, and so a stack frame.
+#[inline(never)]
+unsafe extern "C" fn send_longer(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let to = Endpoint::of(ep).id;
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param)
+        .reading(buffer, count)
+        .at_once(|engine, span| engine.tag_send_at_once(to, tag, Source::contiguous(span)))
         .unwrap_or_else(|| send(ep, buffer, count, tag, param))
 }
 

@@ -38,7 +38,7 @@ const SHIFT: Duration = Duration::from_millis(1);
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 /// A worker that sleeps on its descriptor has so long to wake up and see to an event itself.
 const WAKING: Duration = Duration::from_micros(500);
-/// How long the thread leaves alone an engine that takes no more.
+/// How long the thread leaves alone an engine that has no memory for messages.
 const REST: Duration = Duration::from_millis(100);
 
 /// A value that has an engine in it.
@@ -200,8 +200,7 @@ impl StandIn {
     fn start(mut self, set: Arc<Poller>) -> Result<Watch> {
         exit::watch();
         Watch::slow(set, Wait::until(Instant::now() + pace::LONGEST), move |ready| {
-            // Receives that were left posted may be into the stack of `main`, or into what exit handlers free.
-            Some(if exit::has_begun() { Wait::PARKED } else { self.look(!ready.is_empty()) })
+            Some(self.look(!ready.is_empty()))
         })
     }
 
@@ -209,6 +208,10 @@ impl StandIn {
     fn look(&mut self, has_event: bool) -> Wait {
         sync::prepare();
         let _no_fork = fork::hold_off();
+        if exit::has_begun() {
+            // Receives that were left posted may be into the stack of `main`, or into what exit handlers free.
+            return Wait::PARKED;
+        }
         // SAFETY: the watch has not been dropped.
         let lock = unsafe { self.lock.as_ref() };
         let mut pace = match lock.claim() {
@@ -233,7 +236,7 @@ impl StandIn {
         let (end, mut has_worked) = (Instant::now() + SHIFT, false);
         self.may_have_missed |= has_event;
         let wait = loop {
-            if engine.has_had_enough() {
+            if engine.matcher.headroom.starved {
                 break Wait::until(Instant::now() + REST);
             } else if engine.stand_in() > 0 {
                 (has_worked, self.may_have_missed) = (true, true);

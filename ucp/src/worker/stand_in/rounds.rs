@@ -11,8 +11,6 @@ use crate::core::Notice;
 use crate::proto::flow::credit;
 use crate::worker::{Engine, sleep};
 
-/// With nothing posted and no key given out, the stand-in takes in no more than so many events.
-const MOST_UNASKED: usize = 4096;
 /// A deadline further off than this is for a transport's probes, which only a request under way has need of.
 const NEAR: Duration = Duration::from_millis(100);
 
@@ -58,12 +56,6 @@ impl Engine {
         self.core.come_back();
         self.settle();
         self.note_other_work();
-    }
-
-    /// Whether further messages could only pile up, or there is no room for them.
-    pub(super) fn has_had_enough(&self) -> bool {
-        let is_asked = self.core.requests.len() > 0 || self.context().has_packed_key();
-        self.matcher.headroom.starved || (!is_asked && self.untold_events > MOST_UNASKED)
     }
 
     /// Prepares the stand-in to sleep, and says until when. `None` if there is more to do first.
