@@ -88,7 +88,7 @@ ucs::options! {
         /// How long a peer may go without answering before it counts as dead.
         pub peer_timeout: Duration = ("PEER_TIMEOUT", "30s"),
         /// Whether endpoints rebuild a network lane that breaks, and go on with nothing lost, unless the program says.
-        /// Such an endpoint copies what it sends, and its first send and each flush wait for the peer to make progress.
+        /// Such an endpoint copies what it sends, and its first send and each flush wait for the peer's answer.
         pub heal: bool = ("HEAL", "n"),
         /// How long an endpoint that heals may go without a lane before it fails.
         pub heal_timeout: Duration = ("HEAL_TIMEOUT", "30s"),

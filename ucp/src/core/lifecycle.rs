@@ -9,6 +9,7 @@ use super::{
     ANSWER, Awaits, Completion, Core, Deferred, Endpoint, EndpointId, Flags, LaneId, Notice, Owner, Posted,
     Queue, Request, RequestId, State,
 };
+use crate::dt::Buffer;
 use crate::wire::Encoded;
 
 /// Memory is looked for once in so many requests, and not at all for the first so many.
@@ -43,7 +44,7 @@ impl Core {
     }
 
     /// Adds a request of `endpoint`'s.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, endpoint: EndpointId, request: Request) -> RequestId {
         let id = self.requests.insert(request);
         self.bind(id, endpoint);
@@ -222,28 +223,25 @@ impl Core {
         {
             return;
         }
-        let mut request = self.unbind_and_take(id);
-        match request.owner {
-            Owner::User { .. } => self.requests.retire(id),
-            _ => self.requests.unreserve(id),
+        self.unbind(id);
+        let Owner::User { cookie } = self.requests[id].owner else { return self.finish_own(id) };
+        let Request { endpoint, tag, len, order, result, is_abandoned, data, .. } = self.requests.take(id);
+        self.requests.retire(id);
+        let result = data.outcome(len, result);
+        if is_abandoned {
+            self.endpoints.fail_next_flush(endpoint, result);
         }
-        let Request { endpoint, tag, len, order, result, .. } = request;
+        self.notify(Notice::Completed(Completion { cookie, request: id, result, endpoint, tag, len, order }));
+        self.dispose(data);
+    }
+
+    /// Ends a request of the engine's own.
+    #[inline(never)]
+    fn finish_own(&mut self, id: RequestId) {
+        let mut request = self.requests.take(id);
+        self.requests.unreserve(id);
+        let Request { endpoint, result, .. } = request;
         match request.owner {
-            Owner::User { cookie } => {
-                let result = request.data.outcome(len, result);
-                if request.is_abandoned {
-                    self.endpoints.fail_next_flush(endpoint, result);
-                }
-                self.notify(Notice::Completed(Completion {
-                    cookie,
-                    request: id,
-                    result,
-                    endpoint,
-                    tag,
-                    len,
-                    order,
-                }));
-            }
             // The end of an endpoint aborts its requests in any order.
             Owner::Parent(parent) if self.requests.is_pending(parent) => {
                 let verdict =
@@ -258,20 +256,21 @@ impl Core {
                     result,
                 });
             }
-            Owner::Parent(_) | Owner::Nobody => {}
+            _ => {}
         }
-        self.dispose(request);
+        self.dispose(request.data);
     }
 
     /// Ends a request whose owner has heard of that in another way.
     pub fn discard(&mut self, id: RequestId) {
-        let request = self.unbind_and_take(id);
+        self.unbind(id);
+        let data = self.requests.take(id).data;
         self.requests.unreserve(id);
-        self.dispose(request);
+        self.dispose(data);
     }
 
     #[inline]
-    fn unbind_and_take(&mut self, id: RequestId) -> Request {
+    fn unbind(&mut self, id: RequestId) {
         let owner = self.requests[id].endpoint;
         if let Some(endpoint) = self.endpoints.get_mut(owner) {
             endpoint.requests.remove(&mut self.requests, id);
@@ -281,13 +280,12 @@ impl Core {
                 self.endpoints.wake(owner);
             }
         }
-        self.requests.take(id)
     }
 
     /// A region's last holder runs the user's destructor, which must not happen in here.
-    #[inline]
-    fn dispose(&mut self, request: Request) {
-        if let Some(memory) = request.data.release() {
+    #[inline(always)]
+    fn dispose(&mut self, data: Buffer) {
+        if let Some(memory) = data.release() {
             self.notify(Notice::Released(memory));
         }
     }

@@ -143,7 +143,7 @@ pub(crate) struct Request {
     pub state: Option<AnyState>,
 }
 
-const _: () = assert!(size_of::<Request>() <= 176);
+const _: () = assert!(size_of::<Request>() <= 192);
 
 impl Request {
     /// A request with one hold, which is its maker's.

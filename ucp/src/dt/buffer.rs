@@ -22,16 +22,17 @@ pub(crate) enum Direction {
 
 pub(crate) struct Buffer {
     cursor: Cursor,
+    /// Before `memory`, so that its registration goes first.
     extras: Option<Box<Extras>>,
+    /// The region that the bytes lie in.
+    memory: Option<Arc<Memory>>,
+    /// Whether they are moved for a peer, so that their owner may unmap them at any time.
+    is_gated: bool,
 }
 
 #[derive(Default)]
 struct Extras {
     registration: Option<Registration>,
-    /// The region that the bytes lie in.
-    memory: Option<Arc<Memory>>,
-    /// Whether they are moved for a peer, so that their owner may unmap them at any time.
-    is_gated: bool,
     /// The bytes, if they are the engine's own.
     owned: Vec<u8>,
     /// The copies of a device's bytes, from the first on.
@@ -44,7 +45,7 @@ pub(crate) struct Placement(Span);
 impl From<Cursor> for Buffer {
     #[inline]
     fn from(cursor: Cursor) -> Self {
-        Self { cursor, extras: None }
+        Self::in_memory(cursor, None)
     }
 }
 
@@ -73,10 +74,7 @@ impl Buffer {
 
     #[inline]
     fn in_memory(cursor: Cursor, memory: Option<Arc<Memory>>) -> Self {
-        Self {
-            cursor,
-            extras: memory.map(|memory| Box::new(Extras { memory: Some(memory), ..Extras::default() })),
-        }
+        Self { cursor, extras: None, memory, is_gated: false }
     }
 
     /// Room for `len` bytes of the engine's own.
@@ -84,7 +82,7 @@ impl Buffer {
         let mut owned = <u8 as zerocopy::FromZeros>::new_vec_zeroed(len).map_err(|_| Status::NoMemory)?;
         // SAFETY: the buffer owns the bytes, which do not move with their vector.
         let cursor = unsafe { Cursor::over(Span::of_mut(&mut owned)) };
-        Ok(Self { cursor, extras: Some(Box::new(Extras { owned, ..Extras::default() })) })
+        Ok(Self { extras: Some(Box::new(Extras { owned, ..Extras::default() })), ..cursor.into() })
     }
 
     /// Takes the bytes of a buffer that is [owned](Self::owned), and leaves it empty.
@@ -96,14 +94,13 @@ impl Buffer {
     pub fn gated(memory: &Arc<Memory>, offset: u64, len: usize, right: Access) -> Result<Self, Status> {
         // SAFETY: the range is mapped until the gate closes, and each use of a gated buffer enters that first.
         let cursor = unsafe { Cursor::over(memory.range(offset, len as u64, right)?) };
-        let extras = Extras { memory: Some(memory.clone()), is_gated: true, ..Extras::default() };
-        Ok(Self { cursor, extras: Some(Box::new(extras)) })
+        Ok(Self { cursor, extras: None, memory: Some(memory.clone()), is_gated: true })
     }
 
     /// What stands before the bytes of a [gated](Self::gated) buffer.
     #[inline]
     pub fn gate(&self) -> Option<&Arc<Gate>> {
-        Some(&self.extras.as_ref().filter(|extras| extras.is_gated)?.memory.as_ref()?.gate)
+        Some(&self.memory.as_ref().filter(|_| self.is_gated)?.gate)
     }
 
     /// Copies its next bytes into `out` as [`Cursor::read_by`] does. `InvalidAddress` if its gate has closed.
@@ -112,8 +109,7 @@ impl Buffer {
         if let Some(staging) = self.staging() {
             return staging.read(out).inspect(|&count| self.cursor.skip(count));
         }
-        let memory =
-            self.extras.as_ref().filter(|extras| extras.is_gated).and_then(|extras| extras.memory.as_ref());
+        let memory = self.memory.as_ref().filter(|_| self.is_gated);
         let _pass = memory.map(|memory| memory.gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
         self.cursor.read_by(copier, out)
     }
@@ -170,15 +166,14 @@ impl Buffer {
     pub fn part(&self, range: Range<usize>) -> Option<Self> {
         // SAFETY: the whole stays valid until its request ends, which is after the request that holds it.
         let cursor = unsafe { Cursor::over(self.whole()?.get(range.start, range.len())?) };
-        Some(Self::in_memory(cursor, self.extras.as_ref().and_then(|extras| extras.memory.clone())))
+        Some(Self::in_memory(cursor, self.memory.clone()))
     }
 
     /// Ends it. If it was the last to hold a region's memory, it returns that, whose destructor is the user's code.
     #[inline]
     pub fn release(self) -> Option<Box<Memory>> {
-        let Extras { registration, memory, .. } = *self.extras?;
-        drop(registration);
-        Arc::into_inner(memory?).map(Box::new)
+        drop(self.extras);
+        Arc::into_inner(self.memory?).map(Box::new)
     }
 
     pub fn registration(&self) -> Option<&Registration> {
@@ -194,7 +189,7 @@ impl Buffer {
         }
         let extras = self.extras.get_or_insert_default();
         let of_region =
-            extras.memory.as_ref().and_then(|memory| memory.local.get(usize::from(domain))?.as_ref());
+            self.memory.as_ref().and_then(|memory| memory.local.get(usize::from(domain))?.as_ref());
         extras.registration = match of_region.filter(|registration| registration.granted.contains(rights)) {
             Some(registration) => Some(registration.clone()),
             // SAFETY: the bytes may be used with these rights until the request ends, which drops the registration.
