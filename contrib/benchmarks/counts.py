@@ -26,7 +26,7 @@ POLLING_CALLS = {"shm": {"sched_yield"}, "tcp": {"sched_yield", "epoll_wait", "r
 # In IDLE_SECONDS. TCP's are those of the timer that checks whether peers are alive.
 MAX_WAKE_UPS = {"shm": 0, "tcp": 2}
 
-# Under a tracer a worker seems to be away at random moments. It takes the stand-in's lock all the same.
+# Under a tracer a worker seems to be away at random moments. It takes the lock all the same.
 NO_THREAD = "UCX_STAND_IN=n"
 
 MESSAGES = 20_000

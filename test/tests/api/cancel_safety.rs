@@ -196,7 +196,7 @@ fn a_receive_that_waits_for_a_returned_message_fails_with_its_sender(transport: 
 
 #[test]
 fn a_timeout_in_the_middle_of_a_transfer_loses_nothing() {
-    let pair = Pair::<Single>::with(config(Transport::Shm).with("RNDV_SCHEME", "copy").unwrap());
+    let pair = Pair::unaided(Transport::Shm);
     let (sends, worker) = (send_two(&pair, LONG), &pair.b.worker);
     let receive = async { worker.claim(TAG).await?.into_vec().await };
     assert!(worker.block_on_timeout(Duration::from_millis(5), receive).is_err());

@@ -46,9 +46,11 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     device_mappings: Vec::new(),
 });
 
+type Locks = (MutexGuard<'static, Registry>, HoldOff);
+
 thread_local! {
     /// The locks, while this thread forks. With no destructor, they can be used even while the thread exits.
-    static HELD: Cell<Option<ManuallyDrop<(MutexGuard<'static, Registry>, HoldOff)>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<ManuallyDrop<Locks>>> = const { Cell::new(None) };
 }
 
 /// No thread forks while this lives.

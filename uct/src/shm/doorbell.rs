@@ -47,11 +47,11 @@ pub(super) struct Doorbell {
 }
 
 impl Doorbell {
-    /// A page for an owner that may be armed already.
-    pub(super) fn new() -> Result<Self> {
+    /// A page for an owner that `may_be_armed` already.
+    pub(super) fn new(may_be_armed: bool) -> Result<Self> {
         let memfd = Memfd::new("rucx-doorbell", size_of::<Page>())?;
         let mapping = Page::map(&memfd)?;
-        Page::of(&mapping).asleep.store(1, SeqCst);
+        Page::of(&mapping).asleep.store(may_be_armed.into(), SeqCst);
         Ok(Self { memfd, mapping })
     }
 

@@ -58,7 +58,6 @@ pub(crate) struct ShmIface {
     interval: Interval,
     /// How many notices this round has still to give.
     due: usize,
-    may_arm: bool,
     attention: Attention,
     links: Links,
     caps: Caps,
@@ -91,7 +90,6 @@ impl ShmIface {
             rounds: 0,
             interval: Interval::Usual,
             due: 0,
-            may_arm: params.may_arm(),
             attention,
             links,
             caps,
@@ -243,7 +241,7 @@ impl Iface for ShmIface {
     }
 
     fn arm(&mut self) -> Result<Arm> {
-        if !self.may_arm {
+        if !self.links.may_arm {
             return Err(no_wakeup());
         }
         let notices = self.links.shared.notices.len();

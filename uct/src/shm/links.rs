@@ -34,6 +34,7 @@ pub(super) struct Links {
     pub(super) shared: Shared,
     /// Made when the first ring goes cold.
     pub(super) doorbell: Option<Doorbell>,
+    pub(super) may_arm: bool,
     /// Whether the next round must call [`advance`](Self::advance).
     pub(super) pending: bool,
     busy: Vec<EpId>,
@@ -53,6 +54,7 @@ impl Links {
             table,
             shared,
             doorbell: None,
+            may_arm: params.may_arm(),
             pending: false,
             busy,
             published: 0,
@@ -169,7 +171,7 @@ impl Links {
         if self.table.len() > FEW {
             self.rings.tick(|ep| {
                 if self.doorbell.is_none() {
-                    self.doorbell = Doorbell::new().ok();
+                    self.doorbell = Doorbell::new(self.may_arm).ok();
                 }
                 if let Some(page) = &self.doorbell {
                     self.table[ep.0].send_doorbell(page);
