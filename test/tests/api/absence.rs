@@ -308,3 +308,20 @@ fn a_sleeper_is_woken_even_if_its_stand_in_has_taken_the_event(transport: Transp
         pattern::check(1, len, run(&[&b.worker], receive).unwrap().bytes());
     }
 }
+
+#[apply(everywhere)]
+fn a_message_that_the_stand_in_took_in_shows_only_after_those_before_it(transport: Transport) {
+    let pair = Pair::new(transport);
+    let (a, b) = (&pair.a, &pair.b.worker);
+    let inbox = b.inbox(AmId(3)).unwrap();
+    a.endpoint.send(Tag(1), [1]).detach().unwrap();
+    pair.until("the first message", || b.probe(Tag(1)).is_some());
+    let last = b.receive(Tag(3), vec![0]);
+    a.endpoint.send_active(AmId(3), [0]).detach().unwrap();
+    a.endpoint.send(Tag(2), [2]).detach().unwrap();
+    run(&[&a.worker], a.endpoint.send_sync(Tag(3), [3])).unwrap();
+
+    assert!(b.probe(Tag(1)).is_some() && b.probe(Tag(2)).is_none());
+    assert_eq!(run(&[b], b.receive(Tag(2), vec![0])).unwrap().bytes(), [2]);
+    assert!(inbox.try_next().is_some() && last.is_finished());
+}

@@ -149,9 +149,12 @@ impl<M: Mode> CompletionQueue<M> {
 impl<M: Mode> Drop for CompletionQueue<M> {
     fn drop(&mut self) {
         drop(self.shared.enter(|state| {
-            let pending = state.queues.pending(self.id, &state.records);
+            // With no list of them, since memory may have run out.
+            for op in state.queues.pending(self.id, &state.records) {
+                state.engine.cancel(op);
+            }
             let queue = state.queues.table.remove(self.id);
-            state.cancel(pending);
+            state.take_notices(None);
             queue
         }));
     }

@@ -45,7 +45,7 @@ impl Core {
 
     /// Does what the stand-in has left.
     pub fn come_back(&mut self) {
-        self.is_away = false;
+        (self.is_away, self.absences) = (false, self.absences.wrapping_add(1));
         let mut failed = Vec::new();
         for work in std::mem::take(&mut self.postponed) {
             match work {

@@ -21,14 +21,19 @@ impl Core {
     /// Makes sure that there is memory for one more request on `endpoint`, which may be none, up to its notice.
     #[inline]
     pub fn make_room(&mut self, endpoint: EndpointId) -> Result<(), Status> {
-        if self.requests.taken() < ROOM_STEP || self.grow(endpoint) { Ok(()) } else { Err(Status::NoMemory) }
+        if self.requests.taken() + self.notices.len() < ROOM_STEP || self.grow(endpoint) {
+            Ok(())
+        } else {
+            Err(Status::NoMemory)
+        }
     }
 
     /// Grows the tables ahead of need, since what happens to a request after its post cannot be refused.
     #[inline(never)]
     fn grow(&mut self, endpoint: EndpointId) -> bool {
         let len = self.requests.taken();
-        if len >= self.requests.room {
+        // Requests that have ended leave their notices behind.
+        if len >= self.requests.room || self.notices.len() + len + ROOM_STEP > self.notices.capacity() {
             // Twice the step, for the requests that the engine starts by itself.
             let found = self.requests.try_reserve(2 * ROOM_STEP)
                 && self.notices.try_reserve(len + 2 * ROOM_STEP).is_ok()

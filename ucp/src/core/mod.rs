@@ -86,6 +86,8 @@ pub(crate) struct Core {
     pub states: States,
     /// Whether a stand-in is making the progress, so that no code of the user's may run.
     pub is_away: bool,
+    /// Counts the worker's returns.
+    pub absences: u32,
     /// Grows with the bytes that are received in fragments, and by [`ANSWER`] with each post that a request makes.
     pub work_done: usize,
     context: Context,
@@ -103,12 +105,13 @@ impl Core {
     pub fn new(context: Context) -> Self {
         let (requests, endpoints, states, notices, deferred, timers, copying, has_held_back) =
             Default::default();
-        let (is_away, work_done, postponed) = Default::default();
+        let (is_away, absences, work_done, postponed) = Default::default();
         Self {
             requests,
             endpoints,
             states,
             is_away,
+            absences,
             work_done,
             context,
             postponed,

@@ -159,7 +159,9 @@ impl Engine {
             self.note_miss();
             return None;
         };
-        if claim {
+        if self.is_out_of_turn(message) {
+            return None;
+        } else if claim {
             self.matcher.unexpected.unlist(message);
         }
         self.matcher.unexpected.get(message).map(|it| Probed {
@@ -195,7 +197,14 @@ impl Engine {
         sink: Sink<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        let posted = tag::receive(&mut self.core, &mut self.matcher, message, sink, cookie)?;
+        let has_to_wait = self.is_out_of_turn(message);
+        let posted = tag::receive(&mut self.core, &mut self.matcher, (message, has_to_wait), sink, cookie)?;
+        if has_to_wait {
+            // Its notice stays behind the others.
+            self.settle();
+            self.note_other_work();
+            return Ok(posted);
+        }
         Ok(self.finish(posted))
     }
 

@@ -115,6 +115,7 @@ impl Engine {
     /// The oldest thing that has happened. Any call that takes `&mut self` can add some.
     #[inline]
     pub fn next_notice(&mut self) -> Option<Notice> {
+        self.absence.early_notices = self.absence.early_notices.saturating_sub(1);
         self.core.next_notice()
     }
 

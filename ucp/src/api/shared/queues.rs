@@ -82,8 +82,8 @@ impl Queues {
     }
 
     /// A queue's pending operations.
-    pub fn pending(&self, id: SlotId, records: &Records) -> Vec<RequestId> {
-        records.ops(self.links.iter(self.table[id].pending))
+    pub fn pending(&self, id: SlotId, records: &Records) -> impl Iterator<Item = RequestId> {
+        records.each_op(self.links.iter(self.table[id].pending))
     }
 
     /// Those of them with `token`.

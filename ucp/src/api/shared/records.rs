@@ -165,7 +165,11 @@ impl Records {
 
     /// The pending operations among these slots.
     pub fn ops(&self, slots: impl Iterator<Item = usize>) -> Vec<RequestId> {
-        slots.filter_map(|slot| self.slots[slot].op).collect()
+        self.each_op(slots).collect()
+    }
+
+    pub fn each_op(&self, slots: impl Iterator<Item = usize>) -> impl Iterator<Item = RequestId> {
+        slots.filter_map(|slot| self.slots[slot].op)
     }
 
     /// The place for the waker of whoever waits for `id`.

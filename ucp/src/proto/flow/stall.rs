@@ -147,18 +147,19 @@ fn look(core: &mut Core, id: EndpointId, now: Instant) {
     core.set_timer(now + PERIOD, id, look);
 }
 
+/// The absence of this worker's in which an endpoint's last report came, if any.
+#[derive(Default)]
+struct LastReport(Option<u32>);
+
 impl Message for Stalled {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
         let (Self { deferred, paid, again }, Receiver { core, matcher, from, .. }) = (self, rx);
-        let (from, credit) = (*from, &mut core.endpoints[*from].credit);
-        // A worker that is away waits for nothing.
-        credit.stalls = if core.is_away {
-            0
-        } else if again {
-            credit.stalls.saturating_add(1)
-        } else {
-            1
-        };
+        let (from, absence) = (*from, core.is_away.then_some(core.absences));
+        let endpoint = &mut core.endpoints[from];
+        let (earlier, credit) = (endpoint.states.entry::<LastReport>(), &mut endpoint.credit);
+        // A worker that has made no call since the last report has not been waiting.
+        let was_away = std::mem::replace(&mut earlier.0, absence).is_some_and(|it| Some(it) == absence);
+        credit.stalls = if again && !was_away { credit.stalls.saturating_add(1) } else { 1 };
         let (reports, withholds) = (usize::from(credit.stalls), credit.withheld_lumps > 0);
         let [tagged, stream, active] = Budget::ALL.map(|budget| allowance(core, from, budget));
         // Each budget that is in the way doubles, or grows by all that is deferred.

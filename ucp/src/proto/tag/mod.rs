@@ -209,13 +209,14 @@ fn fetch(core: &mut Core, id: RequestId, state: Option<AnyState>) {
 pub(crate) fn receive(
     core: &mut Core,
     matcher: &mut Matcher,
-    message: MessageId,
+    (message, needs_notice): (MessageId, bool),
     sink: Sink<'_>,
     cookie: u64,
 ) -> Result<Posted, Status> {
     let arrival =
         matcher.unexpected.get(message).filter(|it| !it.is_awaited()).ok_or(Status::InvalidParam)?;
-    let needs_request = arrival.bytes().is_none()
+    let needs_request = needs_notice
+        || arrival.bytes().is_none()
         || arrival.sender != RequestId::NONE
         || sink.memory_type() != MemoryType::Host;
     if needs_request {

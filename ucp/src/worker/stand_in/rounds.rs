@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ucs::Result;
 use uct::{Arm, Iface};
 
-use crate::core::Notice;
+use crate::core::{MessageId, Notice};
 use crate::proto::flow::credit;
 use crate::worker::{Engine, sleep};
 
@@ -19,6 +19,9 @@ const NEAR: Duration = Duration::from_millis(100);
 pub(in crate::worker) struct Absence {
     /// How many of the notices have been looked at for active messages, which count against their senders meanwhile.
     counted: usize,
+    /// How many of the notices are from before the worker's return, and how many messages had come before it left.
+    pub early_notices: usize,
+    arrivals_before: u64,
     /// Whether the worker may be asleep on its descriptor.
     pub is_armed: bool,
 }
@@ -30,6 +33,9 @@ impl Engine {
     pub fn stand_in(&mut self) -> usize {
         if !std::mem::replace(&mut self.core.is_away, true) {
             self.ifaces.open.iter_mut().for_each(|iface| iface.transport.spare_core(true));
+            if !self.has_early_notices() {
+                self.absence.arrivals_before = self.matcher.posted.arrivals;
+            }
         }
         let earlier = std::mem::take(&mut self.untold_events);
         let events = self.progress_from(0);
@@ -55,7 +61,24 @@ impl Engine {
         self.ifaces.open.iter_mut().for_each(|iface| iface.transport.spare_core(false));
         self.core.come_back();
         self.settle();
+        self.absence.early_notices = self.core.notices().len();
         self.note_other_work();
+    }
+
+    #[inline]
+    fn has_early_notices(&self) -> bool {
+        self.absence.early_notices > 0 && self.core.has_notices()
+    }
+
+    /// Whether the stand-in has taken a message in, and the user has yet to hear of what may have come before that.
+    #[inline]
+    pub(in crate::worker) fn is_out_of_turn(&mut self, message: MessageId) -> bool {
+        self.has_early_notices()
+            && self
+                .matcher
+                .unexpected
+                .edit(message)
+                .is_some_and(|(order, ..)| order > self.absence.arrivals_before)
     }
 
     /// Prepares the stand-in to sleep, and says until when. `None` if there is more to do first.
