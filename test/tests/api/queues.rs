@@ -111,7 +111,10 @@ fn a_quiet_send_that_fails_gives_an_entry_that_explains_it(transport: Transport)
 
     let address = address_on(transport);
     let mut entries: [Entry; 4] = Default::default();
-    assert_eq!(queue.wait(&mut entries).unwrap(), 2);
+    // The second fails at once, and the first only when its lane has ended.
+    let first = queue.wait(&mut entries).unwrap();
+    assert_eq!(if first == 1 { 1 + queue.wait(&mut entries[1..]).unwrap() } else { first }, 2);
+    entries[..2].sort_by_key(|entry| entry.token);
     for (token, entry) in (1..).zip(&mut entries[..2]) {
         let error = entry.error.clone().unwrap();
         assert_eq!(

@@ -39,6 +39,13 @@ pub(super) struct Peer<R> {
     pub room: u16,
 }
 
+impl<R> Peer<R> {
+    /// What tells the connections of all peers apart.
+    pub fn key(&self) -> (Origin, Name) {
+        (self.origin, self.name)
+    }
+}
+
 /// What is being timed for a sample of the round trip.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Timed {

@@ -5,8 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashTable};
 use ucs::mem::Span;
 use ucs::slots::{SlotId, Slots};
 use ucs::time::Timers;
@@ -68,7 +69,8 @@ pub(in crate::ib::ud) struct Engine<D: Device> {
     epochs: Epochs,
     connections: Slots<Connection<D::Route>>,
     /// The accepted connections, by their sender's address, queue pair and name.
-    accepted: HashMap<(Origin, Name), SlotId>,
+    accepted: HashTable<SlotId>,
+    hasher: DefaultHashBuilder,
     /// Those with something to send. It has room for all.
     queued: VecDeque<SlotId>,
     /// One for each connection, at its `alarm`, so that setting an alarm never allocates. `Time::MAX` is never.
@@ -89,8 +91,18 @@ impl<D: Device> Engine<D> {
             now: 0,
             may_hold: false,
         };
-        let (connections, accepted, queued, timers) = Default::default();
-        Self { cx, address, epochs: Epochs::new(key), connections, accepted, queued, timers, listening: true }
+        let (connections, accepted, hasher, queued, timers) = Default::default();
+        Self {
+            cx,
+            address,
+            epochs: Epochs::new(key),
+            connections,
+            accepted,
+            hasher,
+            queued,
+            timers,
+            listening: true,
+        }
     }
 
     #[inline]
@@ -124,7 +136,10 @@ impl<D: Device> Engine<D> {
     fn add(&mut self, peer: Peer<D::Route>, phase: Phase) -> Result<SlotId> {
         let id = self.connections.next_id();
         if !(self.connections.try_reserve(1)
-            && self.accepted.try_reserve(1).is_ok()
+            && self
+                .accepted
+                .try_reserve(1, |&id| self.hasher.hash_one(self.connections[id].peer.key()))
+                .is_ok()
             && reserve(&mut self.queued, self.connections.len() + 1)
             && self.timers.try_reserve(1))
         {
@@ -139,7 +154,10 @@ impl<D: Device> Engine<D> {
     fn remove(&mut self, id: SlotId) {
         let Some(Connection { peer, timer, .. }) = self.connections.remove(id) else { return };
         self.timers.cancel(timer);
-        self.accepted.remove(&(peer.origin, peer.name));
+        _ = self
+            .accepted
+            .find_entry(self.hasher.hash_one(peer.key()), |&it| it == id)
+            .map(|entry| entry.remove());
     }
 
     /// Runs `act` for each connection, which it may remove.
@@ -419,7 +437,8 @@ impl<D: Device> Engine<D> {
 
     #[cold]
     fn greet(&mut self, name: Name, Hello { origin, host, greeting }: Hello) {
-        if let Some(&id) = self.accepted.get(&(origin, name)) {
+        let hash = self.hasher.hash_one((origin, name));
+        if let Some(&id) = self.accepted.find(hash, |&id| self.connections[id].peer.key() == (origin, name)) {
             self.cx.counts.duplicates += 1;
             self.connections[id].greeted_again(self.cx.now);
             return self.review(id);
@@ -431,7 +450,11 @@ impl<D: Device> Engine<D> {
             self.add(peer, Phase::Accepting(greeting.into()))
         });
         match added {
-            Ok(id) => _ = self.accepted.insert((origin, name), id),
+            Ok(id) => {
+                _ = self
+                    .accepted
+                    .insert_unique(hash, id, |&id| self.hasher.hash_one(self.connections[id].peer.key()))
+            }
             Err(error) => ucs::debug!("ud_verbs cannot answer {origin}: {error}"),
         }
     }
