@@ -219,3 +219,28 @@ fn what_a_first_post_has_polled_counts_at_the_next_progress() {
     assert!(rig.engine(B).tag_probe(1, !0, false).is_some());
     assert!(rig.engine(B).progress() > 0);
 }
+
+#[rstest]
+fn sends_arrive_though_a_lane_that_crossed_them_is_told_of_the_close_first(
+    #[values(Fabric::Shm, Fabric::Tcp)] fabric: Fabric,
+) {
+    const COUNT: u64 = 500;
+    let mut rig = Rig::new(fabric, &[]);
+    let (near, far, mut out) = (rig.connect(A, B), rig.connect(B, A), Buffer::pattern(1, 200));
+    let alone = |rig: &mut Rig, posted| {
+        rucx_test::wait::until("the first node", || {
+            rig.node(A).turn();
+            rig.node(A).outcome(posted).is_some()
+        })
+    };
+    for tag in 0..COUNT {
+        let send = rig.engine(A).tag_send(near, tag, out.source(), 0).unwrap();
+        alone(&mut rig, send);
+    }
+    let close = rig.engine(A).close(near, CloseMode::Force, 0).unwrap();
+    alone(&mut rig, close);
+    rig.engine(B).watch_peer(far);
+    rig.engine(B).close(far, CloseMode::Flush, 0).unwrap();
+    rucx_test::wait::keep(Duration::from_millis(20), || _ = rig.node(A).turn());
+    rig.until("every message", |rig| rig.engine(B).load().messages == COUNT as usize);
+}

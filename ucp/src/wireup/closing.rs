@@ -36,6 +36,12 @@ pub enum CloseMode {
 
 impl Message for Bye {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let (lane, endpoint) = (rx.lane, rx.endpoint());
+        // The peer had closed its end before our lane reached it. Its own may still have messages, and ends after them.
+        if !endpoint.is(Flags::HEALS) && endpoint.lanes.current(false).is_some_and(|theirs| theirs.id != lane)
+        {
+            return Ok(());
+        }
         rx.core.endpoints.raise(rx.from, Flags::PEER_LEFT);
         stream::fail_receives(rx.core, rx.from, Status::ConnectionReset);
         Ok(())

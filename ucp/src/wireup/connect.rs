@@ -4,7 +4,7 @@
 //! a large message has been answered, and used once they are up. One that fails is made again later.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
 use uct::{Distance, Ep, EpId, Features, Iface};
@@ -31,6 +31,10 @@ impl Connections {
         }
     }
 }
+
+/// When an endpoint's missing rails may be made again.
+#[derive(Default)]
+struct RailsDue(Option<Instant>);
 
 impl Wireup<'_> {
     pub(super) fn routes_to(&self, peer: &Address) -> Routes {
@@ -207,10 +211,12 @@ impl Wireup<'_> {
             |iface| lanes.iter().any(|lane| lane.role == Role::Rail && lane.is_ours && lane.iface == iface);
         missing.retain(|route| route.iface != lanes[0].iface && !has_rail(route.iface));
         let now = self.ifaces.now();
-        if missing.is_empty() || self.wiring(id).rails_at.is_some_and(|at| now < at) {
+        if missing.is_empty()
+            || self.core.endpoints[id].states.entry::<RailsDue>().0.is_some_and(|at| now < at)
+        {
             return;
         }
-        self.wiring(id).rails_at = Some(now + pause);
+        self.core.endpoints[id].states.entry::<RailsDue>().0 = Some(now + pause);
         for route in missing {
             if let Err(error) = self.open_lane(id, route, Role::Rail, 0) {
                 ucs::debug!("going on without a rail to {}: {error}", self.core.endpoints[id].peer);

@@ -59,8 +59,6 @@ struct Wiring {
     routes: Option<Arc<Routes>>,
     /// Why each route that has been tried for the first lane has failed.
     failures: Vec<Reason>,
-    /// When rails that are missing may be made again.
-    rails_at: Option<Instant>,
     healing: Option<Box<Healing>>,
     /// If it goes through a listener: the connection that it waits on, and our socket address and the peer's.
     conn: Option<ConnId>,
