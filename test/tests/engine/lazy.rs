@@ -240,7 +240,7 @@ fn sends_arrive_though_a_lane_that_crossed_them_is_told_of_the_close_first(
     let close = rig.engine(A).close(near, CloseMode::Force, 0).unwrap();
     alone(&mut rig, close);
     rig.engine(B).watch_peer(far);
-    rig.engine(B).close(far, CloseMode::Flush, 0).unwrap();
+    _ = rig.engine(B).close(far, CloseMode::Flush, 0).unwrap();
     rucx_test::wait::keep(Duration::from_millis(20), || _ = rig.node(A).turn());
     rig.until("every message", |rig| rig.engine(B).load().messages == COUNT as usize);
 }
