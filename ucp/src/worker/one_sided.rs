@@ -13,8 +13,8 @@ use crate::core::{
 };
 use crate::dt::{AnyAtomic, AtomicOp, Cursor, GatherList, Sink, Source, Word};
 use crate::mem::{Region, RemoteKey};
-use crate::proto::flush;
 use crate::proto::rma::{attach, direct, emulated};
+use crate::proto::{amo, flush};
 
 /// One-sided operations. A post fails with `OutOfRange` past the region's end, with `InvalidAddress` without the
 /// right, and with `InvalidParam` for a key of another peer. What only the owner can refuse, such as a put after an
@@ -122,6 +122,12 @@ impl Engine {
         } else if let Action::Put = action
             && let Some(posted) =
                 emulated::post_short(&mut self.core, &mut self.ifaces, to, (&access, data), cookie)
+        {
+            return Ok(posted);
+        } else if let Action::Atomic(atomic) = action
+            && region.is_none()
+            && let Some(posted) =
+                amo::post_short(&mut self.core, &mut self.ifaces, to, (&access, atomic, data), cookie)
         {
             return Ok(posted);
         }

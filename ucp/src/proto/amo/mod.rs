@@ -11,8 +11,11 @@ use uct::Remote;
 use super::fragments::Data;
 use super::rma::{emulated, target};
 use super::{Handler, Message, Payload, Proto, Receiver};
-use crate::core::{Action, Awaits, Operation, Paths, RequestId, Sender, Violation};
-use crate::dt::{AnyAtomic, Window};
+use crate::core::{
+    Action, Awaits, Completion, Core, EndpointId, Ifaces, Operation, Owner, Paths, Posted, Protocol,
+    RemoteAccess, Request, RequestId, Sender, Violation, send_control,
+};
+use crate::dt::{AnyAtomic, Cursor, Window};
 use crate::wire::{Encoded, headers};
 
 headers! {
@@ -29,16 +32,54 @@ impl Proto for EmulatedAtomic {
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
         let Operation::Access(access) = operation else { return Ok(false) };
         let Action::Atomic(atomic) = access.action else { return Ok(false) };
-        let (from, awaits) =
-            if access.data_len == 0 { (RequestId::NONE, Awaits::Nothing) } else { (id, Awaits::Data) };
-        let ((code, operand, expected), width) = (atomic.to_fields(), atomic.width() as u8);
-        let header =
-            Atomic { from, region: access.key.id(), offset: access.offset, code, width, operand, expected };
         let path = if access.runs_on_device() { Paths::RELAYED } else { Paths::MESSAGE };
-        tx.request(id).awaits = awaits;
-        emulated::ask(tx, id, (access, path), header.into());
+        tx.request(id).awaits = if access.data_len == 0 { Awaits::Nothing } else { Awaits::Data };
+        emulated::ask(tx, id, (access, path), Atomic::of(access, atomic, id));
         Ok(true)
     }
+}
+
+impl Atomic {
+    #[inline]
+    fn of(access: &RemoteAccess<'_>, atomic: AnyAtomic, id: RequestId) -> Encoded {
+        let from = if access.data_len == 0 { RequestId::NONE } else { id };
+        let ((code, operand, expected), width) = (atomic.to_fields(), atomic.width() as u8);
+        Self { from, region: access.key.id(), offset: access.offset, code, width, operand, expected }.into()
+    }
+}
+
+/// Posts one as a short send, if no other path could take it and it has nothing to wait for. Its request is made while
+/// the message is on its way.
+#[inline]
+pub(crate) fn post_short(
+    core: &mut Core,
+    ifaces: &mut Ifaces,
+    to: EndpointId,
+    (access, atomic, old): (&RemoteAccess<'_>, AnyAtomic, Cursor),
+    cookie: u64,
+) -> Option<Posted> {
+    core.make_room(to).ok()?;
+    let (footprint, endpoint) = (access.footprint(Paths::MESSAGE), core.endpoints.get_mut(to)?);
+    if access.key.0.view.is_some()
+        || access.runs_on_device()
+        || endpoint.accesses.need_barrier(&footprint)
+        || !send_control(endpoint, &mut ifaces.open, &Atomic::of(access, atomic, core.requests.next_id()))
+    {
+        return None;
+    }
+    endpoint.counters.count(Protocol::EmulatedAccess, access.len());
+    let is_noted = endpoint.accesses.insert(footprint);
+    core.endpoints.touch(to);
+    if access.data_len == 0 {
+        return Some(Posted::Done(Completion::immediate(cookie, to, 0)));
+    }
+    let id = core.add(to, Request::new(Owner::User { cookie }, old));
+    core.requests[id].awaits = Awaits::Data;
+    if is_noted {
+        core.requests[id].set_state(emulated::Fetching);
+    }
+    core.release(id, Ok(()));
+    Some(Posted::Pending(id))
 }
 
 impl Message for Atomic {

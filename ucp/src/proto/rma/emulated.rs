@@ -56,6 +56,15 @@ impl Proto for EmulatedAccess {
     }
 }
 
+/// An access that later ones may have to wait for, until it has its answer.
+pub(in crate::proto) struct Fetching;
+
+impl State for Fetching {
+    fn finish(&mut self, core: &mut Core, id: RequestId) {
+        flush::fetched(core, id);
+    }
+}
+
 /// Submits an access that is one `message`, and takes `path`.
 #[inline]
 pub(in crate::proto) fn ask(
@@ -64,15 +73,6 @@ pub(in crate::proto) fn ask(
     (access, path): (&RemoteAccess<'_>, Paths),
     message: Encoded,
 ) {
-    /// One that later accesses may have to wait for, until it has its answer.
-    struct Fetching;
-
-    impl State for Fetching {
-        fn finish(&mut self, core: &mut Core, id: RequestId) {
-            flush::fetched(core, id);
-        }
-    }
-
     if flush::admit(tx, access.footprint(path)) {
         tx.request(id).set_state(Fetching);
     }
