@@ -8,9 +8,32 @@ mod lock;
 
 mod sync {
     use std::cell::Cell;
+    use std::sync::atomic::Ordering;
 
-    pub use loom::sync::atomic::{AtomicBool, AtomicU8};
+    pub use loom::sync::atomic::AtomicBool;
     pub use loom::sync::{Mutex, MutexGuard};
+
+    /// Loom leaves a store unordered with an exchange that has read the value before it, which the memory model does not.
+    /// So here a store is a swap.
+    pub struct AtomicU8(loom::sync::atomic::AtomicU8);
+
+    impl AtomicU8 {
+        pub fn new(value: u8) -> Self {
+            Self(value.into())
+        }
+
+        pub fn store(&self, value: u8, order: Ordering) {
+            self.0.swap(value, order);
+        }
+    }
+
+    impl std::ops::Deref for AtomicU8 {
+        type Target = loom::sync::atomic::AtomicU8;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
 
     // Loom runs all of a model's threads on the one that started it.
     std::thread_local!(pub static HAS_FENCES: Cell<bool> = const { Cell::new(true) });
@@ -18,7 +41,7 @@ mod sync {
     /// Together the two act as full fences do.
     pub fn light_fence() {
         if HAS_FENCES.get() {
-            loom::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            loom::sync::atomic::fence(Ordering::SeqCst);
         }
     }
 
@@ -38,7 +61,7 @@ fn model() -> usize {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        let shared = loom::sync::Arc::new((Lock::new(()), UnsafeCell::new(())));
+        let shared = Arc::new((Lock::new(()), UnsafeCell::new(())));
         let (theirs, counter) = (shared.clone(), counter.clone());
         let stand_in = loom::thread::spawn(move || {
             for _ in 0..4 {
