@@ -48,6 +48,7 @@ mod sync {
     pub use light_fence as heavy_fence;
 }
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -61,7 +62,7 @@ fn model() -> usize {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        let shared = Arc::new((Lock::new(()), UnsafeCell::new(())));
+        let shared = Rc::new((Lock::new(()), UnsafeCell::new(())));
         let (theirs, counter) = (shared.clone(), counter.clone());
         let stand_in = loom::thread::spawn(move || {
             for _ in 0..4 {
