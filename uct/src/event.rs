@@ -113,8 +113,8 @@ pub enum Event<'a> {
         ep: EpId,
         /// `None` after our own [`close`](crate::Ep::close). `Unreachable` only if it was never
         /// [connected](crate::Ep::is_connected) and no post was taken, so that another route can be tried.
-        /// `ConnectionReset` when the peer
-        /// closed or died. The message names the local device, the peer's address and the likely cause.
+        /// `ConnectionReset` only on word that the peer has closed or died, and `PeerTimeout` where silence is
+        /// all that shows. The message names the local device, the peer's address and the likely cause.
         error: Option<&'a Error>,
     },
 }

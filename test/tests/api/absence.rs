@@ -325,3 +325,20 @@ fn a_message_that_the_stand_in_took_in_shows_only_after_those_before_it(transpor
     assert_eq!(run(&[b], b.receive(Tag(2), vec![0])).unwrap().bytes(), [2]);
     assert!(inbox.try_next().is_some() && last.is_finished());
 }
+
+#[test]
+fn the_stand_in_connects_from_its_workers_network_namespace() {
+    Child::spawn((), |(), _| {
+        let _first_of_this_process = Pair::new(Transport::Shm);
+        rucx_test::netns::Namespace::new().run(|| {
+            let [client, server] = [(); 2].map(|()| worker::<Single>(&context(config(Transport::Tcp))));
+            let listener = server.listen(loopback()).unwrap();
+            // Its lane is made once the listener has answered, by when it is away.
+            let endpoint = client.connect_socket(listener.local_address()).unwrap();
+            let _send = endpoint.send(TAG, "hello");
+            let _accepted = run(&[&server], listener.accept()).unwrap();
+            assert_eq!(run(&[&server], server.receive(TAG, vec![0; 8])).unwrap().bytes(), b"hello");
+        });
+    })
+    .join();
+}

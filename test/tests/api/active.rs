@@ -57,9 +57,9 @@ fn flood(pair: &Pair) -> (usize, Request<Vec<u8>>) {
     panic!("64 MiB went into an inbox");
 }
 
-#[rstest]
+#[apply(everywhere)]
 fn a_flood_of_an_inbox_waits_at_its_sender_until_messages_are_taken_or_others_are_awaited(
-    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+    transport: Transport,
 ) {
     let pair = Pair::with(config(transport).with("UNEXPECTED_BUDGET", "1m").unwrap());
     let [inbox, other] = [ID, AmId(4)].map(|id| pair.b.worker.inbox(id).unwrap());

@@ -185,7 +185,9 @@ fn a_truncated_message_that_is_too_long_to_keep_fails_the_next_receive() {
 
 #[apply(everywhere)]
 fn a_receive_that_waits_for_a_returned_message_fails_with_its_sender(transport: Transport) {
-    let Pair::<Single> { a, b } = Pair::with(config(transport).with("RNDV_SCHEME", "copy").unwrap());
+    // A stand-in could finish the transfer before the abort.
+    let config = config(transport).with("RNDV_SCHEME", "copy").and_then(|it| it.with("STAND_IN", "n"));
+    let Pair::<Single> { a, b } = Pair::with(config.unwrap());
     let (workers, _send) = ([&a.worker, &b.worker], a.endpoint.send(TAG, vec![0; LONG]));
     drop(run(&workers, b.worker.claim(TAG)).unwrap().receive(vec![0; LONG]));
     let next = b.worker.receive(TAG, vec![0; LONG]);

@@ -145,7 +145,8 @@ fn a_scope_moves_many_borrowed_slices_at_once(transport: Transport) {
 
 #[rstest]
 fn a_small_message_allocates_nothing_in_any_form<M: Mode>(#[values(Single, Serialized, Multi)] _mode: M) {
-    let Pair::<M> { a, b } = Pair::with(config(Transport::Shm));
+    // Coming back from a stand-in, as after losing the processor for a while, may allocate.
+    let Pair::<M> { a, b } = Pair::with(config(Transport::Shm).with("STAND_IN", "n").unwrap());
     let (queue, pool) = (a.worker.completion_queue(), BlockPool::new(&a.worker.context()).unwrap());
     let mut owned = Some((vec![1; 8], Box::new([1; 8]), vec![0; 8]));
     let mut entries = [Entry::default()];

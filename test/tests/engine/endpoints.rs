@@ -2,7 +2,6 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::netns::Namespace;
 use rucx_test::pattern;
 use ucp::raw::{CloseMode, EndpointId};
 use ucp::{Status, Transport};
@@ -211,32 +210,6 @@ fn a_client_hears_of_a_server_that_accepts_and_closes_at_once(
         assert_eq!(rig.wait(A, receive).result, Err(Status::ConnectionReset));
         rig.until("the server to let go", |rig| rig.engine(B).load().endpoints == 0);
     }
-}
-
-#[rstest]
-fn flushes_and_a_close_fail_if_the_link_is_lost_with_a_completed_send_on_its_way(
-    #[values(true, false)] after_its_end: bool,
-) {
-    let hosts = [Namespace::new(), Namespace::new()];
-    hosts[0].link(&hosts[1], "link0", ["10.64.0.1/24", "10.64.0.2/24"]);
-    let mut rig = Rig::new(Fabric::Loopback, &[]);
-    let node = || Node::on(Transport::Tcp, &[("NET_DEVICES", "link0"), ("PEER_TIMEOUT", "2s")]);
-    rig.nodes = hosts.iter().map(|host| host.run(node)).collect();
-    hosts[0].run(|| {
-        let near = rig.connect(A, B);
-        rig.catch_up(near);
-        hosts[1].ip("link set link0 down");
-        let mut out = Buffer::pattern(1, 8);
-        let send = rig.engine(A).tag_send(near, 1, out.source(), 0);
-        rig.finish(A, send);
-        if after_its_end {
-            rig.until("the failure", |rig| !rig.node(A).failures.is_empty());
-        }
-        let engine = rig.engine(A);
-        let posts = [engine.flush(near, 0), Ok(engine.flush_all(0)), engine.close(near, CloseMode::Flush, 0)];
-        let results = posts.map(|posted| posted.and_then(|posted| rig.wait(A, posted).result));
-        assert_eq!(results, [Err(Status::PeerTimeout); 3]);
-    });
 }
 
 #[test]

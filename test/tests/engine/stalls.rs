@@ -167,7 +167,7 @@ fn senders_that_take_turns_do_not_use_up_the_limit() {
 
 #[rstest]
 fn past_its_limit_on_messages_a_worker_makes_senders_wait_and_loses_none(
-    #[values(Fabric::Shm, Fabric::Tcp)] fabric: Fabric,
+    #[values(Fabric::Shm, Fabric::Tcp, Fabric::Rc, Fabric::Ud)] fabric: Fabric,
     #[values(true, false)] are_rendezvous: bool,
 ) {
     /// What a sender has credit for when it is refused more, in short messages and in RTSs.

@@ -94,24 +94,36 @@ fn a_client_that_connects_sends_and_closes_in_a_quick_loop_does_not_run_out(
 
 #[rstest]
 fn clients_that_connect_send_and_leave_do_not_grow_their_server(
-    #[values(Transport::Shm, Transport::Tcp)] transport: Transport,
+    #[values(Transport::Shm, Transport::Tcp, Transport::Rc, Transport::Ud)] transport: Transport,
 ) {
-    Child::spawn_in(&Namespace::new(), transport, |transport, _| {
+    let body = |transport, _: &mut rucx_test::Channel| {
         let (mut rig, _) = Rig::on(transport, &[]);
         let (address, context) = (rig.node(B).address(), rig.engine(A).context().clone());
+        // The guest takes a long time to open an interface, so there each worker is many clients in turn.
+        let each = if matches!(transport, Transport::Rc | Transport::Ud) { 100 } else { 1 };
         let mut serve = |clients| {
-            for _ in 0..clients {
+            for _ in 0..clients / each {
                 rig.nodes[A] = Node::new(&context);
-                let endpoint = rig.engine(A).connect(&address).unwrap();
-                rig.transfer(endpoint, source(Span::EMPTY), sink(Span::EMPTY));
-                rig.engine(A).shut_down();
-                rig.until("the client to go", |rig| rig.engine(B).load() == Default::default());
-                rig.node(B).completions.clear();
+                for left in (0..each).rev() {
+                    let endpoint = rig.engine(A).connect(&address).unwrap();
+                    rig.transfer(endpoint, source(Span::EMPTY), sink(Span::EMPTY));
+                    if left == 0 {
+                        rig.engine(A).shut_down();
+                    } else {
+                        let close = rig.engine(A).close(endpoint, CloseMode::Flush, 0);
+                        rig.finish(A, close);
+                    }
+                    rig.until("the client to go", |rig| rig.engine(B).load() == Default::default());
+                    rig.nodes.iter_mut().for_each(|node| node.completions.clear());
+                }
             }
             host::heap()
         };
-        let (before, after) = (serve(700), serve(1500));
+        let (before, after) = (serve(700), serve(if each == 1 { 1500 } else { 500 }));
         assert!(after < before + 16 * KIB, "it grew by {}", after - before);
-    })
-    .join();
+    };
+    match transport {
+        Transport::Rc | Transport::Ud => Child::spawn(transport, body).join(),
+        _ => Child::spawn_in(&Namespace::new(), transport, body).join(),
+    }
 }

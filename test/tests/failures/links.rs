@@ -8,7 +8,7 @@ use rstest::rstest;
 use rucx_test::cable::Cable;
 use rucx_test::netns::Namespace;
 use rucx_test::{Channel, Child, assert_says, pattern, wait};
-use ucp::raw::EndpointId;
+use ucp::raw::{CloseMode, EndpointId, Engine, Posted};
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
 
@@ -98,6 +98,78 @@ fn a_fabric_that_loses_the_peers_port_fails_its_endpoints(#[case] transport: Tra
     fabric.set_port("fake2", 1, false);
     assert_both_fail(rig.node(A), [busy, idle]);
     assert_eq!(fabric.violations(), [""; 0]);
+}
+
+/// When the flushes and the close are posted.
+#[derive(Clone, Copy, PartialEq)]
+enum Posting {
+    AtOnce,
+    EachAfterTheLast,
+    AfterTheEnd,
+}
+
+/// Completes a send on an endpoint whose link is dead. No flush or close may then say that it has arrived.
+fn assert_loss_is_reported(rig: &mut Rig, endpoint: EndpointId, posting: Posting) {
+    let mut out = Buffer::pattern(1, 8);
+    let send = rig.engine(A).tag_send(endpoint, 1, out.source(), 0);
+    rig.finish(A, send);
+    if posting == Posting::AfterTheEnd {
+        rig.until("the failure", |rig| !rig.node(A).failures.is_empty());
+    }
+    let posts: [fn(&mut Engine, EndpointId) -> Result<Posted, Status>; 3] = [
+        |engine, endpoint| engine.flush(endpoint, 0),
+        |engine, _| Ok(engine.flush_all(0)),
+        |engine, endpoint| engine.close(endpoint, CloseMode::Flush, 0),
+    ];
+    let posted = posts.map(|post| {
+        let posted = post(rig.engine(A), endpoint)?;
+        Ok(if posting == Posting::EachAfterTheLast { Posted::Done(rig.wait(A, posted)) } else { posted })
+    });
+    let results = posted.map(|posted| posted.and_then(|posted| rig.wait(A, posted).result));
+    assert_eq!(results, [Err(Status::PeerTimeout); 3]);
+}
+
+#[rstest]
+fn flushes_and_a_close_fail_if_a_link_goes_down_with_a_completed_send_on_its_way(
+    #[values(Posting::AtOnce, Posting::EachAfterTheLast, Posting::AfterTheEnd)] posting: Posting,
+) {
+    let hosts = Namespace::linked();
+    let nodes = hosts.each_ref().map(|host| host.run(|| worker_on("veth0")));
+    hosts[0].run(|| {
+        let (mut rig, endpoint) = Rig::of(nodes);
+        hosts[1].ip("link set veth0 down");
+        assert_loss_is_reported(&mut rig, endpoint, posting);
+    });
+}
+
+#[rstest]
+#[case::connections(Transport::Rc)]
+#[case::datagrams(Transport::Ud)]
+fn flushes_and_a_close_fail_if_a_port_goes_down_with_a_completed_send_on_its_way(
+    #[case] transport: Transport,
+    #[values("fake1", "fake2")] card: &str,
+    #[values(Posting::AtOnce, Posting::EachAfterTheLast, Posting::AfterTheEnd)] posting: Posting,
+) {
+    let fabric = Fabric::new();
+    let (mut rig, endpoint) = Rig::of([1, 2].map(|lid| Node::plugged(&fabric, lid, transport, IMPATIENT)));
+    fabric.set_port(card, 1, false);
+    assert_loss_is_reported(&mut rig, endpoint, posting);
+}
+
+#[rstest]
+fn flushes_and_a_close_fail_if_a_cable_is_cut_with_a_completed_send_on_its_way(
+    #[values(Transport::Rc, Transport::Ud)] transport: Transport,
+) {
+    const FIRST_CABLE: u8 = 20;
+    let _cable = Cable::new(FIRST_CABLE + transport as u8);
+    Child::spawn(transport, |transport, _| {
+        let number = FIRST_CABLE + transport as u8;
+        let on = |port: String| Node::on(transport, &[IMPATIENT[0], ("NET_DEVICES", &port)]);
+        let (mut rig, endpoint) = Rig::of(Cable::ports(number).map(on));
+        Cable::cut(number);
+        assert_loss_is_reported(&mut rig, endpoint, Posting::EachAfterTheLast);
+    })
+    .join();
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn an_idle_endpoint_ends_when_its_link_does_and_each_end_tells_what_it_knows() {
     let (ours, theirs) = a.link(&mut b);
     fabric.set_port("a", 1, false);
     let (here, there, host) = (a.failure(ours), b.failure(theirs), ucs::sys::host::name());
-    assert_eq!((here.status(), here.vendor_code()), (Status::ConnectionReset, 0x81));
+    assert_eq!((here.status(), here.vendor_code()), (Status::PeerTimeout, 0x81));
     assert_says(&here, &["a:1 to", &host, "LID 2", "vendor code 0x81", "the local port is down"]);
     assert_says(&there, &["b:1 to", "LID 1", "the network drops its packets"]);
 
@@ -90,7 +90,7 @@ fn a_severed_queue_pair_is_reported_by_the_device_and_fails_what_it_held() {
     a.iface.ep(ours).sever();
     assert_eq!(a.counter("failed_queue_pairs"), 0);
     assert_says(&a.failure(ours), &["a:1 to", "queue pair"]);
-    assert_eq!((a.finish(flush), a.counter("failed_queue_pairs")), (Err(Status::ConnectionReset), 1));
+    assert_eq!((a.finish(flush), a.counter("failed_queue_pairs")), (Err(Status::Io), 1));
     fabric.hold(false);
     assert_says(&b.failure(theirs), &["transport retries exceeded"]);
 }

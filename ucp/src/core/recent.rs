@@ -8,7 +8,7 @@ bitflags::bitflags! {
     /// What is left over from an endpoint's last use. A use sets them all.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Marks: u8 {
-        /// Its lane has not been asked to flush since.
+        /// Its lane has not been asked to flush since, or has failed to.
         const UNCONFIRMED = 1;
         /// It is in [`Recent::unflushed`].
         const UNFLUSHED = 1 << 1;

@@ -98,8 +98,11 @@ impl State for Flush {
             core.await_copies(core.requests[id].endpoint);
         }
         let Request { endpoint, result, .. } = &mut core.requests[id];
-        let Endpoint { accesses, flags, .. } = &mut core.endpoints[*endpoint];
+        let Endpoint { accesses, flags, marks, .. } = &mut core.endpoints[*endpoint];
         accesses.flushes -= 1;
+        if self.has_asked_lane && result.is_err() {
+            *marks |= Marks::UNCONFIRMED;
+        }
         if accesses.issued == self.issued {
             accesses.forget();
         }
@@ -180,8 +183,9 @@ pub(crate) fn has_ended_in_doubt(endpoint: &Endpoint) -> bool {
         Some(replay) => !replay.is_delivered(),
         None => endpoint.marks.contains(Marks::UNCONFIRMED) && endpoint.is(Flags::READY),
     };
-    let has_timed_out = endpoint.error.as_ref().is_some_and(|error| error.status() == Status::PeerTimeout);
-    !endpoint.accesses.are_over() || (is_unconfirmed && has_timed_out)
+    // A transport says `ConnectionReset` only on word from the peer or its host that it has closed or gone.
+    let is_lost = endpoint.error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
+    !endpoint.accesses.are_over() || (is_unconfirmed && is_lost)
 }
 
 /// Starts a flush of an endpoint that has not ended, as part of its closing or of a worker's flush.

@@ -18,6 +18,8 @@ use std::time::Instant;
 use std::{fmt, iter, process, ptr, thread};
 
 use super::fork::CloseOnFork;
+use super::host;
+use super::netns::NetNamespace;
 use super::poller::{Alarm, Interest, Poller};
 use crate::time::{TimerId, Timers};
 use crate::{Error, Result};
@@ -78,15 +80,24 @@ impl Watch {
         Self::start(&PROMPT, Some(Box::new(fd)), Box::new(callback), wait)
     }
 
-    /// As [`new`](Self::new), for a callback that may take milliseconds. It delays only others of its kind.
+    /// As [`new`](Self::new), for a callback that may take milliseconds. It delays only others of its kind, and runs in
+    /// the caller's network namespace.
     ///
     /// # Errors
     /// As for [`new`](Self::new).
     pub fn slow(
         fd: impl AsFd + Send + 'static,
         wait: Wait,
-        callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
+        mut callback: impl FnMut(Interest) -> Option<Wait> + Send + 'static,
     ) -> Result<Self> {
+        let is_elsewhere = *lock(&Thread::get(&SLOW)?.started_in) != Some(host::namespace("net"));
+        let namespace = is_elsewhere.then(NetNamespace::current).transpose()?;
+        let callback = move |ready| match &namespace {
+            None => callback(ready),
+            Some(namespace) => (namespace.visit(|| callback(ready)))
+                .inspect_err(|error| crate::warn!("background work stops: {error}"))
+                .ok()?,
+        };
         Self::start(&SLOW, Some(Box::new(fd)), Box::new(callback), wait)
     }
 
@@ -232,7 +243,8 @@ struct Thread {
     poller: Poller,
     alarm: Alarm,
     table: Mutex<Table>,
-    started: Mutex<bool>,
+    /// Its network namespace, once it runs.
+    started_in: Mutex<Option<u64>>,
 }
 
 /// Gives the threads a turn where a caller that spins would starve them: under Valgrind, and under `SCHED_FIFO`, which they
@@ -287,7 +299,7 @@ impl Thread {
             let (poller, alarm) = (Poller::new()?, Alarm::new()?);
             poller.add(&alarm, ALARM, Interest::READ)?;
             let fresh =
-                Self { pid: process::id(), poller, alarm, table: <_>::default(), started: false.into() };
+                Self { pid: process::id(), poller, alarm, table: <_>::default(), started_in: None.into() };
             let fresh = Box::into_raw(Box::new(fresh));
             if role.current.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
                 // SAFETY: it came from `Box::into_raw` just now, and nobody else has seen it.
@@ -301,13 +313,13 @@ impl Thread {
     }
 
     fn start(&'static self, name: &str) -> Result<()> {
-        let mut started = lock(&self.started);
-        if !*started {
+        let mut started_in = lock(&self.started_in);
+        if started_in.is_none() {
             let builder = thread::Builder::new().name(name.into());
             with_signals_blocked(|| builder.spawn(|| self.serve()))
                 .map_err(|cause| Error::os("cannot start the background thread", cause))?;
             STARVES.fetch_or(starves_new_threads(), Ordering::Relaxed);
-            *started = true;
+            *started_in = Some(host::namespace("net"));
         }
         Ok(())
     }

@@ -32,7 +32,8 @@ impl Locality {
     }
 }
 
-fn namespace(kind: &str) -> u64 {
+/// A number for the calling thread's namespace of this kind, such as `ipc`, or 0 without `/proc`.
+pub fn namespace(kind: &str) -> u64 {
     fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino())
 }
 

@@ -9,6 +9,7 @@ pub(crate) mod image;
 pub mod launcher;
 pub(crate) mod maps;
 pub mod memfd;
+pub(crate) mod netns;
 pub mod numa;
 pub mod pidfd;
 pub mod poller;

@@ -134,10 +134,10 @@ pub(crate) fn transfer_error(port: &Port, peer: impl fmt::Display, completion: &
 pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
     let (status, what, cause) = match completion.status() {
         IBV_WC_RETRY_EXC_ERR if !port.is_up() => {
-            (Status::ConnectionReset, "transport retries exceeded", "the local port is down")
+            (Status::PeerTimeout, "transport retries exceeded", "the local port is down")
         }
         IBV_WC_RETRY_EXC_ERR => (
-            Status::ConnectionReset,
+            Status::PeerTimeout,
             "transport retries exceeded",
             "the peer has exited or was killed, or the network drops its packets",
         ),
@@ -169,9 +169,7 @@ pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
         IBV_WC_BAD_RESP_ERR => {
             (Status::Io, "bad response", "the peer's device answered with the wrong kind of packet")
         }
-        IBV_WC_WR_FLUSH_ERR => {
-            (Status::ConnectionReset, "work request flushed", "the queue pair had already failed")
-        }
+        IBV_WC_WR_FLUSH_ERR => (Status::Io, "work request flushed", "the queue pair had already failed"),
         IBV_WC_FATAL_ERR => (Status::Io, "fatal error", "the device has failed; see the kernel's log"),
         _ => (Status::Io, "unexpected status", "a fault in the device or its driver"),
     };

@@ -177,7 +177,10 @@ impl Endpoint {
         if kind == Kind::Exit {
             return;
         }
-        self.blame(self.reset("the peer closed the connection", &common.port), true);
+        self.blame(
+            self.explain(Status::ConnectionReset, "the peer closed the connection", &common.port),
+            true,
+        );
         if matches!(self.phase, Phase::Open | Phase::Closing) {
             self.phase = Phase::Parting;
             common.lists.parting.push_back((Instant::now() + GRACE, self.listing.id));
@@ -215,7 +218,11 @@ impl Endpoint {
     pub fn fail_by(&mut self, completion: &Completion, common: &mut Common) -> Failure {
         let flushed = completion.was_flushed();
         if !flushed || self.error.is_none() && !self.closed {
-            self.blame(transfer_error(&common.port, &self.peer, completion), !flushed);
+            let error = transfer_error(&common.port, &self.peer, completion);
+            let has_left = |link: &Link| link.queue.shared.peer_has_left.load(Ordering::Relaxed);
+            // Only of a peer that has said that it is exiting does silence show that it has gone.
+            let is_gone = error.status() == Status::PeerTimeout && self.link.as_ref().is_some_and(has_left);
+            self.blame(if is_gone { error.with_status(Status::ConnectionReset) } else { error }, !flushed);
         }
         self.halt(common);
         let others = self.failure_status();
@@ -231,12 +238,12 @@ impl Endpoint {
     /// Ends it with an error that gives the two ends' names, and then `why`. It stands only if nothing `certain` comes.
     #[cold]
     pub fn fail_because(&mut self, why: &str, certain: bool, common: &mut Common) {
-        self.blame(self.reset(why, &common.port), certain);
+        self.blame(self.explain(Status::Io, why, &common.port), certain);
         self.halt(common);
     }
 
-    fn reset(&self, why: &str, port: &Port) -> Error {
-        Error::new(Status::ConnectionReset, format!("{} to {}: {why}", port.name, self.peer))
+    fn explain(&self, status: Status, why: &str, port: &Port) -> Error {
+        Error::new(status, format!("{} to {}: {why}", port.name, self.peer))
     }
 
     /// Records why it is ending. The first certain cause stands.
