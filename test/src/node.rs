@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucs::mem::{Gate, Span};
 use ucs::{Error, Status};
@@ -266,7 +266,10 @@ impl Node {
                 return value;
             }
             if self.sleeps && self.iface.arm().unwrap() == Arm::Armed {
-                assert!(self.is_readable(wait::DEADLINE), "slept through {what}");
+                let left = self.iface.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+                let is_due = left.is_some_and(|left| left < Duration::from_millis(100));
+                let is_woken = self.is_readable(left.filter(|_| is_due).unwrap_or(wait::DEADLINE));
+                assert!(is_woken || is_due, "slept through {what}");
             } else if !self.sleeps {
                 patience.pause();
             }

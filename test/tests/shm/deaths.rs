@@ -64,7 +64,7 @@ fn sends_arrive_though_their_sender_was_killed_before_the_first_poll() {
     child.recv::<()>();
     child.kill();
     let ep = node.accept();
-    assert_died(&mut node, ep, &child);
+    assert!(node.failure(ep).to_string().ends_with("has exited or was killed"));
     (0..1000).for_each(|seed| node.expect(ep, seed, 100));
 }
 
@@ -190,7 +190,22 @@ fn a_stopped_peer_is_not_dead_and_holds_up_no_get() {
 }
 
 #[test]
-fn a_forked_child_that_holds_the_socket_does_not_hide_a_death() {
+fn a_peer_that_becomes_another_program_has_died() {
+    let mut node = open();
+    let (mut child, ep) = node.spawn(|address, parent| {
+        let _node = open().join(&address);
+        parent.recv::<()>();
+        panic!(
+            "{}",
+            std::os::unix::process::CommandExt::exec(std::process::Command::new("sleep").arg("600"))
+        );
+    });
+    child.send(&());
+    assert_died(&mut node, ep, &child);
+}
+
+#[test]
+fn a_forked_child_does_not_hide_a_death() {
     let mut node = open();
     let (mut child, ep) = node.spawn(|address, parent| {
         let _node = open().join(&address);

@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 mod attach;
-mod cold;
+mod containers;
 mod deaths;
 mod launcher;
+mod lending;
 mod resources;
 mod rig;
 mod sleep;
 mod split;
-mod strays;
 mod tactics;
+mod writers;

@@ -29,10 +29,9 @@ fn a_stream_of_the_longest_messages_passes_through_the_smallest_ring() {
     fn len(node: &Node, seed: u64) -> usize {
         node.iface.caps().max_send - seed as usize % 3 * 5000
     }
-    let mut node = sleepy();
+    let mut node = open_with(&[("SHM_RING_SIZE", "64k")], |params| params.wakeup = true);
     let (child, ep) = node.spawn(|address, _| {
-        let (mut node, ep) =
-            open_with(&[("SHM_RING_SIZE", "64k")], |params| params.wakeup = true).join(&address);
+        let (mut node, ep) = sleepy().join(&address);
         (0..COUNT).for_each(|seed| node.send(ep, seed, len(&node, seed)));
     });
     (0..COUNT).for_each(|seed| node.expect(ep, seed, len(&node, seed)));

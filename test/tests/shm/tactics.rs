@@ -87,7 +87,7 @@ fn only_long_messages_make_a_ring_take_more_memory() {
 #[test]
 fn no_slot_is_ready_once_its_endpoint_is_closed() {
     let mut pair = Pair::new(&[]);
-    pair.pass(1, 8);
+    pair.pass(2000, 8);
     assert!(pair.try_send(b"open", 1));
     pair.sender.close(pair.to);
     assert!(!pair.try_send(b"closed", 1));

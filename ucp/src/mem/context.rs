@@ -11,7 +11,7 @@ use ucs::sys::visitors::Visitors;
 use uct::{Md, MdCounters, Resource, Transport};
 
 use super::region::Regions;
-use super::shared::Location;
+use super::shared::{Allocator, Location};
 use crate::config::Config;
 
 bitflags::bitflags! {
@@ -38,6 +38,7 @@ pub(crate) struct Shared {
     /// For each transport with no resource, why.
     pub missing: Vec<(Transport, String)>,
     pub regions: Regions,
+    pub allocator: Allocator,
     /// Whether any peer may have a key to one of its regions.
     pub has_packed_key: AtomicBool,
     /// The peers that are attached to its regions. It is made for the first key that needs it.
@@ -95,6 +96,7 @@ impl ContextBuilder {
             domains,
             missing,
             regions: Regions::default(),
+            allocator: Allocator::default(),
             has_packed_key: false.into(),
             visitors: OnceLock::new(),
         })))

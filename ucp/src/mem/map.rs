@@ -77,7 +77,7 @@ impl Context {
         let (span, backing) = if len == 0 {
             (Span::EMPTY, Backing::Borrowed)
         } else if access.intersects(Access::REMOTE) || options.address.is_some() {
-            let shared = SharedMemory::new(id, len, options.address)?;
+            let shared = SharedMemory::new(&self.0.allocator, id, len, options.address)?;
             (shared.span(), Backing::Shared(shared))
         } else {
             let mapping = Mapping::anonymous(len)?;

@@ -49,8 +49,8 @@ impl PackedKey {
             self.relaxed_ordering.into(),
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
-        let Location { host, pid, fd } = self.shared.unwrap_or(Location { host: 0, pid: 0, fd: 0 });
-        body.extend([self.mark, host].into_iter().flat_map(u64::to_le_bytes));
+        let Location { host, pid, fd, offset } = self.shared.unwrap_or_default();
+        body.extend([self.mark, host, offset].into_iter().flat_map(u64::to_le_bytes));
         body.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
         for (domain, key) in &self.keys {
             body.push(*domain);
@@ -80,8 +80,13 @@ impl PackedKey {
             relaxed_ordering: u8::take(body)? != 0,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
             mark: u64::take(body)?,
-            shared: Some(Location { host: u64::take(body)?, pid: u32::take(body)?, fd: u32::take(body)? })
-                .filter(|at| at.pid != 0),
+            shared: Some(Location {
+                host: u64::take(body)?,
+                offset: u64::take(body)?,
+                pid: u32::take(body)?,
+                fd: u32::take(body)?,
+            })
+            .filter(|at| at.pid != 0),
             keys: Vec::new(),
         };
         while let Some(domain) = u8::take(body) {
@@ -114,7 +119,7 @@ mod tests {
                 relaxed_ordering: true,
                 atomic_domain: Some(2),
                 mark: 6,
-                shared: Some(Location { host: 5, pid: 3, fd: 4 }),
+                shared: Some(Location { host: 5, pid: 3, fd: 4, offset: 7 }),
                 keys: vec![(2, Key::whole(word))],
             };
             let mut bytes = key.to_bytes().unwrap();

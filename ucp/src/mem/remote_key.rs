@@ -78,7 +78,8 @@ impl RemoteKey {
     }
 
     /// Where the region is in this process, for as long as the key lives: only for memory that the library
-    /// allocated on this host. The pages are writable only if the key allows writing.
+    /// allocated on this host. The pages are writable only if the key allows writing, and turn to zeros
+    /// once their owner has unmapped them.
     #[doc(alias = "ucp_rkey_ptr")]
     pub fn mapped(&self) -> Option<Span> {
         self.0.view.as_ref().map(View::data)
@@ -96,6 +97,13 @@ impl KeyInner {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether an access with this right that has just been made through the view came before the unmap, or read nothing.
+    #[inline(always)]
+    pub fn was_in_time(&self, right: Access) -> bool {
+        right == Access::REMOTE_WRITE
+            || self.view.as_ref().is_some_and(|view| view.has_held(self.packed.region))
     }
 
     /// The key for the owner's domain at this position.

@@ -178,10 +178,10 @@ impl Wireup<'_> {
     }
 
     /// Marks an endpoint that is not ready as such, if its message lane can no longer turn out to lead nowhere, and says
-    /// whether it has. Within a host, a connect that fails does so at once.
+    /// whether it has.
     pub fn becomes_ready(&mut self, id: EndpointId) -> bool {
         let endpoint = &mut self.core.endpoints[id];
-        let is_sure = |lane| endpoint.is(Flags::NEARBY) || self.ifaces.ep(lane).is_connected();
+        let is_sure = |lane| self.ifaces.ep(lane).is_connected();
         let is_ready = endpoint.error.is_none()
             && endpoint.lanes.first().filter(|lane| lane.is_live()).is_some_and(is_sure);
         if is_ready {

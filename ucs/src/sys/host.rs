@@ -20,6 +20,13 @@ pub struct Locality {
 }
 
 impl Locality {
+    /// Whether it is in any PID namespace but the host's own, as in a container.
+    pub fn is_contained(&self) -> bool {
+        /// The kernel gives the first one this number.
+        const HOSTS: u64 = 0xefff_fffc;
+        ![0, HOSTS].contains(&self.pid_namespace)
+    }
+
     /// Where the calling thread is. Without `/proc`, the host's name stands in for the boot id.
     pub fn here() -> Self {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")

@@ -3,18 +3,20 @@
 //! A [`Memfd`] cannot shrink and a mapping of it never reaches past its end, so no peer can cause `SIGBUS`.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr;
+use std::path::Path;
+use std::{io, mem, ptr};
 
-use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, FileType, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags};
 
 use crate::mem::Span;
 use crate::{Error, Result, Status};
 
-/// Zeroed memory of a fixed length that processes share by descriptor.
+/// Zeroed memory that processes share by descriptor.
 ///
 /// A page costs nothing until it is touched, and all of it goes with the last descriptor or mapping.
 #[derive(Debug)]
@@ -37,22 +39,61 @@ impl Memfd {
                 made => made,
             }?;
             fs::ftruncate(&fd, len as u64)?;
-            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::SEAL)?;
             Ok::<_, Errno>(Self { fd, len })
         };
-        // Past this limit the kernel sends `SIGXFSZ`, which would end the process.
-        if process::getrlimit(process::Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
-            let message = format!("cannot make {len} bytes of shared memory; raise `ulimit -f`");
-            return Err(Error::new(Status::ExceedsLimit, message));
-        }
+        check_len(len)?;
         create().map_err(|cause| Error::os(format_args!("cannot make {len} bytes of shared memory"), cause))
     }
 
-    /// Takes over a descriptor that a peer passed.
+    /// Makes it `len` bytes long, which is longer than it was.
     ///
     /// # Errors
-    /// `InvalidAddress` if it is not a memfd that is sealed against shrinking.
-    pub fn from_fd(fd: OwnedFd) -> Result<Self> {
+    /// Past `ulimit -f`.
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        check_len(len)?;
+        fs::ftruncate(&self.fd, len as u64)
+            .map_err(|cause| Error::os(format_args!("cannot make {len} bytes of shared memory"), cause))?;
+        self.len = len;
+        Ok(())
+    }
+
+    /// Fills `out` from `offset`, which makes no page take memory.
+    ///
+    /// # Errors
+    /// `OutOfRange` if those bytes are not all inside.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let len = out.len();
+        if rustix::io::pread(&self.fd, out, offset as u64) == Ok(len) {
+            Ok(())
+        } else {
+            Err(Status::OutOfRange.into())
+        }
+    }
+
+    /// Writes `bytes` at `offset`.
+    ///
+    /// # Errors
+    /// If there is no memory for their page.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        match rustix::io::pwrite(&self.fd, bytes, offset as u64) {
+            Ok(len) if len == bytes.len() => Ok(()),
+            failed => Err(Error::os("cannot write shared memory", failed.err().unwrap_or(Errno::NOMEM))),
+        }
+    }
+
+    /// Gives back the pages of `range`, which then reads as zeros.
+    ///
+    /// # Errors
+    /// If the kernel refuses.
+    pub fn discard(&self, range: Range<usize>) -> Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fs::fallocate(&self.fd, flags, range.start as u64, range.len() as u64)
+            .map_err(|cause| Error::os("cannot give back shared memory", cause))
+    }
+
+    /// Fails with `InvalidAddress` unless it is a memfd that is sealed against shrinking.
+    fn from_fd(fd: OwnedFd) -> Result<Self> {
         if !fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
             return Err(not_sealed());
         }
@@ -129,7 +170,7 @@ impl Memfd {
         let address = ptr::without_provenance_mut(address);
         // SAFETY: no caller passes `FIXED`, so no mapping is replaced.
         let start = unsafe { mm::mmap(address, len, protection, flags, &self.fd, offset as u64) }
-            .map_err(|cause| Error::os(format_args!("cannot map {len} bytes of shared memory"), cause))?;
+            .map_err(|cause| cannot_map(len, cause.into()))?;
         Ok(Mapping { span: Span::new(start.cast(), len) })
     }
 }
@@ -140,19 +181,42 @@ impl AsFd for Memfd {
     }
 }
 
+/// Refuses a file that is longer than `ulimit -f`, past which the kernel would end the process with `SIGXFSZ`.
+pub(super) fn check_len(len: usize) -> Result<()> {
+    if process::getrlimit(process::Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        let message = format!("cannot make {len} bytes of shared memory; raise `ulimit -f`");
+        return Err(Error::new(Status::ExceedsLimit, message));
+    }
+    Ok(())
+}
+
+pub(super) fn cannot_map(len: usize, cause: io::Error) -> Error {
+    let is_short = cause.raw_os_error() == Some(libc::ENOMEM);
+    let limits = if is_short { " (see `ulimit -v` and vm.max_map_count)" } else { "" };
+    Error::os(format_args!("cannot map {len} bytes of shared memory{limits}"), cause)
+}
+
 /// The way in where `pidfd_getfd` is missing or refused, as it is under Yama.
 fn open_through_proc(pid: u32, fd: i32) -> Result<OwnedFd> {
-    let failed = |cause| Error::os(format_args!("cannot open descriptor {fd} of process {pid}"), cause);
+    open_in_memory(format!("/proc/{pid}/fd/{fd}").as_ref()).map_err(|cause| match cause {
+        Errno::INVAL => not_sealed(),
+        cause => Error::os(format_args!("cannot open descriptor {fd} of process {pid}"), cause),
+    })
+}
+
+/// Opens a plain file that is in memory. Anything else gives `INVAL`.
+pub(super) fn open_in_memory(path: &Path) -> Result<OwnedFd, Errno> {
     // `PATH` pins the file without opening it, which for a pipe or a device could block or have effects.
-    let pinned = fs::open(format!("/proc/{pid}/fd/{fd}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let pinned = pinned.map_err(failed)?;
-    let path = format!("/proc/thread-self/fd/{}", pinned.as_raw_fd());
-    let is_memfd = fs::readlink(&path, Vec::new()).map_err(failed)?.as_bytes().starts_with(b"/memfd:")
-        && FileType::from_raw_mode(fs::fstat(&pinned).map_err(failed)?.st_mode).is_file();
-    if !is_memfd {
-        return Err(not_sealed());
+    let pinned = fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    if !FileType::from_raw_mode(fs::fstat(&pinned)?.st_mode).is_file() || !is_in_memory(&pinned) {
+        return Err(Errno::INVAL);
     }
-    fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map_err(failed)
+    let path = format!("/proc/thread-self/fd/{}", pinned.as_raw_fd());
+    fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+}
+
+pub(super) fn is_in_memory(file: impl AsFd) -> bool {
+    fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC as fs::FsWord)
 }
 
 fn not_sealed() -> Error {
@@ -178,10 +242,46 @@ impl Mapping {
         Ok(Self { span: Span::new(start.cast(), len) })
     }
 
+    /// Maps `range` of a file writably.
+    pub(super) fn shared(file: impl AsFd, range: Range<usize>) -> Result<Self> {
+        let (protection, len) = (ProtFlags::READ | ProtFlags::WRITE, range.len());
+        // SAFETY: the kernel chooses the address, so no mapping is replaced.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, range.start as u64) };
+        Ok(Self { span: Span::new(start.map_err(|cause| cannot_map(len, cause.into()))?.cast(), len) })
+    }
+
+    /// # Safety
+    /// `span` is mapped, and nothing else owns it.
+    pub(super) unsafe fn adopt(span: Span) -> Self {
+        Self { span }
+    }
+
+    /// Unmaps all but `range`, whose ends are multiples of the page size.
+    pub(super) fn keep(self, range: Range<usize>) -> Self {
+        let whole = mem::ManuallyDrop::new(self).span;
+        let others = [whole.slice(0, range.start), whole.slice(range.end, whole.len() - range.end)];
+        others.into_iter().filter(|span| !span.is_empty()).for_each(|span| drop(Self { span }));
+        Self { span: whole.slice(range.start, range.len()) }
+    }
+
     /// The bytes that were asked for. They start on a page.
     #[inline]
     pub fn span(&self) -> Span {
         self.span
+    }
+}
+
+/// Makes shared pages zeros in every process, and gives their memory back unless they are locked.
+///
+/// # Safety
+/// `pages` are mapped shared and writable, and nobody uses them meanwhile.
+pub unsafe fn clear(pages: Span) {
+    // SAFETY: the caller gives up their contents.
+    unsafe {
+        if mm::madvise(pages.as_ptr().cast(), pages.len(), Advice::LinuxRemove).is_err() {
+            pages.as_mut_slice().fill(0);
+        }
     }
 }
 

@@ -1,11 +1,8 @@
-//! Descriptors that stand for a process, and who is at the other end of a Unix socket.
+//! Descriptors that stand for a process.
 //!
 //! A [`Pidfd`] keeps naming the same process when its id is given to another.
-#![allow(unsafe_code)]
 
-use std::ffi::c_int;
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
@@ -13,54 +10,20 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::{Error, Result, Status};
 
-/// Who connected or listened at the other end of a Unix socket, as the kernel recorded it then.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Credentials {
-    /// The process id, or 0 if it is outside our PID namespace.
-    pub pid: u32,
-    /// The effective user id.
-    pub uid: u32,
-}
-
-impl Credentials {
-    /// Those of the other end of `socket`.
-    ///
-    /// # Errors
-    /// If it is not a socket.
-    pub fn of_peer(socket: impl AsFd) -> Result<Self> {
-        // SAFETY: the option is a `ucred`.
-        let peer = unsafe { option(socket, libc::SO_PEERCRED, libc::ucred { pid: 0, uid: 0, gid: 0 }) };
-        let peer = peer.map_err(|cause| Error::os("cannot identify a socket's peer", cause))?;
-        Ok(Self { pid: peer.pid.unsigned_abs(), uid: peer.uid })
-    }
-}
-
 /// A descriptor that becomes readable once every thread of a process has exited.
 #[derive(Debug)]
 pub struct Pidfd(OwnedFd);
 
 impl Pidfd {
-    /// The process at the other end of `socket`, whose id is `pid`.
+    /// The process that has the id `pid` now.
     ///
     /// # Errors
-    /// `ConnectionReset` if it is gone already; `Unsupported` if the kernel lacks or refuses such
-    /// descriptors; or if this process is out of descriptors.
-    pub fn of_peer(socket: impl AsFd, pid: u32) -> Result<Self> {
-        // SAFETY: the option is a descriptor's number.
-        if let Ok(fd @ 0..) = unsafe { option::<c_int>(socket, libc::SO_PEERPIDFD, -1) } {
-            // SAFETY: the kernel has just opened it for us, close-on-exec.
-            return Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-        // Before Linux 6.5 there is only the id to go by.
-        let id = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::INVAL);
+    /// `ConnectionReset` if there is none; or if the kernel lacks such descriptors, or this process is out of them.
+    pub fn open(pid: u32) -> Result<Self> {
+        let id = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::SRCH);
         id.and_then(|id| pidfd_open(id, PidfdFlags::empty())).map(Self).map_err(|cause| {
             let error = Error::os(format_args!("cannot watch process {pid}"), cause);
-            match cause {
-                Errno::MFILE | Errno::NFILE | Errno::NOMEM => error,
-                Errno::SRCH => error.with_status(Status::ConnectionReset),
-                _ => error.with_status(Status::Unsupported),
-            }
+            if cause == Errno::SRCH { error.with_status(Status::ConnectionReset) } else { error }
         })
     }
 
@@ -77,28 +40,16 @@ impl AsFd for Pidfd {
     }
 }
 
-/// # Safety
-/// The socket option `name` is a `T`.
-unsafe fn option<T>(socket: impl AsFd, name: c_int, mut value: T) -> io::Result<T> {
-    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes, which are a valid `T`.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut len) } {
-        0 => Ok(value),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::os::unix::net::UnixStream;
-
     use super::*;
 
     #[test]
-    fn the_peer_of_a_socket_pair_is_this_living_process() {
-        let (socket, _other) = UnixStream::pair().unwrap();
-        let peer = Credentials::of_peer(&socket).unwrap();
-        assert_eq!(peer.pid, std::process::id());
-        assert!(!Pidfd::of_peer(&socket, peer.pid).unwrap().has_exited());
+    fn a_child_has_exited_only_once_it_has_been_killed() {
+        let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let pidfd = Pidfd::open(child.id()).unwrap();
+        let before = pidfd.has_exited();
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert_eq!((before, pidfd.has_exited()), (false, true));
     }
 }

@@ -1,27 +1,16 @@
-//! An interface's address, and the hello that opens a connection to it.
-//!
-//! Nothing of a hello is parsed unless it starts with the secret from the address.
+//! An interface's address, the kind of memory through which two interfaces meet, and the hello that opens a connection.
 
 use ucs::sys::host::{self, Locality};
+use ucs::sys::segment::{Handle, Kind};
 use ucs::{Error, Result, Status};
 use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::MAX_GREETING;
 use crate::seal::Seal;
 
-/// It also stands for the layout of the shared memory.
-const VERSION: u16 = 1;
-const ADDRESS: Seal =
-    Seal { name: "shm address", magic: *b"sa", version: VERSION, max_body: size_of::<Address>() as u16 };
-const HELLO: Seal = Seal {
-    name: "shm hello",
-    magic: *b"sh",
-    version: VERSION,
-    max_body: (size_of::<Terms>() + MAX_GREETING) as u16,
-};
-
-type Secret = [u8; 16];
+/// The version also stands for the layout of the shared memory.
+const SEAL: Seal =
+    Seal { name: "shm address", magic: *b"sa", version: 2, max_body: size_of::<Address>() as u16 };
 
 /// What each side must know of the other's settings.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -47,94 +36,109 @@ impl PeerFlags {
     }
 }
 
-/// Where an interface listens.
+/// Where an interface is, and how to find its inboxes.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Address {
     boot: U128,
     pid_namespace: U64,
     net_namespace: U64,
+    ipc_namespace: U64,
+    /// The [folder](ucs::sys::segment::Segment::folder) of its file, or 0.
+    pub(super) folder: U64,
+    /// The number of its inbox of each [`Kind`], or 0.
+    pub(super) inboxes: [U64; 2],
     pub(super) pid: U32,
-    pub(super) uid: U32,
-    /// Unlike the secret, anyone on the host can list it.
+    uid: U32,
+    /// Of its socket. Unlike the secret, anyone on the host can list it.
     name: U64,
-    secret: Secret,
+    pub(super) secret: U128,
     pub(super) flags: PeerFlags,
 }
 
 impl Address {
-    /// The address of a new interface of this process.
+    /// The address of a new interface of this process, which has no inbox yet.
     pub(super) fn new(flags: PeerFlags) -> Self {
         let here = Locality::here();
         Self {
             boot: here.boot.into(),
             pid_namespace: here.pid_namespace.into(),
             net_namespace: here.net_namespace.into(),
+            ipc_namespace: host::namespace("ipc").into(),
+            folder: U64::ZERO,
+            inboxes: [U64::ZERO; 2],
             pid: std::process::id().into(),
             uid: rustix::process::geteuid().as_raw().into(),
             name: U64::from_bytes(host::secret()),
-            secret: host::secret(),
+            secret: U128::from_bytes(host::secret()),
             flags,
         }
     }
 
     pub(super) fn pack(&self) -> Vec<u8> {
-        ADDRESS.close(self.as_bytes()).expect("an address has a fixed length")
+        SEAL.close(self.as_bytes()).expect("an address has a fixed length")
     }
 
-    /// The address in `bytes`, if it can be reached from this one.
-    pub(super) fn reach(&self, bytes: &[u8]) -> Result<Self> {
-        let far =
-            Self::read_from_bytes(ADDRESS.open(bytes)?).map_err(|_| ADDRESS.invalid("it is cut short"))?;
-        let obstacles = [
-            (far.boot != self.boot, "different host"),
-            (far.pid_namespace != self.pid_namespace, "different PID namespace"),
-            (far.net_namespace != self.net_namespace, "different network namespace"),
-            (far.uid != self.uid, "different user"),
-        ];
-        match obstacles.into_iter().find(|&(applies, _)| applies) {
-            Some((_, why)) => Err(Error::new(Status::Unreachable, why)),
-            None => Ok(far),
-        }
+    pub(super) fn unpack(bytes: &[u8]) -> Result<Self> {
+        Self::read_from_bytes(SEAL.open(bytes)?).map_err(|_| SEAL.invalid("it is cut short"))
     }
 
-    /// The listening socket's name in the abstract namespace.
+    /// The kind of inbox through which this interface and `far` meet. It is the same for both.
+    pub(super) fn way_to(&self, far: &Self) -> Result<Kind> {
+        let both_have = |kind| self.inboxes[kind as usize] != 0 && far.inboxes[kind as usize] != 0;
+        let why_not = if far.boot != self.boot {
+            "different host"
+        } else if far.uid != self.uid {
+            "different user"
+        } else if both_have(Kind::SysV) && far.ipc_namespace == self.ipc_namespace {
+            return Ok(Kind::SysV);
+        } else if both_have(Kind::File)
+            && (self.shares_pids(far) || self.folder != 0 && far.folder == self.folder)
+        {
+            return Ok(Kind::File);
+        } else {
+            "no IPC namespace, PID namespace or /dev/shm with room in common"
+        };
+        Err(Error::new(Status::Unreachable, why_not))
+    }
+
+    pub(super) fn handle(&self, kind: Kind) -> Handle {
+        Handle { kind, number: self.inboxes[kind as usize].get() }
+    }
+
+    /// Whether process ids are known to mean the same to both.
+    pub(super) fn shares_pids(&self, far: &Self) -> bool {
+        self.pid_namespace != 0 && self.pid_namespace == far.pid_namespace
+    }
+
+    /// Whether the two can find each other's inbox only by its name.
+    pub(super) fn needs_name(&self, far: &Self) -> bool {
+        self.way_to(far).is_ok_and(|kind| kind == Kind::File) && !self.shares_pids(far)
+    }
+
+    /// Whether each can send to the other's socket.
+    pub(super) fn shares_sockets(&self, far: &Self) -> bool {
+        self.net_namespace == far.net_namespace
+    }
+
+    /// Very likely different for any two processes of a host.
+    pub(super) fn process(&self) -> u32 {
+        self.pid.get() ^ (self.pid_namespace.get() as u32).rotate_left(16)
+    }
+
+    /// The socket's name in the abstract namespace.
     pub(super) fn socket_name(&self) -> String {
         format!("rucx-shm-{}-{:016x}", self.pid, self.name)
     }
 }
 
-/// What the connector has chosen.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+/// The first record of a connection, whose greeting follows it.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Terms {
-    pub(super) ring_size: U32,
-    pub(super) flags: PeerFlags,
-}
-
-/// The first packet on a connection's socket. The shared memory's descriptor comes with it.
-pub(super) struct Hello<'a> {
-    pub(super) terms: Terms,
-    pub(super) greeting: &'a [u8],
-}
-
-impl<'a> Hello<'a> {
-    pub(super) const MAX_LEN: usize = size_of::<Secret>() + Seal::HEADER_LEN + HELLO.max_body as usize;
-
-    pub(super) fn pack(&self, to: &Address) -> Result<Vec<u8>> {
-        Ok([&to.secret[..], &HELLO.close(&[self.terms.as_bytes(), self.greeting].concat())?].concat())
-    }
-
-    /// `None` unless `bytes` are a whole hello to `to`.
-    pub(super) fn unpack(bytes: &'a [u8], to: &Address) -> Option<Self> {
-        let (&secret, sealed) = bytes.split_first_chunk()?;
-        // One wide comparison takes the same time however much of a guess is right.
-        if u128::from_ne_bytes(secret) != u128::from_ne_bytes(to.secret) {
-            return None;
-        }
-        let (terms, greeting) = Terms::read_from_prefix(HELLO.open(sealed).ok()?).ok()?;
-        Some(Self { terms, greeting })
-    }
+pub(super) struct Hello {
+    pub(super) from: Address,
+    /// What the acceptor's records name the connection by.
+    pub(super) key: U64,
 }
 
 #[cfg(test)]
@@ -142,29 +146,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_that_cannot_be_reached_says_why() {
-        let here = Address::new(PeerFlags::new(false, true));
-        let why = |far: Address| here.reach(&far.pack()).err().map(|error| error.to_string());
-        assert_eq!(why(here), None);
-        assert_eq!(why(Address { boot: !here.boot, ..here }).unwrap(), "different host");
-        assert_eq!(why(Address { pid_namespace: 1.into(), ..here }).unwrap(), "different PID namespace");
-        assert_eq!(why(Address { net_namespace: 1.into(), ..here }).unwrap(), "different network namespace");
-        assert_eq!(why(Address { uid: !here.uid, ..here }).unwrap(), "different user");
-    }
-
-    #[test]
-    fn a_hello_with_any_flipped_bit_or_missing_tail_is_refused() {
-        let to = Address::new(PeerFlags::new(false, true));
-        let terms = Terms { ring_size: 1.into(), flags: to.flags };
-        let packed = Hello { terms, greeting: &[7; MAX_GREETING] }.pack(&to).unwrap();
-        assert_eq!(packed.len(), Hello::MAX_LEN);
-        assert_eq!(Hello::unpack(&packed, &to).unwrap().greeting, [7; MAX_GREETING]);
-        for bit in 0..packed.len() * 8 {
-            let mut damaged = packed.clone();
-            damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(
-                Hello::unpack(&damaged, &to).is_none() && Hello::unpack(&packed[..bit / 8], &to).is_none()
-            );
-        }
+    fn two_interfaces_meet_through_whatever_they_share_or_say_why_not() {
+        let [none, one, other] = [0, 1, 2].map(U64::new);
+        let here = Address { inboxes: [one; 2], folder: one, ..Address::new(PeerFlags::new(false, true)) };
+        let way = |far: Address| {
+            let there = Address::unpack(&far.pack()).unwrap().way_to(&here).ok();
+            assert_eq!(here.way_to(&far).ok(), there);
+            here.way_to(&far).map_err(|error| error.to_string())
+        };
+        let apart =
+            Address { pid_namespace: one, net_namespace: one, ipc_namespace: one, folder: other, ..here };
+        assert_eq!(way(here), Ok(Kind::SysV));
+        assert_eq!(way(Address { inboxes: [none, one], ..here }), Ok(Kind::File));
+        assert_eq!(way(Address { ipc_namespace: here.ipc_namespace, ..apart }), Ok(Kind::SysV));
+        assert_eq!(way(Address { pid_namespace: here.pid_namespace, ..apart }), Ok(Kind::File));
+        assert_eq!(way(Address { folder: one, ..apart }), Ok(Kind::File));
+        assert!(way(apart).unwrap_err().contains("no IPC namespace"));
+        assert_eq!(way(Address { boot: !here.boot, ..here }).unwrap_err(), "different host");
+        assert_eq!(way(Address { uid: !here.uid, ..here }).unwrap_err(), "different user");
     }
 }

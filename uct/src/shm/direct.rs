@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::segment::Segment;
+use super::words::Words;
 use crate::Permit;
 use crate::permit::REFUSING;
 
@@ -19,10 +19,16 @@ pub(super) const CLOSED: u64 = 1;
 const REVOKED: u64 = 1 << 1;
 /// Set once its own direct accesses go without a fence.
 const UNFENCED: u64 = 1 << 2;
+/// Set with `CLOSED` by an acceptor that cannot serve the connection.
+pub(super) const REFUSED: u64 = 1 << 3;
+/// Set in the connector's `state`: its hello is in the queue; it has let go of the slot; the acceptor has.
+pub(super) const ANNOUNCED: u64 = 1 << 4;
+pub(super) const LEFT: u64 = 1 << 5;
+pub(super) const DESERTED: u64 = 1 << 6;
 
 const _: () = assert!(CLOSED | REVOKED == REFUSING);
 
-impl Segment {
+impl Words {
     /// A permit for this side's accesses, which leave their fence to the peer if the kernel allows that.
     pub(super) fn permit(self: &Arc<Self>) -> Permit {
         static IS_REGISTERED: LazyLock<bool> =
@@ -32,13 +38,13 @@ impl Segment {
             // Pairs with the fence in `shut_out`: the peer sees this flag, or every access sees the peer's.
             fence(Ordering::SeqCst);
         }
-        Permit::new(self.clone(), |it| [&it.ours().activity, &it.theirs().state], !*IS_REGISTERED)
+        Permit::new(self.clone(), |it| [&it.our_work().activity, &it.theirs().state], !*IS_REGISTERED)
     }
 
     /// Refuses the peer's later accesses, and says whether none is under way any more.
     pub(super) fn revoke(&self) -> bool {
         self.shut_out(REVOKED);
-        !self.theirs().is_active()
+        !self.their_work().is_active()
     }
 
     /// Sets `flag` in this side's state. From then on the peer's `activity` shows any access that has missed it.

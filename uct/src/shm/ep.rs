@@ -1,6 +1,6 @@
 //! The posts of one endpoint.
 //!
-//! A link that cannot take messages keeps its producer stalled, so the one test that a send makes for room
+//! A link that has no ring or cannot take messages keeps its producer stalled, so the one test that a send makes for room
 //! also stands for every test of the link's state.
 #![allow(unsafe_code)]
 
@@ -9,8 +9,9 @@ use ucs::Status;
 use super::job::{self, Transfer, Way};
 use super::link::Link;
 use super::links::Links;
+use super::queue::Claim;
 use super::ring::MAX_MESSAGE;
-use super::slot::ShmSlot;
+use super::slot::{QueueSlot, RingSlot, ShmSlot};
 use crate::{Ep, EpId, Local, Permit, Post, Remote, Token};
 
 /// It [trusts its peer](super#trust) with any address, and is trusted likewise.
@@ -50,23 +51,34 @@ impl<'a> ShmEp<'a> {
     }
 }
 
-/// Answers whether `len` bytes can now be reserved on `id`. If not, the link owes a `Writable`.
+/// Where a message can go now.
+enum Room {
+    Ring,
+    Queue(Claim),
+}
+
+/// Finds room for `len` bytes on `id`. If there is none, the link owes a `Writable`.
 #[cold]
 #[inline(never)]
-fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<bool, Status> {
+fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<Option<Room>, Status> {
     let room = links.with(id, |link, shared, _| {
-        let open = link.is_open()?;
+        let takes_messages = link.is_open()? && !link.is_fenced();
         if len > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
-        if open && !link.is_fenced() {
-            link.channel.refresh(&mut shared.grants);
-        }
-        let found = link.channel.producer.reserve(len).is_some();
-        if !found {
+        let channel = &mut link.channel;
+        let room = takes_messages.then(|| {
+            channel.take_offer();
+            channel.refresh(shared);
+            match channel.has_ring() {
+                true => channel.producer.reserve(len).map(|_| Room::Ring),
+                false => channel.claim(len).map(Room::Queue),
+            }
+        });
+        Ok(room.flatten().or_else(|| {
             let _ = block(link, len);
-        }
-        Ok(found)
+            None
+        }))
     });
     room.unwrap_or(Err(Status::NotConnected))
 }
@@ -82,20 +94,28 @@ impl<'a> Ep for ShmEp<'a> {
     #[inline]
     fn reserve(self, len: usize, _: Token) -> Result<Option<ShmSlot<'a>>, Status> {
         let link = self.links.table.get(self.id.0);
-        let has_room = link.is_some_and(|link| link.channel.producer.reserve(len).is_some())
-            || find_room(self.links, self.id, len)?;
-        Ok(if has_room { self.reserve_ready(len) } else { None })
+        if link.is_none_or(|link| link.channel.producer.reserve(len).is_none()) {
+            match find_room(self.links, self.id, len)? {
+                Some(Room::Ring) => {}
+                Some(Room::Queue(claim)) => {
+                    let channel = &mut self.links.table[self.id.0].channel;
+                    return Ok(Some(ShmSlot::Queue(QueueSlot::new(channel, claim, len))));
+                }
+                None => return Ok(None),
+            }
+        }
+        Ok(self.reserve_ready(len))
     }
 
     #[inline(always)]
     fn reserve_ready(self, len: usize) -> Option<ShmSlot<'a>> {
         let Links { table, rings, .. } = self.links;
-        ShmSlot::new(&mut table.get_mut(self.id.0)?.channel, rings, self.id, len)
+        RingSlot::new(&mut table.get_mut(self.id.0)?.channel, &rings.set, self.id, len).map(ShmSlot::Ring)
     }
 
     fn is_connected(&mut self) -> bool {
         let is_up = self.links.with(self.id, |link, _, _| {
-            let is_up = link.confirm();
+            let is_up = link.is_connected();
             if !is_up {
                 let _ = block(link, 0);
             }
@@ -105,11 +125,11 @@ impl<'a> Ep for ShmEp<'a> {
     }
 
     fn permit(&mut self) -> Option<Permit> {
-        Some(self.links.table.get(self.id.0)?.channel.segment.permit())
+        Some(self.links.table.get(self.id.0)?.channel.words.permit())
     }
 
     fn revoke(&mut self) -> bool {
-        self.links.table.get(self.id.0).is_none_or(|link| link.channel.segment.revoke())
+        self.links.table.get(self.id.0).is_none_or(|link| link.channel.words.revoke())
     }
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {

@@ -1,22 +1,22 @@
 //! The interface: its rounds, and the events that they give.
 //!
-//! A round does its cold work, gives the notices that were queued by then, and reads the hot rings. So an
-//! endpoint's `Accepted` comes before its messages. A round with no cold work only loads a few flags.
+//! A round does its cold work, gives the notices that were queued by then, reads the queues and then the rings.
+//! A round with no cold work, and nothing in a queue, only loads a few words.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use ucs::Result;
-use ucs::sys::background::Attention;
+use ucs::mem::Span;
 use ucs::sys::cma;
 
-use super::doorbell::Doorbell;
 use super::ep::ShmEp;
 use super::links::Links;
 use super::reader::Run;
 use super::ring_set::Step;
-use super::shared::Doorbells;
 use super::tactics::LONG_RINGS;
 use super::{DEVICE, Settings, job, ring};
 use crate::common::{Notice, no_wakeup};
@@ -33,6 +33,9 @@ const COSTS: Costs = Costs {
     zcopy_bandwidth: 12.0,
 };
 
+/// The most events that the queues give in a round.
+const QUEUE_BUDGET: usize = 256;
+
 /// How often a round compares locations and may give way, as a mask of the count of rounds.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
@@ -47,7 +50,26 @@ enum Interval {
 enum Phase {
     Rings,
     Between,
-    Notices,
+    /// The notices, and then the queues.
+    Events,
+}
+
+/// The clocks of an interface's inboxes, which are one and the same if it has only one.
+struct Clocks {
+    words: [NonNull<AtomicU64>; 2],
+    /// Their sum for as long as neither has been rung. Others only ever add to it.
+    quiet: u64,
+}
+
+// SAFETY: it points to atomic words in shared pages, which belong to no thread.
+unsafe impl Send for Clocks {}
+
+impl Clocks {
+    fn of(links: &Links) -> Self {
+        let inboxes = [0, links.shared.inboxes.len() - 1].map(|position| &links.shared.inboxes[position]);
+        let quiet = inboxes[0].reader.seen().wrapping_add(inboxes[1].reader.seen());
+        Self { words: inboxes.map(|own| own.inbox.clock().into()), quiet }
+    }
 }
 
 /// It [trusts its peers](super#trust) with any address.
@@ -58,7 +80,14 @@ pub(crate) struct ShmIface {
     interval: Interval,
     /// How many notices this round has still to give.
     due: usize,
-    attention: Attention,
+    /// How many more events the queues may give in this round.
+    budget: usize,
+    /// Whether the next round has to go through all that is in them.
+    seeks_connections: bool,
+    /// The event that [`has_event`](Self::has_event) has found in them.
+    found: Option<Notice<Span>>,
+    clocks: Clocks,
+    may_arm: bool,
     links: Links,
     caps: Caps,
 }
@@ -84,13 +113,16 @@ impl ShmIface {
             costs: COSTS,
         };
         let links = Links::new(settings, params)?;
-        let attention = Attention::new(&links.shared.poller)?;
         Ok(Self {
             phase: Phase::Between,
             rounds: 0,
             interval: Interval::Usual,
             due: 0,
-            attention,
+            budget: 0,
+            seeks_connections: false,
+            found: None,
+            clocks: Clocks::of(&links),
+            may_arm: params.may_arm(),
             links,
             caps,
         })
@@ -99,10 +131,11 @@ impl ShmIface {
     /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
+        // SAFETY: the interface keeps its inboxes. Relaxed: a pass loads them again.
+        let time = |clock: NonNull<AtomicU64>| unsafe { clock.as_ref() }.load(Relaxed);
         let quiet = !self.rounds & self.interval as u8 != 0
             && !self.links.pending
-            && !self.attention.is_raised()
-            && !self.links.doorbell.as_ref().is_some_and(Doorbell::is_rung);
+            && self.clocks.words.map(time).into_iter().fold(0, u64::wrapping_add) == self.clocks.quiet;
         self.rounds += u8::from(quiet);
         quiet
     }
@@ -111,13 +144,13 @@ impl ShmIface {
         self.rounds & self.interval as u8 == 0
     }
 
-    /// Goes on through the hot rings, or ends the round.
+    /// Goes on through the rings, or ends the round.
     #[inline(always)]
     fn next_run(&mut self) -> Option<Run<'_>> {
         loop {
-            match self.links.rings.step() {
+            match self.links.rings.set.step() {
                 // SAFETY: that step was the last call on the ring set.
-                Step::Message(front) => return Some(unsafe { self.links.rings.run(front) }),
+                Step::Message(front) => return Some(unsafe { self.links.rings.set.run(front) }),
                 Step::Tend => self.links.tend(),
                 Step::End => {
                     self.phase = Phase::Between;
@@ -127,16 +160,14 @@ impl ShmIface {
         }
     }
 
-    /// Does the round's cold work if it has not been done, and answers whether a notice is due.
+    /// Does the round's cold work if it has not been done, and answers whether a notice or a queue has an event.
     #[cold]
     #[inline(never)]
-    fn has_notice(&mut self) -> bool {
+    fn has_event(&mut self) -> bool {
         if self.phase == Phase::Between {
             self.rounds = self.rounds.wrapping_add(1);
-            if self.attention.is_raised() && self.links.poll_sockets() {
-                self.attention.rearm();
-            }
-            self.links.answer_doorbell();
+            self.links.answer_rings();
+            self.clocks = Clocks::of(&self.links);
             if self.is_at_interval()
                 && let Some(shares_core) = self.links.compare_locations()
             {
@@ -153,18 +184,34 @@ impl ShmIface {
                 self.links.advance();
             }
             self.due = self.links.shared.notices.len();
+            self.budget = if std::mem::take(&mut self.seeks_connections) { usize::MAX } else { QUEUE_BUDGET };
         }
-        self.phase = if self.due > 0 { Phase::Notices } else { Phase::Rings };
-        self.due > 0
+        if self.due == 0 {
+            self.found = if self.budget > 0 { self.links.receive() } else { None };
+            // A pass that is left off has to go on, though nobody rings again.
+            self.links.pending |= self.budget == 0;
+            self.budget = self.budget.saturating_sub(1);
+        }
+        self.phase = if self.due > 0 || self.found.is_some() { Phase::Events } else { Phase::Rings };
+        self.phase == Phase::Events
     }
 
     #[cold]
     #[inline(never)]
-    fn next_notice(&mut self) -> Event<'_> {
-        self.due -= 1;
-        let notice = match self.links.shared.notices.pop().expect("as many notices as were counted") {
-            Notice::Ended(ep, _) => Notice::Ended(ep, self.links.remove(ep)),
-            notice => notice,
+    fn next_event(&mut self) -> Event<'_> {
+        let notice = match self.found.take() {
+            // SAFETY: the record is published, and only a later poll gives it back.
+            Some(Notice::Message(ep, bytes)) => {
+                return Event::Message { ep, data: unsafe { bytes.as_slice() }, rest: 0 };
+            }
+            Some(Notice::Accepted(ep, greeting)) => Notice::Accepted(ep, greeting),
+            _ => {
+                self.due -= 1;
+                match self.links.shared.notices.pop().expect("as many notices as were counted") {
+                    Notice::Ended(ep, _) => Notice::Ended(ep, self.links.remove(ep)),
+                    notice => notice,
+                }
+            }
         };
         self.links.shared.notices.lend(notice)
     }
@@ -179,17 +226,16 @@ impl Iface for ShmIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.links.address().pack()
+        self.links.shared.address.pack()
     }
 
     fn reach(&self, address: &[u8]) -> Result<Distance> {
-        self.links.address().reach(address).map(|_| Distance::Host)
+        self.links.shared.reach(address).map(|_| Distance::Host)
     }
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
         check_greeting(greeting)?;
-        let to = self.links.address().reach(address)?;
-        self.links.connect(to, greeting)
+        self.links.connect(address, greeting)
     }
 
     #[inline]
@@ -201,8 +247,8 @@ impl Iface for ShmIface {
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.phase == Phase::Between && self.starts_quietly() {
             self.phase = Phase::Rings;
-        } else if self.phase != Phase::Rings && self.has_notice() {
-            return Some(self.next_notice());
+        } else if self.phase != Phase::Rings && self.has_event() {
+            return Some(self.next_event());
         }
         self.next_run().map(Run::into_event)
     }
@@ -210,7 +256,7 @@ impl Iface for ShmIface {
     #[inline(always)]
     fn peek(&mut self) -> Peek<impl Messages> {
         if self.phase != Phase::Rings {
-            if self.phase == Phase::Notices || !self.starts_quietly() {
+            if self.phase == Phase::Events || !self.starts_quietly() {
                 return Peek::Unknown;
             }
             self.phase = Phase::Rings;
@@ -233,7 +279,7 @@ impl Iface for ShmIface {
     }
 
     fn look_for_connections(&mut self) {
-        self.attention.raise();
+        self.seeks_connections = true;
     }
 
     fn spare_core(&mut self, is_spared: bool) {
@@ -241,23 +287,22 @@ impl Iface for ShmIface {
     }
 
     fn arm(&mut self) -> Result<Arm> {
-        if !self.links.may_arm {
+        if !self.may_arm {
             return Err(no_wakeup());
         }
-        let notices = self.links.shared.notices.len();
-        let armed = self.links.poll_sockets() && self.links.arm();
-        // The next round looks at the sockets without waiting for the background thread to see them.
-        self.attention.raise();
-        if armed || self.links.shared.notices.len() > notices {
-            // What woke the owner, or has just been accepted, must not wait behind the rest of an old round.
+        self.links.shared.wakeup.clear()?;
+        let armed = self.links.arm();
+        self.clocks = Clocks::of(&self.links);
+        if armed {
+            // What wakes the owner must not wait behind the rest of an old round.
             self.phase = Phase::Between;
-            self.links.rings.rewind();
+            self.links.rings.set.rewind();
         }
         Ok(if armed { Arm::Armed } else { Arm::Busy })
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.links.shared.poller.as_fd())
+        Some(self.links.shared.wakeup.as_fd())
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -265,19 +310,16 @@ impl Iface for ShmIface {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let (counters, (heated, cooled)) = (self.links.shared.counters, self.links.rings.changes());
-        let live = self.links.table.iter().map(|(_, link)| link.channel.doorbells);
-        let doorbells = live.fold(counters.doorbells, Doorbells::plus);
+        let Links { shared, rings, .. } = &self.links;
         vec![
-            ("socket_doorbells", doorbells.socket),
-            ("page_doorbells", doorbells.page),
-            ("copied_bytes", counters.copied_bytes),
-            ("helped_bytes", counters.helped_bytes),
-            ("long_rings", (LONG_RINGS - self.links.shared.grants).into()),
-            ("strays", counters.strays),
-            ("yields", counters.yields),
-            ("rings_heated", heated),
-            ("rings_cooled", cooled),
+            ("queued_messages", shared.counters.queued),
+            ("rings_lent", rings.len() as u64 + rings.returns),
+            ("rings_returned", rings.returns),
+            ("long_rings", (LONG_RINGS - shared.grants).into()),
+            ("wakeups", shared.wakeup.sent.load(Relaxed)),
+            ("copied_bytes", shared.counters.copied_bytes),
+            ("helped_bytes", shared.counters.helped_bytes),
+            ("yields", shared.counters.yields),
         ]
     }
 }

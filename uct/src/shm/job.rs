@@ -8,8 +8,6 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crossbeam_utils::CachePadded;
-
 /// Claims count in this many bytes.
 const UNIT: usize = 4096;
 /// The longest job.
@@ -120,7 +118,7 @@ struct Words {
 
 /// One side's job, in shared memory.
 #[repr(transparent)]
-pub(super) struct Job(CachePadded<Words>);
+pub(super) struct Job(Words);
 
 /// What the initiator does.
 impl Job {
@@ -182,6 +180,10 @@ pub(super) struct Held {
 
 /// What the helper does.
 impl Job {
+    pub(super) fn is_inviting(&self) -> bool {
+        self.0.invited.load(SeqCst) != 0
+    }
+
     /// Notes an invitation. A job that is opened after this sends another.
     pub(super) fn accept_invitation(&self) {
         // SeqCst: pairs with `open` and `invite`, so that we see the job or the initiator sees the 0.
@@ -220,7 +222,7 @@ mod tests {
 
     fn job() -> Job {
         let [claims, invited, way, initiator_address, helper_address, len] = Default::default();
-        Job(Words { claims, invited, way, initiator_address, helper_address, len }.into())
+        Job(Words { claims, invited, way, initiator_address, helper_address, len })
     }
 
     fn get(len: usize) -> Transfer {

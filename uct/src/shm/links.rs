@@ -1,76 +1,65 @@
-//! All of an interface's connections: making them, reading their sockets, and their slow-path work.
+//! All of an interface's connections: making them, hearing from their peers, and their slow-path work.
 //!
 //! Every link that [is busy](Link::is_busy) is in one list, so a round never visits one that is not.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use smallvec::SmallVec;
 use ucs::slots::Slots;
-use ucs::sys::poller::{Interest, Poller};
 use ucs::{Error, Result, Status};
+use zerocopy::IntoBytes;
 
 use super::Settings;
-use super::acceptor::{Accepted, Acceptor};
-use super::address::{Address, Hello, PeerFlags, Terms};
+use super::address::Hello;
 use super::channel::Channel;
-use super::connector::Connector;
-use super::doorbell::{self, Doorbell};
+use super::doorbell;
+use super::inbox::CHUNK;
+use super::lending::Rings;
 use super::link::Link;
 use super::location::Location;
-use super::ring_set::{Need, RingSet};
-use super::segment::Segment;
-use super::shared::{Shared, Source};
-use super::socket::Note;
-use crate::common::Notice;
+use super::queue::Reader;
+use super::ring_set::Need;
+use super::shared::{Own, Shared};
+use super::words::Words;
 use crate::{EpId, IfaceParams};
 
-/// With no more connections than this, rings stay hot: polling them all costs less than one doorbell.
-const FEW: usize = 8;
+/// With this many connections to one peer, a new one waits to be accepted. An owner that connects and sends in a loop
+/// would otherwise never have to poll, and so would never learn that its earlier connections are over.
+const MANY_CONNECTIONS: usize = 256;
 
 pub(super) struct Links {
-    pub(super) rings: RingSet,
+    pub(super) rings: Rings,
     pub(super) table: Slots<Link>,
     pub(super) shared: Shared,
-    /// Made when the first ring goes cold.
-    pub(super) doorbell: Option<Doorbell>,
-    pub(super) may_arm: bool,
     /// Whether the next round must call [`advance`](Self::advance).
     pub(super) pending: bool,
     busy: Vec<EpId>,
-    /// The position of the link to whose peer this thread's location was last published.
-    published: usize,
-    acceptor: Acceptor,
+    /// The last to send through a queue, unless its location has been compared since.
+    pub(super) last_sender: Option<EpId>,
+    /// No sooner than this is anything taken back from dead peers again, and whether that has been asked for.
+    pub(super) reclaiming: (Instant, bool),
 }
 
 impl Links {
     pub(super) fn new(settings: Settings, params: &IfaceParams) -> Result<Self> {
-        let shared = Shared::new(settings)?;
-        let acceptor =
-            Acceptor::new(&shared, PeerFlags::new(params.wakeup, settings.cma), params.peer_timeout)?;
-        let (table, busy) = Default::default();
         Ok(Self {
-            rings: RingSet::new(settings.bypass_cache),
-            table,
-            shared,
-            doorbell: None,
-            may_arm: params.may_arm(),
+            rings: Rings::new(settings),
+            table: Slots::default(),
+            shared: Shared::new(settings, params)?,
             pending: false,
-            busy,
-            published: 0,
-            acceptor,
+            busy: Vec::new(),
+            last_sender: None,
+            reclaiming: (Instant::now(), false),
         })
-    }
-
-    pub(super) fn address(&self) -> &Address {
-        &self.acceptor.address
     }
 
     /// Runs `action` on `ep`'s link, if there is one, and sees that later rounds follow up.
     pub(super) fn with<T>(
         &mut self,
         ep: EpId,
-        action: impl FnOnce(&mut Link, &mut Shared, &mut RingSet) -> T,
+        action: impl FnOnce(&mut Link, &mut Shared, &mut Rings) -> T,
     ) -> Option<T> {
         let link = self.table.get_mut(ep.0)?;
         let answer = action(link, &mut self.shared, &mut self.rings);
@@ -81,123 +70,117 @@ impl Links {
         Some(answer)
     }
 
-    pub(super) fn connect(&mut self, to: Address, greeting: &[u8]) -> Result<EpId> {
-        reserve(&mut self.table, &mut self.busy, &mut self.shared, 1)?;
-        let ring_size = self.shared.settings.ring_size;
-        let terms = Terms { ring_size: (ring_size as u32).into(), flags: self.address().flags };
-        let (segment, memfd) = Segment::create(ring_size)?;
-        let mut connector = Connector::new(to, Hello { terms, greeting }.pack(&to)?, memfd);
-        let ep = EpId(self.table.next_id());
-        let peer = connector.attempt(ep, &mut self.shared)?;
-        let connector = peer.is_none().then(|| Box::new(connector));
-        self.table.insert(Link::new(ep, Channel::new(segment, to.flags, self.shared.settings), connector));
-        self.with(ep, |link, shared, rings| peer.map(|peer| link.open_connected(peer, shared, rings)));
+    /// Makes room for one more link in all that grows with them.
+    pub(super) fn reserve(&mut self) -> Result<()> {
+        let has_room = self.table.try_reserve(1)
+            && self.busy.try_reserve((self.table.len() + 1).saturating_sub(self.busy.len())).is_ok()
+            && self.shared.notices.reserve(1);
+        has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
+    }
+
+    pub(super) fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
+        let (far, inbox) = self.shared.reach(address)?;
+        self.reserve()?;
+        let Shared { address: here, inboxes, peers, settings, .. } = &mut self.shared;
+        let explain = |error: Error| {
+            let error = match error.status() {
+                Status::NotConnected if here.needs_name(&far) => Error::new(
+                    Status::Unreachable,
+                    "it has gone, or its memory has no name in /dev/shm (set UCX_SHM_NAMED=y there)",
+                ),
+                Status::NotConnected => {
+                    Error::new(Status::Unreachable, "it has exited, or has closed its worker")
+                }
+                _ => error,
+            };
+            error.context(format_args!("shm on memory: cannot connect to process {}", far.pid))
+        };
+        let peer = peers.find(here, &inboxes[inbox].inbox, &far).map_err(explain)?;
+        let words =
+            Words::connector(&peer.own, &peer.inbox).inspect_err(|_| peer.complain()).map_err(explain)?;
+        if words.index() > 0 && usize::from(words.index()).is_multiple_of(CHUNK) {
+            peer.complain();
+        }
+        // The random half keeps a stray record of the slot's last holder from being taken for this one's.
+        let key = u64::from(fastrand::u16(..)) << u16::BITS | u64::from(words.index());
+        let (ep, is_one_of_many) = (EpId(self.table.next_id()), Arc::strong_count(&peer) > MANY_CONNECTIONS);
+        let hello = [Hello { from: *here, key: ep.0.to_bits().into() }.as_bytes(), greeting].concat();
+        let mut link = Link::new(ep, inbox, Channel::new(words, Some(peer), key, *settings), Some(hello));
+        link.awaits_accept = is_one_of_many;
+        if let Err(error) = link.greet() {
+            link.close(&mut self.shared, &mut self.rings);
+            return Err(error);
+        }
+        self.table.insert(link);
+        self.with(ep, |_, _, _| ());
         Ok(ep)
     }
 
     /// Forgets a link that is over, and returns why it ended.
     pub(super) fn remove(&mut self, ep: EpId) -> Option<Error> {
-        let link = self.table.remove(ep.0)?;
-        self.shared.counters.doorbells = self.shared.counters.doorbells.plus(link.channel.doorbells);
-        self.shared.grants += u8::from(link.channel.tactics.is_granted);
-        link.error
+        self.table.remove(ep.0)?.error.map(|error| *error)
     }
 
-    /// Acts on a batch of the poller's events, and answers whether that was all.
-    pub(super) fn poll_sockets(&mut self) -> bool {
-        let mut sources = SmallVec::<[Source; Poller::BATCH]>::new();
-        if let Err(error) =
-            self.shared.poller.wait(Some(Duration::ZERO), |key, _| sources.push(Source::from_key(key)))
-        {
-            ucs::error!("shm cannot poll its sockets: {error}");
+    /// Has each link whose index is `first` plus a multiple of `stride` look at its words.
+    fn look_at_every(&mut self, first: usize, stride: usize) {
+        for index in (first..self.table.positions()).step_by(stride) {
+            self.table
+                .id_at(index)
+                .into_iter()
+                .for_each(|id| _ = self.with(EpId(id), |link, shared, _| link.look(shared)));
         }
-        let mut all = sources.len() < Poller::BATCH;
-        // Once its sockets have reported a death, no search for the process's links is needed.
-        sources.sort_by_key(|source| matches!(source, Source::Process(_)));
-        for source in sources {
-            match source {
-                Source::Listener => all &= !self.admit(),
-                Source::Link(ep) => _ = self.with(ep, Link::read_socket),
-                Source::Process(pid) if self.shared.holds(pid) => self.process_exited(pid),
-                Source::Process(_) => {}
+    }
+
+    /// Acts on the deaths that have been found.
+    fn look_at_peers(&mut self) {
+        if self.shared.peers.take_news() {
+            self.look_at_every(0, 1);
+            self.rings.collect();
+        }
+    }
+
+    /// Starts a pass over each queue that has been rung, and acts on whatever else it was rung for.
+    pub(super) fn answer_rings(&mut self) {
+        for position in 0..self.shared.inboxes.len() {
+            let Own { inbox, reader, .. } = &mut self.shared.inboxes[position];
+            if !reader.start(&**inbox) {
+                continue;
+            }
+            self.reclaiming.1 |= inbox.header().is_crowded.load(SeqCst);
+            self.pending |= self.reclaiming.1;
+            let rung = inbox.header().doorbell.take();
+            if !rung.is_empty() {
+                rung.into_iter().for_each(|bit| self.look_at_every(bit, doorbell::BITS));
+                self.rings.collect();
+            }
+            if self.shared.peers.is_alerted() {
+                self.look_at_peers();
             }
         }
-        all
     }
 
-    /// Takes in a batch of new connections, and answers whether more may be ready.
-    fn admit(&mut self) -> bool {
-        let mut accepted = Vec::new();
-        let mut room = |shared: &mut Shared, count| reserve(&mut self.table, &mut self.busy, shared, count);
-        let more = self.acceptor.serve(&mut room, &mut self.shared, &mut accepted);
-        self.pending |= self.acceptor.deadline().is_some();
-        for Accepted { peer, segment, flags, greeting } in accepted {
-            let ep = EpId(self.table.next_id());
-            self.table.insert(Link::new(ep, Channel::new(segment, flags, self.shared.settings), None));
-            self.shared.notices.push(Notice::Accepted(ep, greeting));
-            let watched = self.shared.poller.add(&peer.socket, Source::Link(ep).key(), Interest::READ);
-            self.with(ep, |link, shared, rings| {
-                link.is_up = true;
-                link.open(peer, shared, rings);
-                match watched {
-                    Ok(()) => link.read_socket(shared, rings),
-                    Err(error) => link.stop(Some(Error::context(error, "shm on memory")), rings),
-                }
-            });
-        }
-        more
-    }
-
-    /// A process with this id has exited. Links to a later one with the same id go on.
-    fn process_exited(&mut self, pid: u32) {
-        let is_dead = |link: &Link| {
-            link.channel.peer.as_ref().is_some_and(|peer| peer.pid() == pid && peer.has_disconnected())
-        };
-        let dead: Vec<_> =
-            self.table.iter().filter(|(_, link)| is_dead(link)).map(|(id, _)| EpId(id)).collect();
-        dead.into_iter().for_each(|ep| _ = self.with(ep, Link::peer_gone));
-    }
-
-    /// Makes hot the rings that peers have rung for.
-    pub(super) fn answer_doorbell(&mut self) {
-        if let Some(page) = self.doorbell.as_ref().filter(|page| page.is_rung()) {
-            page.take().for_each(|bit| self.rings.heat_every(bit, doorbell::BITS));
-        }
-    }
-
-    /// Lets idle rings go cold. Call it every so many rounds.
+    /// Call it every so many rounds.
     pub(super) fn tick(&mut self) {
-        self.rings.sweep();
-        if self.table.len() > FEW {
-            self.rings.tick(|ep| {
-                if self.doorbell.is_none() {
-                    self.doorbell = Doorbell::new(self.may_arm).ok();
-                }
-                if let Some(page) = &self.doorbell {
-                    self.table[ep.0].send_doorbell(page);
-                }
-            });
-        }
+        self.rings.tick(self.table.len());
+        self.look_at_peers();
     }
 
-    /// Tells the next peer in turn where this thread runs, and answers whether any peer that has sent since the last
-    /// call competes with it. `None` if none has sent.
+    /// Tells peers where this thread runs, and answers whether any peer that has sent since the last call competes
+    /// with it. `None` if none has sent.
     pub(super) fn compare_locations(&mut self) -> Option<bool> {
-        let ours = Location::current(self.address().pid.get());
-        self.published = if self.published + 1 < self.table.positions() { self.published + 1 } else { 0 };
-        if let Some(producer) = self.table.id_at(self.published).map(|id| &self.table[id].channel.producer)
-            // The pages of an unused ring stay untouched.
-            && producer.position() > 0
-        {
-            producer.memory.location().set(ours);
-        }
-        self.rings.recent_senders().map(|theirs| ours.competes_with(theirs)).reduce(|any, this| any || this)
+        let ours = Location::current(self.shared.address.process());
+        self.shared.inboxes.iter().for_each(|own| own.inbox.header().location.set(ours));
+        let senders = self.rings.set.recent_senders().chain(self.last_sender.take());
+        let peers = senders.filter_map(|ep| self.table.get(ep.0)?.channel.peer.as_ref());
+        peers
+            .map(|peer| ours.competes_with(peer.inbox.header().location.get()))
+            .reduce(|any, this| any || this)
     }
 
     /// Does a round's worth of cold work.
     pub(super) fn advance(&mut self) {
-        if self.acceptor.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-            self.admit();
+        if self.reclaiming.1 && self.reclaiming.0 <= Instant::now() {
+            self.reclaim();
         }
         let copied = self.shared.counters.copied_bytes;
         self.busy.retain(|ep| {
@@ -210,7 +193,7 @@ impl Links {
         if self.shared.counters.copied_bytes == copied && self.shared.notices.is_empty() {
             self.help();
         }
-        self.pending = !self.busy.is_empty() || self.acceptor.deadline().is_some();
+        self.pending = !self.busy.is_empty() || self.reclaiming.1;
     }
 
     /// Copies one chunk for one peer, taking them in turn.
@@ -226,53 +209,48 @@ impl Links {
     #[cold]
     #[inline(never)]
     pub(super) fn tend(&mut self) {
-        let Some((ep, need)) = self.rings.tend() else { return };
-        self.with(ep, |link, _, rings| match need {
-            Need::WakeProducer => _ = link.channel.notify(Note::Wake),
-            Need::Marker => {
-                link.channel.segment.theirs().job.accept_invitation();
-                link.invited = link.is_open() == Ok(true);
-            }
-            Need::Damaged => link.fail_damaged(rings),
+        self.rings.set.tend().into_iter().for_each(|(ep, need)| self.meet(ep, need));
+    }
+
+    pub(super) fn meet(&mut self, ep: EpId, need: Need) {
+        self.with(ep, |link, shared, rings| match need {
+            Need::WakeProducer => link.channel.peer.iter().for_each(|peer| peer.ring()),
+            Need::Marker => link.accept_invitation(),
+            Need::Damaged => link.fail_damaged(shared, rings),
         });
     }
 
-    /// Asks peers to write to their sockets when there is more to do, and answers whether to sleep.
-    pub(super) fn arm(&self) -> bool {
+    /// Asks peers to wake this side when there is more to do, and answers whether to sleep.
+    pub(super) fn arm(&mut self) -> bool {
+        self.look_at_peers();
         self.shared.notices.is_empty()
-            && self.rings.is_idle()
+            && self.rings.set.is_idle()
+            // First, so that a peer that sees any other request to be woken finds the inbox asleep.
+            && self.shared.inboxes.iter_mut().all(|own| own.reader.arm(&*own.inbox))
             && self.busy.iter().all(|ep| self.table.get(ep.0).is_none_or(Link::arm))
-            && self.doorbell.as_ref().is_none_or(Doorbell::arm)
-            && self.rings.arm()
+            && self.rings.set.arm()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.busy
-            .iter()
-            .filter_map(|ep| self.table.get(ep.0)?.deadline())
-            .chain(self.acceptor.deadline())
-            .min()
+        let links = self.busy.iter().filter_map(|ep| self.table.get(ep.0)?.deadline());
+        links.chain(self.reclaiming.1.then_some(self.reclaiming.0)).min()
     }
-}
-
-/// Makes room for `count` more links in all that grows with them.
-fn reserve(table: &mut Slots<Link>, busy: &mut Vec<EpId>, shared: &mut Shared, count: usize) -> Result<()> {
-    let has_room = table.try_reserve(count)
-        && busy.try_reserve((table.len() + count).saturating_sub(busy.len())).is_ok()
-        && shared.notices.reserve(count);
-    has_room.then_some(()).ok_or_else(|| Error::new(Status::NoMemory, "no memory for another connection"))
 }
 
 impl Drop for Links {
     /// It waits only for a peer that is in the middle of a copy.
     fn drop(&mut self) {
-        // A forked child shares the sockets, the poller and the rings, and must leave them to its parent.
-        if self.address().pid.get() != std::process::id() {
+        // A forked child has none of the shared memory, and must leave the connections to its parent.
+        if self.shared.address.pid.get() != std::process::id() {
             return;
         }
+        for own in &self.shared.inboxes {
+            own.inbox.header().is_closed.store(true, SeqCst);
+            Reader::now(&*own.inbox);
+        }
         // A peer that was never accepted can put, and must be stopped like any other.
-        self.acceptor.shut();
-        while self.admit() {}
+        self.answer_rings();
+        while self.receive().is_some() {}
         let all: Vec<_> = self.table.iter().map(|(id, _)| EpId(id)).collect();
         all.into_iter().for_each(|ep| _ = self.with(ep, Link::close));
         loop {
@@ -281,7 +259,6 @@ impl Drop for Links {
                 return;
             }
             thread::sleep(Duration::from_micros(50));
-            self.poll_sockets();
         }
     }
 }

@@ -13,13 +13,13 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// The calling thread's, which is in process `pid`. It takes no system call.
-    pub(super) fn current(pid: u32) -> Self {
+    /// The calling thread's, whose process has this number. It takes no system call.
+    pub(super) fn current(process: u32) -> Self {
         thread_local!(static MARK: u8 = const { 0 });
         let place = MARK.with(|mark| std::ptr::from_ref(mark).addr());
         // SAFETY: it has no requirements. It fails with -1, which becomes nowhere.
         let core = unsafe { libc::sched_getcpu() }.wrapping_add(1);
-        Self { core: core as u32, thread: (place >> 12) as u32 ^ pid.reverse_bits() }
+        Self { core: core as u32, thread: (place >> 12) as u32 ^ process.reverse_bits() }
     }
 
     /// Whether the two threads have to take turns.

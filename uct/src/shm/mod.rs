@@ -1,39 +1,43 @@
 //! Between processes of one host: the transport `shm`, on the device `memory`.
 //!
-//! Each connection has unnamed shared memory with one ring for each direction, and a Unix socket that
-//! carries the memory at the start and, after that, only wake-ups and the end of the connection. A message makes no
-//! system call. Puts and gets use cross-memory attach, and a peer that is polling copies part of a long one.
+//! Each interface has an inbox, which all its peers map. They write to its one queue, and the busiest are lent rings of
+//! their own. So a peer costs no descriptor and next to no memory, and a message makes no system call. Puts and gets
+//! use cross-memory attach, and a peer that is polling copies part of a long one.
 //!
 //! # Trust
 //!
-//! A peer that knows the interface's secret is trusted with all of this process's memory, though it may die at any
+//! A peer is the same user's, and is trusted with all of this process's memory, though it may die at any
 //! point. It can name any address for a put or a get, and [`poll`](crate::Iface::poll) then copies part of those bytes
-//! for it. It can change a ring under a slice that was lent out. A safe [`send`](crate::AnyEp::send) can likewise
+//! for it. It can change a message under a slice that was lent out. A safe [`send`](crate::AnyEp::send) can likewise
 //! hand any address to a peer whose protocol takes addresses from messages, as ucp's does. Like `/proc/self/mem`,
 //! this is beyond what Rust's types guard: pass an address only to processes that could attach a debugger to this
 //! one, and send a ucp worker nothing but what ucp itself wrote.
 
-mod acceptor;
 mod address;
 mod channel;
-mod connector;
 mod direct;
 mod doorbell;
 mod ep;
 mod iface;
+mod inbox;
 mod job;
+mod lending;
 mod link;
 mod links;
 mod location;
+mod peers;
+mod queue;
 mod reader;
+mod receive;
 mod ring;
+mod ring_memory;
 mod ring_set;
-mod segment;
 mod shared;
 mod slot;
-mod socket;
 mod tactics;
 mod transfers;
+mod wakeup;
+mod words;
 
 use std::sync::Arc;
 
@@ -43,7 +47,7 @@ use ucs::Result;
 use ucs::config::{Auto, Size, Value};
 use ucs::mem::cache;
 
-use self::segment::Segment;
+use self::ring_memory::RingMemory;
 use crate::any::Kind;
 use crate::{AnyIface, IfaceParams, Md, MdAttr, Resource, Transport};
 
@@ -53,9 +57,14 @@ const DEVICE: &str = "memory";
 ucs::options! {
     /// The options of shared memory.
     pub struct Options {
-        /// The size of each of a connection's two rings, rounded up to a power of two.
-        /// The side that connects chooses it. Only the pages that traffic has passed through take memory,
-        /// and it stays within the first 256K, but for a worker's first four rings that carry long messages to a near core.
+        /// How many of a worker's busiest peers are lent a ring of their own. The others share its queue.
+        pub max_rings: u8 = ("SHM_MAX_RINGS", "8"),
+        /// Whether a worker's memory has a name in /dev/shm from the start, for peers that share only that folder with it.
+        /// With auto, it has one in a container, and elsewhere once it has been given such a peer's address.
+        pub named: Auto<bool> = ("SHM_NAMED", "auto"),
+        /// The size of each ring that a worker lends, rounded up to a power of two.
+        /// Only the pages that traffic has passed through take memory, and it stays within the first 256K,
+        /// but for four rings that carry long messages to a near core from a worker with up to 16 peers on its host.
         pub ring_size: RingSize = ("SHM_RING_SIZE", "2M"),
         /// The length from which a peer that is polling copies part of a cross-memory transfer, so that two
         /// cores share the work. With "inf", the side that starts a transfer copies all of it.
@@ -81,7 +90,7 @@ pub struct RingSize(usize);
 impl RingSize {
     /// `bytes`, rounded up to a power of two, if they are within the limits.
     pub fn new(bytes: usize) -> Option<Self> {
-        Segment::RING_SIZES.contains(&bytes).then(|| Self(bytes.next_power_of_two()))
+        RingMemory::SIZES.contains(&bytes).then(|| Self(bytes.next_power_of_two()))
     }
 
     /// The number of bytes.
@@ -100,13 +109,15 @@ impl Value for RingSize {
     }
 
     fn syntax() -> String {
-        format!("a size from {} to {}", Size(*Segment::RING_SIZES.start()), Size(*Segment::RING_SIZES.end()))
+        format!("a size from {} to {}", Size(*RingMemory::SIZES.start()), Size(*RingMemory::SIZES.end()))
     }
 }
 
 /// What an interface needs of the options.
 #[derive(Clone, Copy, Debug)]
 struct Settings {
+    max_rings: usize,
+    is_named: Auto<bool>,
     ring_size: usize,
     split_threshold: usize,
     bypass_cache: bool,
@@ -126,6 +137,8 @@ pub(crate) fn domains(
         return Ok(Vec::new());
     }
     let settings = Settings {
+        max_rings: options.max_rings.into(),
+        is_named: options.named,
         ring_size: options.ring_size.0,
         split_threshold: options.split_threshold.0,
         bypass_cache: options

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ucs::mem::cache::{self, LINE};
 
 use super::ring::{Consumer, FEW_LINES, ONE_LINE, Place, Record};
-use super::segment::Ring;
+use super::ring_memory::Ring;
 use super::tactics::{BULK, LEAST_UNCACHED, Tactic};
 use crate::{EpId, Event, Messages};
 

@@ -61,7 +61,7 @@ pub(super) enum Word {
     Consumed,
     /// A copy of that, which the producer reads only to time its way.
     Beacon,
-    /// A [`Bell`].
+    /// Not 0 while the consumer may be asleep and wants to hear of the next record.
     Bell,
     /// Not 0 while the producer may be asleep and wants to hear of what the consumer does.
     Waiter,
@@ -74,28 +74,6 @@ pub(super) trait Memory {
     fn swap(&self, word: Word, value: u64, order: Ordering) -> u64;
     /// A sequentially consistent fence.
     fn fence(&self);
-}
-
-/// What the producer must do for a record to be noticed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Bell {
-    /// Write to the socket: the consumer has never looked at this ring.
-    Unused = 0,
-    /// Nothing: the consumer is polling, or has been told to.
-    Hot = 1,
-    /// Ring the consumer's doorbell page, or failing that write to the socket.
-    Cold = 2,
-    /// Write to the socket: the consumer may be asleep.
-    Asleep = 3,
-}
-
-impl Bell {
-    fn from_word(word: u64) -> Self {
-        [Self::Hot, Self::Cold, Self::Asleep]
-            .into_iter()
-            .find(|&bell| bell as u64 == word)
-            .unwrap_or(Self::Unused)
-    }
 }
 
 /// One side's place in a ring.
@@ -245,25 +223,21 @@ impl<M: Memory> Producer<M> {
             // Pairs with the fence after `Consumer::set_bell`: we see the bell, or it sees the record.
             self.memory.fence();
         } else {
-            // The processor may still miss a bell that is being set. The ring set looks again for that reason.
+            // The processor may still miss a bell that is being set. A stand-in looks again for that reason.
             compiler_fence(SeqCst);
         }
-        self.memory.load(Word::Bell, Relaxed) != Bell::Hot as u64
+        self.is_bell_set()
     }
 
-    /// What a record would need now.
-    pub(super) fn bell(&self) -> Bell {
-        Bell::from_word(self.memory.load(Word::Bell, Relaxed))
+    /// Whether a record would have to wake the consumer now.
+    #[inline(always)]
+    pub(super) fn is_bell_set(&self) -> bool {
+        self.memory.load(Word::Bell, Relaxed) != 0
     }
 
-    /// What the records published so far need. The caller must do it: later ones will need nothing.
-    pub(super) fn take_bell(&self) -> Bell {
-        Bell::from_word(self.memory.swap(Word::Bell, Bell::Hot as u64, Relaxed))
-    }
-
-    /// Undoes `take_bell`, so that the next record tries again.
-    pub(super) fn return_bell(&self) {
-        self.memory.store(Word::Bell, Bell::Unused as u64, Relaxed);
+    /// Whether the consumer has to be woken for the records so far. The caller must do it: later ones will not.
+    pub(super) fn take_bell(&self) -> bool {
+        self.memory.swap(Word::Bell, 0, Relaxed) != 0
     }
 
     /// Asks to be woken by the consumer's next step. Look again for room before sleeping.
@@ -275,7 +249,7 @@ impl<M: Memory> Producer<M> {
 }
 
 /// Whether the producer must be woken to see what the consumer's side has just stored.
-pub(super) fn take_waiter(memory: &impl Memory) -> bool {
+fn take_waiter(memory: &impl Memory) -> bool {
     // Pairs with the fence in `Producer::expect_wake`.
     memory.fence();
     memory.load(Word::Waiter, Relaxed) != 0 && memory.swap(Word::Waiter, 0, Relaxed) != 0
@@ -381,7 +355,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Asks to be told of the next record. Fence and peek before relying on it.
-    pub(super) fn set_bell(&self, bell: Bell) {
-        self.memory.store(Word::Bell, bell as u64, Relaxed);
+    pub(super) fn set_bell(&self) {
+        self.memory.store(Word::Bell, 1, Relaxed);
     }
 }

@@ -1,10 +1,13 @@
-//! Room in a ring, and how a message is laid out and published to suit both sides' caches.
+//! Room for a message in a ring or in the queue, and how one in a ring is laid out to suit both sides' caches.
 #![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
 
 use ucs::mem::Copier;
 use ucs::mem::cache::{self, LINE};
 
-use super::channel::Channel;
+use super::channel::{Channel, kind};
+use super::queue::Claim;
 use super::ring::{FEW_LINES, ONE_LINE, record_len};
 use super::ring_set::RingSet;
 use super::tactics::{BULK, LEAST_UNCACHED, Tactic};
@@ -21,14 +24,76 @@ const NEAR_LEAD: usize = 6 * LINE;
 const MOST_CLAIMED: usize = 32 * LINE;
 
 /// Its bytes are in memory that the peer can write, and the peer is [trusted](super#trust) not to.
-pub(crate) struct ShmSlot<'a> {
+pub(crate) enum ShmSlot<'a> {
+    Ring(RingSlot<'a>),
+    Queue(QueueSlot<'a>),
+}
+
+impl Slot for ShmSlot<'_> {
+    #[inline(always)]
+    fn bytes(&mut self) -> &mut [u8] {
+        let (Self::Ring(RingSlot { bytes, .. }) | Self::Queue(QueueSlot { bytes, .. })) = *self;
+        // SAFETY: the bytes have been reserved through the borrowed channel, and the reader stays out until the commit.
+        unsafe { &mut *bytes }
+    }
+
+    #[inline(always)]
+    fn copier(&self) -> Option<Copier> {
+        matches!(self, Self::Ring(slot) if slot.bypasses_cache(slot.bytes.len())).then_some(cache::stream)
+    }
+
+    #[inline(always)]
+    fn polled_len(&self) -> usize {
+        ONE_LINE
+    }
+
+    #[inline(always)]
+    fn commit(mut self, len: usize) -> Post {
+        check_commit(len, self.bytes().len());
+        match self {
+            Self::Ring(slot) => slot.publish(len),
+            Self::Queue(slot) => slot.publish(len),
+        }
+        Post::Done
+    }
+}
+
+/// It holds a block of the peer's queue until it is committed or dropped.
+pub(crate) struct QueueSlot<'a> {
+    channel: &'a mut Channel,
+    claim: Claim,
+    bytes: *mut [u8],
+}
+
+impl<'a> QueueSlot<'a> {
+    /// The `len` bytes that `channel` has claimed.
+    pub(super) fn new(channel: &'a mut Channel, claim: Claim, len: usize) -> Self {
+        let bytes = std::ptr::slice_from_raw_parts_mut(channel.payload(claim, len).as_ptr(), len);
+        Self { channel, claim, bytes }
+    }
+
+    fn publish(self, len: usize) {
+        let mut slot = ManuallyDrop::new(self);
+        let claim = slot.claim;
+        slot.channel.settle(claim, Some((kind::MESSAGE, len)));
+    }
+}
+
+impl Drop for QueueSlot<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.channel.settle(self.claim, None);
+    }
+}
+
+pub(crate) struct RingSlot<'a> {
     channel: &'a mut Channel,
     rings: &'a RingSet,
     ep: EpId,
     bytes: *mut [u8],
 }
 
-impl<'a> ShmSlot<'a> {
+impl<'a> RingSlot<'a> {
     /// `len` bytes of `ep`'s ring, if the last refresh left room for them.
     #[inline]
     pub(super) fn new(channel: &'a mut Channel, rings: &'a RingSet, ep: EpId, len: usize) -> Option<Self> {
@@ -64,6 +129,17 @@ impl<'a> ShmSlot<'a> {
         if is_reply && is_spaced && producer.reserve(len + PREFETCHED).is_some() { PREFETCHED } else { 0 }
     }
 
+    #[inline(always)]
+    fn publish(self, len: usize) {
+        if len <= ONE_LINE {
+            cache::claim::<FAR_LEAD>(self.bytes.cast());
+            cache::claim::<NEAR_LEAD>(self.bytes.cast());
+            self.channel.publish(len, 0);
+        } else {
+            self.publish_lines(len);
+        }
+    }
+
     /// Publishes a message of several lines, and starts to fetch lines for those to come.
     #[inline(always)]
     fn publish_lines(mut self, len: usize) {
@@ -89,35 +165,4 @@ impl<'a> ShmSlot<'a> {
 #[inline]
 fn claim<const LEAD: usize>(start: *const u8, lines: usize) {
     (0..lines).for_each(|line| cache::claim::<LEAD>(start.wrapping_add(line * LINE)));
-}
-
-impl Slot for ShmSlot<'_> {
-    #[inline]
-    fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the bytes are in the ring of the borrowed channel, and the consumer stays out until the commit.
-        unsafe { &mut *self.bytes }
-    }
-
-    #[inline]
-    fn copier(&self) -> Option<Copier> {
-        self.bypasses_cache(self.bytes.len()).then_some(cache::stream)
-    }
-
-    #[inline]
-    fn polled_len(&self) -> usize {
-        ONE_LINE
-    }
-
-    #[inline(always)]
-    fn commit(self, len: usize) -> Post {
-        check_commit(len, self.bytes.len());
-        if len <= ONE_LINE {
-            cache::claim::<FAR_LEAD>(self.bytes.cast());
-            cache::claim::<NEAR_LEAD>(self.bytes.cast());
-            self.channel.publish(len, 0);
-        } else {
-            self.publish_lines(len);
-        }
-        Post::Done
-    }
 }

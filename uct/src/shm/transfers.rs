@@ -52,7 +52,7 @@ impl Transfers {
 
     /// Whether [`advance`](Self::advance) has something to do.
     pub(super) fn is_ready(&self, channel: &Channel) -> bool {
-        let claims = channel.segment.ours().job.claims();
+        let claims = channel.words.our_work().job.claims();
         !self.is_idle()
             && (self.job.is_none() || claims.is_open() || !claims.helped || channel.peer.is_none())
     }
@@ -97,10 +97,10 @@ impl Transfers {
     pub(super) fn abort(&mut self, status: Status, channel: &Channel) {
         self.aborted.get_or_insert(status);
         if let Some(outcome) = &mut self.job {
-            let claims = channel.segment.ours().job.claims();
+            let claims = channel.words.our_work().job.claims();
             if claims.is_open() || claims.helped {
                 *outcome = outcome.and(Err(status));
-                channel.segment.ours().job.cancel();
+                channel.words.our_work().job.cancel();
             }
         }
     }
@@ -139,21 +139,21 @@ impl Transfers {
             Some(outcome) => outcome,
             None if !is_job(&transfer, shared) => return Some(copy(transfer, channel, shared)),
             None => {
-                let first = channel.segment.ours().job.open(transfer, self.share);
+                let first = channel.words.our_work().job.open(transfer, self.share);
                 if transfer.len >= shared.settings.split_threshold {
                     channel.invite(transfer.len);
                 }
                 let outcome = copy(first, channel, shared);
-                self.share.adjust(channel.segment.ours().job.claims());
+                self.share.adjust(channel.words.our_work().job.claims());
                 outcome
             }
         };
         if outcome.is_ok()
-            && let Some(chunk) = channel.segment.ours().job.claim_front(transfer)
+            && let Some(chunk) = channel.words.our_work().job.claim_front(transfer)
         {
             outcome = copy(chunk, channel, shared);
         }
-        let job = &channel.segment.ours().job;
+        let job = &channel.words.our_work().job;
         if outcome.is_err() {
             job.cancel();
         }

@@ -65,7 +65,7 @@ pub(crate) fn at_once<T>(
         #[inline(always)]
         || access(window),
     );
-    let result = result??;
+    let result = result?.filter(|_| key.0.was_in_time(right))?;
     endpoint.counters.count(Protocol::DirectAccess, len);
     Some(result)
 }
@@ -107,5 +107,6 @@ fn run(
         (Action::Get, _) => window.get(data).ok_or(Status::InvalidParam),
         (Action::Atomic(atomic), _) => data.write(&window.atomic(atomic)?.to_le_bytes()[..atomic.width()]),
     };
-    permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)?
+    permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)??;
+    if key.0.was_in_time(action.right()) { Ok(()) } else { Err(Status::InvalidAddress) }
 }

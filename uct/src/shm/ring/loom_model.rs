@@ -35,7 +35,7 @@ struct Pages {
     bell: AtomicU64,
     waiter: AtomicU64,
     flaw: Flaw,
-    /// The two directions of the socket.
+    /// What wakes each side.
     to_consumer: Notify,
     to_producer: Notify,
 }
@@ -127,7 +127,7 @@ impl Run {
                     line.first_word.store(stamp(next_lap).into(), Relaxed);
                 }
             }
-            if producer.publish(len, 0) && self.sleeps && producer.take_bell() != Bell::Hot {
+            if producer.publish(len, 0) && self.sleeps && producer.take_bell() {
                 pages.to_consumer.notify();
             }
         }
@@ -145,7 +145,7 @@ impl Run {
                 } else if !self.sleeps {
                     thread::yield_now();
                 } else {
-                    consumer.set_bell(Bell::Asleep);
+                    consumer.set_bell();
                     pages.fence();
                     if consumer.peek().is_none() {
                         pages.to_consumer.wait();
