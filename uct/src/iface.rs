@@ -43,11 +43,13 @@ pub struct IfaceParams {
     pub stand_in: bool,
     /// How long a peer may go without answering before it counts as dead.
     pub peer_timeout: Duration,
+    /// How many peers it has to have room for, where that is fixed when it opens. With 0 it takes a usual number.
+    pub expected_peers: usize,
 }
 
 impl Default for IfaceParams {
     fn default() -> Self {
-        Self { wakeup: false, stand_in: false, peer_timeout: Duration::from_secs(30) }
+        Self { wakeup: false, stand_in: false, peer_timeout: Duration::from_secs(30), expected_peers: 0 }
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::slots::SlotId;
 use ucs::{Error, Status};
 
-use super::credits::Credits;
+use super::credits::{Credits, Report};
 use super::dispatcher::Established;
 use super::exit::LAST_PACKET;
 use super::handshake::{Peer, Whereabouts};
@@ -18,7 +18,7 @@ use super::packet::{Header, Kind};
 use super::requests::Failure;
 use super::send_queue::SendQueue;
 use super::sender::Class;
-use super::work_lists::{Common, Listing, WorkLists};
+use super::work_lists::{Common, Hunger, Listing, WorkLists};
 use crate::ib::completions::transfer_error;
 use crate::ib::port::Port;
 use crate::ib::verbs::Completion;
@@ -70,6 +70,8 @@ pub(super) struct Endpoint {
     pub drained: bool,
     /// Whether the peer's device has shown life since the last tick.
     heard: bool,
+    /// Whether the peer has sent messages since the last [`trim`](Self::trim).
+    is_active: bool,
     must_probe: bool,
     /// Its queue gives its memory back once the probe is over.
     resting: bool,
@@ -89,6 +91,7 @@ impl Endpoint {
             burst: (0, 0),
             drained: false,
             heard: true,
+            is_active: false,
             must_probe: false,
             resting: false,
             error: None,
@@ -136,9 +139,16 @@ impl Endpoint {
             self.reject(common);
             return false;
         };
-        if self.blocked && header.credits > 0 {
+        let Report { returned, bonus, given_back, is_last, .. } = header.credits;
+        if self.blocked && returned + bonus > 0 || link.credits.must_speak() {
             self.listing.schedule(&mut common.lists);
         }
+        if given_back > 0 {
+            common.receives.take_back(given_back);
+        } else if is_last {
+            grow(&mut link.credits, common);
+        }
+        self.is_active |= header.kind == Kind::Messages && given_back == 0;
         if link.credits.is_all_returned() {
             link.queue.shared.has_messages.store(false, Ordering::Relaxed);
         }
@@ -146,6 +156,15 @@ impl Endpoint {
             self.part(header.kind, common);
         }
         header.kind == Kind::Messages
+    }
+
+    /// Asks for credits back if the peer is not using its window, or if that is over twice that of a `hungry` one.
+    pub fn trim(&mut self, hungry: u16, lists: &mut WorkLists) {
+        let most = if std::mem::take(&mut self.is_active) { 2 * hungry } else { 1 };
+        if let Some(link) = self.link.as_mut().filter(|link| link.credits.window() > most) {
+            link.credits.ask_back();
+            self.listing.schedule(lists);
+        }
     }
 
     /// Notes that all the messages of a packet have been read.
@@ -206,6 +225,7 @@ impl Endpoint {
                 || self.must_probe
                 || self.phase != Phase::Open
                 || link.credits.must_repay()
+                || link.credits.must_speak()
                 || self.closed
             {
                 self.listing.schedule(&mut common.lists);
@@ -331,11 +351,12 @@ impl Endpoint {
                 self.ring(common);
             }
             Phase::Open => {
-                if credits.must_repay() && room(queue, common) {
-                    queue.push_header(
-                        Header { kind: Kind::Credits, credits: credits.repay() }.to_word(),
-                        &mut common.sender,
-                    );
+                if (credits.must_speak() || credits.must_repay()) && room(queue, common) {
+                    let header = match credits.must_speak() {
+                        true => Header { kind: Kind::Messages, credits: credits.spend() },
+                        false => Header { kind: Kind::Credits, credits: credits.repay() },
+                    };
+                    queue.push_header(header.to_word(), &mut common.sender);
                 }
                 // A signalled request that is outstanding is a probe already.
                 self.must_probe &= queue.requests.is_empty() || !queue.can_signal_last();
@@ -360,6 +381,17 @@ impl Endpoint {
             _ => {}
         }
         Outcome::Nothing
+    }
+}
+
+/// Doubles the window of a peer that has run out of credit, as far as the reserve allows.
+fn grow(credits: &mut Credits, common: &mut Common) {
+    let window = credits.window();
+    let wanted = window.min(common.receives.window - window);
+    if wanted > 0 {
+        let more = common.receives.lend(wanted);
+        credits.grow(more);
+        common.hunger = Hunger { count: common.hunger.count + usize::from(more == 0), window };
     }
 }
 

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
+use super::credits::Report;
 use super::dispatcher::Dispatcher;
 use super::packet::{Header, Kind};
-use super::receive::ReceiveQueue;
 use super::send_queue::SEND;
 use crate::ib::exit::Deliver;
 use crate::ib::verbs::{Completion, Cq, Qp, Work};
@@ -33,14 +33,12 @@ pub(super) struct SharedQp {
     pub has_accesses: AtomicBool,
     /// The peer has closed, or is exiting.
     pub peer_has_left: AtomicBool,
-    /// The peer is in this process.
-    pub is_local: bool,
 }
 
 impl SharedQp {
-    pub fn new(qp: Qp, is_local: bool) -> Arc<Self> {
+    pub fn new(qp: Qp) -> Arc<Self> {
         let [has_messages, has_accesses, peer_has_left] = Default::default();
-        Arc::new(Self { qp, has_messages, has_accesses, peer_has_left, is_local })
+        Arc::new(Self { qp, has_messages, has_accesses, peer_has_left })
     }
 
     /// Whether the peer's device has all that users have posted.
@@ -60,60 +58,49 @@ struct Progress {
     start: Instant,
     /// The queue pairs that it is not done with, and whether their last packet has been posted.
     left: HashMap<u32, bool>,
-    /// Packets that have arrived, whose buffers nobody may be left to post again.
-    received: usize,
-    has_warned: bool,
 }
 
 pub(super) struct Exit {
     cq: Arc<Cq>,
     dispatcher: Arc<Dispatcher>,
-    receives: Arc<ReceiveQueue>,
     name: String,
-    peer_timeout: Duration,
     progress: Mutex<Option<Progress>>,
 }
 
 impl Exit {
-    pub fn new(
-        cq: Arc<Cq>,
-        dispatcher: Arc<Dispatcher>,
-        receives: Arc<ReceiveQueue>,
-        name: String,
-        peer_timeout: Duration,
-    ) -> Self {
-        Self { cq, dispatcher, receives, name, peer_timeout, progress: Mutex::new(None) }
+    pub fn new(cq: Arc<Cq>, dispatcher: Arc<Dispatcher>, name: String) -> Self {
+        Self { cq, dispatcher, name, progress: Mutex::new(None) }
+    }
+
+    /// Gives up, since the completion queue cannot be read.
+    fn give_up(&self, left: &HashMap<u32, bool>) -> bool {
+        if left.keys().any(|&number| self.dispatcher.with_qp(number, SharedQp::is_delivering) == Some(true)) {
+            ucs::warn!("{} cannot tell whether its peers have all that was sent to them", self.name);
+        }
+        false
     }
 }
 
 impl Deliver for Exit {
-    /// A dead peer is reported by the device within half the timeout. One that lives is waited for as long as it takes,
-    /// unless the program has failed.
+    /// Every packet has a buffer waiting for it, so the device reports within half the timeout, whatever a peer does.
     fn deliver(&self, first: bool) -> bool {
         let mut progress = self.progress.lock();
         if first {
             let left: HashMap<_, _> = self.dispatcher.followed().into_iter().map(|qp| (qp, false)).collect();
-            *progress = (!left.is_empty() && self.cq.open_tap()).then(|| Progress {
-                start: Instant::now(),
-                left,
-                received: 0,
-                has_warned: false,
-            });
-        }
-        let Some(Progress { start, left, received, has_warned }) = &mut *progress else { return false };
-        let (mut delivering, waited) = (false, start.elapsed());
-        let Some(completions) = self.cq.read_tap().filter(|_| !self.dispatcher.is_broken()) else {
-            return false;
-        };
-        for completion in completions {
-            *received += usize::from(completion.id() & SEND == 0);
-            if ends_the_wait(&completion) {
-                left.remove(&completion.qp());
+            if left.is_empty() || !self.cq.open_tap() {
+                return self.give_up(&left);
             }
+            *progress = Some(Progress { start: Instant::now(), left });
         }
+        let Some(Progress { start, left }) = &mut *progress else { return false };
+        let Some(completions) = self.cq.read_tap().filter(|_| !self.dispatcher.is_broken()) else {
+            return self.give_up(left);
+        };
+        completions.iter().filter(|it| ends_the_wait(it)).for_each(|it| _ = left.remove(&it.qp()));
+        let mut delivering = false;
         left.retain(|&number, posted| {
             let wanted = self.dispatcher.with_qp(number, |shared| {
-                let wanted = !shared.is_local && !shared.peer_has_left.load(Ordering::Relaxed);
+                let wanted = !shared.peer_has_left.load(Ordering::Relaxed);
                 // A send queue that is full refuses it, and has room again once its completions have been taken.
                 *posted = *posted || wanted && post_last_packet(&shared.qp);
                 delivering |= wanted && shared.is_delivering();
@@ -121,16 +108,7 @@ impl Deliver for Exit {
             });
             wanted == Some(true)
         });
-        if delivering && waited > self.peer_timeout {
-            // With no buffers left, the peer may be exiting too, and waiting for ours as we wait for its.
-            if ucs::sys::exit::is_failing() || self.receives.may_be_empty(*received) {
-                warn_of_loss(&self.name);
-                return false;
-            } else if !std::mem::replace(has_warned, true) {
-                warn_of_wait(&self.name);
-            }
-        }
-        delivering || !left.is_empty() && waited < FAREWELL
+        delivering || !left.is_empty() && start.elapsed() < FAREWELL
     }
 }
 
@@ -144,20 +122,9 @@ fn ends_the_wait(completion: &Completion) -> bool {
 }
 
 fn post_last_packet(qp: &Qp) -> bool {
-    let mut work = Work::send(Header { kind: Kind::Exit, credits: 0 }.to_word());
+    let mut work = Work::send(Header { kind: Kind::Exit, credits: Report::default() }.to_word());
     work.set_id(LAST_PACKET);
     work.signal();
     // SAFETY: it has no memory.
     unsafe { qp.post(std::slice::from_mut(&mut work)) }.is_ok()
-}
-
-pub(super) fn warn_of_wait(device: &str) {
-    ucs::warn!(
-        "{device} cannot close until a peer whose receive queue is full makes progress; a larger UCX_RC_RX_QUEUE_LEN \
-         there avoids this"
-    );
-}
-
-pub(super) fn warn_of_loss(device: &str) {
-    ucs::warn!("{device} is closing with messages that a peer has not taken");
 }

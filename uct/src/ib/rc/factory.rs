@@ -38,9 +38,8 @@ impl Factory {
         let terms = Terms {
             qp: qp.number.into(),
             psn: (u32::from_ne_bytes(host::secret()) >> 8).into(),
-            window: receives.promise().into(),
+            window: receives.admit()?.into(),
             reads: port.device.limits.reads.min(16),
-            process: (crc32fast::hash(host::name().as_bytes()) ^ std::process::id()).into(),
         };
         Ok(Half { qp, terms })
     }
@@ -59,7 +58,7 @@ impl Factory {
             self.discard(half);
             return Err(error);
         }
-        let qp = SharedQp::new(half.qp, theirs.process == half.terms.process);
+        let qp = SharedQp::new(half.qp);
         Ok(Established { qp, credits: Credits::new(theirs.window.get(), half.terms.window.get()) })
     }
 

@@ -98,8 +98,6 @@ pub(super) struct Terms {
     pub window: U16,
     /// How many reads and atomic operations its device can have outstanding.
     pub reads: u8,
-    /// A hash of its host's name and its process id.
-    pub process: U32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,7 +19,7 @@ use ucs::{Error, Result, Status};
 use super::connector::Connector;
 use super::dispatcher::Dispatcher;
 use super::endpoint::{Endpoint, Phase};
-use super::exit::{Exit, FAREWELL, warn_of_loss, warn_of_wait};
+use super::exit::{Exit, FAREWELL};
 use super::factory::Factory;
 use super::handshake::Peer;
 use super::options::{Options, Sizes, Timing};
@@ -76,7 +76,7 @@ pub(crate) struct RcIface {
 impl RcIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
         let (device, sizes, timing) =
-            (&port.device, Sizes::fit(options, port)?, Timing::new(params.peer_timeout));
+            (&port.device, Sizes::fit(options, port, params.expected_peers)?, Timing::new(params.peer_timeout));
         let completions = Completions::new(device, sizes.send_total + sizes.receives, params.may_arm())?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
         let dispatcher =
@@ -97,7 +97,8 @@ impl RcIface {
             riding: 0,
             counts: Default::default(),
         };
-        let common = Common { sender, lists: Default::default(), port: port.clone(), failures: 0 };
+        let (lists, hunger) = Default::default();
+        let common = Common { sender, lists, port: port.clone(), receives: receives.clone(), hunger, failures: 0 };
         let factory = Factory {
             port: port.clone(),
             cq: completions.cq().clone(),
@@ -106,7 +107,7 @@ impl RcIface {
             timing,
         };
         let (cq, name) = (completions.cq().clone(), port.name.clone());
-        let exit = Arc::new(Exit::new(cq, dispatcher.clone(), receives.clone(), name, timing.peer_timeout));
+        let exit = Arc::new(Exit::new(cq, dispatcher.clone(), name));
         exit::register(Arc::<Exit>::downgrade(&exit));
         let flag = dispatcher.clone();
         Ok(Self {
@@ -115,7 +116,7 @@ impl RcIface {
                 Some(Wait::PARKED)
             })?,
             connector: Connector::start(factory, dispatcher.clone())?,
-            table: Table::new(common, dispatcher, receives),
+            table: Table::new(common, dispatcher),
             caps: caps(port),
             completions,
             round: None,
@@ -148,9 +149,8 @@ impl RcIface {
     fn take_batch(&mut self) {
         let lists = &mut self.table.common.lists;
         lists.round = lists.round.wrapping_add(1);
-        if self.spent.len() >= self.table.receives.refill() {
-            self.repost();
-        }
+        self.repost_if_due();
+        self.table.rebalance_if_due();
         if self.table.dispatcher.mailbox.is_raised() || !self.table.common.lists.parting.is_empty() {
             self.read_mail_and_clock();
         }
@@ -164,9 +164,16 @@ impl RcIface {
         }
     }
 
+    #[inline]
+    fn repost_if_due(&mut self) {
+        if self.spent.len() >= self.table.common.receives.refill() {
+            self.repost();
+        }
+    }
+
     fn repost(&mut self) {
         // SAFETY: the events that borrowed these buffers are gone, since `self` is borrowed again.
-        if let Err(cause) = unsafe { self.table.receives.post(&mut self.spent) } {
+        if let Err(cause) = unsafe { self.table.common.receives.post(&mut self.spent) } {
             self.table.broken.get_or_insert(Error::os("cannot post receive buffers", cause));
             self.table.end_all();
         }
@@ -198,7 +205,7 @@ impl RcIface {
     #[inline]
     fn complete(&mut self, completion: &Completion) {
         let id = self.table.find(completion.qp());
-        let Table { endpoints, common, receives, .. } = &mut self.table;
+        let Table { endpoints, common, .. } = &mut self.table;
         let ep = id.and_then(|id| endpoints.get_mut(id));
         if completion.id() & SEND != 0 {
             return ep.into_iter().for_each(|ep| ep.complete(completion, common));
@@ -207,20 +214,20 @@ impl RcIface {
             if !completion.succeeded() {
                 ep.fail_by(completion, common);
             } else if ep.receive(completion.immediate(), common)
-                && let Some(rest) = receives.buffer(completion.id()).span.get(0, completion.received())
+                && let Some(rest) = common.receives.buffer(completion.id()).span.get(0, completion.received())
             {
                 self.reading = Some(Reading { ep: ep.listing.id, buffer: completion.id(), rest });
                 return;
             }
         }
-        self.spent.push(receives.request(completion.id()));
+        self.spent.push(common.receives.request(completion.id()));
     }
 
     /// The next message of the packet being read. After the last, it lets go of the packet.
     #[inline]
     fn read(&mut self) -> Option<(SlotId, Span)> {
         let reading = self.reading.as_mut()?;
-        let Table { endpoints, common, receives, .. } = &mut self.table;
+        let Table { endpoints, common, .. } = &mut self.table;
         if let Some(ep) = endpoints.get_mut(reading.ep).filter(|ep| !ep.closed) {
             // SAFETY: the device has finished with the buffer, and it is not posted again before it is spent.
             match framing::split(unsafe { reading.rest.as_slice() }) {
@@ -232,7 +239,7 @@ impl RcIface {
                 None => ep.reject(common),
             }
         }
-        self.spent.push(receives.request(reading.buffer));
+        self.spent.push(common.receives.request(reading.buffer));
         self.reading = None;
         None
     }
@@ -319,6 +326,7 @@ impl Iface for RcIface {
                 // SAFETY: its buffer is posted again only by a later call, when the event is gone.
                 return Some(Event::Message { ep: EpId(ep), data: unsafe { message.as_slice() }, rest: 0 });
             }
+            self.repost_if_due();
             let Some(completion) = self.completions.pop() else {
                 if self.batches > 0 {
                     self.take_batch();
@@ -372,7 +380,7 @@ impl Iface for RcIface {
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let mut counters = self.table.common.sender.counts.named();
-        counters.push(("receive_buffers", self.table.receives.len() as u64));
+        counters.push(("receive_buffers", self.table.common.receives.len() as u64));
         counters.push(("failed_queue_pairs", self.table.common.failures));
         counters.push(self.completions.yields());
         counters
@@ -382,40 +390,28 @@ impl Iface for RcIface {
 impl Drop for RcIface {
     /// Closes every endpoint, and waits until the peers' devices have what was posted.
     ///
-    /// The device reports a dead peer within half the timeout. One that lives is waited for as long as it takes, unless
-    /// it is in this process, where it may be this very thread that has to poll for it.
+    /// Every packet has a buffer waiting for it, so the device reports within half the timeout, whatever a peer does.
     fn drop(&mut self) {
         if !self.maker.is_current() {
             return;
         }
-        let start = Instant::now();
-        let (mut last_busy, mut has_warned) = (start, false);
+        let mut last_busy = Instant::now();
         for turn in 0_u64.. {
             for index in 0..self.table.endpoints.positions() {
                 self.table.endpoints.id_at(index).into_iter().for_each(|id| self.close(id));
             }
             let now = Instant::now();
             while self.poll().is_some() {}
-            let links = self.table.endpoints.iter().filter_map(|(_, ep)| ep.link.as_ref());
-            let busy = links.map(|link| &link.queue.shared).filter(|shared| shared.is_delivering());
-            let all_local = busy.map(|shared| shared.is_local).min();
-            let is_late = now > start + self.timing.peer_timeout;
-            match all_local {
-                None if self.table.endpoints.is_empty() || now > last_busy + FAREWELL => break,
-                None => {}
-                Some(true) if is_late => {
-                    warn_of_loss(&self.caps.device);
-                    break;
-                }
-                Some(_) => last_busy = now,
-            }
-            if is_late && all_local.is_some() && !std::mem::replace(&mut has_warned, true) {
-                warn_of_wait(&self.caps.device);
+            let mut links = self.table.endpoints.iter().filter_map(|(_, ep)| ep.link.as_ref());
+            if links.any(|link| link.queue.shared.is_delivering()) {
+                last_busy = now;
+            } else if self.table.endpoints.is_empty() || now > last_busy + FAREWELL {
+                break;
             }
             if turn < 100 {
                 thread::yield_now();
             } else {
-                thread::sleep(Duration::from_micros(if is_late { 5000 } else { 200 }));
+                thread::sleep(Duration::from_micros(200));
             }
         }
         self.table.dispatcher.forget_all();

@@ -7,6 +7,8 @@ use std::time::Duration;
 use ucs::config::Size;
 use ucs::{Error, Result, Status};
 
+use super::credits::MAX_WINDOW;
+use super::receive::LEAST_SHARE;
 use crate::ib::port::Port;
 use crate::ib::verbs::Connection;
 
@@ -22,9 +24,9 @@ ucs::options! {
         /// How many posts to an endpoint go out at once between two polls. Later ones stay incomplete, and
         /// share packets and doorbells. With inf, each goes out at once.
         pub burst: u32 = ("RC_TX_BURST", "8"),
-        /// The most receive buffers, of 8 KiB each, that an interface grows to.
-        pub receive_queue_len: u32 = ("RC_RX_QUEUE_LEN", "4096"),
-        /// How many of those buffers one peer can fill. It is at most a quarter of them.
+        /// How many receive buffers, of 8 KiB each, an interface's peers share, besides the three that each has.
+        pub receive_queue_len: u32 = ("RC_RX_QUEUE_LEN", "384"),
+        /// How many receive buffers one peer can fill, up to 511.
         pub window: u16 = ("RC_FC_WND_SIZE", "128"),
     }
 }
@@ -36,18 +38,24 @@ pub(super) struct Sizes {
     pub send_total: u32,
     pub inline: u32,
     pub burst: u32,
+    /// The length of the receive queue, and how much of that is the reserve.
     pub receives: u32,
+    pub reserve: u32,
     pub window: u16,
 }
 
 impl Sizes {
     /// No queue works with fewer entries.
     const LEAST: u32 = 16;
+    /// The receive queue can grow to serve at least so many queue pairs, and two for each peer that is expected.
+    const LEAST_QUEUE_PAIRS: usize = 2048;
 
-    pub fn fit(options: &Options, port: &Port) -> Result<Self> {
+    pub fn fit(options: &Options, port: &Port, expected_peers: usize) -> Result<Self> {
         let limits = &port.device.limits;
         let fit = |wanted: u32, limit: u32| wanted.max(Self::LEAST).min(limit);
-        let receives = fit(options.receive_queue_len, limits.srq_depth.min(limits.cq_depth / 2));
+        let queue_pairs = expected_peers.saturating_mul(2).clamp(Self::LEAST_QUEUE_PAIRS, 1 << 24) as u32;
+        let wanted = options.receive_queue_len.saturating_add(queue_pairs * u32::from(LEAST_SHARE));
+        let receives = fit(wanted, limits.srq_depth.min(limits.cq_depth / 2));
         let send_total = fit(options.send_total, limits.cq_depth - receives);
         let send_queue = fit(options.send_queue_len, limits.queue_depth.min(send_total));
         if receives.min(send_queue) < Self::LEAST {
@@ -56,7 +64,8 @@ impl Sizes {
             return Err(Error::new(Status::Unsupported, message));
         }
         let inline = options.inline.0.min(1024) as u32;
-        Ok(Self { send_queue, send_total, inline, burst: options.burst, receives, window: options.window })
+        let (reserve, window) = (options.receive_queue_len.min(receives / 4), options.window.clamp(1, MAX_WINDOW));
+        Ok(Self { send_queue, send_total, inline, burst: options.burst, receives, reserve, window })
     }
 }
 

@@ -1,5 +1,6 @@
 //! What one verbs send carries: a header in its immediate word, and [framed](crate::ib::framing) messages.
 
+use super::credits::{MAX_WINDOW, Report};
 use crate::Caps;
 use crate::ib::framing::PREFIX;
 
@@ -10,7 +11,7 @@ pub(super) const MAX_PACKET: usize = PREFIX + MAX_MESSAGE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// One or more messages. Only this kind costs a credit.
+    /// Any number of messages. Only this kind costs a credit.
     Messages = 1,
     /// Nothing but its header.
     Credits = 2,
@@ -23,26 +24,32 @@ pub(super) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub kind: Kind,
-    /// Credits that go back to the packet's receiver.
-    pub credits: u16,
+    pub credits: Report,
 }
+
+/// The width of each of a report's three counts. Its two flags follow, and then the kind.
+const BITS: u32 = MAX_WINDOW.count_ones();
 
 impl Header {
     #[inline]
     pub fn to_word(self) -> u32 {
-        (self.kind as u32) << 16 | u32::from(self.credits)
+        let Report { returned, bonus, given_back, is_last, asks_back } = self.credits;
+        let top = (self.kind as u32) << 2 | u32::from(is_last) << 1 | u32::from(asks_back);
+        [given_back, bonus, returned].into_iter().fold(top, |word, count| word << BITS | u32::from(count))
     }
 
     #[inline]
     pub fn from_word(word: u32) -> Option<Self> {
-        let kind = match word >> 16 {
+        let (top, count) = (word >> (3 * BITS), |position| (word >> (position * BITS)) as u16 & MAX_WINDOW);
+        let kind = match top >> 2 {
             1 => Kind::Messages,
             2 => Kind::Credits,
             3 => Kind::Goodbye,
             4 => Kind::Exit,
             _ => return None,
         };
-        Some(Self { kind, credits: word as u16 })
+        let (is_last, asks_back) = (top & 2 != 0, top & 1 != 0);
+        Some(Self { kind, credits: Report { returned: count(0), bonus: count(1), given_back: count(2), is_last, asks_back } })
     }
 }
 
@@ -53,9 +60,9 @@ mod tests {
     #[test]
     fn only_known_kinds_are_headers() {
         for kind in [Kind::Messages, Kind::Credits, Kind::Goodbye, Kind::Exit] {
-            let header = Header { kind, credits: 0xfffe };
+            let header = Header { kind, credits: Report { returned: MAX_WINDOW, bonus: 2, given_back: 300, is_last: true, asks_back: false } };
             assert_eq!(Header::from_word(header.to_word()), Some(header));
         }
-        assert_eq!([0, 5 << 16, u32::MAX].map(Header::from_word), [None; 3]);
+        assert_eq!([0, 5 << 29, u32::MAX].map(Header::from_word), [None; 3]);
     }
 }

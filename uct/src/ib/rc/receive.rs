@@ -1,36 +1,38 @@
 //! The shared receive queue, whose buffers serve nothing else.
 //!
-//! It grows so as to hold every peer's window at once, and so a packet that was sent on credit lands whether or
-//! not the owner polls. Once it can grow no more, the windows overlap: a packet that finds no buffer waits at its
-//! sender, whose device retries for as long as it takes.
+//! Every credit that a peer holds has a buffer behind it, so a packet lands whether or not the owner polls. Each peer
+//! has a window of one for as long as it is connected, and the rest of each window comes from a reserve that all share.
+//! A peer for which there are no buffers is not connected.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::credits::Credits;
 use super::options::Sizes;
 use super::packet::MAX_PACKET;
 use crate::ib::buffers::{Buffer, Slab};
-use crate::ib::completions::Completions;
 use crate::ib::verbs::{Device, Receive, Srq};
 
 /// The most buffers in a slab.
 const SLAB: usize = 64;
 /// Buffers are posted again once one part in this many of a slab has been read.
 const REFILL_FRACTION: usize = 4;
-/// Buffers that have been read and are not yet posted again, though their credits may have gone back.
-const IN_HAND: usize = SLAB / REFILL_FRACTION + Completions::BATCH;
+/// The buffers of a peer whose window is one.
+pub(super) const LEAST_SHARE: u16 = 1 + Credits::UNCOUNTED;
+/// A new peer's window takes one part in this many of what is left of the reserve.
+const FIRST_SHARE: u32 = 3;
 
 struct Growth {
-    /// Slabs that are posted, and the most that there can be.
+    /// Slabs that are posted.
     slabs: usize,
-    max_slabs: usize,
-    /// Buffers that peers have been promised.
+    /// Buffers that peers have been promised, and those that can have been read and not yet posted again.
     promised: usize,
+    /// How much windows can still grow.
+    reserve: u32,
 }
 
 /// The queue. Growing takes a lock; finding and posting a buffer do not.
@@ -39,7 +41,8 @@ pub(super) struct ReceiveQueue {
     slabs: Box<[OnceLock<Slab>]>,
     /// A slab has 2 to this power buffers.
     slab_bits: u32,
-    window: u16,
+    /// The largest that one peer's grows to.
+    pub window: u16,
     growth: Mutex<Growth>,
     device: Arc<Device>,
 }
@@ -53,34 +56,57 @@ impl ReceiveQueue {
             slabs: (0..max_slabs).map(|_| OnceLock::new()).collect(),
             slab_bits,
             window: sizes.window,
-            growth: Mutex::new(Growth { slabs: 1, max_slabs, promised: IN_HAND }),
+            growth: Mutex::new(Growth { slabs: 1, promised: (1 << slab_bits) / REFILL_FRACTION + 1, reserve: sizes.reserve }),
             device: device.clone(),
         };
         queue.add_slab(0).map(|()| queue)
     }
 
     /// Makes room for one more peer, and returns its window.
-    pub fn promise(&self) -> u16 {
+    pub fn admit(&self) -> Result<u16> {
         let mut growth = self.growth.lock();
-        let window =
-            |growth: &Growth| usize::from(self.window).clamp(1, (growth.max_slabs << self.slab_bits) / 4);
-        let needed = |growth: &Growth| growth.promised + window(growth) + usize::from(Credits::UNCOUNTED);
-        while growth.slabs < growth.max_slabs && growth.slabs << self.slab_bits < needed(&growth) {
-            match self.add_slab(growth.slabs) {
-                Ok(()) => growth.slabs += 1,
-                Err(error) => {
-                    ucs::debug!("the receive queue stops growing: {error}");
-                    growth.max_slabs = growth.slabs;
-                }
-            }
-        }
-        growth.promised = needed(&growth);
-        window(&growth) as u16
+        self.promise(&mut growth, LEAST_SHARE)?;
+        let wanted = (growth.reserve / FIRST_SHARE).min(u32::from(self.window) - 1) as u16;
+        drop(growth);
+        Ok(1 + self.lend(wanted))
     }
 
-    /// Takes back a window, whose buffers then serve the next peer.
+    /// Takes up to `wanted` buffers from the reserve, and returns how many.
+    pub fn lend(&self, wanted: u16) -> u16 {
+        let mut growth = self.growth.lock();
+        let count = growth.reserve.min(wanted.into()) as u16;
+        if let Err(error) = self.promise(&mut growth, count) {
+            ucs::debug!("windows stop growing: {error}");
+            growth.reserve = 0;
+            return 0;
+        }
+        growth.reserve -= u32::from(count);
+        count
+    }
+
+    fn promise(&self, growth: &mut Growth, count: u16) -> Result<()> {
+        while growth.slabs << self.slab_bits < growth.promised + usize::from(count) {
+            if growth.slabs == self.slabs.len() {
+                let message = "the receive queue has no room for another peer; add ud to UCX_TLS";
+                return Err(Error::new(Status::ExceedsLimit, message));
+            }
+            self.add_slab(growth.slabs)?;
+            growth.slabs += 1;
+        }
+        growth.promised += usize::from(count);
+        Ok(())
+    }
+
+    /// Puts so many buffers of a window back in the reserve.
+    pub fn take_back(&self, count: u16) {
+        let mut growth = self.growth.lock();
+        (growth.promised, growth.reserve) = (growth.promised - usize::from(count), growth.reserve + u32::from(count));
+    }
+
+    /// Takes back all of a peer's buffers, given its window.
     pub fn release(&self, window: u16) {
-        self.growth.lock().promised -= usize::from(window) + usize::from(Credits::UNCOUNTED);
+        self.take_back(window - 1);
+        self.growth.lock().promised -= usize::from(LEAST_SHARE);
     }
 
     /// How many buffers to post again at a time.
@@ -92,11 +118,6 @@ impl ReceiveQueue {
     /// How many buffers there are.
     pub fn len(&self) -> usize {
         self.growth.lock().slabs << self.slab_bits
-    }
-
-    /// Whether it may have no buffer left, if the owner has posted none since `received` packets arrived.
-    pub fn may_be_empty(&self, received: usize) -> bool {
-        received > 0 && received + IN_HAND >= self.len()
     }
 
     fn add_slab(&self, index: usize) -> Result<()> {

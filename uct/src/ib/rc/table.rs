@@ -13,7 +13,6 @@ use ucs::slots::{SlotId, Slots};
 use super::dispatcher::{Dispatcher, Established, Mail};
 use super::endpoint::{Endpoint, Link, Outcome, Phase};
 use super::exit::SharedQp;
-use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sender::Class;
 use super::work_lists::Common;
@@ -39,13 +38,12 @@ pub(super) struct Table {
     /// Why nothing works any more.
     pub broken: Option<Error>,
     pub dispatcher: Arc<Dispatcher>,
-    pub receives: Arc<ReceiveQueue>,
 }
 
 impl Table {
-    pub fn new(common: Common, dispatcher: Arc<Dispatcher>, receives: Arc<ReceiveQueue>) -> Self {
+    pub fn new(common: Common, dispatcher: Arc<Dispatcher>) -> Self {
         let (endpoints, draining, drained, by_qp) = Default::default();
-        Self { endpoints, draining, drained, by_qp, recent: None, common, broken: None, dispatcher, receives }
+        Self { endpoints, draining, drained, by_qp, recent: None, common, broken: None, dispatcher }
     }
 
     /// Whether anything needs ticks.
@@ -86,7 +84,7 @@ impl Table {
     }
 
     fn discard(&self, Established { qp, credits }: Established) {
-        self.receives.release(credits.window());
+        self.common.receives.release(credits.window());
         self.dispatcher.destroy(qp);
     }
 
@@ -163,7 +161,7 @@ impl Table {
             let number = qp.qp.number;
             self.by_qp.remove(&number);
             self.recent = None;
-            self.receives.release(credits.window());
+            self.common.receives.release(credits.window());
             if phase != (Phase::Halted { marked: true }) || !requests.is_empty() {
                 self.dispatcher.destroy(qp);
                 requests.abandon(status, sender);
@@ -221,6 +219,15 @@ impl Table {
             Outcome::Nothing => {}
             Outcome::Writable => self.common.sender.events.push(Notice::Writable(EpId(id))),
             Outcome::Over => self.end(id),
+        }
+    }
+
+    /// Asks for credits back, once peers have run out often enough to pay for a look at every endpoint.
+    #[inline]
+    pub fn rebalance_if_due(&mut self) {
+        if self.common.hunger.count > 4 * self.endpoints.len() + 64 {
+            let window = std::mem::take(&mut self.common.hunger).window;
+            self.endpoints.iter_mut().for_each(|(_, ep)| ep.trim(window, &mut self.common.lists));
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use ucs::slots::SlotId;
 
+use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sender::{Class, Sender};
 use crate::ib::port::Port;
@@ -25,11 +26,20 @@ pub(super) struct WorkLists {
     pub round: u32,
 }
 
+/// How often peers have run out of credit with nothing left in the reserve, and the last one's window.
+#[derive(Default)]
+pub(super) struct Hunger {
+    pub count: usize,
+    pub window: u16,
+}
+
 /// What an endpoint may touch outside itself.
 pub(super) struct Common {
     pub sender: Sender,
     pub lists: WorkLists,
     pub port: Arc<Port>,
+    pub receives: Arc<ReceiveQueue>,
+    pub hunger: Hunger,
     /// How many queue pairs have failed while they were open.
     pub failures: u64,
 }
