@@ -83,8 +83,11 @@ ucs::options! {
         pub max_unexpected_size: Size = ("MAX_UNEXPECTED_SIZE", "1g"),
         /// How many messages may wait at a worker before it makes its senders wait.
         pub max_unexpected_messages: usize = ("MAX_UNEXPECTED_MESSAGES", "8000000"),
-        /// How many endpoints a worker has, or expects, before it prefers ud_verbs to rc_verbs.
+        /// How many endpoints a worker has, or expects, before new ones start on ud_verbs rather than rc_verbs.
         pub rc_max_endpoints: usize = ("RC_VERBS_MAX_NUM_EPS", "256"),
+        /// How many of a worker's endpoints that have started on ud_verbs may be on rc_verbs at a time, because they are
+        /// busy or have work for RDMA.
+        pub rc_max_on_demand: usize = ("RC_MAX_ON_DEMAND", "64"),
         /// How long a peer may go without answering before it counts as dead.
         pub peer_timeout: Duration = ("PEER_TIMEOUT", "30s"),
         /// Whether endpoints rebuild a network lane that breaks, and go on with nothing lost, unless the program says.

@@ -72,6 +72,8 @@ bitflags::bitflags! {
         const SHARED_MEMORY = 1 << 4;
         /// The kernel copies each put and get, so memory that is unmapped meanwhile fails the post and nothing else.
         const KERNEL_RMA = 1 << 5;
+        /// One queue pair serves every peer, so a connection takes nothing from the device.
+        const DATAGRAMS = 1 << 6;
     }
 }
 

@@ -69,6 +69,8 @@ pub enum Distance {
     Subnet,
     /// Through a router, if there is one.
     Routed,
+    /// The same, though one of the two devices knows of no router.
+    Doubtful,
 }
 
 /// The answer to [`Iface::arm`].

@@ -148,6 +148,32 @@ fn a_client_waits_however_long_a_peer_that_is_short_of_descriptors_computes() {
     server.join();
 }
 
+#[test]
+fn a_peer_that_stays_out_of_descriptors_says_so_and_serves_again_once_it_has_some() {
+    let mut server = Child::spawn((), |(), parent| {
+        let mut server = open();
+        host::limit(Resource::Nofile, 200);
+        let hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+        parent.send(&server.iface.address());
+        parent.recv::<()>();
+        drop(hoard);
+        parent.send(&());
+        server.receive(1);
+    });
+    let (mut client, address) = (open(), server.recv::<Vec<u8>>());
+    for _ in 0..2 {
+        client.connect(&address, b"").unwrap();
+        let error = client.next_failure();
+        assert!(error.status() == Status::Unreachable && error.to_string().contains("ulimit -n"), "{error}");
+    }
+    server.send(&());
+    server.recv::<()>();
+    let ep = client.establish(&address);
+    let _ = client.send_bytes(ep, b"at last");
+    client.round();
+    server.join();
+}
+
 #[rstest]
 #[case("nobody", "nothing listens")]
 #[case("a restarted peer", "stale")]

@@ -91,14 +91,43 @@ fn loopback_works_over_ipv6_and_only_within_its_namespace() {
 }
 
 #[test]
-fn another_subnet_ranks_as_routed_and_with_no_route_is_unreachable() {
+fn another_subnet_is_doubtful_and_unreachable_until_both_sides_have_a_gateway() {
     let (here, there) = (Namespace::new(), Namespace::new());
     here.link(&there, "veth0", ["10.1.0.1/24", "10.2.0.2/24"]);
     let (mut client, server) = (open_in(&here, "veth0", &[]), open_in(&there, "veth0", &[]));
-    assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Routed);
+    assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Doubtful);
     let address = server.iface.address();
     here.run(|| client.connect(&address, b"")).unwrap();
     assert_eq!(client.next_failure().status(), Status::Unreachable);
+
+    here.ip("route add default via 10.1.0.254");
+    there.ip("route add default via 10.2.0.254");
+    let (client, server) = (open_in(&here, "veth0", &[]), open_in(&there, "veth0", &[]));
+    assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Routed);
+}
+
+#[rstest]
+fn the_one_subnet_in_common_is_found_among_many_addresses(#[values(2, 31)] others: u8) {
+    let (here, there) = (Namespace::new(), Namespace::new());
+    here.link(&there, "veth0", ["10.10.0.1/24", "10.20.0.2/24"]);
+    for (namespace, host) in [(&here, 1), (&there, 2)] {
+        (1..others)
+            .for_each(|net| _ = namespace.ip(&format!("address add 10.{host}0.{net}.{host}/24 dev veth0")));
+        namespace.ip(&format!("address add 10.1.0.{host}/24 dev veth0"));
+    }
+    let (mut client, mut server) = (open_in(&here, "veth0", &[]), open_in(&there, "veth0", &[]));
+    assert_eq!(client.iface.reach(&server.iface.address()).unwrap(), Distance::Subnet);
+    exchange(&here, &mut client, &mut server);
+}
+
+/// The peer timeout is longer than the test may take.
+#[test]
+fn the_other_family_is_tried_soon_when_the_first_leads_nowhere() {
+    let [here, there] = dual_stack();
+    there.exec("nft", "add table ip wall");
+    there.exec("nft", "add chain ip wall input { type filter hook input priority 0 ; policy drop ; }");
+    let open = |namespace: &Namespace| namespace.run(|| open_on("veth0", 10 * wait::DEADLINE, &[])).unwrap();
+    exchange(&here, &mut open(&here), &mut open(&there));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Nodes on TCP.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rucx_test::{Node, pattern, wait};
@@ -129,11 +129,15 @@ impl TcpNode for Node {
 
     fn sockets(&self) -> Vec<SocketAddr> {
         let address = self.iface.address();
-        let unpack = |&[ref ip @ .., low, high]: &[u8; 18]| {
-            let ip: IpAddr = Ipv6Addr::from(*ip).to_canonical();
-            SocketAddr::new(ip, u16::from_le_bytes([low, high]))
-        };
-        address[Seal::HEADER_LEN + IDENTITY_LEN..].as_chunks().0.iter().map(unpack).collect()
+        let (mut rest, mut sockets) = (&address[Seal::HEADER_LEN + IDENTITY_LEN..], Vec::new());
+        while let Some(&[flags, low, high]) = rest.split_off(..3) {
+            let ip: IpAddr = match flags & 1 {
+                0 => <[u8; 4]>::try_from(rest.split_off(..4).unwrap()).unwrap().into(),
+                _ => <[u8; 16]>::try_from(rest.split_off(..16).unwrap()).unwrap().into(),
+            };
+            sockets.push(SocketAddr::new(ip, u16::from_le_bytes([low, high])));
+        }
+        sockets
     }
 }
 

@@ -107,6 +107,18 @@ bitflags::bitflags! {
         const ASKED_PRESENCE = 1 << 22;
         /// The peer was last told that this worker is polling.
         const SAID_PRESENT = 1 << 23;
+        /// It has started on datagrams, and has a route for a queue pair.
+        const MAY_DEMAND = 1 << 24;
+        /// Wireup is to make that, since it has work for a device.
+        const WANTS_QUEUE_PAIR = 1 << 25;
+        /// Wireup is to note that it has made another run of posts.
+        const MADE_RUN = 1 << 26;
+        /// Wireup has a step to take towards its lane on demand, or away from it.
+        const CHANGES_LANES = 1 << 27;
+        /// It has had a lane on demand, so the peer may be sending on any of its lanes.
+        const SHARES_LANES = 1 << 28;
+        /// It has a new message lane, on which it has yet to say so.
+        const MOVING = 1 << 29;
     }
 }
 
@@ -131,6 +143,8 @@ pub(crate) struct Endpoint {
     pub flags: Flags,
     pub holder: Holder,
     pub marks: Marks,
+    /// Counts its posts. Each time that it wraps is the end of a run.
+    posts: u8,
     pub lanes: Lanes,
     pub requests: BoundRequests,
     pub credit: Credit,
@@ -169,6 +183,7 @@ impl Endpoint {
             flags,
             holder,
             marks,
+            posts: 0,
             lanes,
             requests,
             credit,
@@ -216,7 +231,7 @@ impl Endpoint {
     pub fn waits_for_idle(&self) -> bool {
         self.holder == Holder::Released
             || (self.holder == Holder::Nobody && self.is(Flags::PEER_LEFT))
-            || self.is(Flags::WANTS_MERGE)
+            || self.flags.intersects(Flags::WANTS_MERGE | Flags::CHANGES_LANES)
     }
 
     /// Stops it from taking requests. The first reason stands.
@@ -268,10 +283,12 @@ impl Endpoints {
         endpoint
     }
 
-    /// Notes that an endpoint has something for a flush or a fence to see to.
+    /// Notes a post of an endpoint's, which leaves something for a flush or a fence to see to.
     #[inline]
     pub fn touch(&mut self, id: EndpointId) {
-        if !self[id].marks.is_all() {
+        let endpoint = &mut self[id];
+        endpoint.posts = endpoint.posts.wrapping_add(1);
+        if !endpoint.marks.is_all() || endpoint.posts == 0 {
             self.list_as_recent(id);
         }
     }
@@ -280,6 +297,9 @@ impl Endpoints {
     fn list_as_recent(&mut self, id: EndpointId) {
         let marks = std::mem::replace(&mut self[id].marks, Marks::all());
         self.recent.add(id, marks);
+        if self[id].posts == 0 && self[id].is(Flags::MAY_DEMAND) {
+            self.raise(id, Flags::MADE_RUN);
+        }
     }
 
     /// Keeps a failure that nobody else will hear of for the next flush of `id`, or of the worker if that is gone.

@@ -119,8 +119,13 @@ impl Ifaces {
         params.wakeup = shared.features.contains(Features::WAKEUP);
         params.stand_in = shared.config.stand_in;
         params.peer_timeout = shared.config.peer_timeout;
+        let resources = context.resources();
+        // With datagrams to start on, connections stay few however many peers there are.
+        if resources.iter().all(|(_, resource)| resource.transport != Transport::Ud) {
+            params.expected_peers = shared.expected_endpoints;
+        }
         let (mut opened, mut missing) = (Vec::new(), shared.missing.clone());
-        for (domain, resource) in context.resources().into_iter().take(u8::MAX.into()) {
+        for (domain, resource) in resources.into_iter().take(u8::MAX.into()) {
             let md = shared.domains[domain].clone();
             match md.open_iface(&resource, &params) {
                 Ok(transport) => {

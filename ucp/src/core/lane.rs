@@ -52,6 +52,10 @@ pub(crate) enum Role {
     Left,
     /// Nothing, since a newer one has healed it.
     Replaced,
+    /// Nothing, since another route is being tried too, or has won.
+    Racing,
+    /// Nothing, unless this side's messages were on it: the lane that it stands in for is still there.
+    OnDemand,
     /// Its parts are sent again.
     Rail,
 }

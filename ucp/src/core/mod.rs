@@ -48,7 +48,7 @@ pub(crate) use request::{AnyState, Awaits, Owner, Request, Requests, State, boxe
 pub(crate) use sender::{Sender, Step};
 pub(crate) use short::{Short, send_control};
 pub(crate) use states::States;
-use ucs::time::Timers;
+use ucs::time::{TimerId, Timers};
 use ucs::{Error, Status};
 
 use crate::mem::Context;
@@ -162,8 +162,17 @@ impl Core {
         self.endpoints.any_woken() || !self.deferred.is_empty()
     }
 
-    pub fn set_timer(&mut self, at: Instant, endpoint: EndpointId, expiry: Expiry) {
-        self.timers.set(at, (endpoint, expiry));
+    pub fn set_timer(&mut self, at: Instant, endpoint: EndpointId, expiry: Expiry) -> TimerId {
+        self.timers.set(at, (endpoint, expiry))
+    }
+
+    pub fn cancel_timer(&mut self, timer: TimerId) {
+        self.timers.cancel(timer);
+    }
+
+    /// Notes that a transport holds back a message that no request waits for.
+    pub fn hold_back(&mut self) {
+        self.has_held_back = true;
     }
 
     /// When the next timer expires.

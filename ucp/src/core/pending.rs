@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{LaneId, RequestId, Requests};
+use super::{RequestId, Requests};
 use crate::wire::Encoded;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +34,6 @@ pub(crate) enum Entry {
     Await(RequestId),
     /// Keeps what follows it, and direct accesses, behind all that was queued before a fence.
     Fence,
-    /// Makes that lane the message lane.
-    Switch(LaneId),
 }
 
 impl Entry {
@@ -44,7 +42,7 @@ impl Entry {
     pub fn held_request(&self) -> Option<RequestId> {
         match *self {
             Self::Message(_, id) | Self::Step(id) => Some(id).filter(|&id| id != RequestId::NONE),
-            Self::Await(_) | Self::Fence | Self::Switch(_) => None,
+            Self::Await(_) | Self::Fence => None,
         }
     }
 

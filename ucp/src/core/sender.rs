@@ -289,11 +289,6 @@ impl<'a> Sender<'a> {
                 order_direct_accesses();
                 Step::Over(Ok(()))
             }
-            Entry::Switch(lane) => {
-                self.endpoint().move_messages_to(lane);
-                self.turn_to(0);
-                Step::Over(Ok(()))
-            }
         }
     }
 

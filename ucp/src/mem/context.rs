@@ -66,7 +66,7 @@ impl ContextBuilder {
         Self { features, ..self }
     }
 
-    /// Says how many endpoints a worker will have, so that the first ones too use a transport that scales.
+    /// Says how many endpoints a worker will have, so that the first ones too start on a transport that scales.
     pub fn expected_endpoints(self, expected_endpoints: usize) -> Self {
         Self { expected_endpoints, ..self }
     }

@@ -4,7 +4,7 @@ use ucs::Result;
 use uct::seal::Seal;
 
 use super::greeting::Identity;
-use super::{Field, VERSION, put_counted, take_counted};
+use super::{Field, VERSION};
 
 /// MPICH keeps 4,096 bytes for an address.
 const SEAL: Seal =
@@ -45,14 +45,28 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    /// If there is no room for all entries, the transports take turns, and each keeps its first ones.
+    pub fn to_bytes(&self) -> Vec<u8> {
         let mut body = Vec::new();
         self.identity.put(&mut body);
-        for entry in &self.entries {
+        let mut counts = [0; 1 << u8::BITS];
+        let turn = |(position, entry): (usize, &Entry)| {
+            counts[usize::from(entry.transport)] += 1;
+            (counts[usize::from(entry.transport)], position)
+        };
+        let mut turns: Vec<(usize, usize)> = self.entries.iter().enumerate().map(turn).collect();
+        turns.sort_unstable();
+        let mut room = usize::from(SEAL.max_body) - body.len();
+        turns.retain(|&(_, position)| {
+            room.checked_sub(4 + self.entries[position].address.len()).map(|left| room = left).is_some()
+        });
+        turns.sort_unstable_by_key(|&(_, position)| position);
+        for entry in turns.into_iter().map(|(_, position)| &self.entries[position]) {
             body.extend([entry.transport, entry.domain]);
-            put_counted(&mut body, &entry.address);
+            body.extend((entry.address.len() as u16).to_le_bytes());
+            body.extend(&entry.address);
         }
-        SEAL.close(&body).map_err(|error| error.context("too many devices; name fewer in UCX_NET_DEVICES"))
+        SEAL.close(&body).expect("only what there is room for")
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -63,10 +77,11 @@ impl Address {
         let body = &mut body;
         let mut address = Self { identity: Identity::take(body)?, entries: Vec::new() };
         while let Some(transport) = Field::take(body) {
+            let (domain, len) = (Field::take(body)?, u16::take(body)?);
             address.entries.push(Entry {
                 transport,
-                domain: Field::take(body)?,
-                address: take_counted(body)?.into(),
+                domain,
+                address: body.split_off(..usize::from(len))?.into(),
             });
         }
         Some(address)
@@ -80,6 +95,19 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn with_too_many_entries_each_transport_keeps_its_first_ones() {
+        let entry = |transport, number| Entry { transport, domain: number, address: [0; 100].into() };
+        let entries = (0..200).map(|number| entry(3, number)).chain((0..2).map(|number| entry(2, number)));
+        let bytes = Address { identity: Identity::default(), entries: entries.collect() }.to_bytes();
+        let kept = Address::parse(&bytes).unwrap().entries;
+        assert!((4000..=4096).contains(&bytes.len()));
+        assert_eq!(
+            kept,
+            Vec::from_iter((0..37).map(|number| entry(3, number)).chain([entry(2, 0), entry(2, 1)]))
+        );
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -90,7 +118,7 @@ mod tests {
         ) {
             let entries = parts.into_iter().map(|bytes| Entry { transport: 2, domain: 1, address: bytes.into() });
             let address = Address { identity: Identity::default(), entries: entries.collect() };
-            let mut bytes = address.to_bytes().unwrap();
+            let mut bytes = address.to_bytes();
             prop_assert_eq!(address_len(bytes.first_chunk().unwrap()).unwrap(), bytes.len());
             prop_assert_eq!(Address::parse(&bytes).unwrap(), address);
             let cut = cut.index(bytes.len());

@@ -41,6 +41,18 @@ impl fmt::Display for Identity {
     }
 }
 
+/// What a new lane is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Messages,
+    /// Messages, if an empty one comes first to say that it has been chosen.
+    Tentative,
+    /// Parts of large messages.
+    Rail,
+    /// To stand in for a lane of datagrams while the endpoint is busy.
+    OnDemand,
+}
+
 /// Tells the accepting side which endpoint a new lane belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
@@ -53,8 +65,7 @@ pub(crate) struct Greeting {
     pub epoch: u32,
     /// The sender's domain that the lane is in, which picks the key to use from a region's.
     pub domain: u8,
-    /// Whether the lane only carries parts of large messages.
-    pub is_rail: bool,
+    pub purpose: Purpose,
 }
 
 impl Greeting {
@@ -63,7 +74,7 @@ impl Greeting {
         self.from.put(&mut out);
         out.extend([self.number, self.lowest].into_iter().flat_map(u64::to_le_bytes));
         out.extend(self.epoch.to_le_bytes());
-        out.extend([self.domain, self.is_rail.into()]);
+        out.extend([self.domain, self.purpose as u8]);
         out
     }
 
@@ -75,7 +86,8 @@ impl Greeting {
             lowest: Field::take(bytes)?,
             epoch: Field::take(bytes)?,
             domain: Field::take(bytes)?,
-            is_rail: Field::take(bytes)?,
+            purpose: *[Purpose::Messages, Purpose::Tentative, Purpose::Rail, Purpose::OnDemand]
+                .get(usize::from(u8::take(bytes)?))?,
         })
     }
 }
@@ -87,11 +99,12 @@ mod tests {
     #[test]
     fn a_greeting_fits_its_limit_and_its_host_is_safe_to_print() {
         let from = Identity { host: "\n".repeat(300).into(), ..Identity::default() };
-        let bytes = Greeting { from, number: 7, lowest: 0, epoch: 0, domain: 1, is_rail: true }.to_bytes();
+        let bytes =
+            Greeting { from, number: 7, lowest: 0, epoch: 0, domain: 1, purpose: Purpose::Rail }.to_bytes();
         assert!(bytes.len() <= uct::MAX_GREETING);
         let parsed = Greeting::parse(&bytes).unwrap();
         assert_eq!((parsed.number, parsed.domain, parsed.from.host.contains('\n')), (7, 1, false));
-        assert!(parsed.is_rail);
+        assert_eq!(parsed.purpose, Purpose::Rail);
         assert_eq!(Greeting::parse(&bytes[..bytes.len() - 1]), None);
     }
 }

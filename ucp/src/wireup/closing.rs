@@ -5,10 +5,12 @@
 //!
 //! A pair made by address lasts until neither user holds it. One made through a listener ends with either.
 
+use std::time::Duration;
+
 use ucs::{Error, Status};
 use uct::{Ep, EpId};
 
-use super::{UNNUMBERED, Wireup, Wiring, healing};
+use super::{UNNUMBERED, Wireup, Wiring, healing, moves, on_demand};
 use crate::core::{
     Completion, Endpoint, EndpointId, Flags, Holder, Lane, LaneId, Notice, Owner, Phase, Posted, Queue,
     Request, Role, Violation, order_direct_accesses,
@@ -22,6 +24,9 @@ headers! {
     /// The sender's user has closed the endpoint, and all its requests are over.
     18 => Bye {},
 }
+
+/// How long, at most, lanes are left to a peer that has closed another.
+const LONGEST_RUN_DRY: Duration = Duration::from_secs(60);
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +43,8 @@ impl Message for Bye {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
         let (lane, endpoint) = (rx.lane, rx.endpoint());
         // The peer had closed its end before our lane reached it. Its own may still have messages, and ends after them.
-        if !endpoint.is(Flags::HEALS) && endpoint.lanes.current(false).is_some_and(|theirs| theirs.id != lane)
-        {
+        let came_on_ours = endpoint.lanes.current(true).is_some_and(|ours| ours.id == lane);
+        if !endpoint.is(Flags::HEALS) && came_on_ours && endpoint.lanes.current(false).is_some() {
             return Ok(());
         }
         rx.core.endpoints.raise(rx.from, Flags::PEER_LEFT);
@@ -139,6 +144,7 @@ impl Wireup<'_> {
     /// Closes a failed endpoint's rails and those of its other lanes that `picks`, and ends it if it has none left.
     fn close_lanes(&mut self, id: EndpointId, picks: impl Fn(&Lane) -> bool) {
         self.unregister(id);
+        self.quit_race(id);
         let lanes = &mut self.core.endpoints[id].lanes;
         for lane in lanes.iter_mut().filter(|lane| lane.is_live() && (lane.role == Role::Rail || picks(lane)))
         {
@@ -153,31 +159,43 @@ impl Wireup<'_> {
 
     /// Takes a transport's word that a lane has ended.
     pub fn lane_ended(&mut self, iface: u8, ep: EpId, error: Option<Error>) {
-        let Some((id, lane)) = self.ifaces.open[usize::from(iface)].owners.remove(ep) else { return };
+        let Some((id, lane)) = self.ifaces.open[usize::from(iface)].owners.remove(ep) else {
+            self.connections.tentative.remove(&(iface, ep));
+            return;
+        };
         let lanes = &self.core.endpoints[id].lanes;
         let (carried_messages, &Lane { role, is_ours, .. }) =
             (lanes.carries_messages(lane), lanes.get(lane).expect("its lane"));
         self.core.end_lane(id, lane, error.as_ref().map_or(Status::Canceled, Error::status));
+        if role == Role::OnDemand {
+            self.on_demand_lane_ended(id, lane, is_ours);
+        }
+        let is_racing = self.connections.wirings[id.index()].race.is_some() && is_ours;
         let endpoint = &mut self.core.endpoints[id];
         let other = endpoint.lanes.current(!is_ours).map(|lane| lane.id);
-        let never_connected =
-            is_ours && error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
-        let heals = endpoint.lanes.replay().is_some_and(|replay| replay.heard || !never_connected);
+        let is_unreachable = error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
+        let never_connected = is_ours && role != Role::OnDemand && (is_unreachable || role == Role::Racing);
+        let heals = endpoint.lanes.replay().is_some();
+        let shares_lanes = endpoint.is(Flags::SHARES_LANES);
         let error = match (role, other, error) {
-            (Role::Left, Some(other), _) if carried_messages => return self.send_on(id, other),
             (Role::Left, Some(_), _) => return,
             (_, _, _) if endpoint.error.is_some() => {
-                return self.close_lanes(id, |lane| lane.is_ours && role == Role::Current);
+                return self.close_lanes(id, |lane| lane.is_ours && role == Role::Current && !shares_lanes);
             }
             (Role::Rail | Role::Replaced, ..) => return,
+            (Role::Racing, ..) if !is_racing => return,
+            (Role::OnDemand, ..) if !carried_messages && !moves::is_leaving(endpoint, lane) => return,
+            (.., Some(error)) if is_racing && never_connected => {
+                match self.drop_out(id, (iface, lane), error) {
+                    Ok(()) => return,
+                    Err(error) => error,
+                }
+            }
             (.., error) if heals && carried_messages => {
+                self.quit_race(id);
                 return self.message_lane_lost(id, error.unwrap_or(Status::ConnectionReset.into()));
             }
             _ if heals => return,
-            (.., Some(error)) if never_connected => match self.connect_again(id, iface, error) {
-                Ok(()) => return,
-                Err(error) => error,
-            },
             (.., Some(error)) if endpoint.is(Flags::PEER_LEFT) => {
                 error.context(closed_by_peer(endpoint)).with_status(Status::ConnectionReset)
             }
@@ -185,19 +203,22 @@ impl Wireup<'_> {
             (.., None) if endpoint.is(Flags::PEER_LEFT) => closed_by_peer(endpoint),
             (.., None) => Status::Canceled.into(),
         };
+        let has_peer_closed = error.status() == Status::ConnectionReset;
         self.core.endpoints[id].fail(error);
-        // The peer sends on the lane that it made, so that one is left to run dry; the peer will end it.
-        self.close_lanes(id, |lane| lane.is_ours);
+        // The lanes that the peer may send on are left to run dry; the peer will end them.
+        self.close_lanes(id, |lane| if shares_lanes { !has_peer_closed } else { lane.is_ours });
+        if shares_lanes && self.core.endpoints.alive(id).is_ok() {
+            let at = self.ifaces.now() + self.core.context().config().peer_timeout.min(LONGEST_RUN_DRY);
+            self.core.set_timer(at, id, |core, id, _| core.endpoints.raise(id, Flags::WANTS_CLOSING));
+        }
     }
 
     /// Gives up on a lane whose peer is dead or stopped, if anything waits for that peer or the user has asked.
     pub fn peer_silent(&mut self, id: EndpointId, lane: LaneId, error: Error) {
         let endpoint = &mut self.core.endpoints[id];
-        if endpoint.is_idle()
-            && !eager::is_assembling(endpoint)
-            && endpoint.error.is_none()
-            && !endpoint.is(Flags::WATCHED)
-        {
+        let is_awaited = !endpoint.is_idle() || eager::is_assembling(endpoint) || endpoint.is(Flags::WATCHED);
+        // A queue pair tells a dead peer from a stopped one.
+        if endpoint.error.is_none() && (!is_awaited || on_demand::is_connected(endpoint)) {
             return;
         }
         if !endpoint.is(Flags::HEALS) && !lane.is_rail() {

@@ -1,4 +1,4 @@
-//! The lanes that this side makes: an endpoint's first, and its rails.
+//! Making endpoints by address, opening lanes, and rails.
 //!
 //! An endpoint that is made by address has no lane until it is used, or is to notice its peer's death. Rails are made once
 //! a large message has been answered, and used once they are up. One that fails is made again later.
@@ -6,14 +6,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ucs::{Error, Result, Status};
-use uct::{Distance, Ep, EpId, Features, Iface};
+use ucs::{Result, Status};
+use uct::{Distance, EpId, Features, Iface};
 
 use super::route::{Route, Routes};
 use super::{Connections, HEALING, Wireup, random_number};
 use crate::core::{EndpointId, Flags, Holder, IfaceInfo, Ifaces, LaneId, Role};
 use crate::wire::address::{Address, Entry};
-use crate::wire::greeting::Greeting;
+use crate::wire::greeting::{Greeting, Purpose};
 
 /// A rail that has failed is made again after the peer timeout, or this if it is less.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -75,7 +75,8 @@ impl Wireup<'_> {
         let capable =
             self.ifaces.iter().find(|(.., info)| info.domain == domain && info.has(Features::ATOMIC));
         let (iface, transport, info) = capable.ok_or(Status::Unsupported)?;
-        let routes = Routes::only(Route { iface, entry: entry(transport, info), distance: Distance::Host });
+        let routes =
+            Routes::only(Route { iface, entry: entry(transport, info), rank: 0, distance: Distance::Host });
         let id = self.add(self.connections.me.clone(), Holder::Engine);
         self.register(id, random_number(false));
         self.wiring(id).routes = Some(routes.into());
@@ -95,56 +96,22 @@ impl Wireup<'_> {
         }
     }
 
-    /// Gives an endpoint a message lane on the best route that has not failed, and does not do so at once.
-    pub(super) fn try_next_route(&mut self, id: EndpointId) -> Result<()> {
-        let routes = self.wiring(id).routes.clone().expect("an endpoint that connects has its routes");
-        while let Some(route) = routes.ranked.get(self.wiring(id).failures.len()) {
-            match self.open_lane(id, route, Role::Current, 0) {
-                Ok(lane) => {
-                    self.send_on(id, lane);
-                    return Ok(());
-                }
-                Err(error) => self.note_failure(id, route.iface, &error),
-            }
-        }
-        Err(routes.unreachable(
-            self.ifaces,
-            &self.core.endpoints[id].peer,
-            &self.connections.wirings[id.index()].failures,
-        ))
-    }
-
-    fn note_failure(&mut self, id: EndpointId, iface: u8, error: &Error) {
-        let reason = (self.ifaces.info(iface).caps.transport, error.to_string());
-        self.wiring(id).failures.push(reason);
-    }
-
-    /// Finds another lane after ours, on `iface`, has ended without ever connecting.
-    pub(super) fn connect_again(&mut self, id: EndpointId, iface: u8, error: Error) -> Result<()> {
-        let endpoint = &mut self.core.endpoints[id];
-        if let Some(theirs) = endpoint.lanes.current(false).map(|lane| lane.id) {
-            // The peer has found a way here, and it works in both directions.
-            endpoint.flags -= Flags::WANTS_MERGE;
-            self.send_on(id, theirs);
-            return Ok(());
-        } else if endpoint.is(Flags::READY) {
-            return Err(error.context(format!("cannot reach {}", endpoint.peer)));
-        }
-        self.note_failure(id, iface, &error);
-        self.try_next_route(id)
-    }
-
     pub(super) fn open_lane(
         &mut self,
         id: EndpointId,
         route: &Route,
-        role: Role,
+        purpose: Purpose,
         epoch: u32,
     ) -> Result<LaneId> {
         let (from, number) = (self.connections.me.clone(), self.wiring(id).number);
-        let (domain, is_rail) = (self.ifaces.info(route.iface).domain, role == Role::Rail);
+        let domain = self.ifaces.info(route.iface).domain;
+        let role = match purpose {
+            Purpose::Messages | Purpose::Tentative => Role::Current,
+            Purpose::Rail => Role::Rail,
+            Purpose::OnDemand => Role::OnDemand,
+        };
         let lowest = self.connections.pairing.lowest((self.core.endpoints[id].peer.worker, number));
-        let greeting = Greeting { from, number, lowest, epoch, domain, is_rail }.to_bytes();
+        let greeting = Greeting { from, number, lowest, epoch, domain, purpose }.to_bytes();
         let ep =
             self.ifaces.open[usize::from(route.iface)].transport.connect(&route.entry.address, &greeting)?;
         Ok(self.add_lane(id, (route.iface, ep), route.entry.domain, true, role))
@@ -180,25 +147,30 @@ impl Wireup<'_> {
     /// Marks an endpoint that is not ready as such, if its message lane can no longer turn out to lead nowhere, and says
     /// whether it has.
     pub fn becomes_ready(&mut self, id: EndpointId) -> bool {
-        let endpoint = &mut self.core.endpoints[id];
-        let is_sure = |lane| self.ifaces.ep(lane).is_connected();
-        let is_ready = endpoint.error.is_none()
-            && endpoint.lanes.first().filter(|lane| lane.is_live()).is_some_and(is_sure);
+        let is_ready = self.core.endpoints[id].error.is_none() && self.has_winner(id);
         if is_ready {
-            endpoint.flags |= Flags::READY;
+            self.core.endpoints[id].flags |= Flags::READY;
             self.drop_needless_routes(id);
         }
         is_ready
     }
 
-    /// Keeps the routes of an endpoint that is ready only for healing or for rails.
+    /// Keeps of the routes of an endpoint that is ready only those that it may make another lane on.
     fn drop_needless_routes(&mut self, id: EndpointId) {
-        let (endpoint, wiring) = (&self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
         let most = self.core.context().config().max_rails.into();
-        if endpoint.is(Flags::READY) {
-            wiring.failures = Vec::new();
-            wiring.routes.take_if(|routes| !endpoint.is(Flags::HEALS) && routes.for_rails(most).is_empty());
-        }
+        let (endpoint, wiring) = (&mut self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
+        let Some(routes) = wiring.routes.take_if(|_| endpoint.is(Flags::READY) && !endpoint.is(Flags::HEALS))
+        else {
+            return;
+        };
+        let is_first_of_two =
+            endpoint.lanes.live().any(|lane| self.ifaces.info(lane.iface).has(Features::DATAGRAMS));
+        let on_demand = routes.on_demand(self.ifaces, endpoint).filter(|_| is_first_of_two);
+        endpoint.flags.set(Flags::MAY_DEMAND, on_demand.is_some());
+        wiring.routes = match (routes.for_rails(most).is_empty(), on_demand) {
+            (true, on_demand) => on_demand.map(|route| Routes::only(route.clone()).into()),
+            (false, _) => Some(routes),
+        };
     }
 
     /// Makes the rails that an endpoint lacks, unless it has tried that lately.
@@ -209,7 +181,8 @@ impl Wireup<'_> {
             (routes.for_rails(config.max_rails.into()), config.peer_timeout.min(LONGEST_PAUSE));
         let has_rail =
             |iface| lanes.iter().any(|lane| lane.role == Role::Rail && lane.is_ours && lane.iface == iface);
-        missing.retain(|route| route.iface != lanes[0].iface && !has_rail(route.iface));
+        let device = |iface| &self.ifaces.info(iface).caps.device;
+        missing.retain(|route| device(route.iface) != device(lanes[0].iface) && !has_rail(route.iface));
         let now = self.ifaces.now();
         if missing.is_empty()
             || self.core.endpoints[id].states.entry::<RailsDue>().0.is_some_and(|at| now < at)
@@ -218,7 +191,7 @@ impl Wireup<'_> {
         }
         self.core.endpoints[id].states.entry::<RailsDue>().0 = Some(now + pause);
         for route in missing {
-            if let Err(error) = self.open_lane(id, route, Role::Rail, 0) {
+            if let Err(error) = self.open_lane(id, route, Purpose::Rail, 0) {
                 ucs::debug!("going on without a rail to {}: {error}", self.core.endpoints[id].peer);
             }
         }

@@ -11,7 +11,7 @@ use ucs::{Error, Status};
 use uct::{AnyEp, Ep, EpId, Token};
 
 use super::closing::{Bye, closed_by_peer};
-use super::{Connections, Wireup};
+use super::{Connections, Purpose, Wireup};
 use crate::core::replay::{Ack, Gone, Numbered, Replay};
 use crate::core::{Core, Endpoint, EndpointId, Flags, LaneId, Phase, Role, Violation};
 use crate::proto::flush::FlushRequest;
@@ -179,7 +179,7 @@ impl Wireup<'_> {
         let (epoch, tries) = (healing.epochs.0, healing.tries);
         let route =
             routes.as_ref().and_then(|routes| routes.equals().get(tries.checked_rem(routes.equals().len())?));
-        match route.map(|route| self.open_lane(id, route, Role::Current, epoch)) {
+        match route.map(|route| self.open_lane(id, route, Purpose::Messages, epoch)) {
             Some(Ok(lane)) => self.resume(id, lane),
             _ => self.schedule(id),
         }

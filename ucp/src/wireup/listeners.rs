@@ -29,8 +29,8 @@ impl Wireup<'_> {
     }
 
     /// This worker's address, after a number.
-    fn numbered_address(&self, number: u64) -> Result<Vec<u8>> {
-        Ok([&number.to_le_bytes()[..], &self.connections.address(self.ifaces, false).to_bytes()?].concat())
+    fn numbered_address(&self, number: u64) -> Vec<u8> {
+        [&number.to_le_bytes()[..], &self.connections.address(self.ifaces, false).to_bytes()].concat()
     }
 
     /// Makes an endpoint of the user's that waits on `conn`.
@@ -58,7 +58,7 @@ impl Wireup<'_> {
         client_id: u64,
         heals: bool,
     ) -> Result<EndpointId> {
-        let request = [vec![heals.into()], self.numbered_address(client_id)?].concat();
+        let request = [vec![heals.into()], self.numbered_address(client_id)].concat();
         let conn = self.cm().connect(server, from, &request)?;
         Ok(self.add_waiting(Identity { host: server.to_string().into(), ..Identity::default() }, conn))
     }
@@ -66,7 +66,7 @@ impl Wireup<'_> {
     pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
         let routes = self.routes_to(&request.client);
         let number = random_number(request.heals && !routes.are_local(self.ifaces)) | ACCEPTED;
-        let reply = self.numbered_address(number)?;
+        let reply = self.numbered_address(number);
         let conn = self.cm().adopt(request.conn)?;
         self.cm().accept(conn, &reply)?;
         let id = self.add_waiting(request.client.identity, conn);
@@ -92,7 +92,7 @@ impl Wireup<'_> {
                 CmEvent::Ended { conn, error } => match self.connections.waiting.remove(&conn) {
                     Some(id) if self.wiring(id).number == UNNUMBERED => self.abort(id, error),
                     Some(id) if self.core.endpoints[id].lanes.is_empty() => {
-                        self.set_timer(self.ifaces.now() + LANE_GRACE, id)
+                        self.set_timer(self.ifaces.now() + LANE_GRACE, id);
                     }
                     _ => {}
                 },

@@ -7,9 +7,11 @@ mod closing;
 mod connect;
 mod healing;
 mod listeners;
-mod merge;
+mod moves;
 mod numbering;
+mod on_demand;
 mod pairing;
+mod race;
 mod route;
 mod totals;
 
@@ -20,15 +22,18 @@ use std::time::Instant;
 pub use closing::CloseMode;
 use hashbrown::HashMap;
 use healing::Healing;
+use on_demand::QueuePairs;
 use pairing::Pairing;
+use race::{Race, Tentative};
 use route::Routes;
 use totals::Totals;
+use ucs::time::TimerId;
 use uct::cm::{Cm, ConnId};
 
-use crate::core::{Core, Endpoint, EndpointId, Flags, Holder, Ifaces, Reason, RequestId, Violation};
+use crate::core::{Core, Endpoint, EndpointId, Flags, Holder, Ifaces, RequestId, Violation};
 use crate::mem::random_id;
 use crate::proto::{Handler, Payload, Proto, Receiver};
-use crate::wire::greeting::Identity;
+use crate::wire::greeting::{Identity, Purpose};
 
 /// Set in the number of a pair that is not the nth of anything, but has a random number of its own.
 const UNNUMBERED: u64 = 1 << 63;
@@ -42,12 +47,19 @@ fn random_number(heals: bool) -> u64 {
     random_id() & !(HEALING | ACCEPTED) | UNNUMBERED | if heals { HEALING } else { 0 }
 }
 
-/// The messages by which the two ends of a pair move to one lane, and part.
+/// The messages by which the two ends of a pair change lanes, and part.
 pub(crate) struct WireupMessages;
 
 impl Proto for WireupMessages {
-    const MESSAGES: &[Handler] =
-        &[Handler::of::<closing::Bye>(), Handler::of::<merge::Leaving>(), Handler::of::<merge::Joining>()];
+    const MESSAGES: &[Handler] = &[
+        Handler::of::<closing::Bye>(),
+        Handler::of::<moves::Leaving>(),
+        Handler::of::<moves::Joining>(),
+        Handler::of::<on_demand::Usable>(),
+        Handler::of::<on_demand::Recall>(),
+        Handler::of::<on_demand::Keep>(),
+        Handler::of::<on_demand::Release>(),
+    ];
 }
 
 /// What wireup keeps for one endpoint.
@@ -57,8 +69,7 @@ struct Wiring {
     number: u64,
     /// The ways to the peer, for as long as another lane may be made. Endpoints to one worker share them.
     routes: Option<Arc<Routes>>,
-    /// Why each route that has been tried for the first lane has failed.
-    failures: Vec<Reason>,
+    race: Option<Box<Race>>,
     healing: Option<Box<Healing>>,
     /// If it goes through a listener: the connection that it waits on, and our socket address and the peer's.
     conn: Option<ConnId>,
@@ -79,6 +90,8 @@ pub(crate) struct Connections {
     /// At the endpoints' positions.
     wirings: Vec<Wiring>,
     pairing: Pairing,
+    tentative: Tentative,
+    queue_pairs: QueuePairs,
     /// Endpoints through this worker's own devices, by domain.
     own_devices: Vec<(u8, EndpointId)>,
     totals: Totals,
@@ -116,7 +129,7 @@ impl Connections {
             }
             Ok(self.take_number(rx.core, rx.from, message.bytes)?.map(|bytes| Payload { bytes, rest: 0 }))
         } else {
-            Ok((!merge::hold(rx, message)).then_some(message))
+            Ok((!moves::hold(rx, message)).then_some(message))
         }
     }
 }
@@ -149,6 +162,8 @@ impl Wireup<'_> {
     pub fn tend(&mut self, id: EndpointId) {
         const ASKED: Flags = Flags::WANTS_LANE
             .union(Flags::WANTS_RAILS)
+            .union(Flags::WANTS_QUEUE_PAIR)
+            .union(Flags::MADE_RUN)
             .union(Flags::WANTS_CLOSING)
             .union(Flags::TIMED_OUT)
             .union(Flags::PEER_MOVED);
@@ -169,8 +184,11 @@ impl Wireup<'_> {
         let jobs: [(_, fn(&mut Self, _)); _] = [
             (Flags::WANTS_LANE, Self::connect_if_unused),
             (Flags::WANTS_RAILS, Self::open_rails),
+            (Flags::WANTS_QUEUE_PAIR, Self::demand_lane),
+            (Flags::MADE_RUN, Self::note_run),
             (Flags::PEER_MOVED, Self::close_left_lane),
             (Flags::TIMED_OUT, Self::timed_out),
+            (Flags::empty(), Self::change_lanes),
             (Flags::empty(), Self::see_to_idle),
         ];
         for (flag, job) in jobs {
@@ -181,12 +199,18 @@ impl Wireup<'_> {
     }
 
     /// Has [`timed_out`](Self::timed_out) run at a time.
-    fn set_timer(&mut self, at: Instant, id: EndpointId) {
-        self.core.set_timer(at, id, |core, id, _| core.endpoints.raise(id, Flags::TIMED_OUT));
+    fn set_timer(&mut self, at: Instant, id: EndpointId) -> TimerId {
+        self.core.set_timer(at, id, |core, id, _| core.endpoints.raise(id, Flags::TIMED_OUT))
     }
 
     /// Looks at an endpoint that may have had no lane for a while.
     fn timed_out(&mut self, id: EndpointId) {
-        if self.core.endpoints[id].lanes.is_empty() { self.client_has_left(id) } else { self.heal(id) }
+        if self.core.endpoints[id].lanes.is_empty() {
+            self.client_has_left(id);
+        } else if self.wiring(id).race.is_some() {
+            self.widen_race(id);
+        } else {
+            self.heal(id);
+        }
     }
 }

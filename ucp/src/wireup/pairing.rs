@@ -10,7 +10,7 @@ use uct::{Ep, EpId, Features};
 use super::numbering::{Numbering, Series};
 use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup, healing};
 use crate::core::{EndpointId, Endpoints, Flags, Holder, Iface, Role, Sender};
-use crate::wire::greeting::Greeting;
+use crate::wire::greeting::{Greeting, Purpose};
 
 /// The peer's id, and the pair's number.
 type Key = (u64, u64);
@@ -111,11 +111,20 @@ impl Wireup<'_> {
     }
 
     fn adopt(&mut self, transport: (u8, EpId), greeting: Greeting) -> Option<()> {
-        let Greeting { from, number, lowest, epoch, domain, is_rail } = greeting;
+        if greeting.purpose == Purpose::Tentative {
+            self.connections.tentative.try_reserve(1).ok()?;
+            self.connections.tentative.insert(transport, greeting);
+            return Some(());
+        }
+        let Greeting { from, number, lowest, epoch, domain, purpose } = greeting;
         let known = self.connections.pairing.pairs.get(&(from.worker, number)).copied();
+        if purpose == Purpose::OnDemand {
+            let id = known.filter(|&id| self.core.endpoints.open(id).is_ok())?;
+            return self.admit_on_demand(id, transport, domain);
+        }
         let known = known.and_then(|id| Some((id, self.core.endpoints.open(id).ok()?)));
         let id = match known {
-            _ if is_rail => {
+            _ if purpose == Purpose::Rail => {
                 let (id, _) = known.filter(|(_, endpoint)| !endpoint.lanes.is_empty())?;
                 self.add_lane(id, transport, domain, false, Role::Rail);
                 return Some(());

@@ -1,21 +1,34 @@
 //! Which of our interfaces lead to which of a peer's, best first, and why the others do not.
 
 use ucs::{Error, Status};
-use uct::{Distance, Iface, Transport};
+use uct::{Caps, Distance, Features, Iface, Transport};
 
 use crate::core::{Ifaces, Reason, list_reasons};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::Identity;
 
-/// How many routes are tried before a peer counts as unreachable.
-const MAX_ROUTES: usize = 8;
+/// How many routes are tried of one transport and distance, and how many in all.
+const MAX_ROUTES: (usize, usize) = (8, u64::BITS as usize);
 
 /// One of our interfaces, and one of the peer's that it may reach.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Route {
     pub iface: u8,
     pub entry: Entry,
+    /// Of its transport. The lowest is the best.
+    pub rank: u8,
     pub distance: Distance,
+}
+
+impl Route {
+    /// Its local device, and its rank.
+    pub fn place<'a>(&self, ifaces: &'a Ifaces) -> (&'a str, u8) {
+        (&ifaces.info(self.iface).caps.device, self.rank)
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (self.rank, self.distance) == (other.rank, other.distance)
+    }
 }
 
 #[derive(PartialEq)]
@@ -43,18 +56,25 @@ impl Routes {
                     Ok(distance) => {
                         let slowness =
                             (1e6 / caps.costs.zcopy_bandwidth.max(caps.costs.copy_bandwidth)) as u64;
-                        let route = Route { iface, entry: entry.clone(), distance };
-                        ranked.push(((rank(caps.transport, many), distance, slowness), route));
+                        ranked.push(((rank(caps, many), distance, slowness), iface, entry));
                     }
                     Err(error) => reasons.push((caps.transport, error.to_string())),
                 }
             }
         }
         reasons.retain(|(transport, _)| *transport != Transport::Loopback);
+        reasons.sort_unstable();
         reasons.dedup();
-        ranked.sort_by_key(|&(rank, _)| rank);
+        ranked.sort_by_key(|&(order, ..)| order);
+        let classes = ranked.chunk_by(|(one, ..), (other, ..)| (one.0, one.1) == (other.0, other.1));
+        let route = |&((rank, distance, _), iface, entry): &(_, _, &Entry)| Route {
+            iface,
+            entry: entry.clone(),
+            rank,
+            distance,
+        };
         Self {
-            ranked: ranked.into_iter().take(MAX_ROUTES).map(|(_, route)| route).collect(),
+            ranked: classes.flat_map(spread).take(MAX_ROUTES.1).map(route).collect(),
             reasons: reasons.into(),
         }
     }
@@ -70,8 +90,7 @@ impl Routes {
 
     /// The best, and those of the same transport and distance.
     pub fn equals(&self) -> &[Route] {
-        let class = |route: &Route| (route.entry.transport, route.distance);
-        self.ranked.chunk_by(|one, other| class(one) == class(other)).next().unwrap_or_default()
+        self.ranked.chunk_by(Route::is_like).next().unwrap_or_default()
     }
 
     /// Up to `most` of those that lead to another host and share no device with each other, if there are several.
@@ -97,13 +116,32 @@ impl Routes {
     }
 }
 
-fn rank(transport: Transport, many: bool) -> u8 {
-    match transport {
+/// The first few of equally good routes. Those that share no interface with an earlier one are the last to be left out.
+fn spread<'a, T>(routes: &'a [(T, u8, &Entry)]) -> impl Iterator<Item = &'a (T, u8, &'a Entry)> {
+    let mut kept = Vec::<usize>::new();
+    for (position, (_, iface, entry)) in routes.iter().enumerate() {
+        if kept.len() < MAX_ROUTES.0
+            && kept.iter().all(|&other| routes[other].1 != *iface && routes[other].2 != *entry)
+        {
+            kept.push(position);
+        }
+    }
+    let others: Vec<_> = (0..routes.len())
+        .filter(|position| !kept.contains(position))
+        .take(MAX_ROUTES.0 - kept.len())
+        .collect();
+    kept.extend(others);
+    kept.sort_unstable();
+    kept.into_iter().map(|position| &routes[position])
+}
+
+fn rank(caps: &Caps, many: bool) -> u8 {
+    match caps.transport {
         Transport::Loopback => 0,
-        _ if transport.is_local() => 1,
-        Transport::Rc if !many => 2,
-        Transport::Ud => 3,
-        Transport::Rc => 4,
-        _ => 5,
+        transport if transport.is_local() => 1,
+        Transport::Tcp => 5,
+        _ if caps.features.contains(Features::DATAGRAMS) => 3,
+        _ if many => 4,
+        _ => 2,
     }
 }

@@ -107,9 +107,9 @@ impl Engine {
     /// What a peer needs to connect, and so a secret. With `network_only` it leaves out `self` and `shm`.
     ///
     /// # Errors
-    /// `ExceedsLimit` with so many devices that it would be over 4,096 bytes.
+    /// None so far: with so many devices that it would be over 4,096 bytes, the least useful are left out.
     pub fn address(&self, network_only: bool) -> Result<Vec<u8>> {
-        self.connections.address(&self.ifaces, network_only).to_bytes()
+        Ok(self.connections.address(&self.ifaces, network_only).to_bytes())
     }
 
     /// The oldest thing that has happened. Any call that takes `&mut self` can add some.

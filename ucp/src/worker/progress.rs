@@ -123,6 +123,7 @@ impl Engine {
                         self.receive_rest((iface as u8, ep), id, placement);
                     }
                 }
+                Event::Message { ep, .. } => self.wireup().lane_chosen((iface as u8, ep)),
                 Event::Completed { token, result } => {
                     core.post_completed(RequestId::from_bits(token.0), result)
                 }
@@ -139,6 +140,7 @@ impl Engine {
                     let error = error.clone();
                     self.wireup().peer_silent(id, lane, error);
                 }
+                Event::Silent { ep, .. } => self.wireup().drop_tentative((iface as u8, ep)),
                 _ => {}
             }
             self.settle();

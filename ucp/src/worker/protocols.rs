@@ -1,9 +1,10 @@
 //! The list of protocols, and the two things that go through it: a request's first step, and each message that arrives.
 
 use ucs::Status;
+use uct::Features;
 
 use crate::core::replay::{Ack, Gone, Numbered};
-use crate::core::{Operation, RequestId, Sender, Violation};
+use crate::core::{Flags, Operation, RequestId, Sender, Violation};
 use crate::proto::{
     Handler, Payload, Proto, Receiver, amo, eager, flow, flush, fragments, rma, rndv, stream, tag,
 };
@@ -75,7 +76,23 @@ pub(super) fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_
     } else if operation.is_message() {
         flush::admit_message(tx);
     }
+    if tx.info.has(Features::DATAGRAMS) {
+        demand_queue_pair(tx, id, operation);
+    }
     select(tx, id, operation)
+}
+
+/// Asks for a lane whose device would move a request's bytes. The request itself does not wait for that.
+fn demand_queue_pair(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) {
+    /// A message of this length moves better by RDMA, even where fragments would go without a rendezvous.
+    const LONG: usize = 64 << 10;
+    let suits_device = match operation {
+        Operation::Access(access) => !access.key.0.packed.keys.is_empty(),
+        _ => tx.request(id).len >= tx.info.thresholds.rendezvous_from.min(LONG),
+    };
+    if suits_device && tx.endpoint().is(Flags::MAY_DEMAND) {
+        tx.core.endpoints.raise(tx.to, Flags::WANTS_QUEUE_PAIR);
+    }
 }
 
 /// Gives a message to its protocol.

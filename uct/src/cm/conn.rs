@@ -51,8 +51,14 @@ impl Conn {
         mailbox: &Arc<Mailbox<Mail>>,
     ) -> Result<Self> {
         // The answer is the application's to give, and may take any time.
-        let connector =
-            Connector { link: link.clone(), request, answer: &wire::ANSWER, timeout, answer_timeouts: None };
+        let connector = Connector {
+            link: link.clone(),
+            request,
+            answer: &wire::ANSWER,
+            timeout,
+            patience: None,
+            answer_timeouts: None,
+        };
         let (socket, mailbox) = (link.clone(), mailbox.clone());
         let watch = connector.start(move |answer| {
             mailbox.post(Mail::Outcome { conn: id, outcome: wire::reply(&socket, answer) })

@@ -18,7 +18,7 @@ use ucs::{Error, Result, Status};
 use self::conn::{Conn, Mail, Stage};
 use crate::Arm;
 use crate::common::Mailbox;
-use crate::tcp::net::{Acceptor, Link, LivenessMonitor, Tuning};
+use crate::tcp::net::{Acceptor, Link, LivenessMonitor, Refusal, Tuning};
 
 /// The longest request or reply.
 pub const MAX_BLOB: usize = 16 << 10;
@@ -112,14 +112,22 @@ impl Cm {
         let socket = Link::listen(address, Tuning::default())?;
         let (address, mailbox) = (socket.address, self.mailbox.clone());
         let listener = ListenerId(self.listeners.next_id());
-        let acceptor =
-            Acceptor::open(vec![socket], &wire::REQUEST, self.monitor.timeout(), move |link, request| {
+        let unpolled = mailbox.clone();
+        let refusal =
+            Refusal { answer: wire::lack_of_descriptors()?, is_early: Box::new(move || unpolled.len() > 0) };
+        let acceptor = Acceptor::open(
+            vec![socket],
+            &wire::REQUEST,
+            self.monitor.timeout(),
+            refusal,
+            move |link, request| {
                 if mailbox.len() < MAX_UNPOLLED {
                     mailbox.post(Mail::Request { listener, link, request: request.to_vec() });
                 } else {
                     wire::reject(&link);
                 }
-            })?;
+            },
+        )?;
         Ok(ListenerId(self.listeners.insert(Listener { address, acceptor })))
     }
 

@@ -7,7 +7,7 @@ use ucs::{Error, Result, Status};
 
 use super::MAX_BLOB;
 use crate::seal::Seal;
-use crate::tcp::net::{Link, Unanswered};
+use crate::tcp::net::{Link, Refusal, Unanswered};
 
 pub(super) const REQUEST: Seal =
     Seal { name: "connection request", magic: *b"cq", version: 1, max_body: MAX_BLOB as u16 };
@@ -16,9 +16,14 @@ pub(super) const ANSWER: Seal =
 
 const REJECTED: u8 = 0;
 const ACCEPTED: u8 = 1;
+const NO_DESCRIPTORS: u8 = 2;
 
 pub(super) fn acceptance(reply: &[u8]) -> Result<Vec<u8>> {
     ANSWER.close(&[&[ACCEPTED], reply].concat())
+}
+
+pub(super) fn lack_of_descriptors() -> Result<Vec<u8>> {
+    ANSWER.close(&[NO_DESCRIPTORS])
 }
 
 /// Nothing was written before, so the socket has room; and a client that has gone needs no answer.
@@ -34,6 +39,10 @@ pub(super) fn reply(link: &Link, answer: Result<Vec<u8>, Unanswered>) -> Result<
     match answer.as_deref() {
         Ok([ACCEPTED, reply @ ..]) => Ok(reply.to_vec()),
         Ok([REJECTED]) => Err(Error::new(Status::Rejected, format!("{server} rejected the connection"))),
+        Ok([NO_DESCRIPTORS]) => Err(Error::new(
+            Status::Rejected,
+            format!("{server} rejected the connection: {}", Refusal::REASON),
+        )),
         Ok(_) | Err(Unanswered::Dropped(Errno::PROTO)) => {
             Err(Error::new(Status::NotConnected, format!("what listens at {server} is not a rucx listener")))
         }

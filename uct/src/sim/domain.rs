@@ -21,6 +21,7 @@ pub struct Domain {
     network: Network,
     id: usize,
     attr: MdAttr,
+    resources: Vec<Resource>,
 }
 
 impl Domain {
@@ -34,12 +35,18 @@ impl Domain {
             registration_cost: if profile.needs_registration { 500.0 } else { 0.0 },
             details: Vec::new(),
         };
+        let names = [Some(attr.name.clone()), profile.second.as_ref().map(|_| format!("{}/2", attr.name))];
+        let resources = names
+            .into_iter()
+            .flatten()
+            .map(|device| Resource { transport: Transport::Sim, device })
+            .collect();
         let mut world = network.0.lock();
         let id = world.devices.len();
         let faults = world.faults;
         world.devices.push(Device::new(profile, faults));
         drop(world);
-        Self { network, id, attr }
+        Self { network, id, attr, resources }
     }
 
     pub(super) fn id(&self) -> usize {
@@ -71,6 +78,13 @@ impl Domain {
     /// Whether its puts and gets fail with `Unsupported` from now on.
     pub fn refuse_rma(&self, refuse: bool) {
         self.network.0.lock().devices[self.id].refuses_rma = refuse;
+    }
+
+    /// How many connections its first interfaces have. Those of a [card](Profile::card) stand for queue pairs.
+    pub fn connections(&self) -> usize {
+        let world = self.network.0.lock();
+        let nodes = world.nodes.iter().filter(|(_, node)| node.device == self.id && !node.is_second);
+        nodes.map(|(_, node)| node.eps.len()).sum()
     }
 
     /// How many bytes are registered now.
@@ -116,7 +130,7 @@ impl Md for Domain {
     }
 
     fn resources(&self) -> Vec<Resource> {
-        vec![Resource { transport: Transport::Sim, device: self.attr.name.clone() }]
+        self.resources.clone()
     }
 
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
@@ -124,7 +138,11 @@ impl Md for Domain {
             let message = format!("{} has no {} on {}", self.attr.name, resource.transport, resource.device);
             return Err(Error::new(Status::NoDevice, message));
         }
-        Ok(AnyIface::new(Kind::Sim(Box::new(SimIface::open(self.network.clone(), self.id, params)?))))
+        Ok(AnyIface::new(Kind::Sim(Box::new(SimIface::open(
+            self.network.clone(),
+            (self.id, *resource != self.resources[0]),
+            params,
+        )?))))
     }
 
     unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {

@@ -57,6 +57,8 @@ pub(super) type Cause = (Status, &'static str);
 pub(super) struct End {
     pub node: SlotId,
     pub device: usize,
+    /// Whether its interface is the device's second.
+    pub is_second: bool,
     pub ep: EpId,
     /// The other end, while the connection stands.
     pub peer: Option<SlotId>,
@@ -100,6 +102,7 @@ impl End {
         Self {
             node,
             device,
+            is_second: false,
             ep,
             peer: None,
             peer_node,

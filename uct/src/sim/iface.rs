@@ -38,15 +38,30 @@ pub(crate) struct SimIface {
 }
 
 impl SimIface {
-    pub(super) fn open(network: Network, device: usize, params: &IfaceParams) -> Result<Self> {
+    pub(super) fn open(
+        network: Network,
+        (device, is_second): (usize, bool),
+        params: &IfaceParams,
+    ) -> Result<Self> {
         let signal = params.wakeup.then(Signal::new).transpose()?.map(Arc::new);
         let mut world = network.0.lock();
         let secret = world.random.u64(..);
-        let node =
-            world.nodes.insert(Node { device, secret, peer_timeout: params.peer_timeout, ..Node::default() });
-        let caps = world.devices[device].profile.caps.clone();
+        let node = world.nodes.insert(Node {
+            device,
+            is_second,
+            secret,
+            peer_timeout: params.peer_timeout,
+            ..Node::default()
+        });
+        let profile = &world.devices[device].profile;
+        let caps = Caps { device: profile.caps.device.clone(), ..profile.of(is_second).caps.clone() };
         drop(world);
         Ok(Self { network, node, caps, signal, budget: None, current: None })
+    }
+
+    /// What the interfaces that it reaches have in common.
+    fn kind(&self) -> Vec<u8> {
+        [self.caps.device.as_bytes(), &[self.caps.features.contains(Features::DATAGRAMS).into()]].concat()
     }
 
     /// The interface and the secret that `address` names.
@@ -55,7 +70,7 @@ impl SimIface {
             return Err(Error::new(Status::InvalidAddress, "not an address of a simulated interface"));
         };
         let [network, node, secret] = std::array::from_fn(|at| u64::from_le_bytes(words.as_chunks().0[at]));
-        if network != self.network.0.lock().id || device != self.caps.device.as_bytes() {
+        if network != self.network.0.lock().id || device != self.kind() {
             return Err(Error::new(Status::Unreachable, "another simulated network"));
         }
         Ok((SlotId::from_bits(node), secret))
@@ -104,7 +119,7 @@ impl Iface for SimIface {
     fn address(&self) -> Vec<u8> {
         let world = self.network.0.lock();
         let words = [world.id, self.node.to_bits(), world.nodes[self.node].secret].map(u64::to_le_bytes);
-        [words.as_flattened(), self.caps.device.as_bytes()].concat()
+        [words.as_flattened(), &self.kind()].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Result<Distance> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{Caps, Costs, Features, Transport};
 
-/// What a simulated device can do, and how it behaves. Start from one of the four kinds and change fields.
+/// What a simulated device can do, and how it behaves. Start from one of the kinds and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
@@ -32,6 +32,8 @@ pub struct Profile {
     pub full_rate: f64,
     /// The chance that a post which could answer `Done` answers `InFlight`.
     pub in_flight_rate: f64,
+    /// What a second interface on the same device is like. It shares the first one's name and registrations.
+    pub second: Option<Box<Profile>>,
 }
 
 impl Profile {
@@ -60,9 +62,21 @@ impl Profile {
 
     /// Like InfiniBand UD made reliable: short messages, registration, no RMA, and probes.
     pub fn datagram() -> Self {
-        let mut profile = Self::basic("datagram", Features::empty(), 1500.0, 6.0);
+        let mut profile = Self::basic("datagram", Features::DATAGRAMS, 1500.0, 6.0);
         profile.caps.max_zcopy = profile.caps.max_send;
         Self { needs_registration: true, probes: true, ..profile }
+    }
+
+    /// Like an InfiniBand port, with an interface of each of those two kinds.
+    pub fn card() -> Self {
+        let mut datagrams = Self::datagram();
+        (datagrams.caps.max_send, datagrams.caps.max_zcopy) = (1500, 1500);
+        Self { second: Some(datagrams.into()), ..Self::verbs() }
+    }
+
+    /// That of the device's first interface, or of its second.
+    pub(super) fn of(&self, is_second: bool) -> &Self {
+        self.second.as_deref().filter(|_| is_second).unwrap_or(self)
     }
 
     fn basic(device: &str, features: Features, latency: f64, bandwidth: f64) -> Self {
@@ -95,6 +109,7 @@ impl Profile {
             window: 32,
             full_rate: 0.05,
             in_flight_rate: 0.5,
+            second: None,
         }
     }
 }

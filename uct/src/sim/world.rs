@@ -49,6 +49,7 @@ impl Device {
 #[derive(Default)]
 pub(super) struct Node {
     pub device: usize,
+    pub is_second: bool,
     pub secret: u64,
     pub dead: bool,
     pub peer_timeout: Duration,
@@ -102,7 +103,7 @@ impl World {
     }
 
     pub fn profile(&self, id: SlotId) -> &Profile {
-        &self.devices[self.ends[id].device].profile
+        self.devices[self.ends[id].device].profile.of(self.ends[id].is_second)
     }
 
     /// The time after one of `id`'s delays.
@@ -117,12 +118,14 @@ impl World {
     }
 
     pub fn add_end(&mut self, node: SlotId, peer_node: SlotId) -> SlotId {
-        let Node { device, eps, .. } = &mut self.nodes[node];
+        let Node { device, is_second, eps, .. } = &mut self.nodes[node];
         let ep = EpId(eps.insert(self.ends.next_id()));
         // Most lanes are quick, and a few are many times slower.
         let share = self.random.f64();
         let pace = self.devices[*device].profile.transit.mul_f64(share * share * share);
-        self.ends.insert(End::new(node, *device, ep, peer_node, pace))
+        let mut end = End::new(node, *device, ep, peer_node, pace);
+        end.is_second = *is_second;
+        self.ends.insert(end)
     }
 
     /// Makes `step` happen to `id` at `time`. Sleepers at both ends wake, so that time passes.

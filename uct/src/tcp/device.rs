@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use if_addrs::IfAddr;
 use ucs::config::Value;
 use ucs::{Error, Result, Status};
 
-use super::address::MAX_SOCKETS;
+use super::address::{MAX_SOCKETS, Socket};
+use super::gateways;
 use super::net::Link;
 use super::{Family, Options};
 use crate::Costs;
@@ -17,6 +19,8 @@ use crate::Costs;
 pub(super) struct Net {
     pub ip: IpAddr,
     pub prefix_len: u8,
+    /// Whether the main routing table has a way from it to other subnets.
+    pub has_gateway: bool,
 }
 
 impl Net {
@@ -42,6 +46,28 @@ impl Net {
     }
 }
 
+/// What a device is, the likeliest to lead to a peer first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Loopback,
+    Routed,
+    Physical,
+    Virtual,
+    Bridge,
+}
+
+/// The device that an alias such as `eth0:1` stands for.
+fn unaliased(name: &str) -> &str {
+    name.split(':').next().unwrap_or_default()
+}
+
+pub(super) struct Listening {
+    pub listeners: Vec<Link>,
+    pub sockets: Vec<Socket>,
+    /// With only the addresses that are usable.
+    pub device: Device,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Device {
     pub name: String,
@@ -51,6 +77,7 @@ pub(super) struct Device {
 
 impl Device {
     /// The devices that are up and have an address of one of `families`. Link-local IPv6 does not count.
+    /// The most useful come first.
     pub fn all(families: &[Family]) -> Result<Vec<Self>> {
         let mut addresses =
             if_addrs::get_if_addrs().map_err(|cause| Error::os("cannot list the network devices", cause))?;
@@ -58,42 +85,68 @@ impl Device {
         addresses.retain(|address| address.is_oper_up() && rank(address.ip()).is_some());
         addresses.sort_by_key(|address| (address.index, rank(address.ip())));
 
-        let mut devices = Vec::<Self>::new();
+        let (mut devices, gateways) = (Vec::<Self>::new(), gateways::all());
         for address in addresses {
-            let net = match address.addr {
-                IfAddr::V4(v4) => Net { ip: v4.ip.into(), prefix_len: v4.prefixlen },
+            let (ip, prefix_len) = match address.addr {
+                IfAddr::V4(v4) => (v4.ip.into(), v4.prefixlen),
                 IfAddr::V6(v6) if v6.ip.is_unicast_link_local() => continue,
-                IfAddr::V6(v6) => Net { ip: v6.ip.into(), prefix_len: v6.prefixlen },
+                IfAddr::V6(v6) => (v6.ip.into(), v6.prefixlen),
             };
+            let mut net = Net { ip, prefix_len, has_gateway: false };
+            net.has_gateway = gateways.iter().any(|gateway| gateway.serves(unaliased(&address.name), net));
             match devices.iter_mut().find(|device| device.name == address.name) {
                 Some(device) => device.nets.push(net),
                 None => devices.push(Self { name: address.name, nets: vec![net] }),
             }
         }
+        devices.sort_by_cached_key(Self::kind);
         Ok(devices)
     }
 
-    /// Listens on as many of its addresses as it can, and gives the device with just those.
-    pub fn listen(&self, options: &Options) -> Result<(Vec<Link>, Self)> {
-        let (mut listeners, mut nets, mut failure) = (Vec::new(), Vec::<Net>::new(), None);
+    fn kind(&self) -> Kind {
+        if self.nets.iter().any(|net| net.ip.is_loopback()) {
+            Kind::Loopback
+        } else if self.nets.iter().any(|net| net.has_gateway) {
+            Kind::Routed
+        } else if self.sysfs("device").exists() {
+            Kind::Physical
+        } else if self.sysfs("bridge").exists() {
+            Kind::Bridge
+        } else {
+            Kind::Virtual
+        }
+    }
+
+    fn sysfs(&self, attribute: &str) -> PathBuf {
+        ["/sys/class/net", unaliased(&self.name), attribute].iter().collect()
+    }
+
+    /// Listens on as many of its addresses as it can.
+    pub fn listen(&self, options: &Options) -> Result<Listening> {
+        let (mut listeners, mut sockets, mut failure) = (Vec::new(), Vec::<Socket>::new(), None);
+        let mut nets = Vec::new();
         for &net in &self.nets {
-            // Half of the room is each family's.
-            if nets.iter().filter(|other| other.ip.is_ipv4() == net.ip.is_ipv4()).count() == MAX_SOCKETS / 2 {
-                continue;
-            }
-            match net.listen(options) {
-                Ok(listener) => {
-                    listeners.push(listener);
-                    nets.push(net);
+            // Half of the room is each family's. The rest can still connect.
+            if sockets.iter().filter(|other| other.at.is_ipv4() == net.ip.is_ipv4()).count() < MAX_SOCKETS / 2
+            {
+                match net.listen(options) {
+                    Ok(listener) => {
+                        sockets.push(Socket { at: listener.address, has_gateway: net.has_gateway });
+                        listeners.push(listener);
+                    }
+                    // An address can be listed before it is usable, or after it has gone.
+                    Err(error) if error.status() == Status::InvalidAddress => {
+                        failure = Some(error);
+                        continue;
+                    }
+                    Err(error) => return Err(error),
                 }
-                // An address can be listed before it is usable, or after it has gone.
-                Err(error) if error.status() == Status::InvalidAddress => failure = Some(error),
-                Err(error) => return Err(error),
             }
+            nets.push(net);
         }
         match failure {
             Some(error) if listeners.is_empty() => Err(error),
-            _ => Ok((listeners, Self { name: self.name.clone(), nets })),
+            _ => Ok(Listening { listeners, sockets, device: Self { name: self.name.clone(), nets } }),
         }
     }
 
@@ -125,8 +178,7 @@ impl Device {
     fn megabits(&self) -> f64 {
         /// For a device that states no speed, as most virtual ones do.
         const ASSUMED: f64 = 1000.0;
-        let base = self.name.split(':').next().unwrap_or_default();
-        let stated = fs::read_to_string(format!("/sys/class/net/{base}/speed")).ok();
+        let stated = fs::read_to_string(self.sysfs("speed")).ok();
         stated.and_then(|text| text.trim().parse().ok()).filter(|&speed| speed > 0.0).unwrap_or(ASSUMED)
     }
 }

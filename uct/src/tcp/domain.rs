@@ -10,6 +10,9 @@ use super::{Options, TcpIface};
 use crate::any::Kind;
 use crate::{AnyIface, IfaceParams, Md, MdAttr, Resource, Transport};
 
+/// The most devices that are used. Each costs every worker five descriptors, and a place in its address.
+const MAX_DEVICES: usize = 64;
+
 struct TcpMd {
     attr: MdAttr,
     devices: Vec<Device>,
@@ -29,6 +32,7 @@ pub(crate) fn domains(
         return Err(Error::new(Status::NoDevice, message));
     }
     devices.retain(|device| wanted(Transport::Tcp, &device.name));
+    devices.truncate(MAX_DEVICES);
     if devices.is_empty() {
         return Ok(Vec::new());
     }

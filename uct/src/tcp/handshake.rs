@@ -4,9 +4,11 @@
 //! hears of it. While an owner that does not poll is running out of descriptors, the welcome is left to it, so that
 //! clients wait rather than make ever more connections. They are told to wait, and do so for as long as it takes.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use ucs::sys::background::Watch;
@@ -17,8 +19,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Options;
 use super::address::{Address, Route, Secret};
-use super::device::Device;
-use super::net::{Acceptor, Connector, Link, LivenessMonitor, Tuning, Unanswered};
+use super::device::{Device, Listening};
+use super::net::{Acceptor, Connector, Link, LivenessMonitor, Refusal, Tuning, Unanswered};
 use crate::common::Mailbox;
 use crate::iface::check_greeting;
 use crate::seal::Seal;
@@ -30,9 +32,14 @@ const HELLO: Seal = Seal {
     version: 2,
     max_body: (size_of::<Hello>() + MAX_GREETING) as u16,
 };
-/// Its body is the answering side's container, or nothing for "wait".
+/// Its body is the answering side's container, or nothing for "wait", or [`NO_DESCRIPTORS`].
 const WELCOME: Seal =
     Seal { name: "TCP welcome", magic: *b"tw", version: 2, max_body: size_of::<U64>() as u16 };
+
+const NO_DESCRIPTORS: &[u8] = &[0];
+
+/// While a device has several ways to a peer, they take turns: this long at first, and twice as long in each round.
+const FIRST_TURN: Duration = Duration::from_millis(100);
 
 /// A kernel that accepts for a stopped peer looks like a stranger that never answers,
 /// so a welcome is awaited for this many timeouts.
@@ -91,8 +98,10 @@ pub(super) struct Attempt {
 struct Plan {
     hello: Vec<u8>,
     probe_period: u16,
-    /// Those not yet tried, the best last.
-    routes: Vec<Route>,
+    /// Those that may still lead there, with how long each one's turn is. The first is being tried.
+    routes: VecDeque<(Route, Duration)>,
+    /// What the turns so far have taken.
+    spent: Duration,
 }
 
 impl Attempt {
@@ -111,6 +120,7 @@ impl Attempt {
             }
             Unanswered::Unconnected(cause) => cause.to_string(),
             Unanswered::Dropped(Errno::TIMEDOUT) => "what listens there does not answer".into(),
+            Unanswered::Dropped(Errno::MFILE) => Refusal::REASON.into(),
             Unanswered::Dropped(_) => "what listens there is not the peer: the address is stale".to_string(),
         };
         Error::new(Status::Unreachable, format!("cannot connect to {}: {message}", self.link.address))
@@ -130,9 +140,8 @@ pub(super) struct Handshaker {
 
 impl Handshaker {
     pub fn open(device: &Device, options: &Options, params: &IfaceParams) -> Result<Self> {
-        let (listeners, device) = device.listen(options)?;
+        let Listening { listeners, sockets, device } = device.listen(options)?;
         let (mailbox, monitor) = (Arc::new(Mailbox::new(true)?), LivenessMonitor::new(params.peer_timeout));
-        let sockets = listeners.iter().map(|listener| listener.address).collect();
         let address = Address::new(host::secret(), Locality::here(), monitor.probe_period(), sockets);
         let container = Container(host::container().unwrap_or(0).into());
         let responder = Responder {
@@ -141,7 +150,12 @@ impl Handshaker {
             monitor: monitor.clone(),
             mailbox: mailbox.clone(),
         };
-        let acceptor = Acceptor::open(listeners, &HELLO, monitor.timeout(), move |link, hello| {
+        let unpolled = mailbox.clone();
+        let refusal = Refusal {
+            answer: WELCOME.close(NO_DESCRIPTORS)?,
+            is_early: Box::new(move || unpolled.len() > 0),
+        };
+        let acceptor = Acceptor::open(listeners, &HELLO, monitor.timeout(), refusal, move |link, hello| {
             _ = responder.admit(link, hello)
         })?;
         Ok(Self {
@@ -174,22 +188,27 @@ impl Handshaker {
             container: self.container.0,
         };
         let hello = HELLO.close(&[hello.as_bytes(), greeting].concat())?;
-        let mut routes = self.routes(peer)?;
-        routes.reverse();
-        self.try_routes(id, Plan { hello, probe_period: peer.probe_period(), routes })
+        let routes = self.routes(peer)?.into_iter().map(|route| (route, FIRST_TURN)).collect();
+        self.try_routes(id, Plan { hello, probe_period: peer.probe_period(), routes, spent: Duration::ZERO })
     }
 
     /// Tries the next route of a connection that went unanswered, or says why it has failed.
     pub fn try_next_route(&self, id: EpId, attempt: &Attempt, why: Unanswered) -> Result<Attempt> {
-        let next = self.try_routes(id, attempt.plan.clone()).map_err(|_| attempt.explain(why))?;
+        let mut plan = attempt.plan.clone();
+        let (route, turn) = plan.routes.pop_front().expect("the one that was tried");
+        if matches!(why, Unanswered::Unconnected(Errno::TIMEDOUT)) && !plan.routes.is_empty() {
+            plan.spent += turn;
+            plan.routes.extend((plan.spent < self.monitor.timeout() / 2).then_some((route, 2 * turn)));
+        }
+        let next = self.try_routes(id, plan).map_err(|_| attempt.explain(why))?;
         Ok(Attempt { owes_writable: attempt.owes_writable, ..next })
     }
 
     fn try_routes(&self, id: EpId, mut plan: Plan) -> Result<Attempt> {
         let link = loop {
-            let route = plan.routes.pop().ok_or(Status::Unreachable)?;
+            let (route, _) = *plan.routes.front().ok_or(Status::Unreachable)?;
             match Link::toward(route.to, Some(SocketAddr::new(route.from, 0)), self.tuning) {
-                Err(_) if !plan.routes.is_empty() => {}
+                Err(_) if plan.routes.len() > 1 => _ = plan.routes.pop_front(),
                 link => break Arc::new(link?),
             }
         };
@@ -199,11 +218,16 @@ impl Handshaker {
             request: plan.hello.clone(),
             answer: &WELCOME,
             timeout: self.monitor.timeout(),
+            patience: (plan.routes.len() > 1 || plan.spent >= self.monitor.timeout() / 2)
+                .then(|| plan.routes[0].1),
             answer_timeouts: Some(WELCOME_TIMEOUTS),
         };
         let (mailbox, container, socket) = (self.mailbox.clone(), self.container, link.clone());
         let watch = connector.start(move |outcome| {
-            let outcome = outcome.map(|welcome| container.compare(&socket, &welcome));
+            let outcome = outcome.and_then(|welcome| {
+                container.compare(&socket, &welcome);
+                if welcome == NO_DESCRIPTORS { Err(Unanswered::Dropped(Errno::MFILE)) } else { Ok(()) }
+            });
             mailbox.post(Mail::Answered { id, outcome });
         })?;
         Ok(Attempt { _watch: watch, link, plan, owes_writable: false })

@@ -19,6 +19,7 @@ mod domain;
 mod ep;
 mod epoll;
 mod frame;
+mod gateways;
 mod handshake;
 mod iface;
 pub(crate) mod net;

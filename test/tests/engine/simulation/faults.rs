@@ -74,7 +74,7 @@ impl World {
             self.audit();
         }
         self.causes.outstays_healing(worker);
-        if probes && !is_idle {
+        if self.scenario.may_probe() && !is_idle {
             self.causes.died(worker);
         }
         self.set_life(worker, Life::Stopped);

@@ -103,7 +103,7 @@ impl World {
         let endpoint = endpoint.inspect_err(|error| assert!(may_be_killed, "{error}")).ok()?;
         let link = self.add_link([from, to], endpoint, group, false);
         // The others connect when they are first used. On a transport that probes, watching would fail it at a long stop.
-        if self.random.bool() && !self.scenario.profile().probes {
+        if self.random.bool() && !self.scenario.may_probe() {
             self.workers[from].engine.watch_peer(endpoint);
         }
         self.take_notices(from);

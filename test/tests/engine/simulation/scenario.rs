@@ -89,9 +89,12 @@ impl Scenario {
             Profile::verbs,
             Profile::shared,
             Profile::datagram,
+            Profile::card,
+            Profile::card,
         ];
         let (mut profile, rails) = (pick(random, &kinds)(), pick(random, &[1, 1, 1, 1, 2, 3]));
         profile.window = pick(random, &[2, 32]);
+        profile.second.iter_mut().for_each(|second| second.window = pick(random, &[2, 32]));
         profile.transit *= pick(random, &[1, 1, 20]);
         profile.key_chunk = pick(random, &[4096, usize::MAX]);
         if rails > 1 {
@@ -130,14 +133,21 @@ impl Scenario {
         &self.devices[0].0
     }
 
+    /// Whether a stopped worker may be taken for dead.
+    pub fn may_probe(&self) -> bool {
+        self.profile().probes || self.profile().second.is_some()
+    }
+
     /// Whether an endpoint's own lane may break at any moment. One that heals can move to any device.
     pub fn breaks_unseen(&self) -> bool {
         self.devices.iter().take(if self.heals { usize::MAX } else { 1 }).any(|(_, it)| it.link_break > 0.0)
     }
 
     /// The settings of a new worker.
-    pub fn settings(&self, random: &mut Rng) -> [(&'static str, &'static str); 8] {
+    pub fn settings(&self, random: &mut Rng) -> [(&'static str, &'static str); 10] {
         [
+            ("RC_VERBS_MAX_NUM_EPS", pick(random, &["0", "0", "0", "2"])),
+            ("RC_MAX_ON_DEMAND", pick(random, &["1", "1", "2", "64"])),
             ("RNDV_THRESH", pick(random, &["auto", "0", "3000", "inf"])),
             ("RNDV_SCHEME", pick(random, &["auto", "get", "put", "am"])),
             ("ZCOPY_THRESH", pick(random, &["auto", "100"])),

@@ -176,7 +176,11 @@ mod tests {
     #[test]
     fn a_peer_cannot_overrun_its_window_or_return_or_give_what_it_does_not_have() {
         let (mut credits, none) = (Credits::new(2, 1), Report::default());
-        for report in [Report { returned: 1, ..none }, Report { bonus: MAX_WINDOW, ..none }, Report { given_back: 1, ..none }] {
+        for report in [
+            Report { returned: 1, ..none },
+            Report { bonus: MAX_WINDOW, ..none },
+            Report { given_back: 1, ..none },
+        ] {
             assert_eq!(credits.receive(report), Err(Violation));
         }
         assert_eq!((credits.consume(), credits.consume()), (Ok(()), Err(Violation)));

@@ -75,8 +75,11 @@ pub(crate) struct RcIface {
 
 impl RcIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
-        let (device, sizes, timing) =
-            (&port.device, Sizes::fit(options, port, params.expected_peers)?, Timing::new(params.peer_timeout));
+        let (device, sizes, timing) = (
+            &port.device,
+            Sizes::fit(options, port, params.expected_peers)?,
+            Timing::new(params.peer_timeout),
+        );
         let completions = Completions::new(device, sizes.send_total + sizes.receives, params.may_arm())?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
         let dispatcher =
@@ -98,7 +101,8 @@ impl RcIface {
             counts: Default::default(),
         };
         let (lists, hunger) = Default::default();
-        let common = Common { sender, lists, port: port.clone(), receives: receives.clone(), hunger, failures: 0 };
+        let common =
+            Common { sender, lists, port: port.clone(), receives: receives.clone(), hunger, failures: 0 };
         let factory = Factory {
             port: port.clone(),
             cq: completions.cq().clone(),

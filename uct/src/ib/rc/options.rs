@@ -64,7 +64,8 @@ impl Sizes {
             return Err(Error::new(Status::Unsupported, message));
         }
         let inline = options.inline.0.min(1024) as u32;
-        let (reserve, window) = (options.receive_queue_len.min(receives / 4), options.window.clamp(1, MAX_WINDOW));
+        let (reserve, window) =
+            (options.receive_queue_len.min(receives / 4), options.window.clamp(1, MAX_WINDOW));
         Ok(Self { send_queue, send_total, inline, burst: options.burst, receives, reserve, window })
     }
 }

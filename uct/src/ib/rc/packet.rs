@@ -49,7 +49,10 @@ impl Header {
             _ => return None,
         };
         let (is_last, asks_back) = (top & 2 != 0, top & 1 != 0);
-        Some(Self { kind, credits: Report { returned: count(0), bonus: count(1), given_back: count(2), is_last, asks_back } })
+        Some(Self {
+            kind,
+            credits: Report { returned: count(0), bonus: count(1), given_back: count(2), is_last, asks_back },
+        })
     }
 }
 
@@ -60,7 +63,16 @@ mod tests {
     #[test]
     fn only_known_kinds_are_headers() {
         for kind in [Kind::Messages, Kind::Credits, Kind::Goodbye, Kind::Exit] {
-            let header = Header { kind, credits: Report { returned: MAX_WINDOW, bonus: 2, given_back: 300, is_last: true, asks_back: false } };
+            let header = Header {
+                kind,
+                credits: Report {
+                    returned: MAX_WINDOW,
+                    bonus: 2,
+                    given_back: 300,
+                    is_last: true,
+                    asks_back: false,
+                },
+            };
             assert_eq!(Header::from_word(header.to_word()), Some(header));
         }
         assert_eq!([0, 5 << 29, u32::MAX].map(Header::from_word), [None; 3]);

@@ -56,7 +56,11 @@ impl ReceiveQueue {
             slabs: (0..max_slabs).map(|_| OnceLock::new()).collect(),
             slab_bits,
             window: sizes.window,
-            growth: Mutex::new(Growth { slabs: 1, promised: (1 << slab_bits) / REFILL_FRACTION + 1, reserve: sizes.reserve }),
+            growth: Mutex::new(Growth {
+                slabs: 1,
+                promised: (1 << slab_bits) / REFILL_FRACTION + 1,
+                reserve: sizes.reserve,
+            }),
             device: device.clone(),
         };
         queue.add_slab(0).map(|()| queue)
@@ -100,7 +104,8 @@ impl ReceiveQueue {
     /// Puts so many buffers of a window back in the reserve.
     pub fn take_back(&self, count: u16) {
         let mut growth = self.growth.lock();
-        (growth.promised, growth.reserve) = (growth.promised - usize::from(count), growth.reserve + u32::from(count));
+        (growth.promised, growth.reserve) =
+            (growth.promised - usize::from(count), growth.reserve + u32::from(count));
     }
 
     /// Takes back all of a peer's buffers, given its window.

@@ -155,7 +155,7 @@ fn caps(port: &Port) -> Caps {
     Caps {
         transport: Transport::Ud,
         device: port.name.clone(),
-        features: Features::empty(),
+        features: Features::DATAGRAMS,
         max_send,
         max_zcopy: max_send,
         max_rma: 0,

@@ -135,7 +135,7 @@ impl Writer {
 /// The reader sleeps whenever it has nothing to take, until it has all of each writer that does not stop.
 fn check(writers: &[Writer], flaw: Flaw) {
     let (mut model, writers) = (loom::model::Builder::new(), writers.to_vec());
-    model.preemption_bound.get_or_insert(if writers.iter().all(|it| it.steps == usize::MAX) { 2 } else { 1 });
+    model.preemption_bound.get_or_insert(if writers.len() == 1 { 2 } else { 1 });
     model.check(move || {
         let pages = Arc::new(Pages::default());
         let view = |steps| View { pages: pages.clone(), steps: Cell::new(steps), flaw };
@@ -195,8 +195,8 @@ fn a_writer_that_stops_at_any_step_holds_up_neither_another_nor_the_reader() {
 }
 
 #[test]
-#[should_panic(expected = "Causality violation")]
-fn the_model_sees_a_block_that_is_handed_over_without_its_bytes() {
+#[should_panic(expected = "out of order")]
+fn the_model_sees_a_block_that_is_handed_over_by_relaxed_stores() {
     check(&[Writer::of(&[0, 0])], Flaw::RelaxedRelease);
 }
 

@@ -4,6 +4,7 @@
 //! and the oldest is dropped for a new one, so that they can never keep a real peer out.
 
 use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -22,6 +23,21 @@ const MAX_UNFINISHED: usize = 128;
 /// How long accepting pauses when the process has no descriptor or memory to spare.
 const PAUSE: Duration = Duration::from_millis(50);
 
+/// How long a process goes without a descriptor before it turns connections away.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What clients are told when the process has no descriptor for them.
+pub(crate) struct Refusal {
+    /// Sealed.
+    pub answer: Vec<u8>,
+    /// Whether the owner has yet to see connections, and may free descriptors when it does.
+    pub is_early: Box<dyn Fn() -> bool + Send>,
+}
+
+impl Refusal {
+    pub const REASON: &str = "the peer is out of descriptors; raise its `ulimit -n`";
+}
+
 /// Listening sockets that the background thread serves until this is dropped.
 pub(crate) struct Acceptor {
     _watch: Watch,
@@ -35,6 +51,7 @@ impl Acceptor {
         listeners: Vec<Link>,
         seal: &'static Seal,
         timeout: Duration,
+        refusal: Refusal,
         admit: impl FnMut(Link, &[u8]) + Send + 'static,
     ) -> Result<Self> {
         let poller = Arc::new(Poller::new()?);
@@ -42,7 +59,10 @@ impl Acceptor {
             poller.add(listener, LISTENERS, Interest::READ)?;
         }
         let queue = Arc::new(Mutex::new(AcceptQueue {
+            spare: poller.as_fd().try_clone_to_owned().ok(),
             poller: poller.clone(),
+            refusal,
+            starved_since: None,
             listeners,
             seal,
             timeout,
@@ -82,6 +102,10 @@ struct Pending {
 
 struct AcceptQueue {
     poller: Arc<Poller>,
+    /// Given up for a moment, to accept a connection that is to be turned away.
+    spare: Option<OwnedFd>,
+    refusal: Refusal,
+    starved_since: Option<Instant>,
     listeners: Vec<Link>,
     seal: &'static Seal,
     timeout: Duration,
@@ -119,6 +143,7 @@ impl AcceptQueue {
         for _ in 0..Poller::BATCH {
             let cause = match self.listeners[listener].accept() {
                 Ok(link) => {
+                    self.starved_since = None;
                     self.read_first(link);
                     continue;
                 }
@@ -128,12 +153,32 @@ impl AcceptQueue {
                 Some(Errno::AGAIN) => return,
                 Some(Errno::CONNABORTED | Errno::INTR) => {}
                 Some(Errno::MFILE | Errno::NFILE) if self.drop_oldest() => return,
+                Some(Errno::MFILE | Errno::NFILE) if self.refuse(listener) => {}
                 _ => {
                     let at = self.listeners[listener].address;
                     return self.pause(&Error::os(format_args!("cannot accept connections on {at}"), cause));
                 }
             }
         }
+    }
+
+    /// Turns the next connection away if descriptors have been lacking for long, and says whether it has.
+    fn refuse(&mut self, listener: usize) -> bool {
+        let now = Instant::now();
+        if (self.refusal.is_early)() {
+            self.starved_since = None;
+        }
+        if now - *self.starved_since.get_or_insert(now) < PATIENCE {
+            return false;
+        }
+        self.spare = None;
+        let refused = self.listeners[listener].accept().map(|link| {
+            // Closing with its blob unread would reset the connection. A client that has gone needs no answer.
+            _ = Incoming::new(self.seal).read(&link);
+            _ = link.write(&self.refusal.answer);
+        });
+        self.spare = self.poller.as_fd().try_clone_to_owned().ok();
+        refused.is_ok()
     }
 
     fn read_first(&mut self, link: Link) {

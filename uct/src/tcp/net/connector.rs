@@ -31,6 +31,8 @@ pub(crate) struct Connector {
     pub answer: &'static Seal,
     /// How long connecting may take.
     pub timeout: Duration,
+    /// A shorter limit, for when there is another way to try.
+    pub patience: Option<Duration>,
     /// How many of those the answer may take. An empty answer then means "wait": it lifts the limit, and another follows.
     pub answer_timeouts: Option<u32>,
 }
@@ -41,6 +43,7 @@ struct Progress {
     answer: Incoming,
     /// When connecting began.
     started: Instant,
+    patience: Option<Duration>,
     /// The request went out so late that the other side may have stopped waiting for it.
     is_late: bool,
     /// Time passes in ticks, and a stop of this process takes only one, however long it is.
@@ -67,6 +70,7 @@ impl Connector {
             request: Outgoing::new(self.request),
             answer: Incoming::new(self.answer),
             started: now,
+            patience: self.patience,
             is_late: false,
             tick,
             next_tick: now + tick,
@@ -133,9 +137,14 @@ impl Progress {
         } else {
             Wait::READABLE
         };
+        let give_up =
+            self.patience.filter(|_| !self.request.has_begun()).map(|patience| self.started + patience);
         match if self.request.has_begun() { self.answer_ticks } else { Some(CHECKS_PER_TIMEOUT) } {
+            _ if give_up.is_some_and(|at| now >= at) => Err(Errno::TIMEDOUT),
             Some(most) if self.ticks >= most => Err(Errno::TIMEDOUT),
-            Some(_) => Ok(Step::Waiting(wait.or_until(self.next_tick))),
+            Some(_) => {
+                Ok(Step::Waiting(wait.or_until(give_up.unwrap_or(self.next_tick).min(self.next_tick))))
+            }
             None => Ok(Step::Waiting(wait)),
         }
     }

@@ -14,7 +14,7 @@ mod vitals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use acceptor::Acceptor;
+pub(crate) use acceptor::{Acceptor, Refusal};
 pub(crate) use blob::Outgoing;
 pub(crate) use connector::{Connector, Unanswered};
 pub(crate) use linger::linger;

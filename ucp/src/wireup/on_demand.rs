@@ -1,0 +1,331 @@
+//! Queue pairs on demand, for endpoints that have started on datagrams.
+//!
+//! One that is busy, or has work for a device, gets a connected lane through the same ports, if both workers have room
+//! for another. Both sides then [move](super::moves) there. The datagram lane stays, and they move back when a worker that
+//! has no room asks for a lane that has gone quiet.
+//!
+//! ```text
+//! making   Usable ->   <- Usable          on the new lane; each side moves there once it has had one
+//! ending   Recall ->   <- Keep, or else   <- Release   Release ->   each after its move back; then the lane is closed
+//! ```
+//!
+//! So a lane that is refused or never comes up has carried nothing, and a peer that is stopped is not moved.
+
+use std::time::{Duration, Instant};
+
+use ucs::time::Backoff;
+use uct::{Ep, EpId, Features};
+
+use super::route::{Route, Routes};
+use super::{Purpose, Wireup};
+use crate::core::{
+    Endpoint, EndpointId, Entry, Flags, Holder, Ifaces, LaneId, Phase, Queue, RequestId, Role, Violation,
+};
+use crate::proto::{Message, Payload, Receiver};
+use crate::wire::headers;
+
+headers! {
+    /// The sender has this lane, and will keep it until the two have released it.
+    34 => Usable {},
+    /// Asks for a `Release` or a `Keep`.
+    35 => Recall {},
+    /// The sender is busy on the lane.
+    36 => Keep {},
+    /// The sender has left the lane, and will not come back.
+    37 => Release {},
+}
+
+/// An endpoint is busy if it makes a [run of posts](crate::core::Endpoints::touch) within this time. It has gone quiet if it
+/// has had less traffic than [`QUIET`] in each such time, counting a message and a page alike.
+const PERIOD: Duration = Duration::from_secs(1);
+const QUIET: u64 = 64;
+/// The first and the longest pause before an endpoint asks again. The first also parts two searches for a quiet one.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(4));
+
+/// The endpoints of a worker that have such lanes, once for each lane.
+#[derive(Default)]
+pub(super) struct QueuePairs {
+    holders: Vec<EndpointId>,
+    next_search: Option<Instant>,
+}
+
+bitflags::bitflags! {
+    /// What has been said about the lane.
+    #[derive(Clone, Copy, Default)]
+    struct Said: u8 {
+        const USABLE = 1;
+        const RECALL = 1 << 1;
+        const RELEASE = 1 << 2;
+    }
+}
+
+struct Demand {
+    /// When it last made a run of posts.
+    last_run: Option<Instant>,
+    pauses: Backoff,
+    next_try: Option<Instant>,
+    /// The lane that the peer has called usable.
+    lane: Option<LaneId>,
+    by_us: Said,
+    by_peer: Said,
+    /// Its traffic so far at some time, and whether it had gone quiet by then.
+    sample: Option<(u64, Instant, bool)>,
+}
+
+impl Default for Demand {
+    fn default() -> Self {
+        let (last_run, next_try, lane, by_us, by_peer, sample) = Default::default();
+        Self { last_run, pauses: Backoff::new(PAUSES.0, PAUSES.1), next_try, lane, by_us, by_peer, sample }
+    }
+}
+
+fn has_gone_quiet(endpoint: &mut Endpoint, now: Instant) -> bool {
+    let counters = endpoint.counters.read();
+    let traffic =
+        [counters.sent(), counters.received()].iter().map(|it| it.messages + it.bytes / 4096).sum::<u64>();
+    let (before, then, was_quiet) =
+        endpoint.states.entry::<Demand>().sample.get_or_insert((traffic, now, false));
+    let periods = ((now - *then).as_nanos() / PERIOD.as_nanos()) as u64;
+    if periods > 0 {
+        (*was_quiet, *before, *then) = (traffic - *before < QUIET * periods, traffic, now);
+    }
+    *was_quiet && traffic - *before < QUIET
+}
+
+/// Whether it has a lane on demand that the peer's device answers for.
+pub(super) fn is_connected(endpoint: &Endpoint) -> bool {
+    endpoint.states.get::<Demand>().is_some_and(|demand| demand.lane.is_some())
+}
+
+impl Routes {
+    /// The route for a lane on demand, given the endpoint's message lane. Its keys are good on both.
+    pub(super) fn on_demand(&self, ifaces: &Ifaces, endpoint: &Endpoint) -> Option<&Route> {
+        let (first, info) = endpoint.lanes.first().map(|lane| (lane, ifaces.info(lane.iface)))?;
+        let is_beside = |route: &&Route| {
+            let other = ifaces.info(route.iface);
+            other.has(Features::CHECKED_RMA)
+                && (other.domain, route.entry.domain, &other.caps.device)
+                    == (info.domain, first.peer_domain, &info.caps.device)
+        };
+        self.ranked.iter().find(is_beside).filter(|_| !endpoint.is(Flags::HEALS))
+    }
+}
+
+impl Wireup<'_> {
+    /// Notes that an endpoint has made a run of posts.
+    pub(super) fn note_run(&mut self, id: EndpointId) {
+        let now = self.ifaces.now();
+        let last_run = self.core.endpoints[id].states.entry::<Demand>().last_run.replace(now);
+        if last_run.is_some_and(|then| now - then < PERIOD) {
+            self.demand_lane(id);
+        }
+    }
+
+    /// Starts to make a lane on demand, unless the endpoint has one or has tried lately.
+    pub(super) fn demand_lane(&mut self, id: EndpointId) {
+        let (now, routes) = (self.ifaces.now(), self.wiring(id).routes.clone());
+        let endpoint = &mut self.core.endpoints[id];
+        let Some(route) = routes.as_ref().and_then(|routes| routes.on_demand(self.ifaces, endpoint)) else {
+            return;
+        };
+        if !may_have_lane(endpoint) || endpoint.lanes.iter().any(|lane| lane.role == Role::OnDemand) {
+            return;
+        }
+        let demand = endpoint.states.entry::<Demand>();
+        if demand.next_try.is_some_and(|at| now < at) {
+            return;
+        }
+        demand.next_try = Some(now + demand.pauses.next_pause());
+        if self.find_room() {
+            match self.open_lane(id, route, Purpose::OnDemand, 0) {
+                Ok(_) => self.hold_queue_pair(id),
+                Err(error) => {
+                    ucs::debug!("staying on datagrams to {}: {error}", self.core.endpoints[id].peer)
+                }
+            }
+        }
+    }
+
+    /// Takes a lane that an endpoint's peer has made on demand. If the two have crossed, that of the lower id stands.
+    pub(super) fn admit_on_demand(
+        &mut self,
+        id: EndpointId,
+        transport: (u8, EpId),
+        peer_domain: u8,
+    ) -> Option<()> {
+        let endpoint = &self.core.endpoints[id];
+        let gives_way = self.connections.me.worker > endpoint.peer.worker && !is_connected(endpoint);
+        let first =
+            endpoint.lanes.first().filter(|_| endpoint.is(Flags::READY) && may_have_lane(endpoint))?;
+        let domains = [first.iface, transport.0].map(|iface| self.ifaces.info(iface).domain);
+        let fits = domains[0] == domains[1]
+            && first.peer_domain == peer_domain
+            && endpoint.lanes.iter().all(|lane| lane.role != Role::OnDemand || (lane.is_ours && gives_way));
+        (fits && self.find_room()).then(|| {
+            self.add_lane(id, transport, peer_domain, false, Role::OnDemand);
+            self.hold_queue_pair(id);
+        })
+    }
+
+    fn hold_queue_pair(&mut self, id: EndpointId) {
+        self.connections.queue_pairs.holders.push(id);
+        self.core.endpoints.raise(id, Flags::CHANGES_LANES);
+    }
+
+    /// Says whether the worker may have another such lane. If not, it recalls one that has gone quiet.
+    fn find_room(&mut self) -> bool {
+        let (now, QueuePairs { holders, next_search }) =
+            (self.ifaces.now(), &mut self.connections.queue_pairs);
+        if holders.len() < self.core.context().config().rc_max_on_demand {
+            return true;
+        } else if next_search.is_some_and(|at| now < at) {
+            return false;
+        }
+        *next_search = Some(now + PAUSES.0);
+        let mut quiet = None;
+        for &id in holders.iter() {
+            let Ok(endpoint) = self.core.endpoints.open(id) else { continue };
+            let is_settled =
+                is_connected(endpoint) && !endpoint.is(Flags::CHANGES_LANES) && endpoint.is_idle();
+            if has_gone_quiet(endpoint, now)
+                && is_settled
+                && !endpoint.states.entry::<Demand>().by_us.contains(Said::RECALL)
+            {
+                quiet.get_or_insert(id);
+            }
+        }
+        if let Some(id) = quiet {
+            self.core.endpoints[id].states.entry::<Demand>().by_us |= Said::RECALL;
+            self.core.reply(id, Recall {});
+        }
+        false
+    }
+
+    /// Takes the next step of an endpoint that [is changing lanes](Flags::CHANGES_LANES), if it can now.
+    pub(super) fn change_lanes(&mut self, id: EndpointId) {
+        let (now, endpoint) = (self.ifaces.now(), &mut self.core.endpoints[id]);
+        if !endpoint.is(Flags::CHANGES_LANES) || endpoint.is(Flags::MOVING) {
+            return;
+        }
+        let &mut Demand { lane, by_us, by_peer, .. } = endpoint.states.entry();
+        let Some(lane) = lane else { return self.offer_lane(id) };
+        let is_on_it = endpoint.lanes.carries_messages(lane);
+        if by_peer.contains(Said::RECALL) {
+            let gives_up = has_gone_quiet(endpoint, now) && endpoint.is_idle();
+            let demand = endpoint.states.entry::<Demand>();
+            demand.by_peer -= Said::RECALL;
+            if gives_up && !by_us.contains(Said::RELEASE) {
+                self.release_lane(id);
+            } else if !(by_us | by_peer).contains(Said::RELEASE) {
+                self.core.reply(id, Keep {});
+            }
+            self.core.endpoints.wake(id);
+        } else if by_peer.contains(Said::RELEASE) && !by_us.contains(Said::RELEASE) {
+            if endpoint.is_idle() {
+                self.release_lane(id);
+            }
+        } else if by_peer.contains(Said::RELEASE) {
+            endpoint.flags -= Flags::CHANGES_LANES;
+            let lane = endpoint.lanes.get_mut(lane).expect("a lane that has not ended");
+            lane.phase = Phase::Closing;
+            self.ifaces.ep(lane).close();
+        } else {
+            endpoint.flags -= Flags::CHANGES_LANES;
+            if !is_on_it && !by_us.contains(Said::RELEASE) {
+                has_gone_quiet(endpoint, now);
+                self.move_to(id, lane);
+            }
+        }
+    }
+
+    /// Calls the lane that this side has made usable, once it is up.
+    fn offer_lane(&mut self, id: EndpointId) {
+        let endpoint = &mut self.core.endpoints[id];
+        let own = endpoint
+            .lanes
+            .iter()
+            .find(|lane| lane.role == Role::OnDemand && lane.is_ours)
+            .map(|it| (it.id, it.phase));
+        if own.is_some_and(|(_, phase)| phase == Phase::Connecting) {
+            return;
+        }
+        endpoint.flags -= Flags::CHANGES_LANES;
+        let said = &mut endpoint.states.entry::<Demand>().by_us;
+        if let Some((lane, Phase::Up)) = own.filter(|_| !said.contains(Said::USABLE)) {
+            *said |= Said::USABLE;
+            _ = self.core.push(id, lane, Queue::Control, Entry::Message(Usable {}.into(), RequestId::NONE));
+        }
+    }
+
+    /// Moves an idle endpoint back to its datagrams, and says so there.
+    fn release_lane(&mut self, id: EndpointId) {
+        let endpoint = &mut self.core.endpoints[id];
+        endpoint.states.entry::<Demand>().by_us |= Said::RELEASE;
+        let first = endpoint.lanes.current(true).or(endpoint.lanes.current(false)).map(|lane| lane.id);
+        if let Some(first) = first.filter(|_| endpoint.lanes[0].role == Role::OnDemand) {
+            self.move_to(id, first);
+        }
+        self.core.reply(id, Release {});
+    }
+
+    /// Takes the end of an endpoint's lane on demand.
+    pub(super) fn on_demand_lane_ended(&mut self, id: EndpointId, lane: LaneId, is_ours: bool) {
+        let holders = &mut self.connections.queue_pairs.holders;
+        holders.swap_remove(
+            holders.iter().position(|&holder| holder == id).expect("an endpoint that holds one"),
+        );
+        let demand = self.core.endpoints[id].states.entry::<Demand>();
+        if demand.lane == Some(lane) {
+            *demand = Demand::default();
+        } else if is_ours {
+            demand.by_us -= Said::USABLE;
+        }
+    }
+}
+
+fn may_have_lane(endpoint: &Endpoint) -> bool {
+    endpoint.holder != Holder::Released
+        && !endpoint.flags.intersects(Flags::HEALS | Flags::REVOKED | Flags::PEER_LEFT)
+}
+
+/// Notes what the peer has said about the lane that both have, unless that has ended meanwhile.
+fn note(rx: &mut Receiver<'_>, change: impl FnOnce(&mut Demand)) -> Result<(), Violation> {
+    if is_connected(rx.endpoint()) {
+        change(rx.endpoint().states.entry());
+        rx.core.endpoints.raise(rx.from, Flags::CHANGES_LANES);
+    }
+    Ok(())
+}
+
+impl Message for Usable {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let (id, endpoint) = (rx.lane, rx.endpoint());
+        let lane =
+            endpoint.lanes.get(id).filter(|lane| lane.role == Role::OnDemand && !is_connected(endpoint));
+        let is_ours = lane.ok_or(Violation("word of a lane on demand that is none"))?.is_ours;
+        endpoint.states.entry::<Demand>().lane = Some(id);
+        if !is_ours {
+            _ = rx.core.push(rx.from, id, Queue::Control, Entry::Message(self.into(), RequestId::NONE));
+        }
+        rx.core.endpoints.raise(rx.from, Flags::CHANGES_LANES | Flags::SHARES_LANES);
+        Ok(())
+    }
+}
+
+impl Message for Recall {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_peer |= Said::RECALL)
+    }
+}
+
+impl Message for Keep {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| (demand.by_us, demand.sample) = (demand.by_us - Said::RECALL, None))
+    }
+}
+
+impl Message for Release {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_peer |= Said::RELEASE)
+    }
+}
