@@ -17,7 +17,7 @@ fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: 
         ShmCopying => Features::SHARED_MEMORY,
         Tcp | SimStream => Features::PLACEMENT,
         Rc | FakeRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
-        Ud | UdLossy | FakeUd | FakeUdLossy => Features::empty(),
+        Ud | UdLossy | FakeUd | FakeUdLossy => Features::DATAGRAMS,
     };
     assert_eq!(caps.features, features);
     assert_eq!(caps.max_zcopy > 0, !matches!(subject, Loopback | Shm | ShmCopying | SimShared));

@@ -18,6 +18,13 @@ fn small(name: &str, lid: u16) -> Card {
     card
 }
 
+/// Its receive queue has little more room than forty peers need.
+fn cramped(name: &str, lid: u16) -> Card {
+    let mut card = small(name, lid);
+    (card.max_srq_wr, card.max_cqe) = (192, 400);
+    card
+}
+
 /// Work requests, doorbells and signalled sends that `body` costs.
 fn cost(node: &mut Node, body: impl FnOnce(&mut Node)) -> [u64; 3] {
     let read = |node: &Node| ["work_requests", "doorbells", "signalled"].map(|name| node.counter(name));
@@ -124,30 +131,32 @@ fn a_flood_at_a_receiver_that_never_polls_leaves_room_for_other_peers() {
     }
     assert_eq!(sent, 128);
 
-    // A flush completes only once the peer's device has taken everything.
+    // A flush completes only once the peer's device has taken everything. A third of the reserve is left to take.
     let ep = modest.connect(&receiver.iface.address(), b"").unwrap();
-    (0..128).for_each(|seed| modest.send(ep, seed, 8000));
+    (0..80).for_each(|seed| modest.send(ep, seed, 8000));
     assert_eq!(modest.run(ep, |ep, token| ep.flush(token)), Ok(0));
-    receiver.get("all messages", |receiver| (receiver.messages.len() == 256).then_some(()));
+    receiver.get("all messages", |receiver| (receiver.messages.len() == 128 + 80).then_some(()));
 }
 
 #[rstest]
-#[case::small_queues(small("a", 1), small("b", 2), None)]
-#[case::no_more_memory_to_pin(Card::infiniband("a", 1), Card::infiniband("b", 2), Some(0))]
+#[case::small_queues(cramped("a", 1), cramped("b", 2), "384", None)]
+#[case::no_reserve(Card::infiniband("a", 1), Card::infiniband("b", 2), "0", None)]
+#[case::no_more_memory_to_pin(Card::infiniband("a", 1), Card::infiniband("b", 2), "384", Some(0))]
 fn many_endpoints_all_get_their_messages_through_with(
     #[case] ours: Card,
     #[case] theirs: Card,
+    #[case] reserve: &str,
     #[case] pinned: Option<usize>,
 ) {
     const EACH: u64 = 60;
     let fabric = Strict::default();
-    let (mut a, mut b) = (fabric.node(ours, &[]), fabric.node(theirs, &[]));
-    pinned.into_iter().for_each(|bytes| fabric.limit_pinned(bytes));
+    let [mut a, mut b] = [ours, theirs].map(|card| fabric.node(card, &[("RC_RX_QUEUE_LEN", reserve)]));
     let links = Vec::from_iter((0..40).map(|_| {
         let link = a.link(&mut b);
         b.round();
         link
     }));
+    pinned.into_iter().for_each(|bytes| fabric.limit_pinned(bytes));
     let (mut sent, mut received) = (vec![[0; 2]; links.len()], vec![[0; 2]; links.len()]);
     let (mut random, len) = (fastrand::Rng::with_seed(1), |seed: u64| seed as usize * 997 % 8000);
     wait::until("every message", || {
@@ -180,6 +189,52 @@ fn many_endpoints_all_get_their_messages_through_with(
     });
 }
 
+/// The fake fails a queue pair whose packet finds no buffer.
+#[test]
+fn any_number_of_peers_fill_their_windows_at_a_receiver_that_never_polls_in_little_memory() {
+    const PEERS: usize = 300;
+    let fabric = Strict::default();
+    let (mut sender, mut receiver) = quiet_pair(&fabric, &[("RC_TX_BURST", "inf")]);
+    let mut sent = 0;
+    for _ in 0..PEERS {
+        let ep = sender.connect(&receiver.iface.address(), b"").unwrap();
+        sender.send(ep, 0, 8000);
+        sent += 1;
+        while sender.post_if_room(ep, message(0, 8000)).is_some() {
+            sender.round();
+            sent += 1;
+        }
+        assert_eq!(sender.run(ep, |ep, token| ep.flush(token)), Ok(0));
+    }
+    assert!(receiver.counter("receive_buffers") <= 3 * PEERS as u64 + 384 + 2 * 64);
+    receiver.until("all messages", |receiver| receiver.messages.len() == sent);
+}
+
+#[test]
+fn a_peer_that_turns_busy_gets_the_window_of_those_that_have_fallen_silent() {
+    let fabric = Strict::default();
+    let (mut sender, mut receiver) = fabric.pair(&[("RC_TX_BURST", "inf")]);
+    let (late, _) = *[(); 20].map(|()| sender.link(&mut receiver)).last().unwrap();
+    let mut burst = || {
+        let sent = (0..).take_while(|_| sender.post_if_room(late, message(0, 8000)).is_some()).count();
+        for _ in 0..4 {
+            [&mut receiver, &mut sender].into_iter().for_each(|node| _ = node.round());
+        }
+        receiver.messages.clear();
+        sent
+    };
+    assert!(burst() < 4);
+    wait::until("its window to grow", || burst() >= 64);
+}
+
+#[test]
+fn a_receive_queue_that_has_no_room_for_a_peer_refuses_it_and_says_why() {
+    let fabric = Strict::default();
+    let (mut a, b) = (fabric.node(small("a", 1), &[]), fabric.node(Card::infiniband("b", 2), &[]));
+    let error = (0..10).find_map(|_| a.connect(&b.iface.address(), b"").err()).unwrap();
+    assert_says(&error, &["no room for another peer", "UCX_TLS"]);
+}
+
 #[test]
 fn one_round_takes_all_that_has_arrived() {
     let fabric = Strict::default();
@@ -199,7 +254,6 @@ fn peers_that_take_nothing_leave_requests_and_buffers_for_one_that_does() {
     let mut deaf = fabric.node(Card::infiniband("deaf", 2), &[("RC_RX_QUEUE_LEN", "64")]);
     let mut living = fabric.node(Card::infiniband("living", 3), &[]);
     let (ours, theirs) = sender.link(&mut living);
-    // Their windows overlap, so most of these packets wait at the sender.
     for (ep, _) in [(); 20].map(|()| sender.link(&mut deaf)) {
         while sender.post_if_room(ep, message(0, 1000)).is_some() {
             sender.round();

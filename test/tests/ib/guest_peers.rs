@@ -1,12 +1,14 @@
 //! Peers that are slow, stopped, killed or forked, on the kernel's own verbs.
 
+use std::collections::HashMap;
+
 use rstest::rstest;
 use rucx_test::node::message;
-use rucx_test::{Channel, Child, Node, assert_says, pattern, transport, wait};
+use rucx_test::{Channel, Child, Node, assert_says, host, pattern, transport, wait};
 use ucs::Status;
 use ucs::config::Table;
 use ucs::mem::Access;
-use uct::{Ep, EpId, Iface, RegisterFlags, Remote, Transport};
+use uct::{EpId, Iface, RegisterFlags, Remote, Transport};
 
 use crate::pages::Pages;
 use crate::rig::{RcNode, TIMEOUT, open, open_with, register, remote, soft_roce};
@@ -103,68 +105,67 @@ fn a_forked_child_drops_what_it_inherited_and_makes_its_own_without_harm_to_its_
     .join();
 }
 
-#[test]
-fn senders_that_overfill_a_receive_queue_wait_past_the_timeout_and_lose_nothing() {
-    let mut options = transport::options(Transport::Rc);
-    options.set("RC_RX_QUEUE_LEN", "16").unwrap();
-    let (mut sender, mut receiver) = (open(soft_roce()), open(transport::domain(&options).0));
-    let links = [(); 5].map(|()| sender.link(&mut receiver));
-    // Five windows of four packets, less the credit that each link's first message still holds.
-    for (ep, _) in links {
-        (0..3).for_each(|seed| sender.send(ep, seed, 8000));
-    }
-    let late = sender.connect(&receiver.iface.address(), b"").unwrap();
-    (0..4).for_each(|seed| sender.send(late, seed, 8000));
-    let flush = sender.post(late, |ep, token| ep.flush(token));
-    wait::keep(TIMEOUT * 3 / 2, || _ = sender.round());
-    assert!(sender.ended.is_empty(), "{:?}", sender.ended);
+/// Fills the window of each of many endpoints, and gives how many messages that took.
+fn fill_windows(sender: &mut Node, address: &[u8], endpoints: usize) -> usize {
+    let eps = Vec::from_iter((0..endpoints).map(|_| sender.connect(address, b"").unwrap()));
+    let fill = |ep| {
+        sender.send(ep, 0, 8000);
+        let tokens = Vec::from_iter((1..).map_while(|seed| sender.post_if_room(ep, message(seed, 8000))));
+        tokens.iter().for_each(|&token| assert_eq!(sender.finish(token), Ok(0)));
+        1 + tokens.len()
+    };
+    eps.into_iter().map(fill).sum()
+}
 
-    receiver.get("every message", |receiver| (receiver.messages.len() == 19).then_some(()));
-    assert_eq!(sender.finish(flush), Ok(0));
-    assert_eq!(receiver.counter("receive_buffers"), 16);
-    for theirs in links.map(|(_, theirs)| theirs).into_iter().chain([receiver.accept()]) {
-        let messages = receiver.messages.iter().filter(|(ep, _)| *ep == theirs);
-        messages.zip(0..).for_each(|((_, data), seed)| pattern::check(seed, 8000, data));
+fn expect_in_order(receiver: &mut Node, count: usize) {
+    receiver.until("every message", |receiver| receiver.messages.len() == count);
+    let mut seeds = HashMap::<EpId, u64>::new();
+    for (ep, data) in &receiver.messages {
+        pattern::check(*seeds.entry(*ep).and_modify(|seed| *seed += 1).or_default(), 8000, data);
     }
 }
 
+#[test]
+fn with_128_busy_peers_at_most_16_mib_are_locked_and_nothing_is_lost() {
+    Child::spawn((), |(), _| {
+        let open = || open_with(soft_roce(), 0, wait::DEADLINE * 60);
+        let mut receiver = open();
+        let mut child = Child::spawn(receiver.iface.address(), |address, parent| {
+            let mut sender = open_with(soft_roce(), 0, wait::DEADLINE * 60);
+            parent.send(&fill_windows(&mut sender, &address, 128));
+            parent.send(&locked());
+            parent.recv::<()>();
+        });
+        expect_in_order(&mut receiver, child.recv());
+        for bytes in [locked(), child.recv()] {
+            println!("{} KiB are locked", bytes >> 10);
+            assert!((3 << 20..=16 << 20).contains(&bytes), "{bytes}");
+        }
+        child.send(&());
+        child.join();
+    })
+    .join();
+}
+
+fn locked() -> usize {
+    host::size("VmPin") + host::size("VmLck")
+}
+
 #[rstest]
-fn a_sender_that_leaves_waits_past_the_timeout_for_a_receiver_whose_queue_is_full(
+fn a_sender_that_leaves_neither_waits_for_a_receiver_that_computes_nor_loses_anything(
     #[values(false, true)] exits: bool,
 ) {
-    const ENDPOINTS: usize = 8;
     let mut options = transport::options(Transport::Rc);
     options.set("RC_RX_QUEUE_LEN", "16").unwrap();
     let mut receiver = open(transport::domain(&options).0);
     let mut child = Child::spawn((receiver.iface.address(), exits), |(address, exits), parent| {
-        let mut node = open(soft_roce());
-        for _ in 0..ENDPOINTS {
-            let ep = node.connect(&address, b"").unwrap();
-            (0..4).for_each(|seed| node.send(ep, seed, 100));
-        }
-        parent.send(&());
+        let mut sender = open(soft_roce());
+        parent.send(&fill_windows(&mut sender, &address, 8));
         if exits {
             std::process::exit(0);
         }
     });
-    child.recv::<()>();
-    wait::keep(TIMEOUT * 3 / 2, || assert!(!child.is_finished()));
-    receiver.get("every message", |receiver| (receiver.messages.len() == 4 * ENDPOINTS).then_some(()));
-    receiver.get("the sender to go", |_| child.is_finished().then_some(()));
-}
-
-#[test]
-fn a_sender_that_has_failed_waits_only_for_the_timeout_for_a_receiver_whose_queue_is_full() {
-    let mut options = transport::options(Transport::Rc);
-    options.set("RC_RX_QUEUE_LEN", "16").unwrap();
-    let receiver = open(transport::domain(&options).0);
-    let child = Child::spawn(receiver.iface.address(), |address, _| {
-        let mut node = open(soft_roce());
-        for _ in 0..8 {
-            let ep = node.connect(&address, b"").unwrap();
-            (0..4).for_each(|seed| node.send(ep, seed, 100));
-        }
-        std::process::exit(1);
-    });
-    assert_eq!(child.exit_code(), Some(1));
+    let count = child.recv();
+    wait::until("the sender to go", || child.is_finished());
+    expect_in_order(&mut receiver, count);
 }

@@ -3,6 +3,8 @@
 //! A side that knows the peer's address connects again, at once and then at doubling intervals, each time by the next of
 //! its routes. The other waits. Both give up when there has been no word from the peer for the healing timeout and no lane
 //! is up.
+//!
+//! What is sent again, and what waits to be sent, was cut to fit the old lane. So only one of the same kind can take over.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +15,7 @@ use uct::{AnyEp, Ep, EpId, Token};
 use super::closing::{Bye, closed_by_peer};
 use super::{Connections, Purpose, Wireup};
 use crate::core::replay::{Ack, Gone, Numbered, Replay};
-use crate::core::{Core, Endpoint, EndpointId, Flags, LaneId, Phase, Role, Violation};
+use crate::core::{Core, Endpoint, EndpointId, Flags, Ifaces, LaneId, Phase, Role, Violation};
 use crate::proto::flush::FlushRequest;
 use crate::wire::Header;
 
@@ -48,6 +50,15 @@ impl Healing {
 
 pub(super) fn replay(endpoint: &mut Endpoint) -> &mut Replay {
     endpoint.lanes.replay_mut().expect("an endpoint that heals")
+}
+
+/// Whether a lane on `iface` could carry what the endpoint has made for its message lane.
+fn can_take_over(ifaces: &Ifaces, endpoint: &Endpoint, iface: u8) -> bool {
+    let kind = |iface| {
+        let caps = &ifaces.info(iface).caps;
+        (caps.transport, caps.features)
+    };
+    !endpoint.is(Flags::READY) || kind(iface) == kind(endpoint.lanes[0].iface)
 }
 
 /// Tells the peer not to wait for a lane to heal, if the lane takes that now.
@@ -107,7 +118,8 @@ impl Wireup<'_> {
             return None;
         }
         (healing.epochs.1, healing.outage) = (epoch, None);
-        let resumes = endpoint.lanes.first().is_some_and(|lane| !(lane.is_ours && lane.is_live()));
+        let resumes = endpoint.lanes.first().is_some_and(|lane| !(lane.is_ours && lane.is_live()))
+            && can_take_over(self.ifaces, endpoint, transport.0);
         let older = endpoint.lanes.current(false).map(|lane| lane.id);
         if let Some(older) = older.and_then(|older| endpoint.lanes.get_mut(older)) {
             // Its other end is gone, so a close would wait for acknowledgements that never come.
@@ -133,9 +145,12 @@ impl Wireup<'_> {
 
     /// Deals with the end of the message lane of an endpoint that heals and has not failed.
     pub(super) fn message_lane_lost(&mut self, id: EndpointId, cause: Error) {
-        let Endpoint { peer, lanes, .. } = &self.core.endpoints[id];
+        let endpoint @ Endpoint { peer, lanes, .. } = &self.core.endpoints[id];
         ucs::debug!("healing the lane to {peer}: {cause}");
-        let other = lanes.current(true).or(lanes.current(false));
+        let other = [true, false]
+            .into_iter()
+            .filter_map(|is_ours| lanes.current(is_ours))
+            .find(|lane| can_take_over(self.ifaces, endpoint, lane.iface));
         // The peer may have noticed nothing, and then has no reason to be heard from.
         if other.is_none_or(|lane| lane.phase != Phase::Up) {
             self.connections.healing(id).outage(self.ifaces.now(), cause);
@@ -177,8 +192,10 @@ impl Wireup<'_> {
         (healing.epochs.0, healing.tries) =
             (healing.epochs.0 + u32::from(replay(endpoint).heard), healing.tries + 1);
         let (epoch, tries) = (healing.epochs.0, healing.tries);
-        let route =
-            routes.as_ref().and_then(|routes| routes.equals().get(tries.checked_rem(routes.equals().len())?));
+        let fitting = routes.iter().flat_map(|routes| routes.classes()).map(|class| {
+            Vec::from_iter(class.iter().filter(|route| can_take_over(self.ifaces, endpoint, route.iface)))
+        });
+        let route = fitting.filter(|class| !class.is_empty()).map(|class| class[tries % class.len()]).next();
         match route.map(|route| self.open_lane(id, route, Purpose::Messages, epoch)) {
             Some(Ok(lane)) => self.resume(id, lane),
             _ => self.schedule(id),

@@ -88,15 +88,15 @@ impl Routes {
         self.ranked.first().is_some_and(|best| ifaces.info(best.iface).is_local())
     }
 
-    /// The best, and those of the same transport and distance.
-    pub fn equals(&self) -> &[Route] {
-        self.ranked.chunk_by(Route::is_like).next().unwrap_or_default()
+    /// Those of the same transport and distance together, the best first.
+    pub fn classes(&self) -> impl Iterator<Item = &[Route]> {
+        self.ranked.chunk_by(Route::is_like)
     }
 
     /// Up to `most` of those that lead to another host and share no device with each other, if there are several.
     pub fn for_rails(&self, most: usize) -> Vec<&Route> {
         let mut rails = Vec::<&Route>::new();
-        for route in self.equals().iter().filter(|route| route.distance != Distance::Host) {
+        for route in self.classes().take(1).flatten().filter(|route| route.distance != Distance::Host) {
             if rails.len() < most
                 && rails.iter().all(|other| other.iface != route.iface && other.entry != route.entry)
             {

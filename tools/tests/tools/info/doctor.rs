@@ -130,8 +130,11 @@ fn refused_system_calls_are_found_and_messages_still_flow() {
 #[test]
 fn shared_memory_that_cannot_be_made_is_a_failure() {
     Child::spawn((), |(), _| {
-        seccomp::refuse(&[libc::SYS_memfd_create], libc::EPERM);
-        Findings::of(info(FLAGS)).has("shm/memory", "failure", "memfd_create").has("tcp/lo", "ok", "");
+        seccomp::refuse(
+            &[libc::SYS_memfd_create, libc::SYS_shmget, libc::SYS_ftruncate, libc::SYS_fallocate],
+            libc::EPERM,
+        );
+        Findings::of(info(FLAGS)).has("shm/memory", "failure", "not permitted").has("tcp/lo", "ok", "");
     })
     .join();
 }

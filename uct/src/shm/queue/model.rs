@@ -82,7 +82,8 @@ impl Memory for View {
     }
 
     fn store(&self, word: Word, value: u64, order: Ordering) {
-        let order = if self.flaw == Flaw::RelaxedRelease { Relaxed } else { order };
+        let order =
+            if self.flaw == Flaw::RelaxedRelease && matches!(word, Word::Fill(_)) { Relaxed } else { order };
         self.step((), || match word {
             // SAFETY: loom checks it.
             Word::Header(offset) => self.cell(offset).with_mut(|cell| unsafe { *cell = value }),
@@ -195,8 +196,8 @@ fn a_writer_that_stops_at_any_step_holds_up_neither_another_nor_the_reader() {
 }
 
 #[test]
-#[should_panic(expected = "out of order")]
-fn the_model_sees_a_block_that_is_handed_over_by_relaxed_stores() {
+#[should_panic(expected = "Causality violation")]
+fn the_model_sees_a_record_that_is_published_without_its_bytes() {
     check(&[Writer::of(&[0, 0])], Flaw::RelaxedRelease);
 }
 
