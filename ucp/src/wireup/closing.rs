@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use ucs::{Error, Status};
-use uct::{Ep, EpId};
+use uct::{Ep, EpId, Token};
 
 use super::{UNNUMBERED, Wireup, Wiring, healing, moves, on_demand};
 use crate::core::{
@@ -18,11 +18,13 @@ use crate::core::{
 use crate::proto::flow::stall;
 use crate::proto::rma::revoke;
 use crate::proto::{Message, Payload, Receiver, eager, flush, stream};
-use crate::wire::headers;
+use crate::wire::{Header, headers};
 
 headers! {
     /// The sender's user has closed the endpoint, and all its requests are over.
     18 => Bye {},
+    /// The lane that the sender made has ended, perhaps before the receiver knew of it.
+    38 => Lost {},
 }
 
 /// How long, at most, lanes are left to a peer that has closed another.
@@ -49,6 +51,19 @@ impl Message for Bye {
         }
         rx.core.endpoints.raise(rx.from, Flags::PEER_LEFT);
         stream::fail_receives(rx.core, rx.from, Status::ConnectionReset);
+        Ok(())
+    }
+}
+
+impl Message for Lost {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let endpoint = rx.endpoint();
+        // Otherwise that lane's own end follows its last messages.
+        if endpoint.lanes.current(false).is_none() {
+            endpoint
+                .fail(Error::new(Status::ConnectionReset, format!("{} has lost its lane", endpoint.peer)));
+            rx.core.endpoints.raise(rx.from, Flags::WANTS_CLOSING);
+        }
         Ok(())
     }
 }
@@ -171,10 +186,11 @@ impl Wireup<'_> {
             self.on_demand_lane_ended(id, lane, is_ours);
         }
         let is_racing = self.connections.wirings[id.index()].race.is_some() && is_ours;
+        let is_tentative = is_racing && self.is_tentative(id, iface);
         let endpoint = &mut self.core.endpoints[id];
         let other = endpoint.lanes.current(!is_ours).map(|lane| lane.id);
         let is_unreachable = error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
-        let never_connected = is_ours && role != Role::OnDemand && (is_unreachable || role == Role::Racing);
+        let has_carried_nothing = is_racing && role != Role::OnDemand && (is_unreachable || is_tentative);
         let heals = endpoint.lanes.replay().is_some();
         let shares_lanes = endpoint.is(Flags::SHARES_LANES);
         let error = match (role, other, error) {
@@ -185,12 +201,10 @@ impl Wireup<'_> {
             (Role::Rail | Role::Replaced, ..) => return,
             (Role::Racing, ..) if !is_racing => return,
             (Role::OnDemand, ..) if !carried_messages && !moves::is_leaving(endpoint, lane) => return,
-            (.., Some(error)) if is_racing && never_connected => {
-                match self.drop_out(id, (iface, lane), error) {
-                    Ok(()) => return,
-                    Err(error) => error,
-                }
-            }
+            (.., Some(error)) if has_carried_nothing => match self.drop_out(id, (iface, lane), error) {
+                Ok(()) => return,
+                Err(error) => error,
+            },
             (.., error) if heals && carried_messages => {
                 self.quit_race(id);
                 return self.message_lane_lost(id, error.unwrap_or(Status::ConnectionReset.into()));
@@ -205,6 +219,13 @@ impl Wireup<'_> {
         };
         let has_peer_closed = error.status() == Status::ConnectionReset;
         self.core.endpoints[id].fail(error);
+        if let Some(theirs) = self.core.endpoints[id].lanes.current(false).filter(|_| is_ours && !heals) {
+            // If that is full, the two have been sending on it, and the timer below ends it.
+            _ = self
+                .ifaces
+                .ep(theirs)
+                .send(Lost::LEN, Token::NONE, |out| Lost::LEN - Lost {}.write(out).len());
+        }
         // The lanes that the peer may send on are left to run dry; the peer will end them.
         self.close_lanes(id, |lane| if shares_lanes { !has_peer_closed } else { lane.is_ours });
         if shares_lanes && self.core.endpoints.alive(id).is_ok() {

@@ -53,6 +53,7 @@ pub(crate) struct WireupMessages;
 impl Proto for WireupMessages {
     const MESSAGES: &[Handler] = &[
         Handler::of::<closing::Bye>(),
+        Handler::of::<closing::Lost>(),
         Handler::of::<moves::Leaving>(),
         Handler::of::<moves::Joining>(),
         Handler::of::<on_demand::Usable>(),

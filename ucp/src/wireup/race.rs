@@ -56,8 +56,9 @@ impl Wireup<'_> {
         )
     }
 
-    fn is_tentative(&self, routes: &Routes, position: usize) -> bool {
-        routes.ranked.len() > 1 && !self.ifaces.info(routes.ranked[position].iface).is_local()
+    /// Whether a lane of the endpoint's race on `iface` is tentative.
+    pub(super) fn is_tentative(&mut self, id: EndpointId, iface: u8) -> bool {
+        self.race(id).1.ranked.len() > 1 && !self.ifaces.info(iface).is_local()
     }
 
     /// The best route that has not been tried. Another transport through a port that is being tried would fare no better.
@@ -83,8 +84,11 @@ impl Wireup<'_> {
         while let Some(position) = self.next_route(id) {
             let (race, routes) = self.race(id);
             race.tried |= 1 << position;
-            let purpose =
-                if self.is_tentative(&routes, position) { Purpose::Tentative } else { Purpose::Messages };
+            let purpose = if self.is_tentative(id, routes.ranked[position].iface) {
+                Purpose::Tentative
+            } else {
+                Purpose::Messages
+            };
             match self.open_lane(id, &routes.ranked[position], purpose, 0) {
                 Ok(lane) => {
                     self.race(id).0.entrants.push((position, lane));
@@ -99,7 +103,7 @@ impl Wireup<'_> {
             return Err(routes.unreachable(self.ifaces, &self.core.endpoints[id].peer, &failures));
         };
         self.lead_with(id, lane);
-        if let Some(next) = self.next_route(id).filter(|_| self.is_tentative(&routes, best)) {
+        if let Some(next) = self.next_route(id).filter(|_| self.is_tentative(id, routes.ranked[best].iface)) {
             self.look_again(id, self.ifaces.now() + patience(&routes, best, next).stagger);
         }
         Ok(())
@@ -196,7 +200,7 @@ impl Wireup<'_> {
             self.look_again(id, deadline);
             return false;
         }
-        if self.is_tentative(&routes, position) {
+        if self.is_tentative(id, routes.ranked[position].iface) {
             let mut ep = self.ifaces.ep(self.core.endpoints[id].lanes.get(lane).expect("a lane that is up"));
             // Otherwise `Writable` or `Ended` follows.
             match ep.send(0, Token::NONE, |_| 0) {
