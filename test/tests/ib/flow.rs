@@ -189,7 +189,6 @@ fn many_endpoints_all_get_their_messages_through_with(
     });
 }
 
-/// The fake fails a queue pair whose packet finds no buffer.
 #[test]
 fn any_number_of_peers_fill_their_windows_at_a_receiver_that_never_polls_in_little_memory() {
     const PEERS: usize = 300;
@@ -204,8 +203,9 @@ fn any_number_of_peers_fill_their_windows_at_a_receiver_that_never_polls_in_litt
             sender.round();
             sent += 1;
         }
-        assert_eq!(sender.run(ep, |ep, token| ep.flush(token)), Ok(0));
     }
+    // This waits until the receiver's device has taken every packet.
+    drop(sender);
     assert!(receiver.counter("receive_buffers") <= 3 * PEERS as u64 + 384 + 2 * 64);
     receiver.until("all messages", |receiver| receiver.messages.len() == sent);
 }

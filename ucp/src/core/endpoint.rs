@@ -119,6 +119,8 @@ bitflags::bitflags! {
         const SHARES_LANES = 1 << 28;
         /// It has a new message lane, on which it has yet to say so.
         const MOVING = 1 << 29;
+        /// It has told the peer that its user has closed it.
+        const SAID_BYE = 1 << 30;
     }
 }
 

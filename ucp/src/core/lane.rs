@@ -9,10 +9,10 @@ use uct::{AnySlot, Ep, EpId, Post, Slot, Token};
 
 use super::pending::Pending;
 use super::replay::{self, Replay};
-use super::{Iface, Queue, Traffic};
+use super::{Iface, Queue};
 
 /// Names a lane among those that its endpoint has ever had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LaneId(u32);
 
 impl LaneId {
@@ -73,8 +73,6 @@ pub(crate) struct Lane {
     pub pending: Pending,
     /// On the message lane of an endpoint that heals, what may have to be sent again.
     pub replay: Option<Box<Replay>>,
-    /// What a rail has sent.
-    pub sent: Traffic,
 }
 
 impl Lane {
@@ -130,9 +128,9 @@ impl Lanes {
         self.count = self.count % (u32::MAX / 2) + 1;
         let id = LaneId(2 * self.count + u32::from(role == Role::Rail));
         let phase = if is_ours { Phase::Connecting } else { Phase::Up };
-        let (pending, replay, sent) = Default::default();
+        let (pending, replay) = Default::default();
         self.all.reserve_exact(1);
-        self.all.push(Lane { id, iface, ep, peer_domain, is_ours, role, phase, pending, replay, sent });
+        self.all.push(Lane { id, iface, ep, peer_domain, is_ours, role, phase, pending, replay });
         id
     }
 

@@ -13,7 +13,7 @@ use uct::{Ep, EpId, Token};
 use super::{UNNUMBERED, Wireup, Wiring, healing, moves, on_demand};
 use crate::core::{
     Completion, Endpoint, EndpointId, Flags, Holder, Lane, LaneId, Notice, Owner, Phase, Posted, Queue,
-    Request, Role, Violation, order_direct_accesses,
+    Request, RequestId, Role, Violation, order_direct_accesses,
 };
 use crate::proto::flow::stall;
 use crate::proto::rma::revoke;
@@ -29,6 +29,10 @@ headers! {
 
 /// How long, at most, lanes are left to a peer that has closed another.
 const LONGEST_RUN_DRY: Duration = Duration::from_secs(60);
+
+/// A forced close, which is held until the endpoint has ended.
+#[derive(Default)]
+struct Closer(Option<RequestId>);
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,11 +101,11 @@ impl Wireup<'_> {
                     Posted::Pending(flush::start_teardown(self.core, self.ifaces, id, Owner::User { cookie }))
                 }
             })
-        } else if self.wiring(id).closer.is_some() {
+        } else if endpoint.states.get::<Closer>().is_some() {
             Err(Status::NotConnected)
         } else {
             let request = self.core.requests.insert(Request::empty(Owner::User { cookie }));
-            self.wiring(id).closer = Some(request);
+            *self.core.endpoints[id].states.entry() = Closer(Some(request));
             self.revoke_later_lane(id, true);
             self.abort(id, Status::Canceled.into());
             Ok(Posted::Pending(request))
@@ -110,7 +114,7 @@ impl Wireup<'_> {
 
     /// Takes the next step of an endpoint that may have been waiting to be idle.
     pub(super) fn see_to_idle(&mut self, id: EndpointId) {
-        let (endpoint, wiring) = (&mut self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
+        let (endpoint, wiring) = (&mut self.core.endpoints[id], &self.connections.wirings[id.index()]);
         if !endpoint.waits_for_idle()
             || !endpoint.is_idle()
             || !endpoint.flags.intersects(Flags::READY | Flags::UNUSED)
@@ -120,20 +124,24 @@ impl Wireup<'_> {
         let is_unwanted = match endpoint.holder {
             Holder::Released => {
                 endpoint.flags.intersects(Flags::PEER_LEFT | Flags::UNUSED)
-                    || (wiring.has_said_bye && wiring.number & UNNUMBERED != 0)
+                    || (endpoint.is(Flags::SAID_BYE) && wiring.number & UNNUMBERED != 0)
             }
             Holder::Nobody if endpoint.is(Flags::PEER_LEFT) && stream::backlog(endpoint) == 0 => true,
             Holder::User | Holder::Nobody | Holder::Engine => return self.merge(id),
         };
         // What a lane that heals has taken can still be lost, so the endpoint stays until that is acknowledged.
         if is_unwanted
-            && endpoint.lanes.replay().is_none_or(|replay| wiring.has_said_bye && replay.is_delivered())
+            && endpoint
+                .lanes
+                .replay()
+                .is_none_or(|replay| endpoint.is(Flags::SAID_BYE) && replay.is_delivered())
         {
             if endpoint.is(Flags::UNUSED) {
                 self.revoke_later_lane(id, false);
             }
             self.abort(id, Status::NotConnected.into());
-        } else if !std::mem::replace(&mut wiring.has_said_bye, true) {
+        } else if !endpoint.is(Flags::SAID_BYE) {
+            endpoint.flags |= Flags::SAID_BYE;
             endpoint.holder = Holder::Released;
             // The request keeps the endpoint until the message is sure to arrive.
             let request = self.core.add(id, Request::empty(Owner::Nobody));
@@ -298,7 +306,7 @@ impl Wireup<'_> {
         self.disconnect(id);
         stream::fail_receives(self.core, id, error.status());
         self.core.requests_of(id).into_iter().for_each(|request| self.core.abort(request, error.status()));
-        if let Some(closer) = self.wiring(id).closer.take() {
+        if let Some(closer) = self.core.endpoints[id].states.get_mut::<Closer>().and_then(|it| it.0.take()) {
             self.core.release(closer, Ok(()));
         }
         if self.core.endpoints[id].holder == Holder::User {

@@ -10,7 +10,7 @@ use ucs::{Error, Result, Status};
 use uct::cm::{Cm, CmEvent, ConnId, ListenerId};
 
 use super::{ACCEPTED, UNNUMBERED, Wireup, random_number};
-use crate::core::{ConnectionRequest, Credit, EndpointId, Holder, Notice};
+use crate::core::{ConnectionRequest, Credit, Endpoint, EndpointId, Holder, Notice};
 use crate::wire::Field;
 use crate::wire::address::Address;
 use crate::wire::greeting::Identity;
@@ -21,6 +21,19 @@ const LANE_GRACE: Duration = Duration::from_millis(500);
 fn parse_numbered_address(mut bytes: &[u8]) -> Result<(u64, Address)> {
     let number = u64::take(&mut bytes).unwrap_or(0);
     Ok((number, Address::parse(bytes)?))
+}
+
+/// The state of an endpoint that goes through a listener.
+#[derive(Default)]
+struct Listened {
+    /// The connection that it waits on.
+    conn: Option<ConnId>,
+    sockets: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// Our socket address and the peer's, if `endpoint` goes through a listener.
+pub(crate) fn sockets(endpoint: &Endpoint) -> Option<(SocketAddr, SocketAddr)> {
+    endpoint.states.get::<Listened>()?.sockets
 }
 
 impl Wireup<'_> {
@@ -36,17 +49,16 @@ impl Wireup<'_> {
     /// Makes an endpoint of the user's that waits on `conn`.
     fn add_waiting(&mut self, peer: Identity, conn: ConnId) -> EndpointId {
         let (id, sockets) = (self.add(peer, Holder::User), self.cm().addresses(conn));
-        let wiring = self.wiring(id);
-        (wiring.number, wiring.conn, wiring.sockets) = (UNNUMBERED, Some(conn), sockets.map(Box::new));
+        self.wiring(id).number = UNNUMBERED;
+        *self.core.endpoints[id].states.entry() = Listened { conn: Some(conn), sockets };
         self.connections.waiting.insert(conn, id);
         id
     }
 
     /// Ends the connection that an endpoint came by, if it is still there.
     pub(super) fn disconnect(&mut self, id: EndpointId) {
-        if let Some(conn) =
-            self.wiring(id).conn.take().filter(|conn| self.connections.waiting.remove(conn).is_some())
-        {
+        let conn = self.core.endpoints[id].states.get_mut::<Listened>().and_then(|it| it.conn.take());
+        if let Some(conn) = conn.filter(|conn| self.connections.waiting.remove(conn).is_some()) {
             self.cm().disconnect(conn);
         }
     }
@@ -125,9 +137,9 @@ impl Wireup<'_> {
         endpoint.credit = Credit::new(server.identity.budget as usize, self.connections.me.budget as usize);
         endpoint.peer = server.identity.into();
         self.register(id, number | UNNUMBERED | ACCEPTED);
-        let wiring = self.wiring(id);
-        (wiring.routes, wiring.sockets) =
-            (Some(routes.into()), sockets.map(Box::new).or(wiring.sockets.take()));
+        self.wiring(id).routes = Some(routes.into());
+        let known = &mut self.core.endpoints[id].states.entry::<Listened>().sockets;
+        *known = sockets.or(*known);
         self.try_next_route(id)
     }
 }

@@ -15,7 +15,6 @@ mod race;
 mod route;
 mod totals;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -30,7 +29,8 @@ use totals::Totals;
 use ucs::time::TimerId;
 use uct::cm::{Cm, ConnId};
 
-use crate::core::{Core, Endpoint, EndpointId, Flags, Holder, Ifaces, RequestId, Violation};
+pub(crate) use self::listeners::sockets;
+use crate::core::{Core, Endpoint, EndpointId, Flags, Holder, Ifaces, Violation};
 use crate::mem::random_id;
 use crate::proto::{Handler, Payload, Proto, Receiver};
 use crate::wire::greeting::{Identity, Purpose};
@@ -72,12 +72,6 @@ struct Wiring {
     routes: Option<Arc<Routes>>,
     race: Option<Box<Race>>,
     healing: Option<Box<Healing>>,
-    /// If it goes through a listener: the connection that it waits on, and our socket address and the peer's.
-    conn: Option<ConnId>,
-    sockets: Option<Box<(SocketAddr, SocketAddr)>>,
-    /// A forced close, which is held until the endpoint has ended.
-    closer: Option<RequestId>,
-    has_said_bye: bool,
 }
 
 /// What wireup keeps for a worker.
@@ -101,11 +95,6 @@ pub(crate) struct Connections {
 impl Connections {
     pub fn new(me: Identity) -> Self {
         Self { me, ..Self::default() }
-    }
-
-    /// Our socket address and the peer's, for an endpoint that came through a listener.
-    pub fn sockets(&self, id: EndpointId) -> Option<(SocketAddr, SocketAddr)> {
-        self.wirings[id.index()].sockets.as_deref().copied()
     }
 
     /// The position of the interface that an endpoint sends on, or will try first.

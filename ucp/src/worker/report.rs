@@ -8,8 +8,10 @@ use uct::{Iface, Transport};
 
 use super::Engine;
 use crate::core::{EndpointCounters, EndpointId, Flags, HealingCounters, Traffic};
+use crate::proto::rndv;
 use crate::proto::select::{self, ProtocolRange};
 use crate::proto::stream;
+use crate::wireup;
 
 /// How much a worker holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -98,13 +100,15 @@ impl Engine {
             route: info.map(|info| (info.caps.transport, info.caps.device.clone())),
             latency: costs.latency + costs.overhead,
             bandwidth: costs.copy_bandwidth.max(costs.zcopy_bandwidth),
-            sockets: self.connections.sockets(id),
+            sockets: wireup::sockets(endpoint),
             protocols: info.map(|info| select::ranges(info, self.context().config())).unwrap_or_default(),
             counters: endpoint.counters.read(),
             rails: endpoint
                 .lanes
                 .rails()
-                .map(|rail| (self.ifaces.info(rail.iface).caps.device.clone(), rail.sent))
+                .map(|rail| {
+                    (self.ifaces.info(rail.iface).caps.device.clone(), rndv::sent_on(endpoint, rail.id))
+                })
                 .collect(),
             healing: endpoint
                 .is(Flags::HEALS)

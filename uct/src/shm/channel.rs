@@ -61,7 +61,7 @@ pub(super) struct Channel {
     queued: u32,
     pub(super) tactics: Tactics,
     /// The low bits of the incoming ring's position at the last send of several lines.
-    pub(super) consumed_at_last_send: u32,
+    pub(super) consumed_at_last_send: u16,
     /// The endpoint whose incoming ring that is, if not this one.
     pub(super) replies_on: Option<EpId>,
     probes: [Probe; 2],

@@ -20,6 +20,7 @@ use super::flow::stall;
 use super::{Handler, Proto};
 use crate::core::{AmFlags, Awaits, Operation, RequestId, Sender};
 use crate::wire::headers;
+pub(crate) use send::sent_on;
 use send::{Envelope, Rts};
 
 headers! {

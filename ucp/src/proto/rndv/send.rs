@@ -1,5 +1,6 @@
 //! The sender of a rendezvous. Its request goes from [`Rts`] to [`Push`] if an RTR comes, and then writes or sends.
 
+use hashbrown::HashMap;
 use ucs::mem::Access;
 use uct::Features;
 
@@ -7,7 +8,8 @@ use super::stripe::{self, PartRts};
 use super::takeover::SendFragments;
 use super::{AmRts, DeferredRts, Rtr, TagRts};
 use crate::core::{
-    Awaits, Core, Cost, Flags, Owner, Protocol, Queue, Request, RequestId, Sender, State, Step, Violation,
+    Awaits, Core, Cost, Endpoint, Flags, LaneId, Owner, Protocol, Queue, Request, RequestId, Sender, State,
+    Step, Traffic, Violation,
 };
 use crate::dt::Direction;
 use crate::proto::flow::{credit, stall};
@@ -114,7 +116,11 @@ pub(super) fn count(core: &mut Core, id: RequestId, protocol: Protocol) {
     let Request { owner, endpoint, lane, len, result: Ok(()), .. } = core.requests[id] else { return };
     let endpoint = &mut core.endpoints[endpoint];
     match owner {
-        Owner::Parent(_) => endpoint.lanes.get_mut(lane).into_iter().for_each(|lane| lane.sent.add(len)),
+        Owner::Parent(_) => {
+            let RailTraffic(rails) = endpoint.states.entry();
+            rails.retain(|&rail, _| endpoint.lanes.get(rail).is_some());
+            rails.entry(lane).or_default().add(len);
+        }
         _ => endpoint.counters.count(protocol, len),
     }
 }
@@ -224,4 +230,12 @@ impl State for Write {
         count(core, id, Protocol::RendezvousPut);
         await_if_part(&mut core.requests[id]);
     }
+}
+
+/// What an endpoint's rails have sent.
+#[derive(Default)]
+struct RailTraffic(HashMap<LaneId, Traffic>);
+
+pub(crate) fn sent_on(endpoint: &Endpoint, rail: LaneId) -> Traffic {
+    endpoint.states.get().and_then(|RailTraffic(rails)| rails.get(&rail).copied()).unwrap_or_default()
 }
