@@ -70,3 +70,23 @@ def test_all_to_all_uses_shm_within_a_host_and_tcp_between(tmp_path: Path) -> No
         for counts in (rank.sent, rank.received):
             assert counts["shm"] == pytest.approx(per_peer, rel=0.05)
             assert counts["tcp"] == pytest.approx(2 * per_peer, rel=0.05)
+
+
+def test_all_to_all_among_64_ranks(tmp_path: Path) -> None:
+    job = run_mpi(OPEN_MPI.launcher, [BUILT / "alltoall", "70000"], only("shm"), tmp_path, ranks=64)
+    job.assert_carried("shm", at_least=2 * 64 * 63 * job.verified_bytes())
+
+
+@pytest.mark.guest
+def test_all_to_all_starts_on_ud_and_goes_on_over_rc_too(tmp_path: Path) -> None:
+    settings = {
+        **only("ud_verbs"),
+        "UCX_TLS": "rc,ud,self",
+        "UCX_RC_VERBS_MAX_NUM_EPS": "0",
+        "UCX_RC_MAX_ON_DEMAND": "2",
+    }
+    job = run_mpi(OPEN_MPI.launcher, [BUILT / "alltoall", "1048576"], settings, tmp_path, ranks=4)
+
+    # Each rank has three peers and room for two queue pairs, so one pair at least stays on UD.
+    for transport in GUEST_TRANSPORTS:
+        assert sum(rank.sent[transport] for rank in job.processes) >= 1 << 20

@@ -1,4 +1,5 @@
-/* A verified all-to-all over a range of sizes. Rank 0 prints the bytes that each pair exchanged. */
+/* A verified all-to-all over a range of sizes, up to the argument if there is one. Rank 0 prints
+ * the bytes that each pair exchanged. */
 #include <mpi.h>
 
 #include "check.h"
@@ -19,7 +20,7 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 
-    for (size_t i = 0; i < COUNT(sizes); i++) {
+    for (size_t i = 0; i < COUNT(sizes) && (argc < 2 || sizes[i] <= atoi(argv[1])); i++) {
         size_t size = sizes[i];
         uint8_t *out = allocate(size * ranks), *in = allocate(size * ranks);
 

@@ -27,10 +27,13 @@ pub fn sink(span: Span) -> Sink<'static> {
 }
 
 impl Node {
-    /// A worker with a card of its own on a fake fabric, which prefers `transport`.
+    /// A worker with a card of its own on a fake fabric, which keeps to `transport` unless `settings` say otherwise.
     pub fn plugged(fabric: &fake::Fabric, lid: u16, transport: Transport, settings: Settings<'_>) -> Self {
         let most = if transport == Transport::Rc { "1000000" } else { "0" };
-        let config = config(transport, settings).with("RC_VERBS_MAX_NUM_EPS", most).unwrap();
+        let config = config(
+            transport,
+            &[&[("RC_VERBS_MAX_NUM_EPS", most), ("RC_MAX_ON_DEMAND", "0")], settings].concat(),
+        );
         let domains = fabric.host(&[Card::infiniband(&format!("fake{lid}"), lid)], &config.transports.ib);
         Self::new(&Context::builder().config(config).domains(domains.unwrap()).build().unwrap())
     }

@@ -36,13 +36,15 @@ pub fn key_body(context: u64, region: u64, base: u64, len: u64) -> Vec<u8> {
 
 /// The address of each interface in a worker's.
 pub fn interfaces(address: &[u8]) -> Vec<&[u8]> {
-    fn counted<'a>(bytes: &mut &'a [u8], skip: usize) -> Option<&'a [u8]> {
-        let len = *bytes.split_off(..=skip)?.last()?;
-        bytes.split_off(..usize::from(len))
+    fn counted<'a>(bytes: &mut &'a [u8], skip: usize, width: usize) -> Option<&'a [u8]> {
+        let len = bytes.split_off(..skip + width)?[skip..]
+            .iter()
+            .rfold(0, |len, &byte| len << 8 | usize::from(byte));
+        bytes.split_off(..len)
     }
     let mut body = ADDRESS.open(address).unwrap();
-    let _host = counted(&mut body, 3 * size_of::<u64>());
-    std::iter::from_fn(|| counted(&mut body, 2)).collect()
+    let _host = counted(&mut body, 3 * size_of::<u64>(), 1);
+    std::iter::from_fn(|| counted(&mut body, 2, 2)).collect()
 }
 
 /// Bytes that make choices. Past their end, each choice is the first.

@@ -14,12 +14,14 @@ mod leaving;
 mod links;
 mod many;
 mod memory;
+mod on_demand;
 mod pages;
 mod peers;
 mod regions;
 #[allow(dead_code, reason = "the engine's tests use the rest")]
 #[path = "../engine/rig.rs"]
 mod rig;
+mod routes;
 mod sleep;
 mod stand_in;
 mod surroundings;

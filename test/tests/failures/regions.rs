@@ -4,7 +4,7 @@
 
 use rstest::rstest;
 use rstest_reuse::apply;
-use rucx_test::{Channel, Child, wait};
+use rucx_test::{Channel, Child, pattern, usage, wait};
 use ucp::raw::{EndpointId, Span};
 use ucp::{Access, AtomicOp, MapOptions, Region, RemoteKey, Status, Transport};
 
@@ -187,4 +187,55 @@ fn pages_that_the_kernel_will_not_copy_from_are_reached_by_messages() {
     let get = rig.engine(A).get(endpoint, &key, 0, room.sink(), 0);
     rig.finish(A, get);
     rucx_test::pattern::check(1, LEN, room.bytes());
+}
+
+#[test]
+fn allocated_regions_hold_no_descriptor_each_and_keep_their_own_bytes() {
+    Child::spawn((), |(), _| {
+        let (mut rig, endpoint) = Rig::on(Transport::Shm, &[]);
+        let allocate = |rig: &mut Rig, seed| {
+            let region = rig.engine(B).context().allocate(5000, MapOptions::new()).unwrap();
+            let mut bytes = vec![1; 5000];
+            region.read(0, &mut bytes).unwrap();
+            assert_eq!(bytes, [0; 5000]);
+            region.write(0, &pattern::bytes(seed, 5000)).unwrap();
+            let key = rig.engine(A).unpack_key(endpoint, &region.pack_key().unwrap()).unwrap();
+            (seed, region, key)
+        };
+        let (_first, descriptors) = (allocate(&mut rig, 0), usage::descriptors());
+        let mut regions = Vec::from_iter((0..2000).map(|seed| allocate(&mut rig, seed)));
+        regions.retain(|(seed, ..)| seed % 2 == 0);
+        regions.extend((2000..2500).map(|seed| allocate(&mut rig, seed)));
+        for (seed, _, key) in &regions {
+            let mut room = Buffer::room(5000);
+            let get = rig.engine(A).get(endpoint, key, 0, room.sink(), 0);
+            rig.finish(A, get);
+            pattern::check(*seed, 5000, room.bytes());
+        }
+        assert!(usage::descriptors() <= descriptors + 1);
+    })
+    .join();
+}
+
+/// An unmap gives the pages back, after which a peer's view of them shows zeros.
+#[test]
+fn a_get_that_races_an_unmap_has_the_regions_bytes_or_fails() {
+    let (mut rig, endpoint) = Rig::on(Transport::Shm, &[]);
+    for seed in 0..50 {
+        let region = rig.engine(B).context().allocate(MIB, MapOptions::new()).unwrap();
+        let bytes = pattern::bytes(seed, MIB);
+        region.write(0, &bytes).unwrap();
+        let key = rig.engine(A).unpack_key(endpoint, &region.pack_key().unwrap()).unwrap();
+        let (mut region, mut room) = (Some(region), Buffer::room(MIB));
+        std::thread::scope(|scope| {
+            while let Ok(get) = rig.engine(A).get(endpoint, &key, 0, room.sink(), 0) {
+                if rig.wait(A, get).result.is_err() {
+                    break;
+                }
+                assert!(room.bytes() == bytes);
+                region.take().into_iter().for_each(|region| _ = scope.spawn(|| drop(region)));
+            }
+        });
+        assert!(region.is_none());
+    }
 }

@@ -54,6 +54,10 @@ impl Proto for WireupMessages {
     const MESSAGES: &[Handler] = &[
         Handler::of::<closing::Bye>(),
         Handler::of::<closing::Lost>(),
+        Handler::of::<on_demand::Ask>(),
+        Handler::of::<on_demand::Grant>(),
+        Handler::of::<on_demand::Decline>(),
+        Handler::of::<on_demand::Withdraw>(),
         Handler::of::<moves::Leaving>(),
         Handler::of::<moves::Joining>(),
         Handler::of::<on_demand::Usable>(),

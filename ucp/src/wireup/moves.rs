@@ -50,6 +50,7 @@ impl Wireup<'_> {
     pub(super) fn move_to(&mut self, id: EndpointId, new: LaneId) {
         let endpoint = &mut self.core.endpoints[id];
         let (old, for_good) = (endpoint.lanes[0].id, endpoint.lanes[0].role == Role::Left);
+        self.connections.totals.add(endpoint, self.ifaces);
         endpoint.flags |= Flags::MOVING;
         endpoint.move_messages_to(new);
         let moves = endpoint.states.entry::<Moves>();

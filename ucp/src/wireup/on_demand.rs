@@ -5,6 +5,7 @@
 //! has no room asks for a lane that has gone quiet.
 //!
 //! ```text
+//! asking   Ask ->      <- Decline, or else   <- Grant        each side keeps a place; Withdraw -> if the lane fails
 //! making   Usable ->   <- Usable          on the new lane; each side moves there once it has had one
 //! ending   Recall ->   <- Keep, or else   <- Release   Release ->   each after its move back; then the lane is closed
 //! ```
@@ -33,6 +34,14 @@ headers! {
     36 => Keep {},
     /// The sender has left the lane, and will not come back.
     37 => Release {},
+    /// The sender has room for a lane, and would make it. So no queue pair is ever made only to be refused.
+    39 => Ask {},
+    /// The sender has room too.
+    40 => Grant {},
+    /// It has none, or has asked first.
+    41 => Decline {},
+    /// The lane that was granted will not come.
+    42 => Withdraw {},
 }
 
 /// An endpoint is busy if it makes a [run of posts](crate::core::Endpoints::touch) within this time. It has gone quiet if it
@@ -42,7 +51,7 @@ const QUIET: u64 = 64;
 /// The first and the longest pause before an endpoint asks again. The first also parts two searches for a quiet one.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(4));
 
-/// The endpoints of a worker that have such lanes, once for each lane.
+/// The endpoints of a worker that [hold a place](holds_place) for such a lane, and some that have done.
 #[derive(Default)]
 pub(super) struct QueuePairs {
     holders: Vec<EndpointId>,
@@ -56,6 +65,14 @@ bitflags::bitflags! {
         const USABLE = 1;
         const RECALL = 1 << 1;
         const RELEASE = 1 << 2;
+        const ASK = 1 << 3;
+        const GRANT = 1 << 4;
+    }
+}
+
+impl Said {
+    fn take(&mut self, said: Self) -> bool {
+        std::mem::replace(self, *self - said).contains(said)
     }
 }
 
@@ -92,6 +109,16 @@ fn has_gone_quiet(endpoint: &mut Endpoint, now: Instant) -> bool {
     *was_quiet && traffic - *before < QUIET
 }
 
+fn has_lane(endpoint: &Endpoint) -> bool {
+    endpoint.lanes.live().any(|lane| lane.role == Role::OnDemand)
+}
+
+/// Whether it has a lane on demand, or is to have one.
+fn holds_place(endpoint: &Endpoint) -> bool {
+    let is_promised = |demand: &Demand| demand.by_us.intersects(Said::ASK | Said::GRANT);
+    has_lane(endpoint) || (endpoint.error.is_none() && endpoint.states.get().is_some_and(is_promised))
+}
+
 /// Whether it has a lane on demand that the peer's device answers for.
 pub(super) fn is_connected(endpoint: &Endpoint) -> bool {
     endpoint.states.get::<Demand>().is_some_and(|demand| demand.lane.is_some())
@@ -121,61 +148,81 @@ impl Wireup<'_> {
         }
     }
 
-    /// Starts to make a lane on demand, unless the endpoint has one or has tried lately.
+    /// Asks the peer for a lane on demand, unless the endpoint has one or has asked lately.
     pub(super) fn demand_lane(&mut self, id: EndpointId) {
-        let (now, routes) = (self.ifaces.now(), self.wiring(id).routes.clone());
-        let endpoint = &mut self.core.endpoints[id];
-        let Some(route) = routes.as_ref().and_then(|routes| routes.on_demand(self.ifaces, endpoint)) else {
-            return;
-        };
-        if !may_have_lane(endpoint) || endpoint.lanes.iter().any(|lane| lane.role == Role::OnDemand) {
+        let (now, endpoint) = (self.ifaces.now(), &mut self.core.endpoints[id]);
+        if !may_have_lane(endpoint) || holds_place(endpoint) {
             return;
         }
         let demand = endpoint.states.entry::<Demand>();
-        if demand.next_try.is_some_and(|at| now < at) {
-            return;
-        }
-        demand.next_try = Some(now + demand.pauses.next_pause());
-        if self.find_room() {
-            match self.open_lane(id, route, Purpose::OnDemand, 0) {
-                Ok(_) => self.hold_queue_pair(id),
-                Err(error) => {
-                    ucs::debug!("staying on datagrams to {}: {error}", self.core.endpoints[id].peer)
-                }
+        if demand.next_try.is_none_or(|at| now >= at) {
+            demand.next_try = Some(now + demand.pauses.next_pause());
+            if self.find_room() {
+                self.take_place(id, Said::ASK);
+                self.core.reply(id, Ask {});
             }
         }
     }
 
-    /// Takes a lane that an endpoint's peer has made on demand. If the two have crossed, that of the lower id stands.
+    /// If the two have asked each other, the one with the lower id makes the lane.
+    fn answer_ask(&mut self, id: EndpointId) {
+        let endpoint = &mut self.core.endpoints[id];
+        let has_asked = endpoint.states.entry::<Demand>().by_us.contains(Said::ASK);
+        let gives_way = self.connections.me.worker > endpoint.peer.worker;
+        if endpoint.is(Flags::READY)
+            && may_have_lane(endpoint)
+            && !has_lane(endpoint)
+            && if has_asked { gives_way } else { self.find_room() }
+        {
+            self.take_place(id, Said::GRANT);
+            self.core.reply(id, Grant {});
+        } else {
+            self.core.reply(id, Decline {});
+        }
+    }
+
+    fn make_granted_lane(&mut self, id: EndpointId) {
+        let (routes, endpoint) = (self.wiring(id).routes.clone(), &mut self.core.endpoints[id]);
+        let is_wanted = endpoint.states.entry::<Demand>().by_us.take(Said::ASK) && !has_lane(endpoint);
+        let route = routes.as_ref().and_then(|routes| routes.on_demand(self.ifaces, endpoint));
+        match route.filter(|_| is_wanted).map(|route| self.open_lane(id, route, Purpose::OnDemand, 0)) {
+            Some(Ok(_)) => return,
+            Some(Err(error)) => {
+                ucs::debug!("staying on datagrams to {}: {error}", self.core.endpoints[id].peer)
+            }
+            None => {}
+        }
+        self.core.reply(id, Withdraw {});
+    }
+
+    /// Takes the lane that an endpoint's peer has been granted.
     pub(super) fn admit_on_demand(
         &mut self,
         id: EndpointId,
         transport: (u8, EpId),
         peer_domain: u8,
     ) -> Option<()> {
-        let endpoint = &self.core.endpoints[id];
-        let gives_way = self.connections.me.worker > endpoint.peer.worker && !is_connected(endpoint);
-        let first =
-            endpoint.lanes.first().filter(|_| endpoint.is(Flags::READY) && may_have_lane(endpoint))?;
+        let endpoint = &mut self.core.endpoints[id];
+        let is_granted = endpoint.states.entry::<Demand>().by_us.take(Said::GRANT) && !has_lane(endpoint);
+        let first = endpoint.lanes.first().filter(|_| is_granted && may_have_lane(endpoint))?;
         let domains = [first.iface, transport.0].map(|iface| self.ifaces.info(iface).domain);
-        let fits = domains[0] == domains[1]
-            && first.peer_domain == peer_domain
-            && endpoint.lanes.iter().all(|lane| lane.role != Role::OnDemand || (lane.is_ours && gives_way));
-        (fits && self.find_room()).then(|| {
-            self.add_lane(id, transport, peer_domain, false, Role::OnDemand);
-            self.hold_queue_pair(id);
-        })
+        (domains[0] == domains[1] && first.peer_domain == peer_domain)
+            .then(|| _ = self.add_lane(id, transport, peer_domain, false, Role::OnDemand))
     }
 
-    fn hold_queue_pair(&mut self, id: EndpointId) {
-        self.connections.queue_pairs.holders.push(id);
-        self.core.endpoints.raise(id, Flags::CHANGES_LANES);
+    fn take_place(&mut self, id: EndpointId, said: Said) {
+        self.core.endpoints[id].states.entry::<Demand>().by_us |= said;
+        let holders = &mut self.connections.queue_pairs.holders;
+        if !holders.contains(&id) {
+            holders.push(id);
+        }
     }
 
     /// Says whether the worker may have another such lane. If not, it recalls one that has gone quiet.
     fn find_room(&mut self) -> bool {
         let (now, QueuePairs { holders, next_search }) =
             (self.ifaces.now(), &mut self.connections.queue_pairs);
+        holders.retain(|&id| self.core.endpoints.get_mut(id).is_some_and(|endpoint| holds_place(endpoint)));
         if holders.len() < self.core.context().config().rc_max_on_demand {
             return true;
         } else if next_search.is_some_and(|at| now < at) {
@@ -207,6 +254,15 @@ impl Wireup<'_> {
         if !endpoint.is(Flags::CHANGES_LANES) || endpoint.is(Flags::MOVING) {
             return;
         }
+        let said = &mut endpoint.states.entry::<Demand>().by_peer;
+        let (has_granted, has_asked) = (said.take(Said::GRANT), said.take(Said::ASK));
+        if has_granted {
+            self.make_granted_lane(id);
+        }
+        if has_asked {
+            self.answer_ask(id);
+        }
+        let endpoint = &mut self.core.endpoints[id];
         let &mut Demand { lane, by_us, by_peer, .. } = endpoint.states.entry();
         let Some(lane) = lane else { return self.offer_lane(id) };
         let is_on_it = endpoint.lanes.carries_messages(lane);
@@ -270,15 +326,18 @@ impl Wireup<'_> {
 
     /// Takes the end of an endpoint's lane on demand.
     pub(super) fn on_demand_lane_ended(&mut self, id: EndpointId, lane: LaneId, is_ours: bool) {
-        let holders = &mut self.connections.queue_pairs.holders;
-        holders.swap_remove(
-            holders.iter().position(|&holder| holder == id).expect("an endpoint that holds one"),
-        );
-        let demand = self.core.endpoints[id].states.entry::<Demand>();
+        let endpoint = &mut self.core.endpoints[id];
+        let (has_failed, demand) = (endpoint.error.is_some(), endpoint.states.entry::<Demand>());
         if demand.lane == Some(lane) {
-            *demand = Demand::default();
-        } else if is_ours {
+            let asking = Said::ASK | Said::GRANT;
+            *demand = Demand {
+                by_us: demand.by_us & asking,
+                by_peer: demand.by_peer & asking,
+                ..Demand::default()
+            };
+        } else if is_ours && !has_failed {
             demand.by_us -= Said::USABLE;
+            self.core.reply(id, Withdraw {});
         }
     }
 }
@@ -288,13 +347,40 @@ fn may_have_lane(endpoint: &Endpoint) -> bool {
         && !endpoint.flags.intersects(Flags::HEALS | Flags::REVOKED | Flags::PEER_LEFT)
 }
 
-/// Notes what the peer has said about the lane that both have, unless that has ended meanwhile.
+/// Notes what the peer has said.
 fn note(rx: &mut Receiver<'_>, change: impl FnOnce(&mut Demand)) -> Result<(), Violation> {
-    if is_connected(rx.endpoint()) {
-        change(rx.endpoint().states.entry());
-        rx.core.endpoints.raise(rx.from, Flags::CHANGES_LANES);
-    }
+    change(rx.endpoint().states.entry());
+    rx.core.endpoints.raise(rx.from, Flags::CHANGES_LANES);
     Ok(())
+}
+
+/// The same about the lane that both have, unless that has ended meanwhile.
+fn note_of_lane(rx: &mut Receiver<'_>, change: impl FnOnce(&mut Demand)) -> Result<(), Violation> {
+    if is_connected(rx.endpoint()) { note(rx, change) } else { Ok(()) }
+}
+
+impl Message for Ask {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_peer |= Said::ASK)
+    }
+}
+
+impl Message for Grant {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_peer |= Said::GRANT)
+    }
+}
+
+impl Message for Decline {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_us -= Said::ASK)
+    }
+}
+
+impl Message for Withdraw {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        note(rx, |demand| demand.by_us -= Said::GRANT)
+    }
 }
 
 impl Message for Usable {
@@ -314,18 +400,18 @@ impl Message for Usable {
 
 impl Message for Recall {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
-        note(rx, |demand| demand.by_peer |= Said::RECALL)
+        note_of_lane(rx, |demand| demand.by_peer |= Said::RECALL)
     }
 }
 
 impl Message for Keep {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
-        note(rx, |demand| (demand.by_us, demand.sample) = (demand.by_us - Said::RECALL, None))
+        note_of_lane(rx, |demand| (demand.by_us, demand.sample) = (demand.by_us - Said::RECALL, None))
     }
 }
 
 impl Message for Release {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
-        note(rx, |demand| demand.by_peer |= Said::RELEASE)
+        note_of_lane(rx, |demand| demand.by_peer |= Said::RELEASE)
     }
 }

@@ -7,16 +7,25 @@ use uct::Transport;
 
 use crate::core::{Endpoint, Holder, Ifaces};
 
-/// The payload that the endpoints which have ended sent and received, by transport.
+/// The payload that endpoints sent and received on the message lanes that they have left, by transport.
 #[derive(Default)]
 pub(super) struct Totals(BTreeMap<Transport, (u64, u64)>);
 
+/// How much of an endpoint's payload has been added.
+#[derive(Default)]
+struct Added(u64, u64);
+
 impl Totals {
-    pub fn add(&mut self, endpoint: &Endpoint, ifaces: &Ifaces) {
+    pub fn add(&mut self, endpoint: &mut Endpoint, ifaces: &Ifaces) {
         if let Some(lane) = endpoint.lanes.first().filter(|_| endpoint.holder != Holder::Engine) {
             let (sent, received) = self.0.entry(ifaces.info(lane.iface).caps.transport).or_default();
-            *sent += endpoint.counters.read().sent().bytes;
-            *received = received.wrapping_add(endpoint.counters.received_bytes);
+            let now = (endpoint.counters.read().sent().bytes, endpoint.counters.received_bytes);
+            let &Added(sent_before, received_before) = endpoint.states.get().unwrap_or(&Added(0, 0));
+            *sent += now.0 - sent_before;
+            *received = received.wrapping_add(now.1.wrapping_sub(received_before));
+            if endpoint.error.is_none() {
+                *endpoint.states.entry() = Added(now.0, now.1);
+            }
         }
     }
 

@@ -67,7 +67,8 @@ impl Peer {
             Pidfd::open(pid)
                 .map_or_else(|error| error.status() == Status::ConnectionReset, |it| it.has_exited())
         };
-        since >= GRACE && (!may_be_copying || since >= LONGEST_COPY || self.pid.is_none_or(has_exited))
+        let patience = if may_be_copying && self.pid.is_some() { LONGEST_COPY } else { GRACE };
+        since >= patience || self.pid.is_some_and(has_exited)
     }
 
     /// Has it look at its inbox.

@@ -1,0 +1,71 @@
+//! Hosts with many devices, and with devices that lead nowhere.
+
+use rstest::rstest;
+use rucx_test::Child;
+use rucx_test::netns::Namespace;
+use ucp::Transport;
+
+use crate::rig::Node;
+
+/// Its timeout is longer than a test may take, so a route that is given all of it fails the test.
+fn patient() -> Node {
+    Node::on(Transport::Tcp, &[("NET_DEVICES", "all"), ("PEER_TIMEOUT", "1000s")])
+}
+
+/// Has a worker in one namespace talk to one in the other, and gives the device that it does so through.
+fn device_between(here: &Namespace, there: &Namespace) -> String {
+    let mut server = Child::spawn_in(there, (), |(), parent| {
+        let mut node = patient();
+        parent.send(&node.address());
+        node.echo(parent);
+    });
+    let mut client = Child::spawn_in(here, server.recv::<Vec<u8>>(), |address, parent| {
+        let mut node = patient();
+        let endpoint = node.engine.connect(&address).unwrap();
+        node.converse(endpoint);
+        assert_eq!(node.failures.len(), 0);
+        parent.send(&node.route(endpoint).1);
+    });
+    let device = client.recv();
+    client.join();
+    server.send(&());
+    server.join();
+    device
+}
+
+/// Adds devices that are up and have nobody behind them. Host `n` has the address `n` on each, in the same subnets.
+fn add_dead_ends(namespace: &Namespace, host: usize, count: usize) {
+    for number in 0..count {
+        namespace.ip(&format!("link add dead{number} up type veth peer name end{number}"));
+        namespace.ip(&format!("link set end{number} up"));
+        namespace.ip(&format!("address add 172.16.{number}.{host}/24 dev dead{number}"));
+    }
+    // They are never answered, rather than found to be missing after a few seconds.
+    for number in 0..count.min(8) {
+        namespace.ip(&format!(
+            "neighbour add 172.16.{number}.{} lladdr 02:00:00:00:00:01 dev dead{number}",
+            3 - host
+        ));
+    }
+}
+
+#[rstest]
+fn bridges_that_look_like_shared_subnets_do_not_keep_a_routed_peer_waiting(#[values(1, 70)] count: usize) {
+    let (hosts, router) = ([Namespace::new(), Namespace::new()], Namespace::new());
+    router.exec("sysctl", "-qw net.ipv4.ip_forward=1");
+    for (host, namespace) in (1..).zip(&hosts) {
+        add_dead_ends(namespace, host, count);
+        let device = format!("eth{host}");
+        namespace.link(&router, &device, [&format!("10.{host}.0.1/24"), &format!("10.{host}.0.254/24")]);
+        namespace.ip(&format!("route add default via 10.{host}.0.254"));
+    }
+    assert_eq!(device_between(&hosts[0], &hosts[1]), "eth1");
+}
+
+#[test]
+fn the_last_of_fifty_devices_is_found_if_only_it_shares_a_subnet_with_the_peer() {
+    let (here, there) = (Namespace::new(), Namespace::new());
+    add_dead_ends(&there, 2, 50);
+    here.link(&there, "last", ["10.1.0.1/24", "10.1.0.2/24"]);
+    assert_eq!([device_between(&here, &there), device_between(&there, &here)], ["last"; 2]);
+}
