@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use ucs::{Error, Status};
-use uct::{Ep, EpId, Token};
+use uct::{Ep, EpId, Post, Token};
 
 use super::{UNNUMBERED, Wireup, Wiring, healing, moves, on_demand};
 use crate::core::{
@@ -227,19 +227,24 @@ impl Wireup<'_> {
         };
         let has_peer_closed = error.status() == Status::ConnectionReset;
         self.core.endpoints[id].fail(error);
-        if let Some(theirs) = self.core.endpoints[id].lanes.current(false).filter(|_| is_ours && !heals) {
-            // If that is full, the two have been sending on it, and the timer below ends it.
-            _ = self
-                .ifaces
-                .ep(theirs)
-                .send(Lost::LEN, Token::NONE, |out| Lost::LEN - Lost {}.write(out).len());
-        }
+        let is_told = !is_ours || heals || self.say_lost(id);
         // The lanes that the peer may send on are left to run dry; the peer will end them.
         self.close_lanes(id, |lane| if shares_lanes { !has_peer_closed } else { lane.is_ours });
-        if shares_lanes && self.core.endpoints.alive(id).is_ok() {
+        if (shares_lanes || !is_told) && self.core.endpoints.alive(id).is_ok() {
             let at = self.ifaces.now() + self.core.context().config().peer_timeout.min(LONGEST_RUN_DRY);
             self.core.set_timer(at, id, |core, id, _| core.endpoints.raise(id, Flags::WANTS_CLOSING));
         }
+    }
+
+    /// Sends [`Lost`] on the peer's lane, if there is one. Says `false` if that has not taken it.
+    fn say_lost(&mut self, id: EndpointId) -> bool {
+        let Some(theirs) = self.core.endpoints[id].lanes.current(false) else { return true };
+        let post =
+            self.ifaces.ep(theirs).send(Lost::LEN, Token::NONE, |out| Lost::LEN - Lost {}.write(out).len());
+        if post == Ok(Post::InFlight) {
+            self.core.hold_back();
+        }
+        post != Ok(Post::Full)
     }
 
     /// Gives up on a lane whose peer is dead or stopped, if anything waits for that peer or the user has asked.
