@@ -45,11 +45,35 @@ pub struct IfaceParams {
     pub peer_timeout: Duration,
     /// How many peers it has to have room for, where that is fixed when it opens. With 0 it takes a usual number.
     pub expected_peers: usize,
+    /// Which connections it refuses, where each would take a queue pair.
+    pub rationing: Option<Rationing>,
+}
+
+/// A bound on the connections that peers can make and could do without.
+#[derive(Clone, Copy, Debug)]
+pub struct Rationing {
+    /// They are refused while the interface has so many connections of any kind.
+    pub connections: usize,
+    /// Tells one by its greeting.
+    pub is_optional: fn(&[u8]) -> bool,
+}
+
+#[cfg(any(feature = "ib", feature = "sim"))]
+impl Rationing {
+    pub(crate) fn refuses(self, greeting: &[u8], connections: usize) -> bool {
+        connections >= self.connections && (self.is_optional)(greeting)
+    }
 }
 
 impl Default for IfaceParams {
     fn default() -> Self {
-        Self { wakeup: false, stand_in: false, peer_timeout: Duration::from_secs(30), expected_peers: 0 }
+        Self {
+            wakeup: false,
+            stand_in: false,
+            peer_timeout: Duration::from_secs(30),
+            expected_peers: 0,
+            rationing: None,
+        }
     }
 }
 

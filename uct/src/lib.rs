@@ -34,7 +34,7 @@ pub use any::{AnyEp, AnyIface, AnySlot};
 pub use caps::{Caps, Costs, Features, Transport};
 pub use ep::{Atomic, Ep, Local, Post, Remote, Token};
 pub use event::{Event, Messages, Peek, Single};
-pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING};
+pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING, Rationing};
 pub use key::Key;
 pub use md::{Md, MdAttr, MdCounters, RegisterFlags, RegisterRequest, Registration, Resource};
 pub use permit::Permit;

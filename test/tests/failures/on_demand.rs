@@ -20,14 +20,20 @@ enum Verbs {
     guest,
 }
 
+impl Verbs {
+    fn node(self, fabric: &Fabric, lid: u16, settings: Settings<'_>) -> Node {
+        match self {
+            Self::fake => Node::plugged(fabric, lid, Transport::Ud, settings),
+            Self::guest => Node::on(Transport::Ud, settings),
+        }
+    }
+}
+
 /// So many workers, each with room for so many queue pairs.
 fn job(verbs: Verbs, workers: u16, room: &str) -> Rig {
     let (fabric, settings) =
         (Fabric::default(), [("TLS", "rc,ud"), ("RC_VERBS_MAX_NUM_EPS", "0"), ("RC_MAX_ON_DEMAND", room)]);
-    let node = |lid| match verbs {
-        Verbs::fake => Node::plugged(&fabric, lid, Transport::Ud, &settings),
-        Verbs::guest => Node::on(Transport::Ud, &settings),
-    };
+    let node = |lid| verbs.node(&fabric, lid, &settings);
     Rig { nodes: (1..=workers).map(node).collect(), network: Network::new(0) }
 }
 
@@ -127,6 +133,22 @@ fn the_one_queue_pair_passes_from_a_peer_that_has_gone_quiet_to_one_that_is_busy
     }
 }
 
+#[rstest]
+fn a_server_takes_only_so_many_clients_on_rc_and_the_rest_on_ud(
+    #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
+) {
+    let fabric = Fabric::default();
+    let node = |lid| verbs.node(&fabric, lid, &[("TLS", "rc,ud"), ("RC_VERBS_MAX_NUM_EPS", "2")]);
+    let mut rig = Rig { nodes: (1..=7).map(node).collect(), network: Network::new(0) };
+    let mut used = |client| {
+        let endpoint = rig.connect(client, A);
+        stream(&mut rig, (client, endpoint, A), 1, 8);
+        transport(&mut rig, client, endpoint)
+    };
+    assert_eq!([1, 2, 3, 4].map(&mut used), [Transport::Rc; 4]);
+    assert_eq!([5, 6].map(used), [Transport::Ud; 2]);
+}
+
 /// Each rank connects to every other before it polls.
 fn rank((me, settings): (usize, Vec<(String, String)>), parent: &mut rucx_test::Channel) {
     let settings = Vec::from_iter(settings.iter().map(|(name, value)| (&**name, &**value)));
@@ -159,10 +181,15 @@ fn guest_ranks_that_all_connect_to_each_other_at_once_all_get_through(#[case] se
 }
 
 /// Each peer is a whole worker, and all send to the first at once. A tenth of them then have work for its device.
-#[test]
-fn a_worker_with_ten_thousand_peers_has_64_queue_pairs_and_little_memory_for_each() {
+#[rstest]
+#[case::that_have_many_peers_too("0", 64)]
+#[case::that_have_no_other_peer("256", 2 * 256 + 64)]
+fn a_worker_has_few_queue_pairs_and_little_memory_for_each_of_ten_thousand_peers(
+    #[case] most_on_rc: &str,
+    #[case] queue_pairs: usize,
+) {
     const PEERS: usize = 10_000;
-    Child::spawn((), |(), _| {
+    Child::spawn((most_on_rc.to_owned(), queue_pairs), |(most_on_rc, queue_pairs), _| {
         host::allow_many_descriptors();
         let network = Network::new(1);
         let node = |most| {
@@ -172,18 +199,19 @@ fn a_worker_with_ten_thousand_peers_has_64_queue_pairs_and_little_memory_for_eac
                 &[("RC_VERBS_MAX_NUM_EPS", most), ("STAND_IN", "n"), ("PEER_TIMEOUT", "1000s")],
             )
         };
-        let (mut hub, first) = (node("0"), node("0"));
+        let (mut hub, first) = (node(&most_on_rc), node(&most_on_rc));
         let mut peers = Vec::from_iter((0..PEERS).map(|_| Node::new(first.engine.context())));
         let (address, mut held, mut most) = (hub.address(), 0, 0);
         let endpoints = Vec::from_iter(peers.iter_mut().map(|peer| peer.engine.connect(&address).unwrap()));
         for (len, step) in [(8, 1), (100 * KIB, 10)] {
-            let (mut out, mut room) = (Buffer::pattern(1, len), Buffer::room(len));
+            let mut out = Buffer::pattern(1, len);
+            let mut rooms = Vec::from_iter((0..PEERS / step).map(|_| Buffer::room(len)));
             let mut sends = Vec::from_iter((0..PEERS).step_by(step).map(|peer| {
                 (peer, peers[peer].engine.tag_send_sync(endpoints[peer], 1, out.source(), 0).unwrap())
             }));
             let senders = Vec::from_iter(sends.iter().map(|&(peer, _)| peer));
             let mut receives =
-                Vec::from_iter(sends.iter().map(|_| hub.engine.tag_receive(1, !0, room.sink(), 0)));
+                Vec::from_iter(rooms.iter_mut().map(|room| hub.engine.tag_receive(1, !0, room.sink(), 0)));
             // Some more rounds, for lanes that are still being made.
             let mut rounds_left = 50;
             while rounds_left > 0 {
@@ -196,9 +224,9 @@ fn a_worker_with_ten_thousand_peers_has_64_queue_pairs_and_little_memory_for_eac
                 receives.retain(|&receive| hub.outcome(receive).map(|it| it.result.unwrap()).is_none());
                 most = most.max(hub.domain.as_ref().unwrap().connections());
             }
-            pattern::check(1, len, room.bytes());
+            assert!(rooms.iter().all(|room| room.bytes() == out.bytes()));
         }
-        assert_eq!((hub.engine.load().endpoints, hub.failures.len(), most), (PEERS, 0, 64));
+        assert_eq!((hub.engine.load().endpoints, hub.failures.len(), most), (PEERS, 0, queue_pairs));
 
         // What its end frees is what it had, with the simulator's share for its connections.
         let Node { engine, .. } = hub;

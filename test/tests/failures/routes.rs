@@ -1,5 +1,7 @@
 //! Hosts with many devices, and with devices that lead nowhere.
 
+use std::time::Instant;
+
 use rstest::rstest;
 use rucx_test::Child;
 use rucx_test::netns::Namespace;
@@ -8,21 +10,32 @@ use ucp::Transport;
 use crate::rig::Node;
 
 /// Its timeout is longer than a test may take, so a route that is given all of it fails the test.
-fn patient() -> Node {
-    Node::on(Transport::Tcp, &[("NET_DEVICES", "all"), ("PEER_TIMEOUT", "1000s")])
+fn patient(heals: bool) -> Node {
+    Node::on(
+        Transport::Tcp,
+        &[("HEAL", if heals { "y" } else { "n" }), ("NET_DEVICES", "all"), ("PEER_TIMEOUT", "1000s")],
+    )
 }
 
 /// Has a worker in one namespace talk to one in the other, and gives the device that it does so through.
-fn device_between(here: &Namespace, there: &Namespace) -> String {
-    let mut server = Child::spawn_in(there, (), |(), parent| {
-        let mut node = patient();
+fn device_between(here: &Namespace, there: &Namespace, heals: bool) -> String {
+    let mut server = Child::spawn_in(there, heals, |heals, parent| {
+        let mut node = patient(heals);
         parent.send(&node.address());
         node.echo(parent);
     });
-    let mut client = Child::spawn_in(here, server.recv::<Vec<u8>>(), |address, parent| {
-        let mut node = patient();
+    let mut client = Child::spawn_in(here, (server.recv::<Vec<u8>>(), heals), |(address, heals), parent| {
+        let mut node = patient(heals);
         let endpoint = node.engine.connect(&address).unwrap();
+        let start = Instant::now();
         node.converse(endpoint);
+        assert!(start.elapsed().as_secs() < 8, "it takes half a second on a quiet machine");
+        if heals {
+            for _ in 0..2 {
+                node.engine.break_lanes(endpoint);
+                node.converse(endpoint);
+            }
+        }
         assert_eq!(node.failures.len(), 0);
         parent.send(&node.route(endpoint).1);
     });
@@ -50,7 +63,10 @@ fn add_dead_ends(namespace: &Namespace, host: usize, count: usize) {
 }
 
 #[rstest]
-fn bridges_that_look_like_shared_subnets_do_not_keep_a_routed_peer_waiting(#[values(1, 70)] count: usize) {
+fn bridges_that_look_like_shared_subnets_do_not_keep_a_routed_peer_waiting(
+    #[values(1, 70)] count: usize,
+    #[values(false, true)] heals: bool,
+) {
     let (hosts, router) = ([Namespace::new(), Namespace::new()], Namespace::new());
     router.exec("sysctl", "-qw net.ipv4.ip_forward=1");
     for (host, namespace) in (1..).zip(&hosts) {
@@ -59,7 +75,7 @@ fn bridges_that_look_like_shared_subnets_do_not_keep_a_routed_peer_waiting(#[val
         namespace.link(&router, &device, [&format!("10.{host}.0.1/24"), &format!("10.{host}.0.254/24")]);
         namespace.ip(&format!("route add default via 10.{host}.0.254"));
     }
-    assert_eq!(device_between(&hosts[0], &hosts[1]), "eth1");
+    assert_eq!(device_between(&hosts[0], &hosts[1], heals), "eth1");
 }
 
 #[test]
@@ -67,5 +83,5 @@ fn the_last_of_fifty_devices_is_found_if_only_it_shares_a_subnet_with_the_peer()
     let (here, there) = (Namespace::new(), Namespace::new());
     add_dead_ends(&there, 2, 50);
     here.link(&there, "last", ["10.1.0.1/24", "10.1.0.2/24"]);
-    assert_eq!([device_between(&here, &there), device_between(&there, &here)], ["last"; 2]);
+    assert_eq!([device_between(&here, &there, false), device_between(&there, &here, false)], ["last"; 2]);
 }

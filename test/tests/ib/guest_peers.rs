@@ -71,7 +71,7 @@ fn a_poller_gives_way_to_a_software_device_only_shortly_after_traffic() {
 fn a_read_from_a_killed_peer_fails_and_says_why() {
     let (mut node, ep, mut child, source) = spawn();
     child.kill();
-    assert_eq!(node.read(ep, source, LEN), Err(Status::ConnectionReset));
+    assert_eq!(node.read(ep, source, LEN), Err(Status::PeerTimeout));
     assert_says(
         &node.failure(ep),
         &["rxe0:1 to", &ucs::sys::host::name(), "GID 10.", "exited or was killed"],

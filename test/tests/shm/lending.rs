@@ -90,10 +90,11 @@ fn order_is_kept_while_a_backlog_spans_the_queue_a_ring_and_the_queue_again() {
     // The sender hears of the recall only when it polls, and has filled its ring by then.
     let (mut other, others_ep) = open().join(&star.receiver.iface.address());
     let others_end = star.receiver.accept();
-    wait::keep(Duration::from_millis(400), || {
-        (0..300).for_each(|seed| other.send(others_ep, seed, 8));
-        (0..300).for_each(|seed| star.receiver.expect(others_end, seed, 8));
-    });
+    for _ in 0..4 {
+        (0..600).for_each(|seed| other.send(others_ep, seed, 8));
+        (0..600).for_each(|seed| star.receiver.expect(others_end, seed, 8));
+        std::thread::sleep(Duration::from_millis(110));
+    }
     let before = star.receiver.counter("queued_messages");
     (0..500).for_each(|seed| assert_eq!(star.sender.try_send(from, seed, 100), Post::Done));
     star.sender.round();

@@ -82,7 +82,9 @@ fn a_hundred_peers_cost_four_descriptors_and_each_ones_death_wakes_a_sleeper() {
         for position in [99, 0, 50] {
             let (mut child, ep) = peers.remove(position);
             child.kill();
+            let killed = std::time::Instant::now();
             assert_says(&node.failure(ep), &[&format!("process {} has exited", child.pid())]);
+            assert!(killed.elapsed().as_secs() < 5, "it takes a quarter of a second on a quiet machine");
         }
         assert!(node.ended.is_empty());
     })

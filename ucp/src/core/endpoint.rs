@@ -121,6 +121,8 @@ bitflags::bitflags! {
         const MOVING = 1 << 29;
         /// It has told the peer that its user has closed it.
         const SAID_BYE = 1 << 30;
+        /// A lane that it was sending on has broken, though it may have failed before for the end of another.
+        const LOST_LINK = 1 << 31;
     }
 }
 

@@ -7,12 +7,17 @@ use std::time::Instant;
 use ucs::mem::Access;
 use ucs::{Error, Result, Status};
 use uct::{
-    AnyEp, AnyIface, Caps, EpId, Iface as _, IfaceParams, Md, MdAttr, RegisterFlags, Resource, Transport,
+    AnyEp, AnyIface, Caps, EpId, Iface as _, IfaceParams, Md, MdAttr, Rationing, RegisterFlags, Resource,
+    Transport,
 };
 
 use super::{EndpointId, Lane, LaneId, Protocol};
 use crate::dt::Buffer;
 use crate::mem::{Context, Features};
+use crate::wire::greeting::{Greeting, Purpose};
+
+/// A server cannot tell how many clients it will have. This is about what a card's receive queue can serve.
+const UNANNOUNCED_PEERS: usize = 8192;
 
 /// The sizes at which an interface's protocols change.
 #[derive(Clone, Debug)]
@@ -122,8 +127,15 @@ impl Ifaces {
         let resources = context.resources();
         // With datagrams to start on, connections stay few however many peers there are.
         if resources.iter().all(|(_, resource)| resource.transport != Transport::Ud) {
-            params.expected_peers = shared.expected_endpoints;
+            params.expected_peers = shared.expected_endpoints.max(UNANNOUNCED_PEERS);
         }
+        // Two workers that connect to each other at once have two lanes for a while.
+        params.rationing = Some(Rationing {
+            connections: shared.config.rc_max_endpoints.saturating_mul(2),
+            is_optional: |greeting| {
+                Greeting::parse(greeting).is_some_and(|it| it.purpose == Purpose::Optional)
+            },
+        });
         let (mut opened, mut missing) = (Vec::new(), shared.missing.clone());
         for (domain, resource) in resources.into_iter().take(u8::MAX.into()) {
             let md = shared.domains[domain].clone();

@@ -99,11 +99,10 @@ impl KeyInner {
         }
     }
 
-    /// Whether an access with this right that has just been made through the view came before the unmap, or read nothing.
+    /// Whether what has just been read through the view was the region's, and not the zeros that its unmap leaves.
     #[inline(always)]
-    pub fn was_in_time(&self, right: Access) -> bool {
-        right == Access::REMOTE_WRITE
-            || self.view.as_ref().is_some_and(|view| view.has_held(self.packed.region))
+    pub fn was_in_time(&self) -> bool {
+        self.view.as_ref().is_some_and(|view| view.has_held(self.packed.region))
     }
 
     /// The key for the owner's domain at this position.

@@ -184,7 +184,8 @@ pub(crate) fn has_ended_in_doubt(endpoint: &Endpoint) -> bool {
         None => endpoint.marks.contains(Marks::UNCONFIRMED) && endpoint.is(Flags::READY),
     };
     // A transport says `ConnectionReset` only on word from the peer or its host that it has closed or gone.
-    let is_lost = endpoint.error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
+    let is_lost = endpoint.is(Flags::LOST_LINK)
+        || endpoint.error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
     !endpoint.accesses.are_over() || (is_unconfirmed && is_lost)
 }
 

@@ -47,6 +47,8 @@ pub(crate) enum Purpose {
     Messages,
     /// Messages, if an empty one comes first to say that it has been chosen.
     Tentative,
+    /// The same, from a side that can do with datagrams instead.
+    Optional,
     /// Parts of large messages.
     Rail,
     /// To stand in for a lane of datagrams while the endpoint is busy.
@@ -86,8 +88,14 @@ impl Greeting {
             lowest: Field::take(bytes)?,
             epoch: Field::take(bytes)?,
             domain: Field::take(bytes)?,
-            purpose: *[Purpose::Messages, Purpose::Tentative, Purpose::Rail, Purpose::OnDemand]
-                .get(usize::from(u8::take(bytes)?))?,
+            purpose: *[
+                Purpose::Messages,
+                Purpose::Tentative,
+                Purpose::Optional,
+                Purpose::Rail,
+                Purpose::OnDemand,
+            ]
+            .get(usize::from(u8::take(bytes)?))?,
         })
     }
 }

@@ -201,14 +201,19 @@ impl Wireup<'_> {
         let has_carried_nothing = is_racing && role != Role::OnDemand && (is_unreachable || is_tentative);
         let heals = endpoint.lanes.replay().is_some();
         let shares_lanes = endpoint.is(Flags::SHARES_LANES);
+        let is_broken = error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
+        let had_messages = carried_messages || moves::is_lost(endpoint, (lane, role), !is_broken);
+        if had_messages && is_broken && shares_lanes && !endpoint.is(Flags::PEER_LEFT) {
+            endpoint.flags |= Flags::LOST_LINK;
+        }
         let error = match (role, other, error) {
-            (Role::Left, Some(_), _) => return,
+            (Role::Left, Some(_), _) if !had_messages => return,
             (_, _, _) if endpoint.error.is_some() => {
                 return self.close_lanes(id, |lane| lane.is_ours && role == Role::Current && !shares_lanes);
             }
             (Role::Rail | Role::Replaced, ..) => return,
             (Role::Racing, ..) if !is_racing => return,
-            (Role::OnDemand, ..) if !carried_messages && !moves::is_leaving(endpoint, lane) => return,
+            (Role::OnDemand, ..) if !had_messages => return,
             (.., Some(error)) if has_carried_nothing => match self.drop_out(id, (iface, lane), error) {
                 Ok(()) => return,
                 Err(error) => error,

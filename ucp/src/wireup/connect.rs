@@ -106,7 +106,7 @@ impl Wireup<'_> {
         let (from, number) = (self.connections.me.clone(), self.wiring(id).number);
         let domain = self.ifaces.info(route.iface).domain;
         let role = match purpose {
-            Purpose::Messages | Purpose::Tentative => Role::Current,
+            Purpose::Messages | Purpose::Tentative | Purpose::Optional => Role::Current,
             Purpose::Rail => Role::Rail,
             Purpose::OnDemand => Role::OnDemand,
         };

@@ -1,7 +1,7 @@
 //! Giving an endpoint a new message lane when that breaks.
 //!
-//! A side that knows the peer's address connects again, at once and then at doubling intervals, each time by the next of
-//! its routes. The other waits. Both give up when there has been no word from the peer for the healing timeout and no lane
+//! A side that knows the peer's address connects again, at once and then at doubling intervals, in turn by the route that
+//! worked first and by the next that is as good. The other waits. Both give up when there has been no word from the peer for the healing timeout and no lane
 //! is up.
 //!
 //! What is sent again, and what waits to be sent, was cut to fit the old lane. So only one of the same kind can take over.
@@ -28,6 +28,8 @@ pub(super) struct Healing {
     epochs: (u32, u32),
     /// How many lanes this side has tried to make after its first.
     tries: usize,
+    /// The position of the route that won the race for the first. Those before it led nowhere then.
+    pub winner: usize,
     outage: Option<Outage>,
 }
 
@@ -191,11 +193,13 @@ impl Wireup<'_> {
         }
         (healing.epochs.0, healing.tries) =
             (healing.epochs.0 + u32::from(replay(endpoint).heard), healing.tries + 1);
-        let (epoch, tries) = (healing.epochs.0, healing.tries);
-        let fitting = routes.iter().flat_map(|routes| routes.classes()).map(|class| {
-            Vec::from_iter(class.iter().filter(|route| can_take_over(self.ifaces, endpoint, route.iface)))
+        let (epoch, tries, winner) = (healing.epochs.0, healing.tries, healing.winner);
+        let fitting = routes.iter().flat_map(|routes| &routes.ranked[winner..]);
+        let mut fitting = fitting.filter(|route| can_take_over(self.ifaces, endpoint, route.iface));
+        let route = fitting.next().map(|best| {
+            let others = Vec::from_iter(fitting.take_while(|other| other.is_like(best)));
+            (tries / 2).checked_rem(others.len()).filter(|_| tries % 2 == 1).map_or(best, |it| others[it])
         });
-        let route = fitting.filter(|class| !class.is_empty()).map(|class| class[tries % class.len()]).next();
         match route.map(|route| self.open_lane(id, route, Purpose::Messages, epoch)) {
             Some(Ok(lane)) => self.resume(id, lane),
             _ => self.schedule(id),

@@ -40,9 +40,13 @@ struct Moves {
     held: Vec<Held>,
 }
 
-/// Whether messages of this side's could be lost with `lane`, though it no longer sends there.
-pub(super) fn is_leaving(endpoint: &Endpoint, lane: LaneId) -> bool {
-    endpoint.states.get::<Moves>().is_some_and(|moves| moves.leaving == Some(lane))
+/// Takes the end of a lane that is not the message lane, and says whether messages of this side's may be lost with it.
+///
+/// A peer closes one that is left for good as soon as it has heard, and fails the endpoint itself if that ends before.
+pub(super) fn is_lost(endpoint: &mut Endpoint, (lane, role): (LaneId, Role), by_peer: bool) -> bool {
+    let leaving = endpoint.states.get_mut::<Moves>().map(|moves| &mut moves.leaving);
+    let Some(leaving) = leaving.filter(|leaving| **leaving == Some(lane)) else { return false };
+    leaving.take_if(|_| role == Role::Left && by_peer).is_none()
 }
 
 impl Wireup<'_> {
@@ -104,11 +108,10 @@ impl State for Leave {
         if self.has_said_so { Step::More } else { step }
     }
 
-    /// A flush fails only with its lane, whose end then fails the endpoint. But a peer closes one that is left for good as
-    /// soon as it has heard, and fails the endpoint itself if that ends before.
+    /// A flush fails only with its lane, and [the end of that](is_lost) says what follows.
     fn finish(&mut self, core: &mut Core, id: RequestId) {
         let Request { endpoint, result, .. } = core.requests[id];
-        if result.is_ok() || self.for_good {
+        if result.is_ok() {
             core.endpoints[endpoint].states.entry::<Moves>().leaving = None;
             core.endpoints.wake(endpoint);
         }

@@ -111,7 +111,7 @@ impl Wireup<'_> {
     }
 
     fn adopt(&mut self, transport: (u8, EpId), greeting: Greeting) -> Option<()> {
-        if greeting.purpose == Purpose::Tentative {
+        if matches!(greeting.purpose, Purpose::Tentative | Purpose::Optional) {
             self.connections.tentative.try_reserve(1).ok()?;
             self.connections.tentative.insert(transport, greeting);
             return Some(());

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use ucs::time::TimerId;
 use ucs::{Error, Result};
-use uct::{Ep, EpId, Post, Token};
+use uct::{Ep, EpId, Features, Post, Token};
 
 use super::route::Routes;
 use super::{Purpose, Wireup};
@@ -84,7 +84,14 @@ impl Wireup<'_> {
         while let Some(position) = self.next_route(id) {
             let (race, routes) = self.race(id);
             race.tried |= 1 << position;
-            let purpose = if self.is_tentative(id, routes.ranked[position].iface) {
+            let iface = routes.ranked[position].iface;
+            let has_datagrams = |iface| self.ifaces.info(iface).has(Features::DATAGRAMS);
+            let purpose = if !has_datagrams(iface)
+                && routes.ranked[position..].iter().any(|it| has_datagrams(it.iface))
+                && !self.ifaces.info(iface).is_local()
+            {
+                Purpose::Optional
+            } else if self.is_tentative(id, iface) {
                 Purpose::Tentative
             } else {
                 Purpose::Messages
@@ -209,6 +216,7 @@ impl Wireup<'_> {
                 Ok(Post::Full) | Err(_) => return false,
             }
         }
+        self.wiring(id).healing.iter_mut().for_each(|healing| healing.winner = position);
         self.end_race(id, lane);
         true
     }

@@ -26,7 +26,7 @@ impl Route {
         (&ifaces.info(self.iface).caps.device, self.rank)
     }
 
-    fn is_like(&self, other: &Self) -> bool {
+    pub fn is_like(&self, other: &Self) -> bool {
         (self.rank, self.distance) == (other.rank, other.distance)
     }
 }
@@ -51,12 +51,12 @@ impl Routes {
                     "the peer has none (see its UCX_TLS and UCX_NET_DEVICES)".to_owned(),
                 ));
             }
-            for entry in entries {
+            for (position, entry) in entries.enumerate() {
                 match transport.reach(&entry.address) {
                     Ok(distance) => {
                         let slowness =
                             (1e6 / caps.costs.zcopy_bandwidth.max(caps.costs.copy_bandwidth)) as u64;
-                        ranked.push(((rank(caps, many), distance, slowness), iface, entry));
+                        ranked.push(((rank(caps, many), distance, slowness), iface, (position, entry)));
                     }
                     Err(error) => reasons.push((caps.transport, error.to_string())),
                 }
@@ -67,7 +67,7 @@ impl Routes {
         reasons.dedup();
         ranked.sort_by_key(|&(order, ..)| order);
         let classes = ranked.chunk_by(|(one, ..), (other, ..)| (one.0, one.1) == (other.0, other.1));
-        let route = |&((rank, distance, _), iface, entry): &(_, _, &Entry)| Route {
+        let route = |&((rank, distance, _), iface, (_, entry)): &Candidate<_>| Route {
             iface,
             entry: entry.clone(),
             rank,
@@ -88,15 +88,16 @@ impl Routes {
         self.ranked.first().is_some_and(|best| ifaces.info(best.iface).is_local())
     }
 
-    /// Those of the same transport and distance together, the best first.
-    pub fn classes(&self) -> impl Iterator<Item = &[Route]> {
-        self.ranked.chunk_by(Route::is_like)
-    }
-
     /// Up to `most` of those that lead to another host and share no device with each other, if there are several.
     pub fn for_rails(&self, most: usize) -> Vec<&Route> {
         let mut rails = Vec::<&Route>::new();
-        for route in self.classes().take(1).flatten().filter(|route| route.distance != Distance::Host) {
+        for route in self
+            .ranked
+            .chunk_by(Route::is_like)
+            .take(1)
+            .flatten()
+            .filter(|route| route.distance != Distance::Host)
+        {
             if rails.len() < most
                 && rails.iter().all(|other| other.iface != route.iface && other.entry != route.entry)
             {
@@ -116,8 +117,12 @@ impl Routes {
     }
 }
 
+/// A route with what it is ranked by, its interface, and the peer's entry after its position among its transport's.
+type Candidate<'a, T> = (T, u8, (usize, &'a Entry));
+
 /// The first few of equally good routes. Those that share no interface with an earlier one are the last to be left out.
-fn spread<'a, T>(routes: &'a [(T, u8, &Entry)]) -> impl Iterator<Item = &'a (T, u8, &'a Entry)> {
+/// That between the most useful devices never is, since a bridge that leads nowhere may claim to be faster.
+fn spread<'a, 'b, T>(routes: &'a [Candidate<'b, T>]) -> impl Iterator<Item = &'a Candidate<'b, T>> {
     let mut kept = Vec::<usize>::new();
     for (position, (_, iface, entry)) in routes.iter().enumerate() {
         if kept.len() < MAX_ROUTES.0
@@ -131,7 +136,9 @@ fn spread<'a, T>(routes: &'a [(T, u8, &Entry)]) -> impl Iterator<Item = &'a (T, 
         .take(MAX_ROUTES.0 - kept.len())
         .collect();
     kept.extend(others);
+    kept.extend((0..routes.len()).min_by_key(|&position| (routes[position].1, routes[position].2.0)));
     kept.sort_unstable();
+    kept.dedup();
     kept.into_iter().map(|position| &routes[position])
 }
 

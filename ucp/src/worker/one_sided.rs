@@ -191,7 +191,7 @@ impl Engine {
             range,
             Access::REMOTE_WRITE,
             #[inline(always)]
-            |window| window.put(&source.cursor),
+            |window| Some((window.put(&source.cursor)?, false)),
         )
         .is_some()
     }
@@ -206,12 +206,12 @@ impl Engine {
             range,
             Access::REMOTE_READ,
             #[inline(always)]
-            |window| window.get(&sink.cursor),
+            |window| Some((window.get(&sink.cursor)?, true)),
         )
         .is_some()
     }
 
-    /// For [`atomic`](Self::atomic), whose old value it returns.
+    /// For [`atomic`](Self::atomic), whose old value it returns. That is to be trusted only if it `fetches`.
     #[inline(always)]
     pub fn atomic_at_once<W: Word>(
         &mut self,
@@ -219,6 +219,7 @@ impl Engine {
         key: &RemoteKey,
         offset: u64,
         op: AtomicOp<W>,
+        fetches: bool,
     ) -> Option<W> {
         if key.0.packed.atomic_domain.is_some() {
             return None;
@@ -230,7 +231,7 @@ impl Engine {
             range,
             Access::REMOTE_ATOMIC,
             #[inline(always)]
-            |word| word.atomic(AnyAtomic::new(op)).ok(),
+            |word| word.atomic(AnyAtomic::new(op)).ok().map(|old| (old, fetches && old == 0)),
         )
         .map(W::from_low_bits)
     }

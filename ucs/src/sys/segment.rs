@@ -183,6 +183,14 @@ impl Segment {
         }
     }
 
+    /// Has the file system set `range` aside, as a peer's [`Handle::map`] would.
+    ///
+    /// # Errors
+    /// If that is full.
+    pub fn set_aside(&self, range: Range<usize>) -> Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| allocate(file, &range))
+    }
+
     /// A number that is equal for the segments of one `/dev/shm`, if it can have a name there.
     pub fn folder(&self) -> Option<u64> {
         self.folder

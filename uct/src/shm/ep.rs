@@ -62,6 +62,10 @@ enum Room {
 #[inline(never)]
 fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<Option<Room>, Status> {
     let room = links.with(id, |link, shared, _| {
+        // A peer that refuses may have no way to ring.
+        if link.channel.words.theirs().has_refused() {
+            link.look(shared);
+        }
         let takes_messages = link.is_open()? && !link.is_fenced();
         if len > MAX_MESSAGE {
             return Err(Status::InvalidParam);

@@ -124,10 +124,9 @@ impl Inbox {
         })
     }
 
-    /// Whether the interface that had the inbox `handle` has gone for certain.
-    pub(super) fn has_gone(handle: Handle) -> bool {
-        Self::open(handle)
-            .map_or_else(|error| error.status() == Status::NotConnected, |it| !it.header().vitals.is_alive())
+    /// Takes the room in `/dev/shm` that a peer would take when it maps this one, which is this process's own.
+    pub(super) fn set_front_aside(&self) -> Result<()> {
+        self.segment().map_or(Ok(()), |segment| segment.set_aside(0..chunk_range(0).end))
     }
 
     /// `None` unless it is this process's own.
@@ -157,19 +156,21 @@ impl Inbox {
 
     /// Takes the lowest slot that is free, for a connection to this peer's inbox.
     pub(super) fn take_slot(&self) -> Result<usize> {
-        let take = |(position, word): (usize, &AtomicU64)| {
+        for (position, word) in self.header().taken.iter().enumerate() {
+            // The owner reads a slot that is taken, so its chunk is mapped, and so set aside, before.
+            if word.load(Relaxed) != u64::MAX {
+                self.slot(position * 64)?;
+            }
             // Acquire: pairs with the Release in `free_slot`.
-            let before =
-                word.fetch_update(Acquire, Relaxed, |bits| Some(bits | bits.checked_add(1)?)).ok()?;
-            Some(position * 64 + before.trailing_ones() as usize)
-        };
-        let slot = self.header().taken.iter().enumerate().find_map(take);
-        slot.ok_or_else(|| {
-            Error::new(
-                Status::ExceedsLimit,
-                format!("it has {SLOTS} connections already, which is the limit"),
-            )
-        })
+            if let Ok(before) = word.fetch_update(Acquire, Relaxed, |bits| Some(bits | bits.checked_add(1)?))
+            {
+                return Ok(position * 64 + before.trailing_ones() as usize);
+            }
+        }
+        Err(Error::new(
+            Status::ExceedsLimit,
+            format!("it has {SLOTS} connections already, which is the limit"),
+        ))
     }
 
     /// Gives back a slot that is all zeros.

@@ -190,9 +190,10 @@ impl Link {
         }
         let is_alive = self.channel.peer.as_ref().is_some_and(|peer| peer.is_alive());
         let (status, what) = match self.channel.words.theirs() {
-            end if end.has_refused() => {
-                (Status::Rejected, "has no memory for the connection (see its `ulimit -v`)")
-            }
+            end if end.has_refused() => (
+                Status::Rejected,
+                "has no room for the connection (see its warning, `ulimit -v` and `ulimit -n`)",
+            ),
             end if end.is_closed() => (Status::ConnectionReset, "closed the connection"),
             _ if !is_alive => (Status::ConnectionReset, "has exited or was killed"),
             _ => {

@@ -240,6 +240,7 @@ impl Peers {
         } else if let Some(peer) = known {
             return Ok(peer);
         }
+        own.set_front_aside()?;
         let (pid, socket_name) = (
             here.shares_pids(far).then(|| far.pid.get()),
             here.shares_sockets(far).then(|| far.socket_name().into()),
@@ -262,6 +263,16 @@ impl Peers {
         });
         self.list(Entry { peer: Arc::downgrade(&peer), known: signs(&inbox), inbox, is_watched })?;
         Ok(peer)
+    }
+
+    /// Whether the interface that had the inbox `handle` has gone. A live one's name can have been removed, so what is
+    /// mapped already is asked first.
+    pub(super) fn has_gone(&self, handle: Handle) -> bool {
+        let known = self.roster.list.lock().entries.get(&handle).map(|entry| entry.inbox.clone());
+        known.map_or_else(|| Inbox::open(handle).map(Arc::new), Ok).map_or_else(
+            |error| error.status() == Status::NotConnected,
+            |inbox| !inbox.header().vitals.is_alive(),
+        )
     }
 
     fn watch(&self, pid: u32) -> Result<Watch> {

@@ -21,6 +21,7 @@ use super::inbox::Inbox;
 use super::link::Link;
 use super::links::Links;
 use super::peers::GRACE;
+use super::peers::Peers;
 use super::queue::{self, Reader};
 use super::shared::{Own, Shared};
 use super::words::Words;
@@ -136,16 +137,16 @@ impl Links {
         self.reclaiming = (Instant::now() + RECLAIM_EVERY, false);
         for Own { inbox, .. } in &self.shared.inboxes {
             if inbox.header().is_crowded.swap(false, SeqCst) {
-                reclaim(inbox);
+                reclaim(inbox, &self.shared.peers);
             }
         }
     }
 }
 
-fn reclaim(own: &Inbox) {
+fn reclaim(own: &Inbox, peers: &Peers) {
     let mut verdicts = HashMap::new();
     let mut has_gone =
-        |number| *verdicts.entry(number).or_insert_with(|| Inbox::has_gone(Handle { number, ..own.handle }));
+        |number| *verdicts.entry(number).or_insert_with(|| peers.has_gone(Handle { number, ..own.handle }));
     let blocks: Vec<_> = queue::holders(own).filter(|&(_, writer)| has_gone(writer)).collect();
     let slots = own.taken_slots().filter_map(|index| Some((index, own.slot(index).ok()?)));
     let slots: Vec<_> = slots

@@ -49,6 +49,7 @@ impl SimIface {
         let node = world.nodes.insert(Node {
             device,
             is_second,
+            rationing: params.rationing,
             secret,
             peer_timeout: params.peer_timeout,
             ..Node::default()

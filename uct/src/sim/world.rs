@@ -50,6 +50,7 @@ impl Device {
 pub(super) struct Node {
     pub device: usize,
     pub is_second: bool,
+    pub rationing: Option<crate::Rationing>,
     pub secret: u64,
     pub dead: bool,
     pub peer_timeout: Duration,
@@ -205,6 +206,10 @@ impl World {
         };
         if !self.nodes.get(node).is_some_and(answers) {
             return self.fail(id, (Status::Unreachable, "nothing answers there"));
+        }
+        let Node { rationing, eps, .. } = &self.nodes[node];
+        if rationing.is_some_and(|it| it.refuses(&greeting, eps.len())) {
+            return self.fail(id, (Status::Unreachable, "it has enough connections"));
         }
         let accepted = self.add_end(node, from);
         for (one, other) in [(id, accepted), (accepted, id)] {

@@ -230,7 +230,7 @@ impl Atomic<'_> {
         let (to, key, offset) = self.place;
         let old = self.op::<W>().and_then(
             #[inline(always)]
-            |op| engine.atomic_at_once(to, key, offset, op),
+            |op| engine.atomic_at_once(to, key, offset, op, !self.reply.is_null()),
         );
         if let Some(old) = old.filter(|_| !self.reply.is_null()) {
             self.reply.cast::<W>().write_unaligned(old);

@@ -47,13 +47,15 @@ impl Proto for Direct {
 }
 
 /// Counts an access to `len` bytes and runs it, if it is allowed and has nothing to wait for.
+///
+/// `access` also says whether it may have read the zeros that an unmap leaves.
 #[inline(always)]
 pub(crate) fn at_once<T>(
     core: &mut Core,
     to: EndpointId,
     (key, offset, len): (&RemoteKey, u64, usize),
     right: Access,
-    access: impl FnOnce(Window<'_>) -> Option<T>,
+    access: impl FnOnce(Window<'_>) -> Option<(T, bool)>,
 ) -> Option<T> {
     let window = Window::remote(key, offset, len, right).ok().filter(|_| len > 0)?;
     // An endpoint that has a permit is open, and its peer is on this host.
@@ -65,7 +67,7 @@ pub(crate) fn at_once<T>(
         #[inline(always)]
         || access(window),
     );
-    let result = result?.filter(|_| key.0.was_in_time(right))?;
+    let (result, _) = result?.filter(|&(_, may_be_late)| !may_be_late || key.0.was_in_time())?;
     endpoint.counters.count(Protocol::DirectAccess, len);
     Some(result)
 }
@@ -101,12 +103,15 @@ fn run(
     let access = || match (action, list) {
         (_, Some(list)) => {
             list.put(window);
-            Ok(())
+            Ok(false)
         }
-        (Action::Put, _) => window.put(data).ok_or(Status::InvalidParam),
-        (Action::Get, _) => window.get(data).ok_or(Status::InvalidParam),
-        (Action::Atomic(atomic), _) => data.write(&window.atomic(atomic)?.to_le_bytes()[..atomic.width()]),
+        (Action::Put, _) => window.put(data).map(|()| false).ok_or(Status::InvalidParam),
+        (Action::Get, _) => window.get(data).map(|()| true).ok_or(Status::InvalidParam),
+        (Action::Atomic(atomic), _) => {
+            let (fetches, old) = (data.len() > 0, window.atomic(atomic)?);
+            data.write(&old.to_le_bytes()[..atomic.width()]).map(|()| fetches && old == 0)
+        }
     };
-    permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)??;
-    if key.0.was_in_time(action.right()) { Ok(()) } else { Err(Status::InvalidAddress) }
+    let may_be_late = permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)??;
+    if !may_be_late || key.0.was_in_time() { Ok(()) } else { Err(Status::InvalidAddress) }
 }

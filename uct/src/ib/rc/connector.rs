@@ -233,6 +233,9 @@ impl Exchange {
             return;
         }
         let Ok(to) = destination(&self.factory.port, &from.contact) else { return };
+        if self.factory.rationing.is_some_and(|it| it.refuses(greeting, self.factory.receives.peers())) {
+            return self.send(self.packet(to, &from, Step::Refuse, id, Terms::default()));
+        }
         let joined = self
             .factory
             .make()

@@ -13,6 +13,7 @@ use super::exit::SharedQp;
 use super::handshake::{Contact, Terms};
 use super::options::{Sizes, Timing};
 use super::receive::ReceiveQueue;
+use crate::Rationing;
 use crate::ib::port::Port;
 use crate::ib::verbs::{Connection, Cq, Qp, QpSizes};
 
@@ -22,6 +23,7 @@ pub(super) struct Factory {
     pub receives: Arc<ReceiveQueue>,
     pub sizes: Sizes,
     pub timing: Timing,
+    pub rationing: Option<Rationing>,
 }
 
 /// A queue pair that is not yet joined to its peer, with a window that has been promised.

@@ -109,6 +109,7 @@ impl RcIface {
             receives: receives.clone(),
             sizes,
             timing,
+            rationing: params.rationing,
         };
         let (cq, name) = (completions.cq().clone(), port.name.clone());
         let exit = Arc::new(Exit::new(cq, dispatcher.clone(), name));

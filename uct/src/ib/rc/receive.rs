@@ -33,6 +33,7 @@ struct Growth {
     promised: usize,
     /// How much windows can still grow.
     reserve: u32,
+    peers: usize,
 }
 
 /// The queue. Growing takes a lock; finding and posting a buffer do not.
@@ -60,6 +61,7 @@ impl ReceiveQueue {
                 slabs: 1,
                 promised: (1 << slab_bits) / REFILL_FRACTION + 1,
                 reserve: sizes.reserve,
+                peers: 0,
             }),
             device: device.clone(),
         };
@@ -70,6 +72,7 @@ impl ReceiveQueue {
     pub fn admit(&self) -> Result<u16> {
         let mut growth = self.growth.lock();
         self.promise(&mut growth, LEAST_SHARE)?;
+        growth.peers += 1;
         let wanted = (growth.reserve / FIRST_SHARE).min(u32::from(self.window) - 1) as u16;
         drop(growth);
         Ok(1 + self.lend(wanted))
@@ -111,7 +114,13 @@ impl ReceiveQueue {
     /// Takes back all of a peer's buffers, given its window.
     pub fn release(&self, window: u16) {
         self.take_back(window - 1);
-        self.growth.lock().promised -= usize::from(LEAST_SHARE);
+        let mut growth = self.growth.lock();
+        (growth.promised, growth.peers) = (growth.promised - usize::from(LEAST_SHARE), growth.peers - 1);
+    }
+
+    /// How many have been admitted and not released.
+    pub fn peers(&self) -> usize {
+        self.growth.lock().peers
     }
 
     /// How many buffers to post again at a time.

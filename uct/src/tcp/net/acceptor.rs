@@ -144,6 +144,7 @@ impl AcceptQueue {
             let cause = match self.listeners[listener].accept() {
                 Ok(link) => {
                     self.starved_since = None;
+                    self.keep_spare();
                     self.read_first(link);
                     continue;
                 }
@@ -177,8 +178,12 @@ impl AcceptQueue {
             _ = Incoming::new(self.seal).read(&link);
             _ = link.write(&self.refusal.answer);
         });
-        self.spare = self.poller.as_fd().try_clone_to_owned().ok();
+        self.keep_spare();
         refused.is_ok()
+    }
+
+    fn keep_spare(&mut self) {
+        self.spare = self.spare.take().or_else(|| self.poller.as_fd().try_clone_to_owned().ok());
     }
 
     fn read_first(&mut self, link: Link) {
