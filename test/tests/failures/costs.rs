@@ -179,6 +179,8 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
     fn count(transport: Transport) -> usize {
         if transport == Transport::Rc { 250 } else { 1000 }
     }
+    /// They are made a few at a time, since a backlog of hellos would touch more of a queue whose size is fixed.
+    const BATCHES: usize = 25;
     fn patient(transport: Transport) -> Node {
         Node::on(transport, &[("PEER_TIMEOUT", "1000s")])
     }
@@ -204,7 +206,13 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
                 let mut node = patient(transport);
                 parent.send(&node.address());
                 node.expect(0, 8);
-                let cost = cost(transport, &mut node, |_| parent.send(&()));
+                let cost = cost(transport, &mut node, |node| {
+                    for batch in 1..=BATCHES {
+                        parent.send(&());
+                        let expected = 1 + batch * count(transport) / BATCHES;
+                        node.until("a batch", |node| node.engine.load().endpoints == expected);
+                    }
+                });
                 parent.send(&cost);
                 node.hear::<()>(parent);
             }),
@@ -212,10 +220,12 @@ fn an_endpoint_with_no_traffic_costs_under_a_kibibyte_at_each_end(transport: Tra
         let address: Vec<u8> = peer.recv();
         let first = node.engine.connect(&address).unwrap();
         node.send(first, 0, 8);
-        node.hear::<()>(&mut peer);
         let mut theirs = 0_usize;
         let ours = cost(transport, &mut node, |node| {
-            for _ in 0..count(transport) {
+            for number in 0..count(transport) {
+                if number % (count(transport) / BATCHES) == 0 {
+                    node.hear::<()>(&mut peer);
+                }
                 let endpoint = node.engine.connect(&address).unwrap();
                 node.engine.watch_peer(endpoint);
             }
