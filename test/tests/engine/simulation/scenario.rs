@@ -138,9 +138,11 @@ impl Scenario {
         self.profile().probes || self.profile().second.is_some()
     }
 
-    /// Whether an endpoint's own lane may break at any moment. One that heals can move to any device.
+    /// Whether an endpoint's own lane may break at any moment. One that heals can move to any device, and one that a card
+    /// refuses can start on any.
     pub fn breaks_unseen(&self) -> bool {
-        self.devices.iter().take(if self.heals { usize::MAX } else { 1 }).any(|(_, it)| it.link_break > 0.0)
+        let is_anywhere = self.heals || self.profile().second.is_some();
+        self.devices.iter().take(if is_anywhere { usize::MAX } else { 1 }).any(|(_, it)| it.link_break > 0.0)
     }
 
     /// The settings of a new worker.
