@@ -321,3 +321,21 @@ fn a_small_message_on_shared_memory_makes_no_system_call(#[values(false, true)] 
     })
     .join();
 }
+
+#[test]
+fn tcp_peers_that_have_all_sent_at_once_and_fallen_silent_keep_no_buffers() {
+    const PEERS: usize = 300;
+    Child::spawn((), |(), _| {
+        host::allow_many_descriptors();
+        let (mut rig, _) = Rig::on(Transport::Tcp, &[("STAND_IN", "n")]);
+        let (endpoints, before) = (Vec::from_iter((0..PEERS).map(|_| rig.connect(A, B))), usage::rss());
+        for round in 1..=3 {
+            let send = |&to| rig.engine(A).tag_send(to, 1, source(Span::EMPTY), 0);
+            Vec::from_iter(endpoints.iter().map(send)).into_iter().for_each(|send| _ = rig.finish(A, send));
+            rig.until("the messages", |rig| rig.engine(B).load().messages == round * PEERS);
+        }
+        let bytes = usage::rss().saturating_sub(before) / PEERS;
+        assert!(bytes < 12 * KIB, "{bytes} bytes for each connection's two ends");
+    })
+    .join();
+}
