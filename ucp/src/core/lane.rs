@@ -78,7 +78,7 @@ pub(crate) struct Lane {
 impl Lane {
     /// Takes room for a message of up to `len` bytes, and says how many bytes before those are the lane's own.
     /// `None` if it is full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve<'a>(
         &self,
         ifaces: &'a mut [Iface],

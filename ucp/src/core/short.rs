@@ -44,7 +44,7 @@ impl<H: Header> Short<'_, H> {
         let Endpoint { short_way, lanes, credit, counters, .. } = endpoint;
         if let Some(token) = token {
             let lane = lanes.first_mut()?;
-            let (mut slot, front) = lane.reserve(ifaces, len, token).ok()??;
+            let Ok(Some((mut slot, front))) = lane.reserve(ifaces, len, token) else { return None };
             self.write(&mut slot, front, credit, counters);
             Some(lane.commit(slot, front + len))
         } else {

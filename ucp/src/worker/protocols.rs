@@ -83,6 +83,7 @@ pub(super) fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_
 }
 
 /// Asks for a lane whose device would move a request's bytes. The request itself does not wait for that.
+#[inline(never)]
 fn demand_queue_pair(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) {
     /// A message of this length moves better by RDMA, even where fragments would go without a rendezvous.
     const LONG: usize = 64 << 10;

@@ -80,9 +80,15 @@ impl<'a> QueueSlot<'a> {
 }
 
 impl Drop for QueueSlot<'_> {
-    #[inline]
+    /// The slot's address must not leave this, or every slot would be kept in memory and copied about.
+    #[inline(always)]
     fn drop(&mut self) {
-        self.channel.settle(self.claim, None);
+        #[cold]
+        #[inline(never)]
+        fn give_back(channel: &mut Channel, claim: Claim) {
+            channel.settle(claim, None);
+        }
+        give_back(self.channel, self.claim);
     }
 }
 
