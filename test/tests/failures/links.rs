@@ -11,6 +11,7 @@ use rucx_test::{Channel, Child, assert_says, pattern, wait};
 use ucp::raw::{CloseMode, EndpointId, Engine, Posted};
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
+use uct::sim::{Network, Profile};
 
 use crate::MIB;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
@@ -116,7 +117,8 @@ fn assert_loss_is_reported(rig: &mut Rig, endpoint: EndpointId, posting: Posting
     if posting == Posting::AfterTheEnd {
         rig.until("the failure", |rig| !rig.node(A).failures.is_empty());
     }
-    let posts: [fn(&mut Engine, EndpointId) -> Result<Posted, Status>; 3] = [
+    type Post = fn(&mut Engine, EndpointId) -> Result<Posted, Status>;
+    let posts: [Post; 3] = [
         |engine, endpoint| engine.flush(endpoint, 0),
         |engine, _| Ok(engine.flush_all(0)),
         |engine, endpoint| engine.close(endpoint, CloseMode::Flush, 0),
@@ -154,6 +156,47 @@ fn flushes_and_a_close_fail_if_a_port_goes_down_with_a_completed_send_on_its_way
     let (mut rig, endpoint) = Rig::of([1, 2].map(|lid| Node::plugged(&fabric, lid, transport, IMPATIENT)));
     fabric.set_port(card, 1, false);
     assert_loss_is_reported(&mut rig, endpoint, posting);
+}
+
+#[rstest]
+fn flushes_and_a_close_fail_if_a_port_goes_down_under_a_queue_pair_on_demand(
+    #[values(Posting::AtOnce, Posting::EachAfterTheLast, Posting::AfterTheEnd)] posting: Posting,
+) {
+    let (fabric, settings) = (Fabric::new(), [IMPATIENT[0], ("RC_MAX_ON_DEMAND", "1")]);
+    let (mut rig, endpoint) =
+        Rig::of([1, 2].map(|lid| Node::plugged(&fabric, lid, Transport::Ud, &settings)));
+    let mut long = Buffer::pattern(1, MIB);
+    rig.until("the queue pair", |rig| {
+        rig.deliver(endpoint, long.source(), 1, MIB);
+        rig.node(A).route(endpoint).0 == Transport::Rc
+    });
+    rig.catch_up(endpoint);
+    fabric.set_port("fake2", 1, false);
+    assert_loss_is_reported(&mut rig, endpoint, posting);
+}
+
+/// Two workers that connect to each other at once go on with one of the two lanes.
+#[test]
+fn a_flush_that_succeeds_while_crossed_lanes_merge_and_one_breaks_means_that_the_message_arrives() {
+    let mut outcomes = [0; 2];
+    for seed in 0..400 {
+        let network = Network::new(seed);
+        let nodes = [A, B].map(|_| Node::simulated(&network, Profile::stream(), &[("STAND_IN", "n")])).into();
+        let (mut rig, mut out) = (Rig { nodes, network }, Buffer::pattern(1, 8));
+        let ends = [rig.connect(A, B), rig.connect(B, A)];
+        let sends = [A, B].map(|me| rig.engine(me).tag_send(ends[me], 1, out.source(), 0).unwrap());
+        [A, B].into_iter().for_each(|me| _ = rig.wait(me, sends[me]));
+        (0..seed % 8).for_each(|_| rig.nodes.iter_mut().for_each(|node| _ = node.turn()));
+        rig.network
+            .break_one_link(rig.nodes[A].domain.as_ref().unwrap(), rig.nodes[B].domain.as_ref().unwrap());
+        let flushes = [A, B].map(|me| rig.engine(me).flush(ends[me], 0));
+        for me in [A, B] {
+            let has_succeeded = flushes[me].is_ok_and(|flush| rig.wait(me, flush).result.is_ok());
+            rig.until("the message", |rig| !has_succeeded || rig.engine(1 - me).load().messages == 1);
+            outcomes[usize::from(has_succeeded)] += 1;
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
 }
 
 #[rstest]

@@ -50,7 +50,9 @@ fn what_was_flushed_arrives_though_its_sender_then_runs_no_exit_hook() {
     client.send(&());
     client.recv::<()>();
     wait::until("the exit", || {
-        let _ = server.send_bytes(back, b"never read");
+        if server.ended.is_empty() {
+            let _ = server.send_bytes(back, b"never read");
+        }
         server.round();
         client.is_finished()
     });

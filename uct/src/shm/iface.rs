@@ -200,8 +200,8 @@ impl ShmIface {
     #[inline(never)]
     fn next_event(&mut self) -> Event<'_> {
         let notice = match self.found.take() {
-            // SAFETY: the record is published, and only a later poll gives it back.
             Some(Notice::Message(ep, bytes)) => {
+                // SAFETY: the record is published, and only a later poll gives it back.
                 return Event::Message { ep, data: unsafe { bytes.as_slice() }, rest: 0 };
             }
             Some(Notice::Accepted(ep, greeting)) => Notice::Accepted(ep, greeting),

@@ -23,6 +23,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(1);
 
 enum Stage {
     /// The peer's queue has had no room for this hello.
+    #[allow(clippy::box_collection, reason = "a thin pointer keeps every link small")]
     Connecting(Box<Vec<u8>>),
     Open,
     /// The peer has closed or died. Its ring, and the queue up to this time, may still hold its messages.

@@ -126,7 +126,9 @@ impl Writer {
             claim.publish(view, Label { key, kind: 1, len: 8 });
             ring(view, || {
                 view.step((), || {
-                    (view.flaw != Flaw::NoWake).then(|| view.pages.wakeup.notify()).unwrap_or(())
+                    if view.flaw != Flaw::NoWake {
+                        view.pages.wakeup.notify();
+                    }
                 })
             });
         }
