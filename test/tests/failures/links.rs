@@ -11,7 +11,7 @@ use rucx_test::{Channel, Child, assert_says, pattern, wait};
 use ucp::raw::{CloseMode, EndpointId, Engine, Posted};
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
-use uct::sim::{Network, Profile};
+use uct::sim::Network;
 
 use crate::MIB;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
@@ -175,28 +175,33 @@ fn flushes_and_a_close_fail_if_a_port_goes_down_under_a_queue_pair_on_demand(
     assert_loss_is_reported(&mut rig, endpoint, posting);
 }
 
-/// Two workers that connect to each other at once go on with one of the two lanes.
+/// Of two workers that connect to each other at once, the one with the higher id leaves its lane for the other's.
 #[test]
-fn a_flush_that_succeeds_while_crossed_lanes_merge_and_one_breaks_means_that_the_message_arrives() {
-    let mut outcomes = [0; 2];
-    for seed in 0..400 {
-        let network = Network::new(seed);
-        let nodes = [A, B].map(|_| Node::simulated(&network, Profile::stream(), &[("STAND_IN", "n")])).into();
-        let (mut rig, mut out) = (Rig { nodes, network }, Buffer::pattern(1, 8));
+fn a_flush_fails_if_a_completed_send_is_lost_with_the_lane_that_a_merge_leaves() {
+    let host = Namespace::new();
+    host.run(|| {
+        let ports = ["7000", "7001"];
+        let nodes = ports.map(|port| {
+            Node::on(
+                Transport::Tcp,
+                &[IMPATIENT[0], ("TCP_PORT_RANGE", port), ("TCP_AF_PRIO", "inet"), ("STAND_IN", "n")],
+            )
+        });
+        let mut rig = Rig { nodes: nodes.into(), network: Network::new(0) };
         let ends = [rig.connect(A, B), rig.connect(B, A)];
-        let sends = [A, B].map(|me| rig.engine(me).tag_send(ends[me], 1, out.source(), 0).unwrap());
-        [A, B].into_iter().for_each(|me| _ = rig.wait(me, sends[me]));
-        (0..seed % 8).for_each(|_| rig.nodes.iter_mut().for_each(|node| _ = node.turn()));
-        rig.network
-            .break_one_link(rig.nodes[A].domain.as_ref().unwrap(), rig.nodes[B].domain.as_ref().unwrap());
-        let flushes = [A, B].map(|me| rig.engine(me).flush(ends[me], 0));
-        for me in [A, B] {
-            let has_succeeded = flushes[me].is_ok_and(|flush| rig.wait(me, flush).result.is_ok());
-            rig.until("the message", |rig| !has_succeeded || rig.engine(1 - me).load().messages == 1);
-            outcomes[usize::from(has_succeeded)] += 1;
-        }
-    }
-    assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
+        let [of_b, of_a] = [A, B].map(|me| rig.engine(me).endpoint_info(ends[me]).unwrap().peer_id);
+        let (high, low) = if of_a > of_b { (A, B) } else { (B, A) };
+        rig.node(high).send(ends[high], 1, 8);
+        host.exec("nft", "add table ip wall");
+        host.exec("nft", "add chain ip wall input { type filter hook input priority 0 ; }");
+        host.exec("nft", &format!("add rule ip wall input tcp dport {} drop", ports[low]));
+        rig.node(high).send(ends[high], 2, 8);
+        rig.node(low).send(ends[low], 3, 8);
+        rig.node(high).expect(3, 8);
+        (0..100).for_each(|_| _ = rig.node(high).turn());
+        let flush = rig.engine(high).flush(ends[high], 0).and_then(|flush| rig.node(high).wait(flush).result);
+        assert!(flush.is_err());
+    });
 }
 
 #[rstest]
