@@ -11,7 +11,6 @@ use rucx_test::{Channel, Child, assert_says, pattern, wait};
 use ucp::raw::{CloseMode, EndpointId, Engine, Posted};
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
-use uct::sim::Network;
 
 use crate::MIB;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
@@ -178,30 +177,26 @@ fn flushes_and_a_close_fail_if_a_port_goes_down_under_a_queue_pair_on_demand(
 /// Of two workers that connect to each other at once, the one with the higher id leaves its lane for the other's.
 #[test]
 fn a_flush_fails_if_a_completed_send_is_lost_with_the_lane_that_a_merge_leaves() {
-    let host = Namespace::new();
-    host.run(|| {
-        let ports = ["7000", "7001"];
-        let nodes = ports.map(|port| {
-            Node::on(
-                Transport::Tcp,
-                &[IMPATIENT[0], ("TCP_PORT_RANGE", port), ("TCP_AF_PRIO", "inet"), ("STAND_IN", "n")],
-            )
-        });
-        let mut rig = Rig { nodes: nodes.into(), network: Network::new(0) };
-        let ends = [rig.connect(A, B), rig.connect(B, A)];
-        let [of_b, of_a] = [A, B].map(|me| rig.engine(me).endpoint_info(ends[me]).unwrap().peer_id);
-        let (high, low) = if of_a > of_b { (A, B) } else { (B, A) };
-        rig.node(high).send(ends[high], 1, 8);
-        host.exec("nft", "add table ip wall");
-        host.exec("nft", "add chain ip wall input { type filter hook input priority 0 ; }");
-        host.exec("nft", &format!("add rule ip wall input tcp dport {} drop", ports[low]));
-        rig.node(high).send(ends[high], 2, 8);
-        rig.node(low).send(ends[low], 3, 8);
-        rig.node(high).expect(3, 8);
-        (0..100).for_each(|_| _ = rig.node(high).turn());
-        let flush = rig.engine(high).flush(ends[high], 0).and_then(|flush| rig.node(high).wait(flush).result);
-        assert!(flush.is_err());
-    });
+    let (hosts, settings) = (
+        Namespace::linked(),
+        [IMPATIENT[0], ("NET_DEVICES", "veth0"), ("TCP_PORT_RANGE", "7000"), ("STAND_IN", "n")],
+    );
+    let mut nodes = hosts.each_ref().map(|host| host.run(|| Node::on(Transport::Tcp, &settings)));
+    let addresses = nodes.each_ref().map(Node::address);
+    let ends = [A, B].map(|me| nodes[me].engine.connect(&addresses[1 - me]).unwrap());
+    let [of_b, of_a] = [A, B].map(|me| nodes[me].engine.endpoint_info(ends[me]).unwrap().peer_id);
+    let (high, low) = if of_a > of_b { (A, B) } else { (B, A) };
+    hosts[high].run(|| nodes[high].send(ends[high], 1, 8));
+    hosts[low].exec("nft", "add table ip wall");
+    hosts[low].exec("nft", "add chain ip wall input { type filter hook input priority 0 ; }");
+    hosts[low].exec("nft", "add rule ip wall input tcp dport 7000 drop");
+    nodes[high].send(ends[high], 2, 8);
+    hosts[low].run(|| nodes[low].send(ends[low], 3, 8));
+
+    let node = &mut nodes[high];
+    node.expect(3, 8);
+    (0..100).for_each(|_| _ = node.turn());
+    assert!(node.engine.flush(ends[high], 0).and_then(|flush| node.wait(flush).result).is_err());
 }
 
 #[rstest]
