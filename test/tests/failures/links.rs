@@ -11,6 +11,7 @@ use rucx_test::{Channel, Child, assert_says, pattern, wait};
 use ucp::raw::{CloseMode, EndpointId, Engine, Posted};
 use ucp::{Status, Transport};
 use uct::ib::fake::Fabric;
+use uct::sim::Network;
 
 use crate::MIB;
 use crate::peers::{IMPATIENT, SLACK, TIMEOUT};
@@ -193,10 +194,11 @@ fn a_flush_fails_if_a_completed_send_is_lost_with_the_lane_that_a_merge_leaves()
     nodes[high].send(ends[high], 2, 8);
     hosts[low].run(|| nodes[low].send(ends[low], 3, 8));
 
-    let node = &mut nodes[high];
-    node.expect(3, 8);
-    (0..100).for_each(|_| _ = node.turn());
-    assert!(node.engine.flush(ends[high], 0).and_then(|flush| node.wait(flush).result).is_err());
+    nodes[high].expect(3, 8);
+    (0..100).for_each(|_| _ = nodes[high].turn());
+
+    let mut rig = Rig { nodes: nodes.into(), network: Network::new(0) };
+    assert!(rig.engine(high).flush(ends[high], 0).and_then(|flush| rig.wait(high, flush).result).is_err());
 }
 
 #[rstest]

@@ -97,8 +97,8 @@ bitflags::bitflags! {
         const WANTS_CLOSING = 1 << 17;
         /// A timer of wireup's has expired.
         const TIMED_OUT = 1 << 18;
-        /// The peer has left the lane that it made, which wireup is to close.
-        const PEER_MOVED = 1 << 19;
+        /// Wireup is to close the lane that it has left for good.
+        const LEFT_LANE = 1 << 19;
         /// One of its queues waits until the worker is back.
         const AWAITS_WORKER = 1 << 20;
         /// The peer's heap is not reached by cross-memory attach, because its worker is polling or that is refused.

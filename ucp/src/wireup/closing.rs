@@ -202,7 +202,7 @@ impl Wireup<'_> {
         let heals = endpoint.lanes.replay().is_some();
         let shares_lanes = endpoint.is(Flags::SHARES_LANES);
         let is_broken = error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
-        let had_messages = carried_messages || moves::is_lost(endpoint, (lane, role), !is_broken);
+        let had_messages = carried_messages || moves::is_leaving(endpoint, lane);
         if had_messages && is_broken && shares_lanes && !endpoint.is(Flags::PEER_LEFT) {
             endpoint.flags |= Flags::LOST_LINK;
         }

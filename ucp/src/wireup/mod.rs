@@ -160,7 +160,7 @@ impl Wireup<'_> {
             .union(Flags::MADE_RUN)
             .union(Flags::WANTS_CLOSING)
             .union(Flags::TIMED_OUT)
-            .union(Flags::PEER_MOVED);
+            .union(Flags::LEFT_LANE);
 
         let endpoint = &mut self.core.endpoints[id];
         let asked = endpoint.flags & ASKED;
@@ -180,7 +180,7 @@ impl Wireup<'_> {
             (Flags::WANTS_RAILS, Self::open_rails),
             (Flags::WANTS_QUEUE_PAIR, Self::demand_lane),
             (Flags::MADE_RUN, Self::note_run),
-            (Flags::PEER_MOVED, Self::close_left_lane),
+            (Flags::LEFT_LANE, Self::close_left_lane),
             (Flags::TIMED_OUT, Self::timed_out),
             (Flags::empty(), Self::change_lanes),
             (Flags::empty(), Self::see_to_idle),

@@ -17,7 +17,7 @@ use crate::proto::{Message, Payload, Receiver};
 use crate::wire::headers;
 
 headers! {
-    /// The sender's last message on this lane until it joins it again. With `for_good`, the receiver closes the lane.
+    /// The sender's last message on this lane until it joins it again. With `for_good`, it closes the lane next.
     19 => Leaving { for_good: bool },
     /// What follows on this lane comes after the sender's `Leaving` with this number, counting from 1.
     20 => Joining { number: u32 },
@@ -40,13 +40,9 @@ struct Moves {
     held: Vec<Held>,
 }
 
-/// Takes the end of a lane that is not the message lane, and says whether messages of this side's may be lost with it.
-///
-/// A peer closes one that is left for good as soon as it has heard, and fails the endpoint itself if that ends before.
-pub(super) fn is_lost(endpoint: &mut Endpoint, (lane, role): (LaneId, Role), by_peer: bool) -> bool {
-    let leaving = endpoint.states.get_mut::<Moves>().map(|moves| &mut moves.leaving);
-    let Some(leaving) = leaving.filter(|leaving| **leaving == Some(lane)) else { return false };
-    leaving.take_if(|_| role == Role::Left && by_peer).is_none()
+/// Whether messages of this side's could be lost with `lane`, though it no longer sends there.
+pub(super) fn is_leaving(endpoint: &Endpoint, lane: LaneId) -> bool {
+    endpoint.states.get::<Moves>().is_some_and(|moves| moves.leaving == Some(lane))
 }
 
 impl Wireup<'_> {
@@ -75,16 +71,19 @@ impl Wireup<'_> {
         let Some(new) = endpoint.lanes.current(false).map(|lane| lane.id) else { return };
         let is_on_own =
             endpoint.lanes.current(true).is_some_and(|own| endpoint.lanes.carries_messages(own.id));
-        if is_on_own && endpoint.accesses.are_over() && endpoint.flags.take(Flags::WANTS_MERGE) {
+        // After other moves the peer may hold the marker back, and would take the lane's end for a failure.
+        if endpoint.is(Flags::SHARES_LANES) {
+            endpoint.flags -= Flags::WANTS_MERGE;
+        } else if is_on_own && endpoint.accesses.are_over() && endpoint.flags.take(Flags::WANTS_MERGE) {
             endpoint.lanes[0].role = Role::Left;
             self.move_to(id, new);
         }
     }
 
-    /// Closes the lane that the peer has left for good.
+    /// Closes the lane that this side has left for good, once the peer's host has all that was sent there.
     pub(super) fn close_left_lane(&mut self, id: EndpointId) {
         for lane in
-            self.core.endpoints[id].lanes.iter_mut().filter(|lane| lane.role == Role::Left && !lane.is_ours)
+            self.core.endpoints[id].lanes.iter_mut().filter(|lane| lane.role == Role::Left && lane.is_ours)
         {
             lane.phase = Phase::Closing;
             self.ifaces.ep(lane).close();
@@ -108,12 +107,12 @@ impl State for Leave {
         if self.has_said_so { Step::More } else { step }
     }
 
-    /// A flush fails only with its lane, and [the end of that](is_lost) says what follows.
+    /// A flush fails only with its lane, whose end then fails the endpoint.
     fn finish(&mut self, core: &mut Core, id: RequestId) {
         let Request { endpoint, result, .. } = core.requests[id];
         if result.is_ok() {
             core.endpoints[endpoint].states.entry::<Moves>().leaving = None;
-            core.endpoints.wake(endpoint);
+            core.endpoints.raise(endpoint, if self.for_good { Flags::LEFT_LANE } else { Flags::empty() });
         }
     }
 }
@@ -156,7 +155,6 @@ impl Message for Leaving {
                 None if endpoint.error.is_some() => {}
                 None => return Err(Violation("word of leaving a lane that it did not make")),
             }
-            endpoint.flags |= Flags::PEER_MOVED;
         }
         let moves = endpoint.states.entry::<Moves>();
         moves.theirs = moves.theirs.wrapping_add(1);
