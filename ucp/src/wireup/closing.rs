@@ -190,16 +190,16 @@ impl Wireup<'_> {
         let (carried_messages, &Lane { role, is_ours, .. }) =
             (lanes.carries_messages(lane), lanes.get(lane).expect("its lane"));
         self.core.end_lane(id, lane, error.as_ref().map_or(Status::Canceled, Error::status));
-        if role == Role::OnDemand {
-            self.on_demand_lane_ended(id, lane, is_ours);
-        }
+        let was_in_use = role == Role::OnDemand && self.on_demand_lane_ended(id, lane, is_ours);
         let is_racing = self.connections.wirings[id.index()].race.is_some() && is_ours;
         let is_tentative = is_racing && self.is_tentative(id, iface);
         let endpoint = &mut self.core.endpoints[id];
         let other = endpoint.lanes.current(!is_ours).map(|lane| lane.id);
         let is_unreachable = error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
-        let has_carried_nothing = is_racing && role != Role::OnDemand && (is_unreachable || is_tentative);
         let heals = endpoint.lanes.replay().is_some();
+        let has_lost_race = is_racing
+            && role != Role::OnDemand
+            && (is_unreachable || (is_tentative && !(heals && carried_messages)));
         let shares_lanes = endpoint.is(Flags::SHARES_LANES);
         let is_broken = error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
         let had_messages = carried_messages || moves::is_leaving(endpoint, lane);
@@ -213,8 +213,8 @@ impl Wireup<'_> {
             }
             (Role::Rail | Role::Replaced, ..) => return,
             (Role::Racing, ..) if !is_racing => return,
-            (Role::OnDemand, ..) if !had_messages => return,
-            (.., Some(error)) if has_carried_nothing => match self.drop_out(id, (iface, lane), error) {
+            (Role::OnDemand, ..) if !(had_messages || (was_in_use && is_broken)) => return,
+            (.., Some(error)) if has_lost_race => match self.drop_out(id, (iface, lane), error) {
                 Ok(()) => return,
                 Err(error) => error,
             },

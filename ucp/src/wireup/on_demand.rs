@@ -309,6 +309,8 @@ impl Wireup<'_> {
         let said = &mut endpoint.states.entry::<Demand>().by_us;
         if let Some((lane, Phase::Up)) = own.filter(|_| !said.contains(Said::USABLE)) {
             *said |= Said::USABLE;
+            // The peer may send there before this side has had its answer.
+            endpoint.flags |= Flags::SHARES_LANES;
             _ = self.core.push(id, lane, Queue::Control, Entry::Message(Usable {}.into(), RequestId::NONE));
         }
     }
@@ -324,10 +326,11 @@ impl Wireup<'_> {
         self.core.reply(id, Release {});
     }
 
-    /// Takes the end of an endpoint's lane on demand.
-    pub(super) fn on_demand_lane_ended(&mut self, id: EndpointId, lane: LaneId, is_ours: bool) {
+    /// Takes the end of an endpoint's lane on demand, and says whether the peer had yet to release it.
+    pub(super) fn on_demand_lane_ended(&mut self, id: EndpointId, lane: LaneId, is_ours: bool) -> bool {
         let endpoint = &mut self.core.endpoints[id];
         let (has_failed, demand) = (endpoint.error.is_some(), endpoint.states.entry::<Demand>());
+        let was_in_use = demand.lane == Some(lane) && !demand.by_peer.contains(Said::RELEASE);
         if demand.lane == Some(lane) {
             let asking = Said::ASK | Said::GRANT;
             *demand = Demand {
@@ -339,6 +342,7 @@ impl Wireup<'_> {
             demand.by_us -= Said::USABLE;
             self.core.reply(id, Withdraw {});
         }
+        was_in_use
     }
 }
 
