@@ -232,6 +232,9 @@ impl Wireup<'_> {
         };
         let has_peer_closed = error.status() == Status::ConnectionReset;
         self.core.endpoints[id].fail(error);
+        if has_peer_closed && is_ours && !heals {
+            self.adopt_tentative(id);
+        }
         let is_told = !is_ours || heals || self.say_lost(id);
         // The lanes that the peer may send on are left to run dry; the peer will end them.
         self.close_lanes(id, |lane| if shares_lanes { !has_peer_closed } else { lane.is_ours });

@@ -229,6 +229,18 @@ impl Wireup<'_> {
         }
     }
 
+    /// Gives an endpoint whose peer has closed the lanes that the peer was racing. One may have won, and bring its last messages.
+    pub(super) fn adopt_tentative(&mut self, id: EndpointId) {
+        let (endpoint, number) = (&self.core.endpoints[id], self.connections.wirings[id.index()].number);
+        if endpoint.lanes.current(false).is_none() {
+            let is_its =
+                |_: &_, it: &mut Greeting| (it.from.worker, it.number) == (endpoint.peer.worker, number);
+            for (lane, greeting) in Vec::from_iter(self.connections.tentative.extract_if(is_its)) {
+                self.add_lane(id, lane, greeting.domain, false, Role::Current);
+            }
+        }
+    }
+
     /// Gives up on a lane that has no endpoint, and whose maker has fallen silent.
     pub fn drop_tentative(&mut self, lane: (u8, EpId)) {
         Iface::ep(&mut self.ifaces.open, lane).sever();

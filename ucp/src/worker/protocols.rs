@@ -104,7 +104,12 @@ pub(super) fn dispatch(rx: &mut Receiver<'_>, connections: &mut Connections, mes
     let received = message.and_then(|message| {
         let Some(message) = message else { return Ok(()) };
         let handler = message.bytes.first().and_then(|&kind| HANDLERS[usize::from(kind)]);
-        (handler.ok_or(Violation::NO_HEADER)?.receive)(rx, message)
+        match handler {
+            Some(handler) => (handler.receive)(rx, message),
+            // It says that the lane has won a race, and has come after the peer's close.
+            None if message.bytes.is_empty() && rx.endpoint().error.is_some() => Ok(()),
+            None => Err(Violation::NO_HEADER),
+        }
     });
     if let Err(violation) = received {
         rx.core.violated(rx.from, violation);

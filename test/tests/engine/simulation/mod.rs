@@ -82,6 +82,13 @@ fn random_work_under_faults_keeps_every_promise() {
     assert_eq!(Vec::from_iter(failed.take(MOST_FAILURES)), [], "these seeds fail");
 }
 
+/// A race that a break decides, a peer that sends on a lane on demand and leaves, such a lane that breaks as it is released,
+/// and a close that overtakes the word of a race's winner.
+#[test]
+fn seeds_that_reach_rare_orders_of_wireup_keep_every_promise() {
+    [2980, 4994, 8341, 34227].into_iter().for_each(|seed| _ = run(seed, false));
+}
+
 #[test]
 fn one_seed_gives_one_history_even_through_real_listeners() {
     let histories = |seed| [(); 2].map(|()| run(seed, true).expect("its history"));
