@@ -1,5 +1,6 @@
 //! Writers that are stopped or killed in the middle of a message hold up nobody who shares the queue with them.
 
+use rucx_test::node::message;
 use rucx_test::{Channel, Child, Node, pattern};
 use uct::{Ep, EpId, Iface, Post, Slot, Token};
 
@@ -153,7 +154,13 @@ fn the_room_that_killed_writers_held_is_taken_back() {
         child.kill();
         rig.receiver.failure(ep);
     }
-    rig.assert_unhindered(8);
+    // The last ones may have filled the queue, and their blocks are taken back once a writer has found that.
+    let Bystanders { mut receiver, mut other, ends } = rig;
+    receiver.until("room", |_| {
+        other.round();
+        other.post_if_room(ends.0, message(1, 8)).is_some()
+    });
+    pattern::check(1, 8, &receiver.get("the message", |node| node.take_message(ends.1)));
 }
 
 #[test]
