@@ -27,6 +27,8 @@ ucs::options! {
         pub relaxed_ordering: Ternary = ("IB_PCI_RELAXED_ORDERING", "auto"),
         /// When to register memory without pinning it, on devices that have on-demand paging.
         pub on_demand: OnDemand = ("IB_ODP", "auto"),
+        /// Whether the device reads and writes GPU memory itself. Where it cannot, the bytes are staged.
+        pub gpu_direct: Ternary = ("IB_GPU_DIRECT_RDMA", "try"),
         /// The size from which a region is registered in chunks, on several threads.
         pub chunk_threshold: Size = ("IB_REG_MT_THRESH", "4G"),
         /// The size of those chunks. It is raised where there would be more than 64.

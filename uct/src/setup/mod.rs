@@ -21,6 +21,7 @@ ucs::options! {
     /// Which transports and devices to use, and how.
     pub struct Options {
         /// The transports to use: self, sm (shared memory), tcp, rc, ud, or ib for both of those.
+        /// GPU memory needs cuda, which stands for cuda_copy (staging) and cuda_ipc (between processes of a host).
         /// A ^ before the list means all but these. UCX's other names select the nearest transport,
         /// or none; posix, sysv or mm without cma is shared memory without cross-memory attach.
         pub tls: Tls = ("TLS", "all"),

@@ -21,6 +21,8 @@ bitflags::bitflags! {
         const RC_MLX5 = 1 << 6;
         const UD_VERBS = 1 << 7;
         const UD_MLX5 = 1 << 8;
+        const CUDA_COPY = 1 << 9;
+        const CUDA_IPC = 1 << 10;
 
         const MM = Self::POSIX.bits() | Self::SYSV.bits();
         const RC = Self::RC_VERBS.bits() | Self::RC_MLX5.bits();
@@ -29,8 +31,8 @@ bitflags::bitflags! {
 }
 
 /// Transports and aliases of UCX that have no counterpart here.
-const ONLY_IN_UCX: &str = "knem xpmem dc dc_x dc_mlx5 gga gga_mlx5 srd rc_gda cm rdmacm sockcm cuda cuda_copy \
-    cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr ugni ugni_rdma \
+const ONLY_IN_UCX: &str = "knem xpmem dc dc_x dc_mlx5 gga gga_mlx5 srd rc_gda cm rdmacm sockcm \
+    gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr ugni ugni_rdma \
     ugni_smsg ugni_udt";
 
 impl Parts {
@@ -56,6 +58,9 @@ impl Parts {
             "ud" => Self::UD,
             "ud_v" | "ud_verbs" => Self::UD_VERBS,
             "ud_x" | "ud_mlx5" => Self::UD_MLX5,
+            "cuda" => Self::CUDA_COPY | Self::CUDA_IPC,
+            "cuda_copy" => Self::CUDA_COPY,
+            "cuda_ipc" => Self::CUDA_IPC,
             _ => return ONLY_IN_UCX.split_whitespace().any(|name| name == item).then_some(Self::empty()),
         })
     }
@@ -90,6 +95,16 @@ impl Tls {
         self.parts.contains(Parts::CMA)
     }
 
+    /// Whether buffers may be in CUDA memory.
+    pub fn allows_cuda(&self) -> bool {
+        self.parts.intersects(Parts::CUDA_COPY | Parts::CUDA_IPC)
+    }
+
+    /// Whether processes of one host may copy from and to each other's CUDA memory.
+    pub fn allows_cuda_ipc(&self) -> bool {
+        self.parts.contains(Parts::CUDA_IPC)
+    }
+
     /// Why `transport` is not allowed, and what to change.
     pub(super) fn why_not(&self, transport: Transport) -> String {
         let name = match transport {
@@ -121,7 +136,7 @@ impl Value for Tls {
     }
 
     fn syntax() -> String {
-        "all, or a list of self, sm, tcp, rc, ud, ib and UCX's other names for transports; a ^ before the list \
+        "all, or a list of self, sm, tcp, rc, ud, ib, cuda and UCX's other names for transports; a ^ before the list \
          excludes them"
             .into()
     }
@@ -165,6 +180,18 @@ mod tests {
             allowed.map(|allowed| allowed.name()).chain(tls.allows_cma().then_some("cma")).collect();
         assert_eq!(names.join(" "), expected);
         assert_eq!(Tls::parse(&tls.print()), Some(tls));
+    }
+
+    #[rstest]
+    #[case("all", true, true)]
+    #[case("sm,cuda", true, true)]
+    #[case("tcp,cuda_copy", true, false)]
+    #[case("^cuda_ipc", true, false)]
+    #[case("^cuda", false, false)]
+    #[case("tcp,gdr_copy", false, false)]
+    fn cuda_is_selected_like_a_transport(#[case] text: &str, #[case] copies: bool, #[case] ipc: bool) {
+        let tls = Tls::parse(text).unwrap();
+        assert_eq!((tls.allows_cuda(), tls.allows_cuda_ipc()), (copies, ipc));
     }
 
     #[rstest]
