@@ -1,6 +1,6 @@
 //! Values that both programs take on their command lines. Each error is worded to follow the flag's name.
 
-use ucp::Transport;
+use ucp::{MemoryType, Transport};
 use ucs::config::Value;
 
 /// The one transport that `name` stands for in `UCX_TLS`, as `posix` does for shared memory.
@@ -22,7 +22,7 @@ pub fn bytes(text: &str) -> Result<usize, String> {
     size.map(|size| size.0).ok_or_else(|| format!("{text:?} is not a size such as 512, 8k or 2m"))
 }
 
-/// Accepts the only type of memory that there is.
-pub fn host_memory(text: &str) -> Result<(), String> {
-    if text.trim().eq_ignore_ascii_case("host") { Ok(()) } else { Err("rucx has only host memory".into()) }
+/// A type of memory by its name in UCX.
+pub fn memory_type(text: &str) -> Result<MemoryType, String> {
+    MemoryType::named(text.trim()).ok_or_else(|| "rucx has host, cuda and cuda-managed memory".into())
 }

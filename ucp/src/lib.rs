@@ -49,7 +49,7 @@ pub use config::{Config, RendezvousScheme, RendezvousThreshold};
 pub use dt::{AtomicOp, GatherList, Pack, Unpack, Word};
 pub use mem::{Context, ContextBuilder, Features, MapOptions, Region, RemoteKey};
 pub use proto::select::ProtocolRange;
-pub use ucs::mem::{Access, BlockOptions, ClassState};
+pub use ucs::mem::{Access, BlockOptions, ClassState, MemoryType};
 pub use ucs::sys::numa::bind_thread_memory;
 pub use ucs::{Error, Result, Status};
 pub use uct::{Resource, Transport};

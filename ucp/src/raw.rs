@@ -10,17 +10,20 @@
 //!
 //! The promise behind every `unsafe` here is the same: the memory of a [`Source`] or [`Sink`] stays valid, and
 //! is otherwise left alone, until the post has answered `Done` or an error, or its completion has been handed
-//! over, or the engine has been shut down or dropped.
+//! over, or the engine has been shut down or dropped. Contiguous and scattered bytes are the host's, unless they are
+//! [in a region](Source::in_region) of device memory, which then lasts as long too.
 
-pub use ucs::mem::{MemoryType, Span};
+pub use ucs::mem::Span;
 pub use uct::Arm;
 pub use uct::cm::ListenerId;
+pub use uct::cuda::may_be_loaded as may_have_device_memory;
+pub use uct::device::DeviceSpans;
 
 pub use crate::core::{
     ActiveMessage, AmFlags, AmPayload, Completion, ConnectionRequest, EndpointId, MessageId, Notice, Posted,
     RequestId,
 };
-pub use crate::dt::{DeviceMemory, Sink, Source};
+pub use crate::dt::{Sink, Source};
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
 pub use crate::wireup::CloseMode;
 pub use crate::worker::{Attended, EndpointOptions, Engine, Entered, Polled, Probed, Waker};

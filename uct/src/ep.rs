@@ -44,13 +44,16 @@ pub struct Local<'a> {
     /// Entered for each touch of the bytes; only with [`PLACEMENT`](crate::Features::PLACEMENT).
     /// Once it has closed, zeros are sent or the body is dropped, and the post fails with `InvalidAddress`.
     pub gate: Option<&'a Arc<Gate>>,
+    /// Whether the CPU may not touch the bytes. Only for a put or a get, with a key from
+    /// [`register_device`](crate::Md::register_device).
+    pub is_on_device: bool,
 }
 
 impl Local<'_> {
     /// `span`, with `key` and no gate.
     #[inline]
     pub const fn new(span: Span, key: Option<u32>) -> Self {
-        Self { span, key, gate: None }
+        Self { span, key, gate: None, is_on_device: false }
     }
 }
 

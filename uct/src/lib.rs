@@ -13,6 +13,8 @@ mod any;
 mod caps;
 pub mod cm;
 mod common;
+pub mod cuda;
+pub mod device;
 mod ep;
 mod event;
 #[cfg(feature = "ib")]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ucs::mem::{Access, Span};
 use ucs::{Error, Result, Status};
 
+use crate::device::DeviceMemory;
 use crate::{AnyIface, IfaceParams, Key, Transport};
 
 /// A transport on a device: what an interface is opened on.
@@ -149,6 +150,23 @@ pub trait Md: Send + Sync {
             remote_key: Key::whole(0),
             owner: None,
         })
+    }
+
+    /// As [`register`](Self::register), for a `span` of `memory`. Posts on it have to say [so](crate::Local::is_on_device).
+    ///
+    /// # Errors
+    /// If its device cannot reach that memory, which then has to be staged.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn register_device(
+        &self,
+        memory: &dyn DeviceMemory,
+        span: Span,
+        request: RegisterRequest,
+    ) -> Result<Registration> {
+        let _ = (memory, span, request);
+        Err(Status::Unsupported.into())
     }
 
     /// Its totals so far.

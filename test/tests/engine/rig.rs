@@ -9,10 +9,11 @@ use std::sync::Arc;
 use rucx_test::wait::Patience;
 use rucx_test::{pattern, transport};
 use ucp::raw::{
-    ActiveMessage, Completion, ConnectionRequest, DeviceMemory, EndpointId, Engine, MemoryType, Notice,
-    Posted, RequestId, Sink, Source, Span,
+    ActiveMessage, Completion, ConnectionRequest, DeviceSpans, EndpointId, Engine, Notice, Posted, RequestId,
+    Sink, Source, Span,
 };
-use ucp::{Config, Context, Error, Features, Pack, Status, Transport, Unpack};
+use ucp::{Config, Context, Error, Features, MemoryType, Pack, Status, Transport, Unpack};
+use uct::device::{CopyKind, DeviceCopy, DeviceMemory};
 use uct::sim::{Domain, Network, Profile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,9 +81,7 @@ struct Contents {
     spans: Vec<Span>,
     /// The callbacks, or the device's copies, fail from this offset on.
     breaks_at: usize,
-    /// The device's copies in flight: from where, to where, and whether they work.
-    copies: VecDeque<(Span, Span, bool)>,
-    polls: usize,
+    on_device: DeviceSpans,
     /// How often it has packed or unpacked.
     calls: usize,
 }
@@ -100,8 +99,7 @@ impl Buffer {
             shape,
             spans,
             breaks_at: usize::MAX,
-            copies: VecDeque::new(),
-            polls: 0,
+            on_device: DeviceSpans::default(),
             calls: 0,
         }))
     }
@@ -137,6 +135,16 @@ impl Buffer {
         &mut self.0.bytes
     }
 
+    fn on_device(&mut self) -> &DeviceSpans {
+        let Contents { bytes, breaks_at, on_device, .. } = &mut *self.0;
+        if on_device.memory().is_none() {
+            let span = Span::of_mut(bytes);
+            on_device
+                .push(span, Some(Arc::new(Device { breaks_at: span.address().saturating_add(*breaks_at) })));
+        }
+        on_device
+    }
+
     pub fn source(&mut self) -> Source<'static> {
         // SAFETY: each test keeps its buffers until their operations are over, or their engine is gone.
         unsafe {
@@ -144,7 +152,7 @@ impl Buffer {
                 Shape::Contiguous => Source::contiguous(Span::of(&self.0.bytes)),
                 Shape::Scattered => Source::scattered(&self.0.spans),
                 Shape::Callbacks => Source::packed(NonNull::from(&mut *self.0)),
-                Shape::Device => Source::on_device(NonNull::from(&mut *self.0)),
+                Shape::Device => Source::on_device(self.on_device()),
             }
         }
     }
@@ -156,7 +164,7 @@ impl Buffer {
                 Shape::Contiguous => Sink::contiguous(Span::of_mut(&mut self.0.bytes)),
                 Shape::Scattered => Sink::scattered(&self.0.spans),
                 Shape::Callbacks => Sink::unpacked(NonNull::from(&mut *self.0)),
-                Shape::Device => Sink::on_device(NonNull::from(&mut *self.0)),
+                Shape::Device => Sink::on_device(self.on_device()),
             }
         }
     }
@@ -194,35 +202,52 @@ impl Unpack for Contents {
     }
 }
 
-impl DeviceMemory for Contents {
+/// Host memory that plays a device's. Its copies fail past an address.
+struct Device {
+    breaks_at: usize,
+}
+
+struct LateCopy {
+    to: Span,
+    from: Span,
+    polls_left: usize,
+    result: Result<(), Status>,
+}
+
+impl DeviceMemory for Device {
     fn memory_type(&self) -> MemoryType {
-        MemoryType::Device
+        MemoryType::Cuda
     }
 
-    fn size(&self) -> usize {
-        self.bytes.len()
+    unsafe fn start_copy(&self, kind: CopyKind, to: Span, from: Span) -> Result<Box<dyn DeviceCopy>, Status> {
+        let works = if kind == CopyKind::ToHost { from } else { to }.end() <= self.breaks_at;
+        Ok(Box::new(LateCopy {
+            to,
+            from,
+            polls_left: 4,
+            result: works.then_some(()).ok_or(Status::NoElement),
+        }))
     }
 
-    unsafe fn start_read(&mut self, offset: usize, host: Span) -> Result<(), Status> {
-        let device = Span::of(&self.bytes[offset..][..host.len()]);
-        self.copies.push_back((device, host, offset + host.len() <= self.breaks_at));
-        Ok(())
+    fn await_copies(&self) {
+        unreachable!("no region is mapped on it")
     }
+}
 
-    unsafe fn start_write(&mut self, offset: usize, host: Span) -> Result<(), Status> {
-        let device = Span::of_mut(&mut self.bytes[offset..][..host.len()]);
-        self.copies.push_back((host, device, offset + host.len() <= self.breaks_at));
-        Ok(())
-    }
-
+impl DeviceCopy for LateCopy {
     fn poll(&mut self) -> Option<Result<(), Status>> {
-        self.polls += 1;
-        let (from, to, works) = self.copies.pop_front_if(|_| self.polls.is_multiple_of(4))?;
-        if works {
-            // SAFETY: the spans are equally long, and the engine keeps the host's until this reports the copy.
-            unsafe { to.as_ptr().copy_from(from.as_ptr(), from.len()) };
+        if self.polls_left == 1 && self.result.is_ok() {
+            // SAFETY: the spans are equally long, and the engine keeps both until this has been dropped.
+            unsafe { self.to.as_ptr().copy_from(self.from.as_ptr(), self.from.len()) };
         }
-        Some(works.then_some(()).ok_or(Status::NoElement))
+        self.polls_left = self.polls_left.saturating_sub(1);
+        (self.polls_left == 0).then_some(self.result)
+    }
+}
+
+impl Drop for LateCopy {
+    fn drop(&mut self) {
+        _ = self.wait();
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use clap::{Parser, ValueEnum};
 use ucp::{Features, Transport};
 
-use crate::values::{bytes, host_memory, transport_named};
+use crate::values::{bytes, memory_type, transport_named};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -83,7 +83,7 @@ pub struct Cli {
     pub endpoint: bool,
     /// Allocate a region, and show it
     #[arg(short = 'm', value_name = "SIZE[,host]", value_parser = allocation, help_heading = OBJECTS)]
-    pub memory: Option<usize>,
+    pub memory: Option<(usize, ucp::MemoryType)>,
     /// The context's features: w for wakeup. It always has a, r, t, s, m and e
     #[arg(short = 'u', value_name = "LETTERS", value_parser = features, help_heading = OBJECTS)]
     pub features: Option<Features>,
@@ -138,9 +138,9 @@ pub enum Place {
     Inter,
 }
 
-fn allocation(text: &str) -> Result<usize, String> {
+fn allocation(text: &str) -> Result<(usize, ucp::MemoryType), String> {
     let (size, kind) = text.split_once(',').unwrap_or((text, "host"));
-    host_memory(kind).and_then(|()| bytes(size))
+    Ok((bytes(size)?, memory_type(kind)?))
 }
 
 fn features(letters: &str) -> Result<Features, String> {

@@ -21,7 +21,8 @@ pub fn list(config: &Config, only: Option<Transport>) -> Result<Section> {
             let section = Section::default().comment("").comment(format_args!("No {transport}: {why}"));
             section.value("transport", transport.name()).value("reason", why)
         });
-    Ok(Section::default().list("domains", domains).list("missing", missing))
+    let gpus = only.is_none().then(|| super::gpus::list(&config.transports.tls));
+    Ok(Section::default().list("domains", domains).list("missing", missing).list("cuda", gpus))
 }
 
 fn domain(md: &dyn Md, resources: &[Resource]) -> Section {

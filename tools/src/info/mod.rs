@@ -5,6 +5,7 @@ mod config;
 mod copying;
 mod devices;
 mod doctor;
+mod gpus;
 mod host;
 mod objects;
 mod program;
@@ -78,7 +79,9 @@ fn answer(cli: &Cli, answers: &mut Answers) -> Result<()> {
     answers.add(cli.copy_bandwidth, "memory_copy", || Ok(copying::bandwidth()))?;
     answers.add(cli.devices, "devices", || devices::list(config()?, cli.transport))?;
     answers.add(cli.shows_config(), "config", || config::list(cli, config()?, &loaded.clone()?.1))?;
-    answers.add(cli.memory.is_some(), "memory", || objects::region(&context()?, cli.memory.unwrap_or(0)))?;
+    answers.add(cli.memory.is_some(), "memory", || {
+        objects::region(&context()?, cli.memory.unwrap_or_default())
+    })?;
     answers.add(cli.context, "context", || objects::context(context))?;
     answers.add(cli.worker, "worker", || objects::worker(&context()?))?;
     answers.add(cli.endpoint, "endpoint", || objects::endpoint(&context()?, cli))?;

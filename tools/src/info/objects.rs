@@ -75,8 +75,10 @@ pub fn worker(context: &Context) -> Result<Section> {
         .list("interfaces", interfaces))
 }
 
-pub fn region(context: &Context, len: usize) -> Result<Section> {
-    let (region, section) = made("UCP memory allocation", || context.allocate(len, MapOptions::new()))?;
+pub fn region(context: &Context, (len, memory_type): (usize, ucp::MemoryType)) -> Result<Section> {
+    let options = MapOptions::new().memory_type(memory_type);
+    let options = if memory_type == ucp::MemoryType::Host { options } else { options.gpu(0) };
+    let (region, section) = made("UCP memory allocation", || context.allocate(len, options))?;
     let key = region.pack_key()?.len();
     let registered = context.domains().into_iter().filter(|(_, counters)| counters.registrations > 0);
     let registered = Vec::from_iter(registered.map(|(name, _)| name));
@@ -84,6 +86,7 @@ pub fn region(context: &Context, len: usize) -> Result<Section> {
     let rights = Vec::from_iter(region.access().iter_names().map(|(name, _)| name.to_lowercase()));
     Ok(section
         .shown("bytes", region.len(), "allocated", Size(region.len()))
+        .fact("memory_type", "memory type", region.memory_type().name())
         .fact("address", "address", format!("{:#x}", region.span().address()))
         .shown("rights", rights.clone(), "rights", rights.join(", "))
         .shown("registered_on", registered, "registered on", names)

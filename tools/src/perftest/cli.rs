@@ -8,7 +8,7 @@ use clap::{Args, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Test;
-use crate::values::{bytes, host_memory, transport_named};
+use crate::values::{bytes, memory_type, transport_named};
 
 /// The most fragments in one message.
 pub const MAX_FRAGMENTS: usize = 1 << 16;
@@ -106,9 +106,10 @@ pub struct TestArgs {
     /// Register memory on demand, where the device can
     #[arg(short = 'B')]
     pub on_demand: bool,
-    /// The type of memory, which can only be host
-    #[arg(short = 'm', value_name = "TYPE", value_delimiter = ',', value_parser = host_memory)]
-    memory: Vec<()>,
+    /// The memory that is sent from, and after a comma that which is received into: host, cuda or cuda-managed.
+    /// It is on the first GPU that CUDA_VISIBLE_DEVICES leaves
+    #[arg(short = 'm', value_name = "TYPE", value_delimiter = ',', value_parser = memory_type)]
+    pub memory: Vec<ucp::MemoryType>,
 
     /// How many threads run the test, each with a worker of its own. A server lets its client have this many, or
     /// four for each CPU if that is more
@@ -156,7 +157,7 @@ pub struct TestArgs {
     async_mode: Option<()>,
 
     #[arg(short = 'a', short_aliases = ['L', 'F', 'Y'], hide = true, value_name = "VALUE")]
-    #[arg(value_parser = lacking("accelerators, which -a, -L, -F and -Y are for"))]
+    #[arg(value_parser = lacking("operations that GPU kernels start, which -a, -L, -F and -Y are for"))]
     accelerator: Option<()>,
     #[arg(short = 'K', hide = true, value_name = "PORT", value_parser = lacking("set-up over MAD; use a host name"))]
     mad_port: Option<()>,
@@ -283,7 +284,7 @@ fn transport(text: &str) -> Result<String, String> {
 
 fn threads(text: &str) -> Result<usize, String> {
     if text.contains(':') {
-        return Err("rucx has no accelerators, whose blocks the number after the colon counts".into());
+        return Err("rucx has no GPU kernels, whose blocks the number after the colon counts".into());
     }
     text.parse().map_err(|_| "it takes a number of threads".into())
 }

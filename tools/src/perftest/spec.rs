@@ -1,6 +1,7 @@
 //! One measurement, with every default filled in. The client sends it, so both sides run the same.
 
 use serde::{Deserialize, Serialize};
+use ucp::MemoryType;
 use ucs::Result;
 
 use super::catalog::{Api, Op, Pattern, Test};
@@ -33,6 +34,8 @@ pub struct Spec {
     pub header: usize,
     pub idle_target: bool,
     pub on_demand: bool,
+    /// The names of the types that are sent from and received into.
+    pub memory: [String; 2],
     pub wildcard: bool,
     pub unexpected: bool,
     pub stream_mode: StreamMode,
@@ -50,6 +53,8 @@ impl Spec {
         let Some(test) = args.test else { refuse!("no test was chosen; add one, such as -t tag_lat") };
         if args.layouts.len() > 2 {
             refuse!("-D takes the sender's layout and the receiver's, and no more");
+        } else if args.memory.len() > 2 {
+            refuse!("-m takes the sender's type of memory and the receiver's, and no more");
         }
         let fragments = swept.map_or_else(|| args.fragments.0.clone(), |size| vec![size]);
         let size = fragments.iter().fold(0, |sum: usize, fragment| sum.saturating_add(*fragment));
@@ -71,6 +76,8 @@ impl Spec {
             header: args.header.unwrap_or(if test.api == Api::Transport { size.min(8) } else { 0 }),
             idle_target: args.idle_target,
             on_demand: args.on_demand,
+            memory: [args.memory.first(), args.memory.last()]
+                .map(|it| it.copied().unwrap_or_default().name().into()),
             wildcard: args.wildcard,
             unexpected: args.unexpected,
             stream_mode: args.stream_mode,
@@ -87,6 +94,11 @@ impl Spec {
     /// The length of a message.
     pub fn size(&self) -> usize {
         self.fragments.iter().fold(0, |sum, fragment| sum.saturating_add(*fragment))
+    }
+
+    /// The types of memory that are sent from and received into. A name that is not known is the host's.
+    pub fn memory_types(&self) -> [MemoryType; 2] {
+        self.memory.each_ref().map(|name| MemoryType::named(name).unwrap_or_default())
     }
 
     /// Whether it names a transport or device, and has a test that takes those from the library's settings.
@@ -117,6 +129,14 @@ impl Spec {
             refuse!("{name} needs at least one byte");
         } else if self.idle_target && (op.is_message() || pattern == Pattern::PingPong) {
             refuse!("-o is for tests in which one side does everything, and {name} needs both");
+        } else if op.is_atomic() && self.memory_types()[1] == MemoryType::Cuda {
+            refuse!("{name} cannot work on cuda memory, which takes no atomic operations");
+        } else if self.memory_types() != [MemoryType::Host; 2]
+            && (self.idle_target || self.test.api == Api::Transport)
+        {
+            refuse!(
+                "a GPU's memory may have to be staged, which neither -o nor a transport-level test allows"
+            );
         }
         match self.test.api {
             Api::Protocol => self.check_protocol_level(),

@@ -1,13 +1,13 @@
 //! From a buffer, a count and a `ucp_datatype_t` to what the engine reads or writes.
 //!
-//! A generic datatype's state is finished exactly once: when its [`Packer`] is dropped.
+//! A generic datatype's state is finished exactly once: when its [`Description`] is dropped.
 
 use std::ptr::NonNull;
 use std::{ptr, slice};
 
-use ucp::raw::{Sink, Source, Span};
-use ucp::{Pack, Unpack};
-use ucs::Status;
+use ucp::raw::{DeviceSpans, Sink, Source, Span};
+use ucp::{MemoryType, Pack, Region, Unpack};
+use ucs::{Error, Status};
 
 use crate::abi::*;
 use crate::boundary::refuse;
@@ -110,13 +110,28 @@ pub enum Direction {
     Receive,
 }
 
+/// What the engine needs besides a client's bytes, for as long as their operation lasts.
+pub enum Description {
+    Generic(Packer),
+    OnDevice(DeviceSpans),
+}
+
+/// The type of memory that a client has named, unless it has left that open.
+pub fn stated_type(named: ucs_memory_type_t) -> ucs::Result<Option<MemoryType>> {
+    let unknown = || format!("rucx has host and CUDA memory, and not the memory type {named}");
+    let stated = || {
+        MemoryType::ALL.get(named as usize).copied().ok_or_else(|| Error::new(Status::Unsupported, unknown()))
+    };
+    (named != UCS_MEMORY_TYPE_UNKNOWN).then(stated).transpose()
+}
+
 /// A client's buffer.
 #[derive(Clone, Copy)]
 pub enum Buffer {
     Contiguous(Span),
     Scattered(*const [Span]),
-    /// Owned: [`Buffer::packer`] passes it to whoever frees it when the operation ends.
-    Generic(NonNull<Packer>),
+    /// Owned: [`Buffer::description`] passes it to whoever frees it when the operation ends.
+    Described(NonNull<Description>),
 }
 
 impl Buffer {
@@ -162,34 +177,54 @@ impl Buffer {
                 Direction::Send => ops.start_pack.ok_or_else(missing)?(context, start, count),
                 Direction::Receive => ops.start_unpack.ok_or_else(missing)?(context, start.cast_mut(), count),
             };
-            Ok(Self::Generic(
-                Box::leak(Box::new(Packer {
-                    ops,
-                    state,
-                    len: packed_size(state),
-                    conditions: conditions.map(NonNull::from),
-                }))
-                .into(),
-            ))
+            let conditions = conditions.map(NonNull::from);
+            Ok(Self::described(Description::Generic(Packer {
+                ops,
+                state,
+                len: packed_size(state),
+                conditions,
+            })))
         }
     }
 
+    fn described(description: Description) -> Self {
+        Self::Described(Box::leak(Box::new(description)).into())
+    }
+
+    /// The same buffer, once it is known whose memory its bytes are. A generic datatype's callbacks see to that themselves.
+    ///
+    /// # Safety
+    /// The promise about buffers.
+    #[inline]
+    pub unsafe fn locate(self, context: &ucp::Context, stated: Option<MemoryType>) -> ucs::Result<Self> {
+        let spans = match &self {
+            Self::Contiguous(span) => slice::from_ref(span),
+            // SAFETY: the client keeps the list valid.
+            Self::Scattered(spans) => unsafe { &**spans },
+            Self::Described(_) => return Ok(self),
+        };
+        Ok(context.locate(spans, stated)?.map_or(self, |spans| Self::described(Description::OnDevice(spans))))
+    }
+
     /// What must be given to [`finish`] once the engine is done with the buffer.
-    pub fn packer(self) -> Option<NonNull<Packer>> {
-        if let Self::Generic(packer) = self { Some(packer) } else { None }
+    pub fn description(self) -> Option<NonNull<Description>> {
+        if let Self::Described(description) = self { Some(description) } else { None }
     }
 
     /// Its length once packed.
     ///
     /// # Safety
-    /// The promise about buffers, and its packer has not been finished.
+    /// The promise about buffers, and its description has not been finished.
     pub unsafe fn len(self) -> usize {
-        // SAFETY: the client keeps the list valid, and the packer is still in its box.
+        // SAFETY: the client keeps the list valid, and the description is still in its box.
         unsafe {
             match self {
                 Self::Contiguous(span) => span.len(),
                 Self::Scattered(spans) => (*spans).iter().map(|span| span.len()).sum(),
-                Self::Generic(packer) => packer.as_ref().len,
+                Self::Described(description) => match description.as_ref() {
+                    Description::Generic(packer) => packer.len,
+                    Description::OnDevice(spans) => spans.len(),
+                },
             }
         }
     }
@@ -197,15 +232,18 @@ impl Buffer {
     /// The buffer, to be read.
     ///
     /// # Safety
-    /// The promise about buffers, and its packer is not finished before the operation is over.
+    /// The promise about buffers, and its description is not finished before the operation is over.
     #[inline(always)]
-    pub unsafe fn source(self, region: Option<&ucp::Region>) -> Source<'_> {
-        // SAFETY: the bytes, the list and the packer all last until the operation is over, as the engine asks.
+    pub unsafe fn source(self, region: Option<&Region>) -> Source<'_> {
+        // SAFETY: the bytes, the list and the description all last until the operation is over, as the engine asks.
         let source = unsafe {
             match self {
                 Self::Contiguous(span) => Source::contiguous(span),
                 Self::Scattered(spans) => Source::scattered(&*spans),
-                Self::Generic(packer) => Source::packed(packer),
+                Self::Described(mut description) => match description.as_mut() {
+                    Description::Generic(packer) => Source::packed(NonNull::from(packer)),
+                    Description::OnDevice(spans) => Source::on_device(spans),
+                },
             }
         };
         region.map_or(source, |region| source.in_region(region))
@@ -214,30 +252,33 @@ impl Buffer {
     /// The buffer, to be written.
     ///
     /// # Safety
-    /// The promise about buffers, and its packer is not finished before the operation is over.
+    /// The promise about buffers, and its description is not finished before the operation is over.
     #[inline(always)]
-    pub unsafe fn sink(self, region: Option<&ucp::Region>) -> Sink<'_> {
-        // SAFETY: the bytes, the list and the packer all last until the operation is over, as the engine asks.
+    pub unsafe fn sink(self, region: Option<&Region>) -> Sink<'_> {
+        // SAFETY: the bytes, the list and the description all last until the operation is over, as the engine asks.
         let sink = unsafe {
             match self {
                 Self::Contiguous(span) => Sink::contiguous(span),
                 Self::Scattered(spans) => Sink::scattered(&*spans),
-                Self::Generic(packer) => Sink::unpacked(packer),
+                Self::Described(mut description) => match description.as_mut() {
+                    Description::Generic(packer) => Sink::unpacked(NonNull::from(packer)),
+                    Description::OnDevice(spans) => Sink::on_device(spans),
+                },
             }
         };
         region.map_or(sink, |region| sink.in_region(region))
     }
 }
 
-/// Ends a generic datatype's state.
+/// Frees a description, which ends a generic datatype's state.
 ///
 /// # Safety
-/// `packer` is from [`Buffer::packer`], and nothing uses it again.
-pub unsafe fn finish(packer: Option<NonNull<Packer>>) {
-    if let Some(packer) = packer {
+/// It is from [`Buffer::description`], and nothing uses it again.
+pub unsafe fn finish(description: Option<NonNull<Description>>) {
+    if let Some(description) = description {
         std::hint::cold_path();
-        // SAFETY: `Buffer::new` leaked this box.
-        drop(unsafe { Box::from_raw(packer.as_ptr()) });
+        // SAFETY: `Buffer::described` leaked this box.
+        drop(unsafe { Box::from_raw(description.as_ptr()) });
     }
 }
 

@@ -8,13 +8,13 @@
 use std::ptr::{self, NonNull};
 
 use ucp::Region;
-use ucp::raw::{Engine, Posted, RequestId, Sink, Source, Span};
+use ucp::raw::{Engine, Posted, RequestId, Sink, Source, Span, may_have_device_memory};
 use ucs::Status;
 
 use crate::abi::*;
 use crate::boundary::{Answer, guard, refuse, report};
 use crate::completion;
-use crate::datatype::{self, BYTES, Buffer, Direction, Packer};
+use crate::datatype::{self, BYTES, Buffer, Description, Direction};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
 use crate::reserve;
 use crate::worker::{Entered, Worker};
@@ -60,7 +60,7 @@ impl Params {
         reply_buffer: *mut c_void = reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER else ptr::null_mut();
         remote: *const c_void = remote if UCP_OP_ATTR_FIELD_REMOTE else ptr::null();
         remote_count: usize = remote_count if UCP_OP_ATTR_FIELD_REMOTE_COUNT else 0;
-        memory_type: ucs_memory_type_t = memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_HOST;
+        memory_type: ucs_memory_type_t = memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_UNKNOWN;
         memh: ucp_mem_h = memh if UCP_OP_ATTR_FIELD_MEMH else ptr::null_mut();
         request: *mut c_void = request if UCP_OP_ATTR_FIELD_REQUEST else ptr::null_mut();
         function: ucp_request_callback_t = cb if UCP_OP_ATTR_FIELD_CALLBACK else Callback::NONE.function;
@@ -120,7 +120,7 @@ impl<'a> Post<'a> {
     /// The promise about buffers.
     #[inline(always)]
     pub unsafe fn source(self) -> Source<'a> {
-        // SAFETY: the client keeps the buffer, and its request keeps the packer, until the operation is over.
+        // SAFETY: the client keeps the buffer, and its request keeps the description, until the operation is over.
         unsafe { self.buffer.source(self.region) }
     }
 
@@ -128,7 +128,7 @@ impl<'a> Post<'a> {
     /// The promise about buffers.
     #[inline(always)]
     pub unsafe fn sink(self) -> Sink<'a> {
-        // SAFETY: the client keeps the buffer, and its request keeps the packer, until the operation is over.
+        // SAFETY: the client keeps the buffer, and its request keeps the description, until the operation is over.
         unsafe { self.buffer.sink(self.region) }
     }
 }
@@ -166,10 +166,12 @@ impl<'a> Operation<'a> {
         Self { start, count, way: Direction::Receive, ..self }
     }
 
-    /// Its bytes, if they are contiguous and the call has none of the attributes in `unwanted`.
+    /// Its bytes, if they are contiguous and surely the host's, and the call has none of the attributes in `unwanted`.
     #[inline(always)]
     fn plain(self, unwanted: u32) -> Option<Span> {
-        if !self.params.has(unwanted | UCP_OP_ATTR_FIELD_DATATYPE) {
+        if !matches!(self.kind, Kind::Flush | Kind::Close) && may_have_device_memory() {
+            None
+        } else if !self.params.has(unwanted | UCP_OP_ATTR_FIELD_DATATYPE) {
             Buffer::span(self.start, self.count, BYTES)
         } else if self.params.has(unwanted) {
             None
@@ -247,12 +249,8 @@ impl<'a> Operation<'a> {
 
     #[inline(never)]
     fn prepare(self) -> Result<Post<'a>, Status> {
-        if !matches!(self.params.memory_type(), UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) {
-            return Err(report(
-                self.kind.name(),
-                &ucs::Error::new(Status::Unsupported, "rucx moves only host memory"),
-            ));
-        }
+        let explain = |error| report(self.kind.name(), &error);
+        let stated = datatype::stated_type(self.params.memory_type()).map_err(explain)?;
         let must_end = self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
         if must_end && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             return Err(refuse("it has both FORCE_IMM_CMPL and NO_IMM_CMPL"));
@@ -265,7 +263,14 @@ impl<'a> Operation<'a> {
                 Kind::Flush | Kind::Close => Buffer::EMPTY,
                 _ => Buffer::new(self.start, self.count, datatype, self.way, conditions)?,
             };
-            Ok(Post { buffer, region: self.params.memh().as_ref(), cookie: 0, must_end })
+            let (context, region) = (&self.worker.context.inner, self.params.memh().as_ref());
+            let stated = match (buffer, region) {
+                (Buffer::Contiguous(span), Some(region)) if region.span().contains(span) => {
+                    Some(region.memory_type())
+                }
+                _ => stated,
+            };
+            Ok(Post { buffer: buffer.locate(context, stated).map_err(explain)?, region, cookie: 0, must_end })
         }
     }
 
@@ -276,14 +281,16 @@ impl<'a> Operation<'a> {
         prepared: Post<'_>,
         post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
     ) -> ucs_status_ptr_t {
-        let packer = prepared.buffer.packer();
+        let description = prepared.buffer.description();
         let started = self.next_request(worker).and_then(|request| {
             Ok((request, post(worker, Post { cookie: Request::cookie(request), ..prepared })?))
         });
         let outcome = match started {
-            Ok((request, Started::Pending(op))) => return self.take_request(worker, request, op, packer),
+            Ok((request, Started::Pending(op))) => {
+                return self.take_request(worker, request, op, description);
+            }
             Ok((request, Started::Done(outcome))) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                let handle = self.take_request(worker, request, RequestId::NONE, packer);
+                let handle = self.take_request(worker, request, RequestId::NONE, description);
                 if self.kind == Kind::AmReceive && worker.postponed().try_reserve(1).is_ok() {
                     // UCXX loses a callback that comes before this call has returned.
                     worker.postponed().push_back((request, outcome));
@@ -296,8 +303,8 @@ impl<'a> Operation<'a> {
             Ok((_, Started::Done(outcome))) => outcome,
             Err(status) => Outcome::local(Err(status), 0),
         };
-        // SAFETY: the operation is not pending, so the engine is done with the packer.
-        unsafe { datatype::finish(packer) };
+        // SAFETY: the operation is not pending, so the engine is done with the description.
+        unsafe { datatype::finish(description) };
         self.end(outcome)
     }
 
@@ -321,7 +328,7 @@ impl<'a> Operation<'a> {
         worker: &mut Entered<'_>,
         request: NonNull<Request>,
         op: RequestId,
-        packer: Option<NonNull<Packer>>,
+        description: Option<NonNull<Description>>,
     ) -> ucs_status_ptr_t {
         let owner = if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
             Owner::Client
@@ -331,7 +338,7 @@ impl<'a> Operation<'a> {
             Owner::Lent
         };
         // SAFETY: the request is the client's room for it, or has been taken from the pool.
-        unsafe { self.occupy(request, owner, op, packer) }
+        unsafe { self.occupy(request, owner, op, description) }
     }
 
     /// The request that the client has brought.
@@ -350,9 +357,10 @@ impl<'a> Operation<'a> {
         request: NonNull<Request>,
         owner: Owner,
         op: RequestId,
-        packer: Option<NonNull<Packer>>,
+        description: Option<NonNull<Description>>,
     ) -> ucs_status_ptr_t {
-        let header = Request::new(self.worker.handle(), self.kind, owner, op, self.params.callback(), packer);
+        let header =
+            Request::new(self.worker.handle(), self.kind, owner, op, self.params.callback(), description);
         // SAFETY: the room is this operation's, and whatever it held needs no drop.
         unsafe { request.write(header) };
         Request::handle(request)

@@ -9,12 +9,12 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
 use ucp::raw::{Completion, RequestId};
-use ucs::mem::{Pool, PoolParams};
+use ucs::mem::{MemoryType, Pool, PoolParams};
 use ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::code;
-use crate::datatype::{self, Packer};
+use crate::datatype::{self, Description};
 
 /// What an operation is, which tells the type of its callback.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -109,11 +109,12 @@ pub struct Request {
     pub worker: ucp_worker_h,
     pub op: RequestId,
     pub callback: Cell<Callback>,
-    packer: Cell<Option<NonNull<Packer>>>,
+    description: Cell<Option<NonNull<Description>>>,
     info: Cell<ucp_tag_recv_info_t>,
     status: AtomicI8,
     pub kind: Kind,
     pub owner: Cell<Owner>,
+    pub memory_type: MemoryType,
 }
 
 // Open MPI puts this many bytes on its stack for each blocking call, and needs them to keep its alignment.
@@ -127,17 +128,22 @@ impl Request {
         owner: Owner,
         op: RequestId,
         callback: Callback,
-        packer: Option<NonNull<Packer>>,
+        description: Option<NonNull<Description>>,
     ) -> Self {
         Self {
             worker,
             op,
             callback: callback.into(),
-            packer: packer.into(),
+            description: description.into(),
             info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 }.into(),
             status: UCS_INPROGRESS.into(),
             kind,
             owner: owner.into(),
+            // SAFETY: the description of a pending operation is in its box.
+            memory_type: match description.map(|it| unsafe { it.as_ref() }) {
+                Some(Description::OnDevice(spans)) => spans.memory_type(),
+                _ => MemoryType::Host,
+            },
         }
     }
 
@@ -197,7 +203,7 @@ impl Request {
         // SAFETY: the header is valid until the status is stored, and `request` is not used after that.
         unsafe {
             let request = this.as_ref();
-            datatype::finish(request.packer.take());
+            datatype::finish(request.description.take());
             let (kind, owner, callback) = (request.kind, request.owner.get(), request.callback.get());
             let status = code(outcome.result);
             request.info.set(outcome.info);
@@ -255,9 +261,9 @@ impl ClientArea {
             Request::new(ptr::null_mut(), Kind::Send, Owner::Pool, RequestId::NONE, Callback::NONE, None)
         };
         // SAFETY: the client's callback gets an area that `init` has prepared. The engine is gone by now, so nothing
-        // uses a packer that is left.
+        // uses a description that is left.
         let cleanup = move |request: NonNull<Request>| unsafe {
-            datatype::finish(request.as_ref().packer.take());
+            datatype::finish(request.as_ref().description.take());
             self.cleanup.inspect(|cleanup| cleanup(Request::handle(request)));
         };
         Pool::new(params, init, cleanup)

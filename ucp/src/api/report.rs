@@ -83,7 +83,10 @@ impl Operation {
             }
             Status::ConnectionReset if one_sided => "the peer has closed its end",
             Status::NotConnected => "the endpoint has been closed, or its worker has been dropped",
-            Status::Io => "input/output error, or a Pack or Unpack panicked",
+            Status::Unsupported if matches!(self, Self::Atomic | Self::FetchAtomic) => {
+                "a GPU's memory takes no atomic operations, and a card only those of 64 bits"
+            }
+            Status::Io => "input/output error, a GPU's copy failed, or a Pack or Unpack panicked",
             _ => return status.to_string(),
         };
         cause.to_owned()

@@ -11,7 +11,7 @@ impl Core {
     #[cold]
     pub fn is_copying(&mut self, id: RequestId) -> bool {
         let request = &mut self.requests[id];
-        let copied = request.data.poll_copies();
+        let copied = request.data.poll_copies(request.result.is_ok());
         request.note(copied.map(drop));
         if copied == Ok(Copied::InFlight) {
             self.copying.insert(id);
@@ -37,7 +37,7 @@ impl Core {
             if let Some(request) =
                 self.requests.get_mut(id).filter(|it| it.endpoint == endpoint && it.is_idle())
             {
-                request.data.await_copies();
+                request.data.await_copies(request.result.is_ok());
                 self.settle(id, Ok(()));
             }
         }

@@ -30,6 +30,8 @@ pub enum Protocol {
     DeviceAccess,
     /// A put, get or atomic operation that the peer's worker does.
     EmulatedAccess,
+    /// One copy between the GPU buffers of two workers on one host, for a message, a put or a get.
+    CudaIpc,
 }
 
 impl Protocol {
@@ -46,6 +48,7 @@ impl Protocol {
         Self::AttachedAccess,
         Self::DeviceAccess,
         Self::EmulatedAccess,
+        Self::CudaIpc,
     ];
 }
 
@@ -63,6 +66,7 @@ impl fmt::Display for Protocol {
             Self::AttachedAccess => "attached access",
             Self::DeviceAccess => "device access",
             Self::EmulatedAccess => "emulated access",
+            Self::CudaIpc => "cuda ipc",
         })
     }
 }

@@ -27,6 +27,8 @@ pub(crate) struct Thresholds {
     /// Fragments are sent in place while this much data is left.
     pub zcopy_from: usize,
     pub rendezvous_from: usize,
+    /// The same for a GPU's buffer whose receiver could copy it by CUDA IPC.
+    pub ipc_from: usize,
     /// A rendezvous of this size and more uses `one_sided`; a shorter one is copied.
     pub one_sided_from: usize,
     pub one_sided: Protocol,

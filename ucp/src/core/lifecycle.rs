@@ -106,7 +106,7 @@ impl Core {
             // One that is idle has all its bytes, and waits only for its copies.
             let result = if request.is_idle() { Ok(()) } else { Err(status) };
             request.holds = 0;
-            request.data.await_copies();
+            request.data.await_copies(request.result.and(result).is_ok());
             self.answered(id, result);
         }
     }

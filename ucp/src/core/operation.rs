@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 use ucs::Status;
-use ucs::mem::Access;
+use ucs::mem::{Access, MemoryType};
 
 use super::{AmFlags, Core, Endpoint, EndpointId, Footprint, Paths, RequestId, State};
 use crate::dt::{AnyAtomic, GatherList};
@@ -136,6 +136,12 @@ impl RemoteAccess<'_> {
     #[inline]
     pub fn check_peer(&self, endpoint: &Endpoint) -> Result<(), Status> {
         if endpoint.takes(&self.key) { Ok(()) } else { Err(Status::InvalidParam) }
+    }
+
+    /// The path of a put that goes as messages.
+    #[inline]
+    pub fn message_path(&self) -> Paths {
+        if self.key.0.packed.memory_type == MemoryType::Host { Paths::MESSAGE } else { Paths::RELAYED }
     }
 
     /// What ordering has to know of it, if it goes on `path`.

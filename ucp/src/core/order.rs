@@ -19,7 +19,7 @@ bitflags::bitflags! {
         const MESSAGE = 1;
         /// The owner's worker reads the bytes some time after.
         const MESSAGE_GET = 1 << 1;
-        /// The owner's worker passes it on to its device.
+        /// The owner's worker passes it on to its card, or to its GPU.
         const RELAYED = 1 << 2;
         /// A device writes, after all its earlier writes.
         const DEVICE_WRITE = 1 << 3;

@@ -195,6 +195,11 @@ impl Request {
         self.holds += 1;
     }
 
+    /// How many holds it has.
+    pub fn holds(&self) -> usize {
+        self.holds as usize
+    }
+
     /// Whether nothing holds it but the step that is running.
     pub fn has_one_hold(&self) -> bool {
         self.holds == 1

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use ucs::Status;
 use ucs::mem::{Access, Copier, Gate, Span};
+use uct::cuda::Import;
+use uct::device::Fragment;
 use uct::{AnyEp, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registration, Remote, Token};
 
-use super::device::Staging;
+use super::staging::Staging;
 use super::{Copied, Cursor};
-use crate::mem::{Context, Memory, Region};
+use crate::mem::{Context, Memory, Region, register};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -37,6 +39,8 @@ struct Extras {
     owned: Vec<u8>,
     /// The copies of a device's bytes, from the first on.
     staging: Option<Staging>,
+    /// The bytes, if they are part of another buffer's staging.
+    _fragment: Option<Arc<dyn Fragment>>,
 }
 
 /// The bytes of a buffer that the rest of a message is to be read into.
@@ -69,7 +73,7 @@ impl Buffer {
     /// The user's data, which keeps `region` alive if it does lie there.
     #[inline]
     pub fn new(cursor: Cursor, region: Option<&Region>, context: &Context) -> Self {
-        Self::in_memory(cursor, region.and_then(|region| region.memory_holding(cursor.rest()?, context)))
+        Self::in_memory(cursor, region.and_then(|region| region.memory_holding(cursor.addresses()?, context)))
     }
 
     #[inline]
@@ -93,7 +97,7 @@ impl Buffer {
     /// A range of a region that a peer has asked for with `right`.
     pub fn gated(memory: &Arc<Memory>, offset: u64, len: usize, right: Access) -> Result<Self, Status> {
         // SAFETY: the range is mapped until the gate closes, and each use of a gated buffer enters that first.
-        let cursor = unsafe { Cursor::over(memory.range(offset, len as u64, right)?) };
+        let cursor = unsafe { Cursor::over(memory.range(offset, len as u64, right)?) }.in_memory(memory);
         Ok(Self { cursor, extras: None, memory: Some(memory.clone()), is_gated: true })
     }
 
@@ -106,8 +110,8 @@ impl Buffer {
     /// Copies its next bytes into `out` as [`Cursor::read_by`] does. `InvalidAddress` if its gate has closed.
     #[inline]
     pub fn read(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
-        if let Some(staging) = self.staging() {
-            return staging.read(out).inspect(|&count| self.cursor.skip(count));
+        if self.is_staged() {
+            return self.read_staged(out);
         }
         let memory = self.memory.as_ref().filter(|_| self.is_gated);
         let _pass = memory.map(|memory| memory.gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
@@ -117,25 +121,23 @@ impl Buffer {
     /// Copies in as much of `bytes` as fits, as [`Cursor::write`] does. A device's copy may end later.
     #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Status> {
-        let (offset, count) = (self.offset(), bytes.len().min(self.remaining()));
+        let (at, count) = ((self.offset(), self.len()), bytes.len().min(self.remaining()));
         let Some(staging) = self.staging() else { return self.cursor.write(bytes) };
-        if count > 0 {
-            staging.write(offset, &bytes[..count]);
-        }
+        staging.write(at, &bytes[..count]);
         self.cursor.skip(bytes.len());
         Ok(())
     }
 
     #[inline]
     fn staging(&mut self) -> Option<&mut Staging> {
-        let device = self.cursor.device()?;
+        let device = *self.cursor.device()?;
         std::hint::cold_path();
-        // SAFETY: the value is promised until the request ends, which drops this buffer.
+        let gate = self.memory.as_ref().filter(|_| self.is_gated).map(|memory| &memory.gate);
         Some(
             self.extras
                 .get_or_insert_default()
                 .staging
-                .get_or_insert_with(|| unsafe { Staging::new(device) }),
+                .get_or_insert_with(|| Staging::new(device, gate.cloned())),
         )
     }
 
@@ -148,18 +150,45 @@ impl Buffer {
     /// Starts the copies that a source's next reads need, and says whether it [needs any](Self::is_staged).
     #[inline]
     pub fn read_ahead(&mut self) -> bool {
-        let len = self.len();
-        self.staging().map(|staging| staging.read_ahead(len)).is_some()
+        let (offset, len) = (self.offset(), self.len());
+        self.staging().map(|staging| staging.read_ahead(offset, len)).is_some()
     }
 
-    /// How far those copies have got, or why they have failed.
-    pub fn poll_copies(&mut self) -> Result<Copied, Status> {
-        self.staging().map_or(Ok(Copied::Done), Staging::poll)
+    #[cold]
+    fn read_staged(&mut self, out: &mut [u8]) -> Result<usize, Status> {
+        let Some(mut arrived) = self.staged_part(out.len())? else { return Ok(0) };
+        arrived.read(None, out).inspect(|&count| self.cursor.skip(count))
     }
 
-    /// Waits until none is in flight. A failure is left for [`poll_copies`](Self::poll_copies).
-    pub fn await_copies(&mut self) {
-        self.staging().into_iter().for_each(|staging| _ = staging.wait());
+    /// Up to `most` of a source's next bytes, as far as they have arrived in one fragment. It does not pass over them.
+    pub fn staged_part(&self, most: usize) -> Result<Option<Self>, Status> {
+        let staging = self.extras.as_ref().and_then(|extras| extras.staging.as_ref());
+        Ok(staging.map_or(Ok(None), |staging| staging.arrived(self.offset()))?.map(|(span, fragment)| {
+            // SAFETY: the part keeps the fragment, which is not written again.
+            let cursor = unsafe { Cursor::over(span.slice(0, span.len().min(most))) };
+            let extras = Extras { _fragment: Some(fragment.clone()), ..Extras::default() };
+            Self { extras: Some(Box::new(extras)), ..cursor.into() }
+        }))
+    }
+
+    /// Starts to fill a device's buffer from `import`, and says whether it could.
+    pub fn pull(&mut self, import: Import) -> bool {
+        // SAFETY: the staging drops the copy first, and is dropped when the request ends.
+        let Ok(copy) = (unsafe { self.start_ipc(&import, false) }) else { return false };
+        self.staging().map(|staging| staging.pull(copy, import)).is_some()
+    }
+
+    /// How far its copies have got, or why they have failed. A sink's request `is_sound` unless it has failed.
+    pub fn poll_copies(&mut self, is_sound: bool) -> Result<Copied, Status> {
+        let staging = self.extras.as_mut().and_then(|extras| extras.staging.as_mut());
+        staging.map_or(Ok(Copied::Done), |staging| staging.poll(is_sound))
+    }
+
+    /// Waits until they are over. A failure is left for [`poll_copies`](Self::poll_copies).
+    pub fn await_copies(&mut self, is_sound: bool) {
+        while self.poll_copies(is_sound) == Ok(Copied::InFlight) {
+            std::thread::yield_now();
+        }
     }
 
     /// `range` of contiguous data, for a request that holds this buffer's.
@@ -183,17 +212,18 @@ impl Buffer {
     /// Readies the rest of it for zero-copy posts with `rights` in `md`, which has the position `domain` in its context.
     /// Says whether that worked. If it did not, the bytes can still be copied.
     pub fn register(&mut self, (md, domain): (&dyn Md, u8), rights: Access, flags: RegisterFlags) -> bool {
-        let Some(span) = self.rest().filter(|span| !span.is_empty()) else { return false };
+        let Some(span) = self.addresses().filter(|span| !span.is_empty()) else { return false };
         if !md.attr().needs_registration {
-            return true;
+            return !self.is_staged();
         }
+        let (device, request) = (self.cursor.on_device(), RegisterRequest::new(rights, flags));
         let extras = self.extras.get_or_insert_default();
         let of_region =
             self.memory.as_ref().and_then(|memory| memory.local.get(usize::from(domain))?.as_ref());
         extras.registration = match of_region.filter(|registration| registration.granted.contains(rights)) {
             Some(registration) => Some(registration.clone()),
             // SAFETY: the bytes may be used with these rights until the request ends, which drops the registration.
-            None => unsafe { md.register(span, RegisterRequest::new(rights, flags)) }
+            None => unsafe { register(md, span, device.map(|(_, memory)| memory), request) }
                 .inspect_err(|error| {
                     ucs::debug!("copying {} bytes that cannot be registered: {error}", span.len())
                 })
@@ -212,8 +242,8 @@ impl Buffer {
 
     /// How many of its next bytes are contiguous and have the same local key, and that key if it is registered.
     pub fn next_run(&self) -> Option<(usize, Option<u32>)> {
-        let rest = self.rest()?;
-        let Some(registration) = self.registration() else { return Some((rest.len(), None)) };
+        let Some(registration) = self.registration() else { return Some((self.rest()?.len(), None)) };
+        let rest = self.addresses()?;
         registration.local_key.at(rest.address() as u64).map(|(key, run)| (run.min(rest.len()), Some(key)))
     }
 
@@ -223,8 +253,10 @@ impl Buffer {
         len: usize,
         post: impl FnOnce(Local<'_>) -> Result<Post, Status>,
     ) -> Result<Post, Status> {
-        let (rest, (_, key)) = self.rest().zip(self.next_run()).ok_or(Status::InvalidAddress)?;
-        let post = post(Local::new(rest.slice(0, len), key))?;
+        let (rest, (_, key)) = self.addresses().zip(self.next_run()).ok_or(Status::InvalidAddress)?;
+        let mut local = Local::new(rest.slice(0, len), key);
+        local.is_on_device = self.is_staged();
+        let post = post(local)?;
         self.cursor.skip(if post == Post::Full { 0 } else { len });
         Ok(post)
     }
@@ -264,11 +296,21 @@ impl Buffer {
         })
     }
 
-    /// Passes over the next `len` bytes of contiguous data, and returns those that there is room for.
+    /// Whether a transport can read bytes straight in.
+    #[inline]
+    pub fn takes_placement(&self) -> bool {
+        self.rest().is_some() || self.is_staged()
+    }
+
+    /// Passes over the next `len` bytes of such a sink, and returns those that there is room for.
     pub fn set_aside(&mut self, len: usize) -> Option<Placement> {
-        let room = self.rest()?;
+        let (at, count) = ((self.offset(), self.len()), len.min(self.remaining()));
+        let room = match self.staging() {
+            Some(staging) => staging.set_aside(at, count),
+            None => self.rest()?.slice(0, count),
+        };
         self.cursor.skip(len);
-        Some(Placement(room.slice(0, room.len().min(len))))
+        Some(Placement(room))
     }
 
     /// Has the rest of the message that `ep` has just given read into bytes that this buffer has set aside.

@@ -8,10 +8,13 @@ use std::ptr::{self, NonNull};
 use ucs::Status;
 use ucs::mem::{Copier, MemoryType, Span, copy};
 use uct::Slot;
+use uct::cuda::{Cuda, Export, Import};
+use uct::device::{CopyKind, DeviceCopy, DeviceMemory};
 
-use super::device::Staging;
+use super::staging::OnDevice;
 use super::tee::Tee;
-use super::{DeviceMemory, Pack, Unpack};
+use super::{Pack, Unpack};
+use crate::mem::Memory;
 
 #[derive(Clone, Copy)]
 pub(super) enum Shape {
@@ -23,8 +26,8 @@ pub(super) enum Shape {
     },
     Packed(NonNull<dyn Pack>),
     Unpacked(NonNull<dyn Unpack>),
-    /// It has no address here, so it yields no span.
-    Device(NonNull<dyn DeviceMemory>),
+    /// The CPU may not touch it, so [`Cursor::rest`] has no span for it.
+    Device(OnDevice),
     /// The tee lives until its receive is over.
     Teed(*mut Tee),
 }
@@ -96,14 +99,65 @@ impl Cursor {
         self.rest().map(Room)
     }
 
+    /// The same data, as a device's if it is contiguous and `memory` is a device's and holds it.
+    #[inline]
+    pub(super) fn in_memory(self, memory: &Memory) -> Self {
+        let Some(spans) = &memory.device else { return self };
+        self.whole().filter(|&span| memory.span.contains(span)).map_or(self, |span| {
+            let start = span.address() - memory.span.address();
+            Self { shape: Shape::Device(OnDevice { spans: spans.into(), start }), ..self }
+        })
+    }
+
     pub fn memory_type(&self) -> MemoryType {
-        // SAFETY: the value is promised for as long as its cursor is used.
-        self.device().map_or(MemoryType::Host, |device| unsafe { device.as_ref() }.memory_type())
+        self.device().map_or(MemoryType::Host, |device| device.spans().memory_type())
     }
 
     #[inline]
-    pub(super) fn device(&self) -> Option<NonNull<dyn DeviceMemory>> {
-        if let Shape::Device(device) = self.shape { Some(device) } else { None }
+    pub(super) fn device(&self) -> Option<&OnDevice> {
+        if let Shape::Device(device) = &self.shape { Some(device) } else { None }
+    }
+
+    /// The addresses of the bytes still to come and their allocation, if they are contiguous and a device's.
+    #[inline]
+    pub fn on_device(&self) -> Option<(Span, &dyn DeviceMemory)> {
+        let device = self.device()?;
+        let (span, memory) = device.spans().only()?;
+        Some((span.get(device.start + self.offset.min(self.len), self.remaining())?, memory))
+    }
+
+    /// The addresses of the bytes still to come if they are contiguous, whoever can touch them.
+    #[inline]
+    pub fn addresses(&self) -> Option<Span> {
+        self.rest().or_else(|| self.on_device().map(|(span, _)| span))
+    }
+
+    /// As many bytes as it has yet to reach, at `address` of a peer's buffer, if a GPU can copy between the two.
+    pub fn import(&self, cuda: &Cuda, export: &Export, address: u64) -> Option<Import> {
+        let (span, memory) = self.on_device().filter(|(span, _)| !span.is_empty())?;
+        cuda.import(export, (address, span.len()), memory.as_cuda()?)
+    }
+
+    /// Starts to copy the bytes still to come from `import`, or with `is_put` to it.
+    ///
+    /// # Safety
+    /// The result is dropped before `import` is, and while the data is promised.
+    pub(super) unsafe fn start_ipc(
+        &self,
+        import: &Import,
+        is_put: bool,
+    ) -> Result<Box<dyn DeviceCopy>, Status> {
+        let fits = |(span, _): &(Span, _)| span.len() == import.span().len();
+        let (ours, memory) = self.on_device().filter(fits).ok_or(Status::InvalidParam)?;
+        let (to, from) = if is_put { (import.span(), ours) } else { (ours, import.span()) };
+        // SAFETY: the two are equally long, and the caller keeps both.
+        unsafe { memory.start_copy(CopyKind::BetweenDevices, to, from) }
+    }
+
+    /// Makes such a copy, and waits for its end.
+    pub fn copy_by_ipc(&self, import: &Import, is_put: bool) -> Result<(), Status> {
+        // SAFETY: the copy ends here.
+        unsafe { self.start_ipc(import, is_put) }?.wait()
     }
 
     /// Whether using it may run the user's code.
@@ -115,7 +169,7 @@ impl Cursor {
     /// Whether what is written to it cannot be read back.
     #[inline(always)]
     pub fn is_opaque(&self) -> bool {
-        matches!(self.shape, Shape::Unpacked(_) | Shape::Teed(_) | Shape::Device(_))
+        matches!(self.shape, Shape::Unpacked(_) | Shape::Teed(_))
     }
 
     /// How a transfer of `len` bytes has ended, whose copies ended with `result`. A [tee](super::tee) puts a failure
@@ -154,7 +208,7 @@ impl Cursor {
 
     /// Goes back to the start of contiguous data.
     pub fn rewind(&mut self) {
-        debug_assert!(self.rest().is_some());
+        debug_assert!(self.addresses().is_some());
         self.offset = 0;
     }
 
@@ -239,6 +293,11 @@ impl Cursor {
 
     #[inline(never)]
     fn read_scattered(&mut self, out: &mut [u8]) -> Result<usize, Status> {
+        if let Some(device) = self.device() {
+            // SAFETY: `out` is borrowed until the copies have ended.
+            unsafe { device.start_copies(CopyKind::ToHost, self.offset, Span::of_mut(out)) }?.wait()?;
+            return Ok(out.len());
+        }
         let Shape::Packed(mut pack) = self.shape else {
             // SAFETY: each run is promised memory, and `at + run.len()` is within `out`.
             self.walk(out.len(), |run, at| unsafe { copy(run.as_ptr(), out[at..].as_mut_ptr(), run.len()) });
@@ -260,12 +319,10 @@ impl Cursor {
             // SAFETY: the receive is not over, so its tee lives, and only this cursor uses it.
             unsafe { &mut *tee }.write(bytes);
             return Ok(());
-        } else if let Some(device) = self.device().filter(|_| !bytes.is_empty()) {
-            // With no request to keep the copy, it is waited for.
-            // SAFETY: the value is promised, and nothing else uses it meanwhile.
-            let mut staging = unsafe { Staging::new(device) };
-            staging.write(self.offset, bytes);
-            return staging.wait();
+        } else if let Some(device) = self.device() {
+            // With no request to keep the copies, they are waited for.
+            // SAFETY: `bytes` are borrowed until the copies have ended.
+            return unsafe { device.start_copies(CopyKind::ToDevice, self.offset, Span::of(bytes)) }?.wait();
         } else if bytes.is_empty() {
             return Ok(());
         }

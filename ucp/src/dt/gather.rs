@@ -61,7 +61,8 @@ impl GatherList {
     /// Adds the `len` bytes at `offset` in the region at position `region`. If they follow the last part, they join it.
     ///
     /// # Errors
-    /// `OutOfRange`, also if there is no such region; `InvalidAddress` without [`Access::LOCAL_READ`].
+    /// `OutOfRange`, also if there is no such region; `InvalidAddress` without [`Access::LOCAL_READ`];
+    /// `Unsupported` in a GPU's memory, whose slices go in a [`Vectored`](crate::Vectored) instead.
     #[inline]
     pub fn push(&mut self, region: usize, offset: usize, len: usize) -> Result<()> {
         let home = self.regions.get(region).ok_or_else(|| self.lacks(region))?;

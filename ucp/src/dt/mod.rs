@@ -8,8 +8,8 @@ mod atomic;
 pub(crate) mod attach;
 mod buffer;
 mod cursor;
-mod device;
 mod gather;
+mod staging;
 mod tee;
 mod window;
 
@@ -20,13 +20,14 @@ pub use atomic::{AtomicOp, Word};
 pub(crate) use buffer::{Buffer, Direction, Placement};
 use cursor::Shape;
 pub(crate) use cursor::{Cursor, Room};
-pub(crate) use device::Copied;
-pub use device::DeviceMemory;
 pub use gather::GatherList;
 pub(crate) use gather::Parts;
+use staging::OnDevice;
+pub(crate) use staging::{Copied, DEPTH as STAGING_DEPTH};
 pub(crate) use tee::Tees;
 use ucs::Status;
 use ucs::mem::{MemoryType, Span};
+use uct::device::DeviceSpans;
 pub(crate) use window::Window;
 
 use crate::mem::Region;
@@ -96,14 +97,13 @@ macro_rules! spans_and_regions {
                 Self { cursor: Cursor::new(shape, spans.iter().map(|span| span.len()).sum()), region: None }
             }
 
-            /// The bytes of a device's buffer, which are staged through host memory.
+            /// The bytes of `spans`, as [`Context::locate`](crate::Context::locate) gives them.
             ///
             /// # Safety
-            /// The promise of the [module](crate::raw), for the value behind `device`.
-            pub unsafe fn on_device(device: NonNull<dyn DeviceMemory>) -> Self {
-                // SAFETY: the caller promises that the value is valid, and otherwise left alone.
-                let len = unsafe { device.as_ref() }.size();
-                Self { cursor: Cursor::new(Shape::Device(device), len), region: None }
+            /// The promise of the [module](crate::raw), for the list as well as the bytes.
+            pub unsafe fn on_device(spans: &DeviceSpans) -> Self {
+                let shape = Shape::Device(OnDevice { spans: spans.into(), start: 0 });
+                Self { cursor: Cursor::new(shape, spans.len()), region: None }
             }
 
             /// What kind of memory it is.
@@ -112,10 +112,10 @@ macro_rules! spans_and_regions {
             }
 
             /// Says that the bytes lie in `region`, which saves a lookup, and keeps it alive meanwhile.
-            /// It has no effect if they do not.
+            /// It has no effect if they do not. Contiguous bytes in a region of device memory are taken as such.
             #[inline]
             pub fn in_region(self, region: &'a Region) -> Self {
-                Self { region: Some(region), ..self }
+                Self { cursor: self.cursor.in_memory(region.memory()), region: Some(region) }
             }
         }
     };
@@ -125,6 +125,15 @@ spans_and_regions!(Source);
 spans_and_regions!(Sink);
 
 impl Source<'_> {
+    /// Fills `out` with its first bytes, as a send would.
+    ///
+    /// # Errors
+    /// `Truncated` if it has too few, or why a device's copy has failed.
+    #[inline]
+    pub fn read(mut self, out: &mut [u8]) -> Result<(), Status> {
+        if self.cursor.read(out)? < out.len() { Err(Status::Truncated) } else { Ok(()) }
+    }
+
     /// Whatever `pack` writes.
     ///
     /// # Safety

@@ -21,10 +21,15 @@ pub(crate) struct Window<'a> {
 }
 
 impl<'a> Window<'a> {
-    /// The `len` bytes at `offset` of a region of this process's.
+    /// The `len` bytes at `offset` of a region of this process's. `Unsupported` if the CPU cannot touch them.
     #[inline]
     pub fn local(memory: &'a Memory, offset: u64, len: usize, right: Access) -> Result<Self, Status> {
-        Ok(Self { span: memory.range(offset, len as u64, right)?, right, memory: PhantomData })
+        let span = memory.range(offset, len as u64, right)?;
+        if memory.is_host_accessible {
+            Ok(Self { span, right, memory: PhantomData })
+        } else {
+            Err(Status::Unsupported)
+        }
     }
 
     /// The same of a peer's region, if that is mapped here and its owner has not unmapped it.
@@ -94,6 +99,10 @@ impl Region {
     /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_READ`].
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if self.memory().device.is_some() {
+            return self
+                .copy_on_device((offset, out.len()), Access::LOCAL_READ, |data| data.read(out).map(drop));
+        }
         let span = self.window(offset, out.len(), Access::LOCAL_READ)?.span;
         // SAFETY: the window is mapped, readable and as long as `out`, and no slice is part of a region.
         unsafe { copy(span.as_ptr(), out.as_mut_ptr(), out.len()) };
@@ -106,13 +115,29 @@ impl Region {
     /// `OutOfRange`, or `InvalidAddress` without [`Access::LOCAL_WRITE`].
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if self.memory().device.is_some() {
+            return self.copy_on_device((offset, bytes.len()), Access::LOCAL_WRITE, |data| data.write(bytes));
+        }
         self.window(offset, bytes.len(), Access::LOCAL_WRITE).map(|window| window.write(bytes))
+    }
+
+    #[cold]
+    fn copy_on_device(
+        &self,
+        (offset, len): (usize, usize),
+        right: Access,
+        copy: impl FnOnce(&mut Cursor) -> Result<(), Status>,
+    ) -> Result<()> {
+        let span = self.memory().range(offset as u64, len as u64, right);
+        // SAFETY: the region is borrowed until the copy has ended.
+        span.and_then(|span| copy(&mut unsafe { Cursor::over(span) }.in_memory(self.memory())))
+            .map_err(|status| self.refusal(status, offset, len, right))
     }
 
     /// Reads the aligned word at `offset` whole. What its writer put before a fence is then visible too.
     ///
     /// # Errors
-    /// As for [`read`](Self::read), and `InvalidParam` if it is not aligned.
+    /// As for [`read`](Self::read), `InvalidParam` if it is not aligned, and `Unsupported` in a GPU's memory.
     #[inline]
     pub fn load(&self, offset: usize) -> Result<u64> {
         let word =
@@ -130,8 +155,8 @@ impl Region {
     /// Runs `op` on the aligned word at `offset`, atomically with peers' operations, and returns the old value.
     ///
     /// # Errors
-    /// As for [`write`](Self::write); `InvalidParam` if it is not aligned; `Unsupported` where a device runs the
-    /// region's atomics, since a CPU's would not be atomic with those: use an endpoint to this worker instead.
+    /// As for [`write`](Self::write); `InvalidParam` if it is not aligned; `Unsupported` in a GPU's memory,
+    /// and where a device runs the region's atomics, since a CPU's would not be atomic with those: use an endpoint to this worker instead.
     pub fn atomic<W: Word>(&self, offset: usize, op: AtomicOp<W>) -> Result<W> {
         if self.memory().device_atomics.get().is_some() {
             return Err(Error::new(
@@ -151,7 +176,11 @@ impl Region {
 
     #[cold]
     fn refusal(&self, status: Status, offset: usize, len: usize, right: Access) -> Error {
-        Error::new(status, format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}"))
+        let why = if status == Status::Unsupported { ": only copies reach a GPU's memory" } else { "" };
+        Error::new(
+            status,
+            format!("cannot use {len} bytes at offset {offset} with {right:?} in {self:?}{why}"),
+        )
     }
 }
 

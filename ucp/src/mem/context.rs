@@ -8,6 +8,7 @@ use ucs::Result;
 use ucs::sys::host;
 use ucs::sys::memfd::Memfd;
 use ucs::sys::visitors::Visitors;
+use uct::cuda::Cuda;
 use uct::{Md, MdCounters, Resource, Transport};
 
 use super::region::Regions;
@@ -38,6 +39,7 @@ pub(crate) struct Shared {
     /// For each transport with no resource, why.
     pub missing: Vec<(Transport, String)>,
     pub regions: Regions,
+    pub cuda: Cuda,
     pub allocator: Allocator,
     /// Whether any peer may have a key to one of its regions.
     pub has_packed_key: AtomicBool,
@@ -90,6 +92,7 @@ impl ContextBuilder {
         };
         Ok(Context(Arc::new(Shared {
             id: random_id(),
+            cuda: Cuda::new(&config.transports.tls),
             config,
             features: self.features,
             expected_endpoints: self.expected_endpoints,
@@ -127,12 +130,15 @@ impl Context {
         self.0.features
     }
 
-    /// Where peers find its visitors, if they may attach to this process.
+    /// Whether peers on this host may reach its regions by cross-memory attach.
+    pub(super) fn allows_attach(&self) -> bool {
+        self.0.domains.iter().any(|md| md.attr().allows_attach)
+    }
+
+    /// Where peers find its visitors.
     pub(super) fn visitors_location(&self) -> Option<Location> {
         let make = || {
-            let visitors =
-                self.0.domains.iter().any(|md| md.attr().allows_attach).then(|| Visitors::new(self.0.id))?;
-            visitors
+            Visitors::new(self.0.id)
                 .inspect_err(|error| ucs::debug!("peers will not attach to this context's regions: {error}"))
                 .ok()
         };

@@ -4,10 +4,11 @@
 use std::sync::OnceLock;
 
 use rustix::mm::{Advice, madvise};
-use ucs::mem::{Access, Span, protection};
+use ucs::mem::{Access, MemoryType, Span, protection};
 use ucs::sys::memfd::Mapping;
 use ucs::{Error, Result, Status};
-use uct::{RegisterFlags, RegisterRequest, Registration};
+use uct::device::{DeviceMemory, DeviceSpans};
+use uct::{Md, RegisterFlags, RegisterRequest, Registration};
 
 use super::region::{Backing, Owner};
 use super::shared::SharedMemory;
@@ -23,6 +24,9 @@ pub struct MapOptions {
     device_atomics: bool,
     huge_pages: bool,
     address: Option<usize>,
+    memory_type: Option<MemoryType>,
+    gpu: Option<usize>,
+    no_atomics: bool,
 }
 
 impl MapOptions {
@@ -34,6 +38,23 @@ impl MapOptions {
     /// Exactly these rights. Mapping fails if the pages do not allow them.
     pub fn access(self, access: Access) -> Self {
         Self { access: Some(access), ..self }
+    }
+
+    /// Leaves out [`Access::REMOTE_ATOMIC`], whatever other rights there are.
+    pub fn without_atomics(self) -> Self {
+        Self { no_atomics: true, ..self }
+    }
+
+    /// What [`Context::allocate`] allocates. [`Context::map_raw`] finds out by itself, unless this says that it is the host's.
+    pub fn memory_type(self, memory_type: MemoryType) -> Self {
+        Self { memory_type: Some(memory_type), ..self }
+    }
+
+    /// Makes [`Context::allocate`] take CUDA memory on the GPU with this ordinal, in its primary context. Otherwise such
+    /// memory goes in the calling thread's context.
+    #[doc(alias = "DeviceBuffer", alias = "cuMemAlloc")]
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self { gpu: Some(ordinal), memory_type: self.memory_type.or(Some(MemoryType::Cuda)), ..self }
     }
 
     /// Lets a device land writes out of order, which can be faster. A fence then costs a flush.
@@ -67,13 +88,16 @@ impl MapOptions {
 }
 
 impl Context {
-    /// A region of `len` new, zeroed bytes. Peers on this host reach it with plain loads and stores.
+    /// A region of `len` new, zeroed bytes. Peers on this host reach host memory with plain loads and stores.
     ///
     /// # Errors
-    /// If the memory, or the address asked for, cannot be had.
+    /// If the memory, or the address asked for, cannot be had. For CUDA memory with no driver or no GPU, it says which.
     #[doc(alias = "UCP_MEM_MAP_ALLOCATE")]
     pub fn allocate(&self, len: usize, options: MapOptions) -> Result<Region> {
-        let (id, access) = (random_id(), options.access.unwrap_or(Access::all()));
+        if let Some(memory_type) = options.memory_type.filter(|&it| it != MemoryType::Host) {
+            return self.allocate_on_gpu(len, memory_type, options);
+        }
+        let (id, access) = (random_id(), rights(Span::EMPTY, Access::all(), options)?);
         let (span, backing) = if len == 0 {
             (Span::EMPTY, Backing::Borrowed)
         } else if access.intersects(Access::REMOTE) || options.address.is_some() {
@@ -87,7 +111,50 @@ impl Context {
             // SAFETY: the pages are the new region's, and this advice changes none of their bytes.
             _ = unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxHugepage) };
         }
-        self.region(id, span, access, backing, options)
+        self.region(id, (span, None), access, backing, options)
+    }
+
+    fn allocate_on_gpu(&self, len: usize, memory_type: MemoryType, options: MapOptions) -> Result<Region> {
+        if options.address.is_some() {
+            return Err(Error::new(
+                Status::Unsupported,
+                "CUDA memory cannot be allocated at a given address",
+            ));
+        }
+        let allocated =
+            self.cuda().allocate(len.max(1), memory_type == MemoryType::CudaManaged, options.gpu)?;
+        let (span, mut device) = (allocated.span().slice(0, len), DeviceSpans::default());
+        device.push(span, Some(self.cuda().find(span.address())?.ok_or(Status::InvalidAddress)?));
+        self.device_region(span, device, Backing::Owned { _owner: Owner::new(allocated) }, options)
+    }
+
+    fn device_region(
+        &self,
+        span: Span,
+        device: DeviceSpans,
+        backing: Backing,
+        options: MapOptions,
+    ) -> Result<Region> {
+        let memory = device.memory().ok_or(Status::InvalidAddress)?;
+        if let Some(whole) = memory.as_cuda().map(|it| it.span()).filter(|whole| !whole.contains(span)) {
+            let (len, start, past) = (span.len(), span.as_ptr(), span.end() - whole.end());
+            let message =
+                format!("cannot map {len} bytes at {start:p}: {past} are past the end of their CUDA buffer");
+            return Err(Error::new(Status::InvalidAddress, message));
+        } else if options.device_atomics {
+            return Err(Error::new(
+                Status::Unsupported,
+                "a card cannot run atomic operations on CUDA memory",
+            ));
+        }
+        let options = if memory.is_host_accessible() { options } else { options.without_atomics() };
+        self.region(
+            random_id(),
+            (span, Some(device)),
+            rights(span, Access::all(), options)?,
+            backing,
+            options,
+        )
     }
 
     /// A region over the bytes of `buffer`, which is dropped after the region and its last transfer.
@@ -115,17 +182,21 @@ impl Context {
         self.map_owned(buffer, |buffer| Span::of(buffer.as_ref()), Access::WRITING.complement(), options)
     }
 
-    /// A region over memory that stays the caller's.
+    /// A region over memory that stays the caller's, be it the host's or a GPU's.
     ///
     /// # Errors
-    /// `InvalidAddress` if some of it is not mapped; `InvalidParam` for rights that its pages do not allow.
+    /// `InvalidAddress` if some of it is not mapped; `InvalidParam` for rights that its pages do not allow; and those
+    /// of [`locate`](Self::locate).
     ///
     /// # Safety
     /// Until the region is dropped and the transfers that name it are over, the pages stay mapped with their
     /// protection, and may be read and written as the rights allow.
     pub unsafe fn map_raw(&self, span: Span, options: MapOptions) -> Result<Region> {
+        if let Some(device) = self.locate(&[span], options.memory_type)? {
+            return self.device_region(span, device, Backing::Borrowed, options);
+        }
         let allowed = if span.is_empty() { Access::all() } else { protection::allowed(span)? };
-        self.region(random_id(), span, rights(span, allowed, options)?, Backing::Borrowed, options)
+        self.region(random_id(), (span, None), rights(span, allowed, options)?, Backing::Borrowed, options)
     }
 
     fn map_owned<B: Send + Sync + 'static>(
@@ -140,13 +211,13 @@ impl Context {
         let mut owner = vec![buffer];
         let span = span_of(&mut owner[0]);
         let backing = Backing::Owned { _owner: Owner::new(owner) };
-        self.region(random_id(), span, rights(span, allowed, options)?, backing, options)
+        self.region(random_id(), (span, None), rights(span, allowed, options)?, backing, options)
     }
 
     fn region(
         &self,
         id: u64,
-        span: Span,
+        (span, device): (Span, Option<DeviceSpans>),
         access: Access,
         backing: Backing,
         options: MapOptions,
@@ -157,17 +228,23 @@ impl Context {
             // An RTS lets its receiver read. The key for that is not one that `pack_key` gives out.
             request.desired = Access::REMOTE_READ;
         }
-        let local =
-            if request.required.is_empty() { Vec::new() } else { register_everywhere(self, span, request) };
-        let memory = Memory {
+        let mut memory = Memory {
             id,
             span,
             access,
             gate: Default::default(),
-            local,
+            local: Vec::new(),
             device_atomics: OnceLock::new(),
+            is_host_accessible: device
+                .as_ref()
+                .and_then(DeviceSpans::memory)
+                .is_none_or(|it| it.is_host_accessible()),
+            device,
             backing,
         };
+        if !request.required.is_empty() {
+            memory.local = register_everywhere(self, &memory, request);
+        }
         let region = Region::new(self, memory, flags);
         if options.device_atomics {
             if !access.contains(Access::REMOTE_ATOMIC) {
@@ -184,7 +261,8 @@ impl Context {
 
 /// The rights asked for, or all that are allowed.
 fn rights(span: Span, allowed: Access, options: MapOptions) -> Result<Access> {
-    let access = options.access.unwrap_or(allowed);
+    let mut access = options.access.unwrap_or(allowed);
+    access.set(Access::REMOTE_ATOMIC, access.contains(Access::REMOTE_ATOMIC) && !options.no_atomics);
     if allowed.contains(access) {
         return Ok(access);
     }
@@ -198,20 +276,38 @@ fn rights(span: Span, allowed: Access, options: MapOptions) -> Result<Access> {
     Err(Error::new(Status::InvalidParam, message))
 }
 
-/// A registration of a region's `span` in each domain that needs one and grants it.
+/// Registers `span` with `md`, as memory of the host's or of `device`.
+///
+/// # Safety
+/// As for [`Md::register`].
+#[inline]
+pub(crate) unsafe fn register(
+    md: &dyn Md,
+    span: Span,
+    device: Option<&dyn DeviceMemory>,
+    request: RegisterRequest,
+) -> Result<Registration> {
+    // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
+    unsafe {
+        device.map_or_else(|| md.register(span, request), |device| md.register_device(device, span, request))
+    }
+}
+
+/// A registration of a region in each domain that needs one and grants it.
 pub(super) fn register_everywhere(
     context: &Context,
-    span: Span,
+    memory: &Memory,
     request: RegisterRequest,
 ) -> Vec<Option<Registration>> {
-    let register = |md: &dyn uct::Md| {
+    let (span, device) = (memory.span, memory.device.as_ref().and_then(DeviceSpans::memory));
+    let register = |md: &dyn Md| {
         // SAFETY: the region keeps the pages for as long as the registration, which has no right that they lack.
-        unsafe { md.register(span, request) }
+        unsafe { register(md, span, device.map(|it| &**it), request) }
             .inspect_err(|error| {
                 ucs::debug!("{} will copy a region that it cannot register: {error}", md.attr().name)
             })
             .ok()
     };
-    let needed = |md: &dyn uct::Md| md.attr().needs_registration && !span.is_empty();
+    let needed = |md: &dyn Md| md.attr().needs_registration && !span.is_empty();
     context.0.domains.iter().map(|md| needed(&**md).then(|| register(&**md)).flatten()).collect()
 }

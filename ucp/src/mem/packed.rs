@@ -1,10 +1,12 @@
 //! A region's key as it travels.
 
 use ucs::Result;
-use ucs::mem::Access;
+use ucs::mem::{Access, MemoryType};
 use uct::Key;
+use uct::cuda::Export;
 use uct::seal::Seal;
 
+use super::device::IpcKey;
 use super::shared::Location;
 use crate::wire::{Field, VERSION};
 
@@ -20,6 +22,7 @@ pub(crate) struct PackedKey {
     pub region: u64,
     pub base: u64,
     pub len: u64,
+    pub memory_type: MemoryType,
     pub access: Access,
     /// Whether a device may let writes land out of order.
     pub relaxed_ordering: bool,
@@ -29,6 +32,8 @@ pub(crate) struct PackedKey {
     pub shared: Option<Location>,
     /// Where its owner has [a word](Self::mark_value) that shows it to be mapped, if peers may attach to it; or 0.
     pub mark: u64,
+    /// For CUDA memory, if peers on its host may copy from and to it.
+    pub ipc: Option<Box<IpcKey>>,
     /// For each of the owner's domains that has it registered.
     pub keys: Vec<(u8, Key)>,
 }
@@ -44,14 +49,21 @@ impl PackedKey {
         let mut body = Vec::new();
         body.extend([self.context, self.region, self.base, self.len].into_iter().flat_map(u64::to_le_bytes));
         body.extend([
-            ucs::mem::MemoryType::Host as u8,
+            self.memory_type as u8,
             self.access.bits(),
             self.relaxed_ordering.into(),
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
-        let Location { host, pid, fd, offset } = self.shared.unwrap_or_default();
-        body.extend([self.mark, host, offset].into_iter().flat_map(u64::to_le_bytes));
-        body.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
+        body.extend(self.mark.to_le_bytes());
+        put_location(&mut body, self.shared.unwrap_or_default());
+        if self.memory_type != MemoryType::Host {
+            body.push(self.ipc.is_some().into());
+        }
+        if let Some(ipc) = &self.ipc {
+            ipc.export.pack(&mut body);
+            put_location(&mut body, ipc.label);
+            put_location(&mut body, ipc.visitors);
+        }
         for (domain, key) in &self.keys {
             body.push(*domain);
             key.pack(&mut body);
@@ -68,32 +80,44 @@ impl PackedKey {
         let (context, region, base, len) =
             (u64::take(body)?, u64::take(body)?, u64::take(body)?, u64::take(body)?);
         base.checked_add(len)?;
-        if u8::take(body)? != ucs::mem::MemoryType::Host as u8 {
-            return None;
-        }
         let mut key = Self {
             context,
             region,
             base,
             len,
+            memory_type: *MemoryType::ALL.get(usize::from(u8::take(body)?))?,
             access: Access::from_bits(u8::take(body)?)?,
             relaxed_ordering: u8::take(body)? != 0,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
             mark: u64::take(body)?,
-            shared: Some(Location {
-                host: u64::take(body)?,
-                offset: u64::take(body)?,
-                pid: u32::take(body)?,
-                fd: u32::take(body)?,
-            })
-            .filter(|at| at.pid != 0),
+            shared: Some(take_location(body)?).filter(|at| at.pid != 0),
+            ipc: None,
             keys: Vec::new(),
         };
+        if key.memory_type != MemoryType::Host && bool::take(body)? {
+            let export = Export::unpack(body)?;
+            key.ipc =
+                Some(IpcKey { export, label: take_location(body)?, visitors: take_location(body)? }.into());
+        }
         while let Some(domain) = u8::take(body) {
             key.keys.push((domain, Key::unpack(body)?));
         }
         Some(key)
     }
+}
+
+fn put_location(out: &mut Vec<u8>, Location { host, pid, fd, offset }: Location) {
+    out.extend([host, offset].into_iter().flat_map(u64::to_le_bytes));
+    out.extend([pid, fd].into_iter().flat_map(u32::to_le_bytes));
+}
+
+fn take_location(body: &mut &[u8]) -> Option<Location> {
+    Some(Location {
+        host: u64::take(body)?,
+        offset: u64::take(body)?,
+        pid: u32::take(body)?,
+        fd: u32::take(body)?,
+    })
 }
 
 #[cfg(test)]
@@ -115,7 +139,11 @@ mod tests {
                 region,
                 base: base.into(),
                 len: len.into(),
+                memory_type: MemoryType::Cuda,
                 access: Access::REMOTE,
+                ipc: Export::unpack(&mut &[word as u8; 200][..])
+                    .filter(|_| word.is_multiple_of(2))
+                    .map(|export| IpcKey { export, label: Location { pid: len, ..Location::default() }, visitors: Location::default() }.into()),
                 relaxed_ordering: true,
                 atomic_domain: Some(2),
                 mark: 6,

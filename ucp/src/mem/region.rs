@@ -9,11 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
-use ucs::mem::{Access, Gate, Span};
+use ucs::mem::{Access, Gate, MemoryType, Span};
 use ucs::{Error, Result, Status};
+use uct::device::DeviceSpans;
 use uct::{RegisterFlags, RegisterRequest, Registration};
 
 use super::Context;
+use super::device::Label;
 use super::packed::PackedKey;
 use super::shared::SharedMemory;
 
@@ -56,6 +58,9 @@ pub(crate) struct Memory {
     pub local: Vec<Option<Registration>>,
     /// Where a device runs the atomic operations: its domain, and the key there.
     pub device_atomics: OnceLock<(u8, uct::Key)>,
+    /// Its span and the allocation of that, if it is a device's.
+    pub device: Option<DeviceSpans>,
+    pub is_host_accessible: bool,
     /// Dropped after the registrations.
     pub(super) backing: Backing,
 }
@@ -71,8 +76,8 @@ impl Memory {
 
 /// Mapped memory: registered once for this process's transfers, and open to peers that have its key.
 ///
-/// A peer may write it at any time, so it gives out no slices, only copies. Clones share one region,
-/// which is unmapped when the last is dropped.
+/// A peer may write it at any time, and it may be [on a GPU](crate::MapOptions::gpu), so it gives out no slices, only
+/// copies. Clones share one region, which is unmapped when the last is dropped.
 #[derive(Clone)]
 #[doc(alias = "ucp_mem_h", alias = "ucp_mem_unmap")]
 pub struct Region(Arc<Handle>);
@@ -82,6 +87,8 @@ struct Handle {
     remote: OnceLock<Vec<(u8, Registration)>>,
     /// What peers that attach to it look at first. It is 0 until a key is packed, and after the unmap.
     mark: AtomicU64,
+    /// The same for peers that reach it by CUDA IPC.
+    label: OnceLock<Option<Label>>,
     flags: RegisterFlags,
     memory: Arc<Memory>,
     context: Context,
@@ -91,12 +98,19 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.context.0.regions.remove(&self.memory.id);
         self.memory.gate.close();
+        let has_label = self.label.get().and_then(Option::as_ref).map(Label::revoke).is_some();
         if let Backing::Shared(shared) = &self.memory.backing {
             shared.revoke();
-        } else if self.mark.swap(0, Ordering::SeqCst) != 0
+        } else if (self.mark.swap(0, Ordering::SeqCst) != 0 || has_label)
             && let Some(Some((visitors, _))) = self.context.0.visitors.get()
         {
             visitors.wait_until_out(self.memory.id);
+        }
+        // Copies that have passed the gate for a peer may still be under way.
+        if let (Some(device), Some(_)) =
+            (self.memory.device.as_ref().and_then(DeviceSpans::memory), self.remote.get())
+        {
+            device.await_copies();
         }
     }
 }
@@ -108,6 +122,7 @@ impl Region {
         Self(Arc::new(Handle {
             remote: OnceLock::new(),
             mark: 0.into(),
+            label: OnceLock::new(),
             flags,
             memory,
             context: context.clone(),
@@ -138,6 +153,11 @@ impl Region {
         self.0.memory.span
     }
 
+    /// What kind of memory it is.
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.memory.device.as_ref().map_or(MemoryType::Host, DeviceSpans::memory_type)
+    }
+
     /// Its length.
     #[inline]
     pub fn len(&self) -> usize {
@@ -164,18 +184,21 @@ impl Region {
         self.0.context.0.has_packed_key.store(true, Ordering::Relaxed);
         let (shared, mark) = match &memory.backing {
             Backing::Shared(shared) => (Some(shared.location()), 0),
+            _ if memory.device.is_some() || !self.0.context.allows_attach() => (None, 0),
             _ => self
                 .0
                 .context
                 .visitors_location()
                 .map_or((None, 0), |at| (Some(at), self.0.mark.as_ptr().expose_provenance() as u64)),
         };
-        let key = PackedKey {
+        let mut key = PackedKey {
             context: self.0.context.0.id,
             region: memory.id,
             base: memory.span.address() as u64,
             len: memory.span.len() as u64,
+            memory_type: self.memory_type(),
             access: memory.access & Access::REMOTE,
+            ipc: None,
             relaxed_ordering: remote.iter().any(|(_, registration)| registration.relaxed_ordering),
             atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),
             shared,
@@ -185,6 +208,8 @@ impl Region {
                 .map(|(domain, registration)| (*domain, registration.remote_key.clone()))
                 .collect(),
         };
+        let label = self.0.label.get_or_init(|| Label::new(&self.0.context, memory, &key));
+        key.ipc = label.as_ref().map(|label| label.key.clone().into());
         self.0.mark.store(key.mark_value(), Ordering::SeqCst);
         key.to_bytes()
     }
@@ -220,7 +245,7 @@ impl Region {
                 return Vec::new();
             }
             let request = RegisterRequest::new(rights, self.0.flags);
-            let registrations = super::map::register_everywhere(&self.0.context, self.span(), request);
+            let registrations = super::map::register_everywhere(&self.0.context, self.memory(), request);
             (0..)
                 .zip(registrations)
                 .filter_map(|(domain, registration)| Some((domain, registration?)))
@@ -233,6 +258,7 @@ impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Region")
             .field("len", &self.len())
+            .field("memory_type", &self.memory_type())
             .field("access", &self.access())
             .finish_non_exhaustive()
     }

@@ -4,11 +4,12 @@
 //! breaks the connection. The owner checks again.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use ucs::mem::{Access, Span};
+use ucs::mem::{Access, MemoryType, Span};
 use ucs::{Result, Status};
 
+use super::device::IpcView;
 use super::packed::{PackedKey, SEAL};
 use super::shared::{View, this_host};
 use crate::wire::address::HEADER_LEN;
@@ -24,6 +25,8 @@ pub(crate) struct KeyInner {
     pub view: Option<View>,
     /// Whether it is on this host, and its owner lets peers attach to it.
     pub may_attach: bool,
+    /// Opened at the first access that could use it.
+    ipc_view: OnceLock<Option<IpcView>>,
 }
 
 impl RemoteKey {
@@ -39,7 +42,12 @@ impl RemoteKey {
                 })
                 .ok()
         });
-        Ok(Self(Arc::new(KeyInner { may_attach: nearby.is_some() && packed.mark != 0, packed, view })))
+        Ok(Self(Arc::new(KeyInner {
+            may_attach: nearby.is_some() && packed.mark != 0,
+            packed,
+            view,
+            ipc_view: OnceLock::new(),
+        })))
     }
 
     /// The length of the packed key that starts with `header`.
@@ -64,6 +72,11 @@ impl RemoteKey {
     /// Whether the region has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// What kind of memory the region is.
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.packed.memory_type
     }
 
     /// What the key allows.
@@ -93,7 +106,8 @@ impl KeyInner {
         if offset > self.packed.len || len as u64 > self.packed.len - offset {
             Err(Status::OutOfRange)
         } else if !self.packed.access.contains(right) {
-            Err(Status::InvalidAddress)
+            let is_on_gpu = right == Access::REMOTE_ATOMIC && self.packed.memory_type != MemoryType::Host;
+            Err(if is_on_gpu { Status::Unsupported } else { Status::InvalidAddress })
         } else {
             Ok(())
         }
@@ -103,6 +117,11 @@ impl KeyInner {
     #[inline(always)]
     pub fn was_in_time(&self) -> bool {
         self.view.as_ref().is_some_and(|view| view.has_held(self.packed.region))
+    }
+
+    /// What guards copies by CUDA IPC, if this process can make any.
+    pub fn ipc_view(&self) -> Option<&IpcView> {
+        self.ipc_view.get_or_init(|| IpcView::open(&self.packed)).as_ref()
     }
 
     /// The key for the owner's domain at this position.

@@ -8,7 +8,7 @@ use ucs::Status;
 use super::flow::credit;
 use super::flow::stall::{self, Budget};
 use super::fragments::{self, Framing};
-use super::{Handler, Message, Payload, Proto, Receiver, tag};
+use super::{Handler, Message, Payload, Proto, Receiver, select, tag};
 use crate::core::{
     ActiveMessage, AmFlags, Awaits, Core, Cost, Endpoint, EndpointId, Flags, Notice, Operation, Protocol,
     RequestId, Sender, Short, Spares, State, Step, Violation,
@@ -44,7 +44,7 @@ impl Proto for Eager {
     #[inline]
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
         let len = tx.request(id).len;
-        let (is_short, price) = (len < tx.info.thresholds.rendezvous_from, Cost::tagged(len).payload);
+        let (is_short, price) = (!select::is_long(tx, id), Cost::tagged(len).payload);
         let send = match *operation {
             Operation::Tag { is_synchronous } if is_short && price <= tx.endpoint().credit.available => {
                 tx.endpoint().credit.available -= price;

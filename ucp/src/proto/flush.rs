@@ -127,6 +127,9 @@ impl State for Flush {
 
 impl Message for FlushRequest {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        if rx.core.has_copies() {
+            rx.core.await_copies(rx.from);
+        }
         let mut is_behind = rx.endpoint().lanes[0].pending.front(Queue::Bulk).is_some();
         for id in rx.endpoint().accesses.serving() {
             if rx.core.requests.is_pending(id) {

@@ -5,7 +5,8 @@ use ucs::mem::Access;
 use uct::{Caps, Features, RegisterFlags};
 
 use super::{Handler, Message, Payload, Proto, Receiver, select};
-use crate::core::{Awaits, IfaceInfo, Request, RequestId, Sender, State, Step, Violation, replay};
+use crate::core::{Awaits, IfaceInfo, Owner, Request, RequestId, Sender, State, Step, Violation, replay};
+use crate::dt::{Buffer, STAGING_DEPTH};
 use crate::wire::{Encoded, Header, headers};
 
 headers! {
@@ -61,11 +62,13 @@ impl Message for Fin {
 /// A request that sends the data which the peer's request has asked for.
 pub(super) struct SendData {
     pub to: RequestId,
+    /// Whether that one's data is a device's.
+    pub is_staged: bool,
 }
 
 impl State for SendData {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        send_data(tx, id, self.to, |_| {})
+        send_data(tx, id, (self.to, self.is_staged), |_| {})
     }
 
     fn peer_has_to(&self) -> &'static str {
@@ -77,7 +80,7 @@ impl State for SendData {
 pub(super) fn send_data(
     tx: &mut Sender<'_>,
     id: RequestId,
-    to: RequestId,
+    (to, is_staged): (RequestId, bool),
     on_fragment: impl Fn(bool),
 ) -> Step {
     let header = |is_last| {
@@ -88,7 +91,7 @@ pub(super) fn send_data(
         on_fragment(true);
         Fin { to, result: Err(status) }
     };
-    send(tx, id, Framing::new(header, failure))
+    send(tx, id, Framing::new(header, failure).for_sink(is_staged))
 }
 
 /// How to wrap the next fragment of a request's data.
@@ -108,6 +111,11 @@ impl<H, F> Framing<'_, H, F> {
     pub fn new(header: H, failure: F) -> Self {
         Self { header, failure, prefix: &[], most: usize::MAX }
     }
+
+    /// A sink that `is_staged` gets fragments that fit its own, so that its copies overlap with the wire.
+    pub fn for_sink(self, is_staged: bool) -> Self {
+        Self { most: if is_staged { uct::device::FRAGMENT } else { self.most }, ..self }
+    }
 }
 
 /// Sends the next fragment of a request's data, which may be empty.
@@ -122,33 +130,37 @@ pub(super) fn send<H: Header, F: Header>(
     } else if tx.request(id).data.read_ahead() && tx.core.is_copying(id) {
         return Step::Stuck;
     }
-    let step =
-        if let Some(len) = prefix.is_empty().then(|| zcopy_len(tx, id)).flatten().map(|len| len.min(most)) {
-            let data = &tx.request(id).data;
-            let header = Encoded::from(header(len == data.remaining() && data.gate().is_none()));
-            tx.send_zcopy(id, &header, len)
-        } else {
-            let (info, front) = (tx.info, H::LEN + prefix.len());
-            let len = copy_len(info, tx.request(id), front).min(most);
-            tx.send(id, (front + len).max(F::LEN), |out, copier, request| {
-                let request = request.expect("a request that has a hold");
-                match request.result.and_then(|()| request.data.read(copier, &mut out[front..front + len])) {
-                    Ok(count) => {
-                        // A gate that was open for this fragment was so for all before it, unless one is still in flight.
-                        let is_good = request.data.gate().is_none() || request.has_one_hold();
-                        header(request.data.remaining() == 0 && is_good).write(out)[..prefix.len()]
-                            .copy_from_slice(prefix);
-                        front + count
-                    }
-                    Err(status) => {
-                        request.note(Err(status));
-                        request.awaits = Awaits::Nothing;
-                        failure(status).write(out);
-                        F::LEN
-                    }
+    let step = if let Some(part) = prefix.is_empty().then(|| staged_in_place(tx, id, most)).flatten() {
+        let data = &tx.request(id).data;
+        let header = Encoded::from(header(part.len() == data.remaining() && data.gate().is_none()));
+        send_staged(tx, id, &header, part)
+    } else if let Some(len) = prefix.is_empty().then(|| zcopy_len(tx, id)).flatten().map(|len| len.min(most))
+    {
+        let data = &tx.request(id).data;
+        let header = Encoded::from(header(len == data.remaining() && data.gate().is_none()));
+        tx.send_zcopy(id, &header, len)
+    } else {
+        let (info, front) = (tx.info, H::LEN + prefix.len());
+        let len = copy_len(info, tx.request(id), front).min(most);
+        tx.send(id, (front + len).max(F::LEN), |out, copier, request| {
+            let request = request.expect("a request that has a hold");
+            match request.result.and_then(|()| request.data.read(copier, &mut out[front..front + len])) {
+                Ok(count) => {
+                    // A gate that was open for this fragment was so for all before it, unless one is still in flight.
+                    let is_good = request.data.gate().is_none() || request.has_one_hold();
+                    header(request.data.remaining() == 0 && is_good).write(out)[..prefix.len()]
+                        .copy_from_slice(prefix);
+                    front + count
                 }
-            })
-        };
+                Err(status) => {
+                    request.note(Err(status));
+                    request.awaits = Awaits::Nothing;
+                    failure(status).write(out);
+                    F::LEN
+                }
+            }
+        })
+    };
     let request = tx.request(id);
     match step {
         Step::Over(Ok(())) if request.data.remaining() > 0 && request.result.is_ok() => Step::More,
@@ -174,7 +186,8 @@ pub(super) fn copy_len(info: &IfaceInfo, request: &Request, front: usize) -> usi
 /// The length of the next fragment, if sending it in place is possible and pays.
 fn zcopy_len(tx: &mut Sender<'_>, id: RequestId) -> Option<usize> {
     let info = tx.info;
-    if tx.request(id).data.remaining() < info.thresholds.zcopy_from || tx.lane().replay.is_some() {
+    let data = &tx.request(id).data;
+    if data.remaining() < info.thresholds.zcopy_from || data.is_staged() || tx.lane().replay.is_some() {
         return None;
     }
     let Request { data, result: Ok(()), .. } = tx.request(id) else { return None };
@@ -186,4 +199,33 @@ fn zcopy_len(tx: &mut Sender<'_>, id: RequestId) -> Option<usize> {
     }
     let (run, _) = data.next_run().filter(|(_, key)| key.is_some() || !info.needs_keys())?;
     Some(cut(data.remaining(), run.min(info.caps.max_zcopy - Caps::MAX_HEADER)))
+}
+
+/// Up to `most` of a device's next bytes, if sending them from their fragment is possible and pays.
+#[inline]
+fn staged_in_place(tx: &mut Sender<'_>, id: RequestId, most: usize) -> Option<Buffer> {
+    let info = tx.info;
+    if !tx.request(id).data.is_staged() || info.needs_keys() || tx.lane().replay.is_some() {
+        return None;
+    }
+    let Request { data, result: Ok(()), .. } = tx.request(id) else { return None };
+    let part = data.staged_part(most.min(info.caps.max_zcopy.saturating_sub(Caps::MAX_HEADER)));
+    part.ok().flatten().filter(|part| part.len() >= info.thresholds.zcopy_from)
+}
+
+/// Sends such a part by a child request, which keeps the fragment for as long as the transport reads it.
+fn send_staged(tx: &mut Sender<'_>, id: RequestId, header: &[u8], part: Buffer) -> Step {
+    if tx.request(id).holds() > STAGING_DEPTH {
+        return tx.await_request();
+    }
+    tx.request(id).hold();
+    let len = part.len();
+    let child = tx.core.add(tx.to, Request::new(Owner::Parent(id), part));
+    let step = tx.send_zcopy(child, header, len);
+    if let Step::Over(Ok(())) = step {
+        tx.request(id).data.skip(len);
+        tx.request(id).is_unsent = false;
+    }
+    tx.core.release(child, Ok(()));
+    step
 }

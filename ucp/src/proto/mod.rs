@@ -120,10 +120,10 @@ impl<'a> Receiver<'a> {
             .filter(|it| it.endpoint == from && it.lane == lane && expected.contains(&it.awaits))
     }
 
-    /// Writes `payload` into a request's data, and says whether it could. The rest of one needs contiguous data.
+    /// Writes `payload` into a request's data, and says whether it could. Not all data takes the rest of one.
     #[inline]
     pub fn land(&mut self, id: RequestId, payload: Payload<'_>) -> bool {
-        if payload.rest > 0 && self.core.requests[id].data.rest().is_none() {
+        if payload.rest > 0 && !self.core.requests[id].data.takes_placement() {
             return false;
         }
         self.core.work_done = self.core.work_done.wrapping_add(payload.len());

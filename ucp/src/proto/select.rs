@@ -7,9 +7,9 @@ use std::ops::RangeInclusive;
 use uct::{Caps, Features, MdAttr};
 
 use super::eager::Tag;
-use super::rndv::meter;
+use super::rndv::{ipc, meter};
 use crate::config::{Config, RendezvousScheme};
-use crate::core::{IfaceInfo, Protocol, Thresholds};
+use crate::core::{IfaceInfo, Protocol, RequestId, Sender, Thresholds};
 use crate::wire::Header;
 
 /// What one core copies, in bytes a nanosecond.
@@ -22,6 +22,9 @@ const PIPELINE_DEPTH: usize = 4;
 const LEAST_FRAGMENT: usize = 8 << 10;
 /// A message that would be only two such fragments gains nothing from being cut.
 const LONGEST_UNCUT: usize = 2 * LEAST_FRAGMENT;
+
+/// One copy by CUDA IPC beats two by staging at any size, but programs count on short sends not to wait for their receives.
+const IPC_FROM: usize = 16 << 10;
 
 /// The protocol for contiguous tagged messages of some sizes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,6 +97,7 @@ pub(crate) fn thresholds(caps: &Caps, md: &MdAttr, config: &Config) -> Threshold
         short_below: payload_below.saturating_add(Tag::LEN).min(caps.max_send + 1),
         zcopy_from,
         rendezvous_from,
+        ipc_from: set_threshold(caps, config).unwrap_or(rendezvous_from.min(IPC_FROM)),
         one_sided_from,
         one_sided: match config.rendezvous_scheme {
             RendezvousScheme::Put => Protocol::RendezvousPut,
@@ -107,6 +111,13 @@ pub(crate) fn thresholds(caps: &Caps, md: &MdAttr, config: &Config) -> Threshold
 fn set_threshold(caps: &Caps, config: &Config) -> Option<usize> {
     let threshold = config.rendezvous_threshold;
     Some(if caps.transport.is_local() { threshold.intra } else { threshold.inter }.fixed()?.0)
+}
+
+/// Whether a send is long enough to wait for its receive.
+#[inline]
+pub(super) fn is_long(tx: &mut Sender<'_>, id: RequestId) -> bool {
+    let (len, thresholds) = (tx.request(id).len, &tx.info.thresholds);
+    len >= thresholds.rendezvous_from || (len >= thresholds.ipc_from && ipc::could_apply(tx, id))
 }
 
 /// The most that one copied fragment of a message of `len` bytes should hold.

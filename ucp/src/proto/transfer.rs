@@ -27,7 +27,7 @@ pub(super) fn expose(info: &IfaceInfo, request: &mut Request, rights: Access) ->
     if let Some(registration) = data.registration() {
         registration.remote_key.pack(&mut key);
     }
-    (data.rest().map_or(0, |span| span.address() as u64), key)
+    (data.addresses().map_or(0, |span| span.address() as u64), key)
 }
 
 impl RemoteBuffer {

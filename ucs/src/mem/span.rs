@@ -11,8 +11,29 @@ pub enum MemoryType {
     /// Ordinary memory that the CPU can read.
     #[default]
     Host = 0,
-    /// An accelerator's memory, which only its copies reach.
-    Device = 1,
+    /// A GPU's memory, which only its copies reach.
+    Cuda = 1,
+    /// CUDA's managed memory, which moves to whoever touches it. As in UCX, that of stream-ordered pools has this name too.
+    CudaManaged = 2,
+}
+
+impl MemoryType {
+    /// All of them, each at the position of its number in UCX.
+    pub const ALL: [Self; 3] = [Self::Host, Self::Cuda, Self::CudaManaged];
+
+    /// Its name in UCX.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Cuda => "cuda",
+            Self::CudaManaged => "cuda-managed",
+        }
+    }
+
+    /// The one with this name, in any letter case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name))
+    }
 }
 
 /// A start and a length, laid out as C's `struct iovec`. Making one is safe; touching its bytes is not.

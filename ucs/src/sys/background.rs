@@ -109,6 +109,17 @@ impl Watch {
         Self::start(&PROMPT, None, Box::new(move |_| callback()), wait)
     }
 
+    /// The same on the thread of [`slow`](Self::slow), for a callback that uses no network.
+    ///
+    /// # Errors
+    /// If the thread cannot start.
+    pub fn slow_timer(
+        wait: Wait,
+        mut callback: impl FnMut() -> Option<Wait> + Send + 'static,
+    ) -> Result<Self> {
+        Self::start(&SLOW, None, Box::new(move |_| callback()), wait)
+    }
+
     fn start(role: &Role, fd: Option<Box<dyn AsFd + Send>>, callback: Callback, wait: Wait) -> Result<Self> {
         static LAST_KEY: AtomicU64 = AtomicU64::new(ALARM);
         let (thread, job) =

@@ -3,16 +3,18 @@
 
 use std::sync::Arc;
 
+use ucs::config::Ternary;
 use ucs::mem::Span;
 use ucs::{Error, Result, Status};
 
-use super::Options;
 use super::port::Port;
 use super::rc::RcIface;
 use super::registrar::Registrar;
 use super::ud::UdIface;
 use super::verbs::{Device, Installed};
+use super::{Options, gpu_direct};
 use crate::any::Kind;
+use crate::device::DeviceMemory;
 use crate::{
     AnyIface, IfaceParams, Md, MdAttr, MdCounters, RegisterRequest, Registration, Resource, Transport,
 };
@@ -132,6 +134,19 @@ impl Md for Domain {
     unsafe fn register(&self, span: Span, request: RegisterRequest) -> Result<Registration> {
         // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
         unsafe { self.registrar.register(span, request) }
+    }
+
+    unsafe fn register_device(
+        &self,
+        memory: &dyn DeviceMemory,
+        span: Span,
+        request: RegisterRequest,
+    ) -> Result<Registration> {
+        let allocation = memory.as_cuda().filter(|_| self.options.gpu_direct != Ternary::No);
+        let allocation =
+            allocation.ok_or_else(|| Error::new(Status::Unsupported, "GPUDirect RDMA is off"))?;
+        // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
+        unsafe { gpu_direct::register(self.registrar.pinner(), (allocation, span), request) }
     }
 
     fn counters(&self) -> MdCounters {

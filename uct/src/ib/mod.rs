@@ -9,6 +9,7 @@ mod exit;
 #[cfg(feature = "sim")]
 pub mod fake;
 mod framing;
+pub(crate) mod gpu_direct;
 mod memlock;
 mod options;
 mod pin;

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZero;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, thread};
@@ -50,6 +51,16 @@ pub(super) struct Pinned {
     _chunks: SmallVec<[Mr; 1]>,
 }
 
+impl From<Mr> for Pinned {
+    fn from(mr: Mr) -> Self {
+        Self {
+            local_key: Key::whole(mr.local_key),
+            remote_key: Key::whole(mr.remote_key),
+            _chunks: [mr].into(),
+        }
+    }
+}
+
 /// Registers ranges with one device.
 pub(super) struct Pinner {
     pub device: Arc<Device>,
@@ -94,12 +105,18 @@ impl Pinner {
     /// As for [`Mr::new`].
     unsafe fn whole(&self, span: Span, flags: u32) -> io::Result<Pinned> {
         // SAFETY: the caller lets the holder of a key touch `span` as `flags` allow, while the region lives.
-        let mr = unsafe { Mr::new(&self.device, span, flags) }?;
-        Ok(Pinned {
-            local_key: Key::whole(mr.local_key),
-            remote_key: Key::whole(mr.remote_key),
-            _chunks: [mr].into(),
-        })
+        unsafe { Mr::new(&self.device, span, flags) }.map(Pinned::from)
+    }
+
+    /// Registers GPU memory at `span` by its dma-buf, and its offset in that.
+    ///
+    /// # Safety
+    /// As for [`Mr::new`].
+    pub unsafe fn dma_buf(&self, dma_buf: (&OwnedFd, usize), span: Span, access: Access) -> Result<Pinned> {
+        // SAFETY: the caller lets the holder of a key touch `span` as `access` allows, while the region lives.
+        let mr = unsafe { Mr::of_dma_buf(&self.device, dma_buf, span, flags(access, Mode::default())) };
+        self.count(mr.map(Pinned::from))
+            .map_err(|cause| Error::os(format_args!("{} does not take a dma-buf", self.device.name), cause))
     }
 
     /// Chunks meet at page boundaries, so that no aligned word lies in two.

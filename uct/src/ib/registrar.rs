@@ -42,8 +42,12 @@ impl Registrar {
         Ok(registrar)
     }
 
+    pub fn pinner(&self) -> &Pinner {
+        self.cache.backend()
+    }
+
     fn limits(&self) -> &Limits {
-        &self.cache.backend().device.limits
+        &self.pinner().device.limits
     }
 
     fn covers_everything(&self) -> bool {
@@ -147,7 +151,7 @@ impl Registrar {
 }
 
 #[inline]
-fn registration(
+pub(super) fn registration(
     keys: &Pinned,
     granted: Access,
     mode: Mode,

@@ -3,6 +3,7 @@
 //! Only what stops messages is a failure. Having no RDMA device is information.
 
 mod finding;
+mod gpu;
 mod rdma;
 mod trial;
 
@@ -60,6 +61,7 @@ fn surroundings(config: &Config) -> Vec<Finding> {
     let mut findings = rdma::examine(&config.transports);
     findings.extend(interfaces(config));
     findings.push(attach(config));
+    findings.extend(gpu::examine(&config.transports));
     match setup::discover(&config.transports) {
         Ok(Discovery { domains, .. }) => {
             let resources = domains.iter().flat_map(|domain| domain.resources());

@@ -7,10 +7,10 @@
 use std::collections::VecDeque;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use ucp::raw::{
-    ActiveMessage, AmFlags, AmPayload, Arm, Completion, EndpointId, Engine, Notice, Posted, Sink, Source,
+use ucp::raw::{ActiveMessage, AmFlags, AmPayload, Arm, Completion, EndpointId, Engine, Notice, Posted};
+use ucp::{
+    AtomicOp, Config, Context, Features, MapOptions, MemoryType, Protocol, Region, RemoteKey, Transport, Word,
 };
-use ucp::{AtomicOp, Config, Context, Features, MapOptions, Protocol, Region, RemoteKey, Transport, Word};
 use ucs::{Error, Result, Status};
 
 use super::buffer::{Buffer, Shape};
@@ -58,18 +58,26 @@ impl ProtocolLane {
         if op == Op::ActiveMessage && spec.header > engine.max_am_header() {
             refuse!("-H {} is more than the longest header, {} bytes", spec.header, engine.max_am_header());
         }
-        let allocate = |scattered, options| -> Result<_> {
+        let allocate = |scattered, memory_type, options: MapOptions| -> Result<_> {
             let shape = Shape::new(spec, scattered);
-            let region = context.allocate(shape.len(), options)?;
+            let region = context.allocate(
+                shape.len(),
+                if memory_type == MemoryType::Host {
+                    options
+                } else {
+                    options.memory_type(memory_type).gpu(0)
+                },
+            )?;
             // SAFETY: the region is new, and the lane keeps it for as long as the buffer.
-            Ok((unsafe { Buffer::new(&shape, region.span()) }, region))
+            Ok((unsafe { Buffer::in_region(&shape, context, &region) }?, region))
         };
         let options = || MapOptions::new().on_demand(spec.on_demand);
         let has_device = context.resources().iter().any(|(_, resource)| resource.transport.has_atomics());
         let device_atomics = spec.idle_target && op.is_atomic() && spec.size() == 8 && has_device;
-        let (sent, outbox) = allocate(spec.send_layout == Some(Layout::Iov), options())?;
+        let [sent_from, received_into] = spec.memory_types();
+        let (sent, outbox) = allocate(spec.send_layout == Some(Layout::Iov), sent_from, options())?;
         let scattered = op.is_message() && spec.receive_layout == Some(Layout::Iov);
-        let (received, inbox) = allocate(scattered, options().device_atomics(device_atomics))?;
+        let (received, inbox) = allocate(scattered, received_into, options().device_atomics(device_atomics))?;
         Ok(Self {
             engine,
             lock: Lock::new(spec.thread_level),
@@ -118,7 +126,7 @@ impl ProtocolLane {
     fn receive(&mut self, ticket: Ticket) -> Result<bool> {
         let Self { engine, lock, stock, spec, .. } = self;
         // SAFETY: the inbox and its list of spans outlive the engine, and are read only once a receive is over.
-        let sink = unsafe { Sink::scattered(stock.inbox.spans(stock.awaited)) };
+        let sink = unsafe { stock.inbox.sink(stock.awaited) };
         let sink = if spec.pass_region { sink.in_region(&self.inbox) } else { sink };
         let mask = if spec.wildcard { 0 } else { u64::MAX };
         let posted = match spec.test.op {
@@ -133,7 +141,7 @@ impl ProtocolLane {
                     }
                     AmPayload::Arrived(data) => {
                         stock.check_len(data.len())?;
-                        if spec.copy_out || spec.verify {
+                        if spec.copy_out || spec.verify || self.inbox.memory_type() != MemoryType::Host {
                             stock.inbox.write(stock.awaited, 0, data);
                         }
                         None
@@ -222,10 +230,10 @@ impl Lane for ProtocolLane {
     #[inline]
     fn start(&mut self, op: Op, sequence: u64) -> Result<bool> {
         let Self { engine, lock, stock, outbox, spec, .. } = self;
-        let (ticket, to, spans) = (Ticket::of(op, sequence), self.endpoint, stock.outbox.spans(sequence));
+        let (ticket, to, buffer) = (Ticket::of(op, sequence), self.endpoint, &stock.outbox);
         // SAFETY: the outbox and its list of spans outlive the engine. A slot is written or read by us only
         // while no operation uses it.
-        let (source, sink) = (|| unsafe { Source::scattered(spans) }, || unsafe { Sink::scattered(spans) });
+        let (source, sink) = (|| unsafe { buffer.source(sequence) }, || unsafe { buffer.sink(sequence) });
         let source = || if spec.pass_region { source().in_region(outbox) } else { source() };
         let sink = || if spec.pass_region { sink().in_region(outbox) } else { sink() };
         let key = || self.key.as_ref().expect("one-sided tests unpack a key when they connect");
@@ -273,7 +281,7 @@ impl Lane for ProtocolLane {
                 _ => {}
             }
         }
-        Ok(busy)
+        self.stock.outbox.check().and_then(|()| self.stock.inbox.check()).map(|()| busy)
     }
 
     fn sleep(&mut self) -> Result<()> {

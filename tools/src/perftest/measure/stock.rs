@@ -3,8 +3,6 @@
 //! Operations that this side starts use the outbox, whichever way their data flows. The inbox is what the
 //! counterpart's operations reach. Each iteration's payload differs from its neighbours' throughout.
 
-use std::sync::atomic::Ordering;
-
 use ucs::{Error, Result, Status};
 
 use super::buffer::Buffer;
@@ -169,15 +167,13 @@ impl Stock {
     /// Ends the outbox's message with the byte that says that `count` puts have landed.
     #[inline]
     pub fn mark(&mut self, count: u64) {
-        // The put that follows on this thread is what reads it.
-        self.outbox.last_byte().store(count as u8, Ordering::Relaxed);
+        self.outbox.set_mark(count as u8);
     }
 
     /// Whether the counterpart's put of this iteration has landed.
     #[inline]
     pub fn is_marked(&self, sequence: u64) -> bool {
-        // Acquire: pairs with the flush that a verifying counterpart does between the payload and the mark.
-        self.inbox.last_byte().load(Ordering::Acquire) == (sequence + 1) as u8
+        self.inbox.mark() == (sequence + 1) as u8
     }
 
     /// Checks the payload that a put has left in the inbox.
@@ -205,6 +201,7 @@ impl Verifier {
     fn check_payload(&mut self, buffer: &Buffer, sequence: u64) -> Result<()> {
         self.payload(sequence);
         buffer.read(sequence, &mut self.found);
+        buffer.check()?;
         if self.found == self.expected {
             return Ok(());
         }

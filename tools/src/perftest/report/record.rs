@@ -36,6 +36,9 @@ pub struct Record {
     #[serde(default)]
     pub locked_calls: u64,
     pub window: usize,
+    /// What is sent from and received into.
+    #[serde(default = "host_memory")]
+    pub memory: [String; 2],
     pub transport: String,
     pub device: String,
     pub protocol: String,
@@ -43,6 +46,10 @@ pub struct Record {
     pub latency_us: Latency,
     pub bandwidth_mib_s: f64,
     pub messages_per_s: f64,
+}
+
+fn host_memory() -> [String; 2] {
+    ["host"; 2].map(String::from)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,6 +82,7 @@ impl Record {
             thread_level: spec.thread_level,
             locked_calls: route.locked_calls,
             window: spec.window,
+            memory: spec.memory.clone(),
             transport: route.transport.clone(),
             device: route.device.clone(),
             protocol: route.protocol.clone(),

@@ -1,7 +1,7 @@
 //! Where memory lives.
 
 c_enums! {
-    /// Kinds of memory. Only host memory is supported.
+    /// Kinds of memory. Those of the host and of CUDA are supported.
     #[repr(u32)]
     enum ucs_memory_type_t {
         UCS_MEMORY_TYPE_HOST = 0,

@@ -91,7 +91,8 @@ pub unsafe extern "C" fn ucp_context_query(
 ) -> ucs_status_t {
     fill!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => size_of::<Request>());
     fill!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => UCS_THREAD_MODE_MULTI);
-    fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST);
+    fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES =>
+        Context::of(context).inner.memory_types().iter().map(|&it| 1 << it as u8).sum());
     fill!(attr.name if UCP_ATTR_FIELD_NAME => entity_name(&Context::of(context).name));
     fill!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => size_of::<u64>());
     UCS_OK

@@ -42,7 +42,7 @@ pub unsafe extern "C" fn ucp_dt_query(
         code(Buffer::new(start.unwrap_or(ptr::null()), count, datatype, Direction::Send, None).map(
             |buffer| {
                 fill!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => buffer.len());
-                datatype::finish(buffer.packer());
+                datatype::finish(buffer.description());
             },
         ))
     })

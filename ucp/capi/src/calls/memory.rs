@@ -4,14 +4,14 @@ use std::ptr;
 
 use rustix::param::page_size;
 use ucp::raw::Span;
-use ucp::{Access, MapOptions, Region, RemoteKey};
+use ucp::{Access, MapOptions, MemoryType, Region, RemoteKey};
 use ucs::config::{Size, Value};
-use ucs::mem::protection;
 use ucs::{Error, Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{create, explain, field, fill, guard, hand_over, invalid, print, sealed, text};
 use crate::context::Context;
+use crate::datatype::stated_type;
 use crate::endpoint::Endpoint;
 use crate::worker::Worker;
 
@@ -25,7 +25,7 @@ fn rights(prot: c_uint) -> Access {
     bits.into_iter().filter(|(bit, _)| prot & bit != 0).map(|(_, access)| access).collect()
 }
 
-unsafe fn map(context: &Context, span: Span, flags: c_uint, mut access: Option<Access>) -> Result<Region> {
+unsafe fn map(context: &Context, span: Span, flags: c_uint, options: MapOptions) -> Result<Region> {
     let (allocate, fixed) = (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0);
     if fixed && (!allocate || span.address() == 0 || !span.address().is_multiple_of(page_size())) {
         return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and a page-aligned address"));
@@ -33,14 +33,8 @@ unsafe fn map(context: &Context, span: Span, flags: c_uint, mut access: Option<A
     if !allocate && span.address() == 0 && !span.is_empty() {
         return Err(invalid("a null address needs UCP_MEM_MAP_ALLOCATE"));
     }
-    if !context.has_atomics() {
-        let allowed =
-            || if allocate || span.is_empty() { Ok(Access::all()) } else { protection::allowed(span) };
-        access = Some(access.map_or_else(allowed, Ok)? - Access::REMOTE_ATOMIC);
-    }
-    let options = MapOptions::new()
+    let options = if context.has_atomics() { options } else { options.without_atomics() }
         .on_demand(flags & (UCP_MEM_MAP_NONBLOCK | UCP_MEM_MAP_LOCK) == UCP_MEM_MAP_NONBLOCK);
-    let options = access.map_or(options, |access| options.access(access));
     match (allocate, fixed) {
         (true, true) => context.inner.allocate(span.len(), options.at(span.address())),
         (true, false) => context.inner.allocate(span.len(), options),
@@ -56,10 +50,9 @@ pub unsafe extern "C" fn ucp_mem_map(
     memh_p: *mut ucp_mem_h,
 ) -> ucs_status_t {
     create("ucp_mem_map", || {
-        let kind = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-        if !matches!(kind, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)) {
-            return Err(Error::new(Status::Unsupported, "rucx maps only host memory"));
-        }
+        let named = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+        let stated = stated_type(named.unwrap_or(UCS_MEMORY_TYPE_UNKNOWN))?;
+        let options = stated.into_iter().fold(MapOptions::new(), MapOptions::memory_type);
         if (*params).field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER != 0 {
             return Err(Error::new(Status::Unsupported, "rucx cannot import a memory handle"));
         }
@@ -68,8 +61,9 @@ pub unsafe extern "C" fn ucp_mem_map(
         let start = field!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or(ptr::null_mut());
         let flags = field!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let access = field!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map(rights);
+        let options = access.into_iter().fold(options, MapOptions::access);
         *memh_p =
-            Box::into_raw(Box::new(map(Context::of(context), Span::new(start.cast(), len), flags, access)?));
+            Box::into_raw(Box::new(map(Context::of(context), Span::new(start.cast(), len), flags, options)?));
         Ok(())
     })
 }
@@ -91,7 +85,7 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     fill!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => (*memh).span().as_ptr().cast());
     fill!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => (*memh).len());
-    fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
+    fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => (*memh).memory_type() as ucs_memory_type_t);
     UCS_OK
 }
 
@@ -121,7 +115,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     })
 }
 
-/// Allocates memory of the size `mem_spec`, such as `64k` or `64k,host`, describes it and frees it.
+/// Allocates memory of the size `mem_spec`, such as `64k` or `64k,cuda`, describes it and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_print_info(
     mem_spec: *const c_char,
@@ -131,11 +125,18 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     guard(|| {
         let spec = text(mem_spec).unwrap_or_default();
         let describe = || -> Result<String> {
-            let Size(len) = Size::parse(spec.trim_end_matches(",host"))
-                .ok_or_else(|| invalid("it is no size of host memory"))?;
-            let region =
-                map(Context::of(context), Span::new(ptr::null_mut(), len), UCP_MEM_MAP_ALLOCATE, None)?;
-            Ok(format!("{len} bytes of shared host memory, with a key of {} bytes", region.pack_key()?.len()))
+            let (len, name) = spec.split_once(',').unwrap_or((&spec, "host"));
+            let (Size(len), memory_type) = (Size::parse(len).zip(MemoryType::named(name)))
+                .ok_or_else(|| invalid("it is no size of host, cuda or cuda-managed memory"))?;
+            let (nowhere, options) =
+                (Span::new(ptr::null_mut(), len), MapOptions::new().memory_type(memory_type));
+            let key = map(Context::of(context), nowhere, UCP_MEM_MAP_ALLOCATE, options)?.pack_key()?;
+            let shared = if memory_type == MemoryType::Host { "shared " } else { "" };
+            Ok(format!(
+                "{len} bytes of {shared}{} memory, with a key of {} bytes",
+                memory_type.name(),
+                key.len()
+            ))
         };
         let line = describe().unwrap_or_else(|error| format!("cannot allocate {spec:?}: {error}"));
         print(stream, &format!("#\n# UCP memory allocation\n#\n#  {line}\n#\n"));

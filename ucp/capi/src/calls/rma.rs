@@ -8,9 +8,9 @@ use ucs::{Error, Status};
 use super::request::{detach, wait};
 use crate::abi::*;
 use crate::boundary::{field, guard, refuse, report};
-use crate::datatype::{array, contiguous};
+use crate::datatype::{Buffer, array, contiguous, finish};
 use crate::endpoint::Endpoint;
-use crate::operation::{NO_PARAMS, Operation, Params, Started};
+use crate::operation::{NO_PARAMS, Operation, Params, Post, Started};
 use crate::request::{Kind, Outcome};
 use crate::worker::{Worker, post};
 
@@ -30,6 +30,7 @@ fn refused(status: Status) -> Status {
         Status::OutOfRange => "it reaches outside the memory that its key names",
         Status::InvalidAddress => "the memory is no longer mapped, or was mapped without that right",
         Status::InvalidParam => "its key is another peer's, or it is an atomic on a word that is not aligned",
+        Status::Unsupported => "it is an atomic operation on a GPU's memory, or one of 32 bits on a card",
         _ => return status,
     };
     report("a one-sided operation is refused", &Error::new(status, why))
@@ -238,14 +239,27 @@ impl Atomic<'_> {
         old.is_some()
     }
 
-    unsafe fn post<W: Word>(self, engine: &mut Engine, cookie: u64) -> Result<Posted, Status> {
-        let op = self
+    /// Either buffer may be a device's.
+    unsafe fn post<W: Word>(self, engine: &mut Engine, post: Post<'_>) -> Result<Posted, Status> {
+        let (mut operand, mut new) = ([0; size_of::<u64>()], [0; size_of::<u64>()]);
+        let width = size_of::<W>();
+        if self.opcode == UCP_ATOMIC_OP_CSWAP && !self.reply.is_null() {
+            post.source().read(&mut new[..width])?;
+        }
+        let word = Buffer::Contiguous(Span::new(self.operand.cast_mut().cast(), width));
+        let word =
+            word.locate(engine.context(), None).map_err(|error| report("an atomic operation", &error))?;
+        let read = word.source(None).read(&mut operand[..width]);
+        finish(word.description());
+        read?;
+        let reply = if self.reply.is_null() { self.reply } else { new.as_mut_ptr().cast() };
+        let op = Self { operand: operand.as_ptr().cast(), reply, ..self }
             .op::<W>()
             .ok_or_else(|| refuse("its opcode is unknown, or is UCP_ATOMIC_OP_CSWAP with no reply buffer"))?;
-        let old =
-            (!self.reply.is_null()).then(|| Sink::contiguous(Span::new(self.reply.cast(), size_of::<W>())));
         let (to, key, offset) = self.place;
-        engine.atomic(to, key, offset, op, old, cookie)
+        engine
+            .atomic(to, key, offset, op, (!self.reply.is_null()).then(|| post.sink()), post.cookie)
+            .map_err(refused)
     }
 }
 
@@ -309,16 +323,16 @@ unsafe extern "C" fn atomic(
             operation.fail(refuse("an atomic operation takes one contiguous element of 4 or 8 bytes"))
         });
     }
-    operation.run(|worker, post| {
+    operation.writing(reply, usize::from(!reply.is_null())).run(|worker, post| {
         let (key, offset) = locate(rkey, remote_addr)?;
         post.may_wait()?;
         let atomic = Atomic { opcode, operand: buffer, reply, place: (to, key, offset) };
         let posted = if datatype == contiguous(8) {
-            atomic.post::<u64>(&mut worker.engine(), post.cookie)
+            atomic.post::<u64>(&mut worker.engine(), post)
         } else {
-            atomic.post::<u32>(&mut worker.engine(), post.cookie)
+            atomic.post::<u32>(&mut worker.engine(), post)
         };
-        posted.map(Into::into).map_err(refused)
+        posted.map(Into::into)
     })
 }
 

@@ -40,7 +40,7 @@ use crate::worker::HoldsEngine;
 /// |---|---|
 /// | `Vec<u8>`, `String`, `Bytes`, `BytesMut` | |
 /// | `Box<T>`, `Arc<T>` with `T: AsRef<[u8]>` | Any foreign owner. Its destructor runs after the last use |
-/// | [`Block`](crate::Block), [`Region`](crate::Region), [`RegionSlice`] | Registered already |
+/// | [`Block`](crate::Block), [`Region`](crate::Region), [`RegionSlice`] | Registered already. A region may be on a GPU |
 /// | `[u8; N]` | Copied, so meant for a few bytes |
 /// | [`Vectored`], [`Packed`] | Several parts; callbacks |
 /// | A reference to one of those, `&[u8]`, `&str`, `&[IoSlice]` | For blocking calls and scopes, unless `'static` |
@@ -55,7 +55,7 @@ impl<B: Readable> SendBuffer for B {}
 /// |---|---|
 /// | `Vec<u8>`, `BytesMut` | |
 /// | `Box<T>` with `T: AsRef<[u8]> + AsMut<[u8]>` | Any foreign owner. Its destructor runs after the last use |
-/// | [`Block`](crate::Block), [`Region`](crate::Region), [`RegionSlice`] | Registered already |
+/// | [`Block`](crate::Block), [`Region`](crate::Region), [`RegionSlice`] | Registered already. A region may be on a GPU |
 /// | [`Vectored`], [`Packed`] | Several parts; callbacks |
 /// | `&mut` of one of those, `&mut [u8]`, `&mut [u8; N]`, `&mut [IoSliceMut]` | For blocking calls and scopes |
 #[diagnostic::on_unimplemented(note = "put any other `AsMut<[u8]>` in a `Box`")]

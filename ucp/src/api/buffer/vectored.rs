@@ -5,10 +5,10 @@ use std::io::{IoSlice, IoSliceMut};
 use ucs::Result;
 use ucs::mem::Span;
 
-use super::contiguous::{Contiguous, ContiguousMut};
+use super::contiguous::{Contiguous, ContiguousMut, Extent};
 use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
 use crate::GatherList;
-use crate::raw::{Sink, Source};
+use crate::raw::{DeviceSpans, Sink, Source};
 
 /// Contiguous buffers that are read or filled one after another. The other side may be cut differently.
 ///
@@ -22,12 +22,14 @@ pub struct Vectored<B> {
     parts: Vec<B>,
     /// Made anew for each operation.
     spans: Vec<Span>,
+    /// The same, if any part is on a device. It is alone in a vector, which can move while a cursor points into it.
+    on_device: Vec<DeviceSpans>,
 }
 
 impl<B> Vectored<B> {
     /// The bytes of each of `parts` in turn.
     pub fn new(parts: Vec<B>) -> Self {
-        Self { spans: Vec::with_capacity(parts.len()), parts }
+        Self { spans: Vec::with_capacity(parts.len()), parts, on_device: Vec::new() }
     }
 
     /// Its parts.
@@ -45,12 +47,21 @@ impl<B> Vectored<B> {
         self.parts
     }
 
-    fn list(&mut self, span_of: impl Fn(&mut B) -> Result<Span>) -> Result<&[Span]> {
+    fn list(&mut self, extent_of: impl Fn(&mut B) -> Result<Extent<'_>>) -> Result<()> {
         self.spans.clear();
+        self.on_device.clear();
         for part in &mut self.parts {
-            self.spans.push(span_of(part)?);
+            let Extent(span, region) = extent_of(part)?;
+            let memory = region.and_then(|region| region.memory().device.as_ref()?.memory());
+            if memory.is_some() && self.on_device.is_empty() {
+                let mut earlier = DeviceSpans::default();
+                self.spans.iter().for_each(|&span| earlier.push(span, None));
+                self.on_device.push(earlier);
+            }
+            self.on_device.iter_mut().for_each(|spans| spans.push(span, memory.cloned()));
+            self.spans.push(span);
         }
-        Ok(&self.spans)
+        Ok(())
     }
 }
 
@@ -62,17 +73,21 @@ impl<B> FromIterator<B> for Vectored<B> {
 
 impl<B: Contiguous + Send> Readable for Vectored<B> {
     unsafe fn origin(&mut self) -> Result<Origin<'_>> {
-        let spans = self.list(|part| Ok(B::extent(part)?.0))?;
+        self.list(|part| B::extent(part))?;
         // SAFETY: the list and the parts are on the heap, and their owner is promised to be neither used nor dropped.
-        Ok(Origin::InPlace(unsafe { Source::scattered(spans) }))
+        Ok(Origin::InPlace(unsafe {
+            self.on_device.first().map_or_else(|| Source::scattered(&self.spans), |it| Source::on_device(it))
+        }))
     }
 }
 
 impl<B: ContiguousMut + Send> Writable for Vectored<B> {
     unsafe fn sink(&mut self) -> Result<Sink<'_>> {
-        let spans = self.list(|part| Ok(B::extent_mut(part)?.0))?;
+        self.list(B::extent_mut)?;
         // SAFETY: the list and the parts are on the heap, and their owner is promised to be neither used nor dropped.
-        Ok(unsafe { Sink::scattered(spans) })
+        Ok(unsafe {
+            self.on_device.first().map_or_else(|| Sink::scattered(&self.spans), |it| Sink::on_device(it))
+        })
     }
 }
 

@@ -97,7 +97,7 @@ impl State for Repeatable {
             }
             (Stage::OnDevice, Direction::Put) => self.transfer.remote.put_and_flush(tx, id),
             (Stage::OnDevice, Direction::Get) => self.transfer.step(tx, id),
-            (Stage::Repeating, Direction::Put) => match emulated::send_put(tx, id, region, offset) {
+            (Stage::Repeating, Direction::Put) => match emulated::send_put(tx, id, (region, offset), false) {
                 Step::Over(Ok(())) => {
                     self.stage = Stage::Confirming;
                     Step::More
@@ -107,7 +107,7 @@ impl State for Repeatable {
             (Stage::Repeating, Direction::Get) => {
                 let request = tx.request(id);
                 request.awaits = Awaits::Data;
-                let get = Get { from: id, region, offset, len: request.len, address: 0 };
+                let get = Get { from: id, region, offset, len: request.len, is_staged: false, address: 0 };
                 tx.say(id, get, &[])
             }
             (Stage::Confirming, _) => {

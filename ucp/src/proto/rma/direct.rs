@@ -1,4 +1,5 @@
-//! Accesses to a peer's region that is mapped into this process: plain loads, stores and atomic instructions.
+//! Accesses to a peer's region that is mapped into this process: plain loads, stores and atomic instructions, or
+//! between GPU buffers one copy by CUDA IPC.
 //!
 //! One is over at once, unless a fence puts it behind accesses that took another path. The owner can
 //! [revoke](super::revoke) them with no help from this side.
@@ -6,10 +7,11 @@
 use ucs::Status;
 use ucs::mem::Access;
 use uct::Ep;
+use uct::cuda::Import;
 
 use crate::core::{
-    Action, Core, EndpointId, Entry, Flags, Operation, Paths, Protocol, RequestId, Sender, State, Step,
-    order_direct_accesses,
+    Action, Core, EndpointId, Entry, Flags, Operation, Paths, Protocol, RemoteAccess, RequestId, Sender,
+    State, Step, order_direct_accesses,
 };
 use crate::dt::{GatherList, Window};
 use crate::mem::RemoteKey;
@@ -24,26 +26,44 @@ impl Proto for Direct {
         let is_contiguous = tx.request(id).data.rest().is_some();
         let is_mapped =
             access.key.0.view.is_some() && tx.endpoint().is(Flags::NEARBY) && !access.runs_on_device();
-        if !is_mapped || !(is_contiguous || access.list.is_some()) {
+        let import = access.key.0.packed.ipc.as_ref().and_then(|_| import(tx, id, access));
+        if import.is_none() && !(is_mapped && (is_contiguous || access.list.is_some())) {
             return Ok(false);
         }
+        let protocol = if import.is_some() { Protocol::CudaIpc } else { Protocol::DirectAccess };
         flush::admit(tx, access.footprint(Paths::empty()));
         if tx.endpoint().accesses.barriers == 0 {
-            run(tx, id, (&access.key, access.offset, access.action), access.list.as_deref())?;
-        } else if is_contiguous {
+            run(
+                tx,
+                id,
+                (&access.key, access.offset, access.action),
+                access.list.as_deref(),
+                import.as_ref(),
+            )?;
+        } else if is_contiguous || import.is_some() {
             tx.endpoint().accesses.barriers += 1;
             tx.request(id).set_state(Queued {
                 key: RemoteKey::clone(&access.key),
                 offset: access.offset,
                 action: access.action,
+                import,
             });
             tx.queue_entry(id, Entry::Step(id));
         } else {
             return Ok(false);
         }
-        tx.endpoint().counters.count(Protocol::DirectAccess, access.len());
+        tx.endpoint().counters.count(protocol, access.len());
         Ok(true)
     }
+}
+
+/// The bytes of the region at addresses of this process, if a GPU can make the access.
+#[cold]
+fn import(tx: &mut Sender<'_>, id: RequestId, access: &RemoteAccess<'_>) -> Option<Import> {
+    let is_copy = tx.endpoint().is(Flags::NEARBY) && !matches!(access.action, Action::Atomic(_));
+    let (key, data) = (&access.key.0, &tx.core.requests[id].data);
+    let ipc = key.packed.ipc.as_ref().filter(|_| is_copy && data.is_staged() && key.ipc_view().is_some())?;
+    data.import(tx.core.context().cuda(), &ipc.export, access.address())
 }
 
 /// Counts an access to `len` bytes and runs it, if it is allowed and has nothing to wait for.
@@ -77,12 +97,13 @@ struct Queued {
     key: RemoteKey,
     offset: u64,
     action: Action,
+    import: Option<Import>,
 }
 
 impl State for Queued {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
         tx.endpoint().accesses.barriers -= 1;
-        let result = run(tx, id, (&self.key, self.offset, self.action), None);
+        let result = run(tx, id, (&self.key, self.offset, self.action), None, self.import.as_ref());
         order_direct_accesses();
         Step::Over(result)
     }
@@ -94,11 +115,16 @@ fn run(
     id: RequestId,
     (key, offset, action): (&RemoteKey, u64, Action),
     list: Option<&GatherList>,
+    import: Option<&Import>,
 ) -> Result<(), Status> {
     if tx.core.endpoints.open(tx.to)?.permit.is_none() {
         tx.endpoint().permit = tx.ep().permit();
     }
     let (data, permit) = (&mut tx.core.requests[id].data, tx.core.endpoints[tx.to].permit.as_mut());
+    if let Some((import, view)) = import.and_then(|import| Some((import, key.0.ipc_view()?))) {
+        let copy = || view.visit(&key.0.packed, || data.copy_by_ipc(import, matches!(action, Action::Put)));
+        return permit.and_then(|permit| permit.access(copy)).ok_or(Status::ConnectionReset)?;
+    }
     let window = Window::remote(key, offset, action.len(data.len()), action.right())?;
     let access = || match (action, list) {
         (_, Some(list)) => {

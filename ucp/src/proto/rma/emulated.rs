@@ -16,8 +16,9 @@ use crate::wire::{Encoded, headers};
 headers! {
     /// Bytes for a region.
     14 => Put { region: u64, offset: u64 },
-    /// Asks for bytes of a region. Unless `address` is 0 they can be written there.
-    15 => Get { from: RequestId, region: u64, offset: u64, len: usize, address: u64 },
+    /// Asks for bytes of a region. Unless `address` is 0 they can be written there. If it `is_staged` they go to a
+    /// device's buffer.
+    15 => Get { from: RequestId, region: u64, offset: u64, len: usize, is_staged: bool, address: u64 },
 }
 
 /// From this length, a get is faster as a copy by the kernel than in fragments.
@@ -34,20 +35,21 @@ impl Proto for EmulatedAccess {
         let (region, offset, len) = (access.key.id(), access.offset, access.len());
         match access.action {
             Action::Put => {
-                flush::admit(tx, access.footprint(Paths::MESSAGE));
+                flush::admit(tx, access.footprint(access.message_path()));
                 tx.endpoint().counters.count(Protocol::EmulatedAccess, len);
-                tx.submit(id, Putting { region, offset });
+                tx.submit(id, Putting { region, offset, is_staged: access.message_path() == Paths::RELAYED });
             }
             Action::Get => {
                 let is_written = len >= LEAST_KERNEL_COPY && tx.info.has(Features::KERNEL_RMA);
                 let address =
                     tx.request(id).data.rest().filter(|_| is_written).map_or(0, |room| room.address() as u64);
                 tx.request(id).awaits = if address == 0 { Awaits::Data } else { Awaits::DataOrFin };
+                let is_staged = tx.request(id).data.is_staged();
                 ask(
                     tx,
                     id,
                     (access, Paths::MESSAGE_GET),
-                    Get { from: id, region, offset, len, address }.into(),
+                    Get { from: id, region, offset, len, is_staged, address }.into(),
                 );
             }
             Action::Atomic(_) => return Ok(false),
@@ -89,7 +91,7 @@ pub(crate) fn post_short(
     (access, data): (&RemoteAccess<'_>, Cursor),
     cookie: u64,
 ) -> Option<Posted> {
-    let (key, footprint) = (&access.key.0, access.footprint(Paths::MESSAGE));
+    let (key, footprint) = (&access.key.0, access.footprint(access.message_path()));
     let endpoint = core.endpoints.get_mut(to).filter(|endpoint| data.len() < endpoint.short_below)?;
     let has_other_path = if endpoint.is(Flags::NEARBY) {
         key.view.is_some()
@@ -108,21 +110,28 @@ pub(crate) fn post_short(
 struct Putting {
     region: u64,
     offset: u64,
+    is_staged: bool,
 }
 
 impl State for Putting {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        send_put(tx, id, self.region, self.offset)
+        send_put(tx, id, (self.region, self.offset), self.is_staged)
     }
 }
 
-/// Sends the next fragment of a put that starts at `offset`.
-pub(super) fn send_put(tx: &mut Sender<'_>, id: RequestId, region: u64, offset: u64) -> Step {
+/// Sends the next fragment of a put that starts at `offset` of a region, which `is_staged` if it is a device's.
+pub(super) fn send_put(
+    tx: &mut Sender<'_>,
+    id: RequestId,
+    (region, offset): (u64, u64),
+    is_staged: bool,
+) -> Step {
     let offset = offset + tx.request(id).data.offset() as u64;
     // The slot is taken by the time that the data fails, so a message that does nothing fills it.
     fragments::send(
         tx,
         id,
-        Framing::new(|_| Put { region, offset }, |_| Grant { tag: 0, stream: 0, lumps: 0 }),
+        Framing::new(|_| Put { region, offset }, |_| Grant { tag: 0, stream: 0, lumps: 0 })
+            .for_sink(is_staged),
     )
 }

@@ -30,7 +30,7 @@ impl Proto for Gather {
             tx.endpoint().counters.count(Protocol::DeviceAccess, list.len());
             tx.submit(id, Writing { parts, address: access.address(), key: device_key.clone() });
         } else if !info.needs_keys() && list.len() / list.part_count() >= info.thresholds.zcopy_from {
-            flush::admit(tx, access.footprint(Paths::MESSAGE));
+            flush::admit(tx, access.footprint(access.message_path()));
             tx.endpoint().counters.count(Protocol::EmulatedAccess, list.len());
             let whole = std::mem::replace(&mut *tx.request(id).data, Cursor::EMPTY);
             tx.submit(
@@ -95,7 +95,7 @@ impl State for Sending {
                 return Step::Over(Ok(()));
             }
         }
-        match emulated::send_put(tx, id, self.region, self.offset) {
+        match emulated::send_put(tx, id, (self.region, self.offset), false) {
             Step::Over(Ok(())) => Step::More,
             step => step,
         }

@@ -55,20 +55,23 @@ impl Message for Put {
         attach::correct_presence(rx);
         let Payload { bytes, rest } = payload;
         let room = with_region(rx, self.region, |memory| {
+            if memory.device.is_some() {
+                let room = Buffer::gated(memory, self.offset, payload.len(), Access::REMOTE_WRITE)?;
+                return Ok(Some((room, payload)));
+            }
             let window = Window::local(memory, self.offset, payload.len(), Access::REMOTE_WRITE)?;
             // Release: pairs with the Acquire in `Region::load`, so that a commit word never shows before earlier puts.
             fence(Ordering::Release);
             window.write(bytes);
-            (rest > 0)
-                .then(|| Buffer::gated(memory, self.offset + bytes.len() as u64, rest, Access::REMOTE_WRITE))
-                .transpose()
+            let room = || Buffer::gated(memory, self.offset + bytes.len() as u64, rest, Access::REMOTE_WRITE);
+            (rest > 0).then(|| Ok((room()?, Payload { bytes: &[], rest }))).transpose()
         });
         match room {
             Ok(None) => {}
-            Ok(Some(room)) => {
+            Ok(Some((room, left))) => {
                 let id = rx.core.add(rx.from, Request::new(Owner::Nobody, room));
                 rx.core.requests[id].set_state(Landing);
-                rx.land(id, Payload { bytes: &[], rest });
+                rx.land(id, left);
                 rx.core.release(id, Ok(()));
             }
             Err(status) => refuse(rx.core, rx.from, RequestId::NONE, status),
@@ -77,7 +80,7 @@ impl Message for Put {
     }
 }
 
-/// A put whose rest a transport is reading straight into its region.
+/// A put whose rest a transport is reading straight into its region, or that a GPU has yet to copy there.
 pub(super) struct Landing;
 
 impl State for Landing {
@@ -101,7 +104,12 @@ impl Message for Get {
         };
         let id = rx.core.add(rx.from, Request::new(Owner::Nobody, data));
         let remote = RemoteBuffer::new(rx.lane, self.address, None);
-        rx.core.requests[id].set_state(Serving { to: self.from, remote, is_answered: false });
+        rx.core.requests[id].set_state(Serving {
+            to: self.from,
+            is_staged: self.is_staged,
+            remote,
+            is_answered: false,
+        });
         rx.endpoint().accesses.serve(id, false);
         rx.core.queue_step(id, LaneId::MESSAGES, Queue::Bulk);
         if self.address != 0 {
@@ -116,6 +124,7 @@ impl Message for Get {
 /// The answer to the get `to`.
 struct Serving {
     to: RequestId,
+    is_staged: bool,
     /// Where the kernel may copy the bytes to.
     remote: Option<RemoteBuffer>,
     /// Whether the last message has told the peer whether the bytes are good.
@@ -132,7 +141,7 @@ impl State for Serving {
             return tx.go_on_in_bulk(id, remote.lane);
         }
         let is_answered = Cell::from_mut(&mut self.is_answered);
-        fragments::send_data(tx, id, self.to, |is_last| is_answered.set(is_last))
+        fragments::send_data(tx, id, (self.to, self.is_staged), |is_last| is_answered.set(is_last))
     }
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {

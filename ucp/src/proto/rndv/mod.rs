@@ -4,10 +4,12 @@
 //! get    RTS(address) ->   the receiver reads      <- FIN
 //! put    RTS ->   <- RTR(address)   the sender writes   FIN ->
 //! copy   RTS ->   <- RTR            data, data, ... ->
+//! ipc    RTS(handle) ->    the receiver's GPU copies   <- FIN
 //! ```
 //!
-//! Get and put turn into copy whenever memory cannot be registered or reached.
+//! The others turn into copy whenever memory cannot be registered or reached.
 
+pub(super) mod ipc;
 pub(super) mod meter;
 mod receive;
 mod send;
@@ -17,7 +19,7 @@ mod takeover;
 use ucs::Status;
 
 use super::flow::stall;
-use super::{Handler, Proto};
+use super::{Handler, Proto, select};
 use crate::core::{AmFlags, Awaits, Operation, RequestId, Sender};
 use crate::wire::headers;
 pub(crate) use send::sent_on;
@@ -25,14 +27,20 @@ use send::{Envelope, Rts};
 
 headers! {
     /// A tagged message that waits for its receive. Unless `address` is 0 it can be read there; a key may follow.
-    3 => TagRts { tag: u64, len: usize, from: RequestId, address: u64 },
+    /// If it `is_exported` that is a GPU's address, and a CUDA handle follows.
+    3 => TagRts { tag: u64, len: usize, from: RequestId, address: u64, is_exported: bool },
     /// The same for an active message. The user's header follows, and then perhaps a key.
-    5 => AmRts { id: u16, wants_reply: bool, header_len: u32, len: usize, from: RequestId, address: u64 },
+    5 => AmRts {
+        id: u16, wants_reply: bool, header_len: u32, len: usize, from: RequestId, address: u64, is_exported: bool
+    },
     /// As `TagRts`, for a message that would have been eager if its sender had had the credit.
     27 => DeferredRts { tag: u64, len: usize, from: RequestId },
     /// The receiver is ready for the first `len` bytes. With `takes_parts` they may come as `PartRts`, and unless
     /// `address` is 0 they can be written there; a key may follow. With `may_read` it may yet read them itself.
-    8 => Rtr { to: RequestId, from: RequestId, len: usize, takes_parts: bool, may_read: bool, address: u64 },
+    /// If it `is_staged` its buffer is a device's.
+    8 => Rtr {
+        to: RequestId, from: RequestId, len: usize, takes_parts: bool, may_read: bool, is_staged: bool, address: u64
+    },
 }
 
 pub(crate) struct Rendezvous;
@@ -43,6 +51,7 @@ impl Proto for Rendezvous {
         Handler::of::<AmRts>(),
         Handler::of::<DeferredRts>(),
         Handler::of::<Rtr>(),
+        Handler::of::<ipc::Copied>(),
         Handler::of::<takeover::Fragment>(),
         Handler::of::<stripe::PartRts>(),
         Handler::of::<stripe::PartFin>(),
@@ -51,9 +60,7 @@ impl Proto for Rendezvous {
     #[inline]
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
         let envelope = match *operation {
-            Operation::Tag { is_synchronous: false }
-                if tx.request(id).len < tx.info.thresholds.rendezvous_from =>
-            {
+            Operation::Tag { is_synchronous: false } if !select::is_long(tx, id) => {
                 stall::defer(tx, id);
                 Envelope::Deferred
             }

@@ -6,6 +6,7 @@ use ucs::Status;
 use ucs::mem::Access;
 use uct::Features;
 
+use super::ipc::IpcPull;
 use super::meter::{Meter, Way};
 use super::{AmRts, DeferredRts, Rtr, TagRts, takeover};
 use crate::core::{
@@ -20,8 +21,17 @@ use crate::proto::{Message, Payload, Receiver, select, tag};
 
 impl Message for TagRts {
     fn receive(self, rx: &mut Receiver<'_>, key: Payload<'_>) -> Result<(), Violation> {
-        let pull = Pull::new(self.from, RemoteBuffer::parse(rx.lane, self.address, key.bytes)?);
-        tag::arrive_remote(rx, (self.tag, self.len, self.from), pull, |pull| Body::Remote(Box::new(pull)));
+        fn body(state: impl State) -> Body {
+            Body::Remote(Box::new(state))
+        }
+
+        let envelope = (self.tag, self.len, self.from);
+        if self.is_exported {
+            tag::arrive_remote(rx, envelope, IpcPull::parse(self.from, self.address, key.bytes)?, body);
+        } else {
+            let pull = Pull::new(self.from, RemoteBuffer::parse(rx.lane, self.address, key.bytes)?);
+            tag::arrive_remote(rx, envelope, pull, body);
+        }
         Ok(())
     }
 }
@@ -36,7 +46,7 @@ impl Message for DeferredRts {
 
 impl Message for AmRts {
     fn receive(self, rx: &mut Receiver<'_>, payload: Payload<'_>) -> Result<(), Violation> {
-        let Self { id, wants_reply, header_len, len, from: sender, address } = self;
+        let Self { id, wants_reply, header_len, len, from: sender, address, is_exported } = self;
         if tag::is_dropped(rx, sender) {
             return Ok(());
         }
@@ -44,7 +54,10 @@ impl Message for AmRts {
         let envelope = AmFirst { id, wants_reply, header_len, len };
         let (mut message, key) =
             envelope.open(&mut matcher.spares, (*from, &mut core.endpoints[*from]), payload.bytes)?;
-        let state = Box::new(Pull::new(sender, RemoteBuffer::parse(*lane, address, key)?));
+        let state: Box<dyn State> = match is_exported {
+            true => Box::new(IpcPull::parse(sender, address, key)?),
+            false => Box::new(Pull::new(sender, RemoteBuffer::parse(*lane, address, key)?)),
+        };
         matcher.headroom.spend(&mut matcher.unexpected, header_len as usize);
         let arrival = Arrival { tag: 0, from: *from, len, sender, body: Body::Remote(state) };
         message.set_rendezvous(matcher.unexpected.set_aside(arrival, 0));
@@ -114,6 +127,7 @@ impl State for Pull {
             len: request.data.len(),
             takes_parts: self.takes_parts(request),
             may_read: self.may_read,
+            is_staged: request.data.is_staged(),
             address,
         };
         let step = tx.say(id, rtr, &[&key]);

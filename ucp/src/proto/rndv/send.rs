@@ -6,7 +6,7 @@ use uct::Features;
 
 use super::stripe::{self, PartRts};
 use super::takeover::SendFragments;
-use super::{AmRts, DeferredRts, Rtr, TagRts};
+use super::{AmRts, DeferredRts, Rtr, TagRts, ipc};
 use crate::core::{
     Awaits, Core, Cost, Endpoint, Flags, LaneId, Owner, Protocol, Queue, Request, RequestId, Sender, State,
     Step, Traffic, Violation,
@@ -37,28 +37,41 @@ pub(super) enum Envelope {
 pub(super) struct Rts {
     envelope: Envelope,
     may_withdraw: bool,
+    /// Whether the receiver has been given a CUDA handle.
+    pub is_exported: bool,
 }
 
 impl Rts {
     pub fn new(envelope: Envelope) -> Self {
-        Self { may_withdraw: matches!(envelope, Envelope::Tag | Envelope::Deferred), envelope }
+        Self {
+            may_withdraw: matches!(envelope, Envelope::Tag | Envelope::Deferred),
+            envelope,
+            is_exported: false,
+        }
     }
 
-    fn send(&self, tx: &mut Sender<'_>, from: RequestId) -> Step {
+    fn send(&mut self, tx: &mut Sender<'_>, from: RequestId) -> Step {
         let (info, &mut Request { tag, len, .. }) = (tx.info, tx.request(from));
         let is_read = !matches!(self.envelope, Envelope::Deferred)
             && select::rendezvous_protocol(info, len) == Protocol::RendezvousGet
             && !stripe::applies(tx.core, from);
-        let (address, key) = match is_read {
+        let export = (!matches!(self.envelope, Envelope::Deferred)).then(|| ipc::export(tx, from)).flatten();
+        let is_exported = export.is_some();
+        let (address, key) = export.unwrap_or_else(|| match is_read {
             true => transfer::expose(info, tx.request(from), Access::LOCAL_READ | Access::REMOTE_READ),
             false => (0, Vec::new()),
-        };
+        });
+        self.is_exported = is_exported;
         match self.envelope {
-            Envelope::Tag => tx.say(from, TagRts { tag, len, from, address }, &[&key]),
+            Envelope::Tag => tx.say(from, TagRts { tag, len, from, address, is_exported }, &[&key]),
             Envelope::Deferred => tx.say(from, DeferredRts { tag, len, from }, &[]),
             Envelope::Active { id, wants_reply, ref header } => {
                 let header_len = header.len() as u32;
-                tx.say(from, AmRts { id, wants_reply, header_len, len, from, address }, &[header, &key])
+                tx.say(
+                    from,
+                    AmRts { id, wants_reply, header_len, len, from, address, is_exported },
+                    &[header, &key],
+                )
             }
             Envelope::Part { to, whole } => {
                 tx.say(from, PartRts { to, whole, offset: tag as usize, len, from, address }, &[&key])
@@ -77,7 +90,7 @@ impl State for Rts {
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {
         answered(core, id, matches!(self.envelope, Envelope::Deferred));
-        count(core, id, Protocol::RendezvousGet);
+        count(core, id, if self.is_exported { Protocol::CudaIpc } else { Protocol::RendezvousGet });
     }
 
     fn cancel(&mut self, core: &mut Core, id: RequestId) -> bool {
@@ -142,7 +155,12 @@ impl Message for Rtr {
             request.set_state(SendFragments::new(self.from));
             count(rx.core, id, Protocol::RendezvousCopy);
         } else {
-            request.set_state(Push { to: self.from, takes_parts: self.takes_parts, remote });
+            request.set_state(Push {
+                to: self.from,
+                takes_parts: self.takes_parts,
+                is_staged: self.is_staged,
+                remote,
+            });
         }
         rx.core.queue_step(id, rx.lane.for_replies(), Queue::Bulk);
         if !self.may_read {
@@ -156,6 +174,7 @@ impl Message for Rtr {
 struct Push {
     to: RequestId,
     takes_parts: bool,
+    is_staged: bool,
     remote: Option<RemoteBuffer>,
 }
 
@@ -178,18 +197,18 @@ impl State for Push {
                 tx.go_on_in_bulk(id, lane)
             }
             None => {
-                copy(tx.core, id, self.to);
+                copy(tx.core, id, SendData { to: self.to, is_staged: self.is_staged });
                 Step::More
             }
         }
     }
 }
 
-/// Has a send's next steps copy its bytes to the receive `to`.
-fn copy(core: &mut Core, id: RequestId, to: RequestId) {
+/// Has a send's next steps copy its bytes to their receive.
+fn copy(core: &mut Core, id: RequestId, state: SendData) {
     count(core, id, Protocol::RendezvousCopy);
     await_if_part(&mut core.requests[id]);
-    core.requests[id].set_state(SendData { to });
+    core.requests[id].set_state(state);
 }
 
 /// Has a part that is going out last until its receiver has acknowledged it.
@@ -220,7 +239,7 @@ impl State for Write {
         let (lane, falls_back) = (request.lane, transfer::has_to_fall_back(request));
         if falls_back {
             core.queue_step(id, lane, Queue::Bulk);
-            return copy(core, id, self.to);
+            return copy(core, id, SendData { to: self.to, is_staged: false });
         }
         // The receive is not complete without this word, so the send is not either.
         let fin = Fin { to: self.to, result: request.result };

@@ -8,7 +8,7 @@ use super::{StreamData, StreamEnd, window};
 use crate::core::{
     Core, Endpoint, EndpointId, Flags, Holder, Owner, RETURN_FRACTION, Request, RequestId, State, Violation,
 };
-use crate::dt::Sink;
+use crate::dt::{Buffer, Sink};
 use crate::matching::stream::{Receive, Receives, Returned};
 use crate::proto::flow::credit::Grant;
 use crate::proto::flow::stall::{self, Budget};
@@ -90,7 +90,8 @@ pub(crate) fn receive(
 ) -> Result<RequestId, Status> {
     let endpoint = core.endpoints.get_mut(from).filter(|endpoint| endpoint.holder != Holder::Released);
     let number = state(endpoint.ok_or(Status::NotConnected)?).receives.try_reserve()?;
-    let mut request = Request::new(Owner::User { cookie }, sink.cursor);
+    let mut request =
+        Request::new(Owner::User { cookie }, Buffer::new(sink.cursor, sink.region, core.context()));
     request.len = 0;
     request.set_state(Posted(number));
     let id = core.add(from, request);
@@ -143,7 +144,8 @@ pub(crate) fn give_back(core: &mut Core, from: EndpointId, position: u64, bytes:
         && let request = &mut core.requests[id]
         && request.len > 0
     {
-        if let Ok(bytes) = room.read_back(request.len) {
+        request.data.await_copies(true);
+        if let Ok(bytes) = request.data.poll_copies(true).and_then(|_| room.read_back(request.len)) {
             stream.returned.restore(request.order, bytes);
             (*request.data, request.len) = (room, 0);
         } else {

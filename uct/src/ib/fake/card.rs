@@ -1,6 +1,9 @@
 //! What a fake card is like. Start from one of the two usual kinds, and change its fields.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::OwnedFd;
+
+use ucs::mem::Span;
 
 /// An entry of a GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,7 +127,14 @@ pub struct Card {
     pub atomics: bool,
     /// Its on-demand paging.
     pub paging: Paging,
+    /// Whether it takes dma-bufs.
+    pub dma_buf: bool,
+    /// What stands for `nvidia_peermem`, if that is loaded.
+    pub peer_memory: Option<PeerMemory>,
 }
+
+/// Gives a dma-buf of a span, and where that starts in it, if it is a GPU's memory.
+pub type PeerMemory = fn(Span) -> Option<(OwnedFd, usize)>;
 
 impl Card {
     /// A roomy card with these ports.
@@ -142,6 +152,8 @@ impl Card {
             max_mr_size: u64::MAX,
             atomics: true,
             paging: Paging::Pinned,
+            dma_buf: true,
+            peer_memory: None,
         }
     }
 

@@ -6,12 +6,14 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 use ucs::mem::Span;
 
+use super::gpu::{GpuDirect, GpuPages};
 use super::queues::*;
 use super::traffic::{poll_cq, post_recv, post_send, post_srq_recv, req_notify_cq};
 use super::world::{Device, Feed, Mr, Outcome, World, code, minus_one, pointer};
@@ -33,6 +35,7 @@ static LIBRARY: Library = Library {
     ibv_alloc_pd,
     ibv_dealloc_pd,
     ibv_reg_mr_iova2,
+    ibv_reg_dmabuf_mr,
     ibv_dereg_mr,
     ibv_create_comp_channel,
     ibv_destroy_comp_channel,
@@ -244,13 +247,54 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
             iova == addr as u64,
             "the fake knows only regions that are addressed as the process sees them",
         )?;
-        admit(world, card, span, flags)?;
-        let lkey = world.number();
-        let mr = ibv_mr { context, pd, addr, length, handle: 0, lkey, rkey: lkey + 1 };
-        let raw = world.create(mr, &[context as usize, pd as usize]);
-        world.regions.insert(lkey, Mr { pd: pd as usize, span, flags });
-        Ok(raw)
+        let on_gpu = world.cards[card].peer_memory.and_then(|find| find(span));
+        let pages =
+            on_gpu.map(|(fd, offset)| GpuPages::map(GpuDirect::PeerMemory, fd.as_fd(), offset, length));
+        register(world, (pd, card), span, flags, pages.transpose()?)
     }))
+}
+
+unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    flags: c_int,
+) -> *mut ibv_mr {
+    pointer(World::enter((*pd).context, |world, card| {
+        if !world.cards[card].dma_buf {
+            return Err(libc::EOPNOTSUPP);
+        }
+        let is_aligned = (offset ^ iova).is_multiple_of(rustix::param::page_size() as u64);
+        world.require(is_aligned, "a dma-buf's iova has the page offset of its offset")?;
+        let pages = GpuPages::map(GpuDirect::DmaBuf, BorrowedFd::borrow_raw(fd), offset as usize, length)?;
+        register(world, (pd, card), Span::new(iova as *mut u8, length), flags as u32, Some(pages))
+    }))
+}
+
+unsafe fn register(
+    world: &mut World,
+    (pd, card): (*mut ibv_pd, usize),
+    span: Span,
+    flags: u32,
+    gpu_pages: Option<GpuPages>,
+) -> Outcome<*mut ibv_mr> {
+    world.require(gpu_pages.is_none() || flags & IBV_ACCESS_ON_DEMAND == 0, "GPU pages are pinned")?;
+    admit(world, card, gpu_pages.as_ref().map_or(span, |pages| pages.span), flags)?;
+    let (context, lkey) = ((*pd).context, world.number());
+    let mr = ibv_mr {
+        context,
+        pd,
+        addr: span.as_ptr().cast(),
+        length: span.len(),
+        handle: 0,
+        lkey,
+        rkey: lkey + 1,
+    };
+    let raw = world.create(mr, &[context as usize, pd as usize]);
+    world.regions.insert(lkey, Mr { pd: pd as usize, span, flags, gpu_pages });
+    Ok(raw)
 }
 
 /// Checks a registration, and touches the pages that it would pin.

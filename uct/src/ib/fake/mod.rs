@@ -17,6 +17,7 @@
 
 mod card;
 mod devices;
+mod gpu;
 mod queues;
 mod traffic;
 mod world;
@@ -28,7 +29,8 @@ use parking_lot::Mutex;
 use ucs::Result;
 use ucs::mem::{Access, Span};
 
-pub use self::card::{Card, CardPort, Gid, Paging};
+pub use self::card::{Card, CardPort, Gid, Paging, PeerMemory};
+pub use self::gpu::GpuDirect;
 use self::world::World;
 use super::verbs::abi::*;
 use super::{Options, domain};
@@ -46,6 +48,8 @@ pub struct Region {
     pub relaxed_ordering: bool,
     /// Whether it is paged on demand.
     pub on_demand: bool,
+    /// How it reaches its pages, if they are a GPU's.
+    pub gpu_direct: Option<GpuDirect>,
 }
 
 /// The way from a reliable queue pair to its peer.

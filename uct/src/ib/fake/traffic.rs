@@ -196,10 +196,10 @@ impl World {
         }
     }
 
-    /// Whether the region with local key `key` lets queue pair `number` touch `span` with `rights`.
-    fn allows(&self, number: u32, key: u32, span: Span, rights: u32) -> bool {
-        let fits = |region: &Mr| region.span.contains(span) && region.flags & rights == rights;
-        self.regions.get(&key).is_some_and(|region| region.pd == self.qps[&number].pd && fits(region))
+    /// The bytes of `span`, if the region with local key `key` lets queue pair `number` touch them with `rights`.
+    fn reach(&self, number: u32, key: u32, span: Span, rights: u32) -> Option<Span> {
+        let allows = |region: &&Mr| region.pd == self.qps[&number].pd && region.flags & rights == rights;
+        self.regions.get(&key).filter(allows)?.bytes(span)
     }
 
     /// The bytes that a send or write carries.
@@ -207,7 +207,7 @@ impl World {
         if let Some(bytes) = &request.inline {
             return Ok(bytes.clone());
         }
-        let read = |&sge: &ibv_sge| self.allows(number, sge.lkey, span(sge), 0).then(|| span(sge).as_slice());
+        let read = |&sge: &ibv_sge| self.reach(number, sge.lkey, span(sge), 0).map(|it| it.as_slice());
         let parts: Option<Vec<_>> = request.sges.iter().map(read).collect();
         parts.map(|parts| parts.concat()).ok_or(Stop::Failed(IBV_WC_LOC_PROT_ERR))
     }
@@ -239,7 +239,7 @@ impl World {
         let queue = self.receive_queues.get_mut(&self.qps[&to].receives);
         let (wr_id, sge) = queue.and_then(|queue| queue.buffers.pop_front()).ok_or(Stop::NotReady)?;
         let target = span(sge).get(0, bytes.len());
-        let Some(target) = target.filter(|&target| self.allows(to, sge.lkey, target, IBV_ACCESS_LOCAL_WRITE))
+        let Some(target) = target.and_then(|target| self.reach(to, sge.lkey, target, IBV_ACCESS_LOCAL_WRITE))
         else {
             let _ = self.require(false, "a receive buffer is registered, writable and long enough");
             return Err(Stop::Failed(IBV_WC_REM_OP_ERR));
@@ -309,14 +309,13 @@ impl World {
             IBV_WR_RDMA_READ => (raw.wr.rdma.remote_addr, raw.wr.rdma.rkey, IBV_ACCESS_REMOTE_READ),
             _ => (raw.wr.atomic.remote_addr, raw.wr.atomic.rkey, IBV_ACCESS_REMOTE_ATOMIC),
         };
-        let remote = Span::new(address as *mut u8, len);
-        if theirs.qp_access_flags & right == 0
-            || len > 0 && !self.allows(peer, key.wrapping_sub(1), remote, right)
-        {
+        let remote = self.reach(peer, key.wrapping_sub(1), Span::new(address as *mut u8, len), right);
+        let remote = remote.or((len == 0).then_some(Span::EMPTY));
+        let Some(remote) = remote.filter(|_| theirs.qp_access_flags & right != 0) else {
             self.raise(self.qps[&peer].raw, IBV_EVENT_QP_ACCESS_ERR);
             self.halt(peer);
             return Err(Stop::Failed(IBV_WC_REM_ACCESS_ERR));
-        }
+        };
         let fetched = match raw.opcode {
             IBV_WR_RDMA_WRITE => {
                 let bytes = self.gather(number, request)?;
@@ -342,11 +341,9 @@ impl World {
         };
         let mut rest = &fetched[..];
         for &sge in &request.sges {
-            if !self.allows(number, sge.lkey, span(sge), IBV_ACCESS_LOCAL_WRITE) {
-                return Err(Stop::Failed(IBV_WC_LOC_PROT_ERR));
-            }
+            let room = self.reach(number, sge.lkey, span(sge), IBV_ACCESS_LOCAL_WRITE);
             let (part, later) = rest.split_at(sge.length as usize);
-            span(sge).as_mut_slice().copy_from_slice(part);
+            room.ok_or(Stop::Failed(IBV_WC_LOC_PROT_ERR))?.as_mut_slice().copy_from_slice(part);
             rest = later;
         }
         Ok(())

@@ -62,9 +62,16 @@ pub(super) struct Mr {
     pub pd: usize,
     pub span: Span,
     pub flags: u32,
+    pub gpu_pages: Option<super::gpu::GpuPages>,
 }
 
 impl Mr {
+    /// Where the fake finds the bytes that a request names by `span`, if they are inside.
+    pub fn bytes(&self, span: Span) -> Option<Span> {
+        let offset = span.address().checked_sub(self.span.address())?;
+        self.gpu_pages.as_ref().map_or(self.span, |pages| pages.span).get(offset, span.len())
+    }
+
     pub fn describe(&self) -> Region {
         let has = |flag| self.flags & flag != 0;
         let mut access = Access::LOCAL_READ;
@@ -77,6 +84,7 @@ impl Mr {
             access,
             relaxed_ordering: has(IBV_ACCESS_RELAXED_ORDERING),
             on_demand: has(IBV_ACCESS_ON_DEMAND),
+            gpu_direct: self.gpu_pages.as_ref().map(|pages| pages.by),
         }
     }
 }

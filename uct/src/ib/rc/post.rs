@@ -322,12 +322,14 @@ impl<'a> Ep for RcEp<'a> {
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
         let mut poster = self.poster()?;
         let (len, key) = (source.span.len(), poster.check_transfer(&source)?);
-        if let Some(key) = key.filter(|_| len > poster.common.sender.sizes.inline as usize) {
+        if let Some(key) =
+            key.filter(|_| source.is_on_device || len > poster.common.sender.sizes.inline as usize)
+        {
             let Some(mut room) = poster.room(false) else { return Ok(Post::Full) };
             // SAFETY: the caller keeps the source until `token` completes.
             unsafe {
                 room.push(
-                    Work::write(target).with(Sge::new(source.span, key)),
+                    Work::write(target).with(Sge::new(source.span, key)).on_device(source.is_on_device),
                     Purpose::Transfer,
                     token,
                     None,

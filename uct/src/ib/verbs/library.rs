@@ -49,6 +49,7 @@ functions! {
     fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+    fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
     fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;

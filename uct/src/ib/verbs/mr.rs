@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use ucs::mem::Span;
@@ -28,8 +29,39 @@ impl Mr {
         // SAFETY: the caller lets the holder of a key touch `span` as `flags` allow, and the kernel checks the range.
         // This verb, unlike `ibv_reg_mr`, leaves out the optional flags where the kernel is too old for them.
         unsafe {
-            let raw = (library.ibv_reg_mr_iova2)(device.pd.raw(), start, span.len(), start as u64, flags);
-            let handle = Handle::new(raw, library.ibv_dereg_mr)?;
+            Self::made(
+                device,
+                (library.ibv_reg_mr_iova2)(device.pd.raw(), start, span.len(), start as u64, flags),
+            )
+        }
+    }
+
+    /// The same for the bytes at `offset` in a dma-buf, which posts name by the addresses of `span`.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn of_dma_buf(
+        device: &Arc<Device>,
+        (fd, offset): (&OwnedFd, usize),
+        span: Span,
+        flags: u32,
+    ) -> io::Result<Self> {
+        let (register, address) = (device.library.ibv_reg_dmabuf_mr, span.address() as u64);
+        // SAFETY: the caller lets the holder of a key touch the bytes as `flags` allow, and the kernel checks the range.
+        unsafe {
+            Self::made(
+                device,
+                register(device.pd.raw(), offset as u64, span.len(), address, fd.as_raw_fd(), flags as i32),
+            )
+        }
+    }
+
+    /// # Safety
+    /// `raw` is what a verb has just returned for a new region of `device`.
+    unsafe fn made(device: &Arc<Device>, raw: *mut ibv_mr) -> io::Result<Self> {
+        // SAFETY: the handle refuses null, and owns any other.
+        unsafe {
+            let handle = Handle::new(raw, device.library.ibv_dereg_mr)?;
             Ok(Self {
                 local_key: (*raw).lkey,
                 remote_key: (*raw).rkey,

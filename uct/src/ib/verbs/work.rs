@@ -24,6 +24,7 @@ impl Sge {
 pub(crate) struct Work {
     raw: ibv_send_wr,
     sges: [Sge; 2],
+    is_on_device: bool,
 }
 
 // SAFETY: its pointers are followed only in `Qp::post`, whose caller answers for them.
@@ -33,7 +34,11 @@ unsafe impl Send for Work {}
 impl Work {
     #[inline]
     fn new(opcode: u32) -> Self {
-        Self { raw: ibv_send_wr { opcode, ..Default::default() }, sges: Default::default() }
+        Self {
+            raw: ibv_send_wr { opcode, ..Default::default() },
+            sges: Default::default(),
+            is_on_device: false,
+        }
     }
 
     /// A message on a reliable connection, with a word beside it.
@@ -104,6 +109,12 @@ impl Work {
         self
     }
 
+    /// Says whether its bytes are a GPU's. The post copies inline bytes with the CPU, so those are never inline.
+    #[inline]
+    pub fn on_device(self, is_on_device: bool) -> Self {
+        Self { is_on_device, ..self }
+    }
+
     /// Makes the first SGE `more` bytes longer.
     #[inline]
     pub fn extend(&mut self, more: usize) {
@@ -137,7 +148,8 @@ impl Work {
     /// If it sends or writes at most `limit` bytes, has the post itself copy them. Says whether it does.
     #[inline]
     pub fn inline_up_to(&mut self, limit: usize) -> bool {
-        let inline = self.raw.opcode < IBV_WR_RDMA_READ && (1..=limit).contains(&self.len());
+        let inline =
+            self.raw.opcode < IBV_WR_RDMA_READ && (1..=limit).contains(&self.len()) && !self.is_on_device;
         if inline {
             self.raw.send_flags |= IBV_SEND_INLINE;
         }

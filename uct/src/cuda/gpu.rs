@@ -1,0 +1,257 @@
+//! One of the application's CUDA contexts, and the streams and events that we keep in it.
+//!
+//! The application may destroy a context before it ends us, as `cudaDeviceReset` does. All that we had in it is then gone,
+//! and is not touched again.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::process;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use ucs::mem::Span;
+use ucs::{Result, Status};
+
+use super::abi::*;
+use super::pinned::Pool;
+use crate::device::{CopyKind, DeviceCopy};
+
+/// No more events than this are kept for later copies.
+const MOST_SPARE_EVENTS: usize = 256;
+
+pub(super) struct Gpu {
+    pub driver: &'static Driver,
+    pub device: CUdevice,
+    context: CUcontext,
+    /// Unlike its address, this is never another context's. It is 0 before CUDA 12.
+    id: u64,
+    maker: u32,
+    /// Whether the context has each `cudaMemcpy` end before it returns.
+    pub syncs_memops: bool,
+    /// By [`CopyKind`], so that copies in the two directions overlap.
+    streams: [CUstream; 3],
+    spare_events: Mutex<Vec<CUevent>>,
+    pub pinned: Mutex<Pool>,
+    /// Last, since it may destroy the context.
+    pub primary: OnceLock<Primary>,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+/// A reference to a device's primary context, which makes that if there is none.
+pub(super) struct Primary {
+    driver: &'static Driver,
+    device: CUdevice,
+    pub context: CUcontext,
+    maker: u32,
+}
+
+impl Primary {
+    pub fn retain(driver: &'static Driver, device: CUdevice) -> Result<Self, Failure> {
+        // SAFETY: the call writes a handle.
+        let context = result(|context| unsafe { driver.cuDevicePrimaryCtxRetain(context, device) })?;
+        Ok(Self { driver, device, context, maker: process::id() })
+    }
+
+    pub fn is_active(driver: &'static Driver, device: CUdevice) -> Result<bool, Failure> {
+        // SAFETY: the call writes two numbers.
+        result(|is_active| unsafe { driver.cuDevicePrimaryCtxGetState(device, &mut 0, is_active) })
+            .map(|is_active: c_int| is_active != 0)
+    }
+}
+
+impl Drop for Primary {
+    fn drop(&mut self) {
+        if self.maker == process::id() {
+            // SAFETY: it gives back the reference that `retain` took.
+            _ = unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) };
+        }
+    }
+}
+
+/// Keeps a context current on this thread. The thread's calls then disturb no capture of a graph, either.
+pub(super) struct Current {
+    driver: &'static Driver,
+    earlier_mode: Option<u32>,
+}
+
+impl Current {
+    /// # Safety
+    /// `context` has not been destroyed.
+    unsafe fn push(driver: &'static Driver, context: CUcontext) -> Result<Self, Failure> {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context lives, and the second call swaps a number.
+        unsafe {
+            driver.cuCtxPushCurrent_v2(context)?;
+            let earlier_mode = driver.cuThreadExchangeStreamCaptureMode(&raw mut mode).ok().map(|()| mode);
+            Ok(Self { driver, earlier_mode })
+        }
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: these undo what `push` did on this thread.
+        unsafe {
+            self.earlier_mode
+                .iter_mut()
+                .for_each(|mode| _ = self.driver.cuThreadExchangeStreamCaptureMode(mode));
+            _ = result(|context| self.driver.cuCtxPopCurrent_v2(context));
+        }
+    }
+}
+
+fn id_of(driver: &'static Driver, context: CUcontext) -> Result<u64, Failure> {
+    // SAFETY: the call writes a number, and refuses a context that has been destroyed.
+    result(|id| unsafe { driver.cuCtxGetId(context, id) })
+        .or_else(|failure| if failure.code == CUDA_ERROR_NOT_FOUND { Ok(0) } else { Err(failure) })
+}
+
+impl Gpu {
+    /// # Safety
+    /// `context` has not been destroyed.
+    pub unsafe fn new(driver: &'static Driver, context: CUcontext) -> Result<Self, Failure> {
+        // SAFETY: the context is current, and each call writes one value.
+        unsafe {
+            let _current = Current::push(driver, context)?;
+            // Our streams do not wait for the application's, and a `cudaMemcpy` may otherwise return before its end.
+            let flags = result(|flags| driver.cuCtxGetFlags(flags));
+            let mut gpu = Self {
+                driver,
+                device: result(|device| driver.cuCtxGetDevice(device))?,
+                context,
+                id: id_of(driver, context)?,
+                maker: process::id(),
+                syncs_memops: flags
+                    .and_then(|flags| driver.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS))
+                    .is_ok(),
+                streams: Default::default(),
+                spare_events: Mutex::default(),
+                pinned: Mutex::default(),
+                primary: OnceLock::new(),
+            };
+            for stream in &mut gpu.streams {
+                *stream = result(|stream| driver.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING))?;
+            }
+            Ok(gpu)
+        }
+    }
+
+    pub fn has_context(&self, context: CUcontext) -> bool {
+        self.context == context
+    }
+
+    pub fn is_alive(&self) -> bool {
+        id_of(self.driver, self.context).is_ok_and(|id| id == self.id)
+    }
+
+    /// Makes it current, for work on memory that lives in it.
+    pub fn enter(&self) -> Result<Current, Failure> {
+        // SAFETY: whoever has promised us the memory has promised its context.
+        unsafe { Current::push(self.driver, self.context) }
+    }
+
+    /// The same for cleaning up, unless there is nothing left to clean up in this process.
+    pub fn enter_if_alive(&self) -> Option<Current> {
+        (self.maker == process::id() && self.is_alive()).then(|| self.enter().ok())?
+    }
+
+    /// Queues `work` on the stream for `kind`.
+    pub fn start(
+        self: &Arc<Self>,
+        kind: CopyKind,
+        work: impl FnOnce(CUstream) -> Result<(), Failure>,
+    ) -> Result<Work, Failure> {
+        let (_current, driver, stream) = (self.enter()?, self.driver, self.streams[kind as usize]);
+        // SAFETY: the context is current, and the call writes a handle.
+        let create = || result(|event| unsafe { driver.cuEventCreate(event, CU_EVENT_DISABLE_TIMING) });
+        let spare = self.spare_events.lock().pop();
+        let mut started =
+            Work { gpu: self.clone(), kind, event: spare.map_or_else(create, Ok)?, end: Some(Ok(())) };
+        work(stream)?;
+        // SAFETY: the event and the stream are this context's.
+        unsafe { driver.cuEventRecord(started.event, stream) }.inspect_err(|_| self.drain(kind))?;
+        started.end = None;
+        Ok(started)
+    }
+
+    /// Waits until a stream is idle, or its context has failed for good. Each copy reports its own failure.
+    pub fn drain(&self, kind: CopyKind) {
+        if let Some(_current) = self.enter_if_alive() {
+            // SAFETY: the stream is this context's.
+            _ = unsafe { self.driver.cuStreamSynchronize(self.streams[kind as usize]) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`DeviceMemory::start_copy`](crate::device::DeviceMemory::start_copy).
+    pub unsafe fn copy(self: &Arc<Self>, kind: CopyKind, to: Span, from: Span) -> Result<Work, Failure> {
+        let (to, from, len) = (to.address() as u64, from.address() as u64, from.len());
+        // SAFETY: the caller leaves both alone until the work is over.
+        self.start(kind, |stream| unsafe { self.driver.cuMemcpyAsync(to, from, len, stream) })
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        let Some(_current) = self.enter_if_alive() else { return };
+        // SAFETY: they are this context's, and all work holds the `Gpu`, so none is in use.
+        unsafe {
+            self.spare_events.get_mut().iter().for_each(|&event| _ = self.driver.cuEventDestroy_v2(event));
+            self.streams
+                .iter()
+                .filter(|it| !it.is_null())
+                .for_each(|&it| _ = self.driver.cuStreamDestroy_v2(it));
+            self.pinned.get_mut().unregister(self.driver);
+        }
+    }
+}
+
+/// What has been queued on a stream, and the event that follows it there.
+pub(super) struct Work {
+    gpu: Arc<Gpu>,
+    kind: CopyKind,
+    event: CUevent,
+    end: Option<Result<(), Status>>,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for Work {}
+
+impl DeviceCopy for Work {
+    fn poll(&mut self) -> Option<Result<(), Status>> {
+        if self.end.is_none() {
+            // SAFETY: the event is that context's.
+            self.end = match self
+                .gpu
+                .enter()
+                .and_then(|_current| unsafe { self.gpu.driver.cuEventQuery(self.event) })
+            {
+                Ok(()) => Some(Ok(())),
+                Err(failure) if failure.code == CUDA_ERROR_NOT_READY => None,
+                Err(failure) => {
+                    ucs::error!("a copy on GPU {} has not ended well: {failure}", self.gpu.device);
+                    self.gpu.drain(self.kind);
+                    Some(Err(failure.status()))
+                }
+            };
+        }
+        self.end
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        _ = self.wait();
+        let mut spare = self.gpu.spare_events.lock();
+        if spare.len() < MOST_SPARE_EVENTS {
+            spare.push(self.event);
+        } else if let Some(_current) = self.gpu.enter_if_alive() {
+            // SAFETY: the event is that context's, and nothing waits for it.
+            _ = unsafe { self.gpu.driver.cuEventDestroy_v2(self.event) };
+        }
+    }
+}
