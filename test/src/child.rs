@@ -127,6 +127,21 @@ impl Child {
         wait::until("the child to finish", || self.is_finished());
     }
 
+    /// The same with no deadline, for a body that is long and whose own waits all end.
+    ///
+    /// # Panics
+    /// If it fails.
+    #[track_caller]
+    pub fn join_when_done(mut self) {
+        self.process.wait().expect("our own child");
+        self.is_finished();
+    }
+
+    /// Whether it has been killed, or found to have finished.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
     /// Waits for it to end, however it does, and gives its exit code.
     #[track_caller]
     pub fn exit_code(mut self) -> Option<i32> {

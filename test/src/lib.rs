@@ -8,6 +8,7 @@
 //! | [`node`] | An interface with a record of its events, which checks them against the contracts of `uct` |
 //! | [`netns`] | Network namespaces of its own, joined by veth pairs |
 //! | [`cable`] | Soft-RoCE devices on a link that it can cut |
+//! | [`cuda`](mod@cuda) | The CUDA driver or its double, and memory of each kind |
 //! | [`host`] | Limits, capabilities and mounts of its own process, and a child's log |
 //! | [`seccomp`] | A kernel that refuses some system calls |
 //! | [`usage`] | Counts of descriptors, memory, mappings and allocations |
@@ -16,6 +17,7 @@
 pub mod cable;
 mod channel;
 pub mod child;
+pub mod cuda;
 pub mod host;
 pub mod netns;
 pub mod node;
