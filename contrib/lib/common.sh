@@ -129,6 +129,13 @@ need_venv() {
     echo "$*" >"$prefix/.complete"
 }
 
+# Exports RUCX_CUDA_INCLUDE, the folder of NVIDIA's cuda.h, which tests hold our declarations and the double to.
+need_cuda_header() {
+    exclusively need_venv cuda-header nvidia-cuda-runtime-cu12==12.9.79
+    RUCX_CUDA_INCLUDE=$(echo "$cache"/cuda-header/lib/python*/site-packages/nvidia/cuda_runtime/include)
+    export RUCX_CUDA_INCLUDE
+}
+
 mpi4py_version=4.1.2
 
 # Sets $python, which has the Python linters and test tools. Pinned, so that a run is repeatable.

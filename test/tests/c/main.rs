@@ -3,6 +3,7 @@
 //! `RUCX_PREFIX` names an installed tree to test; without it, the libraries are built and staged here.
 
 mod build;
+mod cuda;
 mod linking;
 
 use std::path::Path;

@@ -117,7 +117,7 @@ fn an_unreachable_peer_is_explained_for_each_transport() {
 #[case("-d -t carrier_pigeon", "it takes one transport")]
 #[case("-p -u tq", "it takes the letters")]
 #[case("-p -u d", "no operations from accelerators")]
-#[case("-m 1k,cuda", "only host memory")]
+#[case("-m 1k,rocm", "host, cuda and cuda-managed memory")]
 #[case("-F NOTHING", "no option has NOTHING in its name")]
 #[case("-Z", "unexpected argument '-Z'")]
 fn a_bad_command_line_is_one_line(#[case] arguments: &str, #[case] complaint: &str) {

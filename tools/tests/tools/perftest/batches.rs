@@ -49,7 +49,7 @@ fn several_files_run_every_combination_and_later_options_win() {
 #[case("b c -t tag_lat", "tests:3: unexpected argument 'c'")]
 #[case("b -t 'tag_lat", "tests:3: a quote is not closed")]
 #[case("b -t tag_lat \\", "tests:3: the line ends in a backslash")]
-#[case("b -t tag_lat -m cuda", "tests:3: invalid value 'cuda'")]
+#[case("b -t tag_lat -m rocm", "tests:3: invalid value 'rocm'")]
 #[case("b -t ucp_add -s 3", "tests:3: ucp_add works on words")]
 #[case("b -s 8", "tests:3: no test was chosen")]
 fn a_bad_line_is_named_before_anything_runs(#[case] line: &str, #[case] complaint: &str) {
