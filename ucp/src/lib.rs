@@ -62,5 +62,9 @@ pub use crate::core::{EndpointCounters, EndpointId, HealingCounters, Protocol, T
 mod guide {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/cuda.md")]
+mod cuda {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}
