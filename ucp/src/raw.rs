@@ -17,6 +17,8 @@ pub use ucs::mem::Span;
 pub use uct::Arm;
 pub use uct::cm::ListenerId;
 pub use uct::cuda::may_be_loaded as may_have_device_memory;
+#[doc(hidden)]
+pub use uct::cuda::may_be_loaded_as_word as may_have_device_memory_as_word;
 pub use uct::device::DeviceSpans;
 
 pub use crate::core::{

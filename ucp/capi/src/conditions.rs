@@ -29,6 +29,12 @@ impl Conditions {
         self.0.load(Ordering::Relaxed) & condition as u8 != 0
     }
 
+    /// Whether none holds, and `other` is 0.
+    #[inline(always)]
+    pub fn are_none_with(&self, other: usize) -> bool {
+        usize::from(self.0.load(Ordering::Relaxed)) | other == 0
+    }
+
     #[inline(always)]
     pub fn are_none_but(&self, ignored: &[Condition]) -> bool {
         self.0.load(Ordering::Relaxed) & ignored.iter().fold(!0, |mask, &it| mask & !(it as u8)) == 0

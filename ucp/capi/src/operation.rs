@@ -3,7 +3,7 @@
 //! The cookie is the address of the request that the operation would get, so one that ends at once takes none.
 //!
 //! A call whose usual case takes a few dozen instructions tries that first, in a function of its own that
-//! [`post`](crate::worker::post) leads to in every thread mode. All else goes through [`Operation::run`].
+//! [`post_buffer`](crate::worker::post_buffer) leads to in every thread mode. All else goes through [`Operation::run`].
 
 use std::ptr::{self, NonNull};
 
@@ -166,12 +166,10 @@ impl<'a> Operation<'a> {
         Self { start, count, way: Direction::Receive, ..self }
     }
 
-    /// Its bytes, if they are contiguous and surely the host's, and the call has none of the attributes in `unwanted`.
+    /// Its bytes, if they are contiguous and the call has none of the attributes in `unwanted`.
     #[inline(always)]
     fn plain(self, unwanted: u32) -> Option<Span> {
-        if !matches!(self.kind, Kind::Flush | Kind::Close) && may_have_device_memory() {
-            None
-        } else if !self.params.has(unwanted | UCP_OP_ATTR_FIELD_DATATYPE) {
+        if !self.params.has(unwanted | UCP_OP_ATTR_FIELD_DATATYPE) {
             Buffer::span(self.start, self.count, BYTES)
         } else if self.params.has(unwanted) {
             None
@@ -183,7 +181,7 @@ impl<'a> Operation<'a> {
     /// Tries `post`, which is over if it returns true and has otherwise done nothing. Gives C's answer if it is over.
     ///
     /// # Safety
-    /// That of [`Worker::assume_entered`].
+    /// That of [`Worker::assume_entered`]. Its buffer is the host's.
     #[inline(always)]
     pub unsafe fn at_once(self, post: impl FnOnce(&mut Engine, Span) -> bool) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
@@ -198,7 +196,7 @@ impl<'a> Operation<'a> {
     /// it is pending.
     ///
     /// # Safety
-    /// That of [`Worker::assume_entered`].
+    /// That of [`Worker::assume_entered`]. Its buffer is the host's.
     #[inline(always)]
     pub unsafe fn ahead(
         self,
@@ -234,7 +232,7 @@ impl<'a> Operation<'a> {
         guard(|| {
             // SAFETY: `new` had the promise about threads, and a call from C finds no part of the worker on loan.
             let mut worker = unsafe { self.worker.enter() };
-            let prepared = match self.plain(RARE) {
+            let prepared = match self.plain(RARE).filter(|_| !may_have_device_memory()) {
                 Some(span) => {
                     Post { buffer: Buffer::Contiguous(span), region: None, cookie: 0, must_end: false }
                 }

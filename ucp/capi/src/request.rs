@@ -113,8 +113,9 @@ pub struct Request {
     info: Cell<ucp_tag_recv_info_t>,
     status: AtomicI8,
     pub kind: Kind,
+    /// Its position in [`MemoryType::ALL`]. It is so wide that one store sets it and the two before it.
+    memory_type: u16,
     pub owner: Cell<Owner>,
-    pub memory_type: MemoryType,
 }
 
 // Open MPI puts this many bytes on its stack for each blocking call, and needs them to keep its alignment.
@@ -143,7 +144,7 @@ impl Request {
             memory_type: match description.map(|it| unsafe { it.as_ref() }) {
                 Some(Description::OnDevice(spans)) => spans.memory_type(),
                 _ => MemoryType::Host,
-            },
+            } as u16,
         }
     }
 
@@ -179,6 +180,10 @@ impl Request {
     pub unsafe fn with_cookie(cookie: u64) -> NonNull<Self> {
         // SAFETY: such a cookie is a header's address, and so is not 0.
         unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(cookie as usize)) }
+    }
+
+    pub fn memory_type(&self) -> MemoryType {
+        MemoryType::ALL[usize::from(self.memory_type)]
     }
 
     /// Its status, for any thread and with no lock.

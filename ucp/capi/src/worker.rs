@@ -168,13 +168,13 @@ impl Worker {
 /// The body of an exported function that has a short path.
 ///
 /// It calls `$short` with `$worker` entered, if that takes no waiting and no [`Condition`] holds that it would have to
-/// act on: it can ignore `Shared`, and the one after `ignoring`. Otherwise it calls `$general`, which enters the worker
-/// by itself.
+/// act on: it can ignore `Shared`, and the one after `ignoring`. A word after `unless` has to be 0 too. Otherwise it calls
+/// `$general`, which enters the worker by itself.
 ///
 /// An `extern "C"` function cannot unwind, so one with the same arguments is reached by a jump. That is why the lock is
 /// taken in a function of its own: a worker with no condition pays for no stack frame here.
 macro_rules! short_or_general {
-    ($worker:expr, $short:ident, $general:ident($($argument:ident),*) $(, ignoring $ignored:ident)?) => {{
+    ($worker:expr, $short:ident, $general:ident($($argument:ident),*) $(, ignoring $ignored:ident)? $(, unless $word:expr)?) => {{
         use $crate::conditions::Condition;
 
         /// Each argument's name also stands for its type.
@@ -187,13 +187,13 @@ macro_rules! short_or_general {
             body($($argument),*)
         }
 
-        if $worker.conditions.are_none_but(&[]) {
+        if $worker.conditions.are_none_with(0 $(| $word)?) {
             $short($($argument),*)
         } else {
             out_of_line($($argument,)* |$($argument),*| {
                 let (worker, ignored) = ($worker, [Condition::Shared $(, Condition::$ignored)?]);
                 match worker.try_lock() {
-                    Some(_lock) if worker.conditions.are_none_but(&ignored) => $short($($argument),*),
+                    Some(_lock) if worker.conditions.are_none_but(&ignored) $(&& $word == 0)? => $short($($argument),*),
                     _ => $general($($argument),*),
                 }
             })
@@ -208,7 +208,14 @@ macro_rules! post {
     };
 }
 
-pub(crate) use {post, short_or_general};
+/// The same for a post with a buffer, which `$short` takes for the host's.
+macro_rules! post_buffer {
+    ($($call:tt)*) => {
+        $crate::worker::short_or_general!($($call)*, ignoring HasSleepers, unless ucp::raw::may_have_device_memory_as_word())
+    };
+}
+
+pub(crate) use {post, post_buffer, short_or_general};
 
 pub type Lock<'a> = ReentrantMutexGuard<'a, RawMutex, ThreadId, ()>;
 

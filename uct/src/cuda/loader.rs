@@ -27,9 +27,15 @@ static WATCHED: AtomicPtr<AtomicUsize> = AtomicPtr::new(ptr::from_ref(&ALWAYS).c
 /// Whether the process may have loaded the driver. If not, all of its memory is the host's.
 #[inline(always)]
 pub fn may_be_loaded() -> bool {
+    may_be_loaded_as_word() != 0
+}
+
+/// The same as a word that is 0 for no, which one instruction joins with another.
+#[inline(always)]
+pub fn may_be_loaded_as_word() -> usize {
     // SAFETY: the word is a static, or the link of a library that stays loaded.
     // Relaxed: whatever has given this thread a device pointer has ordered it after the driver's loading.
-    unsafe { &*WATCHED.load(Ordering::Acquire) }.load(Ordering::Relaxed) != 0
+    unsafe { &*WATCHED.load(Ordering::Acquire) }.load(Ordering::Relaxed)
 }
 
 /// The driver, if the process has loaded it.
@@ -56,7 +62,7 @@ pub(super) fn look() -> Option<&'static Driver> {
 }
 
 fn watch(word: &'static AtomicUsize) {
-    // SeqCst: keeps the store before the last look at `DRIVER`, and pairs with the Acquire in `may_be_loaded`.
+    // SeqCst: keeps the store before the last look at `DRIVER`, and pairs with the Acquire in `may_be_loaded_as_word`.
     WATCHED.swap(ptr::from_ref(word).cast_mut(), Ordering::SeqCst);
 }
 

@@ -18,7 +18,7 @@ pub use allocation::{Allocated, Allocation};
 use gpu::Gpu;
 use hashbrown::HashMap;
 pub use ipc::{Export, Import};
-pub use loader::may_be_loaded;
+pub use loader::{may_be_loaded, may_be_loaded_as_word};
 use parking_lot::Mutex;
 pub use survey::{GpuInfo, Survey, survey};
 use ucs::sys::background::{Wait, Watch};

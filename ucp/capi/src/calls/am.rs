@@ -12,7 +12,7 @@ use crate::handlers::Handler;
 use crate::loans::Lent;
 use crate::operation::{Operation, Started};
 use crate::request::{Kind, Outcome};
-use crate::worker::{Worker, post};
+use crate::worker::{Worker, post_buffer};
 
 /// Sets or removes the handler of an id up to 65,535. Messages with no handler are dropped with a warning.
 #[unsafe(no_mangle)]
@@ -61,7 +61,11 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of_endpoint(ep), send_short, send(ep, id, header, header_length, buffer, count, param))
+    post_buffer!(
+        Worker::of_endpoint(ep),
+        send_short,
+        send(ep, id, header, header_length, buffer, count, param)
+    )
 }
 
 #[inline(never)]

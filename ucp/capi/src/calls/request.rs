@@ -56,13 +56,13 @@ pub unsafe extern "C" fn ucp_request_query(
                 .ok_or_else(|| invalid("debug_string has no size"))?;
             let state = CStr::from_ptr(ucs_status_string(status)).to_string_lossy();
             write_text(
-                &format!("{} in {} memory: {state}", request.kind.name(), request.memory_type.name()),
+                &format!("{} in {} memory: {state}", request.kind.name(), request.memory_type().name()),
                 room,
                 size,
             );
         }
         fill!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => status);
-        fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => request.memory_type as ucs_memory_type_t);
+        fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => request.memory_type() as ucs_memory_type_t);
         Ok(())
     })
 }

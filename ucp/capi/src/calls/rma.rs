@@ -12,7 +12,7 @@ use crate::datatype::{Buffer, array, contiguous, finish};
 use crate::endpoint::Endpoint;
 use crate::operation::{NO_PARAMS, Operation, Params, Post, Started};
 use crate::request::{Kind, Outcome};
-use crate::worker::{Worker, post};
+use crate::worker::{Worker, post, post_buffer};
 
 /// A key, and the offset in its region of the owner's `address`. One before the start wraps round, out of range.
 unsafe fn find<'a>(rkey: ucp_rkey_h, address: u64) -> Option<(&'a RemoteKey, u64)> {
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of_endpoint(ep), put_short, put(ep, buffer, count, remote_addr, rkey, param))
+    post_buffer!(Worker::of_endpoint(ep), put_short, put(ep, buffer, count, remote_addr, rkey, param))
 }
 
 #[inline(never)]
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of_endpoint(ep), get_short, get(ep, buffer, count, remote_addr, rkey, param))
+    post_buffer!(Worker::of_endpoint(ep), get_short, get(ep, buffer, count, remote_addr, rkey, param))
 }
 
 #[inline(never)]
@@ -276,7 +276,11 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of_endpoint(ep), atomic_short, atomic(ep, opcode, buffer, count, remote_addr, rkey, param))
+    post_buffer!(
+        Worker::of_endpoint(ep),
+        atomic_short,
+        atomic(ep, opcode, buffer, count, remote_addr, rkey, param)
+    )
 }
 
 #[inline(never)]

@@ -10,7 +10,7 @@ use crate::boundary::guard;
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Started};
 use crate::request::Kind;
-use crate::worker::{Worker, post};
+use crate::worker::{Worker, post_buffer};
 
 /// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
 #[unsafe(no_mangle)]
@@ -21,7 +21,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of_endpoint(ep), send_short, send(ep, buffer, count, tag, param))
+    post_buffer!(Worker::of_endpoint(ep), send_short, send(ep, buffer, count, tag, param))
 }
 
 #[inline(never)]
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    post!(Worker::of(worker), receive_short, receive(worker, buffer, count, tag, tag_mask, param))
+    post_buffer!(Worker::of(worker), receive_short, receive(worker, buffer, count, tag, tag_mask, param))
 }
 
 #[inline(never)]
