@@ -32,7 +32,7 @@ fn the_c_tests_of_cuda_memory_pass(#[values("sm,cuda", "sm,cuda_copy", "tcp,cuda
     let path =
         env::join_paths([prefix().join("lib"), cuda::install_double(env!("CARGO_TARGET_TMPDIR"))]).unwrap();
     let mut command = Command::new(&*PROGRAM);
-    command.arg("rucx").arg(&file).env("LD_LIBRARY_PATH", path);
+    command.args(["rucx", "tests.c"]).env("LD_LIBRARY_PATH", path);
     let printed = output(command.env("UCX_TLS", tls).env("UCX_NET_DEVICES", "lo"));
     let tests = std::fs::read_to_string(file).unwrap().matches("TEST(").count();
     assert_eq!(printed.lines().filter(|line| line.starts_with("ok ")).count(), tests);

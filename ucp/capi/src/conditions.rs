@@ -1,9 +1,9 @@
-//! The reasons why a call cannot go straight to its worker's engine, in one byte so that one test covers them all.
+//! The reasons why a call cannot go straight to its worker's engine, in one word so that one test covers them all.
 //!
 //! They change only while the worker is entered. Another thread may read them at any time, and then always finds
 //! [`Condition::Shared`].
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 #[derive(Clone, Copy)]
 pub enum Condition {
@@ -22,26 +22,26 @@ pub enum Condition {
 }
 
 #[derive(Default)]
-pub struct Conditions(AtomicU8);
+pub struct Conditions(AtomicUsize);
 
 impl Conditions {
     pub fn is(&self, condition: Condition) -> bool {
-        self.0.load(Ordering::Relaxed) & condition as u8 != 0
+        self.0.load(Ordering::Relaxed) & condition as usize != 0
     }
 
     /// Whether none holds, and `other` is 0.
     #[inline(always)]
     pub fn are_none_with(&self, other: usize) -> bool {
-        usize::from(self.0.load(Ordering::Relaxed)) | other == 0
+        self.0.load(Ordering::Relaxed) | other == 0
     }
 
     #[inline(always)]
     pub fn are_none_but(&self, ignored: &[Condition]) -> bool {
-        self.0.load(Ordering::Relaxed) & ignored.iter().fold(!0, |mask, &it| mask & !(it as u8)) == 0
+        self.0.load(Ordering::Relaxed) & ignored.iter().fold(!0, |mask, &it| mask & !(it as usize)) == 0
     }
 
     pub fn set(&self, condition: Condition, holds: bool) {
-        let others = self.0.load(Ordering::Relaxed) & !(condition as u8);
-        self.0.store(if holds { others | condition as u8 } else { others }, Ordering::Relaxed);
+        let others = self.0.load(Ordering::Relaxed) & !(condition as usize);
+        self.0.store(if holds { others | condition as usize } else { others }, Ordering::Relaxed);
     }
 }
