@@ -98,6 +98,17 @@ TEST(tuning_keys_of_ucx_are_never_fatal)
     ucp_config_release(config);
 }
 
+TEST(changing_an_option_that_neither_library_has_is_refused)
+{
+    static const char *const unknown[] = {"NO_SUCH", "TCP_NO_SUCH", "UCX_TLS", "tls", "KEEPIDLE"};
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    for (size_t i = 0; i < 5; i++) CHECK_EQ(ucp_config_modify(config, unknown[i], "1"), UCS_ERR_INVALID_PARAM);
+    OK(ucp_config_modify(config, "MAX_RNDV_LANES", "3"));
+    CHECK(strstr(listing(config), "UCX_MAX_RNDV_RAILS=3\n"));
+    ucp_config_release(config);
+}
+
 RUCX_TEST(a_file_gives_settings_that_the_environment_overrides)
 {
     char path[] = "/tmp/rucx-config-XXXXXX";

@@ -10,7 +10,7 @@ use ucs::config::{Report, Table, Value};
 pub fn load() -> Result<(Config, Report)> {
     let mut config = Config::default();
     let report = ucs::config::load(&mut config, None)?;
-    ucs::log::init(config.log_level);
+    config.start_log();
     Ok((config, report))
 }
 

@@ -36,20 +36,32 @@ impl From<Auto<Size>> for RendezvousThreshold {
     }
 }
 
-impl Value for RendezvousThreshold {
-    fn parse(text: &str) -> Option<Self> {
+impl RendezvousThreshold {
+    fn read(text: &str, size_in: fn(&str) -> Option<Auto<Size>>) -> Option<Self> {
         let (mut intra, mut inter, mut both) = (None, None, Auto::Auto);
-        for item in text.split(',') {
+        let mut items = text.split(',').filter(|item| !item.is_empty()).peekable();
+        items.peek()?;
+        for item in items {
             match item.split_once(':') {
-                None => both = Value::parse(item.trim())?,
+                None => both = size_in(item.trim())?,
                 Some((scope, size)) => match scope.trim().to_ascii_lowercase().as_str() {
-                    "intra" => intra = Some(Value::parse(size.trim())?),
-                    "inter" => inter = Some(Value::parse(size.trim())?),
+                    "intra" => intra = Some(size_in(size.trim())?),
+                    "inter" => inter = Some(size_in(size.trim())?),
                     _ => return None,
                 },
             }
         }
         Some(Self { intra: intra.unwrap_or(both), inter: inter.unwrap_or(both) })
+    }
+}
+
+impl Value for RendezvousThreshold {
+    fn parse(text: &str) -> Option<Self> {
+        Self::read(text, Value::parse)
+    }
+
+    fn nearest(text: &str) -> Option<Self> {
+        Self::read(text, |size| Value::parse(size).or_else(|| Value::nearest(size)))
     }
 
     fn print(&self) -> String {
@@ -70,6 +82,12 @@ ucs::options! {
     pub struct Config {
         /// The least severe messages that C programs and the tools print.
         pub log_level: Level = ("LOG_LEVEL", "warn"),
+        /// Where they print them instead of standard error: stdout, or a file that is appended to. In its name, %h stands
+        /// for the host, %p for the process id, %u and %i for the user's name and id, %e for the program, %c for its first
+        /// CPU, and %t for the seconds since 1970.
+        pub log_file: String = ("LOG_FILE", ""),
+        /// Whether to warn of variables that are misspelt, or that set an option of UCX which rucx lacks.
+        pub warns_of_unused: bool = ("WARN_UNUSED_ENV_VARS", "y"),
         /// The size from which messages wait for their receive and then move without being buffered.
         pub rendezvous_threshold: RendezvousThreshold = ("RNDV_THRESH", "auto"),
         /// How the body of such a message moves. A scheme that a transport lacks falls back to am.
@@ -83,6 +101,11 @@ ucs::options! {
         pub max_unexpected_size: Size = ("MAX_UNEXPECTED_SIZE", "1g"),
         /// How many messages may wait at a worker before it makes its senders wait.
         pub max_unexpected_messages: usize = ("MAX_UNEXPECTED_MESSAGES", "8000000"),
+        /// How many endpoints a worker is to expect. With auto, as many as the program says.
+        pub expected_endpoints: Auto<usize> = ("NUM_EPS", "auto"),
+        /// Whether an endpoint that comes through a listener may use any network. With n, it keeps to the device that its
+        /// connection request went through, or to shared memory.
+        pub listener_uses_all_devices: bool = ("CM_USE_ALL_DEVICES", "y"),
         /// How many endpoints a worker has, or expects, before new ones start on ud_verbs rather than rc_verbs.
         pub rc_max_endpoints: usize = ("RC_VERBS_MAX_NUM_EPS", "256"),
         /// How many of a worker's endpoints that have started on ud_verbs may be on rc_verbs at a time, because they are
@@ -100,9 +123,10 @@ ucs::options! {
         /// How many devices a large message may be striped over.
         pub max_rails: u8 = ("MAX_RNDV_RAILS", "2"),
         /// Whether to print each new endpoint's transport, and the protocol for each size with the reason.
-        pub proto_info: Auto<bool> = ("PROTO_INFO", "n"),
+        /// With auto, that is done if UCX_LOG_LEVEL is debug or more. UCX's used, or a glob, counts as y.
+        pub proto_info: Auto<bool> = ("PROTO_INFO", "n", |filter| Some((!filter.is_empty()).into())),
         /// Where each worker appends a line of JSON with its traffic when it is destroyed:
-        /// stderr, or file:PATH, in which %p stands for the process id.
+        /// stderr, or file:PATH, in which %p and the like are as in UCX_LOG_FILE.
         pub stats_dest: String = ("STATS_DEST", ""),
         /// The settings of pools of registered blocks.
         pub blocks: ucs::mem::BlockOptions,
@@ -113,15 +137,21 @@ ucs::options! {
 
 impl Config {
     /// The defaults, overridden by `ucx.conf` files and then by `UCX_*` variables.
-    /// A misspelt variable is logged as a warning.
+    /// A setting that is misspelt, or cannot count as it would in UCX, is logged as a warning.
     ///
     /// # Errors
-    /// A bad value; the message names the variable and what it takes.
+    /// A bad value that UCX refuses too, or one for an option that UCX lacks; the message names the variable and what it takes.
     #[doc(alias = "ucp_config_read")]
     pub fn from_env() -> Result<Self> {
         let mut config = Self::default();
         ucs::config::load(&mut config, None)?.log();
         Ok(config)
+    }
+
+    /// Starts the [log](ucs::log::init) as these settings say. It is for programs to call, not for Rust libraries.
+    pub fn start_log(&self) {
+        ucs::log::init(self.log_level);
+        ucs::log::redirect(&self.log_file);
     }
 
     /// Sets one option by its variable's name, as in `with("TLS", "sm,self")`.

@@ -1,20 +1,25 @@
-//! Shows rucx's `tracing` events on standard error, for programs that have no subscriber of their own.
+//! Shows rucx's `tracing` events on standard error or in a file, for programs that have no subscriber of their own.
 //!
 //! One event is one `write`, so the lines of several threads or ranks never mix.
 
 use std::any::Any;
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::fmt::{self, Write as _};
+use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 #[doc(hidden)]
 pub use tracing;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
+
+use crate::sys::output::{self, Output};
 
 crate::choice! {
     /// How much to log. Each level includes those before it.
@@ -48,15 +53,81 @@ const FILTERS: [LevelFilter; 6] = [
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 
-/// Sends rucx's events up to `level` to standard error, unless the program has a global subscriber
+/// Prints rucx's events up to `level`, unless the program has a global subscriber
 /// already. Calling it again changes the level.
 ///
 /// It takes the one global subscriber's place, so it is for programs to call, not for Rust libraries.
 pub fn init(level: Level) {
     LEVEL.store(level as u8, Ordering::Relaxed);
-    if tracing::subscriber::set_global_default(Stderr).is_err() {
+    if tracing::subscriber::set_global_default(Printer).is_err() {
         tracing::callsite::rebuild_interest_cache();
     }
+}
+
+/// Has the log go to `destination`, the value of `UCX_LOG_FILE`, rather than to standard error. An empty one changes
+/// nothing, and nor does one that cannot be opened, which is logged.
+pub fn redirect(destination: &str) {
+    static CURRENT: Mutex<String> = Mutex::new(String::new());
+    if destination.is_empty() || std::mem::replace(&mut *CURRENT.lock(), destination.into()) == destination {
+        return;
+    }
+    let chosen = match destination {
+        "stdout" => Ok(Output::Stdout),
+        "stderr" => Ok(Output::Stderr),
+        _ if crate::sys::image::is_privileged() => Err(std::io::Error::other("this program is set-user-id")),
+        _ => {
+            let path = expand(destination.strip_prefix("file:").unwrap_or(destination));
+            File::options().append(true).create(true).open(path).map(Output::File)
+        }
+    };
+    match chosen {
+        Ok(chosen) => output::choose(chosen),
+        Err(cause) => crate::warn!("UCX_LOG_FILE is ignored: cannot write to {destination:?}: {cause}"),
+    }
+}
+
+/// Replaces `%h`, `%p` and the like in the name of a file.
+#[doc(hidden)]
+pub fn expand(template: &str) -> String {
+    let mut parts = template.split('%');
+    let mut path = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let value = match part.chars().next() {
+            Some('h') => crate::sys::host::name(),
+            Some('p') => std::process::id().to_string(),
+            Some('i') => rustix::process::geteuid().as_raw().to_string(),
+            Some('u') => crate::config::user_name(),
+            Some('e') => {
+                let program = std::env::current_exe().unwrap_or_default();
+                program.file_name().unwrap_or_default().to_string_lossy().into_owned()
+            }
+            Some('c') => {
+                let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+                let first = (0..rustix::thread::CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu));
+                format!("{:02}", first.unwrap_or(0))
+            }
+            Some('t') => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().to_string(),
+            _ => {
+                path.extend(["%", part]);
+                continue;
+            }
+        };
+        path.extend([&value, &part[1..]]);
+    }
+    path
+}
+
+/// Writes `text` as it is to where the log goes, in one piece.
+#[doc(hidden)]
+pub fn print(text: &str) {
+    output::write(text);
+}
+
+/// Whether this process has not been asked about `message` before, for what is to be logged only once.
+#[doc(hidden)]
+pub fn is_new(message: &str) -> bool {
+    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    SEEN.lock().insert(message.into())
 }
 
 thread_local! {
@@ -132,7 +203,7 @@ pub fn escape(text: impl AsRef<[u8]>) -> String {
     shown
 }
 
-struct Stderr;
+struct Printer;
 
 fn filter() -> LevelFilter {
     FILTERS[usize::from(LEVEL.load(Ordering::Relaxed))]
@@ -150,7 +221,10 @@ fn line(event: &Event<'_>) -> String {
             name => write!(fields, " {name}={value:?}"),
         };
     });
-    let text = (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ");
+    let mut text = String::new();
+    for c in (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ").chars() {
+        if c.is_control() { text.extend(c.escape_debug()) } else { text.push(c) }
+    }
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     format!(
         "[{}.{:06}] [{}:{}] rucx {:<5} {}: {text}\n",
@@ -163,7 +237,7 @@ fn line(event: &Event<'_>) -> String {
     )
 }
 
-impl Subscriber for Stderr {
+impl Subscriber for Printer {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= filter() && is_ours(metadata.target())
     }
@@ -173,7 +247,7 @@ impl Subscriber for Stderr {
     }
 
     fn event(&self, event: &Event<'_>) {
-        crate::sys::stderr::write(&line(event));
+        output::write(&line(event));
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

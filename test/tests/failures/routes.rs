@@ -85,3 +85,41 @@ fn the_last_of_fifty_devices_is_found_if_only_it_shares_a_subnet_with_the_peer()
     here.link(&there, "last", ["10.1.0.1/24", "10.1.0.2/24"]);
     assert_eq!([device_between(&here, &there, false), device_between(&there, &here, false)], ["last"; 2]);
 }
+
+/// The client's address on each of two networks is `.1`, and the server's `.2`.
+#[rstest]
+fn an_endpoint_can_be_kept_to_the_network_of_its_listener(
+    #[values((true, true), (true, false), (false, true))] keeps: (bool, bool),
+    #[values(1, 2)] network: u8,
+) {
+    fn node(keeps: bool) -> Node {
+        Node::on(
+            Transport::Tcp,
+            &[("NET_DEVICES", "all"), ("CM_USE_ALL_DEVICES", if keeps { "n" } else { "y" })],
+        )
+    }
+    let (here, there) = (Namespace::new(), Namespace::new());
+    for n in [1, 2] {
+        here.link(&there, &format!("net{n}"), [&format!("10.{n}.0.1/24"), &format!("10.{n}.0.2/24")]);
+    }
+    let mut server = Child::spawn_in(&there, keeps.1, |keeps, parent| {
+        let mut node = node(keeps);
+        node.engine.listen("0.0.0.0:7000".parse().unwrap()).unwrap();
+        parent.send(&());
+        let request = node.get("the request", |node| node.requests.pop_front());
+        node.engine.accept(request).unwrap();
+        node.echo(parent);
+    });
+    server.recv::<()>();
+    let mut client = Child::spawn_in(&here, (keeps.0, network), |(keeps, network), parent| {
+        let mut node = node(keeps);
+        let endpoint = node.engine.connect_socket(([10, network, 0, 2], 7000).into(), None, 0).unwrap();
+        (0..3).for_each(|_| node.converse(endpoint));
+        assert_eq!(node.engine.endpoint_info(endpoint).unwrap().rails.len(), 0);
+        parent.send(&node.route(endpoint).1);
+    });
+    assert_eq!(client.recv::<String>(), format!("net{network}"));
+    client.join();
+    server.send(&());
+    server.join();
+}

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ucs::{Result, Status};
 use uct::{Distance, EpId, Features, Iface};
 
-use super::route::{Route, Routes};
+use super::route::{Network, Route, Routes};
 use super::{Connections, HEALING, Wireup, random_number};
 use crate::core::{EndpointId, Flags, Holder, IfaceInfo, Ifaces, LaneId, Role};
 use crate::wire::address::{Address, Entry};
@@ -24,7 +24,11 @@ fn entry(transport: &impl Iface, info: &IfaceInfo) -> Entry {
 
 impl Connections {
     pub fn address(&self, ifaces: &Ifaces, network_only: bool) -> Address {
-        let shown = ifaces.iter().filter(|(.., info)| !(network_only && info.is_local()));
+        self.address_of(ifaces, |info| !(network_only && info.is_local()))
+    }
+
+    pub(super) fn address_of(&self, ifaces: &Ifaces, is_shown: impl Fn(&IfaceInfo) -> bool) -> Address {
+        let shown = ifaces.iter().filter(|(.., info)| is_shown(info));
         Address {
             identity: self.me.clone(),
             entries: shown.map(|(_, transport, info)| entry(transport, info)).collect(),
@@ -37,15 +41,15 @@ impl Connections {
 struct RailsDue(Option<Instant>);
 
 impl Wireup<'_> {
-    pub(super) fn routes_to(&self, peer: &Address) -> Routes {
+    pub(super) fn routes_to(&self, peer: &Address, network: &Network) -> Routes {
         let context = &self.core.context().0;
         let endpoints = context.expected_endpoints.max(self.core.endpoints.len() + 1);
-        Routes::new(self.ifaces, peer, endpoints > context.config.rc_max_endpoints)
+        Routes::new(self.ifaces, peer, endpoints > context.config.rc_max_endpoints, network)
     }
 
     /// The user's next endpoint to `peer`.
     pub fn connect(&mut self, peer: Address, heals: bool) -> Result<EndpointId> {
-        let routes = self.routes_to(&peer);
+        let routes = self.routes_to(&peer, &Network::default());
         let is_local = routes.are_local(self.ifaces);
         let series = (peer.identity.worker, if heals && !is_local { HEALING } else { 0 });
         if let Some(id) = self.connections.pairing.claim(series, &self.core.endpoints) {

@@ -1,14 +1,16 @@
 //! Endpoints that meet through a listener.
 //!
 //! Its connection only swaps worker addresses and a random number for the pair. The client then makes an ordinary lane,
-//! on the best transport, and the server disconnects when that arrives.
+//! on the best transport, and the server disconnects when that arrives. A side that keeps to the connection's network
+//! neither uses its other devices nor shows them to the peer.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use ucs::{Error, Result, Status};
-use uct::cm::{Cm, CmEvent, ConnId, ListenerId};
+use uct::cm::{self, Cm, CmEvent, ConnId, ListenerId};
 
+use super::route::Network;
 use super::{ACCEPTED, UNNUMBERED, Wireup, random_number};
 use crate::core::{ConnectionRequest, Credit, Endpoint, EndpointId, Holder, Notice};
 use crate::wire::Field;
@@ -41,9 +43,16 @@ impl Wireup<'_> {
         self.connections.cm.as_mut().expect("a listener or a client has made it")
     }
 
-    /// This worker's address, after a number.
-    fn numbered_address(&self, number: u64) -> Vec<u8> {
-        [&number.to_le_bytes()[..], &self.connections.address(self.ifaces, false).to_bytes()].concat()
+    /// The devices for an endpoint whose connection has the address at this end that `local` gives.
+    fn network(&self, local: impl FnOnce() -> Option<SocketAddr>) -> Network {
+        let keeps_to_one = !self.core.context().config().listener_uses_all_devices;
+        keeps_to_one.then(local).flatten().map_or_else(Network::default, |local| Network::at(local.ip()))
+    }
+
+    /// This worker's address on `network`, after a number.
+    fn numbered_address(&self, number: u64, network: &Network) -> Vec<u8> {
+        let address = self.connections.address_of(self.ifaces, |info| network.has(&info.caps));
+        [&number.to_le_bytes()[..], &address.to_bytes()].concat()
     }
 
     /// Makes an endpoint of the user's that waits on `conn`.
@@ -70,16 +79,20 @@ impl Wireup<'_> {
         client_id: u64,
         heals: bool,
     ) -> Result<EndpointId> {
-        let request = [vec![heals.into()], self.numbered_address(client_id)].concat();
+        let network = self
+            .network(|| from.filter(|from| !from.ip().is_unspecified()).or_else(|| cm::source_for(server)));
+        let request = [vec![heals.into()], self.numbered_address(client_id, &network)].concat();
         let conn = self.cm().connect(server, from, &request)?;
         Ok(self.add_waiting(Identity { host: server.to_string().into(), ..Identity::default() }, conn))
     }
 
     pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
-        let routes = self.routes_to(&request.client);
-        let number = random_number(request.heals && !routes.are_local(self.ifaces)) | ACCEPTED;
-        let reply = self.numbered_address(number);
         let conn = self.cm().adopt(request.conn)?;
+        let sockets = self.cm().addresses(conn);
+        let network = self.network(|| Some(sockets?.0));
+        let routes = self.routes_to(&request.client, &network);
+        let number = random_number(request.heals && !routes.are_local(self.ifaces)) | ACCEPTED;
+        let reply = self.numbered_address(number, &network);
         self.cm().accept(conn, &reply)?;
         let id = self.add_waiting(request.client.identity, conn);
         self.register(id, number);
@@ -132,7 +145,8 @@ impl Wireup<'_> {
     /// Gives a client's endpoint its peer and its lane.
     fn answered(&mut self, id: EndpointId, conn: ConnId, reply: &[u8]) -> Result<()> {
         let (number, server) = parse_numbered_address(reply)?;
-        let (routes, sockets) = (self.routes_to(&server), self.cm().addresses(conn));
+        let sockets = self.cm().addresses(conn);
+        let routes = self.routes_to(&server, &self.network(|| Some(sockets?.0)));
         let endpoint = &mut self.core.endpoints[id];
         endpoint.credit = Credit::new(server.identity.budget as usize, self.connections.me.budget as usize);
         endpoint.peer = server.identity.into();

@@ -1,5 +1,7 @@
 //! Which of our interfaces lead to which of a peer's, best first, and why the others do not.
 
+use std::net::IpAddr;
+
 use ucs::{Error, Status};
 use uct::{Caps, Distance, Features, Iface, Transport};
 
@@ -31,6 +33,21 @@ impl Route {
     }
 }
 
+/// The network devices that an endpoint may use. The default is all of them.
+#[derive(Default)]
+pub(super) struct Network(Option<Vec<String>>);
+
+impl Network {
+    /// Only the devices behind our address `ip`.
+    pub fn at(ip: IpAddr) -> Self {
+        Self(Some(uct::setup::devices_at(ip)))
+    }
+
+    pub fn has(&self, caps: &Caps) -> bool {
+        caps.transport.is_local() || self.0.as_ref().is_none_or(|devices| devices.contains(&caps.device))
+    }
+}
+
 #[derive(PartialEq)]
 pub(super) struct Routes {
     pub ranked: Box<[Route]>,
@@ -39,10 +56,15 @@ pub(super) struct Routes {
 
 impl Routes {
     /// With `many` endpoints, datagrams come before reliable connections.
-    pub fn new(ifaces: &Ifaces, peer: &Address, many: bool) -> Self {
+    pub fn new(ifaces: &Ifaces, peer: &Address, many: bool, network: &Network) -> Self {
         let (mut ranked, mut reasons) = (Vec::new(), Vec::new());
         for (iface, transport, info) in ifaces.iter() {
             let caps = &info.caps;
+            if !network.has(caps) {
+                let why = "UCX_CM_USE_ALL_DEVICES=n leaves out the devices that the connection request did not take";
+                reasons.push((caps.transport, why.to_owned()));
+                continue;
+            }
             let mut entries =
                 peer.entries.iter().filter(|entry| entry.transport == caps.transport as u8).peekable();
             if entries.peek().is_none() {

@@ -40,10 +40,7 @@ impl Totals {
         let line = format!("{{\"library\":\"rucx\",\"pid\":{pid},\"transports\":{{{transports}}}}}\n");
         let written = match destination.strip_prefix("file:") {
             Some(path) => {
-                let file = std::fs::File::options()
-                    .append(true)
-                    .create(true)
-                    .open(path.replace("%p", &pid.to_string()));
+                let file = std::fs::File::options().append(true).create(true).open(ucs::log::expand(path));
                 file.and_then(|mut file| file.write_all(line.as_bytes()))
             }
             None if destination.is_empty() => Ok(()),

@@ -3,8 +3,7 @@
 //! An event borrows its transport, so it is first acted on as far as the core allows. Whatever needs a transport
 //! follows once the borrow is over, and before the next event.
 
-use std::io::Write as _;
-
+use ucs::log::Level;
 use ucs::{Error, Status};
 use uct::{Event, Iface as _, Messages, Peek, Post, Single, Transport};
 
@@ -241,9 +240,10 @@ impl Engine {
         if !self.wireup().becomes_ready(to) {
             return false;
         }
-        if self.context().config().proto_info.fixed() == Some(true) {
+        let config = self.context().config();
+        if config.proto_info.unwrap_or(config.log_level >= Level::Debug) {
             // In one write, so that the tables of several processes do not mix.
-            _ = std::io::stderr().write_all(format!("{}\n", self.describe(to)).as_bytes());
+            ucs::log::print(&format!("{}\n", self.describe(to)));
         }
         for id in self.core.requests_of(to) {
             if let Some(operation) = self.core.take_operation(id) {

@@ -25,3 +25,17 @@ pub(super) fn is_private_group(gid: u32, uid: u32) -> bool {
         members.chain([group.gr_name]).all(|name| CStr::from_ptr(name) == CStr::from_ptr(user.pw_name))
     }
 }
+
+/// The name of this process's user, or else the number.
+pub(crate) fn user_name() -> String {
+    let uid = rustix::process::geteuid().as_raw();
+    let (mut user, mut found, mut text) = (MaybeUninit::uninit(), ptr::null_mut(), [0 as c_char; ROOM]);
+    // SAFETY: the call gets an entry and room of the stated size. It leaves `found` null, or points it to that entry,
+    // whose name is then in the room.
+    unsafe {
+        libc::getpwuid_r(uid, user.as_mut_ptr(), text.as_mut_ptr(), ROOM, &mut found);
+        found
+            .as_ref()
+            .map_or_else(|| uid.to_string(), |user| CStr::from_ptr(user.pw_name).to_string_lossy().into())
+    }
+}

@@ -1,17 +1,12 @@
 //! Reads `ucx.conf`: lines of `NAME=value`, as any editor saves them.
 //!
-//! A line is understood in one way or refused with its number; none is dropped in silence.
+//! A line is understood in one way, or passed over with a finding that has its number.
 //!
-//! A `[section]` may open with conditions such as `CPU model=Milan`. UCX ships such sections to tune
-//! itself for some processors. They never apply here, and a section without conditions always does.
+//! A `[section]` may open with conditions such as `CPU model=Milan`, and then counts only where all of them hold.
 
 use std::path::Path;
 
-use super::{Origin, Problem};
-use crate::{Error, Result, Status};
-
-/// What UCX lets a section depend on.
-const CONDITIONS: [&str; 4] = ["CPU vendor", "CPU model", "Sys vendor", "Product name"];
+use super::{Finding, Origin, Problem, conditions};
 
 /// One `NAME=value`.
 #[derive(Clone, Debug)]
@@ -23,28 +18,48 @@ pub(super) struct Setting {
     pub void: Option<Problem>,
 }
 
-pub(super) fn read(path: &Path, contents: &str) -> Result<Vec<Setting>> {
-    let mut settings: Vec<Setting> = Vec::new();
-    let mut condition = None;
-    for (line, text) in (1..).zip(contents.lines()) {
+impl Setting {
+    pub fn finding(&self, problem: Problem) -> Finding {
+        Finding { variable: self.variable.clone(), origin: self.origin.clone(), problem }
+    }
+}
+
+/// The file's settings, and a finding for each line that cannot be read.
+pub(super) fn read(path: &Path, contents: &str) -> (Vec<Setting>, Vec<Finding>) {
+    let (mut settings, mut strays) = (Vec::<Setting>::new(), Vec::new());
+    let stray = |line, variable: &str, why| {
         let origin = Origin::File { path: path.into(), line };
-        match parse(text).map_err(|why| Error::new(Status::InvalidParam, format!("{origin}: {why}")))? {
-            Line::Blank => {}
-            Line::Section => condition = None,
-            Line::Condition => condition = Some(trim(text).to_owned()),
-            Line::Setting(variable, text) => {
-                let void = condition.clone().map(|condition| Problem::Conditional { condition });
-                for earlier in settings.iter_mut().filter(|earlier| void.is_none() && earlier.void.is_none())
+        Finding { variable: variable.into(), origin, problem: Problem::Malformed { why } }
+    };
+    let (mut is_conditional, mut unmet) = (false, None);
+    for (line, text) in (1..).zip(contents.lines()) {
+        if text.contains('\0') {
+            strays.push(stray(line, "the rest", "this is not text; save the file as UTF-8".into()));
+            break;
+        }
+        match parse(text) {
+            Err(why) => strays.push(stray(line, "the line", why)),
+            Ok(Line::Blank) => {}
+            Ok(Line::Section) => (is_conditional, unmet) = (false, None),
+            Ok(Line::Condition { holds }) => {
+                is_conditional = true;
+                unmet = unmet.or_else(|| (!holds).then(|| trim(text).to_owned()));
+            }
+            Ok(Line::Setting(variable, text)) => {
+                let void = unmet.clone().map(|condition| Problem::Conditional { condition });
+                // A section for some hosts is there to override what holds for all.
+                for earlier in settings.iter_mut().filter(|earlier| !is_conditional && earlier.void.is_none())
                 {
                     if earlier.variable == variable && earlier.text != text {
                         earlier.void = Some(Problem::Overridden { line });
                     }
                 }
+                let origin = Origin::File { path: path.into(), line };
                 settings.push(Setting { variable, text: text.into(), origin, void });
             }
         }
     }
-    Ok(settings)
+    (settings, strays)
 }
 
 /// Takes off spaces, and the invisible marks that editors and web pages leave.
@@ -56,20 +71,22 @@ fn is_blank(text: &str) -> bool {
     trim(text).is_empty() || trim(text).starts_with(['#', ';'])
 }
 
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 enum Line<'a> {
     Blank,
     Section,
-    Condition,
+    Condition { holds: bool },
     Setting(String, &'a str),
 }
 
 fn parse(line: &str) -> Result<Line<'_>, String> {
     let line = trim(line);
-    if is_blank(line) {
+    // `ucx_info -c` prints such a line, with no value, for each option that UCX has given up.
+    if is_blank(line) || line.strip_suffix(" (deprecated)").is_some_and(is_name) {
         return Ok(Line::Blank);
-    }
-    if line.contains('\0') {
-        return Err("this is not text; save the file as UTF-8".into());
     }
     if line.starts_with('[') {
         return match line.split_once(']') {
@@ -80,10 +97,10 @@ fn parse(line: &str) -> Result<Line<'_>, String> {
     let malformed = || format!("expected UCX_NAME=value, found {line:?}; a comment starts with #");
     let (name, value) = line.split_once(['=', ':']).ok_or_else(malformed)?;
     let name = trim(name.strip_prefix("export ").unwrap_or(name));
-    if CONDITIONS.iter().any(|condition| condition.eq_ignore_ascii_case(name)) {
-        return Ok(Line::Condition);
+    if let Some(holds) = conditions::holds(name, unquote(value).unwrap_or(value)) {
+        return Ok(Line::Condition { holds });
     }
-    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+    if !is_name(name) {
         return Err(malformed());
     }
     let name = name.to_ascii_uppercase();

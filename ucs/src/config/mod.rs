@@ -4,6 +4,8 @@
 //! syntax, and [`load`] fills a table from `ucx.conf` files and `UCX_*` variables.
 
 mod accounts;
+mod assign;
+mod conditions;
 mod file;
 mod names;
 mod places;
@@ -13,6 +15,7 @@ mod table;
 mod units;
 mod value;
 
+pub(crate) use accounts::user_name;
 pub use report::{Finding, Origin, Problem, Report};
 pub use sources::{Sources, load};
 pub use table::{Entry, Table};
@@ -22,5 +25,5 @@ pub use value::{Auto, Ternary, Value};
 /// What the macros expand to.
 #[doc(hidden)]
 pub mod expansion {
-    pub use super::table::{assign, default, entry};
+    pub use super::table::{assign, default, entry, nearest};
 }

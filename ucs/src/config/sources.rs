@@ -3,23 +3,21 @@
 //! A later source wins over an earlier one. Only the winner's value is read, so a variable can mend a
 //! bad line in a file that the user cannot edit.
 
-use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, Setting};
-use super::table::bad_value;
-use super::{Finding, Origin, Problem, Report, Table, names, places};
+use super::{Finding, Origin, Problem, Report, Table, assign, places};
 use crate::{Result, text};
 
 /// Fills `table` from the [sources of this process](Sources::of_process). Call [`Report::log`] once
 /// logging is set up.
 ///
 /// # Errors
-/// A bad value, or a file that cannot be understood. The message names the variable, or the file and line.
+/// As for [`Sources::apply`].
 #[doc(alias = "ucp_config_read")]
 pub fn load(table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
-    Sources::of_process()?.apply(table, prefix)
+    Sources::of_process().apply(table, prefix)
 }
 
 /// Settings from files and variables, in rising order of precedence.
@@ -32,27 +30,32 @@ pub struct Sources {
 impl Sources {
     /// The [`files`](Self::files), and then the environment. A file that cannot be read, or that another user owns or
     /// can write, is left out and becomes a [`Finding`].
-    ///
-    /// # Errors
-    /// A file that cannot be understood.
-    pub fn of_process() -> Result<Self> {
-        let (mut sources, mut obeyed, mut skipped) = (Self::default(), Vec::new(), Vec::new());
+    pub fn of_process() -> Self {
+        let (mut sources, mut obeyed, mut skipped) = (Self::default(), Vec::<(_, _, _)>::new(), Vec::new());
         for place in places::all() {
             let Some(identity) = place.identity() else { continue };
             match place.read() {
                 Ok(bytes) => {
-                    sources.settings.extend(file::read(&place.path, &text::decode(&bytes))?);
-                    obeyed.push(identity);
+                    obeyed.retain(|(other, ..)| *other != identity);
+                    obeyed.push((identity, place.path, bytes));
                 }
                 Err(why) => skipped.push((identity, place.path, why.to_string())),
             }
         }
         // One file can be at several places, and needs no warning if it is trusted at any.
-        for (_, path, why) in skipped.into_iter().filter(|(identity, ..)| !obeyed.contains(identity)) {
+        skipped.retain(|(identity, ..)| obeyed.iter().all(|(other, ..)| other != identity));
+        for (_, path, why) in skipped {
             let (variable, problem) = (path.display().to_string(), Problem::FileSkipped { why });
             sources.skipped.push(Finding { variable, origin: Origin::Default, problem });
         }
-        Ok(sources.with_environment())
+        obeyed.iter().for_each(|(_, path, bytes)| sources.add_file(path, &text::decode(bytes)));
+        sources.with_environment()
+    }
+
+    fn add_file(&mut self, path: &Path, contents: &str) {
+        let (settings, strays) = file::read(path, contents);
+        self.settings.extend(settings);
+        self.skipped.extend(strays);
     }
 
     /// Where `ucx.conf` is looked for, in rising order of precedence: `/etc/ucx`, `../etc/ucx` from the
@@ -65,10 +68,10 @@ impl Sources {
     /// Adds the file at `path`, over what is there.
     ///
     /// # Errors
-    /// It cannot be read or understood.
+    /// It cannot be read.
     pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        self.settings.extend(file::read(path, &text::read(path)?)?);
+        self.add_file(path, &text::read(path)?);
         Ok(self)
     }
 
@@ -96,52 +99,15 @@ impl Sources {
     /// `NAME`, and win over a `UCX_NAME` of the same kind of source. Any variable wins over any file.
     ///
     /// # Errors
-    /// A bad value. The message names the variable, its file and line, and what it takes.
+    /// A bad value that UCX refuses too, or one for an option that only rucx has. The message names the variable, its
+    /// file and line, and what it takes. Any other bad value becomes a [`Finding`].
     pub fn apply(&self, table: &mut dyn Table, prefix: Option<&str>) -> Result<Report> {
-        let entries = table.entries();
         let mut heads = vec!["UCX_".to_owned()];
         if let Some(prefix) = prefix.filter(|prefix| !prefix.is_empty()) {
             heads.extend([format!("UCX_{prefix}_"), format!("{prefix}_UCX_")]);
         }
-
-        let mut report = Report { findings: self.skipped.clone(), ..Report::default() };
-        let mut winners = BTreeMap::new();
-        for setting in &self.settings {
-            let names = || {
-                let stripped = heads.iter().map(|head| setting.variable.strip_prefix(head));
-                stripped.enumerate().filter_map(|(rank, name)| Some((rank, name?)))
-            };
-            let option = names().find_map(|(rank, name)| {
-                entries.iter().find(|entry| entry.name == name).map(|entry| (rank, entry.name))
-            });
-            let problem = match (option, &setting.void, names().next_back()) {
-                (Some((rank, name)), None, _) => {
-                    let rank = (setting.origin == Origin::Environment, rank);
-                    if winners.get(name).is_none_or(|&(best, _)| best <= rank) {
-                        winners.insert(name, (rank, setting));
-                    }
-                    continue;
-                }
-                (Some(_), Some(problem), _) => problem.clone(),
-                (None, _, None | Some((_, "CONFIG_DIR"))) => continue,
-                (None, _, Some((_, name))) if names::is_in_ucx(name) => Problem::OnlyInUcx,
-                (None, _, Some((_, name))) => Problem::Unknown { nearest: names::nearest(name, &entries) },
-            };
-            let (variable, origin) = (setting.variable.clone(), setting.origin.clone());
-            report.findings.push(Finding { variable, origin, problem });
-        }
-
-        for (name, (_, setting)) in &winners {
-            table.assign(name, &setting.text).map_err(|syntax| {
-                let error = bad_value(&setting.variable, &setting.text, &syntax);
-                if setting.origin == Origin::Environment { error } else { error.context(&setting.origin) }
-            })?;
-        }
-        for entry in table.entries() {
-            if let Some((_, setting)) = winners.get(entry.name) {
-                report.loaded.insert(entry.name, (setting.origin.clone(), entry.value));
-            }
-        }
+        let mut report = assign::all(table, &self.settings, &heads)?;
+        report.findings.splice(..0, self.skipped.iter().cloned());
         Ok(report)
     }
 }

@@ -30,6 +30,10 @@ pub trait Table {
     #[doc(hidden)]
     fn assign(&mut self, name: &str, text: &str) -> Result<bool, String>;
 
+    /// The value that is nearest to `text`, which the option with exactly this name cannot have.
+    #[doc(hidden)]
+    fn nearest(&self, name: &str, text: &str) -> Option<String>;
+
     /// Sets an option from text. The name's letter case and a leading `UCX_` do not matter.
     ///
     /// # Errors
@@ -65,6 +69,11 @@ pub fn assign<T: Value>(field: &mut T, text: &str) -> Result<bool, String> {
     Ok(true)
 }
 
+/// Prints what `read` makes of `text`, for one field.
+pub fn nearest<T: Value>(_: &T, text: &str, read: fn(&str) -> Option<T>) -> Option<String> {
+    read(text).map(|value| value.print())
+}
+
 /// Describes one field, whose doc comment is `lines`.
 pub fn entry<T: Value>(field: &T, name: &'static str, default_text: &str, lines: &[&str]) -> Entry {
     let lines: Vec<_> = lines.iter().map(|line| line.strip_prefix(' ').unwrap_or(line)).collect();
@@ -82,6 +91,7 @@ pub fn entry<T: Value>(field: &T, name: &'static str, default_text: &str, lines:
 ///
 /// A field with `= ("NAME", "default")` is the option `UCX_NAME`, and its doc comment is the help. Its
 /// type is a [`Value`](crate::config::Value). A field without is a nested table. Either may have a `#[cfg]`.
+/// After the default may come a function that stands in for [`Value::nearest`](crate::config::Value::nearest).
 ///
 /// ```
 /// use std::time::Duration;
@@ -119,7 +129,7 @@ macro_rules! options {
         $visibility:vis struct $table:ident {
             $(
                 $(#[$(doc = $doc:literal)? $(cfg($cfg:meta))?])*
-                $field_visibility:vis $field:ident : $type:ty $(= ($name:literal, $default:literal))?
+                $field_visibility:vis $field:ident : $type:ty $(= ($name:literal, $default:literal $(, $nearest:expr)?))?
             ),* $(,)?
         }
     ) => {
@@ -163,6 +173,17 @@ macro_rules! options {
                 )*
                 Ok(found)
             }
+
+            fn nearest(&self, name: &str, text: &str) -> ::core::option::Option<::std::string::String> {
+                let mut found = None;
+                $(
+                    $($(#[cfg($cfg)])?)*
+                    {
+                        found = found.or_else(|| $crate::options!(@nearest self.$field, name, text $(, $name $(, $nearest)?)?));
+                    }
+                )*
+                found
+            }
         }
     };
     (@default) => { ::core::default::Default::default() };
@@ -170,6 +191,13 @@ macro_rules! options {
     (@entries $field:expr, $help:tt) => { $crate::config::Table::entries(&$field) };
     (@entries $field:expr, $help:tt $name:literal, $default:literal) => {
         [$crate::config::expansion::entry(&$field, $name, $default, &$help)]
+    };
+    (@nearest $field:expr, $wanted:ident, $text:ident) => { $crate::config::Table::nearest(&$field, $wanted, $text) };
+    (@nearest $field:expr, $wanted:ident, $text:ident, $name:literal) => {
+        $crate::options!(@nearest $field, $wanted, $text, $name, $crate::config::Value::nearest)
+    };
+    (@nearest $field:expr, $wanted:ident, $text:ident, $name:literal, $nearest:expr) => {
+        if $wanted == $name { $crate::config::expansion::nearest(&$field, $text, $nearest) } else { None }
     };
     (@assign $field:expr, $wanted:ident, $text:ident) => {
         $crate::config::Table::assign(&mut $field, $wanted, $text)?

@@ -1,11 +1,12 @@
 //! Sizes and times: a number, then a unit.
 //!
-//! A number too large for its type is refused, never wrapped or clamped.
+//! A number too large for its type is refused, never wrapped. The nearest value to it is `inf`.
 
 use std::fmt;
 use std::time::Duration;
 
 use super::Value;
+use super::value::leading_count;
 
 /// A number of bytes. Its units are powers of 1024.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,6 +26,11 @@ const NANOSECONDS: [(&str, u128); 5] =
 fn split(text: &str) -> (&str, String) {
     let number = text.trim_end_matches(char::is_alphabetic);
     (number.trim_end(), text[number.len()..].to_lowercase())
+}
+
+/// UCX reads two letters of a unit, so `8kbytes` is `8kb`.
+fn unit_in_ucx(text: &str) -> Option<&str> {
+    text.get(..text.len().min(2)).filter(|unit| unit.bytes().all(|byte| byte.is_ascii_alphabetic()))
 }
 
 /// `number` of the unit called `unit`, counted in the smallest of `units`.
@@ -58,6 +64,12 @@ impl Value for Size {
         scaled(number, unit, &BYTES)?.try_into().ok().map(Self)
     }
 
+    fn nearest(text: &str) -> Option<Self> {
+        let (count, rest) = leading_count(text)?;
+        let Self(unit) = Self::parse(&format!("1{}", unit_in_ucx(rest)?))?;
+        Some(Self(usize::try_from(count).unwrap_or(usize::MAX).saturating_mul(unit)))
+    }
+
     fn print(&self) -> String {
         if *self == Self::INF { "inf".into() } else { printed(self.0 as u128, &BYTES) }
     }
@@ -87,6 +99,13 @@ impl Value for Duration {
         };
         // 584 years at most, so that adding any finite time to an `Instant` cannot overflow.
         scaled(number, unit, &NANOSECONDS)?.try_into().ok().map(Self::from_nanos)
+    }
+
+    fn nearest(text: &str) -> Option<Self> {
+        let (number, rest) = split(text);
+        let unit = Self::parse(&format!("1{}", unit_in_ucx(&rest)?))?;
+        let count = number.parse::<f64>().ok().filter(|count| *count >= 0.0)?;
+        Some(Self::try_from_secs_f64(count * unit.as_secs_f64()).unwrap_or(Self::MAX))
     }
 
     fn print(&self) -> String {

@@ -11,6 +11,11 @@ pub trait Value: Sized {
     /// Reads `text`, which has no space at either end.
     fn parse(text: &str) -> Option<Self>;
 
+    /// The value that is nearest to what UCX makes of `text`, which `parse` has refused.
+    fn nearest(_text: &str) -> Option<Self> {
+        None
+    }
+
     /// Text that `parse` reads back as this value.
     fn print(&self) -> String;
 
@@ -118,6 +123,10 @@ impl<T: Value> Value for Auto<T> {
         if text.eq_ignore_ascii_case("auto") { Some(Self::Auto) } else { T::parse(text).map(Self::Fixed) }
     }
 
+    fn nearest(text: &str) -> Option<Self> {
+        T::nearest(text).map(Self::Fixed)
+    }
+
     fn print(&self) -> String {
         match self {
             Self::Auto => "auto".into(),
@@ -153,11 +162,29 @@ fn integer<T: TryFrom<i128>>(text: &str) -> Option<T> {
     number.ok()?.try_into().ok()
 }
 
+/// The whole number that `text` starts with, and the rest. As in UCX, a negative one is no limit.
+pub(super) fn leading_count(text: &str) -> Option<(u64, &str)> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let (digits, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
+    let count = digits.parse().ok().filter(|&count| count == 0 || !text.starts_with('-'));
+    (!digits.is_empty()).then_some((count.unwrap_or(u64::MAX), rest))
+}
+
+/// The count that UCX reads in `text`, or `max` if that is less.
+fn nearest_count<T: TryFrom<u64>>(text: &str, max: T) -> Option<T> {
+    let count = u64::parse(text).or_else(|| Some(leading_count(text)?.0))?;
+    Some(count.try_into().unwrap_or(max))
+}
+
 macro_rules! bounded_integers {
     ($($type:ty),*) => {$(
         impl Value for $type {
             fn parse(text: &str) -> Option<Self> {
                 integer(text)
+            }
+
+            fn nearest(text: &str) -> Option<Self> {
+                nearest_count(text, Self::MAX).filter(|_| Self::MIN == 0)
             }
 
             fn print(&self) -> String {
@@ -177,6 +204,10 @@ macro_rules! counts {
         impl Value for $type {
             fn parse(text: &str) -> Option<Self> {
                 if text.eq_ignore_ascii_case("inf") { Some(Self::MAX) } else { integer(text) }
+            }
+
+            fn nearest(text: &str) -> Option<Self> {
+                nearest_count(text, Self::MAX)
             }
 
             fn print(&self) -> String {
@@ -222,6 +253,11 @@ impl Value for String {
 impl<T: Value> Value for Vec<T> {
     fn parse(text: &str) -> Option<Self> {
         text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(T::parse).collect()
+    }
+
+    fn nearest(text: &str) -> Option<Self> {
+        Some(Self::from_iter(text.split(',').map(str::trim).filter_map(T::parse)))
+            .filter(|items| !items.is_empty())
     }
 
     fn print(&self) -> String {

@@ -37,8 +37,8 @@ use crate::mem::{Access, Span};
 crate::options! {
     /// Whether to cache registrations, and how many.
     pub struct Options {
-        /// Whether to keep registrations for reuse. It needs userfaultfd: without it, "yes" is an error
-        /// and "try" registers memory anew for each operation.
+        /// Whether to keep registrations for reuse. It needs userfaultfd: without it, a context registers
+        /// memory anew for each operation, and with "yes" warns of that.
         pub enable: Ternary = ("RCACHE_ENABLE", "try"),
         /// The most regions that a device's cache keeps. The least recently used go first.
         pub max_regions: Auto<usize> = ("RCACHE_MAX_REGIONS", "inf"),

@@ -13,7 +13,7 @@ fn our_events_up_to_the_level_are_one_line_each() {
     let body = || {
         for level in [Level::Fatal, Level::Warn, Level::Info] {
             log::init(level);
-            tracing::info!(target: "uct::tcp", port = 7, "first\n  second");
+            tracing::info!(target: "uct::tcp", port = 7, "first\n  second\x1b");
             tracing::warn!(target: "ucp", "{level:?}");
             tracing::error!(target: "hyper", "not ours");
         }
@@ -21,7 +21,7 @@ fn our_events_up_to_the_level_are_one_line_each() {
     let Some(output) = in_child(|_| (), body) else { return };
     let text = String::from_utf8(output.stderr).unwrap();
     let lines: Vec<_> = text.lines().map(|line| line.split_once("] rucx ").unwrap().1).collect();
-    assert_eq!(lines, ["WARN  ucp: Warn", "INFO  uct::tcp: first | second port=7", "WARN  ucp: Info"]);
+    assert_eq!(lines, ["WARN  ucp: Warn", "INFO  uct::tcp: first | second\\u{1b} port=7", "WARN  ucp: Info"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@
 mod conn;
 mod wire;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +25,13 @@ pub const MAX_BLOB: usize = 16 << 10;
 
 /// Requests are rejected while this many events wait for the owner to poll.
 const MAX_UNPOLLED: usize = 4096;
+
+/// The address that a connection to `to` would have at this end, if there is a route. Nothing is sent.
+pub fn source_for(to: SocketAddr) -> Option<SocketAddr> {
+    let any = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind(SocketAddr::new(any, 0)).ok()?;
+    socket.connect(to).and_then(|()| socket.local_addr()).ok()
+}
 
 /// Names a listener of one [`Cm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,16 +7,16 @@ ucs::options! {
     pub struct Options {
         /// The entry of the port's GID table to use. On InfiniBand, auto is 0. On RoCE it prefers v2 to v1,
         /// then routable addresses to link-local ones, then IPv4 to IPv6.
-        pub gid_index: Auto<u8> = ("IB_GID_INDEX", "auto"),
+        pub gid_index: Auto<u8> = ("IB_GID_INDEX", "auto", no_other),
         /// The version of RoCE among whose GIDs UCX_IB_GID_INDEX=auto chooses.
         pub roce_version: RoceVersion = ("IB_ROCE_VERSION", "auto"),
         /// The partition, such as 0x7fff; the membership bit is ignored. With auto, the first one of which
         /// the port is a full member, or else a limited one.
-        pub pkey: Auto<u16> = ("IB_PKEY", "auto"),
+        pub pkey: Auto<u16> = ("IB_PKEY", "auto", no_other),
         /// The service level, from 0 to 15. With auto, 0.
-        pub service_level: Auto<u8> = ("IB_SL", "auto"),
+        pub service_level: Auto<u8> = ("IB_SL", "auto", no_other),
         /// The traffic class of the global route header. With auto, 106 (DSCP 26) on RoCE v2 and otherwise 0.
-        pub traffic_class: Auto<u8> = ("IB_TRAFFIC_CLASS", "auto"),
+        pub traffic_class: Auto<u8> = ("IB_TRAFFIC_CLASS", "auto", no_other),
         /// The hop limit of the global route header.
         pub hop_limit: u8 = ("IB_HOP_LIMIT", "255"),
         /// Whether InfiniBand packets carry a global route header even where the port does not require one.
@@ -40,6 +40,11 @@ ucs::options! {
         /// Datagrams.
         pub ud: super::UdOptions,
     }
+}
+
+/// A number that names something has no nearest.
+fn no_other<T>(_: &str) -> Option<T> {
+    None
 }
 
 ucs::choice! {

@@ -1,8 +1,9 @@
-//! `UCX_NET_DEVICES`: which network devices may be used. It has no say over shared memory.
+//! Lists of the devices that may be used, such as `UCX_NET_DEVICES`.
 
 use std::collections::BTreeSet;
-use std::{fmt, fs};
+use std::fmt;
 
+use glob::Pattern;
 use ucs::config::Value;
 
 /// The value of `UCX_NET_DEVICES`. Make one with [`Value::parse`].
@@ -14,9 +15,37 @@ pub struct NetDevices {
 
 /// Whether `name` stands for `device`. A card's name stands for each of its ports.
 fn covers(name: &str, device: &str) -> bool {
+    is_all(name) || fits(name, device) || device.split_once(':').is_some_and(|(card, _)| fits(name, card))
+}
+
+fn is_all(name: &str) -> bool {
     name.eq_ignore_ascii_case("all")
-        || name == device
-        || device.split_once(':').is_some_and(|(card, _)| card == name)
+}
+
+/// Whether `text` fits a glob in which `[8-11]` is a range of numbers.
+fn fits(pattern: &str, text: &str) -> bool {
+    let range = || {
+        let (prefix, rest) = pattern.split_once('[')?;
+        let (bounds, suffix) = rest.split_once(']')?;
+        let (first, last) = bounds.split_once('-')?;
+        Some((prefix, first.parse::<u64>().ok()?..=last.parse().ok()?, suffix))
+    };
+    let Some((prefix, range, suffix)) = range() else {
+        return pattern == text || Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(text));
+    };
+    let mut cuts = (0..text.len()).flat_map(|start| (start + 1..=text.len()).map(move |end| (start, end)));
+    cuts.any(|(start, end)| {
+        let is_in_range =
+            |digits: &str| digits.parse().is_ok_and(|n: u64| range.contains(&n) && n.to_string() == digits);
+        text.get(start..end).is_some_and(is_in_range)
+            && fits(prefix, &text[..start])
+            && fits(suffix, &text[end..])
+    })
+}
+
+/// Whether `name` can be a device's.
+fn is_plain(name: &&str) -> bool {
+    !name.contains(|c: char| c == '^' || c.is_whitespace())
 }
 
 impl NetDevices {
@@ -27,8 +56,7 @@ impl NetDevices {
 
     /// A sentence about the devices that it asks for and that are not among `existing`, if there are any.
     pub(super) fn complaint(&self, existing: impl FnOnce() -> BTreeSet<String>) -> Option<String> {
-        let mut names: Vec<_> =
-            self.names.iter().map(String::as_str).filter(|name| !covers(name, "")).collect();
+        let mut names: Vec<_> = self.names.iter().map(String::as_str).filter(|name| !is_all(name)).collect();
         if self.excluded || names.is_empty() {
             return None;
         }
@@ -40,26 +68,14 @@ impl NetDevices {
     }
 }
 
-/// Every network interface with an address, and every port of every RDMA card, without opening any.
-pub(super) fn existing() -> BTreeSet<String> {
-    let list = |path: &str| -> Vec<String> {
-        let entries = fs::read_dir(path).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
-    };
-    let mut devices: BTreeSet<_> =
-        if_addrs::get_if_addrs().into_iter().flatten().map(|found| found.name).collect();
-    for card in list("/sys/class/infiniband") {
-        let ports = list(&format!("/sys/class/infiniband/{card}/ports"));
-        devices.extend(ports.iter().map(|port| format!("{card}:{port}")));
-    }
-    devices
-}
-
 impl Value for NetDevices {
     fn parse(text: &str) -> Option<Self> {
-        let (excluded, names) = super::split_list(text)?;
-        let plain = |name: &&str| !name.contains(|c: char| c == '^' || c.is_whitespace());
-        names.iter().all(plain).then(|| Self { excluded, names: names.into_iter().map(Into::into).collect() })
+        Self::nearest(text).filter(|_| super::split_list(text).1.iter().all(is_plain))
+    }
+
+    fn nearest(text: &str) -> Option<Self> {
+        let (excluded, names) = super::split_list(text);
+        Some(Self { excluded, names: names.into_iter().filter(is_plain).map(Into::into).collect() })
     }
 
     fn print(&self) -> String {
@@ -67,7 +83,7 @@ impl Value for NetDevices {
     }
 
     fn syntax() -> String {
-        "all, or a list of devices such as eth0,mlx5_0:1; a ^ before the list excludes them".into()
+        "all, or a list of names, ranges and globs of devices; a ^ before the list excludes them".into()
     }
 }
 
@@ -90,6 +106,13 @@ mod tests {
     #[case("eth0, mlx5_0:2", "eth0 mlx5_0:2")]
     #[case("mlx5_0", "mlx5_0:1 mlx5_0:2")]
     #[case("^eth0,mlx5_0:1,docker0", "eth01 mlx5_0:2")]
+    #[case("eth[0-1],mlx5_[0-3]:2", "eth0 mlx5_0:2")]
+    #[case("mlx5_[0-11]", "mlx5_0:1 mlx5_0:2")]
+    #[case("*_[0-1]:[2-10]", "mlx5_0:2")]
+    #[case("eth?,mlx*:1", "eth0 mlx5_0:1")]
+    #[case("^eth*", "mlx5_0:1 mlx5_0:2")]
+    #[case("^", "eth0 eth01 mlx5_0:1 mlx5_0:2")]
+    #[case("", "")]
     fn a_list_selects_devices_by_whole_name(#[case] text: &str, #[case] expected: &str) {
         let devices = NetDevices::parse(text).unwrap();
         let allowed: Vec<_> = DEVICES.into_iter().filter(|device| devices.allows(device)).collect();

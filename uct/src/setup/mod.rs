@@ -3,6 +3,7 @@
 //! Each transport ends up either with a resource or with a reason why it has none.
 
 mod devices;
+mod host;
 mod tls;
 
 use std::borrow::Borrow;
@@ -12,6 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use devices::NetDevices;
+pub use host::devices_at;
 pub use tls::Tls;
 use ucs::{Error, Result, Status};
 
@@ -23,10 +25,17 @@ ucs::options! {
         /// The transports to use: self, sm (shared memory), tcp, rc, ud, or ib for both of those.
         /// GPU memory needs cuda, which stands for cuda_copy (staging) and cuda_ipc (between processes of a host).
         /// A ^ before the list means all but these. UCX's other names select the nearest transport,
-        /// or none; posix, sysv or mm without cma is shared memory without cross-memory attach.
+        /// or none: dc stands for ib, and srd for ud. posix, sysv or mm without cma is shared memory without
+        /// cross-memory attach.
         pub tls: Tls = ("TLS", "all"),
-        /// The network devices to use, such as eth0 or mlx5_0:1. A ^ before the list means all but these.
+        /// The network devices to use, such as eth0, mlx5_0:1, mlx5_[0-3] or ib*. A ^ before the list means all but these.
         pub net_devices: NetDevices = ("NET_DEVICES", "all"),
+        /// The devices of shared memory to use. Its one device is called memory, so an empty list turns it off.
+        pub shm_devices: NetDevices = ("SHM_DEVICES", "all"),
+        /// The same, for the transport self.
+        pub self_devices: NetDevices = ("SELF_DEVICES", "all"),
+        /// Whether to warn of transports and devices that are asked for and are not there.
+        pub warns: bool = ("WARN_INVALID_CONFIG", "y"),
         /// Shared memory.
         pub shm: shm::Options,
         /// TCP.
@@ -53,32 +62,59 @@ impl fmt::Debug for Discovery {
     }
 }
 
-/// Opens every domain that `options` allow. A device that they name and the host lacks is logged as a warning.
+/// Opens every domain that `options` allow. A device or transport that they name and that is not there is logged as a
+/// warning, once.
 ///
 /// # Errors
 /// `NoDevice` if that leaves nothing, with the reason for each transport.
 pub fn discover(options: &Options) -> Result<Discovery> {
     let mut search = Search { options, found: Discovery { domains: Vec::new(), missing: Vec::new() } };
-    search.family(&[Transport::Loopback], |_| Ok(vec![loopback::domain()]));
+    search.family(&[Transport::Loopback], |wanted| {
+        let domain = loopback::domain();
+        Ok(Vec::from_iter(
+            domain.resources().iter().any(|it| wanted(it.transport, &it.device)).then_some(domain),
+        ))
+    });
     search.family(&[Transport::Shm], |wanted| shm::domains(&options.shm, wanted, options.tls.allows_cma()));
     search.family(&[Transport::Tcp], |wanted| tcp::domains(&options.tcp, wanted));
     #[cfg(feature = "ib")]
-    search.family(&[Transport::Rc, Transport::Ud], |wanted| crate::ib::domains(&options.ib, wanted));
+    search.family(&[Transport::Rc, Transport::Ud], |wanted| {
+        crate::ib::domains(&attainable(&options.ib), wanted)
+    });
     #[cfg(not(feature = "ib"))]
     search.family(&[Transport::Rc, Transport::Ud], |_| {
         Err(Error::new(Status::NoDevice, "this build lacks InfiniBand (turn on the ib feature)"))
     });
 
-    let complaint = options.net_devices.complaint(devices::existing);
+    let complaints =
+        [options.tls.complaint(), options.net_devices.complaint(host::devices)].into_iter().flatten();
     if search.found.domains.is_empty() {
         let reasons = search.found.missing.iter().map(|(transport, why)| format!("\n  {transport:9} {why}"));
-        let reasons: String = reasons.chain(complaint.map(|complaint| format!("\n{complaint}"))).collect();
+        let reasons: String = reasons.chain(complaints.map(|complaint| format!("\n{complaint}"))).collect();
         return Err(Error::new(Status::NoDevice, format!("no transport can be used:{reasons}")));
     }
-    if let Some(complaint) = complaint {
-        ucs::warn!("{complaint}");
-    }
+    complaints.filter(|_| options.warns).for_each(|complaint| warn_once(&complaint));
     Ok(search.found)
+}
+
+fn warn_once(warning: &str) {
+    if ucs::log::is_new(warning) {
+        ucs::warn!("{warning}");
+    }
+}
+
+/// `options`, without insisting on a registration cache where there can be none. UCX's needs no userfaultfd.
+#[cfg(feature = "ib")]
+fn attainable(options: &crate::ib::Options) -> crate::ib::Options {
+    use ucs::config::Ternary;
+    let mut options = options.clone();
+    if options.rcache.enable == Ternary::Yes
+        && let Err(error) = ucs::rcache::probe()
+    {
+        warn_once(&format!("UCX_RCACHE_ENABLE=yes is ignored: {error}"));
+        options.rcache.enable = Ternary::No;
+    }
+    options
 }
 
 type Wanted<'a> = &'a dyn Fn(Transport, &str) -> bool;
@@ -95,13 +131,16 @@ impl Search<'_> {
         transports: &[Transport],
         open: impl FnOnce(Wanted<'_>) -> Result<Vec<Arc<dyn Md>>>,
     ) {
-        let Options { tls, net_devices, .. } = self.options;
+        let tls = &self.options.tls;
+        let (variable, devices) = match transports {
+            [Transport::Loopback] => ("UCX_SELF_DEVICES", &self.options.self_devices),
+            [Transport::Shm] => ("UCX_SHM_DEVICES", &self.options.shm_devices),
+            _ => ("UCX_NET_DEVICES", &self.options.net_devices),
+        };
         let offered = RefCell::new(BTreeSet::new());
         let wanted = |transport: Transport, device: &str| {
-            if !transport.is_local() {
-                offered.borrow_mut().insert(device.to_owned());
-            }
-            tls.allows(transport) && (transport.is_local() || net_devices.allows(device))
+            offered.borrow_mut().insert(device.to_owned());
+            tls.allows(transport) && devices.allows(device)
         };
         let any_allowed = transports.iter().any(|&transport| tls.allows(transport));
         let opened = if any_allowed { open(&wanted) } else { Ok(Vec::new()) };
@@ -113,8 +152,8 @@ impl Search<'_> {
                 continue;
             } else if !tls.allows(transport) {
                 tls.why_not(transport)
-            } else if !offered.is_empty() && !offered.iter().any(|device| net_devices.allows(device)) {
-                format!("left out by UCX_NET_DEVICES={net_devices} (it could use {})", offered.join(", "))
+            } else if !offered.is_empty() && !offered.iter().any(|device| devices.allows(device)) {
+                format!("left out by {variable}={devices} (it could use {})", offered.join(", "))
             } else {
                 opened.as_ref().map_or_else(Error::to_string, |_| "no device has it".into())
             };
@@ -126,12 +165,12 @@ impl Search<'_> {
     }
 }
 
-/// Whether a list starts with `^`, and its items, of which there is at least one.
-fn split_list(text: &str) -> Option<(bool, Vec<&str>)> {
+/// Whether a list starts with `^`, and its items.
+fn split_list(text: &str) -> (bool, Vec<&str>) {
     let rest = text.strip_prefix('^');
     let items: Vec<_> =
         rest.unwrap_or(text).split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
-    (!items.is_empty()).then_some((rest.is_some(), items))
+    (rest.is_some(), items)
 }
 
 fn join_list(excluded: bool, items: &[impl Borrow<str>]) -> String {
@@ -158,6 +197,18 @@ mod tests {
         assert_eq!(resources, loopback::domain().resources());
         assert_eq!(Vec::from_iter(missing.iter().map(|(transport, _)| *transport)), Transport::REAL[1..]);
         assert_eq!(missing[1].1, "left out by UCX_TLS=self,rc (add tcp to allow it)");
+    }
+
+    #[test]
+    fn the_devices_of_local_transports_have_lists_of_their_own() {
+        let mut options = Options::default();
+        for (name, value) in [("TLS", "self,sm"), ("NET_DEVICES", ""), ("SHM_DEVICES", "")] {
+            options.set(name, value).unwrap();
+        }
+        let why = "left out by UCX_SHM_DEVICES= (it could use memory)";
+        assert_eq!(discover(&options).unwrap().missing[0], (Transport::Shm, why.into()));
+        options.set("SELF_DEVICES", "^memory").unwrap();
+        assert_eq!(discover(&options).unwrap_err().status(), Status::NoDevice);
     }
 
     #[test]

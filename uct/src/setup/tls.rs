@@ -30,10 +30,21 @@ bitflags::bitflags! {
     }
 }
 
-/// Transports and aliases of UCX that have no counterpart here.
-const ONLY_IN_UCX: &str = "knem xpmem dc dc_x dc_mlx5 gga gga_mlx5 srd rc_gda cm rdmacm sockcm \
-    gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gaudi gaudi_gdr ugni ugni_rdma \
-    ugni_smsg ugni_udt";
+/// Transports and aliases of UCX for which others stand in, and those others.
+const SUBSTITUTES: [(&str, &str); 3] = [("dc dc_x dc_mlx5", "ib"), ("srd", "ud"), ("cma knem xpmem", "sm")];
+
+/// Those that have no counterpart here.
+const ONLY_IN_UCX: &str = "gga gga_mlx5 rc_gda cm rdmacm sockcm gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze \
+    ze_copy ze_ipc gaudi gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt";
+
+fn is_among(names: &str, item: &str) -> bool {
+    names.split_whitespace().any(|name| name == item.strip_prefix('\\').unwrap_or(item))
+}
+
+/// What is used for `item` where nothing else in its list selects that.
+fn substitute(item: &str) -> Option<&'static str> {
+    SUBSTITUTES.iter().find(|(names, _)| is_among(names, item)).map(|(_, substitute)| *substitute)
+}
 
 impl Parts {
     /// What one item of the list stands for.
@@ -61,7 +72,7 @@ impl Parts {
             "cuda" => Self::CUDA_COPY | Self::CUDA_IPC,
             "cuda_copy" => Self::CUDA_COPY,
             "cuda_ipc" => Self::CUDA_IPC,
-            _ => return ONLY_IN_UCX.split_whitespace().any(|name| name == item).then_some(Self::empty()),
+            _ => return (is_among(ONLY_IN_UCX, item) || substitute(item).is_some()).then_some(Self::empty()),
         })
     }
 
@@ -82,6 +93,8 @@ impl Parts {
 pub struct Tls {
     text: String,
     parts: Parts,
+    /// What became of each item that asks for something that rucx lacks.
+    remarks: Vec<String>,
 }
 
 impl Tls {
@@ -105,6 +118,11 @@ impl Tls {
         self.parts.contains(Parts::CUDA_IPC)
     }
 
+    /// A sentence about the transports that it asks for and rucx lacks, if there are any.
+    pub fn complaint(&self) -> Option<String> {
+        (!self.remarks.is_empty()).then(|| format!("in UCX_TLS={self}, {}", self.remarks.join(", and ")))
+    }
+
     /// Why `transport` is not allowed, and what to change.
     pub(super) fn why_not(&self, transport: Transport) -> String {
         let name = match transport {
@@ -124,11 +142,43 @@ impl Tls {
 impl Value for Tls {
     fn parse(text: &str) -> Option<Self> {
         let text = text.to_ascii_lowercase();
-        let (excluded, items) = super::split_list(&text)?;
+        let (excluded, items) = super::split_list(&text);
+        if items.is_empty() || excluded && items.contains(&"all") {
+            return None;
+        }
         let named: Parts = items.iter().map(|item| Parts::named(item)).collect::<Option<_>>()?;
         // Asking for an mlx5 transport selects the verbs one, but shutting one out leaves the verbs one be.
-        let parts = if excluded { !named - Parts::RC_MLX5 - Parts::UD_MLX5 } else { named };
-        Some(Self { text: super::join_list(excluded, &items), parts })
+        let mut parts = if excluded { !named - Parts::RC_MLX5 - Parts::UD_MLX5 } else { named };
+        let mut remarks = Vec::new();
+        for item in items.iter().filter(|_| !excluded) {
+            let adds = |name: &&str| {
+                let wanted = Parts::named(name).unwrap_or(Parts::empty());
+                Transport::REAL
+                    .iter()
+                    .map(|&it| Parts::of(it))
+                    .any(|it| wanted.intersects(it) && !named.intersects(it))
+            };
+            if let Some(substitute) = substitute(item).filter(adds) {
+                parts |= Parts::named(substitute)?;
+                remarks.push(format!("{item} is taken as {substitute}, the nearest in rucx"));
+            } else if is_among(ONLY_IN_UCX, item) {
+                remarks.push(format!("{item} is ignored, since rucx has nothing like it"));
+            }
+        }
+        Some(Self { text: super::join_list(excluded, &items), parts, remarks })
+    }
+
+    /// The list without the names that neither library knows. To UCX, `^all` is `all`.
+    fn nearest(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        let (excluded, mut items) = super::split_list(&text);
+        items.first()?;
+        items.retain(|&item| Parts::named(item).is_some() && !(excluded && item == "all"));
+        Self::parse(&if excluded && items.is_empty() {
+            "all".into()
+        } else {
+            super::join_list(excluded, &items)
+        })
     }
 
     fn print(&self) -> String {
@@ -146,7 +196,11 @@ impl FromIterator<Transport> for Tls {
     fn from_iter<I: IntoIterator<Item = Transport>>(transports: I) -> Self {
         let real = transports.into_iter().filter(|transport| Transport::REAL.contains(transport));
         let names: Vec<_> = real.map(Transport::name).collect();
-        Self::parse(&names.join(",")).unwrap_or(Self { text: "^all".into(), parts: Parts::empty() })
+        Self::parse(&names.join(",")).unwrap_or(Self {
+            text: String::new(),
+            parts: Parts::empty(),
+            remarks: Vec::new(),
+        })
     }
 }
 
@@ -168,7 +222,11 @@ mod tests {
     #[case("posix,tcp", "shm tcp")]
     #[case("sysv,cma", "shm cma")]
     #[case("rc_x,ud:aux", "rc_verbs")]
-    #[case("ib,cuda,knem,dc", "rc_verbs ud_verbs")]
+    #[case("ib,cuda,rocm,dc", "rc_verbs ud_verbs")]
+    #[case("dc_x,xpmem", "shm rc_verbs ud_verbs cma")]
+    #[case("srd,dc:aux", "ud_verbs")]
+    #[case("cma", "shm cma")]
+    #[case("^dc,srd,knem", "self shm tcp rc_verbs ud_verbs cma")]
     #[case("\\ud_verbs,", "ud_verbs")]
     #[case("^ib,sm", "self tcp")]
     #[case("^cma,rc_verbs", "self shm tcp ud_verbs")]
@@ -192,6 +250,30 @@ mod tests {
     fn cuda_is_selected_like_a_transport(#[case] text: &str, #[case] copies: bool, #[case] ipc: bool) {
         let tls = Tls::parse(text).unwrap();
         assert_eq!((tls.allows_cuda(), tls.allows_cuda_ipc()), (copies, ipc));
+    }
+
+    #[rstest]
+    #[case("dc,sm", Some("in UCX_TLS=dc,sm, dc is taken as ib, the nearest in rucx"))]
+    #[case("tcp,rocm", Some("in UCX_TLS=tcp,rocm, rocm is ignored, since rucx has nothing like it"))]
+    #[case("rc,ud,dc,posix,cma,knem", None)]
+    #[case("^dc,rocm", None)]
+    fn what_rucx_lacks_is_remarked_on_unless_the_list_has_its_like(
+        #[case] text: &str,
+        #[case] expected: Option<&str>,
+    ) {
+        assert_eq!(Tls::parse(text).unwrap().complaint().as_deref(), expected);
+    }
+
+    #[rstest]
+    #[case("efa,tcp,self", Some("tcp,self"))]
+    #[case("^glex,tcp", Some("^tcp"))]
+    #[case("^gdaki", Some("all"))]
+    #[case("^all", Some("all"))]
+    #[case("sm,^tcp", Some("sm"))]
+    #[case("tpc", None)]
+    #[case("^", None)]
+    fn the_nearest_list_leaves_out_unknown_names(#[case] text: &str, #[case] expected: Option<&str>) {
+        assert_eq!(Tls::nearest(text).map(|tls| tls.print()).as_deref(), expected);
     }
 
     #[rstest]

@@ -55,6 +55,12 @@ impl Value for PortRange {
         (!range.is_empty()).then_some(Self(range))
     }
 
+    fn nearest(text: &str) -> Option<Self> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let range = u16::nearest(first.trim())?..=u16::nearest(last.trim())?;
+        (!range.is_empty() && *range.start() < u16::MAX).then_some(Self(range))
+    }
+
     fn print(&self) -> String {
         let (first, last) = (self.0.start(), self.0.end());
         if first == last { first.to_string() } else { format!("{first}-{last}") }

@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use ucp::Config;
 use ucs::Result;
-use ucs::config::{Sources, Table};
+use ucs::config::{Problem, Sources, Table};
 
 use crate::abi::*;
 use crate::boundary::{create, explain, guard, invalid, print, text};
@@ -16,13 +16,13 @@ pub(super) fn read(prefix: Option<&str>, file: Option<&str>) -> Result<Config> {
     static LOGGING: Once = Once::new();
     LOGGING.call_once(|| ucs::log::init(Default::default()));
 
-    let mut sources = Sources::of_process()?;
+    let mut sources = Sources::of_process();
     if let Some(file) = file.filter(|file| std::path::Path::new(file).exists()) {
         sources = sources.with_file(file)?.with_environment();
     }
     let mut config = Config::default();
     let report = sources.apply(&mut config, prefix)?;
-    ucs::log::init(config.log_level);
+    config.start_log();
     report.log();
     Ok(config)
 }
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn ucp_config_read(
     })
 }
 
-/// Sets the option `UCX_name`. A bad value is an error, but a name that means nothing here is not.
+/// Sets the option `UCX_name`. A name that neither rucx nor UCX has is an error, and so is a value that both refuse.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
     config: *mut ucp_config_t,
@@ -51,7 +51,15 @@ pub unsafe extern "C" fn ucp_config_modify(
     explain("ucp_config_modify", || {
         let (name, value) =
             text(name).zip(text(value)).ok_or_else(|| invalid("the name or the value is null"))?;
-        Sources::default().with_variables([(format!("UCX_{name}"), value)]).apply(&mut *config, None)?.log();
+        let change = Sources::default().with_variables([(format!("UCX_{name}"), value)]);
+        let report = change.apply(&mut *config, None)?;
+        if let Some(unknown) =
+            report.findings().iter().find(|it| matches!(it.problem, Problem::Unknown { .. }))
+        {
+            return Err(invalid(unknown.to_string()));
+        }
+        (*config).start_log();
+        report.log();
         Ok(())
     })
 }

@@ -61,8 +61,8 @@ proptest! {
     }
 
     #[test]
-    fn any_file_loads_or_gets_a_message_with_its_line(text in "(UCX_|TLS|TIMEOUT|[=:#;\"'“”\\[\\] \n\r\\\\1é\0]){0,24}") {
-        if let Err(message) = load(&text) {
+    fn each_message_about_any_file_has_its_line(text in "(UCX_|TLS|TIMEOUT|[=:#;\"'“”\\[\\] \n\r\\\\1é\0]){0,24}") {
+        for message in load(&text).map_or_else(|error| vec![error], |(_, warnings)| warnings) {
             let line = message.strip_prefix("FILE:").and_then(|rest| rest.split(':').next()?.parse().ok());
             prop_assert!((1..=text.split(['\n', '\r']).count()).contains(&line.unwrap()), "{}", message);
         }
@@ -80,11 +80,30 @@ proptest! {
 #[case("UCX_TLS=tcp#sm", "has a # in it")]
 #[case("UCX_TLS=tcp UCX_TIMEOUT=1", "runs into another setting")]
 #[case("UCX_TLS=tcp,\\", "ends in a backslash")]
-#[case("UCX_RNDV_THRESH=8,192", "UCX_RNDV_THRESH cannot be \"8,192\": it takes auto, or a size")]
-#[case("U\0C\0X\0", "save the file as UTF-8")]
-fn an_ambiguous_line_is_refused_by_file_and_line(#[case] line: &str, #[case] why: &str) {
-    let message = load(format!("# first\r\n\r\n{line}\r\n")).unwrap_err();
-    assert!(message.starts_with("FILE:3: ") && message.contains(why), "{message}");
+#[case("DEBUG_SIGNO=0", "did you mean UCX_DEBUG_SIGNO?")]
+fn a_stray_line_gets_a_warning_with_its_number_and_the_rest_counts(#[case] line: &str, #[case] why: &str) {
+    let (config, warnings) = load(format!("UCX_RNDV_THRESH=9\r\n\r\n{line}\r\nUCX_TIMEOUT=1")).unwrap();
+    let [warning] = &warnings[..] else { panic!("{warnings:?}") };
+    assert!(warning.starts_with("FILE:3: the line is ignored: ") && warning.contains(why), "{warning}");
+    assert_eq!(
+        Vec::from_iter(config.entries().into_iter().map(|entry| entry.value)),
+        ["all", "9", "1s", "auto"]
+    );
+}
+
+#[test]
+fn a_file_that_is_not_text_gets_one_warning() {
+    let warning = "FILE:1: the rest is ignored: this is not text; save the file as UTF-8";
+    assert_eq!(load("U\0C\0X\0\n".repeat(9)).unwrap().1, [warning]);
+}
+
+#[test]
+fn a_value_that_ucx_refuses_too_is_an_error_with_its_line() {
+    let error = load("\nUCX_RNDV_THRESH=8,192").unwrap_err();
+    assert!(
+        error.starts_with("FILE:2: UCX_RNDV_THRESH cannot be \"8,192\": it takes auto, or a size"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -95,14 +114,15 @@ fn of_two_values_the_later_wins_with_a_warning() {
 }
 
 #[test]
-fn a_section_for_some_processor_does_not_apply() {
-    let text = "[Tuned]\nCPU model=Some\nUCX_BCOPY_BW=1MBs\nUCX_TLS=ud\n[Plain]\nUCX_TIMEOUT=1s\n";
+fn a_section_counts_where_all_its_conditions_hold() {
+    let text = "UCX_RNDV_THRESH=1\n[Other]\nCPU model=Abacus\nCPU vendor=*\nUCX_TLS=ud\n\
+        [Any]\ncpu vendor = *\nProduct name=*\nUCX_RNDV_THRESH=2\n[Plain]\nUCX_TIMEOUT=1s\n";
     let (config, warnings) = load(text).unwrap();
-    assert_eq!((config.transports, config.network.timeout), (vec!["all".into()], Duration::from_secs(1)));
     assert_eq!(
-        warnings,
-        ["FILE:4: UCX_TLS is ignored: rucx cannot check \"CPU model=Some\"; move it out of that section"]
+        Vec::from_iter(config.entries().into_iter().map(|entry| entry.value)),
+        ["all", "2", "1s", "auto"]
     );
+    assert_eq!(warnings, [""; 0]);
 }
 
 #[test]

@@ -40,6 +40,17 @@ fn numbers_switches_and_lists_read_as_in_ucx() {
     reads(&[("DIAG", Level::Warn), ("poll", Level::Trace)], &["loud"]);
 }
 
+#[test]
+fn the_nearest_value_is_what_ucx_reads_within_our_limits() {
+    let sizes = ["8kbytes", "-1", "99999999t", "8.5", "8p", "k"].map(Size::nearest);
+    assert_eq!(sizes, [Some(Size(8192)), Some(Size::INF), Some(Size::INF), None, None, None]);
+    let counts = ["2x", "2.5", "300", "-1", "inf", "0x100", "x"].map(u8::nearest);
+    assert_eq!(counts, [Some(2), Some(2), Some(255), Some(255), Some(255), Some(255), None]);
+    let times = ["500msec", "1e30", "-1s", "1h"].map(Duration::nearest);
+    assert_eq!(times, [Some(Duration::from_millis(500)), Some(Duration::MAX), None, None]);
+    assert_eq!(["1,x,2", "x"].map(Vec::<u8>::nearest), [Some(vec![1, 2]), None]);
+}
+
 fn round_trips<T: Value + PartialEq + Debug>(value: T) {
     let text = value.print();
     for text in [text.to_uppercase(), text.to_lowercase()] {

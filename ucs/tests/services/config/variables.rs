@@ -35,11 +35,48 @@ fn a_failed_set_says_why_and_changes_nothing() {
 }
 
 #[test]
-fn a_bad_value_names_the_variable_and_what_it_takes() {
+fn a_bad_value_is_an_error_if_ucx_refuses_it_too_or_lacks_the_option() {
     assert_eq!(
-        load(&[("UCX_IB_GID_INDEX", "300")], None).unwrap_err().to_string(),
-        "UCX_IB_GID_INDEX cannot be \"300\": it takes auto, or a whole number from 0 to 255"
+        load(&[("UCX_RNDV_THRESH", "soon")], None).unwrap_err().to_string(),
+        "UCX_RNDV_THRESH cannot be \"soon\": it takes auto, or a size such as 512, 8k, 2m or 1g, or inf"
     );
+    assert_eq!(load(&[("UCX_TIMEOUT", "5msec")], None).unwrap_err().status(), Status::InvalidParam);
+}
+
+#[test]
+fn a_value_that_ucx_starts_with_gives_the_nearest_or_none_with_a_warning() {
+    let (config, report) = load(&[("UCX_RNDV_THRESH", "8kbytes"), ("UCX_IB_GID_INDEX", "x")], None).unwrap();
+    assert_eq!((config.threshold, config.network.gid_index), (Auto::Fixed(Size(8192)), Auto::Auto));
+    assert_eq!(
+        warnings(&report),
+        [
+            "UCX_RNDV_THRESH is taken as \"8K\" instead of \"8kbytes\": it takes auto, or a size such as 512, 8k, 2m \
+             or 1g, or inf",
+            "UCX_IB_GID_INDEX is ignored: it cannot be \"x\", since it takes auto, or a whole number from 0 to 255",
+        ]
+    );
+}
+
+#[test]
+fn an_option_that_rucx_lacks_is_a_warning_if_it_would_change_what_ucx_does() {
+    let variables = [
+        ("UCX_TCP_KEEPIDLE", "10000ms"),
+        ("UCX_TCP_NODELAY", "Yes"),
+        ("UCX_TCP_KEEPINTVL", "3"),
+        ("UCX_RC_TM_ENABLE", "y"),
+    ];
+    let lacked = |name| format!("{name} is ignored: it is an option of UCX that rucx does not have");
+    assert_eq!(
+        warnings(&load(&variables, None).unwrap().1),
+        ["UCX_TCP_KEEPINTVL", "UCX_RC_TM_ENABLE"].map(lacked)
+    );
+}
+
+#[test]
+fn a_name_or_value_cannot_forge_a_line_or_steer_the_terminal() {
+    let (_, report) = load(&[("UCX_\n\x1b[2J", "1"), ("UCX_IB_GID_INDEX", "\r\x1b")], None).unwrap();
+    let warnings = warnings(&report);
+    assert!(warnings.len() == 2 && !warnings.concat().contains(char::is_control), "{warnings:?}");
 }
 
 #[test]
@@ -63,7 +100,7 @@ fn each_value_knows_where_it_came_from() {
 
 #[test]
 fn a_name_of_ucx_is_passed_over_and_any_other_is_a_warning() {
-    let of_ucx = ["UCX_MEMTYPE_CACHE", "UCX_RC_MLX5_TM_ENABLE", "UCX_RC_TM_ENABLE", "UCX_CUDA_IPC_CACHE"];
+    let of_ucx = ["UCX_MEMTYPE_CACHE", "UCX_RC_MLX5_TM_ENABLE", "UCX_RC_TM_ENABLE", "UCX_ROCM_IPC_CACHE"];
     let (_, report) = load(&of_ucx.map(|name| (name, "n")), None).unwrap();
     assert_eq!(report.findings().iter().filter(|found| found.problem == Problem::OnlyInUcx).count(), 4);
 
