@@ -90,9 +90,9 @@ impl ContextBuilder {
         };
         Ok(Context(Arc::new(Shared {
             id: random_id(),
+            expected_endpoints: config.expected_endpoints.unwrap_or(self.expected_endpoints),
             config,
             features: self.features,
-            expected_endpoints: self.expected_endpoints,
             domains,
             missing,
             regions: Regions::default(),
