@@ -134,7 +134,7 @@ fn main() -> ExitCode {
 }
 
 fn context(config: Config) -> Result<Context> {
-    ucs::log::init(config.log_level);
+    config.start_log();
     Ok(Context::builder().config(config).features(Features::WAKEUP).build()?)
 }
 
