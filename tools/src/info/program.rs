@@ -7,6 +7,9 @@ use super::section::Section;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of UCX whose API rucx offers, which `ucp_get_version` gives too.
 const API_VERSION: &str = "1.22.0";
+/// The flags of UCX's `configure` that stand for what this build has.
+const FLAGS: &str =
+    if cfg!(feature = "ib") { "--enable-mt --enable-cma --with-verbs" } else { "--enable-mt --enable-cma" };
 
 /// Scripts test UCX's lines for the features that they need, so those give UCX's number and nothing after it.
 pub fn version() -> Section {
@@ -15,6 +18,7 @@ pub fn version() -> Section {
         .comment(format_args!("Library version: {API_VERSION}"))
         .comment(format_args!("Library path: {path}"))
         .comment(format_args!("API headers version: {API_VERSION}"))
+        .comment(format_args!("Configured with: {FLAGS}"))
         .comment(format_args!("Implemented by rucx {VERSION}"))
         .value("library", "rucx")
         .value("version", VERSION)
@@ -24,11 +28,15 @@ pub fn version() -> Section {
 
 /// As C macros, which is how UCX shows its own.
 pub fn build() -> Section {
-    let settings: [(&str, Value); 6] = [
+    let settings: [(&str, Value); 10] = [
         ("package_name", "rucx".into()),
         ("package_version", VERSION.into()),
         ("target_arch", std::env::consts::ARCH.into()),
         ("have_ib", u8::from(cfg!(feature = "ib")).into()),
+        ("have_tl_rc", u8::from(cfg!(feature = "ib")).into()),
+        ("have_tl_ud", u8::from(cfg!(feature = "ib")).into()),
+        ("enable_mt", 1.into()),
+        ("ucx_configure_flags", FLAGS.into()),
         ("enable_assert", u8::from(cfg!(debug_assertions)).into()),
         ("minimum_rust_version", env!("CARGO_PKG_RUST_VERSION").into()),
     ];

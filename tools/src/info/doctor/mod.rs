@@ -40,6 +40,10 @@ fn settings(report: &Report) -> Vec<Finding> {
         Finding::new(CHECK, level, finding).remedy(match &finding.problem {
             Problem::Unknown { nearest: Some(name) } => format!("rename it to UCX_{name}, or remove it"),
             Problem::OnlyInUcx => "none is needed; keep it if UCX runs here too".to_owned(),
+            Problem::Malformed { .. } | Problem::BadValue { .. } | Problem::NearestValue { .. } => {
+                "correct it".to_owned()
+            }
+            Problem::NearestOption { option } => format!("rename it to UCX_{option}"),
             Problem::Conditional { .. } => "move the line out of its section if it should apply".to_owned(),
             Problem::FileSkipped { .. } => {
                 "if it should apply, make it a file that only you can write".to_owned()
@@ -58,6 +62,10 @@ fn surroundings(config: &Config) -> Vec<Finding> {
     // The findings say all that the library would log.
     ucs::log::init(ucs::log::Level::Error);
     let mut findings = rdma::examine(&config.transports);
+    findings.extend(config.transports.tls.complaint().map(|complaint| {
+        Finding::new("transports", Level::Warning, complaint)
+            .remedy("name only transports that `ucx_info -d` shows")
+    }));
     findings.extend(interfaces(config));
     findings.push(attach(config));
     match setup::discover(&config.transports) {
@@ -103,7 +111,7 @@ fn interfaces(config: &Config) -> Vec<Finding> {
     let (known, list) = ([up, rdma::ports()].concat(), chosen.print());
     let is_known =
         |name: &str| NetDevices::parse(name).is_some_and(|name| known.iter().any(|it| name.allows(it)));
-    let names = list.split(',').filter(|_| list != "all" && !list.starts_with('^'));
+    let names = list.split_terminator(',').filter(|_| list != "all" && !list.starts_with('^'));
     findings.extend(names.filter(|name| !is_known(name)).map(|name| {
         Finding::new(
             CHECK,
