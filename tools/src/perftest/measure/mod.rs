@@ -18,7 +18,7 @@ use std::thread;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use ucp::Config;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use self::driver::{Driver, Role, Signals};
 pub use self::lane::Route;
@@ -102,12 +102,13 @@ impl Run<'_> {
     fn on<L: Lane>(mut self, lanes: Result<Vec<L>>) -> Result<Option<Measured>> {
         let cards =
             lanes.as_ref().map_err(Error::clone).and_then(|lanes| lanes.iter().map(L::card).collect());
-        let cards: Vec<Card> = self.agree(cards)?;
+        let cards: Vec<Card> = self.agree(cards).map_err(cannot_run)?;
         let mut lanes = lanes?;
         if cards.len() != lanes.len() {
             refuse!("the peer has {} threads instead of {}", cards.len(), lanes.len());
         }
-        self.agree(lanes.iter_mut().zip(&cards).try_for_each(|(lane, card)| lane.connect(card)))?;
+        self.agree(lanes.iter_mut().zip(&cards).try_for_each(|(lane, card)| lane.connect(card)))
+            .map_err(cannot_run)?;
         let timings = self.drive(&mut lanes)?;
         let route = lanes[0].route();
         // The initiator closes first, while the responder is still there to acknowledge that.
@@ -175,6 +176,15 @@ impl Run<'_> {
             let theirs = listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             ours.and(theirs).and(sent).map(|()| timings)
         })
+    }
+}
+
+/// Gives the status `Unsupported` to a failure to set a test up, after which both sides can go on to another.
+fn cannot_run(error: Error) -> Error {
+    if error.status() == Status::ConnectionReset {
+        error
+    } else {
+        Error::new(Status::Unsupported, error.to_string())
     }
 }
 
