@@ -3,17 +3,21 @@
 use std::net::IpAddr;
 
 use clap::{Parser, ValueEnum};
+use ucp::options::Tls;
 use ucp::{Features, Transport};
+use ucs::config::Value;
 
+use super::devices::{Only, SHM_NAMES};
 use crate::values::{bytes, host_memory, transport_named};
 
 const EXAMPLES: &str = "\
 Examples:
   ucx_info --doctor          does it work here, and what should be changed?
-  ucx_info -d                which transports are there, and why not the others?
+  ucx_info -d --missing      which transports are there, and why not the others?
   ucx_info -e -P intra       which transport and protocols reach a process on this host?
   ucx_info -f -F RNDV        what do these variables mean?
-  ucx_info -c --origin       who set this value?";
+  ucx_info -c --origin       who set this value?
+  ucx_info --unused          which settings have no effect here?";
 
 const CONFIGURATION: &str = "Configuration";
 const OBJECTS: &str = "Contexts, workers and endpoints";
@@ -32,8 +36,11 @@ pub struct Cli {
     #[arg(short = 'd')]
     pub devices: bool,
     /// With -d, show only this transport
-    #[arg(short = 't', value_parser = transport_named, requires = "devices")]
-    pub transport: Option<Transport>,
+    #[arg(short = 't', value_parser = shown_transport, requires = "devices")]
+    pub transport: Option<Only>,
+    /// With -d, say why each other transport is missing. On a terminal, that is always said
+    #[arg(long, requires = "devices")]
+    pub missing: bool,
     /// Show how this program was built
     #[arg(short = 'b')]
     pub build: bool,
@@ -68,6 +75,9 @@ pub struct Cli {
     /// Show where each value came from
     #[arg(long, help_heading = CONFIGURATION)]
     pub origin: bool,
+    /// List the settings that have no effect on this host, and why
+    #[arg(long, help_heading = CONFIGURATION)]
+    pub unused: bool,
     /// The same as -c, since no option is hidden
     #[arg(short = 'a', help_heading = CONFIGURATION)]
     all: bool,
@@ -136,6 +146,16 @@ pub enum Place {
     Intra,
     /// On another host like this one
     Inter,
+}
+
+fn shown_transport(name: &str) -> Result<Only, String> {
+    if SHM_NAMES.contains(&name) {
+        Ok(Only(Some(Transport::Shm)))
+    } else if Tls::parse(name).is_some_and(|tls| tls.complaint().is_some()) {
+        Ok(Only(None))
+    } else {
+        transport_named(name).map(Some).map(Only)
+    }
 }
 
 fn allocation(text: &str) -> Result<usize, String> {

@@ -26,7 +26,8 @@ pub fn list(cli: &Cli, config: &Config, report: &Report) -> Result<Section> {
         section.value("path", name).value("exists", exists)
     });
     let options = entries.iter().map(|entry| option(cli, entry, &report.origin(entry)));
-    let ignored = Vec::from_iter(report.findings().iter().map(ToString::to_string));
+    let ignored =
+        Vec::from_iter(report.findings().iter().filter(|it| it.is_ignored()).map(ToString::to_string));
     Ok(Section::default().list("files", files).list("options", options).value("ignored", ignored))
 }
 

@@ -1,4 +1,9 @@
 //! `-d`: each memory domain, what its interfaces say of themselves once opened, and why any transport is missing.
+//!
+//! Scripts learn that a host has a transport by finding its name in this text. So the text names each by UCX's names too,
+//! and names a missing one only to a person.
+
+use std::io::IsTerminal;
 
 use ucp::Config;
 use ucs::Result;
@@ -6,22 +11,37 @@ use ucs::config::Size;
 use uct::setup::{self, Discovery};
 use uct::{Caps, Features, Iface, IfaceParams, Md, Resource, Transport};
 
+use super::cli::Cli;
 use super::section::Section;
 
-pub fn list(config: &Config, only: Option<Transport>) -> Result<Section> {
+/// The transports of UCX that shared memory stands for. The last is cross-memory attach.
+pub const SHM_NAMES: [&str; 3] = ["sysv", "posix", "cma"];
+
+/// The one transport to show, or none if it is one of UCX's that rucx lacks.
+#[derive(Clone, Copy)]
+pub struct Only(pub Option<Transport>);
+
+pub fn list(config: &Config, cli: &Cli) -> Result<Section> {
     let Discovery { domains, missing } = setup::discover(&config.transports)?;
-    let is_shown = |transport: Transport| only.is_none_or(|only| only == transport);
+    let is_shown = |transport: Transport| cli.transport.is_none_or(|only| only.0 == Some(transport));
     let domains = domains.iter().filter_map(|md| {
         let resources = Vec::from_iter(md.resources().into_iter().filter(|it| is_shown(it.transport)));
         (!resources.is_empty()).then(|| domain(&**md, &resources))
     });
+    let explains = cli.missing || std::io::stdout().is_terminal();
     let missing =
         missing.into_iter().filter(|(transport, _)| is_shown(*transport)).map(|(transport, why)| {
-            // Scripts look for "Transport: NAME" to learn that there is one, so this is worded otherwise.
-            let section = Section::default().comment("").comment(format_args!("No {transport}: {why}"));
+            let section = match explains {
+                true => Section::default().comment("").comment(format_args!("No {transport}: {why}")),
+                false => Section::default(),
+            };
             section.value("transport", transport.name()).value("reason", why)
         });
-    Ok(Section::default().list("domains", domains).list("missing", missing))
+    let mut section = Section::default().list("domains", domains);
+    if cli.transport.is_none() {
+        section = section.comment("").comment("Connection manager: tcp");
+    }
+    Ok(section.list("missing", missing))
 }
 
 fn domain(md: &dyn Md, resources: &[Resource]) -> Section {
@@ -36,11 +56,16 @@ fn domain(md: &dyn Md, resources: &[Resource]) -> Section {
     Section::default()
         .comment("")
         .comment(format_args!("Memory domain: {}", attr.name))
+        .comment(format_args!("    Component: {}", component(resources[0].transport)))
         .value("name", attr.name.as_str())
         .value("needs_registration", attr.needs_registration)
         .shown("registration_cost_ns", cost, "registration", registration)
         .list("details", details)
         .list("interfaces", resources.iter().map(|resource| interface(md, resource)))
+}
+
+fn component(transport: Transport) -> &'static str {
+    if matches!(transport, Transport::Rc | Transport::Ud) { "ib" } else { transport.name() }
 }
 
 fn interface(md: &dyn Md, resource: &Resource) -> Section {
@@ -49,12 +74,18 @@ fn interface(md: &dyn Md, resource: &Resource) -> Section {
         Transport::Shm => "intra-node",
         _ => "network",
     };
-    let section = Section::default()
-        .comment("")
-        .fact("transport", "Transport", resource.transport.name())
-        .fact("device", "Device", resource.device.as_str())
-        .fact("type", "Type", kind);
-    match md.open_iface(resource, &IfaceParams::default()) {
+    // With UCX's own spacing, which scripts cut at.
+    let heading = |section: Section, transport: &str| {
+        let lines = [("Transport", transport), ("Device", &resource.device), ("Type", kind)];
+        lines.iter().fold(section.comment(""), |section, (label, text)| {
+            section.comment(format_args!("{label:>14}: {text}"))
+        })
+    };
+    let section = heading(Section::default(), resource.transport.name())
+        .value("transport", resource.transport.name())
+        .value("device", resource.device.as_str())
+        .value("type", kind);
+    let section = match md.open_iface(resource, &IfaceParams::default()) {
         Ok(iface) => {
             let len = iface.address().len();
             capabilities(section, iface.caps()).shown(
@@ -65,7 +96,11 @@ fn interface(md: &dyn Md, resource: &Resource) -> Section {
             )
         }
         Err(error) => section.fact("error", "cannot be opened", error.to_string()),
-    }
+    };
+    let names = SHM_NAMES
+        .iter()
+        .filter(|&&name| resource.transport == Transport::Shm && (name != "cma" || md.attr().allows_attach));
+    names.fold(section, |section, name| heading(section, name).comment("       Part of: shm"))
 }
 
 fn capabilities(mut section: Section, caps: &Caps) -> Section {

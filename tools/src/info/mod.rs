@@ -10,6 +10,7 @@ mod objects;
 mod program;
 mod section;
 mod sysfs;
+mod unused;
 
 use std::process::ExitCode;
 
@@ -76,8 +77,11 @@ fn answer(cli: &Cli, answers: &mut Answers) -> Result<()> {
     answers.add(cli.system, "system", || Ok(host::system()))?;
     answers.add(cli.topology, "topology", || Ok(host::topology()))?;
     answers.add(cli.copy_bandwidth, "memory_copy", || Ok(copying::bandwidth()))?;
-    answers.add(cli.devices, "devices", || devices::list(config()?, cli.transport))?;
+    answers.add(cli.devices, "devices", || devices::list(config()?, cli))?;
     answers.add(cli.shows_config(), "config", || config::list(cli, config()?, &loaded.clone()?.1))?;
+    answers.add(cli.unused, "unused", || {
+        loaded.clone().map(|(config, report)| unused::list(&config, &report))
+    })?;
     answers.add(cli.memory.is_some(), "memory", || objects::region(&context()?, cli.memory.unwrap_or(0)))?;
     answers.add(cli.context, "context", || objects::context(context))?;
     answers.add(cli.worker, "worker", || objects::worker(&context()?))?;

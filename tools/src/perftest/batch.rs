@@ -5,6 +5,7 @@
 use std::path::Path;
 
 use clap::CommandFactory;
+use clap::error::{ContextKind, ErrorKind};
 use ucs::Result;
 
 use super::cli::TestArgs;
@@ -51,8 +52,22 @@ fn parse(line: &str) -> Result<Option<(String, Vec<String>)>> {
     }
     let options = rejoin(rest);
     let mut command = TestArgs::command().disable_help_flag(true).no_binary_name(true);
-    command.try_get_matches_from_mut(&options).map_err(|error| invalid(one_line(&error)))?;
-    Ok(Some((name.clone(), options)))
+    match command.try_get_matches_from_mut(&options) {
+        Err(error) if !asks_for_what_is_lacking(&error) => Err(invalid(one_line(&error))),
+        _ => Ok(Some((name.clone(), options))),
+    }
+}
+
+/// Whether options were refused for a kind of memory, transport or hardware that may be there on another host, or in UCX.
+fn asks_for_what_is_lacking(error: &clap::Error) -> bool {
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    matches!(error.kind(), ErrorKind::ValueValidation | ErrorKind::InvalidValue)
+        && match (context(ContextKind::InvalidArg).split(' ').next(), context(ContextKind::InvalidValue)) {
+            (Some("-T"), value) => value.contains(':'),
+            (flag, value) => {
+                !value.is_empty() && matches!(flag, Some("-m" | "-x" | "-a" | "-A" | "-K" | "--daemon-local"))
+            }
+        }
 }
 
 /// What a character stands for that word processors and web pages put in place of a plain one.

@@ -12,17 +12,30 @@ mod spec;
 
 use std::process::ExitCode;
 
-use ucs::Result;
+use serde::{Deserialize, Serialize};
+use ucs::{Error, Result, Status};
 
 use self::capacity::Share;
 use self::cli::Cli;
 use self::measure::{Bench, Side};
+use self::plan::Plan;
 use self::report::Reporter;
 use self::spec::Spec;
-use crate::console::{self, remark, say};
+use crate::console::{self, refuse, remark, say};
 use crate::control::Control;
 use crate::peer::{self, Peer};
 use crate::settings;
+
+const NONE_CAN_RUN: &str = "none of the batch's tests can run here";
+
+/// What a client sends for each measurement.
+#[derive(Serialize, Deserialize)]
+struct Order {
+    #[serde(flatten)]
+    spec: Spec,
+    /// Whether both sides go on if it cannot run.
+    is_in_batch: bool,
+}
 
 /// Runs the program.
 pub fn main() -> ExitCode {
@@ -59,7 +72,11 @@ fn bench(cli: &Cli) -> Result<Bench> {
 }
 
 fn lead(cli: &Cli) -> Result<()> {
-    let steps = plan::steps(cli)?;
+    let Plan { steps, skipped } = plan::of(cli)?;
+    skipped.iter().for_each(|(name, why)| skip(cli, name, why));
+    if steps.is_empty() {
+        refuse!("{NONE_CAN_RUN}");
+    }
     let mut reporter = Reporter::new(cli, &steps)?;
     if let Some(step) = steps.iter().find(|step| step.spec.ignores_transport() && !cli.output.quiet) {
         let test = step.spec.test.name;
@@ -77,28 +94,41 @@ fn lead(cli: &Cli) -> Result<()> {
         (None, None)
     };
 
+    let mut has_run = false;
     let outcome = steps.iter().try_for_each(|step| {
         reporter.begin(step);
+        let order = Order { spec: step.spec.clone(), is_in_batch: !step.names.is_empty() };
         let side = match &mut control {
-            Some(control) => control.outgoing.send(&Some(&step.spec)).map(|()| Side::Client(control))?,
+            Some(control) => control.outgoing.send(&Some(&order)).map(|()| Side::Client(control))?,
             None => Side::Both,
         };
         let measured = bench.run(&step.spec, side, &mut |thread, reading| reporter.interim(thread, reading));
-        let measured = measured.map_err(|error| match steps.len() {
-            1 => error,
-            _ => error.context(format_args!("{} at {} bytes", step.name(), step.spec.size())),
-        })?;
-        reporter.end(step, &measured.expect("the side that starts operations measures them"));
+        let name = format!("{} at {} bytes", step.name(), step.spec.size());
+        match measured {
+            Ok(measured) => {
+                reporter.end(step, &measured.expect("the side that starts operations measures them"));
+                has_run = true;
+            }
+            Err(why) if why.status() == Status::Unsupported && order.is_in_batch => skip(cli, &name, &why),
+            Err(error) => return Err(if steps.len() == 1 { error } else { error.context(name) }),
+        }
         Ok(())
     });
+    let outcome = outcome.and_then(|()| if has_run { Ok(()) } else { refuse!("{NONE_CAN_RUN}") });
     if let (Ok(()), Some(control)) = (&outcome, &mut control)
-        && control.outgoing.send(&None::<Spec>).is_ok()
+        && control.outgoing.send(&None::<Order>).is_ok()
         && let Some(peer) = peer
     {
         peer.wait();
     }
     // What was measured before a failure is still reported.
     outcome.and(reporter.finish())
+}
+
+fn skip(cli: &Cli, name: &str, why: &Error) {
+    if !cli.output.quiet && !cli.peer {
+        remark(format_args!("ucx_perftest: skipping {}: {why}", ucs::log::escape(name)));
+    }
 }
 
 /// The peer's threads take the CPUs that follow those of ours.
@@ -114,10 +144,13 @@ fn peer_arguments(cli: &Cli) -> Vec<String> {
 fn serve(cli: &Cli) -> Result<()> {
     let bench = bench(cli)?;
     let mut control: Control = if cli.peer { peer::parent()? } else { socket::accept(cli)? };
-    while let Some(mut spec) = control.incoming.receive::<Option<Spec>>()? {
+    while let Some(Order { mut spec, is_in_batch }) = control.incoming.receive()? {
         spec.device = cli.test.device.clone().or(spec.device);
         say!("{}", report::description(&spec));
-        bench.run(&spec, Side::Server(&mut control), &mut |_, _| {})?;
+        match bench.run(&spec, Side::Server(&mut control), &mut |_, _| {}) {
+            Err(why) if is_in_batch && why.status() == Status::Unsupported => skip(cli, "that test", &why),
+            outcome => _ = outcome?,
+        }
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Runs `ucx_info` and `ucx_perftest` as their users do. All traffic stays on the loopback interface.
 
+mod beside_ucx;
 mod info;
 mod perftest;
 mod run;

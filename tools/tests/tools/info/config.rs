@@ -2,7 +2,7 @@
 
 use rstest::rstest;
 
-use crate::run::{Folder, column, info};
+use crate::run::{Folder, column, info, perftest};
 
 #[test]
 fn each_value_comes_from_the_last_place_that_sets_it() {
@@ -48,9 +48,9 @@ fn defaults_can_be_commented_out_and_explained() {
 
 #[test]
 fn a_bad_file_is_named_with_its_line_and_hides_only_what_depends_on_it() {
-    let folder = Folder::new().with("ucx.conf", "UCX_TLS=sm\nUCX_RNDV_THRESH 4k\n");
+    let folder = Folder::new().with("ucx.conf", "UCX_TLS=sm\nUCX_RNDV_THRESH=soon\n");
     let outcome = info("-v -c").within(&folder).finish();
-    outcome.fails_with("ucx.conf:2: expected UCX_NAME=value");
+    outcome.fails_with("ucx.conf:2: UCX_RNDV_THRESH cannot be");
     assert!(outcome.stdout.starts_with("# Library version"), "{outcome:?}");
 }
 
@@ -58,6 +58,88 @@ fn a_bad_file_is_named_with_its_line_and_hides_only_what_depends_on_it() {
 fn a_misspelt_variable_is_one_warning() {
     let outcome = info("-c -d").env("UCX_RNDV_TRESH", "4k").finish();
     assert_eq!((outcome.code, outcome.stderr.matches("did you mean UCX_RNDV_THRESH?").count()), (Some(0), 1));
+}
+
+/// The value that `option` gets from `variables`, and the warnings without their headings.
+fn outcome_of(variables: &str, option: &str) -> (String, Vec<String>) {
+    let variables = variables.split(' ').map(|setting| setting.split_once('=').unwrap());
+    let outcome = variables.fold(info("-c -d"), |run, (name, value)| run.env(name, value)).finish();
+    let value = outcome.stdout.lines().find_map(|line| line.strip_prefix(&format!("UCX_{option}=")));
+    let warnings = outcome.stderr.lines().map(|line| line.split_once(": ").unwrap().1.to_owned());
+    (value.unwrap_or_else(|| panic!("{outcome:?}")).into(), warnings.collect())
+}
+
+#[rstest]
+#[case("UCX_MAX_RNDV_LANES=4", "MAX_RNDV_RAILS", "4", &[])]
+#[case("UCX_MAX_RNDV_RAILS=3 UCX_MAX_RNDV_LANES=4", "MAX_RNDV_RAILS", "3", &[])]
+#[case("UCX_MAX_RNDV_RAILS=inf", "MAX_RNDV_RAILS", "255", &["is taken as \"255\" instead of \"inf\""])]
+#[case("UCX_MAX_NUM_EPS=9", "RC_VERBS_MAX_NUM_EPS", "9", &[])]
+#[case("UCX_RC_MAX_NUM_EPS=auto", "RC_VERBS_MAX_NUM_EPS", "256", &[])]
+#[case("UCX_RNDV_THRESH=intra:-1,inter:8kbytes,", "RNDV_THRESH", "intra:inf,inter:8K", &["is taken as"])]
+#[case("UCX_PROTO_INFO=*tag*", "PROTO_INFO", "y", &["is taken as \"y\""])]
+#[case("UCX_TLS=efa,tcp", "TLS", "tcp", &["is taken as \"tcp\" instead of \"efa,tcp\""])]
+#[case("UCX_TLS=rocm,sm", "TLS", "rocm,sm", &["rocm is ignored"])]
+#[case("UCX_TLS=rocm,sm UCX_WARN_INVALID_CONFIG=n", "TLS", "rocm,sm", &[])]
+#[case("UCX_TCP_PORT_RANGE=60000-70000", "TCP_PORT_RANGE", "60000-65535", &["is taken as"])]
+#[case("UCX_LOG_LEVEL=loud", "LOG_LEVEL", "warn", &["UCX_LOG_LEVEL is ignored: it cannot be \"loud\""])]
+#[case("UCX_TCP_KEEPCNT=3", "TLS", "all", &["UCX_TCP_KEEPCNT is ignored"])]
+#[case("UCX_TCP_KEEPCNT=3 UCX_ZZZ=1 UCX_WARN_UNUSED_ENV_VARS=n", "TLS", "all", &[])]
+#[cfg_attr(feature = "ib", case("UCX_IB_TX_QUEUE_LEN=99", "UD_TX_QUEUE_LEN", "99", &[]))]
+#[cfg_attr(feature = "ib", case("UCX_IB_TX_QUEUE_LEN=99 UCX_RC_VERBS_TX_QUEUE_LEN=77", "RC_TX_QUEUE_LEN", "77", &[]))]
+#[cfg_attr(feature = "ib", case("UCX_RC_TX_QUEUE_LEN=99 UCX_RC_VERBS_TX_QUEUE_LEN=x", "RC_TX_QUEUE_LEN", "99", &["cannot be"]))]
+#[cfg_attr(feature = "ib", case("UCX_RC_MLX5_SL=3 UCX_RC_VERBS_SL=auto", "IB_SL", "3", &["is taken as UCX_IB_SL"]))]
+#[cfg_attr(feature = "ib", case("UCX_IB_SL=1 UCX_DC_MLX5_SL=2", "IB_SL", "1", &["UCX_IB_SL sets the same option"]))]
+#[cfg_attr(feature = "ib", case("UCX_IB_GID_INDEX=-1", "IB_GID_INDEX", "auto", &["cannot be"]))]
+#[cfg_attr(feature = "ib", case("UCX_UD_VERBS_TX_MAX_BUFS=-1", "UD_TX_MAX_BUFS", "inf", &[]))]
+fn a_setting_of_ucx_is_honoured_or_gets_one_warning(
+    #[case] variables: &str,
+    #[case] option: &str,
+    #[case] value: &str,
+    #[case] parts: &[&str],
+) {
+    let (found, warnings) = outcome_of(variables, option);
+    assert_eq!((found.as_str(), warnings.len()), (value, parts.len()), "{warnings:?}");
+    assert!(warnings.iter().zip(parts).all(|(warning, part)| warning.contains(part)), "{warnings:?}");
+}
+
+#[test]
+fn the_settings_without_effect_are_listed() {
+    let folder =
+        Folder::new().with("ucx.conf", "UCX_TCP_SNDBUF=1m\nstray\n[Old]\nCPU model=Abacus\nUCX_HEAL=y");
+    let run = |flags| {
+        let run = info(flags).within(&folder).env("UCX_TLS", "sm").env("UCX_SHM_YIELD", "n");
+        run.env("UCX_MEMTYPE_CACHE", "n").env("UCX_MAX_RNDV_RAILS", "inf")
+    };
+    let json = run("--unused --json").json();
+    assert_eq!(
+        column(&json["unused"]["settings"], "variable"),
+        ["the line", "UCX_HEAL", "UCX_MEMTYPE_CACHE", "UCX_TCP_SNDBUF"]
+    );
+    let last = "./ucx.conf:1: UCX_TCP_SNDBUF is ignored: there is no tcp: left out by UCX_TLS=sm (add tcp to allow it)";
+    assert_eq!(run("--unused").text().lines().last(), Some(last));
+    assert_eq!(info("--unused").text(), "");
+}
+
+#[test]
+fn the_log_goes_to_the_file_that_is_named() {
+    let folder = Folder::new();
+    let run = |file| {
+        perftest("-l -t tag_lat -n 1")
+            .within(&folder)
+            .env("UCX_TSL", "sm")
+            .env("UCX_PROTO_INFO", "y")
+            .env("UCX_LOG_FILE", file)
+    };
+    let running = run("file:%e-%h-%p-%z%").start();
+    let name = format!("ucx_perftest-{}-{}-%z%", ucs::sys::host::name(), running.0.id());
+    running.finish().text();
+    let log = std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(log.contains("did you mean UCX_TLS?") && log.contains("over self/memory"), "{log}");
+    assert!(run("stdout").text().contains("did you mean UCX_TLS?"));
+
+    let outcome = run("absent/log").finish();
+    let warnings = ["UCX_LOG_FILE is ignored: cannot write to \"absent/log\"", "did you mean UCX_TLS?"];
+    assert!(outcome.code == Some(0) && warnings.iter().all(|it| outcome.stderr.contains(it)), "{outcome:?}");
 }
 
 /// The tables of the manual's page, by the start of the options' names. The last that fits an option takes it.

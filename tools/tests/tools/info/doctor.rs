@@ -84,12 +84,12 @@ fn having_no_rdma_device_is_information() {
 #[test]
 fn settings_that_do_nothing_are_found() {
     let folder = Folder::new()
-        .with("ucx.conf", "UCX_PEER_TIMEOUT=1s\nUCX_PEER_TIMEOUT=9s\n[a]\nCPU model=Milan\nUCX_TLS=sm");
+        .with("ucx.conf", "UCX_PEER_TIMEOUT=1s\nUCX_PEER_TIMEOUT=9s\n[a]\nCPU model=Abacus\nUCX_TLS=sm");
     Findings::of(brief().within(&folder).env("UCX_RNDV_TRESH", "1k").env("UCX_MEMTYPE_CACHE", "n"))
         .has("configuration", "warning", "rename it to UCX_RNDV_THRESH")
         .has("configuration", "info", "UCX_MEMTYPE_CACHE")
         .has("configuration", "warning", "line 2 gives it another value")
-        .has("configuration", "warning", "out of its section");
+        .has("configuration", "info", "out of its section");
 }
 
 #[test]

@@ -67,7 +67,8 @@ fn devices_have_the_capabilities_that_their_interfaces_report(
 
 #[test]
 fn a_missing_transport_comes_with_its_reason() {
-    let text = info("-d").env("UCX_TLS", "sm").text();
+    assert!(!info("-d -t tcp").env("UCX_TLS", "sm").text().contains("tcp"));
+    let text = info("-d --missing").env("UCX_TLS", "sm").text();
     assert!(text.contains("# No tcp: left out by UCX_TLS=sm") && !text.contains("Transport: tcp"), "{text}");
 }
 
@@ -92,6 +93,12 @@ fn in_the_guest_many_endpoints_mean_datagrams() {
         let json = on_device(Rc, info(&format!("-e -P inter -n {count} --json"))).json();
         assert_eq!(column(&json["endpoint"]["lanes"], "transport"), [transport]);
     }
+}
+
+#[test]
+fn the_users_count_of_endpoints_wins_over_the_programs_in_the_guest() {
+    let json = on_device(Rc, info("-e -P inter -n 1 --json")).env("UCX_NUM_EPS", "10000").json();
+    assert_eq!(column(&json["endpoint"]["lanes"], "transport"), ["ud_verbs"]);
 }
 
 #[test]

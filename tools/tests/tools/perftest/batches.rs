@@ -3,7 +3,7 @@
 use rstest::rstest;
 
 use super::results;
-use crate::run::{Folder, perftest};
+use crate::run::{Folder, column, corrupting_network, perftest};
 
 const CLEAN: &str = "small -t tag_lat -s 8\nlarge -t tag_bw -s 2048 -D iov,contig -n 7\n";
 
@@ -49,8 +49,7 @@ fn several_files_run_every_combination_and_later_options_win() {
 #[case("b c -t tag_lat", "tests:3: unexpected argument 'c'")]
 #[case("b -t 'tag_lat", "tests:3: a quote is not closed")]
 #[case("b -t tag_lat \\", "tests:3: the line ends in a backslash")]
-#[case("b -t tag_lat -m cuda", "tests:3: invalid value 'cuda'")]
-#[case("b -t ucp_add -s 3", "tests:3: ucp_add works on words")]
+#[case("b -t tag_lat -s many", "tests:3: invalid value 'many'")]
 #[case("b -s 8", "tests:3: no test was chosen")]
 fn a_bad_line_is_named_before_anything_runs(#[case] line: &str, #[case] complaint: &str) {
     let folder = Folder::new().with("tests", format!("a -t tag_lat\r\n\r\n{line}\r\n"));
@@ -66,13 +65,37 @@ fn a_missing_or_empty_file_is_one_line() {
     perftest("-l -b absent").within(&folder).fails_with("cannot read absent");
 }
 
+#[rstest]
+fn a_line_that_cannot_run_here_is_skipped_with_its_reason(#[values("-l", "--local")] peer: &str) {
+    let lines = [
+        ("memory -t tag_lat -m rocm", "skipping memory: tests:2: invalid value 'rocm'"),
+        ("warp -t tag_lat -L warp", "skipping warp: tests:3: invalid value 'warp'"),
+        ("daemon -t tag_lat -g 127.0.0.1", "skipping daemon: tests:4: invalid value"),
+        ("word -t ucp_add -s 3", "skipping word: tests:5: ucp_add works on words"),
+        ("atomic -t fadd -x shm", "skipping atomic at 8 bytes: shm has no atomic operations"),
+        ("card -t am_lat -x rc_mlx5", "skipping card at 8 bytes: rc_verbs cannot be used"),
+    ];
+    let folder = Folder::new()
+        .with("tests", format!("a -t tag_lat\n{}\nz -t tag_bw", lines.map(|it| it.0).join("\n")));
+    let outcome = perftest(&format!("{peer} --json -n 5 -b tests")).within(&folder).finish();
+    assert_eq!((outcome.code, outcome.stderr.lines().count()), (Some(0), lines.len()), "{outcome:#?}");
+    assert!(outcome.stderr.lines().zip(lines).all(|(said, (_, why))| said.contains(why)), "{outcome:#?}");
+    let json: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(column(&json["results"], "name"), ["a", "z"]);
+}
+
+#[rstest]
+fn a_batch_of_which_nothing_can_run_fails(#[values("a -t tag_lat -m rocm", "a -t fadd -x shm")] line: &str) {
+    let outcome = perftest("--local -b tests").within(&Folder::new().with("tests", line)).finish();
+    assert!(outcome.code == Some(1) && outcome.stderr.ends_with("tests can run here\n"), "{outcome:?}");
+}
+
 #[test]
-fn results_before_a_failure_are_kept() {
-    let folder = Folder::new().with("tests", "good -t tag_lat\nbad -t fadd -x shm");
-    let outcome = perftest("--local --json -n 5 -b tests").within(&folder).finish();
-    outcome.fails_with("bad at 8 bytes: shm has no atomic operations");
-    assert_eq!(
-        serde_json::from_str::<serde_json::Value>(&outcome.stdout).unwrap()["results"][0]["name"],
-        "good"
-    );
+fn a_failure_ends_the_batch_and_the_results_before_it_are_kept() {
+    let folder = Folder::new().with("tests", "good -t tag_lat\nbad -t tag_lat -s 4k\nlate -t tag_lat");
+    let run = perftest("--local --verify --json -n 5 -b tests").within(&folder).env("UCX_TLS", "tcp");
+    let outcome = run.inside(&corrupting_network()).finish();
+    outcome.fails_with("bad at 4096 bytes: ");
+    let json: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(column(&json["results"], "name"), ["good"]);
 }

@@ -119,9 +119,10 @@ fn a_server_keeps_within_its_limits_and_tells_both_sides(#[case] limit: &str, #[
     let client = format!("127.0.0.1 -p {port} -t tag_bw -n 2 -b tests");
     let folder = Folder::new().with("tests", "small -s 1m\nlarge -s 64m");
     let outcome = perftest(&client).within(&folder).finish();
-    outcome.fails_with("large at 67108864 bytes");
-    outcome.fails_with(complaint);
-    server.finish().fails_with(complaint);
+    assert!(outcome.stderr.contains("skipping large at 67108864 bytes"), "{outcome:?}");
+    for side in [outcome, server.finish()] {
+        assert!(side.code == Some(0) && side.stderr.contains(complaint), "{side:?}");
+    }
 }
 
 #[test]
