@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::netns::Namespace;
-use rucx_test::{Child, assert_says, host, pattern};
+use rucx_test::{Child, assert_says, host, pattern, seccomp};
 use ucp::{Config, Context, MapOptions, Status, Transport};
 
 use crate::on_each_transport;
@@ -106,7 +106,7 @@ fn a_misspelt_variable_is_a_warning_with_the_nearest_name() {
 #[rstest]
 #[case("UCX_RNDV_SCHEME", "fast", "get_zcopy")]
 #[case("UCX_SHM_RING_SIZE", "1", "a size from 64K")]
-#[case("UCX_TCP_PORT_RANGE", "9-8", "7000-7099")]
+#[case("UCX_NUM_EPS", "many", "a whole number")]
 fn a_bad_value_is_an_error_that_names_the_variable_and_what_it_takes(
     #[case] variable: &str,
     #[case] value: &str,
@@ -116,4 +116,23 @@ fn a_bad_value_is_an_error_that_names_the_variable_and_what_it_takes(
         eprintln!("{}", Context::new().unwrap_err());
     });
     assert_says(&said, &[variable, value, takes]);
+}
+
+#[rstest]
+#[case("UCX_TCP_PORT_RANGE", "9-8", "7000-7099")]
+#[case("UCX_RCACHE_ENABLE", "yes", "userfaultfd")]
+#[case("UCX_TLS", "dc,self", "taken as ib")]
+#[case("UCX_NET_DEVICES", "lo,absent[0-3]", "this host lacks")]
+fn a_setting_that_ucx_starts_with_is_one_warning_however_many_contexts_there_are(
+    #[case] variable: &str,
+    #[case] value: &str,
+    #[case] why: &str,
+) {
+    let log = host::log_of(&[("UCX_NET_DEVICES", "lo"), (variable, value)], (), |(), _| {
+        seccomp::refuse(&[libc::SYS_userfaultfd], libc::EPERM);
+        ucs::log::init(ucs::log::Level::Warn);
+        (0..2).for_each(|_| drop(Context::new().unwrap()));
+    });
+    assert_says(&log, &[variable, why]);
+    assert_eq!(log.lines().count(), 1, "{log}");
 }

@@ -117,7 +117,7 @@ fn no_value_that_ucx_starts_with_stops_us() {
         if started.insert(Vec::from_iter(config.entries().into_iter().map(|entry| entry.value))) {
             Engine::new(&Context::builder().config(config).build()?)?;
         }
-        ucs::Result::Ok(())
+        Ok::<_, ucs::Error>(())
     };
     for (&name, values) in &values {
         // The values of an option that we lack cannot mask each other, and so are given all at once.
