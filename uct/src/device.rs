@@ -51,7 +51,7 @@ pub trait DeviceMemory: Send + Sync {
     unsafe fn start_copy(&self, kind: CopyKind, to: Span, from: Span) -> Result<Box<dyn DeviceCopy>, Status>;
 
     /// Waits until the copies that have been started on it are over.
-    fn await_copies(&self);
+    fn synchronize(&self);
 
     /// The allocation, if it is CUDA's.
     fn as_cuda(&self) -> Option<&cuda::Allocation> {

@@ -1,19 +1,18 @@
 //! Devices, their contexts, and each thread's stack of those.
 //!
-//! A primary context has the same handle each time that it is made, and a new id.
+//! A primary context has the same handle each time that it is made.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::{env, process, ptr};
 
-use crate::{Code, Outcome, World, require};
+use crate::{Code, Outcome, World, forbid, require};
 
 const DEVICES: i32 = 2;
 pub const CAPACITY: usize = 1 << 30;
 
 pub struct Context {
     pub device: i32,
-    id: u64,
     flags: u32,
     references: u32,
 }
@@ -49,8 +48,7 @@ impl World {
     }
 
     fn context(&mut self, handle: usize, device: i32) -> &mut Context {
-        let id = self.number();
-        self.contexts.entry(handle).or_insert(Context { device, id, flags: 0, references: 0 })
+        self.contexts.entry(handle).or_insert(Context { device, flags: 0, references: 0 })
     }
 
     fn destroy(&mut self, handle: usize) -> Outcome {
@@ -127,7 +125,7 @@ calls! {
     }
 
     fn cuCtxPushCurrent_v2(world, context: usize) {
-        require(world.contexts.contains_key(&context), Code::InvalidContext)?;
+        forbid(!world.contexts.contains_key(&context), "a context that has been destroyed is made current");
         STACK.with_borrow_mut(|stack| stack.push(context));
     }
 
@@ -149,11 +147,6 @@ calls! {
 
     fn cuCtxGetDevice(world, device: *mut i32) {
         *device = world.current_device()?;
-    }
-
-    fn cuCtxGetId(world, context: usize, id: *mut u64) {
-        let handle = if context == 0 { world.current()? } else { context };
-        *id = world.contexts.get(&handle).ok_or(Code::ContextIsDestroyed)?.id;
     }
 
     fn cuCtxGetFlags(world, flags: *mut u32) {

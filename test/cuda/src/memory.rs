@@ -96,6 +96,8 @@ pub struct Memory {
     physical: BTreeMap<u64, (Arc<Pages>, i32)>,
     /// Each with its length and context.
     pinned: BTreeMap<usize, (usize, usize)>,
+    /// From `cuMemHostAlloc`, each with its context and id.
+    host: BTreeMap<usize, (Vec<u8>, usize, u64)>,
 }
 
 fn holding<T>(map: &BTreeMap<usize, T>, address: usize, len: impl Fn(&T) -> usize) -> Option<(usize, &T)> {
@@ -180,6 +182,7 @@ impl Memory {
             self.buffers.iter().filter(|(_, it)| it.context == context).map(|it| *it.0).collect();
         starts.into_iter().for_each(|start| self.remove(start));
         self.pinned.retain(|_, it| it.1 != context);
+        self.host.retain(|_, it| it.1 != context);
     }
 
     fn free_on(&self, device: i32) -> usize {
@@ -283,6 +286,17 @@ calls! {
         }
     }
 
+    fn cuMemHostAlloc(world, address: *mut usize, len: usize, _flags: u32) {
+        let (context, id, mut bytes) = (world.current()?, world.number(), vec![0; len]);
+        *address = bytes.as_mut_ptr() as usize;
+        world.memory.host.insert(*address, (bytes, context, id));
+    }
+
+    fn cuMemFreeHost(world, address: usize) {
+        world.current()?;
+        world.memory.host.remove(&address).ok_or(Code::InvalidValue)?;
+    }
+
     fn cuMemHostRegister_v2(world, address: usize, len: usize, _flags: u32) {
         let context = world.current()?;
         let last = world.memory.pinned.range(..address + len).next_back();
@@ -309,12 +323,13 @@ calls! {
     fn cuPointerGetAttributes(world, count: u32, attributes: *const u32, places: *const *mut c_void, address: usize) {
         let buffer = world.memory.buffer(address).map(|it| it.1);
         let range = buffer.and(holding(&world.memory.taken, address, |len| *len));
+        let host = holding(&world.memory.host, address, |it| it.0.len()).map(|it| it.1);
         let of_buffer = |value: fn(&Buffer) -> u64| buffer.map_or(0, value);
         for index in 0..count as usize {
             let (value, width) = match *attributes.add(index) {
-                1 => (of_buffer(|it| it.context as u64), 8),
-                2 => (buffer.map_or(world.memory.is_pinned(address, 1).into(), |_| 2), 4),
-                7 => (of_buffer(|it| it.id), 8),
+                1 => (host.map_or(of_buffer(|it| it.context as u64), |it| it.1 as u64), 8),
+                2 => (buffer.map_or((host.is_some() || world.memory.is_pinned(address, 1)).into(), |_| 2), 4),
+                7 => (host.map_or(of_buffer(|it| it.id), |it| it.2), 8),
                 8 => (of_buffer(|it| (it.kind == Kind::Managed).into()), 4),
                 9 => (of_buffer(|it| it.device as u64), 4),
                 11 => (range.map_or(0, |it| it.0 as u64), 8),

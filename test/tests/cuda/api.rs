@@ -96,6 +96,8 @@ fn a_receive_that_is_dropped_unread_gives_its_message_back(#[values(10, 3 << 20)
     endpoint.flush().wait().unwrap();
     worker.progress();
     drop(partly_filled);
+    // This one is full at once, and is dropped while its copy is in flight.
+    drop(endpoint.stream_receive_exact(on_gpu(&context, &vec![0; len / 2])));
     assert_eq!(endpoint.stream_receive_exact(vec![0; len]).wait().unwrap().bytes(), bytes);
 }
 

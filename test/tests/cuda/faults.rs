@@ -3,7 +3,6 @@
 use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::cuda::Kind::*;
-use rucx_test::cuda::Memory;
 use rucx_test::{assert_says, cu, pattern};
 use ucp::raw::Posted;
 use ucp::{MapOptions, Status};
@@ -138,7 +137,13 @@ fn with_no_device_memory_left_an_allocation_says_so_and_a_message_is_right_or_fa
         let error = side.context.allocate(total + 1, MapOptions::new().gpu(0)).unwrap_err();
         assert_eq!(error.status(), Status::NoMemory);
         assert_says(&error, &["cannot allocate", "on GPU 0", "CUDA_ERROR_OUT_OF_MEMORY"]);
-        let ballast = (!side.is_first()).then(|| Memory::new(Device, free.saturating_sub(8 << 20)));
+        let (mut ballast, mut len) = (Vec::new(), if side.is_first() { 0 } else { free });
+        while len >= 4096 {
+            match side.context.allocate(len, MapOptions::new().gpu(0)) {
+                Ok(region) => ballast.push(region),
+                Err(_) => len /= 2,
+            }
+        }
         side.meet();
         let result = if side.is_first() { side.send(&buffer) } else { side.receive(&buffer) };
         result.map_or_else(

@@ -229,7 +229,7 @@ impl DeviceMemory for Device {
         }))
     }
 
-    fn await_copies(&self) {
+    fn synchronize(&self) {
         unreachable!("no region is mapped on it")
     }
 }

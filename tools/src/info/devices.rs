@@ -39,7 +39,10 @@ pub fn list(config: &Config, cli: &Cli) -> Result<Section> {
         });
     let mut section = Section::default().list("domains", domains);
     if cli.transport.is_none() {
-        section = section.list("cuda", [super::gpus::list(&config.transports.tls)]).comment("").comment("Connection manager: tcp");
+        section = section
+            .list("cuda", [super::gpus::list(&config.transports.tls)])
+            .comment("")
+            .comment("Connection manager: tcp");
     }
     Ok(section.list("missing", missing))
 }
@@ -60,6 +63,7 @@ fn domain(md: &dyn Md, resources: &[Resource]) -> Section {
         .value("name", attr.name.as_str())
         .value("needs_registration", attr.needs_registration)
         .shown("registration_cost_ns", cost, "registration", registration)
+        .fact("memory_types", "memory types", "host")
         .list("details", details)
         .list("interfaces", resources.iter().map(|resource| interface(md, resource)))
 }

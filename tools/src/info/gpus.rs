@@ -14,10 +14,13 @@ pub fn list(tls: &Tls) -> Section {
         Err(_) => return section.comment("No GPU memory; --doctor says why").list("gpus", []),
     };
     let transports = ["cuda_copy"].into_iter().chain(tls.allows_cuda_ipc().then_some("cuda_ipc"));
-    let transports = transports.map(|name| Section::default().fact("transport", "Transport", name));
+    let transports = transports.map(|name| {
+        Section::default().comment(format_args!("{:>14}: {name}", "Transport")).value("transport", name)
+    });
     section
         .comment("Memory domain: cuda")
         .fact("driver", "driver", format!("CUDA {}.{}", survey.version.0, survey.version.1))
+        .fact("memory_types", "memory types", "host, cuda, cuda-managed")
         .list("transports", transports)
         .list("gpus", survey.gpus.iter().enumerate().map(gpu))
 }

@@ -83,7 +83,9 @@ fn answer(cli: &Cli, answers: &mut Answers) -> Result<()> {
     answers.add(cli.unused, "unused", || {
         loaded.clone().map(|(config, report)| unused::list(&config, &report))
     })?;
-    answers.add(cli.memory.is_some(), "memory", || objects::region(&context()?, cli.memory.unwrap_or_default()))?;
+    answers.add(cli.memory.is_some(), "memory", || {
+        objects::region(&context()?, cli.memory.unwrap_or_default())
+    })?;
     answers.add(cli.context, "context", || objects::context(context))?;
     answers.add(cli.worker, "worker", || objects::worker(&context()?))?;
     answers.add(cli.endpoint, "endpoint", || objects::endpoint(&context()?, cli))?;

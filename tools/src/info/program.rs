@@ -8,8 +8,11 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of UCX whose API rucx offers, which `ucp_get_version` gives too.
 const API_VERSION: &str = "1.22.0";
 /// The flags of UCX's `configure` that stand for what this build has.
-const FLAGS: &str =
-    if cfg!(feature = "ib") { "--enable-mt --enable-cma --with-verbs" } else { "--enable-mt --enable-cma" };
+const FLAGS: &str = if cfg!(feature = "ib") {
+    "--enable-mt --enable-cma --with-cuda --with-verbs"
+} else {
+    "--enable-mt --enable-cma --with-cuda"
+};
 
 /// Scripts test UCX's lines for the features that they need, so those give UCX's number and nothing after it.
 pub fn version() -> Section {
@@ -28,10 +31,11 @@ pub fn version() -> Section {
 
 /// As C macros, which is how UCX shows its own.
 pub fn build() -> Section {
-    let settings: [(&str, Value); 10] = [
+    let settings: [(&str, Value); 11] = [
         ("package_name", "rucx".into()),
         ("package_version", VERSION.into()),
         ("target_arch", std::env::consts::ARCH.into()),
+        ("have_cuda", 1.into()),
         ("have_ib", u8::from(cfg!(feature = "ib")).into()),
         ("have_tl_rc", u8::from(cfg!(feature = "ib")).into()),
         ("have_tl_ud", u8::from(cfg!(feature = "ib")).into()),

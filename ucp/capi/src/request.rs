@@ -113,7 +113,7 @@ pub struct Request {
     info: Cell<ucp_tag_recv_info_t>,
     status: AtomicI8,
     pub kind: Kind,
-    /// Its position in [`MemoryType::ALL`]. It is so wide that one store sets it and the two before it.
+    /// Its position in [`MemoryType::ALL`]. With 16 bits, it and the two bytes before it fill one word.
     memory_type: u16,
     pub owner: Cell<Owner>,
 }

@@ -1,7 +1,7 @@
 //! Requests that wait for copies to or from a device's memory.
 //!
-//! Such a request does not end while a copy is in flight. Copies end by themselves and soon, so an abort and a flush
-//! simply wait for them.
+//! Such a request does not end while a copy is in flight. Copies end by themselves and soon, so an abort, a cancel and a
+//! flush simply wait for them.
 
 use super::{Core, EndpointId, RequestId};
 use crate::dt::Copied;
@@ -32,14 +32,19 @@ impl Core {
     }
 
     /// Waits for the copies that are all that is left of an endpoint's requests, and ends those.
-    pub fn await_copies(&mut self, endpoint: EndpointId) {
+    pub fn finish_copying_for(&mut self, endpoint: EndpointId) {
         for id in self.copying.iter().copied().collect::<Vec<_>>() {
-            if let Some(request) =
-                self.requests.get_mut(id).filter(|it| it.endpoint == endpoint && it.is_idle())
-            {
-                request.data.await_copies(request.result.is_ok());
-                self.settle(id, Ok(()));
+            if self.requests.get(id).is_some_and(|it| it.endpoint == endpoint) {
+                self.finish_copying(id);
             }
+        }
+    }
+
+    /// The same for one request.
+    pub(super) fn finish_copying(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.get_mut(id).filter(|it| it.data.is_staged() && it.is_idle()) {
+            request.data.await_copies(request.result.is_ok());
+            self.settle(id, Ok(()));
         }
     }
 

@@ -110,7 +110,7 @@ impl Drop for Handle {
         if let (Some(device), Some(_)) =
             (self.memory.device.as_ref().and_then(DeviceSpans::memory), self.remote.get())
         {
-            device.await_copies();
+            device.synchronize();
         }
     }
 }

@@ -95,7 +95,7 @@ impl State for Flush {
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {
         if core.has_copies() {
-            core.await_copies(core.requests[id].endpoint);
+            core.finish_copying_for(core.requests[id].endpoint);
         }
         let Request { endpoint, result, .. } = &mut core.requests[id];
         let Endpoint { accesses, flags, marks, .. } = &mut core.endpoints[*endpoint];
@@ -128,7 +128,7 @@ impl State for Flush {
 impl Message for FlushRequest {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
         if rx.core.has_copies() {
-            rx.core.await_copies(rx.from);
+            rx.core.finish_copying_for(rx.from);
         }
         let mut is_behind = rx.endpoint().lanes[0].pending.front(Queue::Bulk).is_some();
         for id in rx.endpoint().accesses.serving() {

@@ -1,6 +1,7 @@
 //! The threads that do what cannot wait for the application, and otherwise sleep.
 //!
-//! One runs callbacks that are short and have to be prompt. Another runs those that may take long.
+//! One runs callbacks that are short and have to be prompt. Another runs those that may take long, and a third
+//! those that wait for a GPU.
 //!
 //! Once a [`Watch`] has been dropped, its callback is not running and never runs again. Each thread starts
 //! on first use, blocks every signal and is never joined. A forked child gets threads of its own, and the
@@ -109,15 +110,15 @@ impl Watch {
         Self::start(&PROMPT, None, Box::new(move |_| callback()), wait)
     }
 
-    /// The same on the thread of [`slow`](Self::slow), for a callback that uses no network.
+    /// The same on a thread of its own, for a callback that can wait for as long as a GPU is busy.
     ///
     /// # Errors
     /// If the thread cannot start.
-    pub fn slow_timer(
+    pub fn device_timer(
         wait: Wait,
         mut callback: impl FnMut() -> Option<Wait> + Send + 'static,
     ) -> Result<Self> {
-        Self::start(&SLOW, None, Box::new(move |_| callback()), wait)
+        Self::start(&DEVICE, None, Box::new(move |_| callback()), wait)
     }
 
     fn start(role: &Role, fd: Option<Box<dyn AsFd + Send>>, callback: Callback, wait: Wait) -> Result<Self> {
@@ -284,6 +285,7 @@ struct Role {
 
 static PROMPT: Role = Role { name: "rucx", current: AtomicPtr::new(ptr::null_mut()) };
 static SLOW: Role = Role { name: "rucx-stand-in", current: AtomicPtr::new(ptr::null_mut()) };
+static DEVICE: Role = Role { name: "rucx-gpu", current: AtomicPtr::new(ptr::null_mut()) };
 
 /// The key of the alarm, and of no entry.
 const ALARM: u64 = 0;

@@ -100,7 +100,6 @@ functions! {
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxGetDevice(device: *mut CUdevice);
-    fn cuCtxGetId(context: CUcontext, id: *mut c_ulonglong);
     fn cuCtxGetFlags(flags: *mut c_uint);
     fn cuCtxSetFlags(flags: c_uint);
     fn cuCtxPushCurrent_v2(context: CUcontext);
@@ -112,6 +111,8 @@ functions! {
     fn cuMemAlloc_v2(at: *mut CUdeviceptr, len: usize);
     fn cuMemAllocManaged(at: *mut CUdeviceptr, len: usize, flags: c_uint);
     fn cuMemFree_v2(at: CUdeviceptr);
+    fn cuMemHostAlloc(at: *mut *mut c_void, len: usize, flags: c_uint);
+    fn cuMemFreeHost(at: *mut c_void);
     fn cuMemHostRegister_v2(at: *mut c_void, len: usize, flags: c_uint);
     fn cuMemHostUnregister(at: *mut c_void);
     fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);

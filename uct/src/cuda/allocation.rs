@@ -3,6 +3,7 @@
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ucs::mem::{MemoryType, Span, protection};
@@ -34,6 +35,8 @@ pub struct Allocation {
     /// An address that had this id.
     address: usize,
     span: Span,
+    /// Since the last sweep.
+    was_used: AtomicBool,
     /// What other processes open it by, unless the driver has refused.
     pub(super) handle: OnceLock<Option<CUipcMemHandle>>,
     #[cfg(feature = "ib")]
@@ -69,7 +72,11 @@ impl Cuda {
         id: u64,
     ) -> Result<Option<Arc<Allocation>>> {
         let known = self.caches.lock().allocations.get(&id).cloned();
-        if let Some(known) = known.filter(|it| it.span.contains(byte_at(address)) && it.gpu.is_alive()) {
+        // Pools and mappings outlive the context that copies them.
+        let has_context =
+            |it: &Allocation| matches!(it.kind, Kind::Plain | Kind::Managed) || it.gpu.is_alive();
+        if let Some(known) = known.filter(|it| it.span.contains(byte_at(address)) && has_context(it)) {
+            known.was_used.store(true, Ordering::Relaxed);
             return Ok(Some(known));
         }
         let wanted = [
@@ -104,6 +111,7 @@ impl Cuda {
             id,
             address,
             span: Span::new(ptr::with_exposed_provenance_mut(start as usize), len as usize),
+            was_used: true.into(),
             handle: OnceLock::new(),
             #[cfg(feature = "ib")]
             registrations: Default::default(),
@@ -115,14 +123,13 @@ impl Cuda {
 
     /// What we keep in a context that lives.
     fn gpu(&self, driver: &'static Driver, context: CUcontext) -> Result<Arc<Gpu>, Failure> {
-        let gpus = &mut self.caches.lock().gpus;
-        gpus.retain(|gpu| !gpu.has_context(context) || gpu.is_alive());
-        if let Some(gpu) = gpus.iter().find(|gpu| gpu.has_context(context)) {
-            return Ok(gpu.clone());
+        let known = self.caches.lock().gpus.get(&context.addr()).cloned();
+        if let Some(gpu) = known.filter(|gpu| gpu.is_alive()) {
+            return Ok(gpu);
         }
         // SAFETY: the driver has just named the context.
         let gpu = Arc::new(unsafe { Gpu::new(driver, context) }?);
-        gpus.push(gpu.clone());
+        let _replaced = self.caches.lock().gpus.insert(context.addr(), gpu.clone());
         Ok(gpu)
     }
 
@@ -224,7 +231,11 @@ impl Allocation {
         self.id
     }
 
-    pub(super) fn is_freed(&self) -> bool {
+    /// Whether it has been freed. Nobody may ask that of a pool's memory, which is stale once it is idle from call to call.
+    pub(super) fn is_stale(&self) -> bool {
+        if self.kind == Kind::Pooled {
+            return !self.was_used.swap(false, Ordering::Relaxed);
+        }
         let id = self.gpu.driver.attributes(self.address, [CU_POINTER_ATTRIBUTE_BUFFER_ID]);
         !id.is_ok_and(|[id]| id == self.id && id != 0)
     }
@@ -284,7 +295,7 @@ impl DeviceMemory for Allocation {
         }
     }
 
-    fn await_copies(&self) {
+    fn synchronize(&self) {
         for kind in [CopyKind::ToHost, CopyKind::ToDevice, CopyKind::BetweenDevices] {
             self.gpu.drain(kind);
         }

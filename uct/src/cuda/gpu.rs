@@ -5,8 +5,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::process;
 use std::sync::{Arc, OnceLock};
+use std::{process, ptr};
 
 use parking_lot::Mutex;
 use ucs::mem::Span;
@@ -23,8 +23,9 @@ pub(super) struct Gpu {
     pub driver: &'static Driver,
     pub device: CUdevice,
     context: CUcontext,
-    /// Unlike its address, this is never another context's. It is 0 before CUDA 12.
-    id: u64,
+    /// The address of a byte that goes with the context, and what the driver says of it until then. The driver may be asked
+    /// about any address, but not about a context that has been destroyed.
+    witness: (usize, [u64; 2]),
     maker: u32,
     /// Whether the context has each `cudaMemcpy` end before it returns.
     pub syncs_memops: bool,
@@ -104,10 +105,21 @@ impl Drop for Current {
     }
 }
 
-fn id_of(driver: &'static Driver, context: CUcontext) -> Result<u64, Failure> {
-    // SAFETY: the call writes a number, and refuses a context that has been destroyed.
-    result(|id| unsafe { driver.cuCtxGetId(context, id) })
-        .or_else(|failure| if failure.code == CUDA_ERROR_NOT_FOUND { Ok(0) } else { Err(failure) })
+fn identify(driver: &'static Driver, address: usize) -> Result<[u64; 2], Failure> {
+    driver.attributes(address, [CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_BUFFER_ID])
+}
+
+/// Has each `cudaMemcpy` in the current context end before it returns, since our streams do not wait for the application's.
+pub(super) fn sync_memops(driver: &'static Driver) -> Result<(), Failure> {
+    // SAFETY: the first call writes a number, and the second takes one.
+    unsafe {
+        let flags = result(|flags| driver.cuCtxGetFlags(flags))?;
+        if flags & CU_CTX_SYNC_MEMOPS == 0 {
+            driver.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Gpu {
@@ -117,17 +129,15 @@ impl Gpu {
         // SAFETY: the context is current, and each call writes one value.
         unsafe {
             let _current = Current::push(driver, context)?;
-            // Our streams do not wait for the application's, and a `cudaMemcpy` may otherwise return before its end.
-            let flags = result(|flags| driver.cuCtxGetFlags(flags));
+            let device = result(|device| driver.cuCtxGetDevice(device))?;
+            let byte = result(|at| driver.cuMemHostAlloc(at, 1, 0))?.expose_provenance();
             let mut gpu = Self {
                 driver,
-                device: result(|device| driver.cuCtxGetDevice(device))?,
+                device,
                 context,
-                id: id_of(driver, context)?,
+                witness: (byte, identify(driver, byte)?),
                 maker: process::id(),
-                syncs_memops: flags
-                    .and_then(|flags| driver.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS))
-                    .is_ok(),
+                syncs_memops: sync_memops(driver).is_ok(),
                 streams: Default::default(),
                 spare_events: Mutex::default(),
                 pinned: Mutex::default(),
@@ -140,12 +150,8 @@ impl Gpu {
         }
     }
 
-    pub fn has_context(&self, context: CUcontext) -> bool {
-        self.context == context
-    }
-
     pub fn is_alive(&self) -> bool {
-        id_of(self.driver, self.context).is_ok_and(|id| id == self.id)
+        identify(self.driver, self.witness.0).is_ok_and(|said| said == self.witness.1)
     }
 
     /// Makes it current, for work on memory that lives in it.
@@ -206,6 +212,7 @@ impl Drop for Gpu {
                 .filter(|it| !it.is_null())
                 .for_each(|&it| _ = self.driver.cuStreamDestroy_v2(it));
             self.pinned.get_mut().unregister(self.driver);
+            _ = self.driver.cuMemFreeHost(ptr::with_exposed_provenance_mut(self.witness.0));
         }
     }
 }

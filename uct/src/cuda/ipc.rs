@@ -120,7 +120,8 @@ impl Handles {
 
     fn get(&mut self, gpu: &Arc<Gpu>, export: &Export) -> Option<Option<Arc<Opened>>> {
         let entry = self.of(gpu, export).get_mut(&export.base.get()).filter(|it| it.export == *export)?;
-        entry.was_used = true;
+        // A refusal may pass, and so is forgotten in time.
+        entry.was_used |= entry.opened.is_some();
         Some(entry.opened.clone())
     }
 

@@ -7,6 +7,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
@@ -47,7 +48,8 @@ pub(super) fn loaded() -> Option<&'static Driver> {
 /// The same, also if it has come from a place where the linker does not search.
 #[cold]
 pub(super) fn look() -> Option<&'static Driver> {
-    if DRIVER.get().is_none() && !is_installed() {
+    // An application can load the driver from a place that only it knows, but not without the kernel's half.
+    if DRIVER.get().is_none() && !is_installed() && !Path::new("/dev/nvidiactl").exists() {
         watch(&NEVER);
     } else if DRIVER.get().is_none() {
         // First, so that a driver that comes during this look is seen by the next.

@@ -41,14 +41,18 @@ struct Caches {
     /// By buffer id.
     allocations: HashMap<u64, Arc<Allocation>>,
     handles: ipc::Handles,
-    gpus: Vec<Arc<Gpu>>,
+    /// By their contexts' handles.
+    gpus: HashMap<usize, Arc<Gpu>>,
     is_swept: bool,
 }
 
 impl Cuda {
-    /// It calls no driver.
+    /// It loads no driver.
     pub fn new(tls: &Tls) -> Self {
-        loader::look();
+        // As early as can be, since that can wait for the context's work. Most often no context is current, and it fails.
+        if let Some(driver) = loader::look().filter(|_| tls.allows_cuda()) {
+            _ = gpu::sync_memops(driver);
+        }
         Self { tls: tls.clone(), caches: Arc::default() }
     }
 
@@ -82,7 +86,7 @@ impl Cuda {
         }
         exit::watch();
         let (caches, next) = (Arc::downgrade(&self.caches), || Wait::until(Instant::now() + SWEEP_EVERY));
-        match Watch::slow_timer(next(), move || sweep(&caches).then(next)) {
+        match Watch::device_timer(next(), move || sweep(&caches).then(next)) {
             Ok(watch) => watch.detach(),
             Err(error) => {
                 ucs::debug!("freed CUDA buffers stay in the caches for now: {error}");
@@ -94,17 +98,17 @@ impl Cuda {
 
 /// Lets go of what is no longer needed, and says whether anything is left.
 fn sweep(caches: &Weak<Mutex<Caches>>) -> bool {
-    let _no_fork = fork::hold_off();
     let Some(caches) = caches.upgrade().filter(|_| !exit::has_begun()) else { return false };
     // The driver is called with no lock held, since some of its calls wait for the GPU.
-    let mut freed: Vec<_> = caches.lock().allocations.values().cloned().collect();
-    freed.retain(|allocation| allocation.is_freed());
-    let mut caches = caches.lock();
-    freed.iter().for_each(|allocation| _ = caches.allocations.remove(&allocation.id()));
+    let lock = || (fork::hold_off(), caches.lock());
+    let mut stale: Vec<_> = lock().1.allocations.values().cloned().collect();
+    stale.retain(|allocation| allocation.is_stale());
+    let (no_fork, mut caches) = lock();
+    stale.iter().for_each(|allocation| _ = caches.allocations.remove(&allocation.id()));
     let idle = caches.handles.take_idle();
     caches.is_swept = !caches.allocations.is_empty() || !caches.handles.is_empty();
     let is_swept = caches.is_swept;
-    drop(caches);
-    drop((idle, freed));
+    drop((caches, no_fork));
+    drop((idle, stale));
     is_swept
 }

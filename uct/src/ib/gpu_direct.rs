@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ucs::mem::{Access, Span};
@@ -23,6 +24,8 @@ use crate::{RegisterFlags, RegisterRequest, Registration};
 const MOST_CACHED: usize = 256;
 /// Staging a shorter message costs less than a registration that serves it alone.
 const LEAST_UNCACHED: usize = 1 << 20;
+/// A refusal is kept for so long, since its cause may pass.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(1);
 
 /// One allocation's registrations, oldest first.
 #[derive(Default)]
@@ -32,8 +35,8 @@ struct Cached {
     card: Weak<Device>,
     span: Span,
     access: Access,
-    /// A refusal is kept too.
     result: Result<Registration>,
+    made: Instant,
 }
 
 /// # Safety
@@ -58,11 +61,15 @@ pub(super) unsafe fn register(
         return Err(Error::new(Status::Unsupported, "staging it costs less"));
     }
     let (card, mut cache) = (Arc::downgrade(&pinner.device), allocation.registrations.0.lock());
-    let fits = |it: &&Cached| it.card.ptr_eq(&card) && it.span.contains(span) && it.access.contains(access);
+    let local = Access::LOCAL_READ | Access::LOCAL_WRITE;
+    let fits = |it: &&Cached| {
+        let covers = if local.contains(access) { it.span.contains(span) } else { it.span == span };
+        covers && it.card.ptr_eq(&card) && it.access.contains(access)
+    };
+    cache.retain(|it| it.result.is_ok() || it.made.elapsed() < REFUSAL_HOLDS);
     if let Some(cached) = cache.iter().rfind(fits) {
         return cached.result.clone();
     }
-    let local = Access::LOCAL_READ | Access::LOCAL_WRITE;
     let whole = local.contains(access).then(|| pin(allocation.span(), local).ok()).flatten();
     let (span, access, result) = match whole {
         Some(whole) => (allocation.span(), local, Ok(whole)),
@@ -71,7 +78,7 @@ pub(super) unsafe fn register(
     if cache.len() == MOST_CACHED {
         cache.pop_front();
     }
-    cache.push_back(Cached { card, span, access, result: result.clone() });
+    cache.push_back(Cached { card, span, access, result: result.clone(), made: Instant::now() });
     result
 }
 
