@@ -90,7 +90,9 @@ ucs::options! {
         pub warns_of_unused: bool = ("WARN_UNUSED_ENV_VARS", "y"),
         /// The size from which messages wait for their receive and then move without being buffered.
         pub rendezvous_threshold: RendezvousThreshold = ("RNDV_THRESH", "auto"),
-        /// How the body of such a message moves. A scheme that a transport lacks falls back to am.
+        /// While that is auto, a shorter send than this with UCP_OP_ATTR_FLAG_FAST_CMPL, such as MPI_Send, does not wait.
+        pub buffered_threshold: Size = ("RNDV_SEND_NBR_THRESH", "256k"),
+        /// How the body of a message that waits moves. A scheme that a transport lacks falls back to am.
         pub rendezvous_scheme: RendezvousScheme = ("RNDV_SCHEME", "auto"),
         /// The size from which a network transport sends straight from the user's memory.
         pub zcopy_threshold: Auto<Size> = ("ZCOPY_THRESH", "auto"),

@@ -75,7 +75,7 @@ pub struct TestArgs {
     /// The message's size, or the sizes of its fragments, as in 8k or 16,48 or 1024:16 (16 fragments)
     #[arg(short = 's', value_name = "SIZE,...", default_value = "8", value_parser = fragments)]
     pub fragments: Sizes,
-    /// How many iterations to time [default: 1000000, and fewer in a sweep]
+    /// How many iterations to time, or 0 to go on until stopped [default: 1000000, and fewer in a sweep]
     #[arg(short = 'n', value_name = "COUNT")]
     pub iterations: Option<u64>,
     /// How many iterations to run before those [default: a tenth as many, up to 10000]
@@ -152,9 +152,10 @@ pub struct TestArgs {
     /// How many messages of am_bw may be under way, unless -O says
     #[arg(short = 'W', value_name = "COUNT", default_value_t = 127, help_heading = TRANSPORT)]
     pub message_window: usize,
-    /// How background work is done, which can only be thread_mutex
-    #[arg(short = 'A', value_name = "MODE", value_parser = async_mode, help_heading = TRANSPORT)]
-    async_mode: Option<()>,
+    /// How background work is done, in UCX's words. Here each mode is a thread that takes mutexes
+    #[arg(short = 'A', value_name = "MODE", help_heading = TRANSPORT, ignore_case = true)]
+    #[arg(value_parser = ["thread_mutex", "thread_spinlock", "thread", "signal"])]
+    async_mode: Option<String>,
 
     #[arg(short = 'a', short_aliases = ['L', 'F', 'Y'], hide = true, value_name = "VALUE")]
     #[arg(value_parser = lacking("operations that GPU kernels start, which -a, -L, -F and -Y are for"))]
@@ -287,15 +288,6 @@ fn threads(text: &str) -> Result<usize, String> {
         return Err("rucx has no GPU kernels, whose blocks the number after the colon counts".into());
     }
     text.parse().map_err(|_| "it takes a number of threads".into())
-}
-
-fn async_mode(text: &str) -> Result<(), String> {
-    match text.to_ascii_lowercase().as_str() {
-        "thread_mutex" | "thread" => Ok(()),
-        _ => {
-            Err("rucx does its background work on a thread that takes mutexes, which is thread_mutex".into())
-        }
-    }
 }
 
 /// Refuses a flag of UCX's that is for something which rucx does not have.

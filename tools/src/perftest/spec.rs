@@ -59,7 +59,12 @@ impl Spec {
         let fragments = swept.map_or_else(|| args.fragments.0.clone(), |size| vec![size]);
         let size = fragments.iter().fold(0, |sum: usize, fragment| sum.saturating_add(*fragment));
         let usual = swept.map_or(1_000_000, |size| ((1 << 30) / size as u64).clamp(100, 100_000));
-        let iterations = args.iterations.unwrap_or(usual);
+        let iterations =
+            args.iterations.map_or(usual, |count| if count == 0 { MAX_ITERATIONS } else { count });
+        // As in UCX, a protocol-level test takes a transport's layout for contig.
+        let layout = |&layout| {
+            if test.api == Api::Protocol && layout != Layout::Iov { Layout::Contig } else { layout }
+        };
         let spec = Self {
             test,
             fragments,
@@ -71,8 +76,8 @@ impl Spec {
             thread_level: args.thread_level,
             verify: args.verify,
             rank: args.rank,
-            send_layout: args.layouts.first().copied(),
-            receive_layout: args.layouts.get(1).copied(),
+            send_layout: args.layouts.first().map(layout),
+            receive_layout: args.layouts.get(1).map(layout),
             header: args.header.unwrap_or(if test.api == Api::Transport { size.min(8) } else { 0 }),
             idle_target: args.idle_target,
             on_demand: args.on_demand,
@@ -110,7 +115,7 @@ impl Spec {
     pub fn check(&self) -> Result<()> {
         let (Test { name, op, pattern, .. }, size) = (self.test, self.size());
         if !(1..=MAX_ITERATIONS).contains(&self.iterations) || self.warmup > MAX_ITERATIONS {
-            refuse!("-n takes from 1 to {MAX_ITERATIONS} iterations, and -w no more");
+            refuse!("-n takes up to {MAX_ITERATIONS} iterations, and -w no more");
         } else if !(1..=MAX_THREADS).contains(&self.threads) {
             refuse!("-T takes from 1 to {MAX_THREADS} threads");
         } else if !(1..=MAX_WINDOW).contains(&self.window) {
@@ -139,17 +144,9 @@ impl Spec {
             );
         }
         match self.test.api {
-            Api::Protocol => self.check_protocol_level(),
+            Api::Protocol => Ok(()),
             Api::Transport => self.check_transport_level(),
         }
-    }
-
-    fn check_protocol_level(&self) -> Result<()> {
-        let mut layouts = self.send_layout.iter().chain(&self.receive_layout);
-        if layouts.any(|layout| !matches!(layout, Layout::Contig | Layout::Iov)) {
-            refuse!("for {}, -D takes contig or iov", self.test.name);
-        }
-        Ok(())
     }
 
     fn check_transport_level(&self) -> Result<()> {

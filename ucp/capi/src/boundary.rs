@@ -1,6 +1,6 @@
 //! What crosses between C and Rust: answers, masked fields, text, bytes and socket addresses.
 //!
-//! No panic leaves [`guard`] or [`explain`], and every exported call that could raise one runs inside them.
+//! No panic leaves [`guard`], [`explain`] or [`calling_back`], and every exported call that could raise one runs inside them.
 
 use std::borrow::Cow;
 use std::ffi::CStr;
@@ -65,6 +65,25 @@ impl Answer for ucp_tag_message_h {
 #[inline(always)]
 pub fn guard<T: Answer>(body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| T::failure(Status::Io))
+}
+
+/// Runs the body of a call that runs the client's code, which may end its thread or throw. To catch that unwinding is fatal,
+/// and it cannot be told from a panic until it is caught. So it passes, and a panic ends the process.
+#[inline(always)]
+pub fn calling_back<T>(body: impl FnOnce() -> T) -> T {
+    struct NoPanic;
+
+    impl Drop for NoPanic {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                std::process::abort();
+            }
+        }
+    }
+
+    let (unwinding, answer) = (NoPanic, body());
+    mem::forget(unwinding);
+    answer
 }
 
 /// Runs the body of the call `name`, and logs the message of a failure, since C gets only its status.

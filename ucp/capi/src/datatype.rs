@@ -116,13 +116,14 @@ pub enum Description {
     OnDevice(DeviceSpans),
 }
 
-/// The type of memory that a client has named, unless it has left that open.
-pub fn stated_type(named: ucs_memory_type_t) -> ucs::Result<Option<MemoryType>> {
-    let unknown = || format!("rucx has host and CUDA memory, and not the memory type {named}");
-    let stated = || {
-        MemoryType::ALL.get(named as usize).copied().ok_or_else(|| Error::new(Status::Unsupported, unknown()))
-    };
-    (named != UCS_MEMORY_TYPE_UNKNOWN).then(stated).transpose()
+/// The type of memory that a client has named for `count` elements, unless it has left that open.
+pub fn stated_type(named: ucs_memory_type_t, count: usize) -> ucs::Result<Option<MemoryType>> {
+    // The CPU can touch the other types. And 5, 6 and 9 are what older headers mean by UCS_MEMORY_TYPE_UNKNOWN.
+    if count > 0 && [UCS_MEMORY_TYPE_ROCM, UCS_MEMORY_TYPE_ZE_DEVICE].contains(&named) {
+        let message = format!("rucx has host and CUDA memory, and not the memory type {named}");
+        return Err(Error::new(Status::Unsupported, message));
+    }
+    Ok(MemoryType::ALL.get(named as usize).copied())
 }
 
 /// A client's buffer.

@@ -8,7 +8,7 @@ use crate::abi::*;
 #[derive(Clone, Copy)]
 pub enum Handler {
     Newer(
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             *mut c_void,
             *const c_void,
             usize,
@@ -17,7 +17,7 @@ pub enum Handler {
             *const ucp_am_recv_param_t,
         ) -> ucs_status_t,
     ),
-    Older(unsafe extern "C" fn(*mut c_void, *mut c_void, usize, ucp_ep_h, c_uint) -> ucs_status_t),
+    Older(unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, usize, ucp_ep_h, c_uint) -> ucs_status_t),
 }
 
 /// A handler and its argument.

@@ -51,6 +51,6 @@ use abi::{c_void, ucs_status_t};
 
 /// Where `libucm.so.0` passes on a range that is being unmapped. It neither allocates nor blocks.
 #[unsafe(no_mangle)]
-pub extern "C" fn rucx_memory_unmapped(address: *mut c_void, length: usize) {
+pub extern "C-unwind" fn rucx_memory_unmapped(address: *mut c_void, length: usize) {
     ucs::rcache::memory_unmapped(address.addr(), length);
 }

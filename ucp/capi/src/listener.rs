@@ -15,9 +15,9 @@ use crate::boundary::Handle;
 #[derive(Clone, Copy)]
 pub enum OnRequest {
     /// Is given the endpoint.
-    Accept(unsafe extern "C" fn(ucp_ep_h, *mut c_void)),
+    Accept(unsafe extern "C-unwind" fn(ucp_ep_h, *mut c_void)),
     /// Decides.
-    Ask(unsafe extern "C" fn(ucp_conn_request_h, *mut c_void)),
+    Ask(unsafe extern "C-unwind" fn(ucp_conn_request_h, *mut c_void)),
 }
 
 #[derive(Clone, Copy)]

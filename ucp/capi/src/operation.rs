@@ -12,7 +12,7 @@ use ucp::raw::{Engine, Posted, RequestId, Sink, Source, Span, may_have_device_me
 use ucs::Status;
 
 use crate::abi::*;
-use crate::boundary::{Answer, guard, refuse, report};
+use crate::boundary::{Answer, calling_back, guard, refuse, report};
 use crate::completion;
 use crate::datatype::{self, BYTES, Buffer, Description, Direction};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
@@ -85,9 +85,9 @@ pub enum Started {
 }
 
 impl Started {
-    /// The end of a send that was tried, and may not wait.
-    pub fn if_sent(sent: bool) -> Result<Self, Status> {
-        if sent { Ok(Self::Done(Outcome::local(Ok(()), 0))) } else { Err(Status::NoResource) }
+    /// The end of an operation that was tried, and may not wait.
+    pub fn if_done(is_done: bool) -> Result<Self, Status> {
+        if is_done { Ok(Self::Done(Outcome::local(Ok(()), 0))) } else { Err(Status::NoResource) }
     }
 }
 
@@ -111,9 +111,16 @@ pub struct Post<'a> {
 }
 
 impl<'a> Post<'a> {
-    /// Refuses an operation that may be left pending, if the client forbade that.
-    pub fn may_wait(self) -> Result<(), Status> {
-        if self.must_end { Err(Status::NoResource) } else { Ok(()) }
+    /// Refuses a receive that the client forbade to be left pending, unless `is_at_hand` holds for its bytes.
+    #[inline(always)]
+    pub fn check_at_hand(self, is_at_hand: impl FnOnce() -> bool) -> Result<(), Status> {
+        // SAFETY: the description is not finished before the post has returned.
+        let is_copied = || {
+            self.buffer
+                .description()
+                .is_some_and(|it| matches!(unsafe { it.as_ref() }, Description::OnDevice(_)))
+        };
+        if self.must_end && (is_copied() || !is_at_hand()) { Err(Status::NoResource) } else { Ok(()) }
     }
 
     /// # Safety
@@ -229,9 +236,12 @@ impl<'a> Operation<'a> {
         self,
         post: impl FnOnce(&mut Entered<'_>, Post<'_>) -> Result<Started, Status>,
     ) -> ucs_status_ptr_t {
-        guard(|| {
+        calling_back(|| {
             // SAFETY: `new` had the promise about threads, and a call from C finds no part of the worker on loan.
-            let mut worker = unsafe { self.worker.enter() };
+            let mut worker = match unsafe { self.worker.try_enter() } {
+                Ok(worker) => worker.waking(),
+                Err(status) => return self.fail(status),
+            };
             let prepared = match self.plain(RARE).filter(|_| !may_have_device_memory()) {
                 Some(span) => {
                     Post { buffer: Buffer::Contiguous(span), region: None, cookie: 0, must_end: false }
@@ -248,7 +258,7 @@ impl<'a> Operation<'a> {
     #[inline(never)]
     fn prepare(self) -> Result<Post<'a>, Status> {
         let explain = |error| report(self.kind.name(), &error);
-        let stated = datatype::stated_type(self.params.memory_type()).map_err(explain)?;
+        let stated = datatype::stated_type(self.params.memory_type(), self.count).map_err(explain)?;
         let must_end = self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
         if must_end && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             return Err(refuse("it has both FORCE_IMM_CMPL and NO_IMM_CMPL"));

@@ -6,7 +6,7 @@ use ucp::raw::{ConnectionRequest, EndpointId, Notice, Polled};
 use ucs::{Error, Status};
 
 use crate::abi::*;
-use crate::boundary::{guard, report};
+use crate::boundary::{calling_back, report};
 use crate::conditions::Condition;
 use crate::listener::{Listener, OnRequest};
 use crate::request::Request;
@@ -28,10 +28,10 @@ pub unsafe fn progress(worker: &Worker) -> c_uint {
 /// # Safety
 /// The promises about threads and callbacks.
 #[inline(never)]
-unsafe extern "C" fn enter_and_poll(worker: &Worker) -> c_uint {
-    guard(|| {
+unsafe extern "C-unwind" fn enter_and_poll(worker: &Worker) -> c_uint {
+    calling_back(|| {
         // SAFETY: the client keeps to the thread mode, and no loan of the state lasts into its code.
-        let mut entered = unsafe { worker.enter_quietly() };
+        let Ok(mut entered) = (unsafe { worker.try_enter() }) else { return 0 };
         let Worker { sleepers, conditions, .. } = worker;
         sleepers.note_awake(conditions);
         // SAFETY: the worker is entered, and the promise about callbacks is passed on.
@@ -48,9 +48,9 @@ unsafe extern "C" fn enter_and_poll(worker: &Worker) -> c_uint {
 /// # Safety
 /// That of [`Worker::assume_entered`], and the promise about callbacks.
 #[inline(never)]
-unsafe extern "C" fn poll(worker: &Worker) -> c_uint {
+unsafe extern "C-unwind" fn poll(worker: &Worker) -> c_uint {
     // SAFETY: the worker is entered, and the promise about callbacks is passed on.
-    guard(|| unsafe {
+    calling_back(|| unsafe {
         let (mut events, next) = poll_once(worker);
         if next == Next::Poll {
             events += poll_the_rest(worker);

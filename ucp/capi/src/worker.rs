@@ -13,8 +13,8 @@ use std::sync::Arc;
 use parking_lot::RawMutex;
 use parking_lot::lock_api::{GetThreadId, ReentrantMutex, ReentrantMutexGuard};
 use ucp::raw::{self, Arm, Attended, ConnectionRequest, EndpointId, Engine, RequestId};
-use ucs::Result;
 use ucs::mem::Pool;
+use ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::this_thread;
@@ -34,6 +34,8 @@ pub struct Settings {
     pub name: Option<String>,
     pub client_id: u64,
     pub am_alignment: usize,
+    /// Whether it is in the client's own epoll set.
+    pub has_event_fd: bool,
 }
 
 pub struct Worker {
@@ -123,10 +125,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn enter(&self) -> Guard<'_> {
         // SAFETY: `enter_quietly` asks for what this function does.
-        let mut guard = unsafe { self.enter_quietly() };
-        guard.wakes = true;
-        guard.pass_on_abandoned();
-        guard
+        unsafe { self.enter_quietly() }.waking()
     }
 
     /// As [`enter`](Self::enter), but wakes nobody.
@@ -135,10 +134,24 @@ impl Worker {
     /// The promise about threads, and no other [`Entered`] of this thread has a part of the state on loan.
     #[inline(always)]
     pub unsafe fn enter_quietly(&self) -> Guard<'_> {
-        // SAFETY: the thread may enter, and the assertion finds an engine that is on loan.
+        // SAFETY: `try_enter` asks for what this function does.
+        unsafe { self.try_enter() }.expect("a worker that is not packing")
+    }
+
+    /// The same, but inside a datatype's callback it fails.
+    ///
+    /// # Safety
+    /// The promise about threads, and no other [`Entered`] of this thread has a part of the state on loan.
+    #[inline(always)]
+    pub unsafe fn try_enter(&self) -> Result<Guard<'_>, Status> {
+        // SAFETY: the thread may enter, and the test finds an engine that is on loan.
         let guard = unsafe { self.lock() };
-        assert!(!self.is(Condition::Packing), "a datatype's pack or unpack callback may not use its worker");
-        guard
+        if self.is(Condition::Packing) {
+            std::hint::cold_path();
+            ucs::error!("a datatype's pack or unpack callback may not use its worker");
+            return Err(Status::Io);
+        }
+        Ok(guard)
     }
 
     /// As [`enter_quietly`](Self::enter_quietly), but works inside a datatype's callback too.
@@ -171,8 +184,8 @@ impl Worker {
 /// act on: it can ignore `Shared`, and the one after `ignoring`. A word after `unless` has to be 0 too. Otherwise it calls
 /// `$general`, which enters the worker by itself.
 ///
-/// An `extern "C"` function cannot unwind, so one with the same arguments is reached by a jump. That is why the lock is
-/// taken in a function of its own: a worker with no condition pays for no stack frame here.
+/// A function with the same arguments and calling convention is reached by a jump. That is why the lock is taken in a
+/// function of its own: a worker with no condition pays for no stack frame here.
 macro_rules! short_or_general {
     ($worker:expr, $short:ident, $general:ident($($argument:ident),*) $(, ignoring $ignored:ident)? $(, unless $word:expr)?) => {{
         use $crate::conditions::Condition;
@@ -180,7 +193,7 @@ macro_rules! short_or_general {
         /// Each argument's name also stands for its type.
         #[allow(non_camel_case_types, clippy::too_many_arguments)]
         #[inline(never)]
-        extern "C" fn out_of_line<$($argument,)* T>(
+        extern "C-unwind" fn out_of_line<$($argument,)* T>(
             $($argument: $argument,)*
             body: impl FnOnce($($argument),*) -> T,
         ) -> T {
@@ -224,6 +237,16 @@ pub struct Guard<'a> {
     entered: Entered<'a>,
     wakes: bool,
     _lock: Option<Lock<'a>>,
+}
+
+impl Guard<'_> {
+    /// The same, as from [`Worker::enter`].
+    #[inline(always)]
+    pub fn waking(mut self) -> Self {
+        self.wakes = true;
+        self.pass_on_abandoned();
+        self
+    }
 }
 
 impl Drop for Guard<'_> {

@@ -27,7 +27,9 @@ pub(crate) struct Thresholds {
     /// Fragments are sent in place while this much data is left.
     pub zcopy_from: usize,
     pub rendezvous_from: usize,
-    /// The same for a GPU's buffer whose receiver could copy it by CUDA IPC.
+    /// A [buffered](super::SendMode::Buffered) send of the host's memory that is shorter than this is eager all the same.
+    pub buffered_below: usize,
+    /// As `rendezvous_from`, for a GPU's buffer whose receiver could copy it by CUDA IPC.
     pub ipc_from: usize,
     /// A rendezvous of this size and more uses `one_sided`; a shorter one is copied.
     pub one_sided_from: usize,

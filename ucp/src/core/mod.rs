@@ -38,7 +38,7 @@ pub(crate) use endpoint::{Endpoint, Endpoints, Flags, Holder};
 pub(crate) use iface::{Iface, IfaceInfo, Ifaces, Owners, Reason, Thresholds, list_reasons};
 pub(crate) use lane::{Lane, LaneId, Phase, Role};
 pub use notice::{Completion, ConnectionRequest, Notice, Posted};
-pub(crate) use operation::{Action, Operation, RemoteAccess};
+pub(crate) use operation::{Action, Operation, RemoteAccess, SendMode};
 pub(crate) use order::{Footprint, Paths, order_direct_accesses};
 pub(crate) use pending::{Entry, Queue};
 pub(crate) use recent::Marks;

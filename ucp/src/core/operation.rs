@@ -14,9 +14,7 @@ use crate::mem::RemoteKey;
 
 /// The data, and a message's tag, are in the request.
 pub(crate) enum Operation<'a> {
-    Tag {
-        is_synchronous: bool,
-    },
+    Tag(SendMode),
     Active {
         id: u16,
         flags: AmFlags,
@@ -30,6 +28,16 @@ pub(crate) enum Operation<'a> {
         is_teardown: bool,
     },
     Fence,
+}
+
+/// Whether a tagged send waits for its receive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SendMode {
+    /// If that is faster.
+    Standard,
+    /// Only if it is very long.
+    Buffered,
+    Synchronous,
 }
 
 #[derive(Clone, Copy)]
@@ -53,17 +61,17 @@ pub(crate) struct RemoteAccess<'a> {
 
 impl Operation<'_> {
     pub fn is_message(&self) -> bool {
-        matches!(self, Self::Tag { .. } | Self::Active { .. } | Self::Stream | Self::StreamEnd)
+        matches!(self, Self::Tag(_) | Self::Active { .. } | Self::Stream | Self::StreamEnd)
     }
 
     /// Whether it can be cancelled while nothing of it has left.
     pub fn can_be_cancelled(&self) -> bool {
-        matches!(self, Self::Tag { .. } | Self::Active { .. } | Self::Stream)
+        matches!(self, Self::Tag(_) | Self::Active { .. } | Self::Stream)
     }
 
     fn into_owned(self) -> Operation<'static> {
         match self {
-            Self::Tag { is_synchronous } => Operation::Tag { is_synchronous },
+            Self::Tag(mode) => Operation::Tag(mode),
             Self::Active { id, flags, header } => {
                 Operation::Active { id, flags, header: header.into_owned().into() }
             }

@@ -190,13 +190,23 @@ impl Context {
     ///
     /// # Safety
     /// Until the region is dropped and the transfers that name it are over, the pages stay mapped with their
-    /// protection, and may be read and written as the rights allow.
+    /// protection, and may be read and written as the rights allow. Those with `PROT_NONE` may be given more, and until then
+    /// are no buffer of an operation of this process's.
     pub unsafe fn map_raw(&self, span: Span, options: MapOptions) -> Result<Region> {
         if let Some(device) = self.locate(&[span], options.memory_type)? {
             return self.device_region(span, device, Backing::Borrowed, options);
         }
-        let allowed = if span.is_empty() { Access::all() } else { protection::allowed(span)? };
-        self.region(random_id(), (span, None), rights(span, allowed, options)?, Backing::Borrowed, options)
+        let (allowed, reserved) =
+            if span.is_empty() { (Access::all(), None) } else { protection::allowed_once_committed(span)? };
+        let region = self.region(
+            random_id(),
+            (span, None),
+            rights(span, allowed, options)?,
+            Backing::Borrowed,
+            options,
+        )?;
+        reserved.into_iter().for_each(|reserved| _ = region.memory().reserved.set(reserved));
+        Ok(region)
     }
 
     fn map_owned<B: Send + Sync + 'static>(
@@ -232,6 +242,7 @@ impl Context {
             id,
             span,
             access,
+            reserved: OnceLock::new(),
             gate: Default::default(),
             local: Vec::new(),
             device_atomics: OnceLock::new(),
@@ -266,9 +277,8 @@ fn rights(span: Span, allowed: Access, options: MapOptions) -> Result<Access> {
     if allowed.contains(access) {
         return Ok(access);
     }
-    let state = if allowed.is_empty() { "inaccessible" } else { "read-only" };
     let message = format!(
-        "cannot map {} bytes at {:p} with {:?}: the pages are {state}; ask for fewer rights",
+        "cannot map {} bytes at {:p} with {:?}: the pages are read-only; ask for fewer rights",
         span.len(),
         span.as_ptr(),
         access - allowed

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
+use ucs::mem::protection::Reserved;
 use ucs::mem::{Access, Gate, MemoryType, Span};
 use ucs::{Error, Result, Status};
 use uct::device::DeviceSpans;
@@ -52,6 +53,8 @@ pub(crate) struct Memory {
     pub id: u64,
     pub span: Span,
     pub access: Access,
+    /// If some of its pages could not be touched when it was made.
+    pub reserved: OnceLock<Reserved>,
     /// Stands before each access that the engine makes for a peer.
     pub gate: Arc<Gate>,
     /// For this process's operations, by domain.
@@ -70,7 +73,8 @@ impl Memory {
     #[inline]
     pub fn range(&self, offset: u64, len: u64, right: Access) -> Result<Span, Status> {
         let span = self.span.get(offset as usize, len as usize).ok_or(Status::OutOfRange)?;
-        if self.access.contains(right) { Ok(span) } else { Err(Status::InvalidAddress) }
+        let is_committed = || self.reserved.get().is_none_or(|reserved| reserved.allows(span, right));
+        if self.access.contains(right) && is_committed() { Ok(span) } else { Err(Status::InvalidAddress) }
     }
 }
 

@@ -11,7 +11,7 @@ use super::fragments::{self, Framing};
 use super::{Handler, Message, Payload, Proto, Receiver, select, tag};
 use crate::core::{
     ActiveMessage, AmFlags, Awaits, Core, Cost, Endpoint, EndpointId, Flags, Notice, Operation, Protocol,
-    RequestId, Sender, Short, Spares, State, Step, Violation,
+    RequestId, SendMode, Sender, Short, Spares, State, Step, Violation,
 };
 use crate::dt::Cursor;
 use crate::matching::{Arrival, Body};
@@ -44,11 +44,12 @@ impl Proto for Eager {
     #[inline]
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
         let len = tx.request(id).len;
-        let (is_short, price) = (!select::is_long(tx, id), Cost::tagged(len).payload);
+        let (is_short, price) = (!select::is_long(tx, id, operation), Cost::tagged(len).payload);
         let send = match *operation {
-            Operation::Tag { is_synchronous } if is_short && price <= tx.endpoint().credit.available => {
+            Operation::Tag(mode) if is_short && price <= tx.endpoint().credit.available => {
                 tx.endpoint().credit.available -= price;
-                tx.request(id).awaits = if is_synchronous { Awaits::Fin } else { Awaits::Nothing };
+                tx.request(id).awaits =
+                    if mode == SendMode::Synchronous { Awaits::Fin } else { Awaits::Nothing };
                 Outgoing::Tag
             }
             Operation::Active { id, flags, ref header }

@@ -258,7 +258,7 @@ pub(crate) fn fence_all(core: &mut Core) {
 /// Notes an access that is about to be submitted, after a barrier if it needs one. It says whether
 /// [`fetched`] has to follow when its request is over.
 #[inline]
-pub(super) fn admit(tx: &mut Sender<'_>, access: Footprint) -> bool {
+pub(crate) fn admit(tx: &mut Sender<'_>, access: Footprint) -> bool {
     if tx.endpoint().accesses.need_barrier(&access) {
         raise_barrier(tx);
     }

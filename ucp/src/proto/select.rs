@@ -9,7 +9,7 @@ use uct::{Caps, Features, MdAttr};
 use super::eager::Tag;
 use super::rndv::{ipc, meter};
 use crate::config::{Config, RendezvousScheme};
-use crate::core::{IfaceInfo, Protocol, RequestId, Sender, Thresholds};
+use crate::core::{IfaceInfo, Operation, Protocol, RequestId, SendMode, Sender, Thresholds};
 use crate::wire::Header;
 
 /// What one core copies, in bytes a nanosecond.
@@ -97,6 +97,8 @@ pub(crate) fn thresholds(caps: &Caps, md: &MdAttr, config: &Config) -> Threshold
         short_below: payload_below.saturating_add(Tag::LEN).min(caps.max_send + 1),
         zcopy_from,
         rendezvous_from,
+        buffered_below: set_threshold(caps, config)
+            .unwrap_or(config.buffered_threshold.0.min(config.unexpected_budget.0 / 4)),
         ipc_from: set_threshold(caps, config).unwrap_or(rendezvous_from.min(IPC_FROM)),
         one_sided_from,
         one_sided: match config.rendezvous_scheme {
@@ -115,9 +117,14 @@ fn set_threshold(caps: &Caps, config: &Config) -> Option<usize> {
 
 /// Whether a send is long enough to wait for its receive.
 #[inline]
-pub(super) fn is_long(tx: &mut Sender<'_>, id: RequestId) -> bool {
+pub(super) fn is_long(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> bool {
     let (len, thresholds) = (tx.request(id).len, &tx.info.thresholds);
-    len >= thresholds.rendezvous_from || (len >= thresholds.ipc_from && ipc::could_apply(tx, id))
+    if len >= thresholds.rendezvous_from {
+        let is_buffered =
+            matches!(operation, Operation::Tag(SendMode::Buffered)) && len < thresholds.buffered_below;
+        return !is_buffered || tx.request(id).data.is_staged();
+    }
+    len >= thresholds.ipc_from && ipc::could_apply(tx, id)
 }
 
 /// The most that one copied fragment of a message of `len` bytes should hold.

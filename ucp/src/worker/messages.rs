@@ -1,19 +1,16 @@
 //! Posting tagged messages, active messages and streams.
 
 use ucs::Status;
-use uct::Post;
 
 use super::Engine;
 use crate::core::{
-    ActiveMessage, AmFlags, Completion, EndpointId, Flags, MessageId, Operation, Posted, RequestId, Sender,
-    Short,
+    ActiveMessage, AmFlags, Completion, EndpointId, MessageId, Operation, Posted, RequestId, SendMode, Short,
 };
 use crate::dt::{Cursor, Sink, Source};
 use crate::matching::Plain;
 use crate::proto::eager::{AmFirst, Tag};
 use crate::proto::flow::{credit, stall};
-use crate::proto::{flush, stream, tag};
-use crate::wire::Header;
+use crate::proto::{stream, tag};
 
 /// A message that a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +40,18 @@ impl Engine {
         if self.tag_send_at_once(to, tag, source) {
             return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
         }
-        self.send_tagged(to, tag, source, cookie)
+        self.send_tagged(to, (tag, SendMode::Standard), source, cookie)
+    }
+
+    /// The same, but below `UCX_RNDV_SEND_NBR_THRESH` it does not wait for its receive, even if that would be faster.
+    pub fn tag_send_buffered(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source<'_>,
+        cookie: u64,
+    ) -> Result<Posted, Status> {
+        self.send_tagged(to, (tag, SendMode::Buffered), source, cookie)
     }
 
     /// Stands for [`tag_send`](Self::tag_send) if that is over at once and with success. Otherwise it does nothing, and
@@ -57,52 +65,14 @@ impl Engine {
     fn send_tagged(
         &mut self,
         to: EndpointId,
-        tag: u64,
+        (tag, mode): (u64, SendMode),
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
         match Tag::short(tag, source.cursor).post(&mut self.core, &mut self.ifaces, to, cookie) {
             Some(posted) => Ok(posted),
-            None => self.post(
-                to,
-                Operation::Tag { is_synchronous: false },
-                (tag, source.cursor, source.region),
-                cookie,
-            ),
+            None => self.post(to, Operation::Tag(mode), (tag, source.cursor, source.region), cookie),
         }
-    }
-
-    /// Sends a short contiguous message whole, if that can be done now, and says whether it was. No notice follows.
-    pub fn try_tag_send(&mut self, to: EndpointId, tag: u64, source: Source<'_>) -> Result<bool, Status> {
-        self.try_send(to, Tag::short(tag, source.cursor))
-    }
-
-    /// As [`try_tag_send`](Self::try_tag_send), for an active message.
-    pub fn try_am_send(
-        &mut self,
-        to: EndpointId,
-        id: u16,
-        header: &[u8],
-        source: Source<'_>,
-        flags: AmFlags,
-    ) -> Result<bool, Status> {
-        AmFirst::short(id, flags, header, source.cursor).map_or(Ok(false), |short| self.try_send(to, short))
-    }
-
-    fn try_send(&mut self, to: EndpointId, short: Short<'_, impl Header>) -> Result<bool, Status> {
-        self.connect_if_unused(to);
-        self.settle();
-        if !self.core.endpoints.open(to)?.is(Flags::READY) {
-            return Ok(false);
-        }
-        flush::admit_message(&mut Sender::new(&mut self.core, &mut self.ifaces, to));
-        credit::refill(&mut self.core, to, short.cost);
-        self.settle();
-        let post = short.post_unheard(&mut self.core, &mut self.ifaces, to)?;
-        if post == Some(Post::InFlight) {
-            self.poll_within_post(self.core.endpoints[to].lanes[0].iface.into());
-        }
-        Ok(post.is_some())
     }
 
     /// Sends a tagged message. It is complete only once a receive has matched it.
@@ -113,7 +83,7 @@ impl Engine {
         source: Source<'_>,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        self.post(to, Operation::Tag { is_synchronous: true }, (tag, source.cursor, source.region), cookie)
+        self.post(to, Operation::Tag(SendMode::Synchronous), (tag, source.cursor, source.region), cookie)
     }
 
     /// Receives the first message, from any endpoint, whose tag equals `tag` in the bits of `mask`.

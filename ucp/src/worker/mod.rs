@@ -1,5 +1,6 @@
 //! A worker's engine: its life, its posts, and the progress that drives every protocol.
 
+mod attempts;
 mod dump;
 mod endpoints;
 mod messages;
@@ -77,7 +78,11 @@ impl Engine {
         let host = ucs::sys::host::name().into();
         let me =
             Identity { worker: ifaces.fingerprint(), context: context.0.id, budget: budget as u64, host };
-        let largest = ifaces.infos.iter().map(|info| info.thresholds.rendezvous_from.min(budget)).max();
+        let largest = ifaces
+            .infos
+            .iter()
+            .map(|info| info.thresholds.rendezvous_from.max(info.thresholds.buffered_below).min(budget))
+            .max();
         Ok(Self {
             ifaces,
             core: Core::new(context.clone()),

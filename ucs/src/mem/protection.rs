@@ -1,5 +1,10 @@
 //! What the pages under a span allow.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+
 use super::{Access, Span};
 use crate::Result;
 use crate::sys::maps;
@@ -9,14 +14,52 @@ use crate::sys::maps;
 /// # Errors
 /// [`Status::InvalidAddress`](crate::Status::InvalidAddress) if any byte is not mapped. It needs `/proc`.
 pub fn allowed(span: Span) -> Result<Access> {
-    let mut rights = Access::all();
-    for mapping in maps::covering(span.address()..span.end())? {
-        if !mapping.writable {
-            rights -= Access::WRITING;
-            if !mapping.readable {
-                rights = Access::empty();
-            }
+    Ok(by_mapping(span)?.into_iter().fold(Access::all(), |rights, (_, access)| rights & access))
+}
+
+/// The same for its pages that can be touched at all. If others are only reserved, there is also a way to check those.
+///
+/// # Errors
+/// As for [`allowed`].
+pub fn allowed_once_committed(span: Span) -> Result<(Access, Option<Reserved>)> {
+    let (reserved, committed): (Vec<_>, _) =
+        by_mapping(span)?.into_iter().map(|it| it.1).partition(Access::is_empty);
+    Ok((
+        committed.into_iter().fold(Access::all(), Access::intersection),
+        reserved.first().map(|_| Reserved::default()),
+    ))
+}
+
+fn by_mapping(span: Span) -> Result<Vec<(Range<usize>, Access)>> {
+    let access = |mapping: &maps::Mapping| match (mapping.writable, mapping.readable) {
+        (true, _) => Access::all(),
+        (false, true) => Access::WRITING.complement(),
+        (false, false) => Access::empty(),
+    };
+    Ok(maps::covering(span.address()..span.end())?
+        .into_iter()
+        .map(|it| (it.range.clone(), access(&it)))
+        .collect())
+}
+
+/// Addresses that were reserved, and what has since been committed there: each end and its rights, under its start.
+#[derive(Default)]
+pub struct Reserved(Mutex<BTreeMap<usize, (usize, Access)>>);
+
+impl Reserved {
+    /// Whether `span` has been committed with `right`. Pages are taken to keep a right that they were seen with.
+    #[cold]
+    pub fn allows(&self, span: Span, right: Access) -> bool {
+        let mut known = self.0.lock();
+        let holding = known.range(..=span.address()).next_back();
+        if holding.is_some_and(|(_, &(end, access))| span.end() <= end && access.contains(right)) {
+            return true;
         }
+        let Ok(mappings) = by_mapping(span) else { return false };
+        for (range, access) in &mappings {
+            known.extract_if(range.clone(), |_, _| true).for_each(drop);
+            known.insert(range.start, (range.end, *access));
+        }
+        mappings.iter().all(|(_, access)| access.contains(right))
     }
-    Ok(rights)
 }

@@ -113,6 +113,14 @@ impl Table<'_> {
         let percentiles = [summary.p50_us, summary.p99_us, summary.p99_9_us];
         let route = format!("  {transport}/{device}, {protocol}");
         match self.form {
+            Form::Csv if step.spec.threads > 1 && self.cli.sweep.is_none() && !output.route => {
+                let (names, overall) = (step.names.iter().map(|name| quoted(name) + ","), &reading.overall);
+                let figures = format!(
+                    "{:.3},{:.2},{:.0}",
+                    overall.latency_us, overall.mib_per_s, overall.messages_per_s
+                );
+                format!("{}{},{figures}", String::from_iter(names), reading.iterations)
+            }
             Form::Csv => {
                 let mut cells = vec![self.csv(step, reading)];
                 cells.extend(

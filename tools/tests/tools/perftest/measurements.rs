@@ -64,6 +64,8 @@ fn every_protocol_level_flag_runs(#[values(Shm, Tcp)] transport: Transport) {
         "-D iov,iov -s 1,0,300,5000",
         "-D iov,contig -s 1k:40 -i 2k -n 5",
         "-D contig,iov -s 7,9",
+        "-D zcopy -A signal",
+        "-D bcopy,short -A thread_spinlock",
         "-z -B -s 20k",
     ];
     let lines = [

@@ -53,6 +53,8 @@ fn batches_name_their_rows() {
         "tests,sizes,iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr"
     );
     assert_eq!(numbers(row.strip_prefix("\"a,b\",8,1200,").unwrap().split(',')).len(), 7);
+    let threaded = run("-v -f -T 2");
+    assert_eq!(numbers(threaded.lines().last().unwrap().strip_prefix("\"a,b\",8,").unwrap().split(',')).len(), 4);
 }
 
 #[test]

@@ -64,7 +64,7 @@ pub struct ucp_am_recv_param_t {
 
 /// A handler of the older API.
 pub type ucp_am_callback_t = Option<
-    unsafe extern "C" fn(
+    unsafe extern "C-unwind" fn(
         arg: *mut c_void,
         data: *mut c_void,
         length: usize,
@@ -75,7 +75,7 @@ pub type ucp_am_callback_t = Option<
 
 /// A handler. The header is valid only until it returns.
 pub type ucp_am_recv_callback_t = Option<
-    unsafe extern "C" fn(
+    unsafe extern "C-unwind" fn(
         arg: *mut c_void,
         header: *const c_void,
         header_length: usize,

@@ -50,10 +50,10 @@ c_enums! {
 }
 
 /// Prepares the client's part of a request, once, when the pool grows.
-pub type ucp_request_init_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;
+pub type ucp_request_init_callback_t = Option<unsafe extern "C-unwind" fn(request: *mut c_void)>;
 
 /// Undoes that, when the worker is destroyed.
-pub type ucp_request_cleanup_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;
+pub type ucp_request_cleanup_callback_t = Option<unsafe extern "C-unwind" fn(request: *mut c_void)>;
 
 /// What `ucp_init` takes.
 #[derive(Clone, Copy)]

@@ -83,16 +83,17 @@ pub struct ucp_dt_remote_sgl_t {
 pub struct ucp_generic_dt_ops_t {
     /// Makes the state of one send.
     pub start_pack: Option<
-        unsafe extern "C" fn(context: *mut c_void, buffer: *const c_void, count: usize) -> *mut c_void,
+        unsafe extern "C-unwind" fn(context: *mut c_void, buffer: *const c_void, count: usize) -> *mut c_void,
     >,
     /// Makes the state of one receive.
-    pub start_unpack:
-        Option<unsafe extern "C" fn(context: *mut c_void, buffer: *mut c_void, count: usize) -> *mut c_void>,
+    pub start_unpack: Option<
+        unsafe extern "C-unwind" fn(context: *mut c_void, buffer: *mut c_void, count: usize) -> *mut c_void,
+    >,
     /// The length of the whole buffer once packed.
-    pub packed_size: Option<unsafe extern "C" fn(state: *mut c_void) -> usize>,
+    pub packed_size: Option<unsafe extern "C-unwind" fn(state: *mut c_void) -> usize>,
     /// Writes packed bytes from `offset` on, and says how many.
     pub pack: Option<
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             state: *mut c_void,
             offset: usize,
             dest: *mut c_void,
@@ -101,7 +102,7 @@ pub struct ucp_generic_dt_ops_t {
     >,
     /// Takes the packed bytes at `offset`.
     pub unpack: Option<
-        unsafe extern "C" fn(
+        unsafe extern "C-unwind" fn(
             state: *mut c_void,
             offset: usize,
             src: *const c_void,
@@ -109,7 +110,7 @@ pub struct ucp_generic_dt_ops_t {
         ) -> ucs_status_t,
     >,
     /// Ends a state, exactly once, however the operation ended.
-    pub finish: Option<unsafe extern "C" fn(state: *mut c_void)>,
+    pub finish: Option<unsafe extern "C-unwind" fn(state: *mut c_void)>,
 }
 
 /// What `ucp_dt_query` takes and fills in.

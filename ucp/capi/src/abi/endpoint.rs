@@ -75,7 +75,7 @@ c_enums! {
 
 /// Hears, once, that an endpoint has failed. The endpoint must still be closed.
 pub type ucp_err_handler_cb_t =
-    Option<unsafe extern "C" fn(arg: *mut c_void, ep: ucp_ep_h, status: ucs_status_t)>;
+    Option<unsafe extern "C-unwind" fn(arg: *mut c_void, ep: ucp_ep_h, status: ucs_status_t)>;
 
 /// An error callback and its argument.
 #[derive(Clone, Copy)]

@@ -26,11 +26,11 @@ c_enums! {
 }
 
 /// Takes the endpoint of a client that was accepted without asking.
-pub type ucp_listener_accept_callback_t = Option<unsafe extern "C" fn(ep: ucp_ep_h, arg: *mut c_void)>;
+pub type ucp_listener_accept_callback_t = Option<unsafe extern "C-unwind" fn(ep: ucp_ep_h, arg: *mut c_void)>;
 
 /// Takes a client, to pass to `ucp_ep_create` or `ucp_listener_reject`, now or later.
 pub type ucp_listener_conn_callback_t =
-    Option<unsafe extern "C" fn(conn_request: ucp_conn_request_h, arg: *mut c_void)>;
+    Option<unsafe extern "C-unwind" fn(conn_request: ucp_conn_request_h, arg: *mut c_void)>;
 
 /// An accept callback and its argument.
 #[derive(Clone, Copy)]

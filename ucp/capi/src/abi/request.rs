@@ -57,19 +57,21 @@ pub struct ucp_tag_recv_info_t {
 }
 
 /// Hears that a send or other operation of the older API has ended.
-pub type ucp_send_callback_t = Option<unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t)>;
+pub type ucp_send_callback_t =
+    Option<unsafe extern "C-unwind" fn(request: *mut c_void, status: ucs_status_t)>;
 
 /// Hears that a send, one-sided operation, flush or close has ended.
 pub type ucp_send_nbx_callback_t =
-    Option<unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, user_data: *mut c_void)>;
+    Option<unsafe extern "C-unwind" fn(request: *mut c_void, status: ucs_status_t, user_data: *mut c_void)>;
 
 /// Hears that a tag receive of the older API has ended.
-pub type ucp_tag_recv_callback_t =
-    Option<unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, info: *mut ucp_tag_recv_info_t)>;
+pub type ucp_tag_recv_callback_t = Option<
+    unsafe extern "C-unwind" fn(request: *mut c_void, status: ucs_status_t, info: *mut ucp_tag_recv_info_t),
+>;
 
 /// Hears that a tag receive has ended.
 pub type ucp_tag_recv_nbx_callback_t = Option<
-    unsafe extern "C" fn(
+    unsafe extern "C-unwind" fn(
         request: *mut c_void,
         status: ucs_status_t,
         tag_info: *const ucp_tag_recv_info_t,
@@ -79,16 +81,26 @@ pub type ucp_tag_recv_nbx_callback_t = Option<
 
 /// Hears that a stream receive of the older API has ended.
 pub type ucp_stream_recv_callback_t =
-    Option<unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, length: usize)>;
+    Option<unsafe extern "C-unwind" fn(request: *mut c_void, status: ucs_status_t, length: usize)>;
 
 /// Hears that a stream receive has ended.
 pub type ucp_stream_recv_nbx_callback_t = Option<
-    unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, length: usize, user_data: *mut c_void),
+    unsafe extern "C-unwind" fn(
+        request: *mut c_void,
+        status: ucs_status_t,
+        length: usize,
+        user_data: *mut c_void,
+    ),
 >;
 
 /// Hears that the data of an active message has been fetched.
 pub type ucp_am_recv_data_nbx_callback_t = Option<
-    unsafe extern "C" fn(request: *mut c_void, status: ucs_status_t, length: usize, user_data: *mut c_void),
+    unsafe extern "C-unwind" fn(
+        request: *mut c_void,
+        status: ucs_status_t,
+        length: usize,
+        user_data: *mut c_void,
+    ),
 >;
 
 /// The callback of an operation, by its kind.

@@ -16,7 +16,7 @@ use crate::worker::{Worker, post_buffer};
 
 /// Sets or removes the handler of an id up to 65,535. Messages with no handler are dropped with a warning.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+pub unsafe extern "C-unwind" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
     param: *const ucp_am_handler_param_t,
 ) -> ucs_status_t {
@@ -52,7 +52,7 @@ fn refused(status: Status) -> Status {
 
 /// Sends an active message. The header is copied, and is no longer than the worker's `max_am_header`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_send_nbx(
+pub unsafe extern "C-unwind" fn ucp_am_send_nbx(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_short(
+unsafe extern "C-unwind" fn send_short(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -92,7 +92,7 @@ unsafe extern "C" fn send_short(
 }
 
 #[inline(never)]
-unsafe extern "C" fn send(
+unsafe extern "C-unwind" fn send(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -107,7 +107,7 @@ unsafe extern "C" fn send(
         let id = u16::try_from(id).map_err(|_| refuse("the id of an active message is over 65535"))?;
         let (mut engine, header) = (worker.engine(), array(header.cast(), header_length));
         if post.must_end {
-            return Started::if_sent(engine.try_am_send(to, id, header, post.source(), flags)?);
+            return Started::if_done(engine.try_am_send(to, id, header, post.source(), flags)?);
         }
         engine.am_send(to, id, header, post.source(), flags, post.cookie).map(Into::into).map_err(refused)
     })
@@ -116,7 +116,7 @@ unsafe extern "C" fn send(
 /// Receives the data that a handler was given, inside it or after it has returned `UCS_INPROGRESS`.
 /// That uses `data_desc` up, unless the call fails with `UCS_ERR_NO_MEMORY`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_recv_data_nbx(
+pub unsafe extern "C-unwind" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
     data_desc: *mut c_void,
     buffer: *mut c_void,
@@ -128,6 +128,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
             .loans()
             .get(data_desc)
             .ok_or_else(|| refuse("its descriptor is not one that is on loan"))?;
+        post.check_at_hand(|| matches!(lent, Lent::Bytes(_)))?;
         let started = match lent {
             Lent::Bytes(bytes) => {
                 Ok(Started::Done(Outcome::local(post.sink().fill(bytes.as_slice()), bytes.len())))
@@ -145,7 +146,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 
 /// Gives back data that a handler kept. Data that is still with its sender is dropped, and its send succeeds.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
+pub unsafe extern "C-unwind" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     guard(|| {
         let mut worker = Worker::of(worker).enter();
         match worker.loans().end(data) {

@@ -30,7 +30,7 @@ pub(super) fn read(prefix: Option<&str>, file: Option<&str>) -> Result<Config> {
 /// Reads settings from `ucx.conf` files, then from `filename` if it exists, then from `UCX_*` variables.
 /// With the prefix `P`, `P_UCX_NAME` wins over `UCX_NAME`. Either string may be null.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_config_read(
+pub unsafe extern "C-unwind" fn ucp_config_read(
     env_prefix: *const c_char,
     filename: *const c_char,
     config_p: *mut *mut ucp_config_t,
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn ucp_config_read(
 
 /// Sets the option `UCX_name`. A name that neither rucx nor UCX has is an error, and so is a value that both refuse.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_config_modify(
+pub unsafe extern "C-unwind" fn ucp_config_modify(
     config: *mut ucp_config_t,
     name: *const c_char,
     value: *const c_char,
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn ucp_config_modify(
 
 /// Writes the settings to `stream`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_config_print(
+pub unsafe extern "C-unwind" fn ucp_config_print(
     config: *const ucp_config_t,
     stream: *mut FILE,
     title: *const c_char,
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn ucp_config_print(
 
 /// Frees settings. A context keeps its own copy.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
+pub unsafe extern "C-unwind" fn ucp_config_release(config: *mut ucp_config_t) {
     if !config.is_null() {
         drop(Box::from_raw(config));
     }

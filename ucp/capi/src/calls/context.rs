@@ -13,7 +13,7 @@ use crate::request::{ClientArea, Request};
 
 /// Gives the version of UCX whose API this is.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get_version(
+pub unsafe extern "C-unwind" fn ucp_get_version(
     major_version: *mut c_uint,
     minor_version: *mut c_uint,
     release_number: *mut c_uint,
@@ -23,20 +23,20 @@ pub unsafe extern "C" fn ucp_get_version(
 
 /// The same, as text.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_get_version_string() -> *const c_char {
+pub extern "C-unwind" fn ucp_get_version_string() -> *const c_char {
     c"1.22.0".as_ptr()
 }
 
 /// Says what the library can do.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
     fill!(attr.max_thread_level if UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL => UCS_THREAD_MODE_MULTI);
     UCS_OK
 }
 
 /// Makes a context, with the process's settings if `config` is null. Call it through `ucp_init`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_init_version(
+pub unsafe extern "C-unwind" fn ucp_init_version(
     api_major_version: c_uint,
     api_minor_version: c_uint,
     params: *const ucp_params_t,
@@ -79,13 +79,13 @@ pub unsafe extern "C" fn ucp_init_version(
 
 /// Ends a context. Its devices close once its workers and mappings are gone too.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
+pub unsafe extern "C-unwind" fn ucp_cleanup(context: ucp_context_h) {
     guard(|| drop(Arc::from_raw(context.cast::<Context>())))
 }
 
 /// Says what a context is like.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_context_query(
+pub unsafe extern "C-unwind" fn ucp_context_query(
     context: ucp_context_h,
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn ucp_context_query(
 
 /// Lists a context's memory domains, and its transports with their devices.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
+pub unsafe extern "C-unwind" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     guard(|| {
         let context = &Context::of(context).inner;
         let mut out = format!("#\n# UCP context of rucx {}\n#\n", env!("CARGO_PKG_VERSION"));

@@ -8,7 +8,7 @@ use crate::datatype::{self, Buffer, Direction, Generic};
 
 /// Makes a datatype whose bytes go through `ops`, which is copied.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_create_generic(
+pub unsafe extern "C-unwind" fn ucp_dt_create_generic(
     ops: *const ucp_generic_dt_ops_t,
     context: *mut c_void,
     datatype_p: *mut ucp_datatype_t,
@@ -21,7 +21,7 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
 
 /// Frees a datatype. Operations that use it go on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
+pub unsafe extern "C-unwind" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     if let Some(generic) = Generic::of(datatype) {
         drop(Box::from_raw(generic.as_ptr()));
     }
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
 
 /// Gives the packed size of a buffer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_query(
+pub unsafe extern "C-unwind" fn ucp_dt_query(
     datatype: ucp_datatype_t,
     attr: *mut ucp_datatype_attr_t,
 ) -> ucs_status_t {

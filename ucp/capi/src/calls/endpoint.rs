@@ -69,7 +69,7 @@ pub unsafe fn describe(worker: &Worker, id: EndpointId, params: *const ucp_ep_pa
 /// Makes an endpoint, which takes operations at once: it never waits for the peer. A connection request is used
 /// up even if this fails.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_create(
+pub unsafe extern "C-unwind" fn ucp_ep_create(
     worker: ucp_worker_h,
     params: *const ucp_ep_params_t,
     ep_p: *mut ucp_ep_h,
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn ucp_ep_create(
 /// Unless it is forced, it reports one-sided operations that failed with no request to say so.
 /// The handle is void from this call on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_close_nbx(
+pub unsafe extern "C-unwind" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
@@ -121,7 +121,7 @@ unsafe fn list_lanes(ep: Endpoint, list: *mut ucp_transports_t) -> Result<(), St
 
 /// Says what an endpoint is like. Asking for the socket addresses of one with none is `UCS_ERR_NOT_CONNECTED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     let query = |ep: Endpoint| {
         let mut worker = Worker::of(ep.worker).enter_quietly();
         let record = worker.record(ep.id);
@@ -142,7 +142,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
 
 /// Describes an endpoint: its transport, and the protocol for each size of message.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
+pub unsafe extern "C-unwind" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     guard(|| {
         let state = info(Endpoint::of(ep)).map_or_else(|status| status.to_string(), |info| info.to_string());
         print(stream, &format!("#\n# UCP {}\n#\n", state.replace('\n', "\n# ")));
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
 
 /// Estimates how long a message takes, from the transport's latency and bandwidth.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_evaluate_perf(
+pub unsafe extern "C-unwind" fn ucp_ep_evaluate_perf(
     ep: ucp_ep_h,
     param: *const ucp_ep_evaluate_perf_param_t,
     attr: *mut ucp_ep_evaluate_perf_attr_t,

@@ -7,7 +7,7 @@ use crate::worker::Worker;
 
 /// Listens at a socket address. Port 0 takes any free port, and one in use is `UCS_ERR_BUSY`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_listener_create(
+pub unsafe extern "C-unwind" fn ucp_listener_create(
     worker: ucp_worker_h,
     params: *const ucp_listener_params_t,
     listener_p: *mut ucp_listener_h,
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn ucp_listener_create(
 
 /// Stops listening. Endpoints go on, and requests that the handler was given must still be answered.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
+pub unsafe extern "C-unwind" fn ucp_listener_destroy(listener: ucp_listener_h) {
     guard(|| {
         let Listener { worker, id, .. } = *listener.cast::<Listener>();
         let mut worker = Worker::of(worker).enter();
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
 
 /// Says where a listener listens.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_listener_query(
+pub unsafe extern "C-unwind" fn ucp_listener_query(
     listener: ucp_listener_h,
     attr: *mut ucp_listener_attr_t,
 ) -> ucs_status_t {
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn ucp_listener_query(
 
 /// Says which client a connection request is from. The id is 0 unless the client chose to send one.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_conn_request_query(
+pub unsafe extern "C-unwind" fn ucp_conn_request_query(
     conn_request: ucp_conn_request_h,
     attr: *mut ucp_conn_request_attr_t,
 ) -> ucs_status_t {
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn ucp_conn_request_query(
 
 /// Turns a client away, whose endpoint then fails with `UCS_ERR_REJECTED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_listener_reject(
+pub unsafe extern "C-unwind" fn ucp_listener_reject(
     _listener: ucp_listener_h,
     conn_request: ucp_conn_request_h,
 ) -> ucs_status_t {

@@ -33,8 +33,11 @@ unsafe fn map(context: &Context, span: Span, flags: c_uint, options: MapOptions)
     if !allocate && span.address() == 0 && !span.is_empty() {
         return Err(invalid("a null address needs UCP_MEM_MAP_ALLOCATE"));
     }
+    if flags & UCP_MEM_MAP_NONBLOCK != 0 && flags & UCP_MEM_MAP_LOCK != 0 {
+        return Err(invalid("UCP_MEM_MAP_NONBLOCK and UCP_MEM_MAP_LOCK exclude each other"));
+    }
     let options = if context.has_atomics() { options } else { options.without_atomics() }
-        .on_demand(flags & (UCP_MEM_MAP_NONBLOCK | UCP_MEM_MAP_LOCK) == UCP_MEM_MAP_NONBLOCK);
+        .on_demand(flags & UCP_MEM_MAP_NONBLOCK != 0);
     match (allocate, fixed) {
         (true, true) => context.inner.allocate(span.len(), options.at(span.address())),
         (true, false) => context.inner.allocate(span.len(), options),
@@ -44,20 +47,22 @@ unsafe fn map(context: &Context, span: Span, flags: c_uint, options: MapOptions)
 
 /// Maps the caller's memory, or allocates some, so that it is registered once and peers can be given its key.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_mem_map(
+pub unsafe extern "C-unwind" fn ucp_mem_map(
     context: ucp_context_h,
     params: *const ucp_mem_map_params_t,
     memh_p: *mut ucp_mem_h,
 ) -> ucs_status_t {
     create("ucp_mem_map", || {
-        let named = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-        let stated = stated_type(named.unwrap_or(UCS_MEMORY_TYPE_UNKNOWN))?;
-        let options = stated.into_iter().fold(MapOptions::new(), MapOptions::memory_type);
-        if (*params).field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER != 0 {
+        if field!(params.exported_memh_buffer if UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER)
+            .is_some_and(|it| !it.is_null())
+        {
             return Err(Error::new(Status::Unsupported, "rucx cannot import a memory handle"));
         }
         let len = field!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH)
             .ok_or_else(|| invalid("no length is given"))?;
+        let named = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+        let stated = stated_type(named.unwrap_or(UCS_MEMORY_TYPE_UNKNOWN), len)?;
+        let options = stated.into_iter().fold(MapOptions::new(), MapOptions::memory_type);
         let start = field!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or(ptr::null_mut());
         let flags = field!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let access = field!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map(rights);
@@ -70,7 +75,7 @@ pub unsafe extern "C" fn ucp_mem_map(
 
 /// Ends a mapping. No peer touches the memory after this returns; the caller's own transfers go on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
     explain("ucp_mem_unmap", || {
         if memh.is_null() {
             return Err(invalid("the memory handle is null"));
@@ -82,7 +87,7 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
 
 /// Says where a mapping is.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     fill!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => (*memh).span().as_ptr().cast());
     fill!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => (*memh).len());
     fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => (*memh).memory_type() as ucs_memory_type_t);
@@ -91,7 +96,7 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
 
 /// Passes on to the kernel how part of a mapping will be used.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_mem_advise(
+pub unsafe extern "C-unwind" fn ucp_mem_advise(
     _context: ucp_context_h,
     memh: ucp_mem_h,
     params: *mut ucp_mem_advise_params_t,
@@ -117,7 +122,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
 
 /// Allocates memory of the size `mem_spec`, such as `64k` or `64k,cuda`, describes it and frees it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_mem_print_info(
+pub unsafe extern "C-unwind" fn ucp_mem_print_info(
     mem_spec: *const c_char,
     context: ucp_context_h,
     stream: *mut FILE,
@@ -145,7 +150,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
 
 /// Packs a mapping's key for peers. Whoever has the bytes has the mapping's remote rights.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_memh_pack(
+pub unsafe extern "C-unwind" fn ucp_memh_pack(
     memh: ucp_mem_h,
     params: *const ucp_memh_pack_params_t,
     buffer_p: *mut *mut c_void,
@@ -165,7 +170,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
 
 /// Frees a packed key.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_memh_buffer_release(
+pub unsafe extern "C-unwind" fn ucp_memh_buffer_release(
     buffer: *mut c_void,
     _params: *const ucp_memh_buffer_release_params_t,
 ) {
@@ -174,7 +179,7 @@ pub unsafe extern "C" fn ucp_memh_buffer_release(
 
 /// Reads a key that the peer of `ep` packed. A damaged one is `UCS_ERR_INVALID_ADDR`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_rkey_unpack(
+pub unsafe extern "C-unwind" fn ucp_ep_rkey_unpack(
     ep: ucp_ep_h,
     rkey_buffer: *const c_void,
     rkey_p: *mut ucp_rkey_h,
@@ -190,7 +195,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
 
 /// Gives a pointer to a peer's memory, if the library allocated that on this host, and else `UCS_ERR_UNREACHABLE`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_rkey_ptr(
+pub unsafe extern "C-unwind" fn ucp_rkey_ptr(
     rkey: ucp_rkey_h,
     raddr: u64,
     addr_p: *mut *mut c_void,
@@ -205,7 +210,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
 
 /// Orders two keys. They are equal only if they name the same mapping.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_rkey_compare(
+pub unsafe extern "C-unwind" fn ucp_rkey_compare(
     _worker: ucp_worker_h,
     rkey1: ucp_rkey_h,
     rkey2: ucp_rkey_h,
@@ -221,7 +226,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
 
 /// Frees a key. Operations that use it go on.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
+pub unsafe extern "C-unwind" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
     if !rkey.is_null() {
         guard(|| drop(Box::from_raw(rkey)));
     }

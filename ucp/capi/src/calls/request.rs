@@ -4,21 +4,21 @@ use std::ffi::CStr;
 
 use super::worker::ucp_worker_progress;
 use crate::abi::*;
-use crate::boundary::{explain, field, fill, guard, invalid, status_of, write_text};
+use crate::boundary::{calling_back, explain, field, fill, guard, invalid, status_of, write_text};
 use crate::completion;
 use crate::request::{Kind, Owner, Request};
 use crate::status_text::ucs_status_string;
-use crate::worker::{Worker, post};
+use crate::worker::{Guard, Worker, post};
 
 /// Gives `UCS_INPROGRESS`, or how the operation ended. Any thread may call it, and it takes no lock.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
     Request::before(request).as_ref().status()
 }
 
 /// The same, and once a tag receive has ended, what it matched.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_recv_request_test(
+pub unsafe extern "C-unwind" fn ucp_tag_recv_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucs_status_t {
@@ -31,7 +31,7 @@ pub unsafe extern "C" fn ucp_tag_recv_request_test(
 
 /// The same, and once a stream receive has ended, how many bytes it got.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_recv_request_test(
+pub unsafe extern "C-unwind" fn ucp_stream_recv_request_test(
     request: *mut c_void,
     length_p: *mut usize,
 ) -> ucs_status_t {
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn ucp_stream_recv_request_test(
 
 /// Says what a request is, and how it stands.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_query(
+pub unsafe extern "C-unwind" fn ucp_request_query(
     request: *mut c_void,
     attr: *mut ucp_request_attr_t,
 ) -> ucs_status_t {
@@ -70,11 +70,11 @@ pub unsafe extern "C" fn ucp_request_query(
 /// Ends a receive that has no message yet with `UCS_ERR_CANCELED`, and calls back before returning. Anything else,
 /// a send included, goes on. The request must still be freed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut c_void) {
-    guard(|| {
+pub unsafe extern "C-unwind" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut c_void) {
+    calling_back(|| {
         let request = Request::before(request);
         let owner = Worker::of(request.as_ref().worker);
-        let mut worker = owner.enter();
+        let Ok(mut worker) = owner.try_enter().map(Guard::waking) else { return };
         // MPI libraries take a send that is not cancelled on return to be one that will arrive.
         let Request { kind, op, .. } = *request.as_ref();
         if matches!(kind, Kind::TagReceive | Kind::StreamReceive)
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut
 
 /// Gives a request back. If it is pending, its operation goes on but its callback is dropped.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+pub unsafe extern "C-unwind" fn ucp_request_free(request: *mut c_void) {
     post!(Worker::of(Request::before(request).as_ref().worker), free_short, free(request))
 }
 
@@ -109,7 +109,7 @@ unsafe fn free_short(request: *mut c_void) {
 }
 
 #[inline(never)]
-unsafe extern "C" fn free(request: *mut c_void) {
+unsafe extern "C-unwind" fn free(request: *mut c_void) {
     release(request, false);
 }
 

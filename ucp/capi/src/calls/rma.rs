@@ -7,7 +7,7 @@ use ucs::{Error, Status};
 
 use super::request::{detach, wait};
 use crate::abi::*;
-use crate::boundary::{field, guard, refuse, report};
+use crate::boundary::{calling_back, field, guard, refuse, report};
 use crate::datatype::{Buffer, array, contiguous, finish};
 use crate::endpoint::Endpoint;
 use crate::operation::{NO_PARAMS, Operation, Params, Post, Started};
@@ -38,7 +38,7 @@ fn refused(status: Status) -> Status {
 
 /// Writes to a peer's memory. It is complete once the buffer may be reused, and has landed after a flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put_nbx(
+pub unsafe extern "C-unwind" fn ucp_put_nbx(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn put_short(
+unsafe extern "C-unwind" fn put_short(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -70,7 +70,7 @@ unsafe extern "C" fn put_short(
 }
 
 #[inline(never)]
-unsafe extern "C" fn put(
+unsafe extern "C-unwind" fn put(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -88,7 +88,11 @@ unsafe extern "C" fn put(
             return Ok(Started::Done(Outcome::local(Ok(()), 0)));
         }
         let (key, offset) = locate(rkey, remote_addr)?;
-        post.may_wait()?;
+        if post.must_end {
+            return Started::if_done(
+                worker.engine().try_put(to, key, offset, post.source()).map_err(refused)?,
+            );
+        }
         worker.engine().put(to, key, offset, post.source(), post.cookie).map(Into::into).map_err(refused)
     })
 }
@@ -101,7 +105,7 @@ unsafe fn put_list(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    guard(|| match put_segments(ep, local, count, Params::new(param)) {
+    calling_back(|| match put_segments(ep, local, count, Params::new(param)) {
         Ok(()) => ucp_ep_flush_nbx(ep, param),
         Err(status) => Operation::new(Kind::OneSided, Worker::of_endpoint(ep), param).fail(status),
     })
@@ -149,7 +153,7 @@ unsafe fn put_segments(
 
 /// Reads a peer's memory.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get_nbx(
+pub unsafe extern "C-unwind" fn ucp_get_nbx(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -161,7 +165,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn get_short(
+unsafe extern "C-unwind" fn get_short(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -181,7 +185,7 @@ unsafe extern "C" fn get_short(
 }
 
 #[inline(never)]
-unsafe extern "C" fn get(
+unsafe extern "C-unwind" fn get(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -196,7 +200,9 @@ unsafe extern "C" fn get(
             return Ok(Started::Done(Outcome::local(Ok(()), 0)));
         }
         let (key, offset) = locate(rkey, remote_addr)?;
-        post.may_wait()?;
+        if post.must_end {
+            return Started::if_done(worker.engine().get_at_once(to, key, offset, post.sink()));
+        }
         worker.engine().get(to, key, offset, post.sink(), post.cookie).map(Into::into).map_err(refused)
     })
 }
@@ -267,7 +273,7 @@ impl Atomic<'_> {
 /// the operand, and the old value goes to `reply_buffer` if there is one. `UCP_ATOMIC_OP_CSWAP` compares with
 /// `buffer`, and takes the new value from `reply_buffer`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_op_nbx(
+pub unsafe extern "C-unwind" fn ucp_atomic_op_nbx(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op_t,
     buffer: *const c_void,
@@ -284,7 +290,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn atomic_short(
+unsafe extern "C-unwind" fn atomic_short(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op_t,
     buffer: *const c_void,
@@ -310,7 +316,7 @@ unsafe extern "C" fn atomic_short(
 }
 
 #[inline(never)]
-unsafe extern "C" fn atomic(
+unsafe extern "C-unwind" fn atomic(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op_t,
     buffer: *const c_void,
@@ -329,7 +335,6 @@ unsafe extern "C" fn atomic(
     }
     operation.writing(reply, usize::from(!reply.is_null())).run(|worker, post| {
         let (key, offset) = locate(rkey, remote_addr)?;
-        post.may_wait()?;
         let atomic = Atomic { opcode, operand: buffer, reply, place: (to, key, offset) };
         let posted = if datatype == contiguous(8) {
             atomic.post::<u64>(&mut worker.engine(), post)
@@ -342,7 +347,7 @@ unsafe extern "C" fn atomic(
 
 /// Makes each endpoint's later operations, messages included, take effect after its earlier ones.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     guard(|| {
         Worker::of(worker).enter().engine().fence();
         UCS_OK
@@ -352,7 +357,7 @@ pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t 
 /// Completes once the endpoint's earlier one-sided operations are over at the peer. It fails if one of them did
 /// with no request to say so.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_flush_nbx(
+pub unsafe extern "C-unwind" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
@@ -360,21 +365,21 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn flush_short(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+unsafe extern "C-unwind" fn flush_short(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
         .at_once(|engine, _| engine.flush_at_once(Endpoint::of(ep).id))
         .unwrap_or_else(|| flush(ep, param))
 }
 
 #[inline(never)]
-unsafe extern "C" fn flush(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+unsafe extern "C-unwind" fn flush(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     Operation::new(Kind::Flush, Worker::of_endpoint(ep), param)
         .run(|worker, post| worker.engine().flush(Endpoint::of(ep).id, post.cookie).map(Into::into))
 }
 
 /// Flushes every endpoint.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_flush_nbx(
+pub unsafe extern "C-unwind" fn ucp_worker_flush_nbx(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {

@@ -8,20 +8,22 @@ use ucs::Status;
 use crate::abi::*;
 use crate::boundary::{Answer, guard};
 use crate::endpoint::Endpoint;
-use crate::operation::Operation;
+use crate::operation::{Operation, Started};
 use crate::request::Kind;
 use crate::worker::Worker;
 
 /// Appends to the endpoint's stream.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_send_nbx(
+pub unsafe extern "C-unwind" fn ucp_stream_send_nbx(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
-        post.may_wait()?;
+        if post.must_end {
+            return Started::if_done(worker.engine().try_stream_send(Endpoint::of(ep).id, post.source())?);
+        }
         worker.engine().stream_send(Endpoint::of(ep).id, post.source(), post.cookie).map(Into::into)
     })
 }
@@ -29,7 +31,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
 /// Receives at least one whole element from the endpoint's stream, or with `UCP_STREAM_RECV_FLAG_WAITALL` all
 /// `count`. If it returns null, `length` holds the number of bytes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_recv_nbx(
+pub unsafe extern "C-unwind" fn ucp_stream_recv_nbx(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -45,6 +47,9 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         _ => 1,
     };
     receive.writing(buffer, count).run(|worker, post| {
+        post.check_at_hand(|| {
+            worker.engine().stream_has(Endpoint::of(ep).id, unit.max(1).min(post.buffer.len()))
+        })?;
         let posted = worker.engine().stream_receive(Endpoint::of(ep).id, post.sink(), unit, post.cookie)?;
         if let (Posted::Done(done), false) = (posted, length.is_null()) {
             length.write(done.len);
@@ -55,7 +60,10 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 
 /// Lends out the bytes that have arrived on the endpoint's stream, or returns null if there are none.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usize) -> ucs_status_ptr_t {
+pub unsafe extern "C-unwind" fn ucp_stream_recv_data_nb(
+    ep: ucp_ep_h,
+    length: *mut usize,
+) -> ucs_status_ptr_t {
     guard(|| {
         let mut worker = Worker::of_endpoint(ep).enter();
         let room = if worker.loans().have_room() { Ok(()) } else { Err(Status::NoMemory) };
@@ -72,14 +80,14 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usiz
 
 /// Gives those bytes back.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
+pub unsafe extern "C-unwind" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
     super::am::ucp_am_data_release(Endpoint::of(ep).worker, data);
 }
 
 /// Lists up to `max_eps` endpoints whose streams have bytes to receive, and returns how many. One is listed again
 /// only once more bytes have arrived, or a receive has taken some and left some.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_worker_poll(
+pub unsafe extern "C-unwind" fn ucp_stream_worker_poll(
     worker: ucp_worker_h,
     poll_eps: *mut ucp_stream_poll_ep_t,
     max_eps: usize,

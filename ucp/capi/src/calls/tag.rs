@@ -14,7 +14,7 @@ use crate::worker::{Worker, post_buffer};
 
 /// Sends a message. Like every `_nbx` call it returns null if it is over, a failure, or a request to be freed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_nbx(
+pub unsafe extern "C-unwind" fn ucp_tag_send_nbx(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -25,7 +25,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_short(
+unsafe extern "C-unwind" fn send_short(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -43,7 +43,7 @@ unsafe extern "C" fn send_short(
 
 /// The same for a message whose copy takes a call, and so a stack frame.
 #[inline(never)]
-unsafe extern "C" fn send_longer(
+unsafe extern "C-unwind" fn send_longer(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -58,7 +58,7 @@ unsafe extern "C" fn send_longer(
 }
 
 #[inline(never)]
-unsafe extern "C" fn send(
+unsafe extern "C-unwind" fn send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -66,17 +66,22 @@ unsafe extern "C" fn send(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let to = Endpoint::of(ep).id;
-    Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
+    let operation = Operation::new(Kind::Send, Worker::of_endpoint(ep), param);
+    operation.reading(buffer, count).run(|worker, post| {
+        let mut engine = worker.engine();
         if post.must_end {
-            return Started::if_sent(worker.engine().try_tag_send(to, tag, post.source())?);
+            Started::if_done(engine.try_tag_send(to, tag, post.source())?)
+        } else if operation.params.has(UCP_OP_ATTR_FLAG_FAST_CMPL) {
+            engine.tag_send_buffered(to, tag, post.source(), post.cookie).map(Into::into)
+        } else {
+            engine.tag_send(to, tag, post.source(), post.cookie).map(Into::into)
         }
-        worker.engine().tag_send(to, tag, post.source(), post.cookie).map(Into::into)
     })
 }
 
 /// Sends a message, and completes only once a receive has matched it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+pub unsafe extern "C-unwind" fn ucp_tag_send_sync_nbx(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -84,7 +89,6 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     Operation::new(Kind::Send, Worker::of_endpoint(ep), param).reading(buffer, count).run(|worker, post| {
-        post.may_wait()?;
         worker.engine().tag_send_sync(Endpoint::of(ep).id, tag, post.source(), post.cookie).map(Into::into)
     })
 }
@@ -92,7 +96,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One that is too
 /// long fills the buffer and ends with `UCS_ERR_MESSAGE_TRUNCATED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_recv_nbx(
+pub unsafe extern "C-unwind" fn ucp_tag_recv_nbx(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -104,7 +108,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 }
 
 #[inline(never)]
-unsafe extern "C" fn receive_short(
+unsafe extern "C-unwind" fn receive_short(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -119,7 +123,7 @@ unsafe extern "C" fn receive_short(
 }
 
 #[inline(never)]
-unsafe extern "C" fn receive(
+unsafe extern "C-unwind" fn receive(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -127,15 +131,19 @@ unsafe extern "C" fn receive(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    Operation::new(Kind::TagReceive, Worker::of(worker), param)
-        .writing(buffer, count)
-        .run(|worker, post| Ok(worker.engine().tag_receive(tag, tag_mask, post.sink(), post.cookie).into()))
+    Operation::new(Kind::TagReceive, Worker::of(worker), param).writing(buffer, count).run(|worker, post| {
+        let mut engine = worker.engine();
+        post.check_at_hand(|| {
+            engine.tag_probe(tag, tag_mask, false).is_some_and(|it| engine.is_at_hand(it.message))
+        })?;
+        Ok(engine.tag_receive(tag, tag_mask, post.sink(), post.cookie).into())
+    })
 }
 
 /// Finds the message that a receive would get now, or returns null. With `remove`, only `ucp_tag_msg_recv_nbx`
 /// can receive it. It makes no progress.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_probe_nb(
+pub unsafe extern "C-unwind" fn ucp_tag_probe_nb(
     worker: ucp_worker_h,
     tag: ucp_tag_t,
     tag_mask: ucp_tag_t,
@@ -156,7 +164,7 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
 
 /// Receives a message that a probe has removed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+pub unsafe extern "C-unwind" fn ucp_tag_msg_recv_nbx(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -165,6 +173,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
 ) -> ucs_status_ptr_t {
     let message = MessageId::from_bits(message.addr() as u64);
     Operation::new(Kind::TagReceive, Worker::of(worker), param).writing(buffer, count).run(|worker, post| {
+        post.check_at_hand(|| worker.engine().is_at_hand(message))?;
         worker.engine().receive_message(message, post.sink(), post.cookie).map(Into::into)
     })
 }

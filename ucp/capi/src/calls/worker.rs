@@ -9,7 +9,8 @@ use ucs::{Error, Result};
 
 use crate::abi::*;
 use crate::boundary::{
-    create, entity_name, explain, field, fill, guard, hand_over, invalid, print, report, sealed, text,
+    calling_back, code, create, entity_name, explain, field, fill, guard, hand_over, invalid, print, report,
+    sealed, text,
 };
 use crate::context::Context;
 use crate::progress::progress;
@@ -20,7 +21,7 @@ const LONGEST_DESCRIPTION: usize = 128;
 
 /// Makes a worker, for one thread unless `params` says otherwise.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_create(
+pub unsafe extern "C-unwind" fn ucp_worker_create(
     context: ucp_context_h,
     params: *const ucp_worker_params_t,
     worker_p: *mut ucp_worker_h,
@@ -36,6 +37,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             am_alignment: field!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT)
                 .unwrap_or(1)
                 .max(1),
+            has_event_fd: (*params).field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD != 0,
         };
         if settings.thread_mode >= UCS_THREAD_MODE_LAST {
             return Err(invalid(format!("{} is not a thread mode", settings.thread_mode)));
@@ -77,8 +79,8 @@ unsafe fn join(worker: &Worker, set: c_int, edge: bool, user_data: *mut c_void) 
 
 /// Ends a worker, with its endpoints, listeners and requests. Nothing is called back.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
-    guard(|| drop(Box::from_raw(worker.cast::<Worker>())))
+pub unsafe extern "C-unwind" fn ucp_worker_destroy(worker: ucp_worker_h) {
+    calling_back(|| drop(Box::from_raw(worker.cast::<Worker>())))
 }
 
 unsafe fn name(worker: &Worker) -> String {
@@ -91,7 +93,7 @@ unsafe fn name(worker: &Worker) -> String {
 
 /// Says what a worker is like, and gives its address. Whoever has that can connect.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_query(
+pub unsafe extern "C-unwind" fn ucp_worker_query(
     worker: ucp_worker_h,
     attr: *mut ucp_worker_attr_t,
 ) -> ucs_status_t {
@@ -113,7 +115,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 
 /// Describes a worker, and all that it is waiting for.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
+pub unsafe extern "C-unwind" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     guard(|| {
         let (name, state) = (name(Worker::of(worker)), Worker::of(worker).enter_quietly().engine().dump());
         print(
@@ -125,13 +127,16 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
 
 /// Frees an address.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_release_address(_worker: ucp_worker_h, address: *mut ucp_address_t) {
+pub unsafe extern "C-unwind" fn ucp_worker_release_address(
+    _worker: ucp_worker_h,
+    address: *mut ucp_address_t,
+) {
     libc::free(address.cast());
 }
 
 /// Says which worker an address is of.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_address_query(
+pub unsafe extern "C-unwind" fn ucp_worker_address_query(
     address: *mut ucp_address_t,
     attr: *mut ucp_worker_address_attr_t,
 ) -> ucs_status_t {
@@ -144,13 +149,17 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 
 /// Moves data and runs the callbacks that are due. Returns 0 if nothing happened.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
+pub unsafe extern "C-unwind" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     progress(Worker::of(worker))
 }
 
-/// Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`.
+/// Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`. A worker that
+/// was given an `event_fd` answers `UCS_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> ucs_status_t {
+    if Worker::of(worker).settings.has_event_fd {
+        return UCS_ERR_UNSUPPORTED;
+    }
     explain("ucp_worker_get_efd", || descriptor(Worker::of(worker)).map(|found| *fd = found))
 }
 
@@ -161,7 +170,7 @@ fn arm(entered: &mut Entered<'_>) -> Result<Arm> {
 
 /// Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     guard(|| match arm(&mut Worker::of(worker).enter_quietly()) {
         Ok(Arm::Armed) => UCS_OK,
         Ok(Arm::Busy) => UCS_ERR_BUSY,
@@ -172,35 +181,40 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 /// Sleeps until there may be progress to make. Other threads can use the worker meanwhile, and
 /// whatever they post, cancel or complete wakes it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
-    explain("ucp_worker_wait", || {
-        let worker = Worker::of(worker);
-        let mut entered = worker.enter_quietly();
+pub unsafe extern "C-unwind" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
+    // A thread can be cancelled in it.
+    unsafe extern "C-unwind" {
+        fn poll(fds: *mut libc::pollfd, count: libc::nfds_t, milliseconds: c_int) -> c_int;
+    }
+
+    let sleep = |worker: &Worker| {
+        let mut entered = worker.try_enter()?;
         if arm(&mut entered)? == Arm::Busy {
             return Ok(());
         }
         let _waiter = worker.sleepers.begin_wait();
-        drop(entered);
         let mut readable = libc::pollfd { fd: descriptor(worker)?, events: libc::POLLIN, revents: 0 };
-        while libc::poll(&mut readable, 1, -1) < 0 {
+        drop(entered);
+        while poll(&mut readable, 1, -1) < 0 {
             let cause = io::Error::last_os_error();
             if cause.kind() != io::ErrorKind::Interrupted {
                 return Err(Error::os("cannot sleep", cause));
             }
         }
         Ok(())
-    })
+    };
+    calling_back(|| code(sleep(Worker::of(worker)).map_err(|error| report("ucp_worker_wait", &error))))
 }
 
 /// Pauses for a moment in a loop that waits for memory to change. It may return before that has.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_void) {
+pub extern "C-unwind" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_void) {
     std::hint::spin_loop();
 }
 
 /// Wakes a worker that sleeps or is about to. Any thread may call it, in any thread mode.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
     explain("ucp_worker_signal", || {
         Worker::of(worker).sleepers.waker.as_ref().map(raw::Waker::wake).map_err(Error::clone)
     })

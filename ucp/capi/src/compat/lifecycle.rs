@@ -15,13 +15,13 @@ use crate::worker::Worker;
 
 /// Whether an operation has ended.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
+pub unsafe extern "C-unwind" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
     (ucp_request_check_status(request) != UCS_INPROGRESS).into()
 }
 
 /// As `ucp_tag_recv_request_test`, for any request. `info` is written only for a tag receive.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_test(
+pub unsafe extern "C-unwind" fn ucp_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucs_status_t {
@@ -31,19 +31,19 @@ pub unsafe extern "C" fn ucp_request_test(
 
 /// As `ucp_request_free`, but a pending request still calls back.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
+pub unsafe extern "C-unwind" fn ucp_request_release(request: *mut c_void) {
     release(request, true);
 }
 
 /// Returns null, as it does in UCX. `UCP_OP_ATTR_FIELD_REQUEST` takes the caller's own memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_request_alloc(_worker: ucp_worker_h) -> *mut c_void {
+pub extern "C-unwind" fn ucp_request_alloc(_worker: ucp_worker_h) -> *mut c_void {
     ptr::null_mut()
 }
 
 /// Gives a worker's address, as `ucp_worker_query` does.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_get_address(
+pub unsafe extern "C-unwind" fn ucp_worker_get_address(
     worker: ucp_worker_h,
     address_p: *mut *mut ucp_address_t,
     address_length_p: *mut usize,
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn ucp_worker_get_address(
 
 /// As `ucp_memh_pack`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_rkey_pack(
+pub unsafe extern "C-unwind" fn ucp_rkey_pack(
     _context: ucp_context_h,
     memh: ucp_mem_h,
     rkey_buffer_p: *mut *mut c_void,
@@ -67,13 +67,16 @@ pub unsafe extern "C" fn ucp_rkey_pack(
 
 /// Frees a packed key.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
+pub unsafe extern "C-unwind" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
     libc::free(rkey_buffer);
 }
 
 /// Changes an endpoint's error handler, user data or name, at once. Its peer cannot be changed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_modify_nb(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> ucs_status_ptr_t {
+pub unsafe extern "C-unwind" fn ucp_ep_modify_nb(
+    ep: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) -> ucs_status_ptr_t {
     guard(|| {
         if (*params).field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) != 0 {
             return Answer::failure(refuse("an endpoint's peer cannot be changed"));
@@ -85,19 +88,19 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(ep: ucp_ep_h, params: *const ucp_ep_pa
 
 /// As `ucp_ep_close_nbx`, with a `ucp_ep_close_mode`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
+pub unsafe extern "C-unwind" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
     let flags = if mode == UCP_EP_CLOSE_MODE_FORCE { UCP_EP_CLOSE_FLAG_FORCE } else { 0 };
     ucp_ep_close_nbx(ep, &Param::PLAIN.flags(flags).0)
 }
 
 /// Closes an endpoint after a flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
+pub unsafe extern "C-unwind" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
     ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FLUSH)
 }
 
 /// The same, and waits for it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
+pub unsafe extern "C-unwind" fn ucp_ep_destroy(ep: ucp_ep_h) {
     wait(Endpoint::of(ep).worker, ucp_disconnect_nb(ep));
 }

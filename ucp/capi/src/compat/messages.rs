@@ -13,7 +13,7 @@ use crate::worker::Worker;
 
 /// As `ucp_tag_send_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_nb(
+pub unsafe extern "C-unwind" fn ucp_tag_send_nb(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -26,7 +26,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
 
 /// The same, with the caller's memory for the request, which is to be polled after `UCS_INPROGRESS`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_nbr(
+pub unsafe extern "C-unwind" fn ucp_tag_send_nbr(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -34,12 +34,13 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
     tag: ucp_tag_t,
     req: *mut c_void,
 ) -> ucs_status_t {
-    status_of(ucp_tag_send_nbx(ep, buffer, count, tag, &Param::of(datatype).request(req).0))
+    let param = Param::of(datatype).request(req).with(UCP_OP_ATTR_FLAG_FAST_CMPL);
+    status_of(ucp_tag_send_nbx(ep, buffer, count, tag, &param.0))
 }
 
 /// As `ucp_tag_send_sync_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_sync_nb(
+pub unsafe extern "C-unwind" fn ucp_tag_send_sync_nb(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nb(
 
 /// As `ucp_tag_recv_nbx`, but it always returns a request and calls back, perhaps before it returns.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_recv_nb(
+pub unsafe extern "C-unwind" fn ucp_tag_recv_nb(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
 
 /// The same, with the caller's memory for the request, which is to be polled after `UCS_OK`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_recv_nbr(
+pub unsafe extern "C-unwind" fn ucp_tag_recv_nbr(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -88,7 +89,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbr(
 
 /// As `ucp_tag_msg_recv_nbx`, but it always returns a request and calls back, perhaps before it returns.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
+pub unsafe extern "C-unwind" fn ucp_tag_msg_recv_nb(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -107,7 +108,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
 
 /// Sets or removes a handler that takes whole eager messages, and sees no header.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_set_am_handler(
+pub unsafe extern "C-unwind" fn ucp_worker_set_am_handler(
     worker: ucp_worker_h,
     id: u16,
     cb: ucp_am_callback_t,
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
 
 /// Sends an eager active message with no header.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_send_nb(
+pub unsafe extern "C-unwind" fn ucp_am_send_nb(
     ep: ucp_ep_h,
     id: u16,
     buffer: *const c_void,
@@ -135,7 +136,7 @@ pub unsafe extern "C" fn ucp_am_send_nb(
 
 /// As `ucp_stream_send_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_send_nb(
+pub unsafe extern "C-unwind" fn ucp_stream_send_nb(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -148,7 +149,7 @@ pub unsafe extern "C" fn ucp_stream_send_nb(
 
 /// As `ucp_stream_recv_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_stream_recv_nb(
+pub unsafe extern "C-unwind" fn ucp_stream_recv_nb(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,

@@ -17,7 +17,7 @@ struct Param(ucp_request_param_t);
 macro_rules! older_callback {
     ($method:ident, $member:ident, $older:ty $(, $extra:ident: $type:ty)?) => {
         fn $method(mut self, callback: $older) -> Self {
-            unsafe extern "C" fn relay(request: *mut c_void, status: ucs_status_t, $($extra: $type,)? older: *mut c_void) {
+            unsafe extern "C-unwind" fn relay(request: *mut c_void, status: ucs_status_t, $($extra: $type,)? older: *mut c_void) {
                 if let Some(older) = mem::transmute::<*mut c_void, $older>(older) {
                     older(request, status $(, $extra as _)?);
                 }

@@ -11,7 +11,7 @@ use crate::endpoint::Endpoint;
 
 /// As `ucp_put_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put_nb(
+pub unsafe extern "C-unwind" fn ucp_put_nb(
     ep: ucp_ep_h,
     buffer: *const c_void,
     length: usize,
@@ -24,7 +24,7 @@ pub unsafe extern "C" fn ucp_put_nb(
 
 /// The same, with no request: after `UCS_INPROGRESS` it is complete by the next flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put_nbi(
+pub unsafe extern "C-unwind" fn ucp_put_nbi(
     ep: ucp_ep_h,
     buffer: *const c_void,
     length: usize,
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
 
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put(
+pub unsafe extern "C-unwind" fn ucp_put(
     ep: ucp_ep_h,
     buffer: *const c_void,
     length: usize,
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn ucp_put(
 
 /// As `ucp_get_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get_nb(
+pub unsafe extern "C-unwind" fn ucp_get_nb(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     length: usize,
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn ucp_get_nb(
 
 /// The same, with no request: after `UCS_INPROGRESS` it is complete by the next flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get_nbi(
+pub unsafe extern "C-unwind" fn ucp_get_nbi(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     length: usize,
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
 
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get(
+pub unsafe extern "C-unwind" fn ucp_get(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     length: usize,
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn ucp_get(
 
 /// As `ucp_ep_flush_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_flush_nb(
+pub unsafe extern "C-unwind" fn ucp_ep_flush_nb(
     ep: ucp_ep_h,
     _flags: c_uint,
     cb: ucp_send_callback_t,
@@ -95,13 +95,13 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
 
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
     wait(Endpoint::of(ep).worker, ucp_ep_flush_nbx(ep, &Param::PLAIN.0))
 }
 
 /// As `ucp_worker_flush_nbx`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_flush_nb(
+pub unsafe extern "C-unwind" fn ucp_worker_flush_nb(
     worker: ucp_worker_h,
     _flags: c_uint,
     cb: ucp_send_callback_t,
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
 
 /// The same, and waits until it is complete.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
+pub unsafe extern "C-unwind" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
     wait(worker, ucp_worker_flush_nbx(worker, &Param::PLAIN.0))
 }
 
@@ -134,7 +134,7 @@ unsafe fn atomic(
 
 /// Starts an atomic operation on a word of `op_size` bytes, which is complete by the next flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_post(
+pub unsafe extern "C-unwind" fn ucp_atomic_post(
     ep: ucp_ep_h,
     opcode: ucp_atomic_post_op_t,
     value: u64,
@@ -154,7 +154,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
 
 /// As `ucp_atomic_op_nbx`, with `result` for the reply buffer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_fetch_nb(
+pub unsafe extern "C-unwind" fn ucp_atomic_fetch_nb(
     ep: ucp_ep_h,
     opcode: ucp_atomic_fetch_op_t,
     value: u64,
@@ -184,7 +184,7 @@ unsafe fn fetch<W: Into<u64>>(
 
 /// Adds to a 32-bit word, by the next flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_add32(
+pub unsafe extern "C-unwind" fn ucp_atomic_add32(
     ep: ucp_ep_h,
     add: u32,
     remote_addr: u64,
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn ucp_atomic_add32(
 
 /// Adds to a 32-bit word, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_fadd32(
+pub unsafe extern "C-unwind" fn ucp_atomic_fadd32(
     ep: ucp_ep_h,
     add: u32,
     remote_addr: u64,
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd32(
 
 /// Replaces a 32-bit word, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_swap32(
+pub unsafe extern "C-unwind" fn ucp_atomic_swap32(
     ep: ucp_ep_h,
     swap: u32,
     remote_addr: u64,
@@ -219,7 +219,7 @@ pub unsafe extern "C" fn ucp_atomic_swap32(
 
 /// Replaces a 32-bit word if it equals `compare`, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_cswap32(
+pub unsafe extern "C-unwind" fn ucp_atomic_cswap32(
     ep: ucp_ep_h,
     compare: u32,
     swap: u32,
@@ -233,7 +233,7 @@ pub unsafe extern "C" fn ucp_atomic_cswap32(
 
 /// Adds to a 64-bit word, by the next flush.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_add64(
+pub unsafe extern "C-unwind" fn ucp_atomic_add64(
     ep: ucp_ep_h,
     add: u64,
     remote_addr: u64,
@@ -244,7 +244,7 @@ pub unsafe extern "C" fn ucp_atomic_add64(
 
 /// Adds to a 64-bit word, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_fadd64(
+pub unsafe extern "C-unwind" fn ucp_atomic_fadd64(
     ep: ucp_ep_h,
     add: u64,
     remote_addr: u64,
@@ -256,7 +256,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd64(
 
 /// Replaces a 64-bit word, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_swap64(
+pub unsafe extern "C-unwind" fn ucp_atomic_swap64(
     ep: ucp_ep_h,
     swap: u64,
     remote_addr: u64,
@@ -268,7 +268,7 @@ pub unsafe extern "C" fn ucp_atomic_swap64(
 
 /// Replaces a 64-bit word if it equals `compare`, and waits for its old value.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_cswap64(
+pub unsafe extern "C-unwind" fn ucp_atomic_cswap64(
     ep: ucp_ep_h,
     compare: u64,
     swap: u64,

@@ -82,6 +82,14 @@ pub(in crate::proto) fn ask(
     tx.submit_entry(id, Entry::Message(message, id));
 }
 
+impl Put {
+    #[inline]
+    pub fn short(access: &RemoteAccess<'_>, data: Cursor) -> Short<'static, Self> {
+        let header = Self { region: access.key.id(), offset: access.offset };
+        Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol: Protocol::EmulatedAccess }
+    }
+}
+
 /// Posts a put as a short send, if no other path could take it and it has nothing to wait for.
 #[inline]
 pub(crate) fn post_short(
@@ -102,9 +110,9 @@ pub(crate) fn post_short(
     if has_other_path || endpoint.accesses.need_barrier(&footprint) {
         return None;
     }
-    let header = Put { region: access.key.id(), offset: access.offset };
-    let short = Short { header, prefix: &[], data, cost: Cost::NOTHING, protocol: Protocol::EmulatedAccess };
-    short.post(core, ifaces, to, cookie).inspect(|_| _ = core.endpoints[to].accesses.insert(footprint))
+    Put::short(access, data)
+        .post(core, ifaces, to, cookie)
+        .inspect(|_| _ = core.endpoints[to].accesses.insert(footprint))
 }
 
 struct Putting {

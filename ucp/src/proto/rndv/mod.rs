@@ -20,7 +20,7 @@ use ucs::Status;
 
 use super::flow::stall;
 use super::{Handler, Proto, select};
-use crate::core::{AmFlags, Awaits, Operation, RequestId, Sender};
+use crate::core::{AmFlags, Awaits, Operation, RequestId, SendMode, Sender};
 use crate::wire::headers;
 pub(crate) use send::sent_on;
 use send::{Envelope, Rts};
@@ -60,11 +60,11 @@ impl Proto for Rendezvous {
     #[inline]
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
         let envelope = match *operation {
-            Operation::Tag { is_synchronous: false } if !select::is_long(tx, id) => {
+            Operation::Tag(mode) if mode != SendMode::Synchronous && !select::is_long(tx, id, operation) => {
                 stall::defer(tx, id);
                 Envelope::Deferred
             }
-            Operation::Tag { .. } => Envelope::Tag,
+            Operation::Tag(_) => Envelope::Tag,
             Operation::Active { id, flags, ref header } => Envelope::Active {
                 id,
                 wants_reply: flags.contains(AmFlags::REPLY),

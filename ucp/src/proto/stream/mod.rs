@@ -11,7 +11,8 @@ use ucs::Status;
 use super::flow::stall;
 use super::fragments::{self, Framing};
 use super::{Handler, Proto};
-use crate::core::{Endpoint, Operation, Protocol, Queue, RequestId, Sender, State, Step};
+use crate::core::{Cost, Endpoint, Operation, Protocol, Queue, RequestId, Sender, Short, State, Step};
+use crate::dt::Cursor;
 use crate::wire::headers;
 
 headers! {
@@ -71,6 +72,21 @@ pub(crate) fn shut(endpoint: &mut Endpoint) -> Result<(), Status> {
     *endpoint.states.entry::<Outgoing>().end.get_or_insert(Ok(()))
 }
 
+/// How many more bytes the outgoing stream may have under way.
+pub(crate) fn room(endpoint: &mut Endpoint) -> usize {
+    let Outgoing { unreturned, extra_window, .. } = *endpoint.states.entry();
+    window(endpoint.peer.budget as usize).saturating_add(extra_window).saturating_sub(unreturned)
+}
+
+/// Takes `len` bytes of that room.
+pub(crate) fn note_sent(endpoint: &mut Endpoint, len: usize) {
+    endpoint.states.entry::<Outgoing>().unreturned += len;
+}
+
+pub(crate) fn short(data: Cursor) -> Short<'static, StreamData> {
+    Short { header: StreamData {}, prefix: &[], data, cost: Cost::NOTHING, protocol: Protocol::Stream }
+}
+
 pub(super) fn credit_returned(endpoint: &mut Endpoint, len: usize) {
     if let Some(stream) = endpoint.states.get_mut::<Outgoing>() {
         stream.unreturned = stream.unreturned.saturating_sub(len);
@@ -93,9 +109,8 @@ struct Write;
 
 impl State for Write {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        let (before, Endpoint { peer, states, .. }) = (tx.request(id).data.remaining(), tx.endpoint());
-        let Outgoing { unreturned, extra_window, end } = *states.entry();
-        let most = window(peer.budget as usize).saturating_add(extra_window).saturating_sub(unreturned);
+        let (before, most) = (tx.request(id).data.remaining(), room(tx.endpoint()));
+        let end = tx.endpoint().states.entry::<Outgoing>().end;
         if is_behind(tx) || (most == 0 && tx.queue == Queue::Ordered) {
             return Step::Aside;
         } else if let Some(Err(status)) = end {

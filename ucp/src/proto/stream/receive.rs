@@ -47,6 +47,13 @@ pub(crate) fn backlog(endpoint: &Endpoint) -> usize {
     endpoint.states.get::<Incoming>().map_or(0, |stream| stream.backlog.len() + stream.returned.len())
 }
 
+/// Whether a receive that waits for `len` bytes would end at once.
+pub(crate) fn has(endpoint: &mut Endpoint, len: usize) -> bool {
+    let has_ended =
+        endpoint.flags.intersects(Flags::ENDED | Flags::PEER_LEFT) || state(endpoint).read_end.is_some();
+    has_ended || (backlog(endpoint) >= len && state(endpoint).receives.front().is_none())
+}
+
 /// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
 pub(crate) fn list_if_readable(core: &mut Core, id: EndpointId) {
     let Core { endpoints, states, .. } = core;
