@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::fmt::{self, Write as _};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
@@ -57,6 +58,14 @@ pub fn init(level: Level) {
     if tracing::subscriber::set_global_default(Stderr).is_err() {
         tracing::callsite::rebuild_interest_cache();
     }
+}
+
+static DIVERSION: OnceLock<fn(&Metadata<'_>, &str) -> bool> = OnceLock::new();
+
+/// From now on, offers each event's text to `take`, and prints only those that it declines. The first call decides.
+#[doc(hidden)]
+pub fn divert(take: fn(&Metadata<'_>, &str) -> bool) {
+    DIVERSION.get_or_init(|| take);
 }
 
 thread_local! {
@@ -142,7 +151,7 @@ fn is_ours(target: &str) -> bool {
     matches!(target.split([':', '_']).next(), Some("ucs" | "uct" | "ucp" | "ucx" | "rucx"))
 }
 
-fn line(event: &Event<'_>) -> String {
+fn text(event: &Event<'_>) -> String {
     let (mut message, mut fields) = (String::new(), String::new());
     event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
         let _ = match field.name() {
@@ -150,7 +159,11 @@ fn line(event: &Event<'_>) -> String {
             name => write!(fields, " {name}={value:?}"),
         };
     });
-    let text = (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ");
+    (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ")
+}
+
+fn line(event: &Event<'_>) -> String {
+    let text = text(event);
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     format!(
         "[{}.{:06}] [{}:{}] rucx {:<5} {}: {text}\n",
@@ -173,6 +186,9 @@ impl Subscriber for Stderr {
     }
 
     fn event(&self, event: &Event<'_>) {
+        if DIVERSION.get().is_some_and(|take| take(event.metadata(), &text(event))) {
+            return;
+        }
         crate::sys::stderr::write(&line(event));
     }
 

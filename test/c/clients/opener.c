@@ -25,6 +25,7 @@ int main(int argc, char **argv)
         ucs_status_t (*create)(const void *, void **) = find("ucp_device_local_mem_list_create");
         assert(create(NULL, NULL) == UCS_ERR_UNSUPPORTED);
         assert(!strcmp(DECLARED(ucs_status_string)(UCS_OK), "Success"));
+        find("ucs_log_dispatch");
     } else if (!strcmp(argv[1], "ucs")) {
         void (*log)(const char *, unsigned, const char *, ucs_log_level_t, void *, const char *, ...) =
             find("ucs_log_dispatch");
@@ -36,8 +37,9 @@ int main(int argc, char **argv)
     } else {
         ucs_status_t (*query)(void **, unsigned *) = find("uct_query_components");
         void *components;
-        unsigned count = 1;
-        assert(query(&components, &count) == UCS_OK && count == 0);
+        unsigned count = 0;
+        assert(query(&components, &count) == UCS_OK && count == 1);
+        ((void (*)(void *))find("uct_release_component_list"))(components);
     }
     return dlclose(library);
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
+use rstest::rstest;
+
 use crate::build::{compiler, output, prefix, scratch, sources, ucx_prefix};
 
 const LIBRARIES: [&str; 4] = ["ucp", "ucs", "ucm", "uct"];
@@ -23,7 +25,7 @@ fn each_symbol_that_known_clients_import_is_in_its_own_library() {
     let is_there = |symbol: &str| {
         exported.iter().any(|(library, set)| symbol.starts_with(library) && set.contains(symbol))
     };
-    assert_eq!(wanted.len(), 131);
+    assert_eq!(wanted.len(), 147);
     assert_eq!(wanted.into_iter().filter(|symbol| !is_there(symbol)).collect::<Vec<_>>(), [""; 0]);
 }
 
@@ -39,8 +41,10 @@ fn libucp_exports_each_function_of_ucxs_ucp_headers_and_little_else() {
 
     let ours = exports(prefix(), "ucp");
     assert_eq!(&declared - &ours, BTreeSet::new());
-    let extra: Vec<_> = ours.difference(&declared).filter(|name| !name.starts_with("ucp_device_")).collect();
-    assert_eq!(extra, ["rucx_memory_unmapped", "ucs_status_string"]);
+    // Any other name of libucs's would take the place of the real one, when that is loaded for UCC.
+    let is_expected = |name: &&String| name.starts_with("ucp_device_") || name.starts_with("rucx_");
+    let extra: Vec<_> = ours.difference(&declared).filter(|name| !is_expected(name)).collect();
+    assert_eq!(extra, ["ucs_log_dispatch", "ucs_status_string"]);
 }
 
 #[test]
@@ -105,4 +109,36 @@ fn each_library_works_when_opened_alone_and_locally() {
         assert!(ran.status.success(), "{library}: {logged}");
         assert_eq!(logged, if library == "ucs" { "client.c:7 WARN 1 2.5 three\n" } else { "" });
     }
+}
+
+#[test]
+fn the_calls_of_libucs_answer_as_ucxs_do() {
+    let program = scratch("c-services");
+    let mut compiler = Command::new("cc");
+    compiler.arg("-I").arg(ucx_prefix().join("include")).arg("-L").arg(ucx_prefix().join("lib"));
+    output(compiler.arg(sources().join("clients/services.c")).arg("-lucs").arg("-o").arg(&program));
+    let [ours, theirs] = [prefix(), &ucx_prefix()].map(|root| {
+        let settings = [("UCX_LOG_LEVEL", "info"), ("UCX_MEMTYPE_CACHE", "n")];
+        let printed = output(Command::new(&program).env("LD_LIBRARY_PATH", root.join("lib")).envs(settings));
+        // UCX logs to standard output, each line after its time.
+        printed.lines().filter(|line| !line.starts_with('[')).map(str::to_owned).collect::<Vec<_>>()
+    });
+    assert!(ours.iter().any(|line| line.ends_with("logging INFO UCX 50% of both")), "{ours:#?}");
+    assert_eq!(ours, theirs);
+}
+
+#[rstest]
+fn an_rpc_library_lists_the_transports_gets_the_log_and_ends_without_a_warning(
+    #[values("tcp", "sm,self,tcp")] transports: &str,
+) {
+    let program = scratch(&format!("c-rpc-{}", transports.len()));
+    output(compiler("cc", &program).arg(sources().join("clients/rpc.c")).args(["-lucp", "-luct", "-lucs"]));
+    let mut command = Command::new("timeout");
+    command.arg("60").arg(program).env("LD_LIBRARY_PATH", prefix().join("lib"));
+    let ran = command.env("UCX_TLS", transports).env("UCX_NET_DEVICES", "lo").output().unwrap();
+    assert!(ran.status.success() && ran.stderr.is_empty(), "{ran:?}");
+    let printed = String::from_utf8(ran.stdout).unwrap();
+    let [listed, own, failure] = printed.lines().collect::<Vec<_>>()[..] else { panic!("{printed}") };
+    assert_eq!([listed, own], ["tcp/lo", "UCX WARN answered in mode multi"]);
+    assert!(failure.starts_with("UCX ERROR ") && failure.contains("plenty"), "{failure}");
 }

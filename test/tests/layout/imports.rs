@@ -10,6 +10,8 @@ use crate::source::{self, Modules};
 const UCP: &[&str] =
     &["api", "raw", "worker", "wireup", "proto", "matching", "core", "dt", "mem", "wire", "config"];
 const CAPI: &[&str] = &[
+    "resources",
+    "log",
     "compat",
     "calls",
     "device",
@@ -30,6 +32,7 @@ const CAPI: &[&str] = &[
     "boundary",
     "reserve",
     "status_text",
+    "jump",
     "abi",
 ];
 

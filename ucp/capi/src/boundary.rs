@@ -174,8 +174,8 @@ pub unsafe fn write_text(text: &str, to: *mut c_char, room: usize) {
 }
 
 /// `name`, cut to fit a query's answer.
-pub fn entity_name(name: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
-    let mut room = [0; UCP_ENTITY_NAME_MAX];
+pub fn entity_name<const ROOM: usize>(name: &str) -> [c_char; ROOM] {
+    let mut room = [0; ROOM];
     // SAFETY: the room is as long as stated.
     unsafe { write_text(name, room.as_mut_ptr(), room.len()) };
     room

@@ -4,11 +4,12 @@
 //!
 //! | Modules | Hold |
 //! |---|---|
+//! | `resources`, `log` | What `libuct.so.0` and `libucs.so.0` pass on |
 //! | `compat`, `calls`, `device` | The exported functions. The older ones, in `compat`, adapt their arguments to the newer |
 //! | `operation`, `progress`, `active`, `completion` | The way down from a post, and the way up to a callback |
 //! | `worker` | A worker's state, and its lock |
 //! | `sleep`, `handlers`, `listener`, `endpoint`, `loans`, `context`, `request`, `datatype`, `conditions` | The parts of that state. They know their worker only by its C handle |
-//! | `boundary`, `reserve`, `status_text`, `abi` | Conversions, the allocator, and the C types |
+//! | `boundary`, `reserve`, `status_text`, `jump`, `abi` | Conversions, the allocator, and the C types |
 //!
 //! # Safety
 //! The C API's contract is five promises of the client's. The exported functions rely on all of them, and every other
@@ -37,12 +38,15 @@ mod datatype;
 mod device;
 mod endpoint;
 mod handlers;
+mod jump;
 mod listener;
 mod loans;
+mod log;
 mod operation;
 mod progress;
 mod request;
 mod reserve;
+mod resources;
 mod sleep;
 mod status_text;
 mod worker;

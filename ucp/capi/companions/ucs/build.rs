@@ -1,7 +1,11 @@
-//! Compiles the one variadic function, and links the library as `libucs.so.0`.
+//! Links the library as `libucs.so.0`.
+
+#[path = "../link.rs"]
+mod link;
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/log.c");
-    cc::Build::new().file("src/log.c").compile("log");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libucs.so.0");
+    link::to_libucp(
+        "libucs.so.0",
+        &["rucx_fatal_error", "rucx_log_dispatch", "rucx_log_pop_handler", "rucx_log_push_handler"],
+    );
 }

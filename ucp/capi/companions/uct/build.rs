@@ -1,6 +1,8 @@
 //! Links the library as `libuct.so.0`.
 
+#[path = "../link.rs"]
+mod link;
+
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libuct.so.0");
+    link::to_libucp("libuct.so.0", &["rucx_query_resources"]);
 }

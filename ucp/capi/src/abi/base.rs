@@ -1,4 +1,4 @@
-//! Log levels, printing flags and socket addresses.
+//! Log levels, values of options, printing flags and socket addresses.
 
 use super::*;
 
@@ -36,6 +36,45 @@ c_enums! {
         /// Options that have their default value as comments.
         UCS_CONFIG_PRINT_COMMENT_DEFAULT = 1 << 4,
     }
+
+    /// How UCX runs its background work. rucx always uses a thread.
+    #[repr(u32)]
+    enum ucs_async_mode_t {
+        UCS_ASYNC_MODE_SIGNAL = 0,
+        UCS_ASYNC_MODE_THREAD = 1,
+        UCS_ASYNC_MODE_THREAD_SPINLOCK = 1,
+        UCS_ASYNC_MODE_THREAD_MUTEX = 2,
+        UCS_ASYNC_MODE_POLL = 3,
+        UCS_ASYNC_MODE_LAST = 4,
+    }
+
+    /// The value of an option that may be left to the library.
+    #[repr(u32)]
+    enum ucs_ternary_auto_value_t {
+        UCS_NO = 0,
+        UCS_YES = 1,
+        UCS_TRY = 2,
+        UCS_AUTO = 3,
+        UCS_TERNARY_LAST = 4,
+    }
+
+    /// Whether an option's list stands for everything, for what it names, or for all else.
+    #[repr(u32)]
+    enum ucs_config_allow_list_mode_t {
+        UCS_CONFIG_ALLOW_LIST_ALLOW_ALL = 0,
+        UCS_CONFIG_ALLOW_LIST_ALLOW = 1,
+        UCS_CONFIG_ALLOW_LIST_NEGATE = 2,
+    }
+}
+
+/// A source of log messages.
+#[repr(C)]
+pub struct ucs_log_component_config_t {
+    /// The most detailed level that it wants logged.
+    pub log_level: ucs_log_level_t,
+    pub name: [c_char; 16],
+    /// A glob of the source files that may log.
+    pub file_filter: *const c_char,
 }
 
 /// A socket address that the caller owns.

@@ -5,20 +5,8 @@
 //! so a struct with a field mask is only ever reached through a raw pointer, one field at a time.
 #![allow(non_camel_case_types, dead_code)]
 
-/// Declares C enumerations as an integer type and constants, because C may pass any value.
-///
-/// One whose name ends in `_t` is a C type, and its `repr` has that type's size. Any other only
-/// groups constants, and its `repr` is the type of the field that holds them.
-macro_rules! c_enums {
-    ($(
-        $(#[doc = $doc:literal])* #[repr($repr:ty)]
-        enum $name:ident { $($(#[doc = $item_doc:literal])* $item:ident = $value:expr),* $(,)? }
-    )*) => {$(
-        $(#[doc = $doc])*
-        pub type $name = $repr;
-        $($(#[doc = $item_doc])* pub const $item: $repr = $value;)*
-    )*};
-}
+#[macro_use]
+mod enums;
 
 mod am;
 mod atomic;
@@ -29,10 +17,14 @@ mod datatype;
 mod endpoint;
 mod handles;
 mod listener;
+mod log;
 mod memory;
 mod memory_type;
+mod memtype_cache;
 mod request;
+mod resources;
 mod status;
+mod sys_device;
 mod thread_mode;
 mod ucm;
 mod version;
@@ -42,7 +34,11 @@ pub use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 
 pub use libc::{FILE, sockaddr, sockaddr_storage, socklen_t};
 
+/// Only C reads or passes one.
+pub type va_list = *mut c_void;
+
 pub use self::{
     am::*, atomic::*, base::*, context::*, cpu_set::*, datatype::*, endpoint::*, handles::*, listener::*,
-    memory::*, memory_type::*, request::*, status::*, thread_mode::*, version::*, worker::*,
+    log::*, memory::*, memory_type::*, request::*, resources::*, status::*, sys_device::*, thread_mode::*,
+    version::*, worker::*,
 };

@@ -2,7 +2,7 @@
 
 pub mod am;
 mod config;
-mod context;
+pub mod context;
 mod datatype;
 pub mod endpoint;
 mod listener;

@@ -8,7 +8,7 @@ use crate::source::Definition;
 const WIDTH: usize = 110;
 
 fn text(tokens: impl ToTokens) -> String {
-    tokens.to_token_stream().to_string().replace("- ", "-")
+    tokens.to_token_stream().to_string().replace("- ", "-").replace("r#", "")
 }
 
 /// The doc comment up to its first heading.
@@ -37,7 +37,7 @@ fn named(rust: &str) -> String {
         "isize" => "ssize_t",
         "usize" => "size_t",
         "u8" | "u16" | "u32" | "u64" => return format!("uint{}_t", &rust[1..]),
-        _ if rust == "FILE" || rust.ends_with("_t") || rust.ends_with("_h") => rust,
+        _ if ["FILE", "va_list"].contains(&rust) || rust.ends_with("_t") || rust.ends_with("_h") => rust,
         _ => return format!("struct {rust}"),
     };
     c.to_owned()

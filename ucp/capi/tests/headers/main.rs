@@ -14,8 +14,10 @@ use std::{env, fs};
 
 use generate::HEADERS;
 use source::Definition;
+use syn::ext::IdentExt;
 
-const INCLUDES: &str = "#include <ucp/api/ucp.h>\n#include <ucm/api/ucm.h>\n";
+const INCLUDES: &str = "#include <ucp/api/ucp.h>\n#include <ucm/api/ucm.h>\n#include <uct/api/uct.h>\n\
+    #include <ucs/debug/log_def.h>\n#include <ucs/memory/memtype_cache.h>\n";
 
 fn ours() -> PathBuf {
     source::root().join("include")
@@ -85,7 +87,9 @@ fn every_size_offset_constant_and_macro_is_the_same_as_in_ucx() {
             Definition::Struct(record) => {
                 let name = &record.ident;
                 facts.extend([format!("sizeof({name})"), format!("_Alignof({name})")]);
-                for field in record.fields.iter().filter_map(|field| field.ident.as_ref()) {
+                for field in
+                    record.fields.iter().filter_map(|field| field.ident.as_ref().map(IdentExt::unraw))
+                {
                     facts.extend([
                         format!("offsetof({name}, {field})"),
                         format!("sizeof((({name}*)0)->{field})"),
@@ -124,7 +128,7 @@ fn every_prototype_and_callback_type_is_the_same_as_in_ucx() {
         }
     }
     assert!(program.contains("ucp_tag_send_nbx("));
-    compile("prototypes.c", &program, &theirs(), &["-std=c11", "-fsyntax-only", "-Werror"]);
+    compile("prototypes.c", &program, &theirs(), &["-std=gnu11", "-fsyntax-only", "-Werror"]);
 }
 
 #[test]
@@ -141,4 +145,46 @@ fn no_name_of_ucxs_ucp_headers_is_missing() {
     let left_out = |name: &&String| name.starts_with("ucp_device_") || *name == "ucp_wakeup_event_types";
     let missing: Vec<_> = theirs.difference(&ours).filter(|name| !left_out(name)).collect();
     assert!(missing.is_empty(), "{missing:#?}");
+}
+
+/// The headers under `folder` of `include`, as a program names them.
+fn headers_in(include: &Path, folder: &Path) -> Vec<PathBuf> {
+    let paths =
+        fs::read_dir(include.join(folder)).unwrap().map(|entry| folder.join(entry.unwrap().file_name()));
+    paths
+        .flat_map(|path| if include.join(&path).is_dir() { headers_in(include, &path) } else { vec![path] })
+        .collect()
+}
+
+/// A program that finds our headers first gets from the other installation those that we do not have.
+#[test]
+fn the_service_headers_of_an_installed_ucx_compile_before_and_after_ours() {
+    let compiles = |text: &str, folders: &[&Path]| {
+        let source = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mixed.c");
+        fs::write(&source, text).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-fsyntax-only", "-Wall", "-Werror"]).arg(source);
+        let output = compiler.args(folders.iter().flat_map(|it| [Path::new("-I"), it])).output().unwrap();
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(String::from_utf8_lossy(&output.stderr).into_owned())
+        }
+    };
+    // Debian's is UCX 1.13.
+    for installed in [theirs(), "/usr/include".into()] {
+        let lines = headers_in(&installed, Path::new("ucs"))
+            .into_iter()
+            .map(|it| format!("#include <{}>\n", it.display()));
+        // Some are for another architecture, or need others first.
+        let lines: Vec<_> = lines.filter(|line| compiles(line, &[&installed]).is_ok()).collect();
+        assert!(lines.len() > 40, "{lines:?}");
+        for line in lines {
+            for text in [format!("{INCLUDES}{line}"), format!("{line}{INCLUDES}")] {
+                if compiles(&text, &[&installed]).is_ok() {
+                    compiles(&text, &[&ours(), &installed]).unwrap_or_else(|errors| panic!("{text}{errors}"));
+                }
+            }
+        }
+    }
 }

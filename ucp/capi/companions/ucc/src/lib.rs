@@ -1,4 +1,7 @@
-//! `libucc.so.1`: lets an Open MPI that is linked to UCC load. The real one needs UCX's internals, and cannot.
+//! `libucc.so.1`: lets an Open MPI that is linked to UCC load where it gets our `libucs.so.0`.
+//!
+//! The real UCC needs the real libucs. `rucx-run` puts this one on the library path only together with ours, so the
+//! loader picks both real ones or neither.
 //!
 //! Open MPI leaves UCC off unless asked. If it is asked, its first call is refused, and it goes on without.
 #![allow(unsafe_code)]
@@ -22,7 +25,7 @@ pub unsafe extern "C" fn ucc_get_version(major: *mut c_uint, minor: *mut c_uint,
 /// Says why every call fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucc_status_string(_status: c_int) -> *const c_char {
-    c"UCC does not run on rucx".as_ptr()
+    c"rucx-run did not find UCC: put its folder and UCX's on LD_LIBRARY_PATH".as_ptr()
 }
 
 /// Defines calls that read no argument, which the C calling convention lets them leave undeclared.

@@ -1,8 +1,8 @@
 /* Reporting unmapped memory.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCM_API_UCM_H
-#define RUCX_UCM_API_UCM_H
+#ifndef UCM_H_
+#define UCM_H_
 
 #include <stddef.h>
 #include <ucs/type/status.h>

@@ -1,8 +1,8 @@
 /* The UCP API.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCP_API_UCP_H
-#define RUCX_UCP_API_UCP_H
+#ifndef UCP_H_
+#define UCP_H_
 
 #include <stdio.h>
 #include <sys/types.h>

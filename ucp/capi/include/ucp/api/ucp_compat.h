@@ -1,8 +1,8 @@
 /* The older calls of the UCP API.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCP_API_UCP_COMPAT_H
-#define RUCX_UCP_API_UCP_COMPAT_H
+#ifndef UCP_COMPAT_H_
+#define UCP_COMPAT_H_
 
 #include <ucp/api/ucp_def.h>
 

@@ -1,8 +1,8 @@
 /* The types of the UCP API. In a struct with a field mask, only the fields that it names count.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCP_API_UCP_DEF_H
-#define RUCX_UCP_API_UCP_DEF_H
+#ifndef UCP_DEF_H_
+#define UCP_DEF_H_
 
 #include <stddef.h>
 #include <stdint.h>

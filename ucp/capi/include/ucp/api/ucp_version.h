@@ -1,8 +1,8 @@
 /* The version of the API.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCP_API_UCP_VERSION_H
-#define RUCX_UCP_API_UCP_VERSION_H
+#ifndef UCP_VERSION_H_
+#define UCP_VERSION_H_
 
 #ifdef __cplusplus
 extern "C" {

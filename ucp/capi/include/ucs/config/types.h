@@ -1,8 +1,8 @@
-/* Log levels, printing flags and socket addresses.
+/* Log levels, values of options, printing flags and socket addresses.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCS_CONFIG_TYPES_H
-#define RUCX_UCS_CONFIG_TYPES_H
+#ifndef UCS_CONFIG_TYPES_H
+#define UCS_CONFIG_TYPES_H
 
 #include <sys/socket.h>
 #include <ucs/sys/compiler_def.h>
@@ -43,11 +43,55 @@ typedef enum ucs_config_print_flags {
     UCS_CONFIG_PRINT_COMMENT_DEFAULT = 1 << 4
 } ucs_config_print_flags_t;
 
+/* How UCX runs its background work. rucx always uses a thread. */
+typedef enum ucs_async_mode {
+    UCS_ASYNC_MODE_SIGNAL = 0,
+    UCS_ASYNC_MODE_THREAD = 1,
+    UCS_ASYNC_MODE_THREAD_SPINLOCK = 1,
+    UCS_ASYNC_MODE_THREAD_MUTEX = 2,
+    UCS_ASYNC_MODE_POLL = 3,
+    UCS_ASYNC_MODE_LAST = 4
+} ucs_async_mode_t;
+
+/* The value of an option that may be left to the library. */
+typedef enum ucs_ternary_auto_value {
+    UCS_NO = 0,
+    UCS_YES = 1,
+    UCS_TRY = 2,
+    UCS_AUTO = 3,
+    UCS_TERNARY_LAST = 4
+} ucs_ternary_auto_value_t;
+
+/* Whether an option's list stands for everything, for what it names, or for all else. */
+typedef enum ucs_config_allow_list_mode {
+    UCS_CONFIG_ALLOW_LIST_ALLOW_ALL = 0,
+    UCS_CONFIG_ALLOW_LIST_ALLOW = 1,
+    UCS_CONFIG_ALLOW_LIST_NEGATE = 2
+} ucs_config_allow_list_mode_t;
+
+/* A source of log messages. */
+typedef struct ucs_log_component_config {
+    /* The most detailed level that it wants logged. */
+    ucs_log_level_t log_level;
+    char name[16];
+    /* A glob of the source files that may log. */
+    const char *file_filter;
+} ucs_log_component_config_t;
+
 /* A socket address that the caller owns. */
 typedef struct ucs_sock_addr {
     const struct sockaddr *addr;
     socklen_t addrlen;
 } ucs_sock_addr_t;
+
+/* The values of options that are lists, for the headers of an installed UCX. */
+#define UCS_CONFIG_ARRAY_FIELD(type, name) struct { type *name; unsigned count, truncated; }
+#define UCS_CONFIG_STRING_ARRAY_FIELD(name) UCS_CONFIG_ARRAY_FIELD(char *, name)
+typedef UCS_CONFIG_STRING_ARRAY_FIELD(names) ucs_config_names_array_t;
+typedef struct {
+    ucs_config_names_array_t array;
+    ucs_config_allow_list_mode_t mode;
+} ucs_config_allow_list_t;
 
 #ifdef __cplusplus
 }

@@ -1,8 +1,11 @@
 /* Kinds of memory.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCS_MEMORY_MEMORY_TYPE_H
-#define RUCX_UCS_MEMORY_MEMORY_TYPE_H
+#ifndef UCS_MEMORY_TYPE_H_
+#define UCS_MEMORY_TYPE_H_
+
+#include <stdint.h>
+#include <ucs/sys/compiler_def.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -23,6 +26,14 @@ typedef enum ucs_memory_type {
     UCS_MEMORY_TYPE_LAST = 10,
     UCS_MEMORY_TYPE_UNKNOWN = UCS_MEMORY_TYPE_LAST
 } ucs_memory_type_t;
+
+/* A device's number. rucx numbers none, and always gives `UCS_SYS_DEVICE_ID_UNKNOWN`. */
+typedef uint8_t ucs_sys_device_t;
+
+/* Each kind's name. */
+extern const char *ucs_memory_type_names[];
+
+#define UCS_SYS_DEVICE_ID_UNKNOWN UINT8_MAX
 
 #ifdef __cplusplus
 }

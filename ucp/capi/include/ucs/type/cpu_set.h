@@ -1,8 +1,8 @@
 /* Sets of CPUs.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCS_TYPE_CPU_SET_H
-#define RUCX_UCS_TYPE_CPU_SET_H
+#ifndef UCS_TYPE_CPU_SET_H
+#define UCS_TYPE_CPU_SET_H
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* Statuses, and pointers that may be statuses.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCS_TYPE_STATUS_H
-#define RUCX_UCS_TYPE_STATUS_H
+#ifndef UCS_TYPES_STATUS_H_
+#define UCS_TYPES_STATUS_H_
 
 #include <stdint.h>
 #include <ucs/sys/compiler_def.h>

@@ -1,8 +1,8 @@
 /* Thread modes.
  * Part of rucx, and generated from its Rust definitions: do not edit. */
 
-#ifndef RUCX_UCS_TYPE_THREAD_MODE_H
-#define RUCX_UCS_TYPE_THREAD_MODE_H
+#ifndef UCS_TYPE_THREAD_MODE_H
+#define UCS_TYPE_THREAD_MODE_H
 
 #ifdef __cplusplus
 extern "C" {
@@ -18,6 +18,9 @@ typedef enum ucs_thread_mode {
     UCS_THREAD_MODE_MULTI = 2,
     UCS_THREAD_MODE_LAST = 3
 } ucs_thread_mode_t;
+
+/* Each mode's name. */
+extern const char *ucs_thread_mode_names[];
 
 #ifdef __cplusplus
 }
