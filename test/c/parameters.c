@@ -59,6 +59,13 @@ TEST(the_version_is_1_22_and_other_clients_are_served)
     OK(ucp_init_version(1, 13, &params, NULL, &b.context));
 }
 
+TEST(the_statuses_that_clients_match_on_have_the_usual_words)
+{
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_UNREACHABLE), "Destination is unreachable"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_ENDPOINT_TIMEOUT), "Endpoint timeout"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_NO_DEVICE), "No such device"));
+}
+
 static char *listing(const ucp_config_t *config)
 {
     return PRINTED(ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG));

@@ -21,6 +21,6 @@ int main()
     ucs_status_t flushed = UCS_PTR_STATUS(ucp_worker_flush_nb(worker, 0, [](void *, ucs_status_t) {}));
     ucp_worker_destroy(worker);
     ucp_cleanup(context);
-    std::puts(ucs_status_string(UCS_ERR_UNREACHABLE));
+    std::puts(ucs_status_string(UCS_ERR_REJECTED));
     return flushed != UCS_OK || ucm_test_events(UCM_EVENT_VM_UNMAPPED) != UCS_OK;
 }

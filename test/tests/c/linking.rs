@@ -90,8 +90,8 @@ fn a_cpp_program_builds_with_pkg_config_and_runs_linked_or_preloaded() {
         )
     };
     let preloads = LIBRARIES.map(|library| format!("{}/lib{library}.so.0", lib.display())).join(":");
-    assert_eq!(run("LD_LIBRARY_PATH", lib.display().to_string()), "Peer is unreachable\n");
-    assert_eq!(run("LD_PRELOAD", preloads), "Peer is unreachable\n");
+    assert_eq!(run("LD_LIBRARY_PATH", lib.display().to_string()), "Rejected by the peer\n");
+    assert_eq!(run("LD_PRELOAD", preloads), "Rejected by the peer\n");
 }
 
 #[test]

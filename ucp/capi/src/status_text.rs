@@ -15,7 +15,8 @@ pub extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
         -3 => c"Input/output error",
         -4 => c"Out of memory",
         -5 => c"Invalid parameter",
-        -6 => c"Peer is unreachable",
+        // UCXX's exceptions carry these words, and its users match on this one and on that of -80.
+        -6 => c"Destination is unreachable",
         -7 => c"Invalid address",
         -8 => c"Not implemented",
         -9 => c"Message truncated",
@@ -36,7 +37,7 @@ pub extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
         -24 => c"Endpoint is not connected",
         -25 => c"Connection reset by the peer",
         -59..=-40 => c"Link failure",
-        -80 => c"Peer timed out",
+        -80 => c"Endpoint timeout",
         -89..=-60 => c"Endpoint failure",
         _ => c"Unknown status",
     };
