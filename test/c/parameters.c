@@ -120,6 +120,16 @@ RUCX_TEST(a_file_gives_settings_that_the_environment_overrides)
     ucp_config_release(config);
 }
 
+TEST(the_segment_size_is_checked_and_read_back)
+{
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    CHECK(strstr(listing(config), "UCX_SEG_SIZE=3M\n"));
+    CHECK_EQ(ucp_config_modify(config, "SEG_SIZE", "roomy"), UCS_ERR_INVALID_PARAM);
+    ucp_config_release(config);
+}
+
 TEST(each_printed_line_of_a_configuration_is_a_variable)
 {
     ucp_config_t *config;

@@ -76,6 +76,8 @@ ucs::options! {
         pub rendezvous_scheme: RendezvousScheme = ("RNDV_SCHEME", "auto"),
         /// The size from which a network transport sends straight from the user's memory.
         pub zcopy_threshold: Auto<Size> = ("ZCOPY_THRESH", "auto"),
+        /// Has no effect. Clients such as UCXX set it and read it back.
+        pub segment_size: Size = ("SEG_SIZE", "8k"),
         /// How many payload bytes one peer endpoint may have waiting here, for tags, streams and inboxes each.
         /// Past that its sends wait, unless this worker waits too and so has to stretch the budget.
         pub unexpected_budget: Size = ("UNEXPECTED_BUDGET", "16m"),
