@@ -17,10 +17,22 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 # Where `run` has put rucx (in prefix/) and the compiled programs.
 BUILT = Path(os.environ["RUCX_MPI_BUILT"])
-RUCX_RUN = BUILT / "prefix/bin/rucx-run"
+PREFIX = BUILT / "prefix"
+RUCX_RUN = PREFIX / "bin/rucx-run"
 TIMEOUT_SECONDS = 300
+PORT = 13337
 
 Command = Sequence[str | Path]
+# Goes before a command, to give it a network of its own that has only the loopback interface.
+LOOPBACK_ONLY: Command = (
+    *("unshare", "--map-root-user", "--net"),
+    *("sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
+)
+
+
+def installed(name: str) -> Path:
+    """Where contrib/clients has put a client."""
+    return Path(os.environ["RUCX_CLIENTS"]) / name
 
 
 @dataclass(frozen=True)
@@ -135,11 +147,15 @@ class Job:
         self.assert_carried(transport, (1 if transport == "shm" else 2) * self.verified_bytes())
 
 
-def run_on_rucx(command: Command, settings: Mapping[str, str], folder: Path, processes: int) -> Job:
-    """Runs a command that starts that many processes through rucx-run."""
+def run_on_rucx(
+    command: Command, settings: Mapping[str, str], folder: Path, processes: int | None
+) -> Job:
+    """Runs a command that starts that many processes through rucx-run, or with None, any number."""
     output = execute(command, {**settings, "UCX_STATS_DEST": f"file:{folder}/stats.%p"}, folder)
     traffic = [Traffic.read(path) for path in sorted(folder.glob("stats.*"))]
-    assert len(traffic) == processes, f"{len(traffic)} of {processes} processes ran on rucx"
+    assert len(traffic) == processes or (traffic and not processes), (
+        f"{len(traffic)} of {processes} processes ran on rucx"
+    )
     return Job(output, traffic)
 
 
@@ -152,3 +168,9 @@ def run_mpi(
 ) -> Job:
     """Runs an MPI program on rucx, the way the manual says to."""
     return run_on_rucx([*launcher, "-np", str(ranks), RUCX_RUN, *program], settings, folder, ranks)
+
+
+def server_and_client(program: Command, server: str, client: str, stop: str = "0") -> Command:
+    """Runs a program on rucx with each of two lists of arguments, on PORT of a private network."""
+    script = HERE / "server-and-client"
+    return [*LOOPBACK_ONLY, script, str(PORT), stop, server, client, RUCX_RUN, *program]

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from harness import BUILT, HERE, RUCX_RUN, Command, Mpi, execute, only, run_mpi
+from harness import BUILT, HERE, PREFIX, RUCX_RUN, Command, Mpi, execute, only, run_mpi
 
 # Each part's modules, and how many tests they hold.
 PARTS = {
@@ -41,7 +41,7 @@ def compare_with_ucx(mpi: Mpi, part: str, transport: str, folder: Path) -> None:
     on_ucx: Command = [RUCX_RUN, "env", f"LD_LIBRARY_PATH={BUILT}", f"LD_PRELOAD={preload}"]
     execute([*mpi.launcher, "-np", "2", *on_ucx, *program], settings, theirs)
 
-    outcomes = read_outcomes(ours, BUILT / "prefix")
+    outcomes = read_outcomes(ours, PREFIX)
     assert outcomes == read_outcomes(theirs, ucx)
     counts = Counter(outcomes[0].values())
     print(f"{mpi.name} {part} {transport}: {dict(counts)}")

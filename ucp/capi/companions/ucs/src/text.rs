@@ -18,8 +18,7 @@ fn size(text: &str) -> Option<usize> {
         _ => {}
     }
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power =
-        ["", "k", "m", "g", "t"].iter().position(|it| *it == unit.trim_end_matches('b'))?;
+    let power = ["", "k", "m", "g", "t"].iter().position(|it| *it == unit.trim_end_matches('b'))?;
     // A negative number wraps, as it does in UCX.
     Some((number.parse::<isize>().ok()? as usize).wrapping_mul(1 << (10 * power)))
 }
