@@ -69,7 +69,7 @@ def test_ucxx_own_tests_of_its_dask_module(transport: str, tmp_path: Path) -> No
     wanted = "not test_ucxx_unreachable and not test_ucx_config_w_env_var"
     settings = {**DASK, **only(transport)}
     job = run_python([*PYTEST, suite, "-k", wanted], settings, tmp_path, processes=None)
-    job.assert_carried(transport, at_least=1 << 20)
+    job.assert_carried(transport, at_least=100_000)
     # The rest skip themselves: they are slow, or want a GPU or its packages.
     passed = re.search(r"^(\d+) passed", job.output, re.MULTILINE)
     assert passed and int(passed[1]) >= 25

@@ -1,7 +1,9 @@
 /* opener NAME PATH: opens one library as a plug-in host does, with no other loaded, and uses it. */
 #include <assert.h>
 #include <dlfcn.h>
+#include <signal.h>
 #include <string.h>
+#include <unistd.h>
 #include <ucm/api/ucm.h>
 #include <ucp/api/ucp.h>
 
@@ -14,6 +16,11 @@ static void *find(const char *name)
     return symbol;
 }
 #define DECLARED(name) ((typeof(name) *)find(#name))
+
+static void succeed(int number)
+{
+    _exit(0);
+}
 
 int main(int argc, char **argv)
 {
@@ -31,6 +38,10 @@ int main(int argc, char **argv)
             find("ucs_log_dispatch");
         log("client.c", 7, "main", UCS_LOG_LEVEL_WARN, NULL, "%d %.1f %s", 1, 2.5, "three");
         assert(!strcmp(DECLARED(ucs_status_string)(UCS_ERR_LAST), "Unknown status"));
+        void (*fatal)(const char *, unsigned, const char *, const char *, ...) = find("ucs_fatal_error_format");
+        signal(SIGABRT, succeed);
+        fatal("client.c", 8, "main", "%d", 4);
+        return 1;
     } else if (!strcmp(argv[1], "ucm")) {
         assert(DECLARED(ucm_test_external_events)(UCM_EVENT_VM_UNMAPPED) == UCS_OK);
         DECLARED(ucm_vm_munmap)(NULL, 4096);

@@ -107,7 +107,10 @@ fn each_library_works_when_opened_alone_and_locally() {
         let ran = command.output().unwrap();
         let logged = String::from_utf8(ran.stderr).unwrap();
         assert!(ran.status.success(), "{library}: {logged}");
-        assert_eq!(logged, if library == "ucs" { "client.c:7 WARN 1 2.5 three\n" } else { "" });
+        assert_eq!(
+            logged,
+            if library == "ucs" { "client.c:7 WARN 1 2.5 three\nclient.c:8 FATAL 4\n" } else { "" }
+        );
     }
 }
 

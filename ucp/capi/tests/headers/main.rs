@@ -173,18 +173,17 @@ fn the_service_headers_of_an_installed_ucx_compile_before_and_after_ours() {
     };
     // Debian's is UCX 1.13.
     for installed in [theirs(), "/usr/include".into()] {
-        let lines = headers_in(&installed, Path::new("ucs"))
-            .into_iter()
-            .map(|it| format!("#include <{}>\n", it.display()));
-        // Some are for another architecture, or need others first.
-        let lines: Vec<_> = lines.filter(|line| compiles(line, &[&installed]).is_ok()).collect();
-        assert!(lines.len() > 40, "{lines:?}");
-        for line in lines {
+        let mut compiled = 0;
+        for header in headers_in(&installed, Path::new("ucs")) {
+            let line = format!("#include <{}>\n", header.display());
             for text in [format!("{INCLUDES}{line}"), format!("{line}{INCLUDES}")] {
-                if compiles(&text, &[&installed]).is_ok() {
-                    compiles(&text, &[&ours(), &installed]).unwrap_or_else(|errors| panic!("{text}{errors}"));
+                match compiles(&text, &[&ours(), &installed]) {
+                    Ok(()) => compiled += 1,
+                    // Some are for another architecture, or need others first.
+                    Err(errors) => assert!(compiles(&text, &[&installed]).is_err(), "{text}{errors}"),
                 }
             }
         }
+        assert!(compiled > 80, "{compiled}");
     }
 }
