@@ -237,3 +237,12 @@ RUCX_TEST(a_thread_that_ends_inside_a_call_leaves_its_worker_usable)
     ping(&a, &b);
     UNTIL(ucp_worker_arm(b.worker) == UCS_OK);
 }
+
+TEST(transports_that_do_not_exist_are_refused_only_when_a_context_is_made)
+{
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "TLS", "abcd"));
+    CHECK_EQ(ucp_init(&SLEEPY, config, &(ucp_context_h){0}), UCS_ERR_NO_DEVICE);
+    ucp_config_release(config);
+}

@@ -59,6 +59,13 @@ TEST(the_version_is_1_22_and_other_clients_are_served)
     OK(ucp_init_version(1, 13, &params, NULL, &b.context));
 }
 
+TEST(the_statuses_that_clients_match_on_have_the_usual_words)
+{
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_UNREACHABLE), "Destination is unreachable"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_ENDPOINT_TIMEOUT), "Endpoint timeout"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_NO_DEVICE), "No such device"));
+}
+
 static char *listing(const ucp_config_t *config)
 {
     return PRINTED(ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG));
@@ -121,6 +128,16 @@ RUCX_TEST(a_file_gives_settings_that_the_environment_overrides)
     CHECK(strstr(listing(config), "UCX_RNDV_THRESH=4444\n") && !strstr(listing(config), "nothing0"));
     ucp_config_release(config);
     OK(ucp_config_read(NULL, path, &config));
+    ucp_config_release(config);
+}
+
+TEST(the_segment_size_is_checked_and_read_back)
+{
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    CHECK(strstr(listing(config), "UCX_SEG_SIZE=3M\n"));
+    CHECK_EQ(ucp_config_modify(config, "SEG_SIZE", "roomy"), UCS_ERR_INVALID_PARAM);
     ucp_config_release(config);
 }
 

@@ -9,6 +9,7 @@ use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::SystemTime;
 
@@ -130,6 +131,14 @@ pub fn is_new(message: &str) -> bool {
     SEEN.lock().insert(message.into())
 }
 
+static DIVERSION: OnceLock<fn(&Metadata<'_>, &str) -> bool> = OnceLock::new();
+
+/// From now on, offers each event's text to `take`, and prints only those that it declines. The first call decides.
+#[doc(hidden)]
+pub fn divert(take: fn(&Metadata<'_>, &str) -> bool) {
+    DIVERSION.get_or_init(|| take);
+}
+
 thread_local! {
     /// A subscriber's panic that has not been resumed. With no destructor, it can be used even while the thread exits.
     static PANIC: Cell<Option<ManuallyDrop<Box<dyn Any + Send>>>> = const { Cell::new(None) };
@@ -213,7 +222,7 @@ fn is_ours(target: &str) -> bool {
     matches!(target.split([':', '_']).next(), Some("ucs" | "uct" | "ucp" | "ucx" | "rucx"))
 }
 
-fn line(event: &Event<'_>) -> String {
+fn text(event: &Event<'_>) -> String {
     let (mut message, mut fields) = (String::new(), String::new());
     event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
         let _ = match field.name() {
@@ -225,6 +234,11 @@ fn line(event: &Event<'_>) -> String {
     for c in (message + &fields).lines().map(str::trim).collect::<Vec<_>>().join(" | ").chars() {
         if c.is_control() { text.extend(c.escape_debug()) } else { text.push(c) }
     }
+    text
+}
+
+fn line(event: &Event<'_>) -> String {
+    let text = text(event);
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     format!(
         "[{}.{:06}] [{}:{}] rucx {:<5} {}: {text}\n",
@@ -247,6 +261,9 @@ impl Subscriber for Printer {
     }
 
     fn event(&self, event: &Event<'_>) {
+        if DIVERSION.get().is_some_and(|take| take(event.metadata(), &text(event))) {
+            return;
+        }
         output::write(&line(event));
     }
 

@@ -14,7 +14,7 @@ const FOREIGN: [&str; 9] = ["EFA", "GAUDI", "GDR_COPY", "KNEM", "RC_GDA", "ROCM"
 
 /// Those of our options for which UCX refuses to make a context if it cannot read the value.
 const VITAL: &str = "TLS NET_DEVICES SHM_DEVICES SELF_DEVICES RNDV_THRESH RNDV_SCHEME ZCOPY_THRESH MAX_RNDV_RAILS \
-    NUM_EPS CM_USE_ALL_DEVICES WARN_INVALID_CONFIG RCACHE_ENABLE RCACHE_MAX_REGIONS RCACHE_MAX_SIZE";
+    NUM_EPS CM_USE_ALL_DEVICES WARN_INVALID_CONFIG RCACHE_ENABLE RCACHE_MAX_REGIONS RCACHE_MAX_SIZE SEG_SIZE";
 
 /// For our options under each scope, the scopes that set them, in rising order of precedence. Those with a `~` stand for
 /// other transports in UCX than the option does here.
