@@ -54,7 +54,10 @@ fn batches_name_their_rows() {
     );
     assert_eq!(numbers(row.strip_prefix("\"a,b\",8,1200,").unwrap().split(',')).len(), 7);
     let threaded = run("-v -f -T 2");
-    assert_eq!(numbers(threaded.lines().last().unwrap().strip_prefix("\"a,b\",8,").unwrap().split(',')).len(), 4);
+    assert_eq!(
+        numbers(threaded.lines().last().unwrap().strip_prefix("\"a,b\",8,").unwrap().split(',')).len(),
+        4
+    );
 }
 
 #[test]

@@ -43,7 +43,7 @@ void ucp_am_data_release(ucp_worker_h worker, void *data);
  * With the prefix `P`, `P_UCX_NAME` wins over `UCX_NAME`. Either string may be null. */
 ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p);
 
-/* Sets the option `UCX_name`. A bad value is an error, but a name that means nothing here is not. */
+/* Sets the option `UCX_name`. A name that neither rucx nor UCX has is an error, and so is a value that both refuse. */
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 
 /* Writes the settings to `stream`. */
@@ -148,7 +148,7 @@ ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr);
 /* Passes on to the kernel how part of a mapping will be used. */
 ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advise_params_t *params);
 
-/* Allocates memory of the size `mem_spec`, such as `64k` or `64k,host`, describes it and frees it. */
+/* Allocates memory of the size `mem_spec`, such as `64k` or `64k,cuda`, describes it and frees it. */
 void ucp_mem_print_info(const char *mem_spec, ucp_context_h context, FILE *stream);
 
 /* Packs a mapping's key for peers. Whoever has the bytes has the mapping's remote rights. */
@@ -334,7 +334,8 @@ ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address
 /* Moves data and runs the callbacks that are due. Returns 0 if nothing happened. */
 unsigned ucp_worker_progress(ucp_worker_h worker);
 
-/* Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`. */
+/* Gives the descriptor to sleep on after `ucp_worker_arm`. Sleeping needs `UCP_FEATURE_WAKEUP`. A worker that
+ * was given an `event_fd` answers `UCS_ERR_UNSUPPORTED`. */
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
 
 /* Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again. */

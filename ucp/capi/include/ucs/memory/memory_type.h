@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-/* Kinds of memory. Only host memory is supported. */
+/* Kinds of memory. Those of the host and of CUDA are supported. */
 typedef enum ucs_memory_type {
     UCS_MEMORY_TYPE_HOST = 0,
     UCS_MEMORY_TYPE_CUDA = 1,
