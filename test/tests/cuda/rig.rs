@@ -67,6 +67,11 @@ impl Buffer {
         Self { located: context.locate(&spans, None).unwrap(), memories, spans }
     }
 
+    /// From now on it is sent as only its first `len` bytes.
+    pub fn shorten(&mut self, context: &Context, len: usize) {
+        self.located = context.locate(&[self.span().slice(0, len)], None).unwrap();
+    }
+
     pub fn span(&self) -> Span {
         self.spans[0]
     }

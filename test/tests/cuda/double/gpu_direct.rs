@@ -137,6 +137,19 @@ fn sending_again_asks_the_card_for_nothing_until_the_buffer_is_a_new_one(
 }
 
 #[test]
+fn the_key_for_part_of_a_buffer_covers_no_more_though_the_whole_has_one() {
+    Child::spawn((), |(), _| {
+        let mut hosts = Hosts::new(true, false, &[]);
+        let (mut data, room) = (hosts.a.pattern(&[Device], 1, LEN), hosts.b.room(&[Device], LEN));
+        hosts.send(&data, &room);
+        data.shorten(&hosts.a.context, LEN / 2);
+        hosts.send(&data, &room);
+        assert!(hosts.on_gpu().iter().any(|it| it.span == data.span().slice(0, LEN / 2)));
+    })
+    .join();
+}
+
+#[test]
 fn memory_that_a_card_cannot_take_and_a_setting_that_forbids_it_lead_to_staging() {
     alone(|(), _| {
         for (setting, kind) in [("no", Device), ("try", Managed), ("try", Pooled), ("try", Mapped)] {
