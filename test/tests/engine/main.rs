@@ -6,6 +6,7 @@ mod endpoints;
 mod healing;
 mod lazy;
 mod matching;
+mod moves;
 mod one_sided;
 mod order;
 mod protocols;

@@ -58,6 +58,7 @@ impl Proto for WireupMessages {
         Handler::of::<on_demand::Grant>(),
         Handler::of::<on_demand::Decline>(),
         Handler::of::<on_demand::Withdraw>(),
+        Handler::of::<moves::Adopted>(),
         Handler::of::<moves::Leaving>(),
         Handler::of::<moves::Joining>(),
         Handler::of::<on_demand::Usable>(),
@@ -168,7 +169,9 @@ impl Wireup<'_> {
         if let Some(error) = endpoint.error.as_ref().filter(|_| asked.contains(Flags::WANTS_CLOSING)).cloned()
         {
             self.abort(id, error);
-        } else if endpoint.error.is_none() && (!asked.is_empty() || endpoint.waits_for_idle()) {
+        } else if endpoint.error.is_none()
+            && (!asked.is_empty() || endpoint.waits_for_idle() || endpoint.is(Flags::HOLDS_MESSAGES))
+        {
             self.tend_open(id, asked);
         }
     }
@@ -182,6 +185,7 @@ impl Wireup<'_> {
             (Flags::MADE_RUN, Self::note_run),
             (Flags::LEFT_LANE, Self::close_left_lane),
             (Flags::TIMED_OUT, Self::timed_out),
+            (Flags::empty(), Self::check_held_messages),
             (Flags::empty(), Self::change_lanes),
             (Flags::empty(), Self::see_to_idle),
         ];

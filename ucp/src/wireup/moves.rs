@@ -5,7 +5,11 @@
 //!
 //! Two workers that have connected to each other at once have two lanes. On a network, answers that share a connection with
 //! their questions carry its acknowledgements for free. So the one with the higher id moves for good, when it is idle.
+//!
+//! A side leaves only a lane that it knows the peer's endpoint to have, since a flush does not prove that. So the receiver
+//! always has the lane that it waits for, and fails if that ends with no marker.
 
+use ucs::{Error, Status};
 use uct::Ep;
 
 use super::Wireup;
@@ -21,6 +25,8 @@ headers! {
     19 => Leaving { for_good: bool },
     /// What follows on this lane comes after the sender's `Leaving` with this number, counting from 1.
     20 => Joining { number: u32 },
+    /// The sender's endpoint has the lane that the receiver made, which may now leave it.
+    44 => Adopted {},
 }
 
 /// The messages that have followed a `Joining` whose `Leaving` has yet to come.
@@ -43,6 +49,18 @@ struct Moves {
 /// Whether messages of this side's could be lost with `lane`, though it no longer sends there.
 pub(super) fn is_leaving(endpoint: &Endpoint, lane: LaneId) -> bool {
     endpoint.states.get::<Moves>().is_some_and(|moves| moves.leaving == Some(lane))
+}
+
+/// Whether the earliest of the messages that are held wait for a `Leaving` that no lane is left to bring.
+fn waits_in_vain(endpoint: &Endpoint) -> bool {
+    let Some(moves) = endpoint.states.get::<Moves>() else { return false };
+    moves.held.iter().min_by_key(|held| held.number.wrapping_sub(moves.theirs)).is_some_and(|held| {
+        // Only the first move can be a merge. Each other is to a lane on demand, or back from one.
+        let is_return =
+            held.number != 1 && endpoint.lanes.get(held.lane).is_some_and(|lane| lane.role != Role::OnDemand);
+        let left = if is_return { Role::OnDemand } else { Role::Current };
+        !endpoint.lanes.live().any(|lane| lane.role == left && lane.id != held.lane)
+    })
 }
 
 impl Wireup<'_> {
@@ -77,6 +95,15 @@ impl Wireup<'_> {
         } else if is_on_own && endpoint.accesses.are_over() && endpoint.flags.take(Flags::WANTS_MERGE) {
             endpoint.lanes[0].role = Role::Left;
             self.move_to(id, new);
+        }
+    }
+
+    /// Fails an endpoint that holds messages which it can never deliver.
+    pub(super) fn check_held_messages(&mut self, id: EndpointId) {
+        let endpoint = &self.core.endpoints[id];
+        if endpoint.is(Flags::HOLDS_MESSAGES) && waits_in_vain(endpoint) {
+            let why = "the lane that it has moved from has ended before its last messages came";
+            self.abort(id, Error::new(Status::Io, format!("lost {}: {why}", endpoint.peer)));
         }
     }
 
@@ -132,13 +159,28 @@ impl State for Join {
     }
 }
 
+impl Message for Adopted {
+    fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
+        let (lane, endpoint) = (rx.lane, rx.endpoint());
+        // It comes on our own lane if the peer has given up on making one.
+        if let [Some(ours), Some(theirs)] = [true, false].map(|is_ours| endpoint.lanes.current(is_ours))
+            && theirs.id == lane
+            && (ours.iface, ours.peer_domain) == (theirs.iface, theirs.peer_domain)
+            && !endpoint.flags.intersects(Flags::HEALS | Flags::NEARBY)
+        {
+            rx.core.endpoints.raise(rx.from, Flags::WANTS_MERGE);
+        }
+        Ok(())
+    }
+}
+
 impl Message for Joining {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
         let (lane, endpoint) = (rx.lane, rx.endpoint());
         let moves = endpoint.states.entry::<Moves>();
         if self.number != moves.theirs {
             moves.held.push(Held { number: self.number, lane, messages: Vec::new() });
-            endpoint.flags |= Flags::HOLDS_MESSAGES;
+            rx.core.endpoints.raise(rx.from, Flags::HOLDS_MESSAGES);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uct::{Ep, EpId, Features};
 
+use super::moves::Adopted;
 use super::numbering::{Numbering, Series};
 use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup, healing};
 use crate::core::{EndpointId, Endpoints, Flags, Holder, Iface, Role, Sender};
@@ -169,11 +170,10 @@ impl Wireup<'_> {
             self.send_on(id, lane);
         } else if shares_domains && endpoint.is(Flags::NEARBY) {
             self.ifaces.ep(&endpoint.lanes[0]).expect_replies_on(transport.1);
-        } else if shares_domains
-            && !endpoint.is(Flags::HEALS)
-            && self.connections.me.worker > endpoint.peer.worker
+        } else if !endpoint.flags.intersects(Flags::HEALS | Flags::NEARBY)
+            && self.connections.me.worker < endpoint.peer.worker
         {
-            endpoint.flags |= Flags::WANTS_MERGE;
+            self.core.reply(id, Adopted {});
         }
         if self.core.endpoints[id].is(Flags::REVOKED) {
             Sender::new(self.core, self.ifaces, id).shut_out();
