@@ -9,7 +9,7 @@ use uct::{AnySlot, Ep, EpId, Post, Slot, Token};
 
 use super::pending::Pending;
 use super::replay::{self, Replay};
-use super::{Iface, Queue};
+use super::{Iface, Ifaces, Queue};
 
 /// Names a lane among those that its endpoint has ever had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +106,18 @@ impl Lane {
     #[inline]
     pub fn is_clear(&self) -> bool {
         self.pending.front(Queue::Control).is_none() && self.pending.front(Queue::Ordered).is_none()
+    }
+
+    /// Has its transport start to [close](Ep::close) it.
+    pub fn close(&mut self, ifaces: &mut Ifaces) {
+        self.phase = Phase::Closing;
+        ifaces.ep(self).close();
+    }
+
+    /// Has its transport [sever](Ep::sever) it.
+    pub fn sever(&mut self, ifaces: &mut Ifaces) {
+        self.phase = Phase::Closing;
+        ifaces.ep(self).sever();
     }
 
     /// Whether its transport has yet to report its end.

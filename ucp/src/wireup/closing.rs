@@ -8,12 +8,13 @@
 use std::time::Duration;
 
 use ucs::{Error, Status};
-use uct::{Ep, EpId, Post, Token};
+use uct::{AnyEp, Ep, EpId, Post, Token};
 
-use super::{UNNUMBERED, Wireup, Wiring, healing, moves, on_demand};
+use super::{UNNUMBERED, Wireup, Wiring, moves, on_demand};
+use crate::core::replay::Gone;
 use crate::core::{
-    Completion, Endpoint, EndpointId, Flags, Holder, Lane, LaneId, Notice, Owner, Phase, Posted, Queue,
-    Request, RequestId, Role, Violation, order_direct_accesses,
+    Completion, Endpoint, EndpointId, Flags, Holder, Lane, LaneId, Notice, Owner, Posted, Queue, Request,
+    RequestId, Role, Violation, order_direct_accesses,
 };
 use crate::proto::flow::stall;
 use crate::proto::rma::revoke;
@@ -33,6 +34,18 @@ const LONGEST_RUN_DRY: Duration = Duration::from_secs(60);
 /// A forced close, which is held until the endpoint has ended.
 #[derive(Default)]
 struct Closer(Option<RequestId>);
+
+/// What a lane was to its endpoint when it ended.
+struct EndedLane {
+    id: LaneId,
+    iface: u8,
+    role: Role,
+    is_ours: bool,
+    /// Whether it was the message lane.
+    carried_messages: bool,
+    /// Whether messages may have been lost with it.
+    is_missed: bool,
+}
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +87,21 @@ impl Message for Lost {
 
 pub(super) fn closed_by_peer(endpoint: &Endpoint) -> Error {
     Error::new(Status::ConnectionReset, format!("{} has closed the endpoint", endpoint.peer))
+}
+
+/// Why an endpoint fails, given what its lane has ended with.
+fn explain_loss(endpoint: &Endpoint, error: Option<Error>) -> Error {
+    match (error, endpoint.is(Flags::PEER_LEFT)) {
+        (Some(error), true) => error.context(closed_by_peer(endpoint)).with_status(Status::ConnectionReset),
+        (Some(error), false) => error.context(format!("lost {}", endpoint.peer)),
+        (None, true) => closed_by_peer(endpoint),
+        (None, false) => Status::Canceled.into(),
+    }
+}
+
+/// Sends a last word on a lane, past its queues, if the lane takes that now.
+pub(super) fn say_at_once<H: Header>(mut ep: AnyEp<'_>, header: H) -> Result<Post, Status> {
+    ep.send(H::LEN, Token::NONE, |out| H::LEN - header.write(out).len())
 }
 
 impl Wireup<'_> {
@@ -159,7 +187,7 @@ impl Wireup<'_> {
         endpoint.fail(error);
         if endpoint.is(Flags::HEALS) {
             let lanes = endpoint.lanes.live().filter(|lane| lane.role == Role::Current);
-            lanes.for_each(|lane| healing::say_gone(self.ifaces.ep(lane)));
+            lanes.for_each(|lane| _ = say_at_once(self.ifaces.ep(lane), Gone {}));
         }
         self.close_lanes(id, |_| true);
     }
@@ -171,9 +199,8 @@ impl Wireup<'_> {
         let lanes = &mut self.core.endpoints[id].lanes;
         for lane in lanes.iter_mut().filter(|lane| lane.is_live() && (lane.role == Role::Rail || picks(lane)))
         {
-            lane.phase = Phase::Closing;
             // Nothing on a rail counts until the message lane has said so, and one that is silent must not hold things up.
-            if lane.role == Role::Rail { self.ifaces.ep(lane).sever() } else { self.ifaces.ep(lane).close() }
+            if lane.role == Role::Rail { lane.sever(self.ifaces) } else { lane.close(self.ifaces) }
         }
         if lanes.live().next().is_none() {
             self.end(id);
@@ -186,56 +213,76 @@ impl Wireup<'_> {
             self.connections.tentative.remove(&(iface, ep));
             return;
         };
+        let lane = self.retire_lane(id, lane, error.as_ref());
+        let is_racing = lane.is_ours && self.wiring(id).race.is_some();
+        let endpoint = &self.core.endpoints[id];
+        match lane.role {
+            Role::Left if !lane.is_missed && endpoint.lanes.current(!lane.is_ours).is_some() => {}
+            role if endpoint.error.is_some() => {
+                let ends_ours = role == Role::Current && !endpoint.is(Flags::SHARES_LANES);
+                self.close_lanes(id, |other| other.is_ours && ends_ours);
+            }
+            Role::Rail | Role::Replaced => {}
+            Role::Racing if !is_racing => {}
+            Role::OnDemand if !lane.is_missed => {}
+            Role::OnDemand => self.lane_lost(id, &lane, error),
+            _ => match error {
+                Some(error) if is_racing && self.has_lost_race(id, &lane, &error) => {
+                    if let Err(error) = self.drop_out(id, (lane.iface, lane.id), error) {
+                        self.fail_with_lane(id, &lane, error);
+                    }
+                }
+                error => self.lane_lost(id, &lane, error),
+            },
+        }
+    }
+
+    /// Takes a lane that has ended out of use.
+    fn retire_lane(&mut self, id: EndpointId, lane: LaneId, error: Option<&Error>) -> EndedLane {
         let lanes = &self.core.endpoints[id].lanes;
-        let (carried_messages, &Lane { role, is_ours, .. }) =
+        let (carried_messages, &Lane { iface, role, is_ours, .. }) =
             (lanes.carries_messages(lane), lanes.get(lane).expect("its lane"));
-        self.core.end_lane(id, lane, error.as_ref().map_or(Status::Canceled, Error::status));
-        let was_in_use = role == Role::OnDemand && self.on_demand_lane_ended(id, lane, is_ours);
-        let is_racing = self.connections.wirings[id.index()].race.is_some() && is_ours;
-        let is_tentative = is_racing && self.is_tentative(id, iface);
+        self.core.end_lane(id, lane, error.map_or(Status::Canceled, Error::status));
+        let had_theirs = role == Role::OnDemand && self.on_demand_lane_ended(id, lane, is_ours);
         let endpoint = &mut self.core.endpoints[id];
-        let other = endpoint.lanes.current(!is_ours).map(|lane| lane.id);
-        let is_unreachable = error.as_ref().is_some_and(|error| error.status() == Status::Unreachable);
-        let heals = endpoint.lanes.replay().is_some();
-        let has_lost_race = is_racing
-            && role != Role::OnDemand
-            && (is_unreachable || (is_tentative && !(heals && carried_messages)));
-        let shares_lanes = endpoint.is(Flags::SHARES_LANES);
-        let is_broken = error.as_ref().is_some_and(|error| error.status() != Status::ConnectionReset);
-        let had_messages = carried_messages || moves::is_leaving(endpoint, lane);
-        if had_messages && is_broken && shares_lanes && !endpoint.is(Flags::PEER_LEFT) {
+        let had_ours = carried_messages || moves::is_leaving(endpoint, lane);
+        let is_broken = error.is_some_and(|error| error.status() != Status::ConnectionReset);
+        if had_ours && is_broken && endpoint.is(Flags::SHARES_LANES) && !endpoint.is(Flags::PEER_LEFT) {
             endpoint.flags |= Flags::LOST_LINK;
         }
-        let error = match (role, other, error) {
-            (Role::Left, Some(_), _) if !had_messages => return,
-            (_, _, _) if endpoint.error.is_some() => {
-                return self.close_lanes(id, |lane| lane.is_ours && role == Role::Current && !shares_lanes);
-            }
-            (Role::Rail | Role::Replaced, ..) => return,
-            (Role::Racing, ..) if !is_racing => return,
-            (Role::OnDemand, ..) if !(had_messages || (was_in_use && is_broken)) => return,
-            (.., Some(error)) if has_lost_race => match self.drop_out(id, (iface, lane), error) {
-                Ok(()) => return,
-                Err(error) => error,
-            },
-            (.., error) if heals && carried_messages => {
-                self.quit_race(id);
-                return self.message_lane_lost(id, error.unwrap_or(Status::ConnectionReset.into()));
-            }
-            _ if heals => return,
-            (.., Some(error)) if endpoint.is(Flags::PEER_LEFT) => {
-                error.context(closed_by_peer(endpoint)).with_status(Status::ConnectionReset)
-            }
-            (.., Some(error)) => error.context(format!("lost {}", endpoint.peer)),
-            (.., None) if endpoint.is(Flags::PEER_LEFT) => closed_by_peer(endpoint),
-            (.., None) => Status::Canceled.into(),
-        };
+        let is_missed = had_ours || (had_theirs && is_broken);
+        EndedLane { id: lane, iface, role, is_ours, carried_messages, is_missed }
+    }
+
+    /// Whether the end of a lane that was in a race leaves the other routes to be tried.
+    fn has_lost_race(&mut self, id: EndpointId, lane: &EndedLane, error: &Error) -> bool {
+        let is_healed = lane.carried_messages && self.core.endpoints[id].lanes.replay().is_some();
+        error.status() == Status::Unreachable || (self.is_tentative(id, lane.iface) && !is_healed)
+    }
+
+    /// Heals or fails an endpoint that has lost a lane which it was using.
+    fn lane_lost(&mut self, id: EndpointId, lane: &EndedLane, error: Option<Error>) {
+        let endpoint = &self.core.endpoints[id];
+        if endpoint.lanes.replay().is_none() {
+            self.fail_with_lane(id, lane, explain_loss(endpoint, error));
+        } else if lane.carried_messages {
+            self.quit_race(id);
+            self.message_lane_lost(id, error.unwrap_or(Status::ConnectionReset.into()));
+        }
+    }
+
+    /// Fails an endpoint for the end of a lane, and closes those of its others that have nothing more to bring.
+    fn fail_with_lane(&mut self, id: EndpointId, lane: &EndedLane, error: Error) {
+        let endpoint = &mut self.core.endpoints[id];
+        let shares_lanes = endpoint.is(Flags::SHARES_LANES);
+        // The peer may know nothing of a lane that this side made.
+        let may_be_unknown = lane.is_ours && endpoint.lanes.replay().is_none();
         let has_peer_closed = error.status() == Status::ConnectionReset;
-        self.core.endpoints[id].fail(error);
-        if has_peer_closed && is_ours && !heals {
+        endpoint.fail(error);
+        if has_peer_closed && may_be_unknown {
             self.adopt_tentative(id);
         }
-        let is_told = !is_ours || heals || self.say_lost(id);
+        let is_told = !may_be_unknown || self.say_lost(id);
         // The lanes that the peer may send on are left to run dry; the peer will end them.
         self.close_lanes(id, |lane| if shares_lanes { !has_peer_closed } else { lane.is_ours });
         if (shares_lanes || !is_told) && self.core.endpoints.alive(id).is_ok() {
@@ -247,8 +294,7 @@ impl Wireup<'_> {
     /// Sends [`Lost`] on the peer's lane, if there is one. Says `false` if that has not taken it.
     fn say_lost(&mut self, id: EndpointId) -> bool {
         let Some(theirs) = self.core.endpoints[id].lanes.current(false) else { return true };
-        let post =
-            self.ifaces.ep(theirs).send(Lost::LEN, Token::NONE, |out| Lost::LEN - Lost {}.write(out).len());
+        let post = say_at_once(self.ifaces.ep(theirs), Lost {});
         if post == Ok(Post::InFlight) {
             self.core.hold_back();
         }
@@ -292,7 +338,7 @@ impl Wireup<'_> {
             self.core.endpoints.iter().filter(|(_, it)| !it.is(Flags::ENDED)).map(|(id, _)| id).collect();
         for lane in live.iter().filter_map(|&id| self.core.endpoints[id].lanes.first()) {
             if lane.replay.is_some() {
-                healing::say_gone(self.ifaces.ep(lane));
+                _ = say_at_once(self.ifaces.ep(lane), Gone {});
             }
         }
         self.ifaces.open.clear();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ucs::{Result, Status};
 use uct::{Distance, EpId, Features, Iface};
 
-use super::route::{Network, Route, Routes};
+use super::route::{Class, Network, Route, Routes};
 use super::{Connections, HEALING, Wireup, random_number};
 use crate::core::{EndpointId, Flags, Holder, IfaceInfo, Ifaces, LaneId, Role};
 use crate::wire::address::{Address, Entry};
@@ -79,8 +79,8 @@ impl Wireup<'_> {
         let capable =
             self.ifaces.iter().find(|(.., info)| info.domain == domain && info.has(Features::ATOMIC));
         let (iface, transport, info) = capable.ok_or(Status::Unsupported)?;
-        let routes =
-            Routes::only(Route { iface, entry: entry(transport, info), rank: 0, distance: Distance::Host });
+        let class = Class { rank: 0, distance: Distance::Host };
+        let routes = Routes::only(Route { iface, entry: entry(transport, info), class });
         let id = self.add(self.connections.me.clone(), Holder::Engine);
         self.register(id, random_number(false));
         self.wiring(id).routes = Some(routes.into());

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ucs::time::Backoff;
 use ucs::{Error, Status};
-use uct::{AnyEp, Ep, EpId, Token};
+use uct::EpId;
 
 use super::closing::{Bye, closed_by_peer};
 use super::{Connections, Purpose, Wireup};
@@ -61,11 +61,6 @@ fn can_take_over(ifaces: &Ifaces, endpoint: &Endpoint, iface: u8) -> bool {
         (caps.transport, caps.features)
     };
     !endpoint.is(Flags::READY) || kind(iface) == kind(endpoint.lanes[0].iface)
-}
-
-/// Tells the peer not to wait for a lane to heal, if the lane takes that now.
-pub(super) fn say_gone(mut ep: AnyEp<'_>) {
-    _ = ep.send(Gone::LEN, Token::NONE, |out| Gone::LEN - Gone {}.write(out).len());
 }
 
 impl Connections {
@@ -125,8 +120,8 @@ impl Wireup<'_> {
         let older = endpoint.lanes.current(false).map(|lane| lane.id);
         if let Some(older) = older.and_then(|older| endpoint.lanes.get_mut(older)) {
             // Its other end is gone, so a close would wait for acknowledgements that never come.
-            (older.role, older.phase) = (Role::Replaced, Phase::Closing);
-            self.ifaces.ep(older).sever();
+            older.role = Role::Replaced;
+            older.sever(self.ifaces);
         }
         let lane = self.add_lane(id, transport, domain, false, Role::Current);
         let replay = replay(&mut self.core.endpoints[id]);

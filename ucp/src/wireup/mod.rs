@@ -12,6 +12,7 @@ mod numbering;
 mod on_demand;
 mod pairing;
 mod race;
+mod rationing;
 mod route;
 mod totals;
 
@@ -21,9 +22,9 @@ use std::time::Instant;
 pub use closing::CloseMode;
 use hashbrown::HashMap;
 use healing::Healing;
-use on_demand::QueuePairs;
 use pairing::Pairing;
 use race::{Race, Tentative};
+use rationing::QueuePairs;
 use route::Routes;
 use totals::Totals;
 use ucs::time::TimerId;

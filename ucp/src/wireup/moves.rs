@@ -14,8 +14,8 @@ use uct::Ep;
 
 use super::Wireup;
 use crate::core::{
-    Core, Deferred, Endpoint, EndpointId, Flags, LaneId, Owner, Phase, Queue, Request, RequestId, Role,
-    Sender, State, Step, Violation,
+    Core, Deferred, Endpoint, EndpointId, Flags, LaneId, Owner, Queue, Request, RequestId, Role, Sender,
+    State, Step, Violation,
 };
 use crate::proto::{Message, Payload, Receiver};
 use crate::wire::headers;
@@ -112,8 +112,7 @@ impl Wireup<'_> {
         for lane in
             self.core.endpoints[id].lanes.iter_mut().filter(|lane| lane.role == Role::Left && lane.is_ours)
         {
-            lane.phase = Phase::Closing;
-            self.ifaces.ep(lane).close();
+            lane.close(self.ifaces);
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! One that is busy, or has work for a device, gets a connected lane through the same ports, if both workers have room
 //! for another. Both sides then [move](super::moves) there. The datagram lane stays, and they move back when a worker that
-//! has no room asks for a lane that has gone quiet.
+//! has no room asks for a lane that has gone quiet. What counts as busy, quiet and room is left to [`rationing`](super::rationing).
 //!
 //! ```text
 //! asking   Ask ->      <- Decline, or else   <- Grant        each side keeps a place; Withdraw -> if the lane fails
@@ -12,15 +12,14 @@
 //!
 //! So a lane that is refused or never comes up has carried nothing, and a peer that is stopped is not moved.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ucs::time::Backoff;
-use uct::{Ep, EpId, Features};
+use uct::EpId;
 
-use super::route::{Route, Routes};
+use super::rationing::Activity;
 use super::{Purpose, Wireup};
 use crate::core::{
-    Endpoint, EndpointId, Entry, Flags, Holder, Ifaces, LaneId, Phase, Queue, RequestId, Role, Violation,
+    Endpoint, EndpointId, Entry, Flags, Holder, LaneId, Phase, Queue, RequestId, Role, Violation,
 };
 use crate::proto::{Message, Payload, Receiver};
 use crate::wire::headers;
@@ -44,20 +43,6 @@ headers! {
     42 => Withdraw {},
 }
 
-/// An endpoint is busy if it makes a [run of posts](crate::core::Endpoints::touch) within this time. It has gone quiet if it
-/// has had less traffic than [`QUIET`] in each such time, counting a message and a page alike.
-const PERIOD: Duration = Duration::from_secs(1);
-const QUIET: u64 = 64;
-/// The first and the longest pause before an endpoint asks again. The first also parts two searches for a quiet one.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(4));
-
-/// The endpoints of a worker that [hold a place](holds_place) for such a lane, and some that have done.
-#[derive(Default)]
-pub(super) struct QueuePairs {
-    holders: Vec<EndpointId>,
-    next_search: Option<Instant>,
-}
-
 bitflags::bitflags! {
     /// What has been said about the lane.
     #[derive(Clone, Copy, Default)]
@@ -76,37 +61,18 @@ impl Said {
     }
 }
 
+#[derive(Default)]
 struct Demand {
-    /// When it last made a run of posts.
-    last_run: Option<Instant>,
-    pauses: Backoff,
-    next_try: Option<Instant>,
+    activity: Activity,
     /// The lane that the peer has called usable.
     lane: Option<LaneId>,
     by_us: Said,
     by_peer: Said,
-    /// Its traffic so far at some time, and whether it had gone quiet by then.
-    sample: Option<(u64, Instant, bool)>,
-}
-
-impl Default for Demand {
-    fn default() -> Self {
-        let (last_run, next_try, lane, by_us, by_peer, sample) = Default::default();
-        Self { last_run, pauses: Backoff::new(PAUSES.0, PAUSES.1), next_try, lane, by_us, by_peer, sample }
-    }
 }
 
 fn has_gone_quiet(endpoint: &mut Endpoint, now: Instant) -> bool {
     let counters = endpoint.counters.read();
-    let traffic =
-        [counters.sent(), counters.received()].iter().map(|it| it.messages + it.bytes / 4096).sum::<u64>();
-    let (before, then, was_quiet) =
-        endpoint.states.entry::<Demand>().sample.get_or_insert((traffic, now, false));
-    let periods = ((now - *then).as_nanos() / PERIOD.as_nanos()) as u64;
-    if periods > 0 {
-        (*was_quiet, *before, *then) = (traffic - *before < QUIET * periods, traffic, now);
-    }
-    *was_quiet && traffic - *before < QUIET
+    endpoint.states.entry::<Demand>().activity.has_gone_quiet(&counters, now)
 }
 
 fn has_lane(endpoint: &Endpoint) -> bool {
@@ -124,26 +90,11 @@ pub(super) fn is_connected(endpoint: &Endpoint) -> bool {
     endpoint.states.get::<Demand>().is_some_and(|demand| demand.lane.is_some())
 }
 
-impl Routes {
-    /// The route for a lane on demand, given the endpoint's message lane. Its keys are good on both.
-    pub(super) fn on_demand(&self, ifaces: &Ifaces, endpoint: &Endpoint) -> Option<&Route> {
-        let (first, info) = endpoint.lanes.first().map(|lane| (lane, ifaces.info(lane.iface)))?;
-        let is_beside = |route: &&Route| {
-            let other = ifaces.info(route.iface);
-            other.has(Features::CHECKED_RMA)
-                && (other.domain, route.entry.domain, &other.caps.device)
-                    == (info.domain, first.peer_domain, &info.caps.device)
-        };
-        self.ranked.iter().find(is_beside).filter(|_| !endpoint.is(Flags::HEALS))
-    }
-}
-
 impl Wireup<'_> {
     /// Notes that an endpoint has made a run of posts.
     pub(super) fn note_run(&mut self, id: EndpointId) {
         let now = self.ifaces.now();
-        let last_run = self.core.endpoints[id].states.entry::<Demand>().last_run.replace(now);
-        if last_run.is_some_and(|then| now - then < PERIOD) {
+        if self.core.endpoints[id].states.entry::<Demand>().activity.note_run(now) {
             self.demand_lane(id);
         }
     }
@@ -154,13 +105,9 @@ impl Wireup<'_> {
         if !may_have_lane(endpoint) || holds_place(endpoint) {
             return;
         }
-        let demand = endpoint.states.entry::<Demand>();
-        if demand.next_try.is_none_or(|at| now >= at) {
-            demand.next_try = Some(now + demand.pauses.next_pause());
-            if self.find_room() {
-                self.take_place(id, Said::ASK);
-                self.core.reply(id, Ask {});
-            }
+        if endpoint.states.entry::<Demand>().activity.try_asking(now) && self.find_room() {
+            self.take_place(id, Said::ASK);
+            self.core.reply(id, Ask {});
         }
     }
 
@@ -212,25 +159,18 @@ impl Wireup<'_> {
 
     fn take_place(&mut self, id: EndpointId, said: Said) {
         self.core.endpoints[id].states.entry::<Demand>().by_us |= said;
-        let holders = &mut self.connections.queue_pairs.holders;
-        if !holders.contains(&id) {
-            holders.push(id);
-        }
+        self.connections.queue_pairs.add(id);
     }
 
     /// Says whether the worker may have another such lane. If not, it recalls one that has gone quiet.
     fn find_room(&mut self) -> bool {
-        let (now, QueuePairs { holders, next_search }) =
-            (self.ifaces.now(), &mut self.connections.queue_pairs);
-        holders.retain(|&id| self.core.endpoints.get_mut(id).is_some_and(|endpoint| holds_place(endpoint)));
-        if holders.len() < self.core.context().config().rc_max_on_demand {
+        let (now, queue_pairs) = (self.ifaces.now(), &mut self.connections.queue_pairs);
+        let taken = queue_pairs.count(|id| self.core.endpoints.get(id).is_some_and(holds_place));
+        if taken < self.core.context().config().rc_max_on_demand {
             return true;
-        } else if next_search.is_some_and(|at| now < at) {
-            return false;
         }
-        *next_search = Some(now + PAUSES.0);
         let mut quiet = None;
-        for &id in holders.iter() {
+        for &id in queue_pairs.search(now) {
             let Ok(endpoint) = self.core.endpoints.open(id) else { continue };
             let is_settled =
                 is_connected(endpoint) && !endpoint.is(Flags::CHANGES_LANES) && endpoint.is_idle();
@@ -282,9 +222,7 @@ impl Wireup<'_> {
             }
         } else if by_peer.contains(Said::RELEASE) {
             endpoint.flags -= Flags::CHANGES_LANES;
-            let lane = endpoint.lanes.get_mut(lane).expect("a lane that has not ended");
-            lane.phase = Phase::Closing;
-            self.ifaces.ep(lane).close();
+            endpoint.lanes.get_mut(lane).expect("a lane that has not ended").close(self.ifaces);
         } else {
             endpoint.flags -= Flags::CHANGES_LANES;
             if !is_on_it && !by_us.contains(Said::RELEASE) {
@@ -410,7 +348,10 @@ impl Message for Recall {
 
 impl Message for Keep {
     fn receive(self, rx: &mut Receiver<'_>, _: Payload<'_>) -> Result<(), Violation> {
-        note_of_lane(rx, |demand| (demand.by_us, demand.sample) = (demand.by_us - Said::RECALL, None))
+        note_of_lane(rx, |demand| {
+            demand.by_us -= Said::RECALL;
+            demand.activity.restart_sample();
+        })
     }
 }
 

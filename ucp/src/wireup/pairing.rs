@@ -7,9 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uct::{Ep, EpId, Features};
 
+use super::closing::say_at_once;
 use super::moves::Adopted;
 use super::numbering::{Numbering, Series};
-use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup, healing};
+use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup};
+use crate::core::replay::Gone;
 use crate::core::{EndpointId, Endpoints, Flags, Holder, Iface, Role, Sender};
 use crate::wire::greeting::{Greeting, Purpose};
 
@@ -136,7 +138,7 @@ impl Wireup<'_> {
             // What the pair had received is forgotten, or its server has closed it, so it cannot go on.
             _ if epoch > 0 || number & (UNNUMBERED | ACCEPTED) == UNNUMBERED | ACCEPTED => {
                 if number & HEALING != 0 {
-                    healing::say_gone(Iface::ep(&mut self.ifaces.open, transport));
+                    _ = say_at_once(Iface::ep(&mut self.ifaces.open, transport), Gone {});
                 }
                 return None;
             }

@@ -16,7 +16,7 @@ use uct::{Ep, EpId, Features, Post, Token};
 
 use super::route::Routes;
 use super::{Purpose, Wireup};
-use crate::core::{EndpointId, Flags, Iface, LaneId, Phase, Reason, Role};
+use crate::core::{EndpointId, Flags, Iface, LaneId, Reason, Role};
 use crate::wire::greeting::Greeting;
 
 /// How long routes have to themselves before the next is tried, and how long after a worse one is up.
@@ -180,8 +180,7 @@ impl Wireup<'_> {
             .iter_mut()
             .filter(|lane| lane.role == Role::Racing && lane.is_live())
         {
-            lane.phase = Phase::Closing;
-            self.ifaces.ep(lane).close();
+            lane.close(self.ifaces);
         }
         let timer = self.wiring(id).race.take().and_then(|race| race.timer);
         timer.into_iter().for_each(|timer| self.core.cancel_timer(timer));
@@ -249,7 +248,7 @@ impl Wireup<'_> {
 
 /// How long the route at `better` is waited for beside that at `worse`.
 fn patience(routes: &Routes, better: usize, worse: usize) -> Patience {
-    if routes.ranked[better].rank == routes.ranked[worse].rank {
+    if routes.ranked[better].class.rank == routes.ranked[worse].class.rank {
         AMONG_EQUALS
     } else {
         FOR_A_BETTER_TRANSPORT

@@ -5,31 +5,37 @@ use std::net::IpAddr;
 use ucs::{Error, Status};
 use uct::{Caps, Distance, Features, Iface, Transport};
 
-use crate::core::{Ifaces, Reason, list_reasons};
+use crate::core::{Endpoint, Flags, Ifaces, Reason, list_reasons};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::Identity;
 
 /// How many routes are tried of one transport and distance, and how many in all.
 const MAX_ROUTES: (usize, usize) = (8, u64::BITS as usize);
 
+/// How good a route is. The lowest is the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Class {
+    /// Of its transport.
+    pub rank: u8,
+    pub distance: Distance,
+}
+
 /// One of our interfaces, and one of the peer's that it may reach.
 #[derive(Clone, PartialEq)]
 pub(super) struct Route {
     pub iface: u8,
     pub entry: Entry,
-    /// Of its transport. The lowest is the best.
-    pub rank: u8,
-    pub distance: Distance,
+    pub class: Class,
 }
 
 impl Route {
     /// Its local device, and its rank.
     pub fn place<'a>(&self, ifaces: &'a Ifaces) -> (&'a str, u8) {
-        (&ifaces.info(self.iface).caps.device, self.rank)
+        (&ifaces.info(self.iface).caps.device, self.class.rank)
     }
 
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.rank, self.distance) == (other.rank, other.distance)
+        self.class == other.class
     }
 }
 
@@ -78,7 +84,8 @@ impl Routes {
                     Ok(distance) => {
                         let slowness =
                             (1e6 / caps.costs.zcopy_bandwidth.max(caps.costs.copy_bandwidth)) as u64;
-                        ranked.push(((rank(caps, many), distance, slowness), iface, (position, entry)));
+                        let class = Class { rank: rank(caps, many), distance };
+                        ranked.push(Candidate { class, slowness, iface, position, entry });
                     }
                     Err(error) => reasons.push((caps.transport, error.to_string())),
                 }
@@ -87,14 +94,9 @@ impl Routes {
         reasons.retain(|(transport, _)| *transport != Transport::Loopback);
         reasons.sort_unstable();
         reasons.dedup();
-        ranked.sort_by_key(|&(order, ..)| order);
-        let classes = ranked.chunk_by(|(one, ..), (other, ..)| (one.0, one.1) == (other.0, other.1));
-        let route = |&((rank, distance, _), iface, (_, entry)): &Candidate<_>| Route {
-            iface,
-            entry: entry.clone(),
-            rank,
-            distance,
-        };
+        ranked.sort_by_key(|it| (it.class, it.slowness));
+        let classes = ranked.chunk_by(|one, other| one.class == other.class);
+        let route = |it: &Candidate<'_>| Route { iface: it.iface, entry: it.entry.clone(), class: it.class };
         Self {
             ranked: classes.flat_map(spread).take(MAX_ROUTES.1).map(route).collect(),
             reasons: reasons.into(),
@@ -118,7 +120,7 @@ impl Routes {
             .chunk_by(Route::is_like)
             .take(1)
             .flatten()
-            .filter(|route| route.distance != Distance::Host)
+            .filter(|route| route.class.distance != Distance::Host)
         {
             if rails.len() < most
                 && rails.iter().all(|other| other.iface != route.iface && other.entry != route.entry)
@@ -127,6 +129,18 @@ impl Routes {
             }
         }
         if rails.len() < 2 { Vec::new() } else { rails }
+    }
+
+    /// The route for a lane on demand, given the endpoint's message lane. Its keys are good on both.
+    pub fn on_demand(&self, ifaces: &Ifaces, endpoint: &Endpoint) -> Option<&Route> {
+        let (first, info) = endpoint.lanes.first().map(|lane| (lane, ifaces.info(lane.iface)))?;
+        let is_beside = |route: &&Route| {
+            let other = ifaces.info(route.iface);
+            other.has(Features::CHECKED_RMA)
+                && (other.domain, route.entry.domain, &other.caps.device)
+                    == (info.domain, first.peer_domain, &info.caps.device)
+        };
+        self.ranked.iter().find(is_beside).filter(|_| !endpoint.is(Flags::HEALS))
     }
 
     /// Says for each transport why it does not reach `peer`, after the routes have met with `failures`.
@@ -139,17 +153,26 @@ impl Routes {
     }
 }
 
-/// A route with what it is ranked by, its interface, and the peer's entry after its position among its transport's.
-type Candidate<'a, T> = (T, u8, (usize, &'a Entry));
+/// A route that may yet be left out.
+struct Candidate<'a> {
+    class: Class,
+    /// Ranks it within its class.
+    slowness: u64,
+    iface: u8,
+    /// Of the peer's entry, among its transport's.
+    position: usize,
+    entry: &'a Entry,
+}
 
 /// The first few of equally good routes. Those that share no interface with an earlier one are the last to be left out.
 /// That between the most useful devices never is, since a bridge that leads nowhere may claim to be faster.
-fn spread<'a, 'b, T>(routes: &'a [Candidate<'b, T>]) -> impl Iterator<Item = &'a Candidate<'b, T>> {
+fn spread<'a, 'b>(routes: &'a [Candidate<'b>]) -> impl Iterator<Item = &'a Candidate<'b>> {
     let mut kept = Vec::<usize>::new();
-    for (position, (_, iface, entry)) in routes.iter().enumerate() {
-        if kept.len() < MAX_ROUTES.0
-            && kept.iter().all(|&other| routes[other].1 != *iface && routes[other].2 != *entry)
-        {
+    for (position, route) in routes.iter().enumerate() {
+        let is_apart = |other: &Candidate<'_>| {
+            other.iface != route.iface && (other.position, other.entry) != (route.position, route.entry)
+        };
+        if kept.len() < MAX_ROUTES.0 && kept.iter().all(|&other| is_apart(&routes[other])) {
             kept.push(position);
         }
     }
@@ -158,7 +181,9 @@ fn spread<'a, 'b, T>(routes: &'a [Candidate<'b, T>]) -> impl Iterator<Item = &'a
         .take(MAX_ROUTES.0 - kept.len())
         .collect();
     kept.extend(others);
-    kept.extend((0..routes.len()).min_by_key(|&position| (routes[position].1, routes[position].2.0)));
+    kept.extend(
+        (0..routes.len()).min_by_key(|&position| (routes[position].iface, routes[position].position)),
+    );
     kept.sort_unstable();
     kept.dedup();
     kept.into_iter().map(|position| &routes[position])
