@@ -12,6 +12,7 @@ mod numbering;
 mod on_demand;
 mod pairing;
 mod race;
+mod rationing;
 mod route;
 mod totals;
 
@@ -21,9 +22,9 @@ use std::time::Instant;
 pub use closing::CloseMode;
 use hashbrown::HashMap;
 use healing::Healing;
-use on_demand::QueuePairs;
 use pairing::Pairing;
 use race::{Race, Tentative};
+use rationing::QueuePairs;
 use route::Routes;
 use totals::Totals;
 use ucs::time::TimerId;
@@ -58,6 +59,7 @@ impl Proto for WireupMessages {
         Handler::of::<on_demand::Grant>(),
         Handler::of::<on_demand::Decline>(),
         Handler::of::<on_demand::Withdraw>(),
+        Handler::of::<moves::Adopted>(),
         Handler::of::<moves::Leaving>(),
         Handler::of::<moves::Joining>(),
         Handler::of::<on_demand::Usable>(),
@@ -168,7 +170,9 @@ impl Wireup<'_> {
         if let Some(error) = endpoint.error.as_ref().filter(|_| asked.contains(Flags::WANTS_CLOSING)).cloned()
         {
             self.abort(id, error);
-        } else if endpoint.error.is_none() && (!asked.is_empty() || endpoint.waits_for_idle()) {
+        } else if endpoint.error.is_none()
+            && (!asked.is_empty() || endpoint.waits_for_idle() || endpoint.is(Flags::HOLDS_MESSAGES))
+        {
             self.tend_open(id, asked);
         }
     }
@@ -182,6 +186,7 @@ impl Wireup<'_> {
             (Flags::MADE_RUN, Self::note_run),
             (Flags::LEFT_LANE, Self::close_left_lane),
             (Flags::TIMED_OUT, Self::timed_out),
+            (Flags::empty(), Self::check_held_messages),
             (Flags::empty(), Self::change_lanes),
             (Flags::empty(), Self::see_to_idle),
         ];
