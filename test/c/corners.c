@@ -246,3 +246,20 @@ TEST(transports_that_do_not_exist_are_refused_only_when_a_context_is_made)
     CHECK_EQ(ucp_init(&SLEEPY, config, &(ucp_context_h){0}), UCS_ERR_NO_DEVICE);
     ucp_config_release(config);
 }
+
+TEST(endpoints_to_their_own_worker_without_loopback_pair_up)
+{
+    open_side(&a, NULL, NULL);
+    ucp_worker_attr_t attr = {UCP_WORKER_ATTR_FIELD_ADDRESS};
+    OK(ucp_worker_query(a.worker, &attr));
+    ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_FLAGS, attr.address,
+                              .flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK};
+    ucp_ep_h eps[4];
+    for (int i = 0; i < 4; i++) OK(ucp_ep_create(a.worker, &params, &eps[i]));
+    ucp_worker_release_address(a.worker, attr.address);
+    for (int i = 0; i < 4; i++) OK(finish(ucp_stream_send_nbx(eps[i], &"0123"[i], 1, &PLAIN)));
+    char in[5] = "";
+    for (int i = 0; i < 4; i++) OK(finish(ucp_stream_recv_nbx(eps[i], &in[i], 1, &(size_t){0}, &PLAIN)));
+    CHECK(!strcmp(in, "1032"));
+    for (int i = 0; i < 4; i++) OK(finish(ucp_ep_close_nbx(eps[i], &PLAIN)));
+}

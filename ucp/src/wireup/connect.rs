@@ -107,7 +107,8 @@ impl Wireup<'_> {
         purpose: Purpose,
         epoch: u32,
     ) -> Result<LaneId> {
-        let (from, number) = (self.connections.me.clone(), self.wiring(id).number);
+        let (mut from, number) = (self.connections.me.clone(), self.wiring(id).number);
+        from.worker = self.connections.known_to(self.core.endpoints[id].peer.worker);
         let domain = self.ifaces.info(route.iface).domain;
         let role = match purpose {
             Purpose::Messages | Purpose::Tentative | Purpose::Optional => Role::Current,

@@ -96,11 +96,25 @@ pub(crate) struct Connections {
     /// Endpoints through this worker's own devices, by domain.
     own_devices: Vec<(u8, EndpointId)>,
     totals: Totals,
+    /// Whether the last endpoint to one of this worker's [twins](Self::twin) was to the first.
+    is_second_twins_turn: bool,
 }
 
 impl Connections {
     pub fn new(me: Identity) -> Self {
         Self { me, ..Self::default() }
+    }
+
+    /// The id for this worker's next endpoint to itself that is to pair with another, rather than be its own peer. The
+    /// worker stands in for two twins, whose ids differ from its own in one bit, and endpoints go to each in turn.
+    pub fn twin(&mut self) -> u64 {
+        self.is_second_twins_turn ^= true;
+        self.me.worker ^ if self.is_second_twins_turn { 1 } else { 2 }
+    }
+
+    /// The id by which the worker `peer` knows this one.
+    fn known_to(&self, peer: u64) -> u64 {
+        if matches!(peer ^ self.me.worker, 1 | 2) { peer ^ 3 } else { self.me.worker }
     }
 
     /// The position of the interface that an endpoint sends on, or will try first.

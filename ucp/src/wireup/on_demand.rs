@@ -115,7 +115,7 @@ impl Wireup<'_> {
     fn answer_ask(&mut self, id: EndpointId) {
         let endpoint = &mut self.core.endpoints[id];
         let has_asked = endpoint.states.entry::<Demand>().by_us.contains(Said::ASK);
-        let gives_way = self.connections.me.worker > endpoint.peer.worker;
+        let gives_way = self.connections.known_to(endpoint.peer.worker) > endpoint.peer.worker;
         if endpoint.is(Flags::READY)
             && may_have_lane(endpoint)
             && !has_lane(endpoint)

@@ -173,7 +173,7 @@ impl Wireup<'_> {
         } else if shares_domains && endpoint.is(Flags::NEARBY) {
             self.ifaces.ep(&endpoint.lanes[0]).expect_replies_on(transport.1);
         } else if !endpoint.flags.intersects(Flags::HEALS | Flags::NEARBY)
-            && self.connections.me.worker < endpoint.peer.worker
+            && self.connections.known_to(endpoint.peer.worker) < endpoint.peer.worker
         {
             self.core.reply(id, Adopted {});
         }

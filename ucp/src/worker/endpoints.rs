@@ -19,13 +19,20 @@ use crate::wireup::CloseMode;
 #[must_use]
 pub struct EndpointOptions {
     heal: Option<bool>,
+    no_loopback: bool,
 }
 
 impl EndpointOptions {
     /// Whether to rebuild a network lane that breaks, and go on with no message lost, doubled or reordered.
     /// The default is [`Config::heal`](crate::Config::heal). It pairs only with an endpoint that heals too.
     pub fn heal(self, heal: bool) -> Self {
-        Self { heal: Some(heal) }
+        Self { heal: Some(heal), ..self }
+    }
+
+    /// Has an endpoint to its own worker pair with the next or the last such endpoint, rather than be its own peer.
+    #[doc(alias = "UCP_EP_PARAMS_FLAGS_NO_LOOPBACK")]
+    pub fn no_loopback(self, no_loopback: bool) -> Self {
+        Self { no_loopback, ..self }
     }
 }
 
@@ -44,7 +51,11 @@ impl Engine {
     /// As [`connect`](Self::connect), with options.
     pub fn connect_with(&mut self, address: &[u8], options: EndpointOptions) -> Result<EndpointId> {
         let heal = options.heal.unwrap_or(self.context().config().heal);
-        let endpoint = self.wireup().connect(Address::parse(address)?, heal)?;
+        let mut peer = Address::parse(address)?;
+        if options.no_loopback && peer.identity.worker == self.id() {
+            peer.identity.worker = self.connections.twin();
+        }
+        let endpoint = self.wireup().connect(peer, heal)?;
         // The peer's endpoint may have sent before this one was made.
         stream::list_if_readable(&mut self.core, endpoint);
         Ok(endpoint)
