@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 pub use tracing;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Metadata, Subscriber, span};
+use tracing::{Event, Subscriber, span};
 
 use crate::sys::output::{self, Output};
 
@@ -130,6 +130,9 @@ pub fn is_new(message: &str) -> bool {
     static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     SEEN.lock().insert(message.into())
 }
+
+#[doc(hidden)]
+pub use tracing::{Level as EventLevel, Metadata};
 
 static DIVERSION: OnceLock<fn(&Metadata<'_>, &str) -> bool> = OnceLock::new();
 

@@ -74,6 +74,10 @@ bitflags::bitflags! {
         const RELAXED_ORDERING = 1 << 1;
         /// Pin no pages until they are touched, if the device can.
         const ON_DEMAND = 1 << 2;
+        /// As `RELAXED_ORDERING`, if the settings want that wherever it is allowed.
+        const RELAXED_IF_CONFIGURED = 1 << 3;
+        /// Fail with `Unsupported` if copying the bytes costs less.
+        const UNLESS_COPYING_IS_CHEAPER = 1 << 4;
     }
 }
 
@@ -167,6 +171,11 @@ pub trait Md: Send + Sync {
     ) -> Result<Registration> {
         let _ = (memory, span, request);
         Err(Status::Unsupported.into())
+    }
+
+    /// Whether it keeps registrations for reuse, and so has memory watched.
+    fn caches(&self) -> bool {
+        false
     }
 
     /// Its totals so far.

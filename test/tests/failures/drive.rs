@@ -184,3 +184,19 @@ impl Rig {
         pattern::check(seed, len, room.bytes());
     }
 }
+
+#[derive(Clone, Copy, Debug)]
+#[allow(non_camel_case_types, reason = "a test that has this word in its name runs in the guest")]
+pub enum Verbs {
+    fake,
+    guest,
+}
+
+impl Verbs {
+    pub fn node(self, fabric: &fake::Fabric, lid: u16, transport: Transport, settings: Settings<'_>) -> Node {
+        match self {
+            Self::fake => Node::plugged(fabric, lid, transport, settings),
+            Self::guest => Node::on(transport, settings),
+        }
+    }
+}

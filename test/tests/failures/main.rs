@@ -18,6 +18,7 @@ mod on_demand;
 mod pages;
 mod peers;
 mod regions;
+mod registrations;
 #[allow(dead_code, reason = "the engine's tests use the rest")]
 #[path = "../engine/rig.rs"]
 mod rig;

@@ -9,31 +9,15 @@ use ucp::{MapOptions, Protocol, Transport};
 use uct::ib::fake::Fabric;
 use uct::sim::{Network, Profile};
 
-use crate::drive::Settings;
+use crate::drive::{Settings, Verbs};
 use crate::rig::{A, B, Buffer, Node, Rig};
 use crate::{KIB, MIB};
-
-#[derive(Clone, Copy, Debug)]
-#[allow(non_camel_case_types, reason = "a test that has this word in its name runs in the guest")]
-enum Verbs {
-    fake,
-    guest,
-}
-
-impl Verbs {
-    fn node(self, fabric: &Fabric, lid: u16, settings: Settings<'_>) -> Node {
-        match self {
-            Self::fake => Node::plugged(fabric, lid, Transport::Ud, settings),
-            Self::guest => Node::on(Transport::Ud, settings),
-        }
-    }
-}
 
 /// So many workers, each with room for so many queue pairs.
 fn job(verbs: Verbs, workers: u16, room: &str) -> Rig {
     let (fabric, settings) =
         (Fabric::default(), [("TLS", "rc,ud"), ("RC_VERBS_MAX_NUM_EPS", "0"), ("RC_MAX_ON_DEMAND", room)]);
-    let node = |lid| verbs.node(&fabric, lid, &settings);
+    let node = |lid| verbs.node(&fabric, lid, Transport::Ud, &settings);
     Rig { nodes: (1..=workers).map(node).collect(), network: Network::new(0) }
 }
 
@@ -138,7 +122,8 @@ fn a_server_takes_only_so_many_clients_on_rc_and_the_rest_on_ud(
     #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
 ) {
     let fabric = Fabric::default();
-    let node = |lid| verbs.node(&fabric, lid, &[("TLS", "rc,ud"), ("RC_VERBS_MAX_NUM_EPS", "2")]);
+    let node =
+        |lid| verbs.node(&fabric, lid, Transport::Ud, &[("TLS", "rc,ud"), ("RC_VERBS_MAX_NUM_EPS", "2")]);
     let mut rig = Rig { nodes: (1..=7).map(node).collect(), network: Network::new(0) };
     let mut used = |client| {
         let endpoint = rig.connect(client, A);

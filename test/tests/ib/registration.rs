@@ -105,10 +105,30 @@ fn a_request_for_on_demand_paging_gets_it(
 }
 
 #[test]
+fn the_whole_address_space_is_not_registered_unasked() {
+    let (fabric, pages) = (Strict::default(), Pages::new(1, 8192));
+    let _registration =
+        register(&*fabric.domain(card(Paging::Everything), &[]), pages.0, READ, PLAIN).unwrap();
+    assert_eq!(Vec::from_iter(fabric.regions().iter().map(|it| (it.span, it.on_demand))), [(pages.0, false)]);
+}
+
+#[rstest]
+fn the_setting_decides_on_relaxed_ordering_where_a_request_leaves_that_open(
+    #[values("yes", "no")] setting: &str,
+) {
+    let (fabric, pages) = (Strict::default(), Pages::new(1, 8192));
+    let md = fabric.domain(card(Paging::Pinned), &[("IB_PCI_RELAXED_ORDERING", setting)]);
+    let registration = register(&*md, pages.0, WRITE, RegisterFlags::RELAXED_IF_CONFIGURED).unwrap();
+    assert_eq!(registration.relaxed_ordering, setting == "yes");
+}
+
+#[test]
 fn the_whole_address_space_is_registered_once_for_each_set_of_local_rights() {
     let fabric = Strict::default();
-    let (mut a, mut b) =
-        (fabric.node(card(Paging::Everything), &[]), fabric.node(Card::infiniband("b", 2), &[]));
+    let (mut a, mut b) = (
+        fabric.node(card(Paging::Everything), &[("IB_ODP", "yes")]),
+        fabric.node(Card::infiniband("b", 2), &[]),
+    );
     let (ours, theirs) = a.link(&mut b);
     for seed in 0..10 {
         let pages = Pages::new(seed, 4096);

@@ -53,6 +53,12 @@ mod worker;
 
 use abi::{c_void, ucs_status_t};
 
+/// Where `libucm.so.0` passes on whether the client reports all that it unmaps.
+#[unsafe(no_mangle)]
+pub extern "C" fn rucx_unmappings_are_reported(are_reported: bool) {
+    ucs::rcache::unmappings_are_reported(are_reported);
+}
+
 /// Where `libucm.so.0` passes on a range that is being unmapped. It neither allocates nor blocks.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn rucx_memory_unmapped(address: *mut c_void, length: usize) {

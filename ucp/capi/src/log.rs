@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::ptr;
 
 use parking_lot::Mutex;
-use ucs::log::tracing::{Level, Metadata};
+use ucs::log::{EventLevel as Level, Metadata};
 
 use crate::abi::*;
 use crate::boundary::{entity_name, guard};

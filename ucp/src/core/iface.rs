@@ -13,7 +13,7 @@ use uct::{
 
 use super::{EndpointId, Lane, LaneId, Protocol};
 use crate::dt::Buffer;
-use crate::mem::{Context, Features};
+use crate::mem::{ByAddress, Context, Features};
 use crate::wire::greeting::{Greeting, Purpose};
 
 /// A server cannot tell how many clients it will have. This is about what a card's receive queue can serve.
@@ -36,6 +36,8 @@ pub(crate) struct Thresholds {
     pub one_sided: Protocol,
     /// From this size the receiver of a rendezvous goes by its own measurements.
     pub measured_from: usize,
+    /// Whether the user has left it to us when to move a message in place.
+    pub are_estimated: bool,
 }
 
 /// What never changes about an interface.
@@ -46,6 +48,7 @@ pub(crate) struct IfaceInfo {
     /// The position of `md` in the context.
     pub domain: u8,
     md: Arc<dyn Md>,
+    regions: Arc<ByAddress>,
 }
 
 impl IfaceInfo {
@@ -66,7 +69,13 @@ impl IfaceInfo {
 
     /// As [`Buffer::register`], in its domain.
     pub fn register(&self, data: &mut Buffer, rights: Access, flags: RegisterFlags) -> bool {
-        data.register((&*self.md, self.domain), rights, flags)
+        data.register((&*self.md, self.domain), &self.regions, rights, flags)
+    }
+
+    /// The same for a message, which can be copied instead.
+    pub fn register_message(&self, data: &mut Buffer, rights: Access, mut flags: RegisterFlags) -> bool {
+        flags.set(RegisterFlags::UNLESS_COPYING_IS_CHEAPER, self.thresholds.are_estimated);
+        self.register(data, rights, flags)
     }
 }
 
@@ -147,7 +156,14 @@ impl Ifaces {
                 Ok(transport) => {
                     let caps = transport.caps().clone();
                     let thresholds = thresholds(&caps, md.attr());
-                    let info = IfaceInfo { resource, caps, thresholds, domain: domain as u8, md };
+                    let info = IfaceInfo {
+                        resource,
+                        caps,
+                        thresholds,
+                        domain: domain as u8,
+                        md,
+                        regions: shared.by_address.clone(),
+                    };
                     opened.push((Iface { transport, owners: Owners::default() }, info));
                 }
                 Err(error) => {

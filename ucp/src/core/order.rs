@@ -29,12 +29,15 @@ bitflags::bitflags! {
         const DEVICE_OTHER = 1 << 5;
         /// A device reads or writes, and messages do so again if the lane breaks first.
         const REPEATABLE = 1 << 6;
+        /// A device writes in no known order, and has done so only once it has answered a later read.
+        const DEVICE_RELAXED = 1 << 7;
     }
 }
 
 impl Paths {
     pub const MESSAGES: Self = Self::MESSAGE.union(Self::MESSAGE_GET).union(Self::RELAYED);
-    const DEVICES: Self = Self::DEVICE_WRITE.union(Self::DEVICE_GET).union(Self::DEVICE_OTHER);
+    const DEVICES: Self =
+        Self::DEVICE_WRITE.union(Self::DEVICE_GET).union(Self::DEVICE_OTHER).union(Self::DEVICE_RELAXED);
     /// Those on which each access is over once its request is.
     const FETCHES: Self = Self::MESSAGE_GET.union(Self::DEVICE_GET).union(Self::REPEATABLE);
 

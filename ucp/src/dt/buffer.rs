@@ -14,7 +14,7 @@ use uct::{AnyEp, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registrati
 
 use super::staging::Staging;
 use super::{Copied, Cursor};
-use crate::mem::{Context, Memory, Region, register};
+use crate::mem::{ByAddress, Context, Memory, Region, register};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -211,24 +211,33 @@ impl Buffer {
 
     /// Readies the rest of it for zero-copy posts with `rights` in `md`, which has the position `domain` in its context.
     /// Says whether that worked. If it did not, the bytes can still be copied.
-    pub fn register(&mut self, (md, domain): (&dyn Md, u8), rights: Access, flags: RegisterFlags) -> bool {
+    pub fn register(
+        &mut self,
+        (md, domain): (&dyn Md, u8),
+        regions: &ByAddress,
+        rights: Access,
+        flags: RegisterFlags,
+    ) -> bool {
         let Some(span) = self.addresses().filter(|span| !span.is_empty()) else { return false };
         if !md.attr().needs_registration {
             return !self.is_staged();
         }
+        let serves = |registration: &&Registration| registration.granted.contains(rights);
+        if self.memory.is_none() && !self.is_staged() {
+            self.memory = regions.find(span, |memory| memory.local(domain).filter(serves).is_some());
+        }
         let (device, request) = (self.cursor.on_device(), RegisterRequest::new(rights, flags));
         let extras = self.extras.get_or_insert_default();
-        let of_region =
-            self.memory.as_ref().and_then(|memory| memory.local.get(usize::from(domain))?.as_ref());
-        extras.registration = match of_region.filter(|registration| registration.granted.contains(rights)) {
-            Some(registration) => Some(registration.clone()),
-            // SAFETY: the bytes may be used with these rights until the request ends, which drops the registration.
-            None => unsafe { register(md, span, device.map(|(_, memory)| memory), request) }
-                .inspect_err(|error| {
-                    ucs::debug!("copying {} bytes that cannot be registered: {error}", span.len())
-                })
-                .ok(),
-        };
+        extras.registration =
+            match self.memory.as_ref().and_then(|memory| memory.local(domain)).filter(serves) {
+                Some(registration) => Some(registration.clone()),
+                // SAFETY: the bytes may be used with these rights until the request ends, which drops the registration.
+                None => unsafe { register(md, span, device.map(|(_, memory)| memory), request) }
+                    .inspect_err(|error| {
+                        ucs::debug!("copying {} bytes that cannot be registered: {error}", span.len())
+                    })
+                    .ok(),
+            };
         extras.registration.is_some()
     }
 

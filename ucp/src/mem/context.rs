@@ -11,6 +11,8 @@ use ucs::sys::visitors::Visitors;
 use uct::cuda::Cuda;
 use uct::{Md, MdCounters, Resource, Transport};
 
+use super::ByAddress;
+use super::flush_byte::FlushByte;
 use super::region::Regions;
 use super::shared::{Allocator, Location};
 use crate::config::Config;
@@ -39,6 +41,9 @@ pub(crate) struct Shared {
     /// For each transport with no resource, why.
     pub missing: Vec<(Transport, String)>,
     pub regions: Regions,
+    pub by_address: Arc<ByAddress>,
+    /// A byte that peers read to flush their writes to regions with relaxed ordering.
+    pub flush_byte: OnceLock<FlushByte>,
     pub cuda: Cuda,
     pub allocator: Allocator,
     /// Whether any peer may have a key to one of its regions.
@@ -96,9 +101,11 @@ impl ContextBuilder {
             expected_endpoints: config.expected_endpoints.unwrap_or(self.expected_endpoints),
             config,
             features: self.features,
+            by_address: ByAddress::new(domains.iter().any(|md| md.caches())).into(),
             domains,
             missing,
             regions: Regions::default(),
+            flush_byte: OnceLock::new(),
             allocator: Allocator::default(),
             has_packed_key: false.into(),
             visitors: OnceLock::new(),

@@ -84,7 +84,7 @@ impl Label {
         let (span, device) = memory.device.as_ref().filter(|_| !packed.access.is_empty())?.only()?;
         let (export, visitors) =
             (context.cuda().export(device.as_cuda()?, span)?, context.visitors_location()?);
-        let memory = SharedMemory::new(&context.0.allocator, packed.mark_value(), LABEL_LEN, None)
+        let memory = SharedMemory::new(&context.0.allocator, packed.mark_value(), LABEL_LEN, None, false)
             .inspect_err(|error| ucs::debug!("peers will stage their accesses to a CUDA region: {error}"))
             .ok()?;
         Some(Self { key: IpcKey { export, label: memory.location(), visitors }, memory })

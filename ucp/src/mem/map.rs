@@ -10,7 +10,7 @@ use ucs::{Error, Result, Status};
 use uct::device::{DeviceMemory, DeviceSpans};
 use uct::{Md, RegisterFlags, RegisterRequest, Registration};
 
-use super::region::{Backing, Owner};
+use super::region::{Backing, Local, Owner};
 use super::shared::SharedMemory;
 use super::{Context, Memory, Region, random_id};
 
@@ -63,6 +63,12 @@ impl MapOptions {
         self
     }
 
+    /// Has relaxed ordering where `UCX_IB_PCI_RELAXED_ORDERING` asks for it, or leaves it to a processor that gains by it.
+    pub fn ordering_as_configured(mut self) -> Self {
+        self.flags |= RegisterFlags::RELAXED_IF_CONFIGURED;
+        self
+    }
+
     /// Pins no pages until they are touched, where the device can.
     pub fn on_demand(mut self, on_demand: bool) -> Self {
         self.flags.set(RegisterFlags::ON_DEMAND, on_demand);
@@ -76,7 +82,7 @@ impl MapOptions {
     }
 
     /// Makes [`Context::allocate`] ask for transparent huge pages, which make scattered accesses cheaper.
-    /// It is only advice: the kernel may have none to give.
+    /// It is only advice: the kernel may have none to give. A region with remote rights takes them at once.
     pub fn huge_pages(self, huge_pages: bool) -> Self {
         Self { huge_pages, ..self }
     }
@@ -101,7 +107,7 @@ impl Context {
         let (span, backing) = if len == 0 {
             (Span::EMPTY, Backing::Borrowed)
         } else if access.intersects(Access::REMOTE) || options.address.is_some() {
-            let shared = SharedMemory::new(&self.0.allocator, id, len, options.address)?;
+            let shared = SharedMemory::new(&self.0.allocator, id, len, options.address, options.huge_pages)?;
             (shared.span(), Backing::Shared(shared))
         } else {
             let mapping = Mapping::anonymous(len)?;
@@ -254,7 +260,10 @@ impl Context {
             backing,
         };
         if !request.required.is_empty() {
-            memory.local = register_everywhere(self, &memory, request);
+            let registrations = register_everywhere(self, &memory, request);
+            if registrations.iter().any(Option::is_some) {
+                memory.local = registrations.into_iter().map(Local::new).collect();
+            }
         }
         let region = Region::new(self, memory, flags);
         if options.device_atomics {
@@ -312,7 +321,16 @@ pub(super) fn register_everywhere(
     let (span, device) = (memory.span, memory.device.as_ref().and_then(DeviceSpans::memory));
     let register = |md: &dyn Md| {
         // SAFETY: the region keeps the pages for as long as the registration, which has no right that they lack.
-        unsafe { register(md, span, device.map(|it| &**it), request) }
+        let attempt = || unsafe { register(md, span, device.map(|it| &**it), request) };
+        // Each registration counts against `ulimit -l`, and peers need theirs more than this process needs its own.
+        attempt()
+            .or_else(|error| {
+                if error.status() == Status::NoMemory && memory.give_up_unused() {
+                    attempt()
+                } else {
+                    Err(error)
+                }
+            })
             .inspect_err(|error| {
                 ucs::debug!("{} will copy a region that it cannot register: {error}", md.attr().name)
             })

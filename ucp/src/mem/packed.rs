@@ -1,11 +1,14 @@
 //! A region's key as it travels.
 
+use std::sync::Arc;
+
 use ucs::Result;
 use ucs::mem::{Access, MemoryType};
 use uct::Key;
 use uct::cuda::Export;
 use uct::seal::Seal;
 
+use super::FlushKey;
 use super::device::IpcKey;
 use super::shared::Location;
 use crate::wire::{Field, VERSION};
@@ -24,8 +27,8 @@ pub(crate) struct PackedKey {
     pub len: u64,
     pub memory_type: MemoryType,
     pub access: Access,
-    /// Whether a device may let writes land out of order.
-    pub relaxed_ordering: bool,
+    /// If a device may let writes land out of order.
+    pub flush: Option<Arc<FlushKey>>,
     /// The owner's domain whose device runs the region's atomic operations, or none where CPUs do.
     pub atomic_domain: Option<u8>,
     /// The file of its pages, or with a `mark`, that of its context's [visitors](ucs::sys::visitors).
@@ -51,7 +54,7 @@ impl PackedKey {
         body.extend([
             self.memory_type as u8,
             self.access.bits(),
-            self.relaxed_ordering.into(),
+            self.flush.is_some().into(),
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
         body.extend(self.mark.to_le_bytes());
@@ -64,10 +67,12 @@ impl PackedKey {
             put_location(&mut body, ipc.label);
             put_location(&mut body, ipc.visitors);
         }
-        for (domain, key) in &self.keys {
-            body.push(*domain);
-            key.pack(&mut body);
+        if let Some(flush) = &self.flush {
+            body.extend(flush.address.to_le_bytes());
+            put_keys(&mut body, &flush.keys);
+            body.push(NO_DOMAIN);
         }
+        put_keys(&mut body, &self.keys);
         SEAL.close(&body)
     }
 
@@ -80,14 +85,15 @@ impl PackedKey {
         let (context, region, base, len) =
             (u64::take(body)?, u64::take(body)?, u64::take(body)?, u64::take(body)?);
         base.checked_add(len)?;
+        let (memory_type, access, is_relaxed) = (u8::take(body)?, u8::take(body)?, u8::take(body)? != 0);
         let mut key = Self {
             context,
             region,
             base,
             len,
-            memory_type: *MemoryType::ALL.get(usize::from(u8::take(body)?))?,
-            access: Access::from_bits(u8::take(body)?)?,
-            relaxed_ordering: u8::take(body)? != 0,
+            memory_type: *MemoryType::ALL.get(usize::from(memory_type))?,
+            access: Access::from_bits(access)?,
+            flush: None,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
             mark: u64::take(body)?,
             shared: Some(take_location(body)?).filter(|at| at.pid != 0),
@@ -99,11 +105,28 @@ impl PackedKey {
             key.ipc =
                 Some(IpcKey { export, label: take_location(body)?, visitors: take_location(body)? }.into());
         }
-        while let Some(domain) = u8::take(body) {
-            key.keys.push((domain, Key::unpack(body)?));
+        if is_relaxed {
+            key.flush = Some(FlushKey { address: u64::take(body)?, keys: take_keys(body)? }.into());
         }
+        key.keys = take_keys(body)?;
         Some(key)
     }
+}
+
+fn put_keys(out: &mut Vec<u8>, keys: &[(u8, Key)]) {
+    for (domain, key) in keys {
+        out.push(*domain);
+        key.pack(out);
+    }
+}
+
+/// Up to the end, or to `NO_DOMAIN`.
+fn take_keys(body: &mut &[u8]) -> Option<Vec<(u8, Key)>> {
+    let mut keys = Vec::new();
+    while let Some(domain) = u8::take(body).filter(|&domain| domain != NO_DOMAIN) {
+        keys.push((domain, Key::unpack(body)?));
+    }
+    Some(keys)
 }
 
 fn put_location(out: &mut Vec<u8>, Location { host, pid, fd, offset }: Location) {
@@ -144,7 +167,7 @@ mod tests {
                 ipc: Export::unpack(&mut &[word as u8; 200][..])
                     .filter(|_| word.is_multiple_of(2))
                     .map(|export| IpcKey { export, label: Location { pid: len, ..Location::default() }, visitors: Location::default() }.into()),
-                relaxed_ordering: true,
+                flush: Some(FlushKey { address: 9, keys: vec![(1, Key::whole(7))] }.into()),
                 atomic_domain: Some(2),
                 mark: 6,
                 shared: Some(Location { host: 5, pid: 3, fd: 4, offset: 7 }),

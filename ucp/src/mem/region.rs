@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use ucs::mem::protection::Reserved;
 use ucs::mem::{Access, Gate, MemoryType, Span};
 use ucs::{Error, Result, Status};
@@ -17,6 +18,7 @@ use uct::{RegisterFlags, RegisterRequest, Registration};
 
 use super::Context;
 use super::device::Label;
+use super::flush_byte::{FlushByte, FlushKey};
 use super::packed::PackedKey;
 use super::shared::SharedMemory;
 
@@ -58,7 +60,7 @@ pub(crate) struct Memory {
     /// Stands before each access that the engine makes for a peer.
     pub gate: Arc<Gate>,
     /// For this process's operations, by domain.
-    pub local: Vec<Option<Registration>>,
+    pub(super) local: Vec<Local>,
     /// Where a device runs the atomic operations: its domain, and the key there.
     pub device_atomics: OnceLock<(u8, uct::Key)>,
     /// Its span and the allocation of that, if it is a device's.
@@ -68,7 +70,36 @@ pub(crate) struct Memory {
     pub(super) backing: Backing,
 }
 
+/// A region's registration in one domain for this process's own operations. Until one uses it, it can be given up.
+pub(super) struct Local {
+    unused: Mutex<Option<Registration>>,
+    used: OnceLock<Option<Registration>>,
+}
+
+impl Local {
+    pub fn new(registration: Option<Registration>) -> Self {
+        Self { unused: registration.into(), used: OnceLock::new() }
+    }
+}
+
 impl Memory {
+    /// Its registration for this process's operations in the domain at this position.
+    #[inline]
+    pub fn local(&self, domain: u8) -> Option<&Registration> {
+        let Local { unused, used } = self.local.get(usize::from(domain))?;
+        used.get_or_init(|| unused.lock().take()).as_ref()
+    }
+
+    /// Gives up the registrations that nothing has used, and says whether there were any.
+    pub(super) fn give_up_unused(&self) -> bool {
+        self.local.iter().filter_map(|local| local.unused.lock().take()).count() > 0
+    }
+
+    /// Whether transfers are to find it by their addresses.
+    fn is_listed(&self) -> bool {
+        self.device.is_none() && !self.local.is_empty()
+    }
+
     /// The bytes at `offset`, if they are inside and there is this right over them.
     #[inline]
     pub fn range(&self, offset: u64, len: u64, right: Access) -> Result<Span, Status> {
@@ -101,6 +132,9 @@ struct Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         self.context.0.regions.remove(&self.memory.id);
+        if self.memory.is_listed() {
+            self.context.0.by_address.remove(&self.memory);
+        }
         self.memory.gate.close();
         let has_label = self.label.get().and_then(Option::as_ref).map(Label::revoke).is_some();
         if let Backing::Shared(shared) = &self.memory.backing {
@@ -123,6 +157,9 @@ impl Region {
     pub(super) fn new(context: &Context, memory: Memory, flags: RegisterFlags) -> Self {
         let memory = Arc::new(memory);
         context.0.regions.insert(memory.id, memory.clone());
+        if memory.is_listed() {
+            context.0.by_address.insert(&memory);
+        }
         Self(Arc::new(Handle {
             remote: OnceLock::new(),
             mark: 0.into(),
@@ -146,7 +183,7 @@ impl Region {
 
     /// The key under which the domain at this position reads it, if it is `context`'s and is registered there.
     pub(crate) fn local_key(&self, context: &Context, domain: u8) -> Option<&uct::Key> {
-        let registration = self.0.memory.local.get(usize::from(domain))?.as_ref()?;
+        let registration = self.0.memory.local(domain)?;
         Arc::ptr_eq(&self.0.context.0, &context.0).then_some(&registration.local_key)
     }
 
@@ -203,7 +240,7 @@ impl Region {
             memory_type: self.memory_type(),
             access: memory.access & Access::REMOTE,
             ipc: None,
-            relaxed_ordering: remote.iter().any(|(_, registration)| registration.relaxed_ordering),
+            flush: self.flush_key(),
             atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),
             shared,
             mark,
@@ -216,6 +253,14 @@ impl Region {
         key.ipc = label.as_ref().map(|label| label.key.clone().into());
         self.0.mark.store(key.mark_value(), Ordering::SeqCst);
         key.to_bytes()
+    }
+
+    /// What peers read after their writes, if those can land out of order.
+    fn flush_key(&self) -> Option<Arc<FlushKey>> {
+        let is_relaxed =
+            self.remote_registrations().iter().any(|(_, registration)| registration.relaxed_ordering);
+        let context = &self.0.context;
+        is_relaxed.then(|| context.0.flush_byte.get_or_init(|| FlushByte::new(context)).key.clone())
     }
 
     /// Hands the region's atomic operations to the first device that takes them.

@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use parking_lot::Mutex;
 use ucs::mem::Span;
 use ucs::sys::host::Locality;
-use ucs::sys::memfd::{Mapping, Memfd};
+use ucs::sys::memfd::{HUGE_PAGE, Mapping, Memfd};
 use ucs::{Error, Result, Status};
 
 /// How far a region's data is from its id: a whole number of pages, whatever their size.
@@ -107,9 +107,10 @@ struct Arena {
 }
 
 impl Arena {
-    /// Adds room for a region that takes `len` bytes of the file, and returns where that starts.
-    fn add(&mut self, len: usize) -> Result<usize> {
-        let start = self.file.len().next_multiple_of(DATA_OFFSET);
+    /// Adds room for a region that takes `len` bytes of the file, with its data at a multiple of `alignment`, and returns where
+    /// that starts.
+    fn add(&mut self, len: usize, alignment: usize) -> Result<usize> {
+        let start = (self.file.len() + DATA_OFFSET).next_multiple_of(alignment) - DATA_OFFSET;
         let end = start.checked_add(len).ok_or(Status::NoMemory)?;
         self.file.grow(end)?;
         self.regions.insert(start, end);
@@ -126,10 +127,10 @@ impl Arena {
 }
 
 impl Allocator {
-    fn place(&self, len: usize) -> Result<Place> {
+    fn place(&self, len: usize, alignment: usize) -> Result<Place> {
         let mut current = self.0.lock();
         let place = |arena: Arc<Mutex<Arena>>| {
-            let start = arena.lock().add(len)?;
+            let start = arena.lock().add(len, alignment)?;
             Ok::<_, Error>(Place { arena, start, owner: process::id() })
         };
         // A file that has reached `ulimit -f` is left to its regions.
@@ -176,11 +177,20 @@ pub(super) struct SharedMemory {
 
 impl SharedMemory {
     /// Zeroed memory for region `id`, at `address` if there is one.
-    pub fn new(allocator: &Allocator, id: u64, len: usize, address: Option<usize>) -> Result<Self> {
-        let place = allocator.place(len.checked_add(DATA_OFFSET).ok_or(Status::NoMemory)?)?;
+    pub fn new(
+        allocator: &Allocator,
+        id: u64,
+        len: usize,
+        address: Option<usize>,
+        is_huge: bool,
+    ) -> Result<Self> {
+        let is_huge = is_huge && len >= HUGE_PAGE;
+        let alignment = if is_huge { HUGE_PAGE } else { DATA_OFFSET };
+        let place = allocator.place(len.checked_add(DATA_OFFSET).ok_or(Status::NoMemory)?, alignment)?;
         let arena = place.arena.lock();
         let data = match address {
             Some(address) => arena.file.map_at(address, place.start + DATA_OFFSET, len)?,
+            None if is_huge => arena.file.map_huge(place.start + DATA_OFFSET, len)?,
             None => arena.file.map(place.start + DATA_OFFSET, len, true)?,
         };
         arena.file.write(place.start, &label(id, len))?;

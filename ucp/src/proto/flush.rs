@@ -4,15 +4,21 @@
 //! peer's worker is asked only about what it carries out. For all else, the lane is. Where one request could overtake
 //! another that it has to follow, a flush goes between them as a barrier.
 
+use std::sync::Arc;
+
 use ucs::Status;
-use uct::Ep;
+use uct::{Ep, Features};
 
 use super::fragments::Fin;
+use super::transfer::RemoteBuffer;
 use super::{Handler, Message, Payload, Proto, Receiver};
 use crate::core::{
-    Awaits, Core, Endpoint, EndpointId, Entry, Flags, Footprint, Holder, Ifaces, Marks, Operation, Owner,
-    Paths, Queue, Request, RequestId, Sender, State, Step, Violation, order_direct_accesses,
+    Awaits, Core, Endpoint, EndpointId, Entry, Flags, Footprint, Holder, Ifaces, LaneId, Marks, Operation,
+    Owner, Paths, Queue, RemoteAccess, Request, RequestId, Sender, State, Step, Violation,
+    order_direct_accesses,
 };
+use crate::dt::{Buffer, Direction};
+use crate::mem::FlushKey;
 use crate::wire::headers;
 
 headers! {
@@ -56,25 +62,70 @@ struct Flush {
     has_asked_peer: bool,
     /// Whether the lane has taken it, and so will say whether the sends have arrived.
     has_asked_lane: bool,
+    /// What it has yet to read of the peer's.
+    byte: Option<RemoteBuffer>,
+}
+
+/// The key of the peer's [flush byte](FlushKey), once a put has needed it.
+#[derive(Default)]
+struct PeersByte(Option<Arc<FlushKey>>);
+
+/// The path of a put that a device is about to do.
+pub(super) fn write_path(tx: &mut Sender<'_>, access: &RemoteAccess<'_>) -> Paths {
+    let Some(key) = &access.key.0.packed.flush else { return Paths::DEVICE_WRITE };
+    tx.endpoint().states.entry::<PeersByte>().0.get_or_insert_with(|| key.clone());
+    Paths::DEVICE_RELAXED
+}
+
+/// Readies a flush's request to read that byte.
+#[cold]
+fn prepare_read(tx: &mut Sender<'_>, id: RequestId) -> Option<RemoteBuffer> {
+    let flush = tx.endpoint().states.get::<PeersByte>()?.0.clone()?;
+    let (_, key) = flush.keys.iter().find(|(domain, _)| *domain == tx.lane().peer_domain)?;
+    tx.request(id).data = Buffer::owned(1).ok()?;
+    RemoteBuffer::new(LaneId::MESSAGES, flush.address, Some(key.clone()))
+        .filter(|byte| byte.prepare(tx, id, Direction::Get, Features::CHECKED_RMA))
 }
 
 fn start(tx: &mut Sender<'_>, id: RequestId, kind: Kind) {
     tx.core.endpoints.touch(tx.to);
     let endpoint = tx.endpoint();
     endpoint.accesses.flushes += 1;
-    let (issued, paths) = (endpoint.accesses.issued, endpoint.accesses.unflushed);
+    let (issued, mut paths) = (endpoint.accesses.issued, endpoint.accesses.unflushed);
     let only_confirms = paths.is_empty() && endpoint.requests.len() == 1 && !endpoint.is(Flags::HEALS);
-    tx.submit(id, Flush { kind, issued, paths, only_confirms, has_asked_peer: false, has_asked_lane: false });
+    let byte = paths.contains(Paths::DEVICE_RELAXED).then(|| prepare_read(tx, id));
+    if let Some(None) = byte {
+        // A message cannot overtake those writes either.
+        paths |= Paths::MESSAGE;
+    }
+    tx.submit(
+        id,
+        Flush {
+            kind,
+            issued,
+            paths,
+            only_confirms,
+            has_asked_peer: false,
+            has_asked_lane: false,
+            byte: byte.flatten(),
+        },
+    );
 }
 
 impl State for Flush {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        let endpoint = tx.endpoint();
-        let heals = endpoint.is(Flags::HEALS);
-        if endpoint.accesses.repeatable > 0 {
+        let heals = tx.endpoint().is(Flags::HEALS);
+        if tx.endpoint().accesses.repeatable > 0 {
             return tx.await_request();
         }
-        if !self.has_asked_peer && (self.paths.intersects(Paths::MESSAGES) || !endpoint.lanes.are_delivered())
+        if let Some(byte) = &self.byte {
+            match byte.transfer(tx, id, Direction::Get) {
+                Step::Over(Ok(())) => self.byte = None,
+                step => return step,
+            }
+        }
+        if !self.has_asked_peer
+            && (self.paths.intersects(Paths::MESSAGES) || !tx.endpoint().lanes.are_delivered())
         {
             match tx.tell(id, &FlushRequest { from: id }.into()) {
                 Step::Over(Ok(())) => (self.has_asked_peer, tx.request(id).awaits) = (true, Awaits::Fin),

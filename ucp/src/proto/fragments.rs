@@ -197,7 +197,7 @@ fn zcopy_len(tx: &mut Sender<'_>, id: RequestId) -> Option<usize> {
         return None;
     }
     if info.needs_keys() && data.registration().is_none() && data.offset() == 0 {
-        info.register(data, Access::LOCAL_READ, RegisterFlags::empty());
+        info.register_message(data, Access::LOCAL_READ, RegisterFlags::empty());
     }
     let (run, _) = data.next_run().filter(|(_, key)| key.is_some() || !info.needs_keys())?;
     Some(cut(data.remaining(), run.min(info.caps.max_zcopy - Caps::MAX_HEADER)))

@@ -105,6 +105,8 @@ pub(crate) fn thresholds(caps: &Caps, md: &MdAttr, config: &Config) -> Threshold
             RendezvousScheme::Put => Protocol::RendezvousPut,
             _ => Protocol::RendezvousGet,
         },
+        are_estimated: config.rendezvous_scheme == RendezvousScheme::Auto
+            && config.zcopy_threshold.fixed().is_none(),
         measured_from: if is_measured { meter::LEAST } else { usize::MAX },
     }
 }

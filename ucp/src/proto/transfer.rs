@@ -21,7 +21,8 @@ pub(super) struct RemoteBuffer {
 /// Opens a request's data to the peer, if it can be, and returns its address and packed key. The address is 0 if not.
 pub(super) fn expose(info: &IfaceInfo, request: &mut Request, rights: Access) -> (u64, Vec<u8>) {
     let (data, mut key) = (&mut request.data, Vec::new());
-    if data.registration().is_none() && !info.register(data, rights, RegisterFlags::RELAXED_ORDERING) {
+    if data.registration().is_none() && !info.register_message(data, rights, RegisterFlags::RELAXED_ORDERING)
+    {
         return (0, key);
     }
     if let Some(registration) = data.registration() {
@@ -56,14 +57,13 @@ impl RemoteBuffer {
         };
         let Request { data, is_one_sided, .. } = tx.request(id);
         let rights = if direction == Direction::Get { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
-        let flags = if features.contains(Features::CHECKED_RMA) {
-            RegisterFlags::empty()
-        } else {
-            RegisterFlags::RELAXED_ORDERING
-        };
         let is_bounced =
             data.rest().is_some_and(|rest| (1..=info.caps.max_unregistered).contains(&rest.len()));
-        *is_one_sided = info.has(features) && (is_bounced || info.register(data, rights, flags));
+        let mut register = || match features.contains(Features::CHECKED_RMA) {
+            true => info.register(data, rights, RegisterFlags::empty()),
+            false => info.register_message(data, rights, RegisterFlags::RELAXED_ORDERING),
+        };
+        *is_one_sided = info.has(features) && (is_bounced || register());
         *is_one_sided
     }
 

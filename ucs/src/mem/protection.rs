@@ -31,15 +31,16 @@ pub fn allowed_once_committed(span: Span) -> Result<(Access, Option<Reserved>)> 
 }
 
 fn by_mapping(span: Span) -> Result<Vec<(Range<usize>, Access)>> {
+    let range = span.address()..span.end();
+    if maps::is_plainly_writable(&range) {
+        return Ok(vec![(range, Access::all())]);
+    }
     let access = |mapping: &maps::Mapping| match (mapping.writable, mapping.readable) {
         (true, _) => Access::all(),
         (false, true) => Access::WRITING.complement(),
         (false, false) => Access::empty(),
     };
-    Ok(maps::covering(span.address()..span.end())?
-        .into_iter()
-        .map(|it| (it.range.clone(), access(&it)))
-        .collect())
+    Ok(maps::covering(range)?.into_iter().map(|it| (it.range.clone(), access(&it))).collect())
 }
 
 /// Addresses that were reserved, and what has since been committed there: each end and its rights, under its start.

@@ -12,8 +12,7 @@ use parking_lot::RwLock;
 
 use super::index::{Index, Kind, Removed};
 use super::monitor::Monitor;
-use super::watched::Watched;
-use super::{Backend, Counters, Options, Region};
+use super::{Backend, Counters, Notice, Options, Region, Watcher};
 use crate::config::Ternary;
 use crate::mem::{Access, Span};
 use crate::sys::uffd::Change;
@@ -30,8 +29,7 @@ pub struct Cache<B: Backend> {
     /// Before the backend, so that registrations are dropped first.
     state: RwLock<State<B>>,
     backend: B,
-    monitor: Option<&'static Monitor>,
-    watched: Watched,
+    watcher: Option<Watcher>,
     max_regions: usize,
     max_bytes: usize,
 }
@@ -49,19 +47,18 @@ impl<B: Backend> Cache<B> {
     /// # Errors
     /// If memory cannot be watched and `options` insist on caching.
     pub fn new(backend: B, options: &Options) -> Result<Self> {
-        let monitor = match options.enable {
+        let watcher = match options.enable {
             Ternary::No => None,
-            Ternary::Yes => Some(Monitor::start().map_err(|error| error.context("UCX_RCACHE_ENABLE=yes"))?),
-            Ternary::Try => Monitor::start()
+            Ternary::Yes => Some(Watcher::new().map_err(|error| error.context("UCX_RCACHE_ENABLE=yes"))?),
+            Ternary::Try => Watcher::new()
                 .inspect_err(|error| crate::info!("registrations will not be cached: {error}"))
                 .ok(),
         };
-        let applied = monitor.map_or(0, |monitor| monitor.journal.head());
+        let applied = watcher.as_ref().and_then(Watcher::monitor).map_or(0, |monitor| monitor.journal.head());
         Ok(Self {
             state: RwLock::new(State { index: Index::default(), applied, counters: Counters::default() }),
             backend,
-            monitor,
-            watched: Watched::new(),
+            watcher,
             max_regions: options.max_regions.unwrap_or(usize::MAX),
             max_bytes: options.max_size.fixed().map_or(usize::MAX, |size| size.0),
         })
@@ -88,12 +85,39 @@ impl<B: Backend> Cache<B> {
     /// While the region is used for `span`, the device may touch those bytes as `access` allows.
     #[inline]
     pub unsafe fn get(&self, span: Span, access: Access, mode: B::Mode) -> Result<Held<B>> {
-        let (range, kind) = (addresses(span)?, Kind { access, mode });
-        let monitor = self.monitor().filter(|monitor| !access.intersects(NEVER_CACHED) && monitor.settle());
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.get_or(span, Kind { access, mode }, || self.get_exact(span, access, mode)) }
+    }
+
+    /// The same, but with no registration that could serve only once.
+    ///
+    /// # Errors
+    /// Also `Unsupported`, if the region could not be kept.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get).
+    #[inline]
+    pub unsafe fn get_if_kept(&self, span: Span, access: Access, mode: B::Mode) -> Result<Held<B>> {
+        let refusal = || Err(Error::new(Status::Unsupported, "its registration could not be cached"));
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.get_or(span, Kind { access, mode }, refusal) }
+    }
+
+    /// # Safety
+    /// As for [`get`](Self::get).
+    #[inline]
+    unsafe fn get_or(
+        &self,
+        span: Span,
+        kind: Kind<B::Mode>,
+        uncached: impl Fn() -> Result<Held<B>>,
+    ) -> Result<Held<B>> {
+        let range = addresses(span)?;
+        let monitor =
+            self.monitor().filter(|monitor| !kind.access.intersects(NEVER_CACHED) && monitor.settle());
         let Some(monitor) = monitor else {
             self.state.write().counters.misses += 1;
-            // SAFETY: the caller lets the device touch `span` as `access` allows, for as long as the region is used.
-            return unsafe { self.get_exact(span, access, mode) };
+            return uncached();
         };
         let state = self.state.read();
         if state.applied == monitor.journal.head()
@@ -103,7 +127,7 @@ impl<B: Backend> Cache<B> {
         }
         drop(state);
         // SAFETY: the caller lets the device touch `span` as `access` allows, for as long as the region is used.
-        unsafe { self.get_slowly(monitor, span, kind) }
+        unsafe { self.get_slowly(monitor, span, kind, &uncached) }
     }
 
     /// A new registration of just `span`, which ends when the region is dropped. If the backend is out of
@@ -131,15 +155,15 @@ impl<B: Backend> Cache<B> {
     /// Deregisters stale regions, or else about `bytes` of the least recently used idle ones, and says
     /// whether there were any.
     pub fn make_room(&self, bytes: usize) -> bool {
-        let Some(monitor) = self.monitor() else { return false };
-        self.update(monitor, |state, removed| {
-            if removed.is_empty() {
-                let left = state.index.bytes().saturating_sub(bytes);
-                state.index.evict(usize::MAX, left, true, removed);
-                state.counters.evictions += removed.len() as u64;
-            }
-            !removed.is_empty()
-        })
+        self.is_enabled()
+            && self.update(|state, removed| {
+                if removed.is_empty() {
+                    let left = state.index.bytes().saturating_sub(bytes);
+                    state.index.evict(usize::MAX, left, true, removed);
+                    state.counters.evictions += removed.len() as u64;
+                }
+                !removed.is_empty()
+            })
     }
 
     /// Drops the regions whose memory has gone, which otherwise stay pinned until the next request.
@@ -148,7 +172,7 @@ impl<B: Backend> Cache<B> {
         if let Some(monitor) = self.monitor()
             && self.state.read().applied != monitor.journal.head()
         {
-            self.update(monitor, |_, _| ());
+            self.update(|_, _| ());
         }
     }
 
@@ -160,15 +184,21 @@ impl<B: Backend> Cache<B> {
 
     #[inline]
     fn monitor(&self) -> Option<&'static Monitor> {
-        self.monitor.filter(|monitor| monitor.is_current())
+        self.watcher.as_ref()?.monitor()
     }
 
     /// # Safety
     /// As for [`get`](Self::get).
     #[cold]
-    unsafe fn get_slowly(&self, monitor: &Monitor, span: Span, kind: Kind<B::Mode>) -> Result<Held<B>> {
+    unsafe fn get_slowly(
+        &self,
+        monitor: &Monitor,
+        span: Span,
+        kind: Kind<B::Mode>,
+        uncached: &dyn Fn() -> Result<Held<B>>,
+    ) -> Result<Held<B>> {
         let range = addresses(span)?;
-        let (found, merged, since) = self.update(monitor, |state, _| {
+        let (found, merged, since) = self.update(|state, _| {
             let found = state.index.find(&range, kind);
             state.counters.misses += u64::from(found.is_none());
             (found, state.index.merged(&range, kind), state.applied)
@@ -180,12 +210,12 @@ impl<B: Backend> Cache<B> {
         // SAFETY: the caller lets the device touch `span` with the rights in `kind`, for as long as the region is used.
         let exact = || unsafe { self.get_exact(span, kind.access, kind.mode) };
         if self.max_regions == 0 || range.len() > self.max_bytes {
-            return exact();
+            return uncached();
         }
         // Watch first, so that no change can fall between registering and watching.
-        if let Err(error) = self.watched.watch(monitor, &range) {
+        if let Some(Err(error)) = self.watcher.as_ref().map(|it| it.watch(&range, Notice::Replacement)) {
             crate::debug!("the registration of {range:#x?} will not be cached: {error}");
-            return exact();
+            return uncached();
         }
         let region = if merged == range || merged.len() > self.max_bytes {
             exact()?
@@ -195,7 +225,7 @@ impl<B: Backend> Cache<B> {
             unsafe { self.register(wider, kind) }.or_else(|_| exact())?
         };
 
-        self.update(monitor, |state, removed| {
+        self.update(|state, removed| {
             // Another thread may have applied a change to these pages while they were being registered.
             let Range { start, end } = region.span.address()..region.span.end();
             let is_elsewhere = |change: Change| change.range.end <= start || end <= change.range.start;
@@ -219,26 +249,11 @@ impl<B: Backend> Cache<B> {
     }
 
     /// Applies the journal and runs `change`, under the lock. Then drops the regions that either removed.
-    fn update<T>(
-        &self,
-        monitor: &Monitor,
-        change: impl FnOnce(&mut State<B>, &mut Removed<B::Registration>) -> T,
-    ) -> T {
+    fn update<T>(&self, change: impl FnOnce(&mut State<B>, &mut Removed<B::Registration>) -> T) -> T {
         let mut removed = Vec::new();
         let mut state = self.state.write();
-        let head = monitor.journal.head();
-        for position in mem::replace(&mut state.applied, head)..head {
-            let known = monitor.journal.read(position);
-            let Change { range, unmapped } =
-                known.clone().unwrap_or(Change { range: 0..usize::MAX, unmapped: true });
-            state.index.invalidate(&range, &mut removed);
-            if unmapped {
-                self.watched.forget(&range);
-            }
-            if known.is_none() {
-                break;
-            }
-        }
+        let State { applied, index, .. } = &mut *state;
+        self.watcher.iter().for_each(|it| it.replay(applied, |range| index.invalidate(&range, &mut removed)));
         state.counters.invalidations += removed.len() as u64;
         let result = change(&mut state, &mut removed);
         drop(state);

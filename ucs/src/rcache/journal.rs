@@ -58,6 +58,16 @@ impl Journal {
         }
     }
 
+    /// Gives `apply` each change from `position` to the head, which that moves to. `None` stands for all that are left, if
+    /// some are lost.
+    pub fn replay(&self, position: &mut u64, mut apply: impl FnMut(Option<Change>)) {
+        let head = self.head();
+        for position in std::mem::replace(position, head)..head {
+            let Some(change) = self.read(position) else { return apply(None) };
+            apply(Some(change));
+        }
+    }
+
     /// The change at `position`, which is before the head, unless it is lost.
     pub fn read(&self, position: u64) -> Option<Change> {
         let slot = &self.slots[position as usize % CAPACITY];

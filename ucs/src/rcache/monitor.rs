@@ -4,13 +4,15 @@
 //! allocator's included. So the thread never allocates, frees, locks, logs or handles a signal.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 use std::{io, ptr, thread};
 
+use parking_lot::Mutex;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::journal::Journal;
 use super::patience::Patience;
+use super::watched::Watched;
 use crate::sys::background::with_signals_blocked;
 use crate::sys::uffd::{Change, Userfaultfd};
 use crate::{Error, Result, Status};
@@ -20,14 +22,19 @@ use crate::{Error, Result, Status};
 static ANCHOR: AtomicPtr<AtomicPtr<Monitor>> = AtomicPtr::new(ptr::null_mut());
 const STARTING: *mut Monitor = ptr::dangling_mut();
 
+/// Whether the program has promised to call [`memory_unmapped`] for all that it unmaps or discards.
+static IS_REPORTED: AtomicBool = AtomicBool::new(false);
+
 /// Values of [`Monitor::phase`], besides the odd ones.
 const UNBORN: u64 = 0;
 const DEAD: u64 = u64::MAX;
 
 #[derive(Debug)]
 pub(super) struct Monitor {
-    pub uffd: Userfaultfd,
+    /// `None` if the kernel has refused, and the program reports its unmappings instead.
+    pub uffd: Option<Userfaultfd>,
     pub journal: Journal,
+    pub watched: Mutex<Watched>,
     /// Counts up, and is odd while events may have been read that are not yet in the journal.
     phase: AtomicU64,
 }
@@ -72,9 +79,19 @@ impl Monitor {
     }
 
     fn spawn() -> io::Result<&'static Self> {
-        let uffd = Userfaultfd::open()?;
-        uffd.is_quiet()?;
-        let owned = Box::into_raw(Box::new(Self { uffd, journal: Journal::new(), phase: UNBORN.into() }));
+        let new = |uffd| {
+            Box::new(Self {
+                uffd,
+                journal: Journal::new(),
+                watched: Watched::new().into(),
+                phase: UNBORN.into(),
+            })
+        };
+        let owned = match Userfaultfd::open().and_then(|uffd| uffd.is_quiet().map(|_| uffd)) {
+            Ok(uffd) => Box::into_raw(new(Some(uffd))),
+            Err(_) if IS_REPORTED.load(Ordering::Relaxed) => return Ok(Box::leak(new(None))),
+            Err(cause) => return Err(cause),
+        };
         // SAFETY: it is freed only below, if no thread got it.
         let monitor: &'static Self = unsafe { &*owned };
         let builder = thread::Builder::new().name("rucx-unmap".into());
@@ -93,11 +110,11 @@ impl Monitor {
 
     fn run(&self) {
         self.phase.store(2, Ordering::Relaxed);
-        while self.uffd.wait().is_ok() {
+        while let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.wait().is_ok()) {
             self.phase.fetch_add(1, Ordering::Relaxed);
             // Pairs with the fence in `settle`: who learns from the kernel of the read sees the odd phase.
             fence(Ordering::SeqCst);
-            if self.uffd.read(|change| self.journal.write(change)).is_err() {
+            if uffd.read(|change| self.journal.write(change)).is_err() {
                 break;
             }
             // Release: pairs with the Acquire loads in `settle`.
@@ -113,9 +130,10 @@ impl Monitor {
     /// window. This is why a hit costs one system call.
     #[inline]
     pub fn settle(&self) -> bool {
+        let Some(uffd) = &self.uffd else { return IS_REPORTED.load(Ordering::Relaxed) };
         let mut patience = Patience::default();
         loop {
-            match self.uffd.is_quiet() {
+            match uffd.is_quiet() {
                 Ok(true) => break,
                 Ok(false) if patience.wait() => {}
                 _ => return false,
@@ -146,6 +164,19 @@ pub fn memory_unmapped(address: usize, len: usize) {
         // If the mapping itself goes, the kernel says so.
         monitor.journal.write(Change { range: address..address.saturating_add(len), unmapped: false });
     }
+}
+
+/// Promises, or stops promising, to call [`memory_unmapped`] before any memory is unmapped, moved or discarded. Contexts that
+/// are made after the promise cache registrations even where userfaultfd is refused.
+#[doc(alias = "ucm_set_external_event")]
+pub fn unmappings_are_reported(are_reported: bool) {
+    // Some may have gone unreported before a promise.
+    if Monitor::current().is_some_and(|monitor| monitor.uffd.is_none())
+        && !IS_REPORTED.load(Ordering::Relaxed)
+    {
+        memory_unmapped(0, usize::MAX);
+    }
+    IS_REPORTED.store(are_reported, Ordering::Relaxed);
 }
 
 fn anchor() -> io::Result<&'static AtomicPtr<Monitor>> {

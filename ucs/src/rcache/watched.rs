@@ -1,67 +1,154 @@
-//! Puts memory under the monitor's watch without using up the process's mappings.
+//! Puts memory under the monitor's watch, and keeps the record of that.
 //!
-//! Watching part of a mapping would split it, so only whole ones are watched. The record of them saves
-//! asking the kernel where they end, and is no proof: the kernel is told of each new region's pages anyway.
+//! Only one userfaultfd can watch a page, so just the pages that are asked for are taken. That splits their mapping, so
+//! once there are many, whole mappings are. The record saves asking the kernel what a mapping is, and is no proof: the
+//! kernel is told of each new region's pages anyway.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 
-use super::monitor::Monitor;
-use crate::sys::maps;
+use super::journal::Journal;
+use crate::sys::image;
+use crate::sys::maps::{self, Mapping};
+use crate::sys::uffd::Userfaultfd;
 use crate::{Error, Result, Status};
+
+/// No more ranges than this are split off their mappings.
+const MOST_SPLITS: usize = 256;
+/// For so long, a mapping that could not be watched is not looked at again.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(1);
+
+/// What a watch has to notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Any change of the pages, which rules out those that another process can replace.
+    Replacement,
+    /// Whatever this process does to them.
+    Unmapping,
+}
 
 #[derive(Debug)]
 pub(super) struct Watched {
-    /// Each value is the range as it was first watched, which keeps neighbours from being joined into one entry.
-    mappings: Mutex<RangeMap<usize, Range<usize>>>,
-    /// The kernel does not join a new mapping to a watched neighbour, so each may cost the process one.
+    /// With each range is that range as it was first watched, which keeps neighbours from being joined into one entry.
+    ranges: RangeMap<usize, (Range<usize>, Notice)>,
+    /// The position in the journal up to which changes have been applied.
+    applied: u64,
+    /// Whether some ranges may be missing.
+    has_lost_track: bool,
+    /// The kernel does not join a new mapping to a watched neighbour, so each range may cost the process one.
     limit: usize,
+    /// The mappings in which a replacement could go unnoticed, as found since that time.
+    refused: (RangeSet<usize>, Instant),
+    pub watchers: usize,
+}
+
+/// Whether only this process can replace a mapping's pages. Whoever truncates a file or punches a hole in shared memory does
+/// so with no event, but nobody does that to a program that is running.
+fn is_private(mapping: &Mapping) -> bool {
+    let is_huge = || {
+        maps::file_at(mapping.range.start).is_some_and(|path| path.as_os_str() == "/anon_hugepage (deleted)")
+    };
+    mapping.anonymous || (!mapping.shared && (image::object_at(&mapping.range).is_some() || is_huge()))
 }
 
 impl Watched {
     pub fn new() -> Self {
         let allowed = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok();
         let allowed = allowed.and_then(|text| text.trim().parse().ok()).unwrap_or(65530_usize);
-        Self { mappings: Mutex::default(), limit: allowed / 4 }
+        let (ranges, applied, has_lost_track, watchers) = Default::default();
+        Self {
+            ranges,
+            applied,
+            has_lost_track,
+            limit: allowed / 4,
+            refused: (RangeSet::new(), Instant::now()),
+            watchers,
+        }
     }
 
-    /// Makes sure that any change to the pages of `range` reaches the journal.
-    pub fn watch(&self, monitor: &Monitor, range: &Range<usize>) -> Result<()> {
-        let watch = |pages| monitor.uffd.watch(pages).map_err(|cause| Error::os("userfaultfd", cause));
-        if self.mappings.lock().get_key_value(&range.start).is_some_and(|(known, _)| range.end <= known.end) {
-            let page = rustix::param::page_size();
-            return watch(range.start / page * page..range.end.next_multiple_of(page));
-        }
+    /// Forgets what may no longer be watched.
+    pub fn catch_up(&mut self, journal: &Journal) {
+        journal.replay(&mut self.applied, |change| match change {
+            Some(change) if change.unmapped && !change.range.is_empty() => self.ranges.remove(change.range),
+            Some(_) => {}
+            None => self.has_lost_track |= !std::mem::take(&mut self.ranges).is_empty(),
+        });
+    }
 
-        let covering = maps::covering(range.clone())?;
-        if !covering.iter().all(|mapping| mapping.anonymous) {
-            // Truncating the file, from any process, replaces the pages and sends no event.
-            return Err(Error::new(Status::Unsupported, "it is shared memory or a file"));
+    /// Has changes to the pages of `range` reach the journal. With no `uffd`, the program reports them.
+    pub fn watch(&mut self, uffd: Option<&Userfaultfd>, range: &Range<usize>, notice: Notice) -> Result<()> {
+        let page = rustix::param::page_size();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        let shared = || Error::new(Status::Unsupported, "it is shared memory or a file");
+        if self.refused.1.elapsed() > REFUSAL_HOLDS {
+            self.refused = (RangeSet::new(), Instant::now());
         }
-        let mut whole = covering[0].range.start..covering[covering.len() - 1].range.end;
-        if self.mappings.lock().len() >= self.limit {
-            return Err(Error::new(Status::ExceedsLimit, "a quarter of vm.max_map_count is watched already"));
+        let serves = |(_, (_, its)): (_, &(_, Notice))| notice == Notice::Unmapping || *its == notice;
+        let is_known =
+            self.ranges.gaps(&pages).next().is_none() && self.ranges.overlapping(&pages).all(serves);
+        if is_known && uffd.is_some_and(|uffd| uffd.watch(pages.clone()).is_ok()) {
+            return Ok(());
+        } else if notice == Notice::Replacement && self.refused.0.overlaps(&pages) {
+            return Err(shared());
         }
-        watch(whole.clone())?;
-        // Allocators grow a heap into the inaccessible mapping after it. Unless that is watched too, each
-        // step becomes a mapping of its own.
-        if let Ok([next]) = maps::covering(whole.end..whole.end + 1).as_deref()
-            && next.anonymous
-            && !(next.readable || next.writable)
-            && watch(next.range.clone()).is_ok()
-        {
-            whole.end = next.range.end;
+        for mapping in maps::covering(pages.clone())? {
+            if notice == Notice::Replacement && !is_private(&mapping) {
+                self.refused.0.insert(mapping.range);
+                return Err(shared());
+            }
+            let Some(uffd) = uffd else { continue };
+            let part = pages.start.max(mapping.range.start)..pages.end.min(mapping.range.end);
+            // Before Linux 6.7 no file can be watched, but the program's own is never unmapped.
+            self.watch_in(uffd, &mapping, part, notice).or_else(|error| {
+                (!mapping.anonymous && image::object_at(&mapping.range) == Some(0)).then_some(()).ok_or(error)
+            })?;
         }
-        self.mappings.lock().insert(whole.clone(), whole);
         Ok(())
     }
 
-    /// Notes that `range` may no longer be watched.
-    pub fn forget(&self, range: &Range<usize>) {
-        if !range.is_empty() {
-            self.mappings.lock().remove(range.clone());
+    fn watch_in(
+        &mut self,
+        uffd: &Userfaultfd,
+        mapping: &Mapping,
+        part: Range<usize>,
+        notice: Notice,
+    ) -> Result<()> {
+        if self.ranges.len() >= self.limit {
+            return Err(Error::new(Status::ExceedsLimit, "a quarter of vm.max_map_count is watched already"));
+        }
+        let may_split = self.ranges.len() < MOST_SPLITS && !self.has_lost_track;
+        // Huge pages cannot be watched in part.
+        let watched = if may_split && uffd.watch(part.clone()).is_ok() {
+            part
+        } else {
+            let whole = mapping.range.clone();
+            uffd.watch(whole.clone()).map_err(|cause| Error::os("userfaultfd", cause))?;
+            // Allocators grow a heap into the inaccessible mapping after it. Unless that is watched too, each
+            // step becomes a mapping of its own.
+            match maps::covering(whole.end..whole.end + 1).as_deref() {
+                Ok([next])
+                    if next.anonymous
+                        && !(next.readable || next.writable)
+                        && uffd.watch(next.range.clone()).is_ok() =>
+                {
+                    whole.start..next.range.end
+                }
+                _ => whole,
+            }
+        };
+        let notice = if mapping.anonymous { Notice::Replacement } else { notice };
+        self.ranges.insert(watched.clone(), (watched, notice));
+        Ok(())
+    }
+
+    /// Leaves all pages to others.
+    pub fn release(&mut self, uffd: &Userfaultfd) {
+        for (pages, _) in std::mem::take(&mut self.ranges) {
+            if let Err(cause) = uffd.release(&pages) {
+                crate::debug!("{pages:#x?} stays watched: {cause}");
+            }
         }
     }
 }

@@ -10,6 +10,7 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use crate::{Error, Result, Status};
 
@@ -23,6 +24,7 @@ pub(crate) struct Mapping {
     pub writable: bool,
     /// No file is behind it, so only this process can replace its pages.
     pub anonymous: bool,
+    pub shared: bool,
 }
 
 /// The whole mappings that hold the bytes of `range`, in order. It is an error if any byte has none.
@@ -35,6 +37,37 @@ pub(crate) fn covering(range: Range<usize>) -> Result<Vec<Mapping>> {
             Err(Error::new(Status::InvalidAddress, format!("no memory is mapped at {hole:#x}")))
         }
         _ => Ok(mappings),
+    }
+}
+
+/// Whether all of `range` is writable, if a kernel that has no query shows that in a few calls. A scan takes as long as the
+/// list is.
+pub(crate) fn is_plainly_writable(range: &Range<usize>) -> bool {
+    static HAS_QUERY: LazyLock<bool> =
+        LazyLock::new(|| File::open(MAPS).is_ok_and(|file| query(&file, 0..1).is_ok()));
+    !*HAS_QUERY && !range.is_empty() && probe_writable(range)
+}
+
+/// It may say no of writable pages that lie in several mappings.
+fn probe_writable(range: &Range<usize>) -> bool {
+    let page = rustix::param::page_size();
+    let (first, last) = (range.start / page * page, (range.end - 1) / page * page);
+    // SAFETY: the first call changes nothing. Nor does the second, which cannot grow the mapping over a page that is
+    // there, and answers `EFAULT` if the pages before that are not all of one mapping. The third adds 0 atomically.
+    unsafe {
+        let is_one_mapping = || {
+            libc::mremap(first as _, last - first, last - first + page, 0) == libc::MAP_FAILED
+                && io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM)
+        };
+        let is_writable = |word: usize| {
+            let (nobody, add_0) = (0_u32, libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0));
+            let wake = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+            libc::syscall(libc::SYS_futex, &raw const nobody, wake, 0_usize, 0_usize, word & !3, add_0) >= 0
+        };
+        libc::msync(first as _, last - first + page, libc::MS_ASYNC) == 0
+            && (first == last || is_one_mapping())
+            && is_writable(range.start)
+            && is_writable(range.end - 1)
     }
 }
 
@@ -94,6 +127,7 @@ fn query(maps: &File, mut range: Range<usize>) -> io::Result<Vec<Mapping>> {
             range: query.start as usize..query.end as usize,
             readable: query.flags & 1 != 0,
             writable: query.flags & 2 != 0,
+            shared: query.flags & 8 != 0,
             anonymous: query.inode == 0 && query.device == 0,
         });
     }
@@ -124,6 +158,7 @@ fn parse(line: &str) -> Option<Mapping> {
         range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
+        shared: rights.contains('s'),
         anonymous: device == "00:00" && inode == "0",
     })
 }
@@ -131,6 +166,20 @@ fn parse(line: &str) -> Option<Mapping> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_probe_for_old_kernels_takes_no_range_with_a_lesser_page_for_writable() {
+        let page = rustix::param::page_size();
+        for (lesser, protection) in (0..4).flat_map(|at| [(at, libc::PROT_READ), (at, libc::PROT_NONE)]) {
+            let mapping = crate::sys::memfd::Mapping::anonymous(4 * page).unwrap();
+            let range = mapping.span().address() + 5..mapping.span().end() - 5;
+            assert!(probe_writable(&range));
+            // SAFETY: the page is the mapping's, which nothing borrows.
+            unsafe { libc::mprotect(mapping.span().as_ptr().add(lesser * page).cast(), page, protection) };
+            assert!(!probe_writable(&range), "page {lesser}");
+        }
+        assert!(!probe_writable(&(page..2 * page)));
+    }
 
     #[test]
     fn the_scan_for_old_kernels_tells_code_from_stack_and_from_nothing() {

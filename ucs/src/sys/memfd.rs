@@ -155,6 +155,28 @@ impl Memfd {
         }
     }
 
+    /// Maps the `len` bytes from `offset`, a multiple of [`HUGE_PAGE`], writably and in huge pages where the kernel has some.
+    ///
+    /// # Errors
+    /// As for [`map`](Self::map).
+    pub fn map_huge(&self, offset: usize, len: usize) -> Result<Mapping> {
+        const MADV_COLLAPSE: i32 = 25;
+        let room = Mapping::anonymous(len.checked_add(HUGE_PAGE).ok_or(Status::NoMemory)?)?;
+        let address = room.span.address().next_multiple_of(HUGE_PAGE);
+        drop(room);
+        let mapping = self.map_at(address, offset, len).or_else(|_| self.map(offset, len, true))?;
+        let whole = mapping.span.slice(0, len / HUGE_PAGE * HUGE_PAGE);
+        // The usual advice counts only where `shmem_enabled` says so. Collapsing does anywhere, given a page to start from.
+        // SAFETY: the pages are the new mapping's, and neither advice changes their bytes.
+        unsafe {
+            for at in (0..whole.len()).step_by(HUGE_PAGE) {
+                libc::madvise(whole.as_ptr().add(at).cast(), 1, libc::MADV_POPULATE_WRITE);
+            }
+            libc::madvise(whole.as_ptr().cast(), whole.len(), MADV_COLLAPSE);
+        }
+        Ok(mapping)
+    }
+
     fn map_with(
         &self,
         address: usize,
@@ -222,6 +244,9 @@ pub(super) fn is_in_memory(file: impl AsFd) -> bool {
 fn not_sealed() -> Error {
     Error::new(Status::InvalidAddress, "the descriptor is not sealed shared memory")
 }
+
+/// The size of a transparent huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Mapped pages, which are unmapped when it is dropped.
 #[derive(Debug)]

@@ -14,6 +14,7 @@ use rustix::ioctl::{Updater, ioctl};
 
 const UFFDIO_API: u32 = 0xc018_aa3f;
 const UFFDIO_REGISTER: u32 = 0xc020_aa00;
+const UFFDIO_UNREGISTER: u32 = 0x8010_aa01;
 const UFFDIO_WRITEPROTECT: u32 = 0xc018_aa06;
 const API: u64 = 0xaa;
 const USER_MODE_ONLY: i32 = 1;
@@ -22,6 +23,8 @@ const FEATURE_WRITE_PROTECT: u64 = 1;
 const FEATURE_REMAP: u64 = 1 << 2;
 const FEATURE_REMOVE: u64 = 1 << 3;
 const FEATURE_UNMAP: u64 = 1 << 6;
+/// From Linux 6.7, it lets a mapping of any file be watched.
+const FEATURE_ASYNC: u64 = 1 << 15;
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
@@ -53,10 +56,12 @@ impl Userfaultfd {
         }
         // SAFETY: the descriptor is new, and ours.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-        let mut api = [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0];
-        // SAFETY: `struct uffdio_api` is these three words.
-        unsafe { ioctl(&fd, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
-        if api[1] & FEATURE_WRITE_PROTECT == 0 {
+        let enable = |more: u64| {
+            let mut api = [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP | more, 0];
+            // SAFETY: `struct uffdio_api` is these three words.
+            unsafe { ioctl(&fd, Updater::<UFFDIO_API, _>::new(&mut api)) }.map(|()| api[1])
+        };
+        if enable(FEATURE_ASYNC).or_else(|_| enable(0))? & FEATURE_WRITE_PROTECT == 0 {
             return Err(Errno::NOTSUP.into());
         }
         Ok(Self(fd))
@@ -67,6 +72,17 @@ impl Userfaultfd {
         let mut register = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
         // SAFETY: `struct uffdio_register` is these four words.
         Ok(unsafe { ioctl(&self.0, Updater::<UFFDIO_REGISTER, _>::new(&mut register)) }?)
+    }
+
+    /// Leaves these whole pages to others.
+    pub fn release(&self, pages: &Range<usize>) -> io::Result<()> {
+        // SAFETY: `struct uffdio_range` is these two words.
+        Ok(unsafe {
+            ioctl(
+                &self.0,
+                Updater::<UFFDIO_UNREGISTER, _>::new(&mut [pages.start as u64, pages.len() as u64]),
+            )
+        }?)
     }
 
     /// Whether the event of every change so far has been read.

@@ -95,3 +95,14 @@ fn a_pool_that_cannot_be_is_an_error() {
     let mut huge = Pool::new(params(|params| params.trailer = 1 << 60), |_| 0, |_| ()).unwrap();
     assert_eq!(huge.get(), Err(Status::NoMemory));
 }
+
+#[test]
+fn a_shared_file_keeps_its_bytes_when_it_is_mapped_in_huge_pages() {
+    use ucs::sys::memfd::{HUGE_PAGE, Memfd};
+
+    let file = Memfd::new("huge", 3 * HUGE_PAGE).unwrap();
+    file.write(HUGE_PAGE + 1, b"!").unwrap();
+    let mapping = file.map_huge(HUGE_PAGE, HUGE_PAGE + 5).unwrap();
+    // SAFETY: nothing else has the pages.
+    assert_eq!(unsafe { &mapping.span().as_slice()[..3] }, b"\0!\0");
+}

@@ -149,6 +149,10 @@ impl Md for Domain {
         unsafe { gpu_direct::register(self.registrar.pinner(), (allocation, span), request) }
     }
 
+    fn caches(&self) -> bool {
+        self.registrar.caches()
+    }
+
     fn counters(&self) -> MdCounters {
         self.registrar.counters()
     }

@@ -23,10 +23,15 @@ ucs::options! {
         pub global: bool = ("IB_IS_GLOBAL", "n"),
         /// The most payload in one packet. A connection uses the smaller of its two ends' values.
         pub path_mtu: PathMtu = ("IB_PATH_MTU", "default"),
-        /// Whether the device may reorder its writes to memory that was registered as allowing that.
+        /// Whether the device may reorder its writes to memory that allows that. Mappings from C do with yes, and with auto on
+        /// AMD's processors.
         pub relaxed_ordering: Ternary = ("IB_PCI_RELAXED_ORDERING", "auto"),
-        /// When to register memory without pinning it, on devices that have on-demand paging.
+        /// When to register memory without pinning it, on devices that have on-demand paging: with auto where a mapping asks
+        /// for that, and with yes also for all memory that needs only local rights.
         pub on_demand: OnDemand = ("IB_ODP", "auto"),
+        /// Whether to keep registered pages from forked children, on a kernel before 5.13, where a fork can otherwise part
+        /// the process from them. That splits mappings, and keeps huge pages from being registered.
+        pub fork_init: Ternary = ("IB_FORK_INIT", "try"),
         /// Whether the device reads and writes GPU memory itself. Where it cannot, the bytes are staged.
         pub gpu_direct: Ternary = ("IB_GPU_DIRECT_RDMA", "try"),
         /// The size from which a region is registered in chunks, on several threads.
@@ -86,10 +91,10 @@ impl PathMtu {
 ucs::choice! {
     /// When to use on-demand paging.
     pub enum OnDemand {
-        /// On request, and also for all memory that needs only local rights.
-        Auto = "auto" | "yes" | "y",
         /// Only for registrations that ask for it.
-        Request = "request",
+        Auto = "auto" | "request",
+        /// Also for all memory that needs only local rights.
+        Yes = "yes" | "y",
         /// Never.
         No = "no" | "n" | "off",
     }

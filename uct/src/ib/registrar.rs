@@ -21,13 +21,25 @@ use crate::{MdCounters, RegisterFlags, RegisterRequest, Registration};
 /// Nanoseconds to find a cached region, and to register and deregister one of middling size.
 const LOOKUP_COST: f64 = 100.0;
 const PIN_COST: f64 = 30_000.0;
+/// Below this, a registration that serves once costs more than a copy: each end pins for 0.06 ns a byte and `PIN_COST`
+/// before the wire starts, while copies of 0.17 ns a byte overlap with it.
+const LEAST_UNCACHED: usize = 2 << 20;
 
 pub(super) struct Registrar {
     cache: Cache<Pinner>,
     /// By whether it is writable, and whether ordering is relaxed. `None` if the device refused.
     everything: [[OnceLock<Option<Arc<Pinned>>>; 2]; 2],
-    relaxed_ordering: bool,
+    /// The flags that get it.
+    relaxed_ordering: RegisterFlags,
     on_demand: OnDemand,
+}
+
+/// AMD's processors take ordered writes from a card much more slowly than relaxed ones.
+fn gains_by_relaxed_ordering() -> bool {
+    cfg_select! {
+        target_arch = "x86_64" => { std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth") }
+        _ => { false }
+    }
 }
 
 impl Registrar {
@@ -35,7 +47,13 @@ impl Registrar {
         let registrar = Arc::new(Self {
             cache: Cache::new(Pinner::new(device, options), &options.rcache)?,
             everything: Default::default(),
-            relaxed_ordering: options.relaxed_ordering != Ternary::No,
+            relaxed_ordering: match options.relaxed_ordering {
+                Ternary::No => RegisterFlags::empty(),
+                Ternary::Try if device.limits.is_software || !gains_by_relaxed_ordering() => {
+                    RegisterFlags::RELAXED_ORDERING
+                }
+                _ => RegisterFlags::RELAXED_ORDERING | RegisterFlags::RELAXED_IF_CONFIGURED,
+            },
             on_demand: if device.limits.on_demand { options.on_demand } else { OnDemand::No },
         });
         memlock::enlist(Arc::<Self>::downgrade(&registrar));
@@ -51,7 +69,11 @@ impl Registrar {
     }
 
     fn covers_everything(&self) -> bool {
-        self.on_demand == OnDemand::Auto && self.limits().implicit
+        self.on_demand == OnDemand::Yes && self.limits().implicit
+    }
+
+    pub fn caches(&self) -> bool {
+        self.cache.is_enabled()
     }
 
     /// For [`MdAttr::registration_cost`](crate::MdAttr::registration_cost).
@@ -67,10 +89,15 @@ impl Registrar {
             OnDemand::No => "off",
             _ => "on request",
         };
+        let relaxed = match self.relaxed_ordering {
+            flags if flags.is_empty() => "off",
+            RegisterFlags::RELAXED_ORDERING => "on request",
+            _ => "on request, and for mappings from C",
+        };
         [
             ("registration cache", if self.cache.is_enabled() { "on" } else { "off" }.into()),
             ("on-demand paging", on_demand.into()),
-            ("relaxed ordering", if self.relaxed_ordering { "on request" } else { "off" }.into()),
+            ("relaxed ordering", relaxed.into()),
         ]
     }
 
@@ -95,8 +122,7 @@ impl Registrar {
         let (required, all) = (implied(request.required), implied(request.required | request.desired));
         let exact = request.flags.contains(RegisterFlags::EXACT);
         let mode = Mode {
-            relaxed_ordering: self.relaxed_ordering
-                && request.flags.contains(RegisterFlags::RELAXED_ORDERING),
+            relaxed_ordering: self.relaxed_ordering.intersects(request.flags),
             on_demand: self.on_demand != OnDemand::No
                 && request.flags.contains(RegisterFlags::ON_DEMAND)
                 && (self.limits().on_demand_atomics || !all.contains(Access::REMOTE_ATOMIC)),
@@ -109,7 +135,7 @@ impl Registrar {
             return Ok(registration);
         }
         // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
-        let attempt = |(access, mode)| unsafe { self.attempt(span, access, mode, exact) };
+        let attempt = |(access, mode)| unsafe { self.attempt(span, access, mode, request.flags) };
         let last = (required, Mode::default());
         let mut tried = last;
         for step in [(all, mode), (all, Mode::default())] {
@@ -141,10 +167,23 @@ impl Registrar {
     /// # Safety
     /// As for [`Md::register`](crate::Md::register).
     #[inline]
-    unsafe fn attempt(&self, span: Span, access: Access, mode: Mode, exact: bool) -> Result<Registration> {
+    unsafe fn attempt(
+        &self,
+        span: Span,
+        access: Access,
+        mode: Mode,
+        flags: RegisterFlags,
+    ) -> Result<Registration> {
         // SAFETY: the caller lets `span` be read and written as the rights allow, while the registration lives.
         let region = unsafe {
-            if exact { self.cache.get_exact(span, access, mode) } else { self.cache.get(span, access, mode) }
+            if flags.contains(RegisterFlags::EXACT) {
+                self.cache.get_exact(span, access, mode)
+            } else if flags.contains(RegisterFlags::UNLESS_COPYING_IS_CHEAPER) && span.len() < LEAST_UNCACHED
+            {
+                self.cache.get_if_kept(span, access, mode)
+            } else {
+                self.cache.get(span, access, mode)
+            }
         }?;
         Ok(registration(&region, region.access(), mode, region.clone()))
     }

@@ -142,10 +142,10 @@ fn watching(level: Level, aside: &str) -> Finding {
         Err(error) => Finding::new(
             CHECK,
             level,
-            format_args!("{error}, so each transfer registers its memory{aside}"),
+            format_args!("{error}, so transfers are copied or register their memory each time, unless the client reports its unmappings as Open MPI does{aside}"),
         )
         .remedy(
-            "allow the system call userfaultfd, as in the container's seccomp profile, or map buffers once",
+            "add userfaultfd to the container's seccomp profile (docker run --security-opt seccomp=FILE), or send from memory that ucp_mem_map has allocated",
         ),
     }
 }

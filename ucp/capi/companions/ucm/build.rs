@@ -4,5 +4,5 @@
 mod link;
 
 fn main() {
-    link::to_libucp("libucm.so.0", &["rucx_memory_unmapped"]);
+    link::to_libucp("libucm.so.0", &["rucx_memory_unmapped", "rucx_unmappings_are_reported"]);
 }

@@ -40,7 +40,8 @@ unsafe fn connect(worker: &mut Entered<'_>, params: *const ucp_ep_params_t) -> R
         worker.engine().connect_socket(socket_address(server)?, from, client_id)
     } else {
         let address = address.ok_or_else(|| invalid("there is no address, sockaddr or conn_request"))?;
-        let options = ucp::EndpointOptions::default().no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
+        let options =
+            raw::EndpointOptions::default().no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
         worker.engine().connect_with(sealed(address.cast(), raw::address_len)?, options)
     }
 }

@@ -37,6 +37,7 @@ unsafe fn map(context: &Context, span: Span, flags: c_uint, options: MapOptions)
         return Err(invalid("UCP_MEM_MAP_NONBLOCK and UCP_MEM_MAP_LOCK exclude each other"));
     }
     let options = if context.has_atomics() { options } else { options.without_atomics() }
+        .ordering_as_configured()
         .on_demand(flags & UCP_MEM_MAP_NONBLOCK != 0);
     match (allocate, fixed) {
         (true, true) => context.inner.allocate(span.len(), options.at(span.address())),

@@ -18,7 +18,8 @@ unsafe impl RegionSource for PrivateRegions {
     type Region = Region;
 
     fn allocate(&self, len: usize) -> Result<(Span, Region)> {
-        let options = MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE);
+        let options =
+            MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE).relaxed_ordering(true);
         self.0.allocate(len, options).map(|region| (region.span(), region))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! What a device had done when its lane broke cannot be known. So on an endpoint that heals, an access lasts until the
 //! device has confirmed it, and messages repeat it if the lane breaks first. A put of a single word goes as a message from
-//! the start, so that a flag which its owner has seen and cleared is never set twice.
+//! the start, so that a flag which its owner has seen and cleared is never set twice. So does one to a region with
+//! relaxed ordering.
 
 use ucs::Status;
 use uct::Features;
@@ -26,9 +27,12 @@ impl Proto for DeviceAccess {
         };
         let heals = tx.endpoint().is(Flags::HEALS);
         let (direction, path) = match access.action {
-            Action::Put if heals && access.len() <= size_of::<u64>() => return Ok(false),
-            Action::Put if access.key.0.packed.relaxed_ordering => (Direction::Put, Paths::DEVICE_OTHER),
-            Action::Put => (Direction::Put, Paths::DEVICE_WRITE),
+            Action::Put
+                if heals && (access.len() <= size_of::<u64>() || access.key.0.packed.flush.is_some()) =>
+            {
+                return Ok(false);
+            }
+            Action::Put => (Direction::Put, flush::write_path(tx, access)),
             Action::Get => (Direction::Get, Paths::DEVICE_GET),
             Action::Atomic(_) => return Ok(false),
         };

@@ -6,7 +6,7 @@ use ucs::Status;
 use uct::{Features, Key, Remote};
 
 use super::emulated;
-use crate::core::{Flags, Operation, Paths, Protocol, RequestId, Sender, State, Step};
+use crate::core::{Flags, Operation, Protocol, RequestId, Sender, State, Step};
 use crate::dt::{Cursor, Parts};
 use crate::proto::{Proto, flush};
 
@@ -25,7 +25,7 @@ impl Proto for Gather {
             let Some((parts, device_key)) = parts.zip(key.device_key(tx.lane().peer_domain)) else {
                 return Ok(false);
             };
-            let path = if key.packed.relaxed_ordering { Paths::DEVICE_OTHER } else { Paths::DEVICE_WRITE };
+            let path = flush::write_path(tx, access);
             flush::admit(tx, access.footprint(path));
             tx.endpoint().counters.count(Protocol::DeviceAccess, list.len());
             tx.submit(id, Writing { parts, address: access.address(), key: device_key.clone() });

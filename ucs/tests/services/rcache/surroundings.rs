@@ -21,7 +21,7 @@ fn assert_works_uncached(cache: &Cache<Device>, memory: &Pages) {
 }
 
 #[test]
-fn watching_100_000_regions_leaves_the_count_of_mappings_flat() {
+fn watching_100_000_regions_leaves_the_count_of_mappings_bounded() {
     alone(|| {
         // A page lies between any two, so watching just their pages would split the mapping at each.
         let (cache, memory) = (cache(), Pages::new(200_000));
@@ -29,12 +29,12 @@ fn watching_100_000_regions_leaves_the_count_of_mappings_flat() {
         let before = mappings();
         spans().chain(spans()).for_each(|span| drop(get(&cache, span, READ)));
         assert_eq!((cache.counters().regions, hits_and_misses(&cache)), (100_000, (100_000, 100_000)));
-        assert!(mappings() <= before + 8, "from {before} to {}", mappings());
+        assert!(mappings() <= before + 2 * 256 + 8, "from {before} to {}", mappings());
     });
 }
 
 #[test]
-fn watching_a_heap_as_it_grows_leaves_the_count_of_mappings_flat() {
+fn watching_a_heap_as_it_grows_leaves_the_count_of_mappings_bounded() {
     alone(|| {
         let (cache, before) = (cache(), mappings());
         let allocate = |_| {
@@ -44,7 +44,7 @@ fn watching_a_heap_as_it_grows_leaves_the_count_of_mappings_flat() {
         };
         let buffers: Vec<_> = (0..100_000).map(allocate).collect();
         assert_eq!(cache.counters().regions, buffers.len());
-        assert!(mappings() <= before + 16, "from {before} to {}", mappings());
+        assert!(mappings() <= before + 2 * 256 + 16, "from {before} to {}", mappings());
     });
 }
 
@@ -59,18 +59,56 @@ fn files_and_shared_memory_work_uncached() {
     assert_eq!((hits_and_misses(&cache), locked(&cache)), ((0, 9), 0));
 }
 
+/// Has another userfaultfd watch `pages`, and says whether it could.
+fn is_free_to_watch(pages: Span) -> bool {
+    // SAFETY: the arrays are `struct uffdio_api` and `struct uffdio_register`; nothing gets protected.
+    unsafe {
+        let other = libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | 1) as i32;
+        assert_eq!(libc::ioctl(other, 0xc018_aa3f, &mut [0xaa_usize, 0, 0]), 0);
+        libc::ioctl(other, 0xc020_aa00, &mut [pages.address(), pages.len(), 2, 0]) == 0
+    }
+}
+
 #[test]
 fn memory_of_another_userfaultfd_works_uncached() {
     alone(|| {
         let (cache, memory) = (cache(), Pages::new(1));
-        // SAFETY: the arrays are `struct uffdio_api` and `struct uffdio_register`; nothing gets protected.
-        unsafe {
-            let other = libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | 1) as i32;
-            assert_eq!(libc::ioctl(other, 0xc018_aa3f, &mut [0xaa_usize, 0, 0]), 0);
-            assert_eq!(libc::ioctl(other, 0xc020_aa00, &mut [memory.0.address(), page(), 2, 0]), 0);
-        }
+        assert!(is_free_to_watch(memory.0));
         assert_works_uncached(&cache, &memory);
         assert_eq!((hits_and_misses(&cache), locked(&cache)), ((0, 3), 0));
+    });
+}
+
+#[test]
+fn only_the_pages_that_were_sent_are_watched_and_only_while_there_is_a_cache() {
+    alone(|| {
+        let (first, second, memory) = (cache(), cache(), Pages::new(3));
+        [&first, &second].into_iter().for_each(|cache| drop(get(cache, memory.pages(1, 1), READ)));
+        drop(first);
+        assert_eq!([0, 1, 2].map(|page| is_free_to_watch(memory.pages(page, 1))), [true, false, true]);
+        drop(second);
+        assert!(is_free_to_watch(memory.pages(1, 1)));
+    });
+}
+
+#[test]
+fn where_userfaultfd_is_refused_a_program_that_reports_its_unmappings_gets_a_cache() {
+    alone(|| {
+        refuse_userfaultfd();
+        ucs::rcache::unmappings_are_reported(true);
+        let (cache, memory) = (cache(), Pages::new(1));
+        for round in 1..4 {
+            ucs::rcache::memory_unmapped(memory.0.address(), page());
+            replace(memory.0, Way::MapFixed);
+            memory.fill(round);
+            assert_eq!([sent(&cache, memory.0)[0], sent(&cache, memory.0)[0]], [round; 2]);
+        }
+        assert_eq!(hits_and_misses(&cache), (3, 3));
+        ucs::rcache::unmappings_are_reported(false);
+        assert_works_uncached(&cache, &memory);
+        ucs::rcache::unmappings_are_reported(true);
+        assert_eq!(sent(&cache, memory.0)[0], 3);
+        assert_eq!(hits_and_misses(&cache), (3, 7));
     });
 }
 

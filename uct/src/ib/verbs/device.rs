@@ -23,7 +23,7 @@ pub(crate) struct Installed {
 
 impl Installed {
     /// This machine's devices.
-    pub fn system() -> Result<Self> {
+    pub fn system(guards_forks: bool) -> Result<Self> {
         let (machine, library) = library::system()?;
         // SAFETY: none of these verbs asks anything of its caller, and the list is this library's.
         unsafe {
@@ -32,7 +32,8 @@ impl Installed {
                 return Err(Error::new(Status::NoDevice, "the kernel has no RDMA drivers loaded"));
             }
             // Before Linux 5.12, a fork can part a process from the pages that its device has pinned.
-            if !(*list).is_null() && (machine.ibv_is_fork_initialized)() == IBV_FORK_DISABLED {
+            if guards_forks && !(*list).is_null() && (machine.ibv_is_fork_initialized)() == IBV_FORK_DISABLED
+            {
                 (machine.ibv_fork_init)();
             }
             Ok(Self::new(library, list))

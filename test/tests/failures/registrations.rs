@@ -1,0 +1,164 @@
+//! What transfers over RC ask of the card: registrations, work requests and doorbells.
+
+use std::ptr;
+
+use rstest::rstest;
+use rustix::mm::{MapFlags, mmap_anonymous};
+use ucp::raw::{EndpointId, Sink, Source, Span};
+use ucp::{Access, MapOptions, Region, Transport};
+use uct::ib::fake::Fabric;
+use uct::sim::Network;
+
+use crate::drive::{Settings, Verbs};
+use crate::pages::{Pages, READ_WRITE, check, fill};
+use crate::rig::{A, B, Rig};
+use crate::{KIB, MIB};
+
+struct Pair {
+    rig: Rig,
+    endpoint: EndpointId,
+    fabric: Fabric,
+    room: Pages,
+}
+
+impl Pair {
+    fn new(verbs: Verbs, settings: Settings<'_>) -> Self {
+        let fabric = Fabric::default();
+        let nodes = [1, 2].map(|lid| verbs.node(&fabric, lid, Transport::Rc, settings));
+        let mut rig = Rig { nodes: nodes.into(), network: Network::new(0) };
+        let mut pair = Self { endpoint: rig.connect(A, B), rig, fabric, room: Pages::untouched(4 * MIB) };
+        pair.send(0, Pages::untouched(8).0);
+        pair
+    }
+
+    /// Sends the pattern of `seed` from `span`, and checks what arrives. It gives the sender's registrations and its
+    /// receiver's work requests and doorbells.
+    #[track_caller]
+    fn send(&mut self, seed: u64, span: Span) -> (u64, [u64; 2]) {
+        fill(seed, span);
+        let (room, before) = (self.room.0.slice(0, span.len()), (self.registrations(), self.posts(B)));
+        // SAFETY: both outlive the transfer.
+        let (source, sink) = unsafe { (Source::contiguous(span), Sink::contiguous(room)) };
+        let receive = self.rig.engine(B).tag_receive(1, !0, sink, 0);
+        let send = self.rig.engine(A).tag_send(self.endpoint, 1, source, 0);
+        self.rig.finish(B, Ok(receive));
+        self.rig.finish(A, send);
+        check(seed, room);
+        let posts = self.posts(B);
+        (self.registrations() - before.0, [posts[0] - before.1[0], posts[1] - before.1[1]])
+    }
+
+    fn registrations(&mut self) -> u64 {
+        self.rig.engine(A).context().domains().iter().map(|(_, counters)| counters.registrations).sum()
+    }
+
+    fn posts(&mut self, node: usize) -> [u64; 2] {
+        let all = self.rig.engine(node).transport_counters();
+        let (_, counters) = all.iter().find(|(resource, _)| resource.transport == Transport::Rc).unwrap();
+        ["work_requests", "doorbells"].map(|name| counters.iter().find(|it| it.0 == name).unwrap().1)
+    }
+
+    fn map(&mut self, span: Span) -> Region {
+        // SAFETY: the pages outlive the region, unless the test is of that.
+        unsafe { self.rig.engine(A).context().map_raw(span, MapOptions::new()) }.unwrap()
+    }
+}
+
+fn map_at(address: *mut u8, len: usize, flags: MapFlags) -> Span {
+    // SAFETY: the kernel picks the address, or the pages there are the test's own.
+    Span::new(unsafe { mmap_anonymous(address.cast(), len, READ_WRITE, flags) }.unwrap().cast(), len)
+}
+
+fn shared(len: usize) -> Pages {
+    Pages(map_at(ptr::null_mut(), len, MapFlags::SHARED))
+}
+
+#[rstest]
+fn sending_again_from_the_heap_or_a_static_array_is_one_read_and_no_registration(
+    #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
+) {
+    const LEN: usize = 256 * KIB;
+    /// One for each of the two runs. They have a value, and so are in the program's file.
+    static mut ARRAYS: [[u8; LEN]; 2] = [[1; LEN]; 2];
+    let (mut pair, heap) = (Pair::new(verbs, &[]), Pages::untouched(LEN));
+    let array = Span::new((&raw mut ARRAYS).cast(), 2 * LEN).slice(verbs as usize * LEN, LEN);
+    for span in [heap.0, array] {
+        assert_eq!(pair.send(1, span).0, 1);
+        // The read, and the word that it is over. One message may give credit back.
+        let (registrations, [requests, doorbells]) = pair.send(2, span);
+        assert!(
+            registrations == 0 && (2..=3).contains(&requests) && doorbells <= requests,
+            "{registrations}, {requests}"
+        );
+    }
+}
+
+#[rstest]
+fn shared_memory_is_copied_unless_it_is_long_or_mapped(#[values(Verbs::fake, Verbs::guest)] verbs: Verbs) {
+    let (mut pair, pages) = (Pair::new(verbs, &[]), shared(2 * MIB));
+    assert_eq!([MIB, MIB, 2 * MIB].map(|len| pair.send(1, pages.0.slice(0, len)).0), [0, 0, 1]);
+    let _region = pair.map(pages.0);
+    assert_eq!(pair.send(2, pages.0).0, 0);
+    let allocated = pair.rig.engine(A).context().allocate(3 * MIB, MapOptions::new()).unwrap();
+    assert_eq!(pair.send(3, allocated.span().slice(64, 2 * MIB)).0, 0);
+}
+
+#[test]
+fn guest_a_send_from_inside_any_of_100_000_regions_registers_nothing() {
+    const COUNT: usize = 100_000;
+    let (mut pair, pages) =
+        (Pair::new(Verbs::guest, &[("RNDV_THRESH", "256")]), Pages::untouched(COUNT * 512));
+    let regions = Vec::from_iter((0..COUNT).map(|index| pair.map(pages.0.slice(index * 512, 500))));
+    for (seed, region) in (0..).zip(regions.iter().step_by(997)) {
+        assert_eq!(pair.send(seed, region.span().slice(100, 400)).0, 0);
+    }
+    assert_eq!(pair.send(0, pages.0.slice(400, 400)).0, 1, "these bytes lie in two regions");
+}
+
+#[rstest]
+fn memory_that_is_freed_while_it_is_mapped_does_not_stand_for_its_successor(
+    #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
+) {
+    let (mut pair, pages) = (Pair::new(verbs, &[]), Pages::new(1, MIB));
+    let _forgotten = pair.map(pages.0);
+    assert_eq!(pair.send(1, pages.0).0, 0);
+    map_at(pages.0.as_ptr(), MIB, MapFlags::PRIVATE | MapFlags::FIXED);
+    assert_eq!(pair.send(2, pages.0).0, 1);
+}
+
+#[rstest]
+fn a_flush_reads_behind_puts_only_if_their_order_is_relaxed(
+    #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
+) {
+    let mut pair = Pair::new(verbs, &[]);
+    let requests = [false, true].map(|is_relaxed| {
+        // With no right to read, which the flush must not need.
+        let options =
+            MapOptions::new().access(Access::REMOTE_WRITE | Access::LOCAL_READ).relaxed_ordering(is_relaxed);
+        let (region, data) =
+            (pair.rig.engine(B).context().allocate(MIB, options).unwrap(), Pages::new(1, MIB));
+        let (to, before) = (pair.endpoint, [A, B].map(|node| pair.posts(node)[0]));
+        let key = pair.rig.engine(A).unpack_key(to, &region.pack_key().unwrap()).unwrap();
+        // SAFETY: the pages outlive the put.
+        let put = pair.rig.engine(A).put(to, &key, 0, unsafe { Source::contiguous(data.0) }, 0);
+        let flush = pair.rig.engine(A).flush(to, 0);
+        [put, flush].into_iter().for_each(|posted| _ = pair.rig.finish(A, posted));
+        check(1, region.span());
+        assert_eq!(pair.posts(B)[0], before[1], "the target has taken part");
+        pair.posts(A)[0] - before[0]
+    });
+    assert!(requests[1] > requests[0], "{requests:?}");
+}
+
+#[test]
+fn a_region_that_can_be_locked_only_once_still_gets_a_key_for_the_card() {
+    let (mut pair, pages) = (Pair::new(Verbs::fake, &[]), Pages::untouched(16 * MIB));
+    let pinned: usize = pair.fabric.regions().iter().map(|region| region.span.len()).sum();
+    pair.fabric.limit_pinned(pinned + 24 * MIB);
+    let region = pair.map(pages.0);
+    region.pack_key().unwrap();
+    let rights =
+        Vec::from_iter(pair.fabric.regions().iter().filter(|it| it.span == pages.0).map(|it| it.access));
+    assert!(matches!(rights[..], [only] if only.contains(Access::REMOTE_WRITE)), "{rights:?}");
+    pair.send(1, pages.0.slice(0, MIB));
+}
