@@ -138,6 +138,18 @@ RUCX_TEST(a_put_to_pages_that_are_not_yet_committed_fails)
     withdraw(window);
 }
 
+TEST(a_heap_can_be_mapped_without_blocking_before_all_of_it_is_there)
+{
+    pair();
+    char *heap = mmap(NULL, HEAP, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(!munmap(heap + HEAP / 2, getpagesize()));
+    window_t window = expose_with(
+        &(ucp_mem_map_params_t){RANGE | UCP_MEM_MAP_PARAM_FIELD_FLAGS, heap, HEAP, UCP_MEM_MAP_NONBLOCK});
+    OK(put_and_flush(window, HEAP - 8));
+    CHECK(has_pattern(heap + HEAP - 8, 8, 1));
+    withdraw(window);
+}
+
 TEST(a_null_exported_handle_is_none_and_locking_excludes_not_blocking)
 {
     pair();
@@ -214,11 +226,22 @@ static void *cancel_in_handler(void *unused)
 
 static void *cancel_in_wait(void *unused)
 {
-    pthread_cancel(pthread_self());
     for (;;) {
-        ucp_worker_progress(b.worker);
+        while (ucp_worker_progress(b.worker)) continue;
+        pthread_cancel(pthread_self());
         ucp_worker_wait(b.worker);
     }
+    return NULL;
+}
+
+static void *cancel_in_other_calls(void *unused)
+{
+    pthread_cancel(pthread_self());
+    ucp_context_h context;
+    OK(ucp_init(&SLEEPY, NULL, &context));
+    ucp_cleanup(context);
+    ucp_worker_arm(b.worker);
+    for (;;) ucp_worker_progress(b.worker);
     return NULL;
 }
 
@@ -233,6 +256,7 @@ RUCX_TEST(a_thread_that_ends_inside_a_call_leaves_its_worker_usable)
     }
     end_thread_in(cancel_in_handler);
     ping(&a, &b);
+    end_thread_in(cancel_in_other_calls);
     end_thread_in(cancel_in_wait);
     ping(&a, &b);
     UNTIL(ucp_worker_arm(b.worker) == UCS_OK);

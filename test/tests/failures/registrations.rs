@@ -94,11 +94,13 @@ fn sending_again_from_the_heap_or_a_static_array_is_one_read_and_no_registration
 }
 
 #[rstest]
-fn shared_memory_is_copied_unless_it_is_long_or_mapped(#[values(Verbs::fake, Verbs::guest)] verbs: Verbs) {
+fn shared_memory_is_copied_unless_it_is_long_or_the_librarys(
+    #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
+) {
     let (mut pair, pages) = (Pair::new(verbs, &[]), shared(2 * MIB));
     assert_eq!([MIB, MIB, 2 * MIB].map(|len| pair.send(1, pages.0.slice(0, len)).0), [0, 0, 1]);
     let _region = pair.map(pages.0);
-    assert_eq!(pair.send(2, pages.0).0, 0);
+    assert_eq!(pair.send(2, pages.0).0, 1, "another process could have replaced its pages");
     let allocated = pair.rig.engine(A).context().allocate(3 * MIB, MapOptions::new()).unwrap();
     assert_eq!(pair.send(3, allocated.span().slice(64, 2 * MIB)).0, 0);
 }
@@ -148,6 +150,15 @@ fn a_flush_reads_behind_puts_only_if_their_order_is_relaxed(
         pair.posts(A)[0] - before[0]
     });
     assert!(requests[1] > requests[0], "{requests:?}");
+}
+
+#[test]
+fn a_send_from_a_region_with_no_remote_right_opens_only_its_own_bytes() {
+    let mut pair = Pair::new(Verbs::fake, &[]);
+    let options = MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE);
+    let region = pair.rig.engine(A).context().allocate(2 * MIB, options).unwrap();
+    let part = region.span().slice(0, MIB);
+    assert!(pair.send(1, part).0 == 1 && pair.fabric.regions().iter().any(|it| it.span == part));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What crosses between C and Rust: answers, masked fields, text, bytes and socket addresses.
 //!
-//! No panic leaves [`guard`], [`explain`] or [`calling_back`], and every exported call that could raise one runs inside them.
+//! No panic leaves [`catching`] or [`calling_back`], and every exported call that could raise one runs inside them.
 
 use std::borrow::Cow;
 use std::ffi::CStr;
@@ -61,9 +61,15 @@ impl Answer for ucp_tag_message_h {
     }
 }
 
-/// Runs the body of a call. It costs nothing unless that panics, which prints its message and fails the call.
+/// Runs the body of a call, during which the thread cannot be cancelled. A panic prints its message and fails the call.
 #[inline(always)]
 pub fn guard<T: Answer>(body: impl FnOnce() -> T) -> T {
+    ucs::sys::cancel::uncancelled(|| catching(body))
+}
+
+/// The same for a body that cannot be cancelled anyway. It costs nothing unless that panics.
+#[inline(always)]
+pub fn catching<T: Answer>(body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| T::failure(Status::Io))
 }
 

@@ -55,7 +55,7 @@ use abi::{c_void, ucs_status_t};
 
 /// Where `libucm.so.0` passes on whether the client reports all that it unmaps.
 #[unsafe(no_mangle)]
-pub extern "C" fn rucx_unmappings_are_reported(are_reported: bool) {
+pub extern "C-unwind" fn rucx_unmappings_are_reported(are_reported: bool) {
     ucs::rcache::unmappings_are_reported(are_reported);
 }
 

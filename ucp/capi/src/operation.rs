@@ -12,7 +12,7 @@ use ucp::raw::{Engine, Posted, RequestId, Sink, Source, Span, may_have_device_me
 use ucs::Status;
 
 use crate::abi::*;
-use crate::boundary::{Answer, calling_back, guard, refuse, report};
+use crate::boundary::{Answer, calling_back, catching, report};
 use crate::completion;
 use crate::datatype::{self, BYTES, Buffer, Description, Direction};
 use crate::request::{Callback, Kind, Outcome, Owner, Request};
@@ -192,7 +192,7 @@ impl<'a> Operation<'a> {
     #[inline(always)]
     pub unsafe fn at_once(self, post: impl FnOnce(&mut Engine, Span) -> bool) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-        guard(|| {
+        catching(|| {
             // SAFETY: the worker is entered, and no part of it is on loan.
             let is_over = post(&mut *unsafe { self.worker.assume_entered() }.attended().try_enter()?, span);
             is_over.then(|| self.end(Outcome::local(Ok(()), span.len())))
@@ -210,7 +210,7 @@ impl<'a> Operation<'a> {
         post: impl FnOnce(&mut Engine, Span, u64) -> Option<RequestId>,
     ) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE)?;
-        guard(|| {
+        catching(|| {
             // SAFETY: the worker is entered, and no part of it is on loan.
             let mut worker = unsafe { self.worker.assume_entered() };
             let (request, owner) = match self.own_request() {
@@ -260,8 +260,11 @@ impl<'a> Operation<'a> {
         let explain = |error| report(self.kind.name(), &error);
         let stated = datatype::stated_type(self.params.memory_type(), self.count).map_err(explain)?;
         let must_end = self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-        if must_end && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-            return Err(refuse("it has both FORCE_IMM_CMPL and NO_IMM_CMPL"));
+        if must_end
+            && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && !matches!(self.kind, Kind::Flush | Kind::Close)
+        {
+            return Err(Status::NoResource);
         }
         let (datatype, conditions) = (self.params.datatype(), Some(&self.worker.conditions));
         // SAFETY: `new` had the promise about handles, which covers the datatype and the mapping, and that about

@@ -58,6 +58,9 @@ unsafe extern "C-unwind" fn poll(worker: &Worker) -> c_uint {
         let mut entered = worker.assume_entered();
         if (next != Next::Nothing && entered.engine().has_notices()) || !entered.postponed().is_empty() {
             events += deliver(worker);
+        } else if events == 0 {
+            // A program may count on one in a loop of progress, since UCX polls its sockets there.
+            ucs::sys::cancel::point();
         }
         events
     })

@@ -224,7 +224,11 @@ impl Buffer {
         }
         let serves = |registration: &&Registration| registration.granted.contains(rights);
         if self.memory.is_none() && !self.is_staged() {
-            self.memory = regions.find(span, |memory| memory.local(domain).filter(serves).is_some());
+            self.memory = regions.find(span, |memory| {
+                // The key is for the whole region, which has to be open to peers anyway.
+                memory.access.contains(rights & Access::REMOTE)
+                    && memory.local(domain).filter(serves).is_some()
+            });
         }
         let (device, request) = (self.cursor.on_device(), RegisterRequest::new(rights, flags));
         let extras = self.extras.get_or_insert_default();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use ucs::mem::Span;
-use ucs::rcache::{Notice, Watcher};
+use ucs::rcache::Watcher;
 
 use super::Memory;
 use super::region::Backing;
@@ -80,7 +80,7 @@ impl ByAddress {
         let (place, range) = ((memory.span.address(), memory.id), memory.span.address()..memory.span.end());
         if !matches!(memory.backing, Backing::Borrowed) {
             self.own.write().of(memory).insert(place, memory.clone());
-        } else if self.caught_up().is_some_and(|watcher| watcher.watch(&range, Notice::Unmapping).is_ok()) {
+        } else if self.caught_up().is_some_and(|watcher| watcher.watch(&range).is_ok()) {
             self.borrowed.write().0.of(memory).insert(place, memory.clone());
         }
     }

@@ -191,7 +191,8 @@ impl Context {
     /// A region over memory that stays the caller's, be it the host's or a GPU's.
     ///
     /// # Errors
-    /// `InvalidAddress` if some of it is not mapped; `InvalidParam` for rights that its pages do not allow; and those
+    /// `InvalidAddress` if some of it is not mapped, unless it is [on demand](MapOptions::on_demand);
+    /// `InvalidParam` for rights that its pages do not allow; and those
     /// of [`locate`](Self::locate).
     ///
     /// # Safety
@@ -202,8 +203,21 @@ impl Context {
         if let Some(device) = self.locate(&[span], options.memory_type)? {
             return self.device_region(span, device, Backing::Borrowed, options);
         }
-        let (allowed, reserved) =
-            if span.is_empty() { (Access::all(), None) } else { protection::allowed_once_committed(span)? };
+        let (allowed, reserved) = if span.is_empty() {
+            (Access::all(), None)
+        } else {
+            match protection::allowed_once_committed(span) {
+                // It pins nothing yet, so pages may come later where there are none.
+                Err(error)
+                    if error.status() == Status::InvalidAddress
+                        && options.flags.contains(RegisterFlags::ON_DEMAND)
+                        && span.address().checked_add(span.len()).is_some() =>
+                {
+                    (Access::all(), Some(Default::default()))
+                }
+                found => found?,
+            }
+        };
         let region = self.region(
             random_id(),
             (span, None),

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 
 use super::index::{Index, Kind, Removed};
 use super::monitor::Monitor;
-use super::{Backend, Counters, Notice, Options, Region, Watcher};
+use super::{Backend, Counters, Options, Region, Watcher};
 use crate::config::Ternary;
 use crate::mem::{Access, Span};
 use crate::sys::uffd::Change;
@@ -213,7 +213,7 @@ impl<B: Backend> Cache<B> {
             return uncached();
         }
         // Watch first, so that no change can fall between registering and watching.
-        if let Some(Err(error)) = self.watcher.as_ref().map(|it| it.watch(&range, Notice::Replacement)) {
+        if let Some(Err(error)) = self.watcher.as_ref().map(|it| it.watch(&range)) {
             crate::debug!("the registration of {range:#x?} will not be cached: {error}");
             return uncached();
         }

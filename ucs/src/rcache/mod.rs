@@ -2,13 +2,13 @@
 //!
 //! A region is cached only while the kernel reports changes to its pages, through userfaultfd. There are no
 //! allocator hooks and no patched code, so raw system calls are seen too. Private anonymous memory (the heap, stacks,
-//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and static data are cached. Files, shared memory and pages that
+//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and the program's static data are cached. Files, shared memory and pages that
 //! belong to another userfaultfd are not.
 //!
 //! The kernel does not join new memory to a watched neighbour, so each later `brk` or `mmap` that is sent from may count
 //! as one more mapping. Past a quarter of `vm.max_map_count`, new mappings go uncached.
 //!
-//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`, nor before Linux 6.7
+//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`, nor
 //! a discarding of the program's initialised data. A program that does that to memory it has sent from calls
 //! [`memory_unmapped`].
 //!
@@ -31,8 +31,6 @@ use std::ops::Deref;
 pub use cache::Cache;
 pub use monitor::{memory_unmapped, unmappings_are_reported};
 #[doc(hidden)]
-pub use watched::Notice;
-#[doc(hidden)]
 pub use watcher::Watcher;
 
 use crate::Result;
@@ -42,8 +40,8 @@ use crate::mem::{Access, Span};
 crate::options! {
     /// Whether to cache registrations, and how many.
     pub struct Options {
-        /// Whether to keep registrations for reuse. It needs userfaultfd: without it, a context registers
-        /// memory anew for each operation, and with "yes" warns of that.
+        /// Whether to keep registrations for reuse. It needs userfaultfd: without it, a context copies
+        /// the data or registers it anew each time, and with "yes" warns of that.
         pub enable: Ternary = ("RCACHE_ENABLE", "try"),
         /// The most regions that a device's cache keeps. The least recently used go first.
         pub max_regions: Auto<usize> = ("RCACHE_MAX_REGIONS", "inf"),

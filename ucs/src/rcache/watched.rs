@@ -20,37 +20,33 @@ const MOST_SPLITS: usize = 256;
 /// For so long, a mapping that could not be watched is not looked at again.
 const REFUSAL_HOLDS: Duration = Duration::from_secs(1);
 
-/// What a watch has to notice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// Any change of the pages, which rules out those that another process can replace.
-    Replacement,
-    /// Whatever this process does to them.
-    Unmapping,
-}
-
 #[derive(Debug)]
 pub(super) struct Watched {
-    /// With each range is that range as it was first watched, which keeps neighbours from being joined into one entry.
-    ranges: RangeMap<usize, (Range<usize>, Notice)>,
+    /// Each value is the range as it was first watched, which keeps neighbours from being joined into one entry.
+    ranges: RangeMap<usize, Range<usize>>,
     /// The position in the journal up to which changes have been applied.
     applied: u64,
     /// Whether some ranges may be missing.
     has_lost_track: bool,
     /// The kernel does not join a new mapping to a watched neighbour, so each range may cost the process one.
     limit: usize,
-    /// The mappings in which a replacement could go unnoticed, as found since that time.
+    /// The mappings that have been found since that time not to be ours alone.
     refused: (RangeSet<usize>, Instant),
     pub watchers: usize,
 }
 
-/// Whether only this process can replace a mapping's pages. Whoever truncates a file or punches a hole in shared memory does
-/// so with no event, but nobody does that to a program that is running.
+/// Whether a mapping holds the static data of the program, which is neither unmapped nor truncated while it runs.
+fn is_static(mapping: &Mapping) -> bool {
+    !mapping.anonymous && !mapping.shared && image::program_has(&mapping.range)
+}
+
+/// Whether only this process can replace a mapping's pages. Truncating a file, punching a hole in shared memory and `shmdt`
+/// send no event.
 fn is_private(mapping: &Mapping) -> bool {
     let is_huge = || {
         maps::file_at(mapping.range.start).is_some_and(|path| path.as_os_str() == "/anon_hugepage (deleted)")
     };
-    mapping.anonymous || (!mapping.shared && (image::object_at(&mapping.range).is_some() || is_huge()))
+    mapping.anonymous || (!mapping.shared && is_huge())
 }
 
 impl Watched {
@@ -78,43 +74,36 @@ impl Watched {
     }
 
     /// Has changes to the pages of `range` reach the journal. With no `uffd`, the program reports them.
-    pub fn watch(&mut self, uffd: Option<&Userfaultfd>, range: &Range<usize>, notice: Notice) -> Result<()> {
+    pub fn watch(&mut self, uffd: Option<&Userfaultfd>, range: &Range<usize>) -> Result<()> {
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
         let shared = || Error::new(Status::Unsupported, "it is shared memory or a file");
         if self.refused.1.elapsed() > REFUSAL_HOLDS {
             self.refused = (RangeSet::new(), Instant::now());
         }
-        let serves = |(_, (_, its)): (_, &(_, Notice))| notice == Notice::Unmapping || *its == notice;
-        let is_known =
-            self.ranges.gaps(&pages).next().is_none() && self.ranges.overlapping(&pages).all(serves);
-        if is_known && uffd.is_some_and(|uffd| uffd.watch(pages.clone()).is_ok()) {
+        if self.ranges.gaps(&pages).next().is_none()
+            && uffd.is_some_and(|uffd| uffd.watch(pages.clone()).is_ok())
+        {
             return Ok(());
-        } else if notice == Notice::Replacement && self.refused.0.overlaps(&pages) {
+        } else if self.refused.0.overlaps(&pages) {
             return Err(shared());
         }
-        for mapping in maps::covering(pages.clone())? {
-            if notice == Notice::Replacement && !is_private(&mapping) {
+        for mapping in maps::covering(pages.clone())?.into_iter().filter(|mapping| !is_static(mapping)) {
+            if !is_private(&mapping) {
                 self.refused.0.insert(mapping.range);
                 return Err(shared());
+            } else if let Some(uffd) = uffd {
+                self.watch_in(
+                    uffd,
+                    &mapping,
+                    pages.start.max(mapping.range.start)..pages.end.min(mapping.range.end),
+                )?;
             }
-            let Some(uffd) = uffd else { continue };
-            let part = pages.start.max(mapping.range.start)..pages.end.min(mapping.range.end);
-            // Before Linux 6.7 no file can be watched, but the program's own is never unmapped.
-            self.watch_in(uffd, &mapping, part, notice).or_else(|error| {
-                (!mapping.anonymous && image::object_at(&mapping.range) == Some(0)).then_some(()).ok_or(error)
-            })?;
         }
         Ok(())
     }
 
-    fn watch_in(
-        &mut self,
-        uffd: &Userfaultfd,
-        mapping: &Mapping,
-        part: Range<usize>,
-        notice: Notice,
-    ) -> Result<()> {
+    fn watch_in(&mut self, uffd: &Userfaultfd, mapping: &Mapping, part: Range<usize>) -> Result<()> {
         if self.ranges.len() >= self.limit {
             return Err(Error::new(Status::ExceedsLimit, "a quarter of vm.max_map_count is watched already"));
         }
@@ -138,8 +127,7 @@ impl Watched {
                 _ => whole,
             }
         };
-        let notice = if mapping.anonymous { Notice::Replacement } else { notice };
-        self.ranges.insert(watched.clone(), (watched, notice));
+        self.ranges.insert(watched.clone(), watched);
         Ok(())
     }
 

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::monitor::Monitor;
-use super::watched::Notice;
 use crate::Result;
 
 /// Tells of changes to the pages that it has been asked to watch, and perhaps to others.
@@ -33,10 +32,10 @@ impl Watcher {
     ///
     /// # Errors
     /// Why its pages cannot be watched.
-    pub fn watch(&self, range: &Range<usize>, notice: Notice) -> Result<()> {
+    pub fn watch(&self, range: &Range<usize>) -> Result<()> {
         let mut watched = self.0.watched.lock();
         watched.catch_up(&self.0.journal);
-        watched.watch(self.0.uffd.as_ref(), range, notice)
+        watched.watch(self.0.uffd.as_ref(), range)
     }
 
     /// Gives `changed` each range that has changed since `position`, and moves that on.

@@ -16,23 +16,22 @@ pub(crate) fn is_privileged() -> bool {
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
-/// The position of the loaded object that has a segment among `pages`. The program, which is never unloaded, is at 0.
-pub(crate) fn object_at(pages: &Range<usize>) -> Option<usize> {
-    unsafe extern "C" fn look(object: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-        // SAFETY: the linker gives an object with so many headers, and the pair from below.
-        let (base, headers, (pages, position)) = unsafe {
+/// Whether the program itself has a segment among `pages`.
+pub(crate) fn program_has(pages: &Range<usize>) -> bool {
+    /// The program comes first, so either answer ends the search.
+    unsafe extern "C" fn look(object: *mut libc::dl_phdr_info, _: usize, pages: *mut c_void) -> c_int {
+        // SAFETY: the linker gives an object with so many headers, and the range from below.
+        let (base, headers, pages) = unsafe {
             let headers = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            ((*object).dlpi_addr as usize, headers, &mut *search.cast::<(&Range<usize>, usize)>())
+            ((*object).dlpi_addr as usize, headers, &*pages.cast::<Range<usize>>())
         };
         let is_found = headers.iter().filter(|header| header.p_type == libc::PT_LOAD).any(|header| {
             let start = base.wrapping_add(header.p_vaddr as usize);
             start < pages.end && pages.start < start + header.p_memsz as usize
         });
-        *position += usize::from(!is_found);
-        is_found.into()
+        if is_found { 1 } else { -1 }
     }
 
-    let mut search = (pages, 0_usize);
-    // SAFETY: the callback gets what it expects.
-    (unsafe { libc::dl_iterate_phdr(Some(look), (&raw mut search).cast()) } != 0).then_some(search.1)
+    // SAFETY: the callback gets what it expects, and only reads it.
+    unsafe { libc::dl_iterate_phdr(Some(look), std::ptr::from_ref(pages).cast_mut().cast()) == 1 }
 }

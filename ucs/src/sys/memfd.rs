@@ -312,6 +312,8 @@ pub unsafe fn clear(pages: Span) {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // A program that reports its unmappings does not see this one.
+        crate::rcache::memory_unmapped(self.span.address(), self.span.len());
         // SAFETY: the pages are ours, and whoever touches them through the span keeps `self` alive.
         // It fails only if splitting a mapping would pass `vm.max_map_count`, and then the pages stay.
         let _ = unsafe { mm::munmap(self.span.as_ptr().cast(), self.span.len()) };

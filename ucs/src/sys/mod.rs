@@ -1,6 +1,7 @@
 //! What rucx asks of Linux, behind owning types.
 
 pub mod background;
+pub mod cancel;
 pub mod cma;
 pub mod exit;
 pub mod fork;

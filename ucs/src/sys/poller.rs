@@ -96,11 +96,21 @@ impl Poller {
         let millis = timeout
             .map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX));
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; Self::BATCH];
-        // Not through rustix, which leaves an unused argument unset, and so fails programs under valgrind.
+        // Not through rustix, which leaves an unused argument unset, and so fails programs under valgrind. The C
+        // library's is a cancellation point.
         // SAFETY: the array has room for as many events as are asked for.
         #[expect(unsafe_code)]
         let count = unsafe {
-            libc::epoll_wait(self.as_fd().as_raw_fd(), events.as_mut_ptr(), Self::BATCH as i32, millis)
+            let call = cfg_select! { target_arch = "x86_64" => { libc::SYS_epoll_wait } _ => { libc::SYS_epoll_pwait } };
+            libc::syscall(
+                call,
+                self.as_fd().as_raw_fd(),
+                events.as_mut_ptr(),
+                Self::BATCH,
+                millis,
+                0_usize,
+                0_usize,
+            )
         };
         match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
             Ok(count) => {

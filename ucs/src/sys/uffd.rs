@@ -23,8 +23,6 @@ const FEATURE_WRITE_PROTECT: u64 = 1;
 const FEATURE_REMAP: u64 = 1 << 2;
 const FEATURE_REMOVE: u64 = 1 << 3;
 const FEATURE_UNMAP: u64 = 1 << 6;
-/// From Linux 6.7, it lets a mapping of any file be watched.
-const FEATURE_ASYNC: u64 = 1 << 15;
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
@@ -56,12 +54,11 @@ impl Userfaultfd {
         }
         // SAFETY: the descriptor is new, and ours.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-        let enable = |more: u64| {
-            let mut api = [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP | more, 0];
-            // SAFETY: `struct uffdio_api` is these three words.
-            unsafe { ioctl(&fd, Updater::<UFFDIO_API, _>::new(&mut api)) }.map(|()| api[1])
-        };
-        if enable(FEATURE_ASYNC).or_else(|_| enable(0))? & FEATURE_WRITE_PROTECT == 0 {
+        // Not `UFFD_FEATURE_WP_ASYNC`, which would let files be watched: releasing one can crash Linux 6.12.
+        let mut api = [API, FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP, 0];
+        // SAFETY: `struct uffdio_api` is these three words.
+        unsafe { ioctl(&fd, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
+        if api[1] & FEATURE_WRITE_PROTECT == 0 {
             return Err(Errno::NOTSUP.into());
         }
         Ok(Self(fd))

@@ -29,7 +29,7 @@ ucs::options! {
         /// When to register memory without pinning it, on devices that have on-demand paging: with auto where a mapping asks
         /// for that, and with yes also for all memory that needs only local rights.
         pub on_demand: OnDemand = ("IB_ODP", "auto"),
-        /// Whether to keep registered pages from forked children, on a kernel before 5.13, where a fork can otherwise part
+        /// Whether to keep registered pages from forked children, on a kernel that does not say it copies them. There a fork can otherwise part
         /// the process from them. That splits mappings, and keeps huge pages from being registered.
         pub fork_init: Ternary = ("IB_FORK_INIT", "try"),
         /// Whether the device reads and writes GPU memory itself. Where it cannot, the bytes are staged.

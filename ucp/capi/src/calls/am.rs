@@ -36,16 +36,15 @@ fn send_flags(flags: u32) -> AmFlags {
             && UCP_AM_SEND_FLAG_EAGER == AmFlags::EAGER.bits() as u32
             && UCP_AM_SEND_FLAG_RNDV == AmFlags::RENDEZVOUS.bits() as u32
     );
-    AmFlags::from_bits_truncate(flags as u8)
+    let (flags, both) = (AmFlags::from_bits_truncate(flags as u8), AmFlags::EAGER | AmFlags::RENDEZVOUS);
+    if flags.contains(both) { flags - both } else { flags }
 }
 
 /// Logs why the engine refused a send, unless it is that the endpoint has failed.
 #[cold]
 fn refused(status: Status) -> Status {
     match status {
-        Status::InvalidParam => {
-            refuse("its header is over max_am_header, or it is both eager and rendezvous")
-        }
+        Status::InvalidParam => refuse("its header is over max_am_header"),
         _ => status,
     }
 }

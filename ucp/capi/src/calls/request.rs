@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use super::worker::ucp_worker_progress;
 use crate::abi::*;
-use crate::boundary::{calling_back, explain, field, fill, guard, invalid, status_of, write_text};
+use crate::boundary::{calling_back, catching, explain, field, fill, invalid, status_of, write_text};
 use crate::completion;
 use crate::request::{Kind, Owner, Request};
 use crate::status_text::ucs_status_string;
@@ -115,7 +115,7 @@ unsafe extern "C-unwind" fn free(request: *mut c_void) {
 
 pub unsafe fn release(request: *mut c_void, keep_callback: bool) {
     let request = Request::before(request);
-    guard(|| completion::release(&mut Worker::of(request.as_ref().worker).lock(), request, keep_callback))
+    catching(|| completion::release(&mut Worker::of(request.as_ref().worker).lock(), request, keep_callback))
 }
 
 /// Gives up what a call returned, and says whether it is over, pending or has failed.

@@ -7,7 +7,7 @@ use ucs::{Error, Status};
 
 use super::request::{detach, wait};
 use crate::abi::*;
-use crate::boundary::{calling_back, field, guard, refuse, report};
+use crate::boundary::{calling_back, catching, field, guard, refuse, report};
 use crate::datatype::{Buffer, array, contiguous, finish};
 use crate::endpoint::Endpoint;
 use crate::operation::{NO_PARAMS, Operation, Params, Post, Started};
@@ -348,7 +348,7 @@ unsafe extern "C-unwind" fn atomic(
 /// Makes each endpoint's later operations, messages included, take effect after its earlier ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
-    guard(|| {
+    catching(|| {
         Worker::of(worker).enter().engine().fence();
         UCS_OK
     })

@@ -6,7 +6,7 @@ use ucp::raw::{MessageId, Sink, Source};
 use ucs::mem::TINY;
 
 use crate::abi::*;
-use crate::boundary::guard;
+use crate::boundary::catching;
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Started};
 use crate::request::Kind;
@@ -150,7 +150,7 @@ pub unsafe extern "C-unwind" fn ucp_tag_probe_nb(
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
-    guard(|| {
+    catching(|| {
         let Some(found) = Worker::of(worker).enter_quietly().engine().tag_probe(tag, tag_mask, remove != 0)
         else {
             return ptr::null_mut();

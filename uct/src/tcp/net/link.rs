@@ -168,7 +168,8 @@ impl Link {
     pub unsafe fn write_spans(&self, spans: &[Span]) -> Moved {
         // SAFETY: the caller promises that the spans are readable.
         written(outcome(unsafe {
-            libc::sendmsg(self.as_fd().as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL)
+            libc::syscall(libc::SYS_sendmsg, self.as_fd().as_raw_fd(), &message(spans), libc::MSG_NOSIGNAL)
+                as isize
         }))
     }
 
@@ -177,7 +178,7 @@ impl Link {
     pub unsafe fn read_spans(&self, spans: &[Span]) -> Moved {
         // SAFETY: the caller promises that the spans are writable. The kernel does not write the list itself.
         unless_exiting(read(outcome(unsafe {
-            libc::recvmsg(self.as_fd().as_raw_fd(), &mut message(spans), 0)
+            libc::syscall(libc::SYS_recvmsg, self.as_fd().as_raw_fd(), &mut message(spans), 0) as isize
         })))
     }
 

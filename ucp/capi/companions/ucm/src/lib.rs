@@ -1,6 +1,6 @@
 //! `libucm.so.0`: where a client with memory hooks of its own reports what it unmaps. It keeps no state.
 //!
-//! The registration cache watches memory by itself and caches nothing that it cannot watch, so it is right
+//! The registration cache watches memory by itself, so it is right
 //! with or without these reports. Where the kernel lets it watch nothing, it relies on a client that promises them.
 #![allow(unsafe_code)]
 
