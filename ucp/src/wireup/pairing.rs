@@ -7,8 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uct::{Ep, EpId, Features};
 
+use super::closing::say_at_once;
+use super::moves::Adopted;
 use super::numbering::{Numbering, Series};
-use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup, healing};
+use super::{ACCEPTED, HEALING, UNNUMBERED, Wireup};
+use crate::core::replay::Gone;
 use crate::core::{EndpointId, Endpoints, Flags, Holder, Iface, Role, Sender};
 use crate::wire::greeting::{Greeting, Purpose};
 
@@ -135,7 +138,7 @@ impl Wireup<'_> {
             // What the pair had received is forgotten, or its server has closed it, so it cannot go on.
             _ if epoch > 0 || number & (UNNUMBERED | ACCEPTED) == UNNUMBERED | ACCEPTED => {
                 if number & HEALING != 0 {
-                    healing::say_gone(Iface::ep(&mut self.ifaces.open, transport));
+                    _ = say_at_once(Iface::ep(&mut self.ifaces.open, transport), Gone {});
                 }
                 return None;
             }
@@ -169,11 +172,10 @@ impl Wireup<'_> {
             self.send_on(id, lane);
         } else if shares_domains && endpoint.is(Flags::NEARBY) {
             self.ifaces.ep(&endpoint.lanes[0]).expect_replies_on(transport.1);
-        } else if shares_domains
-            && !endpoint.is(Flags::HEALS)
-            && self.connections.me.worker > endpoint.peer.worker
+        } else if !endpoint.flags.intersects(Flags::HEALS | Flags::NEARBY)
+            && self.connections.me.worker < endpoint.peer.worker
         {
-            endpoint.flags |= Flags::WANTS_MERGE;
+            self.core.reply(id, Adopted {});
         }
         if self.core.endpoints[id].is(Flags::REVOKED) {
             Sender::new(self.core, self.ifaces, id).shut_out();
