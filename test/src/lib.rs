@@ -11,6 +11,7 @@
 //! | [`cuda`](mod@cuda) | The CUDA driver or its double, and memory of each kind |
 //! | [`host`] | Limits, capabilities and mounts of its own process, and a child's log |
 //! | [`seccomp`] | A kernel that refuses some system calls |
+//! | [`sysfs`] | Made-up hosts, with sockets, cards and GPUs |
 //! | [`usage`] | Counts of descriptors, memory, mappings and allocations |
 //! | [`transport`] | The device that each transport is tested on |
 
@@ -23,6 +24,7 @@ pub mod netns;
 pub mod node;
 pub mod pattern;
 pub mod seccomp;
+pub mod sysfs;
 pub mod transport;
 pub mod usage;
 pub mod wait;

@@ -1,16 +1,19 @@
 //! The device that each transport is tested on. Test traffic never leaves the host or the guest.
 
-use std::sync::Arc;
+use std::env;
+use std::sync::{Arc, LazyLock};
 
 use ucs::config::Value;
 use uct::setup::{self, NetDevices, Options};
 use uct::{Md, Resource, Transport};
 
-/// The device to test `transport` on, as `UCX_NET_DEVICES` names it.
+/// The device to test `transport` on, as `UCX_NET_DEVICES` names it. `contrib/card-check` names a card's port in
+/// `RUCX_TEST_PORT`.
 pub fn device(transport: Transport) -> &'static str {
+    static PORT: LazyLock<String> = LazyLock::new(|| env::var("RUCX_TEST_PORT").unwrap_or("rxe0:1".into()));
     match transport {
         Transport::Tcp => "lo",
-        Transport::Rc | Transport::Ud => "rxe0:1",
+        Transport::Rc | Transport::Ud => &PORT,
         _ => "memory",
     }
 }

@@ -14,6 +14,8 @@
 //! [in a region](Source::in_region) of device memory, which then lasts as long too.
 
 pub use ucs::mem::Span;
+#[cfg(feature = "sim")]
+pub use ucs::sys::topology::{PciDevice, PciDistance, Topology};
 pub use uct::Arm;
 pub use uct::cm::ListenerId;
 pub use uct::cuda::may_be_loaded as may_have_device_memory;

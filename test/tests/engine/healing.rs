@@ -231,7 +231,7 @@ pub fn raise_rail(rig: &mut Rig, near: EndpointId) {
     }
 }
 
-fn large_message(rig: &mut Rig, near: EndpointId, len: usize, meanwhile: impl FnOnce(&mut Rig)) {
+pub fn large_message(rig: &mut Rig, near: EndpointId, len: usize, meanwhile: impl FnOnce(&mut Rig)) {
     let (mut out, mut room) = (Buffer::pattern(len as u64, len), Buffer::room(len));
     let receive = rig.engine(B).tag_receive(2, !0, room.sink(), 0);
     let send = rig.engine(A).tag_send(near, 2, out.source(), 0);

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod active;
+mod cards;
 mod endpoints;
 mod healing;
 mod lazy;

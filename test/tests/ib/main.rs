@@ -7,6 +7,7 @@ mod flow;
 mod guest_memory;
 mod guest_peers;
 mod linking;
+mod neighbours;
 mod pages;
 mod registration;
 mod rig;

@@ -11,6 +11,7 @@ use uct::{
     Transport,
 };
 
+use super::cards::Cards;
 use super::{EndpointId, Lane, LaneId, Protocol};
 use crate::dt::Buffer;
 use crate::mem::{Context, Features};
@@ -118,6 +119,7 @@ pub(crate) struct Ifaces {
     pub infos: Vec<IfaceInfo>,
     /// Why each transport with no interface has none.
     pub missing: Vec<Reason>,
+    pub cards: Option<Cards>,
 }
 
 impl Ifaces {
@@ -162,10 +164,11 @@ impl Ifaces {
                 format!("cannot open any transport:{}", list_reasons(&missing)),
             ));
         }
+        let cards = Cards::arrange(context, &mut opened);
         // They are polled in this order, and each instruction shows in the rate of shared memory.
         opened.sort_by_key(|(_, info)| !info.has(uct::Features::SHARED_MEMORY));
         let (open, infos) = opened.into_iter().unzip();
-        Ok(Self { open, infos, missing })
+        Ok(Self { open, infos, missing, cards })
     }
 
     /// The transport's end of a lane.

@@ -6,6 +6,7 @@
 mod absence;
 mod active;
 mod bound;
+mod cards;
 mod copies;
 mod counters;
 mod credit;

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use ucs::Result;
 use ucs::sys::host;
 use ucs::sys::memfd::Memfd;
+use ucs::sys::topology::Topology;
 use ucs::sys::visitors::Visitors;
 use uct::cuda::Cuda;
 use uct::{Md, MdCounters, Resource, Transport};
@@ -38,6 +39,8 @@ pub(crate) struct Shared {
     pub domains: Vec<Arc<dyn Md>>,
     /// For each transport with no resource, why.
     pub missing: Vec<(Transport, String)>,
+    /// What workers choose cards by, instead of this host and their own threads.
+    pub topology: Option<Topology>,
     pub regions: Regions,
     pub cuda: Cuda,
     pub allocator: Allocator,
@@ -55,6 +58,7 @@ pub struct ContextBuilder {
     features: Features,
     expected_endpoints: usize,
     domains: Option<Vec<Arc<dyn Md>>>,
+    topology: Option<Topology>,
 }
 
 impl ContextBuilder {
@@ -79,6 +83,12 @@ impl ContextBuilder {
         Self { domains: Some(domains), ..self }
     }
 
+    /// Has workers choose their cards as they would on this made-up host.
+    #[cfg(feature = "sim")]
+    pub fn topology(self, topology: Topology) -> Self {
+        Self { topology: Some(topology), ..self }
+    }
+
     /// Opens the domains that the settings select.
     ///
     /// # Errors
@@ -98,6 +108,7 @@ impl ContextBuilder {
             features: self.features,
             domains,
             missing,
+            topology: self.topology,
             regions: Regions::default(),
             allocator: Allocator::default(),
             has_packed_key: false.into(),

@@ -1,10 +1,8 @@
-//! Making endpoints by address, opening lanes, and rails.
+//! Making endpoints by address, and opening lanes.
 //!
-//! An endpoint that is made by address has no lane until it is used, or is to notice its peer's death. Rails are made once
-//! a large message has been answered, and used once they are up. One that fails is made again later.
+//! An endpoint that is made by address has no lane until it is used, or is to notice its peer's death.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use ucs::{Result, Status};
 use uct::{Distance, EpId, Features, Iface};
@@ -14,9 +12,6 @@ use super::{Connections, HEALING, Wireup, random_number};
 use crate::core::{EndpointId, Flags, Holder, IfaceInfo, Ifaces, LaneId, Role};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::{Greeting, Purpose};
-
-/// A rail that has failed is made again after the peer timeout, or this if it is less.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 fn entry(transport: &impl Iface, info: &IfaceInfo) -> Entry {
     Entry { transport: info.caps.transport as u8, domain: info.domain, address: transport.address().into() }
@@ -36,15 +31,19 @@ impl Connections {
     }
 }
 
-/// When an endpoint's missing rails may be made again.
-#[derive(Default)]
-struct RailsDue(Option<Instant>);
-
 impl Wireup<'_> {
     pub(super) fn routes_to(&self, peer: &Address, network: &Network) -> Routes {
+        let to_gpu =
+            self.ifaces.cards.as_ref().map(|it| it.distances_to_gpu(self.core.context(), &self.ifaces.infos));
         let context = &self.core.context().0;
         let endpoints = context.expected_endpoints.max(self.core.endpoints.len() + 1);
-        Routes::new(self.ifaces, peer, endpoints > context.config.rc_max_endpoints, network)
+        Routes::new(
+            self.ifaces,
+            peer,
+            endpoints > context.config.rc_max_endpoints,
+            network,
+            &to_gpu.unwrap_or_default(),
+        )
     }
 
     /// The user's next endpoint to `peer`.
@@ -80,7 +79,13 @@ impl Wireup<'_> {
             self.ifaces.iter().find(|(.., info)| info.domain == domain && info.has(Features::ATOMIC));
         let (iface, transport, info) = capable.ok_or(Status::Unsupported)?;
         let class = Class { rank: 0, distance: Distance::Host };
-        let routes = Routes::only(Route { iface, entry: entry(transport, info), class });
+        let routes = Routes::only(Route {
+            iface,
+            entry: Arc::new(entry(transport, info)),
+            class,
+            number: 0,
+            joins_counterparts: false,
+        });
         let id = self.add(self.connections.me.clone(), Holder::Engine);
         self.register(id, random_number(false));
         self.wiring(id).routes = Some(routes.into());
@@ -161,7 +166,7 @@ impl Wireup<'_> {
 
     /// Keeps of the routes of an endpoint that is ready only those that it may make another lane on.
     fn drop_needless_routes(&mut self, id: EndpointId) {
-        let most = self.core.context().config().max_rails.into();
+        let allows_rails = self.core.context().config().max_rails > 1;
         let (endpoint, wiring) = (&mut self.core.endpoints[id], &mut self.connections.wirings[id.index()]);
         let Some(routes) = wiring.routes.take_if(|_| endpoint.is(Flags::READY) && !endpoint.is(Flags::HEALS))
         else {
@@ -171,33 +176,9 @@ impl Wireup<'_> {
             endpoint.lanes.live().any(|lane| self.ifaces.info(lane.iface).has(Features::DATAGRAMS));
         let on_demand = routes.on_demand(self.ifaces, endpoint).filter(|_| is_first_of_two);
         endpoint.flags.set(Flags::MAY_DEMAND, on_demand.is_some());
-        wiring.routes = match (routes.for_rails(most).is_empty(), on_demand) {
-            (true, on_demand) => on_demand.map(|route| Routes::only(route.clone()).into()),
-            (false, _) => Some(routes),
+        wiring.routes = match (allows_rails && !routes.for_rails().is_empty(), on_demand) {
+            (false, on_demand) => on_demand.map(|route| Routes::only(route.clone()).into()),
+            (true, _) => Some(routes),
         };
-    }
-
-    /// Makes the rails that an endpoint lacks, unless it has tried that lately.
-    pub(super) fn open_rails(&mut self, id: EndpointId) {
-        let Some(routes): Option<Arc<_>> = self.wiring(id).routes.clone() else { return };
-        let (config, lanes) = (self.core.context().config(), &self.core.endpoints[id].lanes);
-        let (mut missing, pause) =
-            (routes.for_rails(config.max_rails.into()), config.peer_timeout.min(LONGEST_PAUSE));
-        let has_rail =
-            |iface| lanes.iter().any(|lane| lane.role == Role::Rail && lane.is_ours && lane.iface == iface);
-        let device = |iface| &self.ifaces.info(iface).caps.device;
-        missing.retain(|route| device(route.iface) != device(lanes[0].iface) && !has_rail(route.iface));
-        let now = self.ifaces.now();
-        if missing.is_empty()
-            || self.core.endpoints[id].states.entry::<RailsDue>().0.is_some_and(|at| now < at)
-        {
-            return;
-        }
-        self.core.endpoints[id].states.entry::<RailsDue>().0 = Some(now + pause);
-        for route in missing {
-            if let Err(error) = self.open_lane(id, route, Purpose::Rail, 0) {
-                ucs::debug!("going on without a rail to {}: {error}", self.core.endpoints[id].peer);
-            }
-        }
     }
 }

@@ -12,6 +12,7 @@ mod numbering;
 mod on_demand;
 mod pairing;
 mod race;
+mod rails;
 mod rationing;
 mod route;
 mod totals;

@@ -1,7 +1,10 @@
 //! Which of our interfaces lead to which of a peer's, best first, and why the others do not.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use ucs::sys::topology::PciDistance;
 use ucs::{Error, Status};
 use uct::{Caps, Distance, Features, Iface, Transport};
 
@@ -9,8 +12,12 @@ use crate::core::{Endpoint, Flags, Ifaces, Reason, list_reasons};
 use crate::wire::address::{Address, Entry};
 use crate::wire::greeting::Identity;
 
-/// How many routes are tried of one transport and distance, and how many in all.
-const MAX_ROUTES: (usize, usize) = (8, u64::BITS as usize);
+/// About how many routes of one transport and distance are raced.
+const RACED_OF_A_CLASS: usize = 8;
+/// The most that are raced in all.
+const MOST_RACED: usize = u64::BITS as usize;
+/// The most others of a class that are kept: enough for every pair of 16 cards.
+const MOST_SPARE: usize = 256;
 
 /// How good a route is. The lowest is the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,8 +31,13 @@ pub(super) struct Class {
 #[derive(Clone, PartialEq)]
 pub(super) struct Route {
     pub iface: u8,
-    pub entry: Entry,
+    pub entry: Arc<Entry>,
     pub class: Class,
+    /// Its position among all the routes to the peer, from the best.
+    pub number: u16,
+    /// Whether it joins the nth of our several cards to the nth of the peer's. Hosts are cabled alike as a rule, so those
+    /// two are on one fabric even where the addresses cannot tell fabrics apart.
+    pub joins_counterparts: bool,
 }
 
 impl Route {
@@ -36,6 +48,11 @@ impl Route {
 
     pub fn is_like(&self, other: &Self) -> bool {
         self.class == other.class
+    }
+
+    /// Whether the two share no interface, at either end.
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        self.iface != other.iface && self.entry != other.entry
     }
 }
 
@@ -56,14 +73,24 @@ impl Network {
 
 #[derive(PartialEq)]
 pub(super) struct Routes {
+    /// Those that are raced.
     pub ranked: Box<[Route]>,
+    /// Those that are not, and that a rail or a lane on demand could take.
+    spare: Box<[Route]>,
     reasons: Box<[Reason]>,
 }
 
 impl Routes {
-    /// With `many` endpoints, datagrams come before reliable connections.
-    pub fn new(ifaces: &Ifaces, peer: &Address, many: bool, network: &Network) -> Self {
-        let (mut ranked, mut reasons) = (Vec::new(), Vec::new());
+    /// With `many` endpoints, datagrams come before reliable connections. `to_gpu` is by interface, or empty.
+    pub fn new(
+        ifaces: &Ifaces,
+        peer: &Address,
+        many: bool,
+        network: &Network,
+        to_gpu: &[Option<PciDistance>],
+    ) -> Self {
+        let (mut candidates, mut reasons) = (Vec::new(), Vec::new());
+        let shared = Vec::from_iter(peer.entries.iter().cloned().map(Arc::new));
         for (iface, transport, info) in ifaces.iter() {
             let caps = &info.caps;
             if !network.has(caps) {
@@ -71,9 +98,11 @@ impl Routes {
                 reasons.push((caps.transport, why.to_owned()));
                 continue;
             }
-            let mut entries =
-                peer.entries.iter().filter(|entry| entry.transport == caps.transport as u8).peekable();
-            if entries.peek().is_none() {
+            let entries = shared.iter().filter(|entry| entry.transport == caps.transport as u8);
+            let siblings = ifaces.infos.iter().filter(|it| it.caps.transport == caps.transport);
+            let counterpart =
+                counterpart(info.domain, siblings.map(|it| it.domain), entries.clone().map(|it| it.domain));
+            if entries.clone().next().is_none() {
                 reasons.push((
                     caps.transport,
                     "the peer has none (see its UCX_TLS and UCX_NET_DEVICES)".to_owned(),
@@ -85,7 +114,10 @@ impl Routes {
                         let slowness =
                             (1e6 / caps.costs.zcopy_bandwidth.max(caps.costs.copy_bandwidth)) as u64;
                         let class = Class { rank: rank(caps, many), distance };
-                        ranked.push(Candidate { class, slowness, iface, position, entry });
+                        let joins_counterparts = Some(entry.domain) == counterpart;
+                        let route =
+                            Route { iface, entry: entry.clone(), class, number: 0, joins_counterparts };
+                        candidates.push(Candidate { route, slowness, position });
                     }
                     Err(error) => reasons.push((caps.transport, error.to_string())),
                 }
@@ -94,17 +126,14 @@ impl Routes {
         reasons.retain(|(transport, _)| *transport != Transport::Loopback);
         reasons.sort_unstable();
         reasons.dedup();
-        ranked.sort_by_key(|it| (it.class, it.slowness));
-        let classes = ranked.chunk_by(|one, other| one.class == other.class);
-        let route = |it: &Candidate<'_>| Route { iface: it.iface, entry: it.entry.clone(), class: it.class };
-        Self {
-            ranked: classes.flat_map(spread).take(MAX_ROUTES.1).map(route).collect(),
-            reasons: reasons.into(),
-        }
+        candidates.sort_by_key(|it| (it.route.class, it.slowness, to_gpu.get(usize::from(it.route.iface))));
+        candidates.iter_mut().zip(0..=u16::MAX).for_each(|(it, number)| it.route.number = number);
+        let (ranked, spare) = divide(ifaces, &candidates);
+        Self { ranked: ranked.into(), spare: spare.into(), reasons: reasons.into() }
     }
 
     pub fn only(route: Route) -> Self {
-        Self { ranked: [route].into(), reasons: [].into() }
+        Self { ranked: [route].into(), spare: [].into(), reasons: [].into() }
     }
 
     /// Whether the best stays within the host.
@@ -112,23 +141,18 @@ impl Routes {
         self.ranked.first().is_some_and(|best| ifaces.info(best.iface).is_local())
     }
 
-    /// Up to `most` of those that lead to another host and share no device with each other, if there are several.
-    pub fn for_rails(&self, most: usize) -> Vec<&Route> {
-        let mut rails = Vec::<&Route>::new();
-        for route in self
-            .ranked
-            .chunk_by(Route::is_like)
-            .take(1)
-            .flatten()
-            .filter(|route| route.class.distance != Distance::Host)
-        {
-            if rails.len() < most
-                && rails.iter().all(|other| other.iface != route.iface && other.entry != route.entry)
-            {
-                rails.push(route);
-            }
+    /// All those of the best class, from the best, if they lead to another host and two of them share no device.
+    pub fn for_rails(&self) -> Vec<&Route> {
+        let Some(best) = self.ranked.first().filter(|best| best.class.distance != Distance::Host) else {
+            return Vec::new();
+        };
+        let routes = self.ranked.iter().chain(&self.spare).filter(|route| route.is_like(best));
+        if !routes.clone().any(|route| route.is_apart_from(best)) {
+            return Vec::new();
         }
-        if rails.len() < 2 { Vec::new() } else { rails }
+        let mut routes = Vec::from_iter(routes);
+        routes.sort_by_key(|route| route.number);
+        routes
     }
 
     /// The route for a lane on demand, given the endpoint's message lane. Its keys are good on both.
@@ -140,7 +164,7 @@ impl Routes {
                 && (other.domain, route.entry.domain, &other.caps.device)
                     == (info.domain, first.peer_domain, &info.caps.device)
         };
-        self.ranked.iter().find(is_beside).filter(|_| !endpoint.is(Flags::HEALS))
+        self.ranked.iter().chain(&self.spare).find(is_beside).filter(|_| !endpoint.is(Flags::HEALS))
     }
 
     /// Says for each transport why it does not reach `peer`, after the routes have met with `failures`.
@@ -154,39 +178,58 @@ impl Routes {
 }
 
 /// A route that may yet be left out.
-struct Candidate<'a> {
-    class: Class,
+struct Candidate {
+    route: Route,
     /// Ranks it within its class.
     slowness: u64,
-    iface: u8,
     /// Of the peer's entry, among its transport's.
     position: usize,
-    entry: &'a Entry,
 }
 
-/// The first few of equally good routes. Those that share no interface with an earlier one are the last to be left out.
-/// That between the most useful devices never is, since a bridge that leads nowhere may claim to be faster.
-fn spread<'a, 'b>(routes: &'a [Candidate<'b>]) -> impl Iterator<Item = &'a Candidate<'b>> {
-    let mut kept = Vec::<usize>::new();
-    for (position, route) in routes.iter().enumerate() {
-        let is_apart = |other: &Candidate<'_>| {
-            other.iface != route.iface && (other.position, other.entry) != (route.position, route.entry)
-        };
-        if kept.len() < MAX_ROUTES.0 && kept.iter().all(|&other| is_apart(&routes[other])) {
+/// The domain that has the same place among `theirs` as `own` has among `ours`, if there are several.
+fn counterpart(own: u8, ours: impl Iterator<Item = u8>, theirs: impl Iterator<Item = u8>) -> Option<u8> {
+    let (ours, theirs) = (BTreeSet::from_iter(ours), BTreeSet::from_iter(theirs));
+    theirs.iter().nth(ours.range(..own).count()).copied().filter(|_| theirs.len() > 1)
+}
+
+/// Parts ranked candidates into the routes to race and the spare ones. Every class has some in the race.
+fn divide(ifaces: &Ifaces, candidates: &[Candidate]) -> (Vec<Route>, Vec<Route>) {
+    let classes = Vec::from_iter(candidates.chunk_by(|one, other| one.route.is_like(&other.route)));
+    let mut kept = Vec::from_iter(classes.iter().copied().map(spread));
+    while kept.iter().map(Vec::len).sum::<usize>() > MOST_RACED {
+        kept.iter_mut().max_by_key(|class| class.len()).and_then(Vec::pop);
+    }
+    let (mut raced, mut spare) = (Vec::new(), Vec::new());
+    for (class, kept) in classes.into_iter().zip(kept) {
+        let is_of_use = raced.is_empty() || ifaces.info(class[0].route.iface).has(Features::CHECKED_RMA);
+        let others = (0..class.len()).filter(|position| is_of_use && !kept.contains(position));
+        spare.extend(others.take(MOST_SPARE).map(|position| class[position].route.clone()));
+        raced.extend(kept.into_iter().map(|position| class[position].route.clone()));
+    }
+    (raced, spare)
+}
+
+/// The positions of the first few of equally good routes. Those that share no interface with an earlier one are the last to
+/// be left out. The first two between counterparts never are, nor is that between the most useful devices, since a bridge
+/// that leads nowhere may claim to be faster.
+fn spread(candidates: &[Candidate]) -> Vec<usize> {
+    let (mut kept, all) = (Vec::<usize>::new(), 0..candidates.len());
+    for (position, it) in candidates.iter().enumerate() {
+        let is_apart = |&other: &usize| candidates[other].route.is_apart_from(&it.route);
+        if kept.len() < RACED_OF_A_CLASS && kept.iter().all(is_apart) {
             kept.push(position);
         }
     }
-    let others: Vec<_> = (0..routes.len())
-        .filter(|position| !kept.contains(position))
-        .take(MAX_ROUTES.0 - kept.len())
-        .collect();
+    let others = all.clone().filter(|position| !kept.contains(position));
+    let others = Vec::from_iter(others.take(RACED_OF_A_CLASS - kept.len()));
     kept.extend(others);
+    kept.extend(all.clone().filter(|&position| candidates[position].route.joins_counterparts).take(2));
     kept.extend(
-        (0..routes.len()).min_by_key(|&position| (routes[position].iface, routes[position].position)),
+        all.min_by_key(|&position| (candidates[position].route.iface, candidates[position].position)),
     );
     kept.sort_unstable();
     kept.dedup();
-    kept.into_iter().map(|position| &routes[position])
+    kept
 }
 
 fn rank(caps: &Caps, many: bool) -> u8 {

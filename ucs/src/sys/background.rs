@@ -259,6 +259,17 @@ struct Thread {
     started_in: Mutex<Option<u64>>,
 }
 
+/// Runs `body` on a new thread, which blocks every signal and is never joined.
+///
+/// # Errors
+/// If the thread cannot start.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    with_signals_blocked(|| thread::Builder::new().name(name.into()).spawn(body))
+        .map_err(|cause| Error::os("cannot start the background thread", cause))?;
+    STARVES.fetch_or(starves_new_threads(), Ordering::Relaxed);
+    Ok(())
+}
+
 /// Gives the threads a turn where a caller that spins would starve them: under Valgrind, and under `SCHED_FIFO`, which they
 /// inherit. Elsewhere it does nothing.
 #[cold]
@@ -328,10 +339,7 @@ impl Thread {
     fn start(&'static self, name: &str) -> Result<()> {
         let mut started_in = lock(&self.started_in);
         if started_in.is_none() {
-            let builder = thread::Builder::new().name(name.into());
-            with_signals_blocked(|| builder.spawn(|| self.serve()))
-                .map_err(|cause| Error::os("cannot start the background thread", cause))?;
-            STARVES.fetch_or(starves_new_threads(), Ordering::Relaxed);
+            spawn(name, || self.serve())?;
             *started_in = Some(host::namespace("net"));
         }
         Ok(())

@@ -16,5 +16,6 @@ pub(crate) mod output;
 pub mod pidfd;
 pub mod poller;
 pub mod segment;
+pub mod topology;
 pub(crate) mod uffd;
 pub mod visitors;

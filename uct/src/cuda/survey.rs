@@ -1,4 +1,4 @@
-//! What the host has of CUDA, for people.
+//! What the host has of CUDA, and where. Nothing here makes a context.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int};
@@ -6,7 +6,8 @@ use std::ffi::{CStr, c_char, c_int};
 use ucs::Result;
 
 use super::abi::*;
-use super::loader;
+use super::gpu::Primary;
+use super::{Cuda, loader};
 
 /// The driver and its GPUs.
 #[derive(Clone, Debug)]
@@ -58,6 +59,22 @@ pub fn survey() -> Result<Survey> {
         let gpus =
             (0..result(|count| driver.cuDeviceGetCount(count))?).map(describe).collect::<Result<_>>()?;
         Ok(Survey { version: (version / 1000, version % 1000 / 10), gpus })
+    }
+}
+
+impl Cuda {
+    /// The PCI address of the GPU of the calling thread's context, or else of the first that the application uses. It
+    /// loads no driver, and makes no context.
+    pub fn pci_address_in_use(&self) -> Option<String> {
+        let driver = loader::loaded().filter(|_| self.tls.allows_cuda())?;
+        // SAFETY: each call writes one value, or text within the room that it is given.
+        unsafe {
+            let mut devices = (0..).map_while(|ordinal| result(|it| driver.cuDeviceGet(it, ordinal)).ok());
+            let current = result(|device| driver.cuCtxGetDevice(device)).ok();
+            let device =
+                current.or_else(|| devices.find(|&it| Primary::is_active(driver, it).is_ok_and(|it| it)))?;
+            text(|room, len| driver.cuDeviceGetPCIBusId(room, len, device)).ok()
+        }
     }
 }
 

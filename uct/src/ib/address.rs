@@ -32,6 +32,11 @@ impl fmt::Display for Link {
     }
 }
 
+/// A GID as RoCE v2 reads it.
+pub(super) fn ip_of(gid: [u8; 16]) -> IpAddr {
+    Ipv6Addr::from(gid).to_canonical()
+}
+
 /// A port's address, in the form in which it goes to peers: 23 bytes.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
@@ -65,7 +70,7 @@ impl PortAddress {
 
     /// The GID as RoCE v2 reads it.
     pub fn ip(&self) -> IpAddr {
-        Ipv6Addr::from(self.gid).to_canonical()
+        ip_of(self.gid)
     }
 
     /// Why no packet can pass between this port and `peer`, if that is certain.

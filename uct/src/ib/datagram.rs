@@ -13,7 +13,8 @@ use super::address::{Link, PortAddress};
 use super::buffers::Slab;
 use super::completions::explain;
 use super::port::Port;
-use super::verbs::{Ah, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
+use super::resolver::Route;
+use super::verbs::{Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
 
 /// The same for all our queue pairs: it keeps out other programs' datagrams, and is no secret.
 const QKEY: u32 = 0x7275_6378;
@@ -25,7 +26,7 @@ const SEND: u64 = 1 << 63;
 /// A peer's datagram queue pair.
 #[derive(Clone)]
 pub(crate) struct Destination {
-    pub route: Arc<Ah>,
+    pub route: Arc<Route>,
     pub qp: u32,
 }
 
@@ -82,7 +83,7 @@ pub(crate) struct DatagramQp {
     sizes: DatagramSizes,
     heads: Slab,
     /// The route of each send from ticket `finished` on, posted or not.
-    routes: VecDeque<Arc<Ah>>,
+    routes: VecDeque<Arc<Route>>,
     finished: u64,
     unposted: Vec<Work>,
     unsignalled: usize,
@@ -141,7 +142,7 @@ impl DatagramQp {
     }
 
     /// Queues a datagram of the parts of `head`, which are copied, for the next [`ring`](Self::ring).
-    /// Returns its ticket, or `None` without room. It must fit the path's MTU.
+    /// Returns its ticket, or `None` without room or an address handle. It must fit the path's MTU.
     #[inline]
     pub fn push(&mut self, to: &Destination, head: &[&[u8]]) -> Option<u64> {
         // SAFETY: there is no payload.
@@ -154,9 +155,7 @@ impl DatagramQp {
     /// The payload stays readable and registered until its ticket has finished, or `self` is dropped.
     #[inline]
     pub unsafe fn push_with(&mut self, to: &Destination, head: &[&[u8]], payload: Sge) -> Option<u64> {
-        if self.room() == 0 {
-            return None;
-        }
+        let handle = to.route.handle().filter(|_| self.room() > 0)?;
         let ticket = self.finished + self.routes.len() as u64;
         let buffer = self.heads.buffer((ticket % u64::from(self.sizes.sends)) as usize);
         // SAFETY: the send that last used this slot has finished.
@@ -165,7 +164,7 @@ impl DatagramQp {
             bytes[len..len + part.len()].copy_from_slice(part);
             len += part.len();
         }
-        let mut work = Work::datagram(&to.route, to.qp, QKEY).with(buffer.sge(len)).with(payload);
+        let mut work = Work::datagram(handle, to.qp, QKEY).with(buffer.sge(len)).with(payload);
         work.set_id(SEND | ticket);
         work.inline_up_to(self.qp.max_inline);
         self.unposted.push(work);

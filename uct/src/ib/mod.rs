@@ -16,6 +16,7 @@ mod pin;
 mod port;
 pub(crate) mod rc;
 mod registrar;
+mod resolver;
 pub(crate) mod ud;
 mod verbs;
 

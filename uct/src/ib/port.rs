@@ -2,14 +2,16 @@
 //!
 //! Every choice is read from the port's own tables. A setting that the port cannot honour is an error.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use if_addrs::IfAddr;
 use ucs::{Error, Result, Status};
 
-use super::address::{Link, PortAddress};
+use super::address::{Link, PortAddress, ip_of};
 use super::options::{Options, RoceVersion};
+use super::resolver::{Resolver, Route};
 use super::verbs::abi::*;
 use super::verbs::{Ah, Device};
 use crate::Distance;
@@ -35,6 +37,9 @@ pub(crate) struct Port {
     service_level: u8,
     traffic_class: u8,
     hop_limit: u8,
+    /// That of the network interface that has the GID's address, if this process can see one.
+    subnet: Option<IfAddr>,
+    resolver: Resolver,
 }
 
 impl Port {
@@ -49,7 +54,9 @@ impl Port {
             IBV_PORT_INIT | IBV_PORT_ARMED => return Err(unusable("is waiting for a subnet manager".into())),
             _ => return Err(unusable("is down".into())),
         }
-        let (gid_index, gid, link) = choose_gid(device, number, &state, options).map_err(unusable)?;
+        let subnets = subnets(&state);
+        let (gid_index, gid, link) =
+            choose_gid(device, number, (&state, &subnets), options).map_err(unusable)?;
         let (pkey_index, pkey) = choose_pkey(device, number, &state, options).map_err(unusable)?;
         let link_mtu = 128 << state.active_mtu.clamp(1, 5);
         let mtu = options.path_mtu.bytes().unwrap_or(link_mtu);
@@ -86,6 +93,8 @@ impl Port {
                 0
             }),
             hop_limit: options.hop_limit,
+            subnet: subnets.into_iter().find(|subnet| subnet.ip() == ip_of(gid)),
+            resolver: Resolver::default(),
         })
     }
 
@@ -100,7 +109,9 @@ impl Port {
             Err(Error::new(Status::Unreachable, obstacle))
         } else if (peer.gid, peer.lid) == (self.address.gid, self.address.lid) {
             Ok(Distance::Host)
-        } else if peer.link() != Some(Link::RoceV2) || share_subnet(self.address.ip(), peer.ip()) {
+        } else if peer.link() != Some(Link::RoceV2)
+            || self.subnet.as_ref().is_some_and(|it| holds(it, peer.ip()))
+        {
             Ok(Distance::Subnet)
         } else {
             Ok(Distance::Routed)
@@ -133,12 +144,9 @@ impl Port {
         path
     }
 
-    /// An address handle for datagrams to `peer`, or `Unreachable`.
-    pub fn route(&self, peer: &PortAddress) -> Result<Arc<Ah>> {
-        Ah::new(&self.device, self.path(peer)).map(Arc::new).map_err(|cause| {
-            Error::os(format_args!("{} has no route to {peer}", self.name), cause)
-                .with_status(Status::Unreachable)
-        })
+    /// The way for datagrams to `peer`. It does not wait for the network.
+    pub fn route(&self, peer: &PortAddress) -> Result<Arc<Route>> {
+        self.resolver.route(&self.device, peer, self.path(peer))
     }
 
     /// What was chosen, for people.
@@ -154,11 +162,11 @@ impl Port {
     }
 }
 
-/// The GID that the options name, or else the one that is likeliest to reach other hosts.
+/// The GID that the options name, or else the one that is likeliest to reach other hosts, of those that can be sent from.
 fn choose_gid(
-    device: &Device,
+    device: &Arc<Device>,
     port: u8,
-    state: &ibv_port_attr,
+    (state, subnets): (&ibv_port_attr, &[IfAddr]),
     options: &Options,
 ) -> Result<(u8, [u8; 16], Link), String> {
     let entry = |index| {
@@ -177,19 +185,37 @@ fn choose_gid(
         RoceVersion::V2 => Some(Link::RoceV2),
     };
     let entries = (0..=u8::MAX).take(state.gid_tbl_len as usize).filter_map(entry);
-    let best = entries.filter(|&(_, _, link)| version.is_none_or(|version| version == link)).min_by_key(
-        |&(_, gid, link)| {
-            let (link_local, v6) = match Ipv6Addr::from(gid).to_canonical() {
-                IpAddr::V4(ip) => (ip.is_link_local(), false),
-                IpAddr::V6(ip) => (ip.is_unicast_link_local(), true),
-            };
-            (link != Link::RoceV2, link_local, v6)
-        },
-    );
-    best.ok_or_else(|| match version {
-        Some(version) => format!("has no {version} GID, which UCX_IB_ROCE_VERSION asks for"),
-        None => "has no GID; give its network interface an IP address".into(),
+    let mut entries = Vec::from_iter(entries.filter(|&(_, _, link)| version.is_none_or(|it| it == link)));
+    entries.sort_by_key(|&(_, gid, link)| {
+        let (link_local, v6) = match ip_of(gid) {
+            IpAddr::V4(ip) => (ip.is_link_local(), false),
+            IpAddr::V6(ip) => (ip.is_unicast_link_local(), true),
+        };
+        // A container may be shown the addresses of other network namespaces too.
+        let is_foreign = subnets.iter().all(|subnet| subnet.ip() != ip_of(gid));
+        (link != Link::RoceV2, link_local, is_foreign, v6)
+    });
+    let mut refusal = None;
+    for (index, gid, link) in entries {
+        match probe(device, port, index, gid) {
+            Ok(()) => return Ok((index, gid, link)),
+            Err(cause) => _ = refusal.get_or_insert((index, ip_of(gid), cause)),
+        }
+    }
+    Err(match (refusal, version) {
+        (Some((index, ip, cause)), _) => {
+            format!("has no GID that can be sent from; for {ip}, at UCX_IB_GID_INDEX={index}: {cause}")
+        }
+        (None, Some(version)) => format!("has no {version} GID, which UCX_IB_ROCE_VERSION asks for"),
+        (None, None) => "has no GID; give its network interface an IP address".into(),
     })
+}
+
+/// Asks for an address handle from a GID to itself, which needs no answer from the network.
+fn probe(device: &Arc<Device>, port: u8, sgid_index: u8, gid: [u8; 16]) -> io::Result<()> {
+    let grh =
+        ibv_global_route { dgid: ibv_gid(gid), flow_label: 0, sgid_index, hop_limit: 1, traffic_class: 0 };
+    Ah::new(device, ibv_ah_attr { grh, is_global: 1, port_num: port, ..Default::default() }).map(drop)
 }
 
 /// The first P_Key that fits the options, full members before limited ones.
@@ -218,11 +244,16 @@ fn bandwidth(state: &ibv_port_attr) -> f64 {
         / 8.0
 }
 
-/// Whether `peer` is in the subnet of the network interface that has the address `own`.
-fn share_subnet(own: IpAddr, peer: IpAddr) -> bool {
-    if_addrs::get_if_addrs().into_iter().flatten().any(|interface| match (interface.addr, peer) {
-        (IfAddr::V4(net), IpAddr::V4(peer)) => net.ip == own && net.ip & net.netmask == peer & net.netmask,
-        (IfAddr::V6(net), IpAddr::V6(peer)) => net.ip == own && net.ip & net.netmask == peer & net.netmask,
+/// The addresses of this network namespace, if they matter to a port in `state`.
+fn subnets(state: &ibv_port_attr) -> Vec<IfAddr> {
+    let interfaces = (u32::from(state.link_layer) == IBV_LINK_LAYER_ETHERNET).then(if_addrs::get_if_addrs);
+    interfaces.into_iter().flatten().flatten().map(|interface| interface.addr).collect()
+}
+
+fn holds(subnet: &IfAddr, ip: IpAddr) -> bool {
+    match (subnet, ip) {
+        (IfAddr::V4(net), IpAddr::V4(ip)) => net.ip & net.netmask == ip & net.netmask,
+        (IfAddr::V6(net), IpAddr::V6(ip)) => net.ip & net.netmask == ip & net.netmask,
         _ => false,
-    })
+    }
 }

@@ -1,6 +1,7 @@
 //! What only the double can show: counts of the driver's calls, injected errors, and a card's view of a GPU.
 
 mod calls;
+mod cards;
 mod errors;
 mod gpu_direct;
 mod loading;

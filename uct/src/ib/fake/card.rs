@@ -55,6 +55,8 @@ pub struct CardPort {
     pub max_message: u32,
     /// Whether every packet needs a global route header, as on a virtual function.
     pub requires_grh: bool,
+    /// Which fabric it is plugged into. No packet passes between ports that differ in this.
+    pub fabric: u8,
 }
 
 impl CardPort {
@@ -69,6 +71,7 @@ impl CardPort {
             mtu: 4096,
             max_message: 1 << 30,
             requires_grh: false,
+            fabric: 0,
         }
     }
 

@@ -18,6 +18,7 @@
 mod card;
 mod devices;
 mod gpu;
+mod neighbours;
 mod queues;
 mod traffic;
 mod world;
@@ -31,6 +32,7 @@ use ucs::mem::{Access, Span};
 
 pub use self::card::{Card, CardPort, Gid, Paging, PeerMemory};
 pub use self::gpu::GpuDirect;
+pub use self::neighbours::Neighbour;
 use self::world::World;
 use super::verbs::abi::*;
 use super::{Options, domain};

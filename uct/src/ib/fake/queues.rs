@@ -246,8 +246,9 @@ pub(super) unsafe extern "C" fn ibv_destroy_qp(object: *mut ibv_qp) -> c_int {
 
 pub(super) unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, path: *mut ibv_ah_attr) -> *mut ibv_ah {
     let context = (*pd).context;
+    let resolved = super::neighbours::resolve(context, &*path);
     pointer(World::enter(context, |world, card| {
-        check_path(world, card, &*path)?;
+        check_path(world, card, &*path).and(resolved)?;
         let raw = world.create(ibv_ah { context }, &[context as usize, pd as usize]);
         world.routes.insert(raw as usize, *path);
         Ok(raw)

@@ -231,7 +231,7 @@ impl World {
         let (ours, theirs) = (self.pkey(from), self.pkey(to));
         let admitted = (ours ^ theirs) & 0x7fff == 0 && (ours | theirs) & 0x8000 != 0;
         let ready = to.reliable == from.reliable && matches!(to.attr.qp_state, IBV_QPS_RTR | IBV_QPS_RTS);
-        source.active && target.active && addressed && admitted && ready
+        source.active && target.active && source.fabric == target.fabric && addressed && admitted && ready
     }
 
     /// Puts `bytes` in the next receive buffer of queue pair `to`.

@@ -144,6 +144,7 @@ pub(super) struct World {
     last_number: u32,
     pub loss: Option<(f64, fastrand::Rng)>,
     pub held: bool,
+    pub neighbours: HashMap<std::net::IpAddr, super::Neighbour>,
     pub pin_limit: Option<usize>,
 }
 

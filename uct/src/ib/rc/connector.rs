@@ -22,6 +22,7 @@ use crate::Arm;
 use crate::ib::completions::Completions;
 use crate::ib::datagram::{DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
+use crate::ib::resolver::Route;
 
 /// The most peers' handshakes that can be unfinished. Requests beyond that are ignored, and come again.
 const MAX_INCOMING: usize = 1024;
@@ -33,6 +34,8 @@ const MAX_BACKLOG: usize = 4096;
 /// A datagram and its destination.
 #[derive(Clone)]
 struct Packet {
+    /// Of its handshake.
+    id: u64,
     to: Destination,
     datagram: Vec<u8>,
 }
@@ -87,6 +90,7 @@ impl Connector {
             qp,
             completions,
             backlog: VecDeque::new(),
+            unrouted: HashMap::new(),
             outgoing: Retries::new(factory.timing.handshake()),
             incoming: Retries::new(factory.timing.handshake()),
             heard: HashMap::new(),
@@ -111,7 +115,7 @@ impl Connector {
         let (half, id, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
         let request =
             Message { step: Step::Request, id, from: self.own.clone(), terms: half.terms, greeting };
-        let request = Packet { to, datagram: request.encode(&peer.contact.secret) };
+        let request = Packet { id, to, datagram: request.encode(&peer.contact.secret) };
         self.exchange.lock().outgoing.insert(id, Outgoing { request, ep, peer: peer.clone(), half }, now);
         self.watch.set(Wait::READABLE.or_until(now));
         Ok(id)
@@ -136,6 +140,8 @@ struct Exchange {
     qp: DatagramQp,
     completions: Completions,
     backlog: VecDeque<Packet>,
+    /// The requests whose way back is being looked for, by id. Until it is known, joining a queue pair would wait for it.
+    unrouted: HashMap<u64, (Arc<Route>, Vec<u8>)>,
     outgoing: Retries<Outgoing>,
     incoming: Retries<Incoming>,
     /// When each interface that we are connecting to last replied.
@@ -161,7 +167,11 @@ impl Exchange {
         match self.turn(now) {
             Ok(Arm::Busy) => Some(Wait::READABLE.or_until(now)),
             Ok(Arm::Armed) => {
-                let next = self.outgoing.deadline().into_iter().chain(self.incoming.deadline()).min();
+                let lacks_route =
+                    !self.unrouted.is_empty() || (!self.backlog.is_empty() && self.qp.room() > 0);
+                let look = lacks_route.then(|| now + Route::POLL);
+                let next =
+                    [self.outgoing.deadline(), self.incoming.deadline(), look].into_iter().flatten().min();
                 Some(next.map_or(Wait::READABLE, |next| Wait::READABLE.or_until(next)))
             }
             Err(error) => {
@@ -177,9 +187,7 @@ impl Exchange {
             if let Some(datagram) = self.qp.complete(&completion) {
                 let bytes = self.qp.bytes(&datagram).to_vec();
                 self.qp.release(datagram);
-                if let Some(message) = Message::decode(&bytes, &self.own.contact.secret) {
-                    self.receive(message, now);
-                }
+                self.receive(&bytes, now);
             } else if !completion.succeeded()
                 && let Err(error) = self.qp.recover(&completion, &self.factory.port)
             {
@@ -188,11 +196,8 @@ impl Exchange {
         }
         self.qp.refill()?;
         self.repeat(now);
-        while let Some(packet) = self.backlog.front()
-            && self.qp.push(&packet.to, &[&packet.datagram]).is_some()
-        {
-            self.backlog.pop_front();
-        }
+        self.take_routes(now);
+        self.backlog.retain(|packet| self.qp.push(&packet.to, &[&packet.datagram]).is_none());
         if self.backlog.is_empty() {
             self.backlog.shrink_to_fit();
         }
@@ -200,10 +205,35 @@ impl Exchange {
         self.completions.arm()
     }
 
-    fn receive(&mut self, message: Message<'_>, now: Instant) {
+    /// Goes on with the handshakes whose routes have been found, and ends those whose routes have not.
+    fn take_routes(&mut self, now: Instant) {
+        let known = Vec::from_iter(self.unrouted.extract_if(|_, (route, _)| route.outcome().is_some()));
+        for (_, (route, request)) in known {
+            match route.outcome() {
+                Some(Err(error)) => ucs::debug!("rc_verbs cannot answer a request: {error}"),
+                _ => self.receive(&request, now),
+            }
+        }
+        if self.unrouted.is_empty() {
+            self.unrouted.shrink_to_fit();
+        }
+        for _ in 0..self.backlog.len() {
+            let Some(packet) = self.backlog.pop_front() else { break };
+            let Some(Err(error)) = packet.to.route.outcome() else {
+                self.backlog.push_back(packet);
+                continue;
+            };
+            if let Some(outgoing) = self.outgoing.remove(packet.id) {
+                self.give_up(packet.id, outgoing, &error.to_string());
+            }
+        }
+    }
+
+    fn receive(&mut self, datagram: &[u8], now: Instant) {
+        let Some(message) = Message::decode(datagram, &self.own.contact.secret) else { return };
         let id = message.id;
         match message.step {
-            Step::Request => self.answer(message, now),
+            Step::Request => self.answer(message, datagram, now),
             Step::Reply => self.conclude(&message, now),
             Step::Refuse => {
                 if let Some(refused) = self.outgoing.remove(id) {
@@ -223,9 +253,10 @@ impl Exchange {
     }
 
     /// Handles a request.
-    fn answer(&mut self, request: Message<'_>, now: Instant) {
+    fn answer(&mut self, request: Message<'_>, datagram: &[u8], now: Instant) {
         let Message { id, from, terms, greeting, .. } = request;
-        if self.incoming.len() >= MAX_INCOMING
+        if self.incoming.len() + self.unrouted.len() >= MAX_INCOMING
+            || self.unrouted.contains_key(&id)
             || self.incoming.contains(id)
             || self.answered.0.contains(&id)
             || !self.reserve()
@@ -233,6 +264,12 @@ impl Exchange {
             return;
         }
         let Ok(to) = destination(&self.factory.port, &from.contact) else { return };
+        if to.route.handle().is_none() {
+            if self.unrouted.try_reserve(1).is_ok() {
+                self.unrouted.insert(id, (to.route, datagram.into()));
+            }
+            return;
+        }
         if self.factory.rationing.is_some_and(|it| it.refuses(greeting, self.factory.receives.peers())) {
             return self.send(self.packet(to, &from, Step::Refuse, id, Terms::default()));
         }
@@ -325,7 +362,7 @@ impl Exchange {
 
     fn packet(&self, to: Destination, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
         let message = Message { step, id, from: self.own.clone(), terms, greeting: &[] };
-        Packet { to, datagram: message.encode(&peer.contact.secret) }
+        Packet { id, to, datagram: message.encode(&peer.contact.secret) }
     }
 
     fn send(&mut self, packet: Packet) {

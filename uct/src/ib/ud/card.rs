@@ -17,7 +17,8 @@ use crate::ib::buffers::{BufferPool, Slab};
 use crate::ib::completions::Completions;
 use crate::ib::datagram::{Datagram, DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
-use crate::ib::verbs::{Ah, Sge};
+use crate::ib::resolver::Route;
+use crate::ib::verbs::Sge;
 
 /// How many datagrams with a copied body can wait for the device.
 const COPIES: usize = 8;
@@ -25,7 +26,7 @@ const COPIES: usize = 8;
 /// One address handle for each port, however many queue pairs and connections lie behind it.
 #[derive(Default)]
 struct Routes {
-    handles: HashMap<PortAddress, Arc<Ah>>,
+    handles: HashMap<PortAddress, Arc<Route>>,
     /// How many were in use when those that were not were last destroyed.
     in_use: usize,
     made: u64,
@@ -35,8 +36,8 @@ impl Routes {
     /// This many are kept even if no connection uses them.
     const SPARE: usize = 256;
 
-    fn get(&mut self, port: &Port, peer: &PortAddress) -> Result<Arc<Ah>> {
-        if let Some(handle) = self.handles.get(peer) {
+    fn get(&mut self, port: &Port, peer: &PortAddress) -> Result<Arc<Route>> {
+        if let Some(handle) = self.handles.get(peer).filter(|route| !route.has_failed()) {
             return Ok(handle.clone());
         } else if self.handles.len() >= 2 * self.in_use + Self::SPARE {
             self.handles.retain(|_, handle| Arc::strong_count(handle) > 1);
@@ -128,6 +129,11 @@ impl Device for Card {
 
     fn known_route(&self, peer: &Origin) -> Option<Destination> {
         Some(Destination { route: self.routes.handles.get(&peer.port)?.clone(), qp: peer.qp.get() })
+    }
+
+    #[inline]
+    fn check(&self, to: &Destination) -> Option<Result<()>> {
+        to.route.outcome().map(|outcome| outcome.map(drop).map_err(Error::clone))
     }
 
     #[inline]

@@ -27,6 +27,11 @@ pub(super) trait Device {
     /// The way to `peer`, if its port is one that a [`route`](Self::route) was lately made to.
     fn known_route(&self, peer: &Origin) -> Option<Self::Route>;
 
+    /// Whether a route can be sent on, or why it never will be. `None` while it is being looked for.
+    fn check(&self, _route: &Self::Route) -> Option<Result<()>> {
+        Some(Ok(()))
+    }
+
     /// Whether it takes another datagram.
     fn has_room(&self) -> bool;
 

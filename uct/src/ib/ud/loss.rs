@@ -74,6 +74,10 @@ impl<D: Device> Device for Lossy<D> {
         self.inner.route(peer)
     }
 
+    fn check(&self, route: &D::Route) -> Option<Result<()>> {
+        self.inner.check(route)
+    }
+
     fn has_room(&self) -> bool {
         self.inner.has_room()
     }

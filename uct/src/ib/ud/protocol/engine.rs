@@ -23,6 +23,7 @@ use super::window::Window;
 use super::{Context, Counts, Time, Timing};
 use crate::common::reserve;
 use crate::ib::framing::{self, PREFIX};
+use crate::ib::resolver::Route;
 use crate::ib::ud::device::{Buffer, Device, Ticket};
 use crate::ib::ud::wire::{self, Address, HEADER_LEN, Header, Hello, Kind, Name, Origin, Packet, Sender};
 use crate::{EpId, Post, Token};
@@ -499,11 +500,32 @@ impl<D: Device> Engine<D> {
             connection.queued = false;
             // Without memory, it is queued again at its alarm.
             if connection.has_output() && connection.prepare(&mut self.cx) {
-                connection.transmit(&mut self.cx);
-                self.review(id);
+                match self.cx.device.check(&connection.peer.route) {
+                    Some(Ok(())) => {
+                        connection.transmit(&mut self.cx);
+                        self.review(id);
+                    }
+                    outcome => self.lacks_route(id, outcome.and_then(Result::err)),
+                }
             }
         }
         self.cx.notices.settle(&mut self.cx.device);
+    }
+
+    /// Ends a connection whose route has met with `failure`, or else has it queued again soon.
+    #[cold]
+    fn lacks_route(&mut self, id: SlotId, failure: Option<Error>) {
+        match (&mut self.connections[id], failure) {
+            (connection, None) => {
+                connection.alarm = connection.alarm.min(self.cx.now + Route::POLL.as_nanos() as Time);
+                self.timers.reset(connection.timer, connection.alarm);
+            }
+            (Connection { phase: Phase::Accepting(_), peer, .. }, Some(error)) => {
+                ucs::debug!("ud_verbs cannot answer {}: {error}", peer.origin);
+                self.remove(id);
+            }
+            (connection, Some(error)) => connection.abort(&error, &mut self.cx),
+        }
     }
 
     /// At most how many notices are ready.
