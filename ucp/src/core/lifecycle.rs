@@ -165,7 +165,9 @@ impl Core {
     /// Cancels a request of an endpoint's as far as its protocol can.
     pub fn cancel(&mut self, id: RequestId) {
         self.finish_copying(id);
-        if self.with_state(id, |state, core| state.cancel(core, id)) == Some(true) {
+        if self.requests.get(id).is_some()
+            && self.with_state(id, |state, core| state.cancel(core, id)) == Some(true)
+        {
             let Request { endpoint, is_unsent, .. } = self.requests[id];
             self.abort(id, Status::Canceled);
             if let Some(lane) = self.endpoints[endpoint].lanes.get_mut(LaneId::MESSAGES).filter(|_| is_unsent)

@@ -5,7 +5,9 @@ use ucs::mem::Access;
 use uct::{Caps, Features, RegisterFlags};
 
 use super::{Handler, Message, Payload, Proto, Receiver, select};
-use crate::core::{Awaits, IfaceInfo, Owner, Request, RequestId, Sender, State, Step, Violation, replay};
+use crate::core::{
+    Awaits, Flags, IfaceInfo, Owner, Request, RequestId, Sender, State, Step, Violation, replay,
+};
 use crate::dt::{Buffer, STAGING_DEPTH};
 use crate::wire::{Encoded, Header, headers};
 
@@ -226,6 +228,11 @@ fn send_staged(tx: &mut Sender<'_>, id: RequestId, header: &[u8], part: Buffer) 
         tx.request(id).data.skip(len);
         tx.request(id).is_unsent = false;
     }
+    // The end of a child that found no room must not wake the endpoint, which would at once try another.
+    let awaits = matches!(step, Step::Stuck) && tx.endpoint().flags.take(Flags::AWAITS_REQUEST);
     tx.core.release(child, Ok(()));
+    if awaits {
+        tx.endpoint().flags |= Flags::AWAITS_REQUEST;
+    }
     step
 }
