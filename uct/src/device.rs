@@ -110,6 +110,7 @@ struct Part {
 
 impl DeviceSpans {
     /// Adds a span at the end.
+    #[doc(hidden)]
     pub fn push(&mut self, span: Span, memory: Option<Arc<dyn DeviceMemory>>) {
         self.0.push(Part { end: self.len() + span.len(), span, memory });
     }
@@ -125,6 +126,7 @@ impl DeviceSpans {
     }
 
     /// The first allocation.
+    #[doc(hidden)]
     pub fn memory(&self) -> Option<&Arc<dyn DeviceMemory>> {
         self.0.iter().find_map(|part| part.memory.as_ref())
     }
@@ -135,6 +137,7 @@ impl DeviceSpans {
     }
 
     /// Its span and the allocation of that, if it has no other.
+    #[doc(hidden)]
     pub fn only(&self) -> Option<(Span, &dyn DeviceMemory)> {
         let [Part { span, memory: Some(memory), .. }] = &self.0[..] else { return None };
         Some((*span, &**memory))
@@ -144,6 +147,7 @@ impl DeviceSpans {
     ///
     /// # Errors
     /// `NoMemory`.
+    #[doc(hidden)]
     pub fn fragment(&self, len: usize) -> Result<Arc<dyn Fragment>, Status> {
         if let Some(pinned) = self.memory().and_then(|memory| memory.pinned_fragment(len)) {
             return Ok(pinned);
@@ -159,6 +163,7 @@ impl DeviceSpans {
     ///
     /// # Safety
     /// Both sides can be read or written as `kind` needs, and are left alone until the result has been dropped.
+    #[doc(hidden)]
     pub unsafe fn start_copies(
         &self,
         kind: CopyKind,

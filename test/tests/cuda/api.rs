@@ -108,7 +108,7 @@ fn what_would_need_the_cpu_to_touch_a_gpus_memory_is_refused() {
     let endpoint = worker.connect(worker.address().unwrap()).unwrap();
     let key = endpoint.unpack_key(&region.pack_key().unwrap()).unwrap();
     let errors = [
-        endpoint.atomic(&key, 0, AtomicOp::Add(1_u64)).wait().unwrap_err().into(),
+        endpoint.atomic(&key, 0, AtomicOp::Add(1_u64)).wait().unwrap_err(),
         region.atomic(0, AtomicOp::Add(1_u64)).unwrap_err(),
         region.load(0).unwrap_err(),
         GatherList::new(vec![region.clone()].into()).push(0, 0, 8).unwrap_err(),

@@ -115,12 +115,12 @@ impl<'a> Post<'a> {
     #[inline(always)]
     pub fn check_at_hand(self, is_at_hand: impl FnOnce() -> bool) -> Result<(), Status> {
         // SAFETY: the description is not finished before the post has returned.
-        let is_copied = || {
-            self.buffer
-                .description()
-                .is_some_and(|it| matches!(unsafe { it.as_ref() }, Description::OnDevice(_)))
-        };
-        if self.must_end && (is_copied() || !is_at_hand()) { Err(Status::NoResource) } else { Ok(()) }
+        let description = self.buffer.description().map(|it| unsafe { it.as_ref() });
+        if self.must_end && (matches!(description, Some(Description::OnDevice(_))) || !is_at_hand()) {
+            Err(Status::NoResource)
+        } else {
+            Ok(())
+        }
     }
 
     /// # Safety

@@ -46,6 +46,9 @@ impl OnDevice {
     }
 }
 
+/// Bytes, and the fragment that they are in.
+type Arrived<'a> = (Span, &'a Arc<dyn Fragment>);
+
 /// The bytes from `offset` of the data, at the front of a fragment.
 struct Stage {
     /// First, since dropping them waits for their end.
@@ -116,7 +119,7 @@ impl Staging {
     }
 
     /// A source's bytes from `offset` to the end of their fragment, if they have arrived.
-    pub fn arrived(&self, offset: usize) -> Result<Option<(Span, &Arc<dyn Fragment>)>, Status> {
+    pub fn arrived(&self, offset: usize) -> Result<Option<Arrived<'_>>, Status> {
         self.result?;
         Ok(self.stages.front().filter(|stage| stage.copies.are_over()).and_then(|stage| {
             let skipped = offset.checked_sub(stage.offset)?;

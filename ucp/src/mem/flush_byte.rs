@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use ucs::mem::{Access, Span};
-use uct::{Key, RegisterFlags, RegisterRequest, Registration};
+use uct::{Key, Md, RegisterFlags, RegisterRequest, Registration};
 
 use super::Context;
 
@@ -29,9 +29,8 @@ impl FlushByte {
         let (byte, request) = (vec![0], RegisterRequest::new(Access::REMOTE_READ, RegisterFlags::EXACT));
         let domains = (0..).zip(&context.0.domains).filter(|(_, md)| md.attr().needs_registration);
         // SAFETY: the byte outlives its registrations, and is never written.
-        let registered = domains.filter_map(|(domain, md)| {
-            Some((domain, unsafe { md.register(Span::of(&byte), request) }.ok()?))
-        });
+        let register = |md: &dyn Md| unsafe { md.register(Span::of(&byte), request) }.ok();
+        let registered = domains.filter_map(|(domain, md)| Some((domain, register(&**md)?)));
         let (keys, registrations) =
             registered.map(|(domain, it)| ((domain, it.remote_key.clone()), it)).unzip();
         let key = Arc::new(FlushKey { address: Span::of(&byte).address() as u64, keys });

@@ -321,10 +321,9 @@ impl Allocated {
 
 impl Drop for Allocated {
     fn drop(&mut self) {
+        let Some(_current) = self.gpu.enter_if_alive() else { return };
         // SAFETY: the memory is this value's.
-        if let Some(_current) = self.gpu.enter_if_alive()
-            && let Err(failure) = unsafe { self.gpu.driver.cuMemFree_v2(self.span.address() as u64) }
-        {
+        if let Err(failure) = unsafe { self.gpu.driver.cuMemFree_v2(self.span.address() as u64) } {
             ucs::warn!("cannot free {} bytes on GPU {}: {failure}", self.span.len(), self.gpu.device);
         }
     }

@@ -40,10 +40,10 @@ impl Pool {
     /// # Safety
     /// Its context is current, and no fragment is in use.
     pub unsafe fn unregister(&mut self, driver: &'static Driver) {
-        // SAFETY: each was registered in that context.
-        self.slabs
-            .iter()
-            .for_each(|slab| _ = unsafe { driver.cuMemHostUnregister(slab.span().as_ptr().cast()) });
+        for slab in &self.slabs {
+            // SAFETY: each was registered in that context.
+            _ = unsafe { driver.cuMemHostUnregister(slab.span().as_ptr().cast()) };
+        }
     }
 }
 
