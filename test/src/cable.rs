@@ -47,6 +47,11 @@ impl Cable {
     pub fn cut(number: u8) {
         deliver(number, false);
     }
+
+    /// Takes the network interface at the near end of cable `number` up or down.
+    pub fn set_up(number: u8, up: bool) {
+        run(&format!("ip link set {} {}", ends(number)[0], if up { "up" } else { "down" }));
+    }
 }
 
 impl Drop for Cable {

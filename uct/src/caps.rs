@@ -37,11 +37,6 @@ impl Transport {
         }
     }
 
-    /// Whether its devices can run atomic operations. Each interface's [`Features`] has the last word.
-    pub const fn has_atomics(self) -> bool {
-        matches!(self, Self::Rc | Self::Sim)
-    }
-
     /// Whether it reaches only this host.
     pub const fn is_local(self) -> bool {
         matches!(self, Self::Loopback | Self::Shm)

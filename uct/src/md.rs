@@ -41,6 +41,8 @@ pub struct MdAttr {
     pub registration_cost: f64,
     /// Whether peers on this host may reach the process's memory by cross-memory attach.
     pub allows_attach: bool,
+    /// Whether one of its transports runs atomic operations on the device.
+    pub has_atomics: bool,
     /// More about it, for people: names and values.
     pub details: Vec<(&'static str, String)>,
 }

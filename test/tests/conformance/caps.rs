@@ -16,8 +16,9 @@ fn the_caps_are_within_bounds_and_name_the_parts_that_this_suite_tests(subject: 
         Shm => Features::SHARED_MEMORY | Features::RMA | Features::KERNEL_RMA,
         ShmCopying => Features::SHARED_MEMORY,
         Tcp | SimStream => Features::PLACEMENT,
-        Rc | FakeRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
-        Ud | UdLossy | FakeUd | FakeUdLossy => Features::DATAGRAMS,
+        Rc | FakeRc | QedrRc | HnsRc | SimVerbs => Features::RMA | Features::CHECKED_RMA | Features::ATOMIC,
+        BnxtRc => Features::RMA | Features::CHECKED_RMA,
+        Ud | UdLossy | FakeUd | FakeUdLossy | BnxtUd | IrdmaUd => Features::DATAGRAMS,
     };
     assert_eq!(caps.features, features);
     assert_eq!(caps.max_zcopy > 0, !matches!(subject, Loopback | Shm | ShmCopying | SimShared));

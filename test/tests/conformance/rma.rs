@@ -214,7 +214,7 @@ fn a_clone_of_a_registration_keeps_its_keys_alive(subject: Subject) {
     pattern::check(1, 200, &clone.bytes());
 }
 
-#[apply(with_checked_rma)]
+#[apply(with_atomics)]
 fn an_atomic_completes_with_the_value_before_it(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
     let theirs = rig.region(server, 2, 8, Access::all());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rstest_reuse::template;
 use rucx_test::{Wire, transport};
 use ucs::config::Table;
-use uct::ib::fake::{Card, Fabric};
+use uct::ib::fake::{Card, CardPort, Fabric};
 use uct::sim::{Network, Profile};
 use uct::{Md, Resource, Transport, ib};
 
@@ -33,11 +33,17 @@ subjects! {
     Ud,
     /// With 5% of datagrams dropped.
     UdLossy,
-    /// RC and UD on the strict fake of verbs, over InfiniBand.
+    /// RC and UD on the strict fake of verbs, with the limits of mlx5 over InfiniBand.
     FakeRc,
     FakeUd,
     /// Over RoCE with an MTU of 1024, and 5% of datagrams dropped.
     FakeUdLossy,
+    /// The fake with other vendors' limits, on each transport that their cards have.
+    BnxtRc,
+    BnxtUd,
+    IrdmaUd,
+    QedrRc,
+    HnsRc,
     SimStream,
     SimShared,
     SimVerbs,
@@ -60,14 +66,19 @@ impl Fabrics {
         [self.network.violations(), self.fake.violations()].concat()
     }
 
-    fn plug(&mut self, lossy: bool) -> Arc<dyn Md> {
+    fn plug(&mut self, subject: Subject) -> Arc<dyn Md> {
         self.cards += 1;
         let (name, mut options) = (format!("fake{}", self.cards), ib::Options::default());
-        options.ud.drop_rate = if lossy { 0.05 } else { 0.0 };
-        let card = if lossy {
-            Card::roce(&name, [192, 0, 2, self.cards].into())
-        } else {
-            Card::infiniband(&name, self.cards.into())
+        options.ud.drop_rate = if subject == FakeUdLossy { 0.05 } else { 0.0 };
+        // Cards without UD connect over UDP, on this address.
+        let ip = [127, 0, 0, self.cards].into();
+        let card = match subject {
+            FakeUdLossy => Card::roce(&name, ip),
+            BnxtRc | BnxtUd => Card::bnxt_re(&name, ip),
+            IrdmaUd => Card::irdma(&name, ip),
+            QedrRc => Card::qedr(&name, ip),
+            HnsRc => Card::hns(&name, ip),
+            _ => Card::mlx5(&name, CardPort::infiniband(self.cards.into())),
         };
         self.fake.host(&[card], &options).unwrap().remove(0)
     }
@@ -79,8 +90,8 @@ impl Subject {
             Loopback => Transport::Loopback,
             Shm | ShmCopying => Transport::Shm,
             Tcp => Transport::Tcp,
-            Rc | FakeRc => Transport::Rc,
-            Ud | UdLossy | FakeUd | FakeUdLossy => Transport::Ud,
+            Rc | FakeRc | BnxtRc | QedrRc | HnsRc => Transport::Rc,
+            Ud | UdLossy | FakeUd | FakeUdLossy | BnxtUd | IrdmaUd => Transport::Ud,
             SimStream | SimShared | SimVerbs => Transport::Sim,
         }
     }
@@ -91,7 +102,7 @@ impl Subject {
             SimStream => fabrics.network.domain(Profile::stream()),
             SimShared => fabrics.network.domain(Profile::shared()),
             SimVerbs => fabrics.network.domain(Profile::verbs()),
-            FakeRc | FakeUd | FakeUdLossy => fabrics.plug(self == FakeUdLossy),
+            FakeRc | FakeUd | FakeUdLossy | BnxtRc | BnxtUd | IrdmaUd | QedrRc | HnsRc => fabrics.plug(self),
             _ => {
                 let mut options = transport::options(self.transport());
                 match self {
@@ -131,6 +142,11 @@ fn every_transport(
         FakeRc,
         FakeUd,
         FakeUdLossy,
+        BnxtRc,
+        BnxtUd,
+        IrdmaUd,
+        QedrRc,
+        HnsRc,
         SimStream,
         SimShared,
         SimVerbs
@@ -143,7 +159,25 @@ fn every_transport(
 #[template]
 #[rstest]
 fn between_interfaces(
-    #[values(Shm, Tcp, Rc, Ud, UdLossy, FakeRc, FakeUd, FakeUdLossy, SimStream, SimShared, SimVerbs)] subject: Subject,
+    #[values(
+        Shm,
+        Tcp,
+        Rc,
+        Ud,
+        UdLossy,
+        FakeRc,
+        FakeUd,
+        FakeUdLossy,
+        BnxtRc,
+        BnxtUd,
+        IrdmaUd,
+        QedrRc,
+        HnsRc,
+        SimStream,
+        SimShared,
+        SimVerbs
+    )]
+    subject: Subject,
 ) {
 }
 
@@ -154,7 +188,23 @@ fn between_processes(#[values(Shm, Tcp, Rc, Ud, UdLossy)] subject: Subject) {}
 #[template]
 #[rstest]
 fn with_zcopy(
-    #[values(Tcp, Rc, Ud, UdLossy, FakeRc, FakeUd, FakeUdLossy, SimStream, SimVerbs)] subject: Subject,
+    #[values(
+        Tcp,
+        Rc,
+        Ud,
+        UdLossy,
+        FakeRc,
+        FakeUd,
+        FakeUdLossy,
+        BnxtRc,
+        BnxtUd,
+        IrdmaUd,
+        QedrRc,
+        HnsRc,
+        SimStream,
+        SimVerbs
+    )]
+    subject: Subject,
 ) {
 }
 
@@ -164,9 +214,15 @@ fn with_placement(#[values(Tcp, SimStream)] subject: Subject) {}
 
 #[template]
 #[rstest]
-fn with_rma(#[values(Loopback, Shm, Rc, FakeRc, SimShared, SimVerbs)] subject: Subject) {}
+fn with_rma(
+    #[values(Loopback, Shm, Rc, FakeRc, BnxtRc, QedrRc, HnsRc, SimShared, SimVerbs)] subject: Subject,
+) {
+}
 
-/// These also have atomics.
 #[template]
 #[rstest]
-fn with_checked_rma(#[values(Rc, FakeRc, SimVerbs)] subject: Subject) {}
+fn with_checked_rma(#[values(Rc, FakeRc, BnxtRc, QedrRc, HnsRc, SimVerbs)] subject: Subject) {}
+
+#[template]
+#[rstest]
+fn with_atomics(#[values(Rc, FakeRc, QedrRc, HnsRc, SimVerbs)] subject: Subject) {}

@@ -2,14 +2,17 @@
 
 use std::time::Instant;
 
+use rstest::rstest;
 use rucx_test::{assert_says, wait};
 use ucs::Status;
 use ucs::mem::Access;
 use uct::ib::fake::Card;
-use uct::{Arm, Ep, Iface, Local, RegisterFlags};
+use uct::{Arm, Ep, Iface, Local, RegisterFlags, Transport};
 
 use crate::pages::Pages;
-use crate::rig::{RcNode, Strict, TIMEOUT, local, register, remote};
+use crate::rig::{
+    CONNECTIONS, DATAGRAMS, RcNode, Settings, Strict, TIMEOUT, local, open_with, register, remote,
+};
 
 #[test]
 fn each_request_makes_one_connection_though_datagrams_are_lost() {
@@ -173,4 +176,36 @@ fn endpoints_that_come_and_go_leave_no_object_and_lose_no_receive_buffer() {
         [&mut a, &mut b].into_iter().for_each(|node| _ = node.round());
         fabric.objects() <= objects
     });
+}
+
+#[rstest]
+fn a_poll_that_the_device_refuses_ends_the_endpoints_in_that_round(
+    #[values(CONNECTIONS, DATAGRAMS)] transport: Transport,
+) {
+    let fabric = Strict::default();
+    let [mut a, mut b] =
+        [("a", 1), ("b", 2)].map(|(name, lid)| fabric.node_on(transport, Card::infiniband(name, lid)));
+    let (ep, _) = a.link(&mut b);
+    fabric.refuse_polls("a");
+    a.round();
+    let error = a.ended[&ep].clone().unwrap();
+    assert_eq!(error.status(), Status::Io);
+    assert_says(&error, &["a:1 to", "cannot poll its completion queue"]);
+    assert_says(&a.connect(&b.iface.address(), b"").unwrap_err(), &["cannot poll"]);
+}
+
+#[rstest]
+#[case::by_default(&[], (8590, 7, 13))]
+#[case::as_set(&[("RC_TIMEOUT", "16ms"), ("RC_RETRY_COUNT", "2"), ("RC_RNR_TIMEOUT", "80us")], (50, 2, 6))]
+#[case::as_set_for_ucx(&[("RC_TIMEOUT", "4s"), ("RC_RETRY_COUNT", "100")], (34_360, 7, 13))]
+fn however_long_the_peer_timeout_the_cards_retries_are(
+    #[case] settings: Settings<'_>,
+    #[case] expected: (u128, u8, u8),
+) {
+    let fabric = Strict::default();
+    let open = |name, lid| open_with(fabric.domain(Card::infiniband(name, lid), settings), 0, TIMEOUT * 1000);
+    let (mut a, mut b) = (open("a", 1), open("b", 2));
+    a.link(&mut b);
+    let path = fabric.paths()[0];
+    assert_eq!(((path.retry_time.as_micros() + 500) / 1000, path.retries, path.not_ready_pause), expected);
 }

@@ -5,11 +5,11 @@ use rucx_test::node::message;
 use rucx_test::{Node, assert_says, pattern, wait};
 use ucs::Status;
 use ucs::mem::Access;
-use uct::ib::fake::Card;
+use uct::ib::fake::{Card, Fabric};
 use uct::{Atomic, Ep, Event, Features, Iface, IfaceParams, Post, RegisterFlags, Token, Transport};
 
 use crate::pages::Pages;
-use crate::rig::{RcNode, Strict, local, open_with, register, remote};
+use crate::rig::{CONNECTIONS, DATAGRAMS, RcNode, Strict, local, open_with, register, remote};
 
 fn small(name: &str, lid: u16) -> Card {
     let mut card = Card::infiniband(name, lid);
@@ -307,4 +307,24 @@ fn a_device_that_is_too_small_says_so() {
     let error = domains[0].open_iface(&domains[0].resources()[0], &IfaceParams::default()).err().unwrap();
     assert_says(&error, &["tiny:1", "too short for rc_verbs"]);
     assert!(domains[1].resources().iter().all(|resource| resource.transport != Transport::Rc));
+}
+
+#[rstest]
+fn a_port_is_polled_only_while_it_has_endpoints(#[values(CONNECTIONS, DATAGRAMS)] transport: Transport) {
+    let fabric = Strict::default();
+    let [mut a, mut b] =
+        [("a", 1), ("b", 2)].map(|(name, lid)| fabric.node_on(transport, Card::infiniband(name, lid)));
+    let polls = |node: &mut Node| {
+        let before = Fabric::polls();
+        (0..100).for_each(|_| _ = node.round());
+        Fabric::polls() - before
+    };
+    assert_eq!([polls(&mut a), polls(&mut b)], [0; 2]);
+    for _ in 0..2 {
+        let (ours, theirs) = a.link(&mut b);
+        assert!(polls(&mut a) >= 100 && polls(&mut b) >= 100);
+        a.close(ours);
+        wait::until("both ports to be left alone", || polls(&mut a) + polls(&mut b) == 0);
+        assert!(a.ended.contains_key(&ours) && b.ended.contains_key(&theirs));
+    }
 }

@@ -2,11 +2,14 @@
 #![allow(unsafe_code)]
 
 mod addressing;
+mod changes;
 mod faults;
 mod flow;
+mod guest_links;
 mod guest_memory;
 mod guest_peers;
 mod linking;
 mod pages;
 mod registration;
 mod rig;
+mod vendors;

@@ -17,6 +17,10 @@ use uct::{
 /// How long a peer may stay silent.
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The transports, under names that do not mark a test on the fake as one for the guest.
+pub const CONNECTIONS: Transport = Transport::Rc;
+pub const DATAGRAMS: Transport = Transport::Ud;
+
 /// Options by name, without `UCX_`.
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -37,6 +41,10 @@ impl Strict {
 
     pub fn node(&self, card: Card, settings: Settings<'_>) -> Node {
         open(self.domain(card, settings))
+    }
+
+    pub fn node_on(&self, transport: Transport, card: Card) -> Node {
+        open_on(self.domain(card, &[]), transport, 0, TIMEOUT)
     }
 
     /// Two hosts on InfiniBand, with cards `a` and `b`.
@@ -88,8 +96,12 @@ pub fn open(md: Arc<dyn Md>) -> Node {
 
 /// On the port that is number `index` among those that have `rc_verbs`.
 pub fn open_with(md: Arc<dyn Md>, index: usize, peer_timeout: Duration) -> Node {
-    let resource =
-        md.resources().into_iter().filter(|resource| resource.transport == Transport::Rc).nth(index);
+    open_on(md, Transport::Rc, index, peer_timeout)
+}
+
+/// The same for any transport.
+pub fn open_on(md: Arc<dyn Md>, transport: Transport, index: usize, peer_timeout: Duration) -> Node {
+    let resource = md.resources().into_iter().filter(|resource| resource.transport == transport).nth(index);
     let mut params = IfaceParams::default();
     (params.peer_timeout, params.wakeup) = (peer_timeout, true);
     Node::new(md.open_iface(&resource.unwrap(), &params).unwrap(), md)

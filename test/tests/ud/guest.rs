@@ -54,15 +54,17 @@ fn dropping_an_interface_does_not_wait_out_the_timeout_for_a_killed_peer_that_la
 }
 
 #[test]
-fn a_send_that_the_device_refuses_fails_with_the_devices_reason() {
+fn a_send_that_the_device_refuses_fails_with_the_devices_reason_and_ends_no_other_endpoint() {
     let (mut client, mut server) = (open(), open());
-    let (ep, _) = link(&mut client, &mut server);
+    let [(ep, _), (spared, peer)] = [(); 2].map(|()| link(&mut client, &mut server));
     let unregistered = Local::new(Span::of(&[7; 1000]), Some(0xbad));
     // SAFETY: the bytes are static, and the device checks the key before it reads them.
     let (_, token) =
         client.try_post(ep, |ep, token| unsafe { ep.send_zcopy(b"", unregistered, token) }).unwrap();
     let error = client.failure(ep);
     assert!(error.status() != Status::PeerTimeout && client.results[&token].is_err(), "{error}");
+    let _ = start_send(&mut client, spared, 1, 1000);
+    server.expect(peer, 1, 1000);
 }
 
 #[test]

@@ -157,6 +157,11 @@ impl Context {
             .collect()
     }
 
+    /// Whether any of its devices can run the atomic operations of a region that asks for that.
+    pub fn has_device_atomics(&self) -> bool {
+        self.0.domains.iter().any(|md| md.attr().has_atomics)
+    }
+
     /// Each memory domain's name, and its totals of registrations and cache hits.
     pub fn domains(&self) -> Vec<(String, MdCounters)> {
         self.0.domains.iter().map(|md| (md.attr().name.clone(), md.counters())).collect()

@@ -221,8 +221,7 @@ impl Region {
     /// Hands the region's atomic operations to the first device that takes them.
     pub(super) fn use_device_atomics(&self) -> Result<()> {
         let domains = &self.0.context.0.domains;
-        let capable =
-            |domain: u8| domains[usize::from(domain)].resources().iter().any(|it| it.transport.has_atomics());
+        let capable = |domain: u8| domains[usize::from(domain)].attr().has_atomics;
         let (domain, registration) =
             self.register_remote(true).iter().find(|(domain, _)| capable(*domain)).ok_or_else(|| {
                 Error::new(

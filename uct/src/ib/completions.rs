@@ -42,8 +42,6 @@ pub(crate) struct Completions {
     batch: [Completion; Self::BATCH],
     next: usize,
     len: usize,
-    /// The device has refused a poll.
-    is_broken: bool,
     /// `None` on a real card.
     courtesy: Option<Courtesy>,
 }
@@ -58,7 +56,7 @@ impl Completions {
     pub fn new(device: &Arc<Device>, depth: u32, wakeup: bool) -> Result<Self> {
         let (cq, courtesy) =
             (Cq::new(device, depth, wakeup)?, device.limits.is_software.then(Courtesy::default));
-        Ok(Self { cq, batch: Default::default(), next: 0, len: 0, is_broken: false, courtesy })
+        Ok(Self { cq, batch: Default::default(), next: 0, len: 0, courtesy })
     }
 
     pub fn cq(&self) -> &Arc<Cq> {
@@ -66,25 +64,19 @@ impl Completions {
     }
 
     /// Takes a new batch, unless some of the last is left. True if that has certainly emptied the queue.
+    ///
+    /// # Errors
+    /// If the device refuses, which may have lost completions.
     #[inline]
-    pub fn fill(&mut self) -> bool {
+    pub fn fill(&mut self) -> Result<bool> {
         if self.next < self.len {
-            return false;
+            return Ok(false);
         }
-        self.next = 0;
-        self.len = self.cq.poll(&mut self.batch).unwrap_or_else(|| {
-            self.is_broken = true;
-            0
-        });
+        (self.next, self.len) = (0, self.cq.poll(&mut self.batch).ok_or_else(cannot_poll)?);
         if let Some(courtesy) = &mut self.courtesy {
             courtesy.polled(self.len);
         }
-        self.len < Self::BATCH
-    }
-
-    /// Fails if the device has ever refused a poll, which may have lost completions.
-    pub fn check(&self) -> Result<()> {
-        if self.is_broken { Err(Error::new(Status::Io, "cannot poll the completion queue")) } else { Ok(()) }
+        Ok(self.len < Self::BATCH)
     }
 
     /// How often it has given way to a software device, as [`Iface::counters`](crate::Iface::counters) gives that.
@@ -113,14 +105,16 @@ impl Completions {
 
     /// Prepares to sleep. It is `Busy` if there is a completion to [`pop`](Self::pop) already.
     pub fn arm(&mut self) -> Result<Arm> {
-        if self.fd().is_none() {
-            return Err(Error::new(Status::Unsupported, "the interface was opened without wakeup"));
-        }
         self.cq.arm().map_err(|cause| Error::os("cannot arm a completion queue", cause))?;
         // What was added before the queue was armed wakes nobody.
-        self.fill();
+        self.fill()?;
         Ok(if self.next < self.len { Arm::Busy } else { Arm::Armed })
     }
+}
+
+#[cold]
+fn cannot_poll() -> Error {
+    Error::new(Status::Io, "the device cannot poll its completion queue; see the kernel's log")
 }
 
 /// The error of a completion that failed on `port`, in traffic with `peer` (its host and address).
@@ -133,13 +127,10 @@ pub(crate) fn transfer_error(port: &Port, peer: impl fmt::Display, completion: &
 #[cold]
 pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
     let (status, what, cause) = match completion.status() {
-        IBV_WC_RETRY_EXC_ERR if !port.is_up() => {
-            (Status::PeerTimeout, "transport retries exceeded", "the local port is down")
-        }
         IBV_WC_RETRY_EXC_ERR => (
             Status::PeerTimeout,
             "transport retries exceeded",
-            "the peer has exited or was killed, or the network drops its packets",
+            port.trouble().unwrap_or("the peer has exited or was killed, or the network drops its packets"),
         ),
         IBV_WC_RNR_RETRY_EXC_ERR => {
             (Status::PeerTimeout, "receiver-not-ready retries exceeded", "the peer has no receive buffers")
@@ -165,11 +156,19 @@ pub(crate) fn explain(port: &Port, completion: &Completion) -> Error {
         IBV_WC_LOC_LEN_ERR => {
             (Status::Io, "local length error", "a message is longer than its buffer or the port allows")
         }
-        IBV_WC_LOC_QP_OP_ERR => (Status::Io, "local operation error", "the device refused a work request"),
+        IBV_WC_LOC_QP_OP_ERR => (
+            Status::Io,
+            "local operation error",
+            port.trouble().unwrap_or("the device refused a work request, or has no route for it"),
+        ),
         IBV_WC_BAD_RESP_ERR => {
             (Status::Io, "bad response", "the peer's device answered with the wrong kind of packet")
         }
-        IBV_WC_WR_FLUSH_ERR => (Status::Io, "work request flushed", "the queue pair had already failed"),
+        IBV_WC_WR_FLUSH_ERR => (
+            Status::Io,
+            "work request flushed",
+            port.trouble().unwrap_or("the queue pair had already failed"),
+        ),
         IBV_WC_FATAL_ERR => (Status::Io, "fatal error", "the device has failed; see the kernel's log"),
         _ => (Status::Io, "unexpected status", "a fault in the device or its driver"),
     };

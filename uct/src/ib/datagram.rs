@@ -1,7 +1,8 @@
 //! A datagram queue pair with its receive buffers and its send slots. Nothing here is reliable.
 //!
 //! Sends are numbered by tickets, and finish in that order. Fewer than half of the slots are ever left
-//! without a signalled send behind them, so a full queue always frees itself.
+//! without a signalled send behind them, so a full queue always frees itself. A queue pair that fails is started again
+//! under the same number, so the address that peers hold stays good.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -11,7 +12,7 @@ use ucs::{Error, Result, Status};
 
 use super::address::{Link, PortAddress};
 use super::buffers::Slab;
-use super::completions::explain;
+use super::completions::{Completions, explain};
 use super::port::Port;
 use super::verbs::{Ah, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
 
@@ -40,7 +41,7 @@ pub(crate) struct Datagram {
     len: usize,
 }
 
-/// How large a [`DatagramQp`] is. Its completion queue needs room for `sends + receives`.
+/// How large a [`DatagramQp`] should be. Its completion queue needs room for `sends + receives`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DatagramSizes {
     pub sends: u32,
@@ -79,7 +80,9 @@ impl PostCounts {
 /// A datagram queue pair. It comes first, so that it is destroyed before what it uses.
 pub(crate) struct DatagramQp {
     qp: Qp,
-    sizes: DatagramSizes,
+    port: Arc<Port>,
+    /// The entry of the P_Key table that it was started with.
+    pkey_index: u16,
     heads: Slab,
     /// The route of each send from ticket `finished` on, posted or not.
     routes: VecDeque<Arc<Ah>>,
@@ -88,23 +91,29 @@ pub(crate) struct DatagramQp {
     unsignalled: usize,
     receives: Slab,
     released: Vec<Receive>,
+    /// For each receive buffer, whether a [`Datagram`] has it.
+    held: Box<[bool]>,
     halted: bool,
+    /// How often it has failed, and been started again.
+    pub restarts: u64,
+    /// It has failed at a send for no reason that the device or the port gave.
+    is_suspect: bool,
     pub counts: PostCounts,
 }
 
 impl DatagramQp {
     /// A queue pair with all its receives posted. `sizes` must be within the device's limits.
-    pub fn new(port: &Port, cq: &Arc<Cq>, sizes: DatagramSizes) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, cq: &Arc<Cq>, sizes: DatagramSizes) -> Result<Self> {
         let DatagramSizes { sends, receives, head_len } = sizes;
+        let qp = Qp::datagram(
+            cq,
+            QpSizes { sends, receives, sges: port.device.limits.max_sge.min(2), inline: 128 },
+        )?;
+        let QpSizes { sends, receives, .. } = qp.sizes;
         let mut this = Self {
-            qp: Qp::datagram(
-                cq,
-                QpSizes { sends, receives, inline: 128 },
-                port.number,
-                port.pkey_index,
-                QKEY,
-            )?,
-            sizes,
+            qp,
+            port: port.clone(),
+            pkey_index: port.pkey_index,
             heads: Slab::new(&port.device, head_len, sends as usize)?,
             routes: VecDeque::new(),
             finished: 0,
@@ -113,14 +122,30 @@ impl DatagramQp {
             // A datagram that is too long for its buffer would break the queue pair.
             receives: Slab::new(&port.device, GRH_LEN + port.link_mtu, receives as usize)?,
             released: Vec::new(),
-            halted: false,
+            held: vec![false; receives as usize].into(),
+            halted: true,
+            restarts: 0,
+            is_suspect: false,
             counts: PostCounts::default(),
         };
         // These never hold more, so no send has to allocate.
         this.routes.try_reserve_exact(sends as usize).map_err(|_| Status::NoMemory)?;
         this.unposted.try_reserve_exact(sends as usize).map_err(|_| Status::NoMemory)?;
-        (0..receives as usize).for_each(|slot| this.release_slot(slot));
-        this.refill().map(|()| this)
+        this.start().map(|()| this)
+    }
+
+    /// Starts a queue pair that is halted, and posts every receive buffer that is not held.
+    fn start(&mut self) -> Result<()> {
+        self.pkey_index = self.port.present_pkey_index().unwrap_or(self.pkey_index);
+        self.qp.start(self.port.number, self.pkey_index, QKEY)?;
+        (self.halted, self.unsignalled) = (false, 0);
+        self.released.clear();
+        for slot in 0..self.held.len() {
+            if !self.held[slot] {
+                self.release_slot(slot);
+            }
+        }
+        self.refill()
     }
 
     /// The number that peers send to.
@@ -131,7 +156,7 @@ impl DatagramQp {
     /// How many more sends can be pushed.
     #[inline]
     pub fn room(&self) -> usize {
-        if self.halted { 0 } else { self.sizes.sends as usize - self.routes.len() }
+        if self.halted { 0 } else { self.qp.sizes.sends as usize - self.routes.len() }
     }
 
     /// The device is done with every send whose ticket is below this.
@@ -158,7 +183,7 @@ impl DatagramQp {
             return None;
         }
         let ticket = self.finished + self.routes.len() as u64;
-        let buffer = self.heads.buffer((ticket % u64::from(self.sizes.sends)) as usize);
+        let buffer = self.heads.buffer((ticket % u64::from(self.qp.sizes.sends)) as usize);
         // SAFETY: the send that last used this slot has finished.
         let (bytes, mut len) = (unsafe { buffer.span.as_mut_slice() }, 0);
         for part in head {
@@ -182,7 +207,7 @@ impl DatagramQp {
         let count = self.unposted.len();
         let Some(last) = self.unposted.last_mut() else { return Ok(()) };
         self.unsignalled += count;
-        let signal = signal || self.unsignalled >= self.sizes.sends as usize / 2;
+        let signal = signal || self.unsignalled >= self.qp.sizes.sends as usize / 2;
         if signal {
             last.signal();
             self.unsignalled = 0;
@@ -206,6 +231,7 @@ impl DatagramQp {
         }
         let slot = completion.id() as usize;
         if completion.succeeded() {
+            self.held[slot] = true;
             let len = completion.received().saturating_sub(GRH_LEN);
             return Some(Datagram {
                 source_qp: completion.source_qp(),
@@ -221,20 +247,73 @@ impl DatagramQp {
         None
     }
 
-    /// Makes later sends work after `completion` has failed. Returns the ticket of a send that was itself at fault.
+    /// Makes later sends work after `completion`, which came from `completions`, has failed. If a send was itself at
+    /// fault, returns its ticket and its error.
     ///
     /// # Errors
-    /// If the whole queue pair has failed, as on Soft-RoCE after any failed send.
+    /// If the queue pair cannot be started again.
     #[cold]
-    pub fn recover(&mut self, completion: &Completion, port: &Port) -> Result<Option<u64>> {
-        let is_send = completion.id() & SEND != 0;
-        if self.halted || is_send == completion.was_flushed() {
-            Ok(None)
-        } else if is_send && self.qp.resume().is_ok() {
-            Ok(completion.blames_request().then_some(completion.id() & !SEND))
-        } else {
-            Err(explain(port, completion).context("the datagram queue pair has failed"))
+    pub fn recover(
+        &mut self,
+        completion: &Completion,
+        completions: &mut Completions,
+    ) -> Result<Option<(u64, Error)>> {
+        let (is_send, is_software) = (completion.id() & SEND != 0, self.port.device.limits.is_software);
+        // A card stops only the send queue, and flushes what was behind the failure. Soft-RoCE fails the whole queue pair,
+        // and may report even the send at fault as flushed.
+        if self.halted || is_send == completion.was_flushed() && !(is_send && is_software) {
+            return Ok(None);
         }
+        let mut send = is_send.then_some(*completion);
+        if !is_send || self.qp.resume().is_err() {
+            let cause = explain(&self.port, completion);
+            send = send.or(self.restart(completions).map_err(|error| error.context(&cause))?);
+            self.restarts += 1;
+            if self.restarts.is_power_of_two() {
+                ucs::warn!("{} has started its datagram queue pair again: {cause}", self.port.name);
+            }
+        }
+        Ok(send.and_then(|send| Some((send.id() & !SEND, self.blame(&send)?))))
+    }
+
+    /// Why a send that failed would fail again, unless it may only have been lost.
+    fn blame(&mut self, send: &Completion) -> Option<Error> {
+        if send.blames_request() {
+            return Some(explain(&self.port, send));
+        }
+        // The first time may be a link that is going down.
+        let is_unexplained = send.was_flushed() && self.port.trouble().is_none();
+        let is_again = is_unexplained && self.is_suspect;
+        self.is_suspect = is_unexplained && !is_again;
+        let message = "the queue pair keeps failing at this send; likely cause: its buffer is not registered, or there is no \
+                       route to the peer";
+        is_again.then(|| Error::new(Status::Io, message))
+    }
+
+    /// Starts again if the port's P_Key has moved, since the queue pair knows only its place in the table.
+    ///
+    /// # Errors
+    /// As for [`recover`](Self::recover).
+    pub fn follow_port(&mut self, completions: &mut Completions) -> Result<()> {
+        if !self.halted && self.port.present_pkey_index().is_ok_and(|index| index != self.pkey_index) {
+            self.restart(completions)?;
+        }
+        Ok(())
+    }
+
+    /// Loses every datagram that is on its way in or out. Returns the first send among them that had failed.
+    fn restart(&mut self, completions: &mut Completions) -> Result<Option<Completion>> {
+        self.halt();
+        // Soft-RoCE finds its place in the send queue only in a reset that finds the queue empty.
+        self.qp.reset()?;
+        let (mut failed_send, mut is_emptied) = (None, false);
+        while !is_emptied {
+            is_emptied = completions.fill()?;
+            while let Some(it) = completions.pop() {
+                failed_send = failed_send.or((it.id() & SEND != 0 && !it.succeeded()).then_some(it));
+            }
+        }
+        self.start().map(|()| failed_send)
     }
 
     #[inline]
@@ -256,7 +335,7 @@ impl DatagramQp {
         }
     }
 
-    /// Stops for good, so that every ticket has finished. Datagrams that are held stay readable.
+    /// Stops, so that every ticket has finished. Datagrams that are held stay readable.
     pub fn halt(&mut self) {
         // Only a device that has died refuses, and that reads nothing either.
         let _ = self.qp.reset();
@@ -268,6 +347,7 @@ impl DatagramQp {
     /// Hands a datagram's buffer to the next [`refill`](Self::refill).
     #[inline]
     pub fn release(&mut self, datagram: Datagram) {
+        self.held[datagram.slot] = false;
         self.release_slot(datagram.slot);
     }
 

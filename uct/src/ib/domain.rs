@@ -69,6 +69,10 @@ impl Domain {
                 obstacles.push(format!("{name} has no shared receive queues, which rc_verbs needs"));
                 transports.retain(|&transport| transport != Transport::Rc);
             }
+            if transports.contains(&Transport::Ud) && !device.has_datagrams() {
+                obstacles.push(format!("{name} has no datagram queue pairs, which ud_verbs needs"));
+                transports.retain(|&transport| transport != Transport::Ud);
+            }
             if transports.is_empty() {
                 continue;
             }
@@ -97,6 +101,7 @@ impl Domain {
             name: device.name.clone(),
             needs_registration: true,
             allows_attach: false,
+            has_atomics: limits.atomics && resources.iter().any(|(transport, _)| *transport == Transport::Rc),
             registration_cost: registrar.cost(),
             details,
         };
@@ -119,7 +124,7 @@ impl Md for Domain {
     fn open_iface(&self, resource: &Resource, params: &IfaceParams) -> Result<AnyIface> {
         let Resource { transport, device } = resource;
         let found = self.resources.iter().find(|(has, port)| has == transport && port.name == *device);
-        Ok(AnyIface::new(match found {
+        Ok(AnyIface::new(match &found.map(|(transport, port)| (*transport, port.renewed(&self.options))) {
             Some((Transport::Rc, port)) => Kind::Rc(Box::new(RcIface::open(port, &self.options.rc, params)?)),
             Some((Transport::Ud, port)) => Kind::Ud(Box::new(UdIface::open(port, &self.options.ud, params)?)),
             _ => {

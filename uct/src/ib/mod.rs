@@ -2,6 +2,7 @@
 
 mod address;
 mod buffers;
+mod changes;
 mod completions;
 mod datagram;
 mod domain;
@@ -24,7 +25,7 @@ use std::sync::Arc;
 use ucs::Result;
 
 pub use self::options::{OnDemand, Options, PathMtu, RoceVersion};
-pub use self::rc::Options as RcOptions;
+pub use self::rc::{Handshake, Options as RcOptions};
 pub use self::ud::Options as UdOptions;
 use crate::{Md, Transport};
 

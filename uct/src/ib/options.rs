@@ -15,7 +15,8 @@ ucs::options! {
         pub pkey: Auto<u16> = ("IB_PKEY", "auto", no_other),
         /// The service level, from 0 to 15. With auto, 0.
         pub service_level: Auto<u8> = ("IB_SL", "auto", no_other),
-        /// The traffic class of the global route header. With auto, 106 (DSCP 26) on RoCE v2 and otherwise 0.
+        /// The traffic class of the global route header. With auto, RoCE v2 uses the one that sysfs gives for the port,
+        /// or else 106 (DSCP 26), and other links use 0.
         pub traffic_class: Auto<u8> = ("IB_TRAFFIC_CLASS", "auto", no_other),
         /// The hop limit of the global route header.
         pub hop_limit: u8 = ("IB_HOP_LIMIT", "255"),

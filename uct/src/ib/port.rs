@@ -81,7 +81,7 @@ impl Port {
             bandwidth: bandwidth(&state),
             service_level,
             traffic_class: options.traffic_class.unwrap_or(if link == Link::RoceV2 {
-                ROCE_V2_TRAFFIC_CLASS
+                device.traffic_class(number).unwrap_or(ROCE_V2_TRAFFIC_CLASS)
             } else {
                 0
             }),
@@ -125,7 +125,7 @@ impl Port {
             path.grh = ibv_global_route {
                 dgid: ibv_gid(peer.gid),
                 flow_label: 0,
-                sgid_index: self.gid_index,
+                sgid_index: self.present_gid_index(),
                 hop_limit: self.hop_limit,
                 traffic_class: self.traffic_class,
             };
@@ -212,9 +212,10 @@ fn choose_pkey(
 /// In bytes a nanosecond. Widths and speeds are each one bit, in the order of these tables.
 fn bandwidth(state: &ibv_port_attr) -> f64 {
     const LANES: [f64; 5] = [1.0, 4.0, 8.0, 12.0, 2.0];
-    const GIGABITS: [f64; 8] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
-    let pick = |table: &[f64], bit: u8| table.get(bit.trailing_zeros() as usize).copied();
-    pick(&LANES, state.active_width).unwrap_or(1.0) * pick(&GIGABITS, state.active_speed).unwrap_or(100.0)
+    const GIGABITS: [f64; 9] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0, 200.0];
+    let pick = |table: &[f64], bit: u32| table.get(bit.trailing_zeros() as usize).copied();
+    pick(&LANES, state.active_width.into()).unwrap_or(1.0)
+        * pick(&GIGABITS, state.active_speed_ex).unwrap_or(100.0)
         / 8.0
 }
 

@@ -32,6 +32,7 @@ impl Domain {
             name: profile.caps.device.clone(),
             needs_registration: profile.needs_registration,
             allows_attach: false,
+            has_atomics: profile.caps.features.contains(Features::ATOMIC),
             registration_cost: if profile.needs_registration { 500.0 } else { 0.0 },
             details: Vec::new(),
         };

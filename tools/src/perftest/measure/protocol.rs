@@ -72,7 +72,7 @@ impl ProtocolLane {
             Ok((unsafe { Buffer::in_region(&shape, context, &region) }?, region))
         };
         let options = || MapOptions::new().on_demand(spec.on_demand);
-        let has_device = context.resources().iter().any(|(_, resource)| resource.transport.has_atomics());
+        let has_device = context.has_device_atomics();
         let device_atomics = spec.idle_target && op.is_atomic() && spec.size() == 8 && has_device;
         let [sent_from, received_into] = spec.memory_types();
         let (sent, outbox) = allocate(spec.send_layout == Some(Layout::Iov), sent_from, options())?;

@@ -2,8 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use ucs::mem::Span;
+
+use crate::ib::verbs::abi::IBV_TRANSPORT_IB;
 
 /// An entry of a GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +54,8 @@ pub struct CardPort {
     pub pkeys: Vec<u16>,
     /// Its active MTU, in bytes.
     pub mtu: usize,
+    /// The speed of each of its four lanes, as the bit that verbs has for it.
+    pub speed: u32,
     /// The longest message.
     pub max_message: u32,
     /// Whether every packet needs a global route header, as on a virtual function.
@@ -67,6 +72,8 @@ impl CardPort {
             gids,
             pkeys: vec![0xffff],
             mtu: 4096,
+            // 25 Gb/s.
+            speed: 32,
             max_message: 1 << 30,
             requires_grh: false,
         }
@@ -99,6 +106,18 @@ pub enum Paging {
     Everything,
 }
 
+/// What a card does when a queue pair asks for more inline bytes than it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TooMuchInline {
+    /// It refuses with `EINVAL`.
+    Refused,
+    /// It refuses, and leaves `errno` alone.
+    RefusedWithoutErrno,
+    /// It makes one with as many as it has, and says how many.
+    Lowered,
+}
+
 /// A fake card.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -107,6 +126,15 @@ pub struct Card {
     pub name: String,
     /// Its ports.
     pub ports: Vec<CardPort>,
+    /// Its `enum ibv_transport_type`.
+    pub transport: u32,
+    /// Its folder in sysfs.
+    pub folder: PathBuf,
+    /// Whether it is like Soft-RoCE. There, a port that is taken down fails its queue pairs, and so does any send that
+    /// fails, as all do while it is down. A datagram that fails is reported as flushed.
+    pub software: bool,
+    /// Whether it has datagram queue pairs and address handles.
+    pub datagrams: bool,
     /// The most queue pairs.
     pub max_qp: u32,
     /// The most requests in one queue of a queue pair.
@@ -119,6 +147,11 @@ pub struct Card {
     pub max_sge: u32,
     /// The most inline bytes, which no query reveals.
     pub max_inline: u32,
+    /// What it does when asked for more.
+    pub too_much_inline: TooMuchInline,
+    /// The most bytes in a send queue, which no query reveals. Each request takes blocks of 64 for its SGEs or its
+    /// inline bytes.
+    pub max_send_queue_bytes: u64,
     /// The most outstanding reads and atomic operations of a queue pair.
     pub max_rd_atomic: u32,
     /// The longest registration.
@@ -142,12 +175,18 @@ impl Card {
         Self {
             name: name.into(),
             ports,
+            transport: IBV_TRANSPORT_IB,
+            folder: "/nonexistent".into(),
+            software: false,
+            datagrams: true,
             max_qp: 1 << 17,
             max_qp_wr: 1 << 15,
             max_cqe: (1 << 22) - 1,
             max_srq_wr: (1 << 15) - 1,
             max_sge: 30,
             max_inline: 512,
+            too_much_inline: TooMuchInline::Refused,
+            max_send_queue_bytes: u64::MAX,
             max_rd_atomic: 16,
             max_mr_size: u64::MAX,
             atomics: true,

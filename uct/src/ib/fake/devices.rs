@@ -18,9 +18,9 @@ use super::queues::*;
 use super::traffic::{poll_cq, post_recv, post_send, post_srq_recv, req_notify_cq};
 use super::world::{Device, Feed, Mr, Outcome, World, code, minus_one, pointer};
 use super::{Card, Paging};
-use crate::ib::verbs::Installed;
 use crate::ib::verbs::abi::*;
 use crate::ib::verbs::library::Library;
+use crate::ib::verbs::{Installed, SOFT_ROCE_VENDOR};
 
 static LIBRARY: Library = Library {
     ibv_free_device_list,
@@ -55,13 +55,22 @@ static LIBRARY: Library = Library {
 /// Adds `cards` to `world`, and lists them.
 pub(super) fn install(world: &Arc<Mutex<World>>, cards: &[Card]) -> Installed {
     let device = |card: &Card| {
-        let mut raw = ibv_device { transport_type: IBV_TRANSPORT_IB, ..Default::default() };
+        let mut raw = ibv_device { transport_type: card.transport, ..Default::default() };
         raw.name[..63].iter_mut().zip(card.name.bytes()).for_each(|(to, byte)| *to = byte as _);
+        let folder = card.folder.as_os_str().as_encoded_bytes();
+        raw.ibdev_path[..255].iter_mut().zip(folder).for_each(|(to, &byte)| *to = byte as _);
+        let is_entered =
+            std::env::var("MLX5_SINGLE_THREADED").is_ok_and(|it| it == "1").then(Default::default);
         let mut locked = world.lock();
         locked.cards.push(card.clone());
-        Arc::into_raw(Arc::new(Device { raw, world: world.clone(), card: locked.cards.len() - 1 }))
-            .cast_mut()
-            .cast()
+        Arc::into_raw(Arc::new(Device {
+            raw,
+            world: world.clone(),
+            card: locked.cards.len() - 1,
+            is_entered,
+        }))
+        .cast_mut()
+        .cast()
     };
     let list: Box<[*mut ibv_device]> = cards.iter().map(device).chain([ptr::null_mut()]).collect();
     // SAFETY: the list ends with null, and is what the fake's verbs expect.
@@ -96,7 +105,11 @@ unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_contex
         };
         let sz = size_of::<ExtendedContext>();
         let extended = Box::into_raw(Box::new(ExtendedContext {
-            query_device_ex: Some(query_device_ex),
+            ops: ExtendedOps {
+                query_port: Some(query_port),
+                query_device_ex: Some(query_device_ex),
+                ..Default::default()
+            },
             _a: [0; 11],
             sz,
             context,
@@ -122,6 +135,7 @@ unsafe extern "C" fn ibv_query_device(context: *mut ibv_context, out: *mut ibv_d
     let card = World::enter(context, |world, card| world.cards[card].clone());
     *out = ibv_device_attr {
         max_mr_size: card.max_mr_size,
+        vendor_id: if card.software { SOFT_ROCE_VENDOR } else { 0 },
         max_qp: card.max_qp,
         max_qp_wr: card.max_qp_wr,
         max_sge: card.max_sge,
@@ -155,6 +169,17 @@ unsafe extern "C" fn query_device_ex(
 }
 
 unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, number: u8, out: *mut ibv_port_attr) -> c_int {
+    let code = query_port(context, number, out, size_of::<ibv_port_attr>());
+    (*out).active_speed_ex = 0;
+    code
+}
+
+unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    number: u8,
+    out: *mut ibv_port_attr,
+    _: usize,
+) -> c_int {
     code(World::enter(context, |world, card| {
         let port = world.cards[card].port(number).ok_or(libc::EINVAL)?;
         *out = ibv_port_attr {
@@ -164,9 +189,10 @@ unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, number: u8, out: 
             max_msg_sz: port.max_message,
             pkey_tbl_len: port.pkeys.len() as u16,
             lid: port.lid,
-            // Four lanes of 25 Gb/s.
+            // Four lanes.
             active_width: 2,
-            active_speed: 32,
+            active_speed: port.speed.min(128) as u8,
+            active_speed_ex: port.speed,
             link_layer: if port.lid == 0 { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND } as u8,
             flags: port.requires_grh.into(),
             ..Default::default()

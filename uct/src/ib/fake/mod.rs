@@ -20,6 +20,7 @@ mod devices;
 mod gpu;
 mod queues;
 mod traffic;
+mod vendors;
 mod world;
 
 use std::sync::Arc;
@@ -29,7 +30,7 @@ use parking_lot::Mutex;
 use ucs::Result;
 use ucs::mem::{Access, Span};
 
-pub use self::card::{Card, CardPort, Gid, Paging, PeerMemory};
+pub use self::card::{Card, CardPort, Gid, Paging, PeerMemory, TooMuchInline};
 pub use self::gpu::GpuDirect;
 use self::world::World;
 use super::verbs::abi::*;
@@ -70,6 +71,10 @@ pub struct Path {
     pub global: Option<(u8, u8, u8)>,
     /// How long a real card would go on sending a packet that gets no answer.
     pub retry_time: Duration,
+    /// How often it would send that packet again in that time.
+    pub retries: u8,
+    /// The code of the pause that the peer is told to make when there is no receive buffer.
+    pub not_ready_pause: u8,
 }
 
 /// Cards that can reach each other.
@@ -123,6 +128,8 @@ impl Fabric {
                 global,
                 retry_time: Duration::from_nanos(4096 << qp.attr.timeout)
                     * (u32::from(qp.attr.retry_cnt) + 1),
+                retries: qp.attr.retry_cnt,
+                not_ready_pause: qp.attr.min_rnr_timer,
             }
         };
         connected.map(describe).collect()
@@ -150,7 +157,49 @@ impl Fabric {
         let mut world = self.0.lock();
         let card = world.card_named(card);
         world.cards[card].ports[usize::from(number) - 1].active = up;
+        if !up && world.cards[card].software {
+            let on_port = world.qps.iter().filter(|(_, qp)| (qp.card, qp.attr.port_num) == (card, number));
+            Vec::from_iter(on_port.map(|(&number, _)| number))
+                .into_iter()
+                .for_each(|number| world.halt(number));
+        }
         world.announce(card, if up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR }, number.into());
+    }
+
+    /// Lets `change` give port `number` of `card` another LID or other tables, with the asynchronous event of each.
+    pub fn change_port(&self, card: &str, number: u8, change: impl FnOnce(&mut CardPort)) {
+        let mut world = self.0.lock();
+        let card = world.card_named(card);
+        let port = &mut world.cards[card].ports[usize::from(number) - 1];
+        let old = port.clone();
+        change(port);
+        let events = [
+            (port.lid != old.lid, IBV_EVENT_LID_CHANGE),
+            (port.gids != old.gids, IBV_EVENT_GID_CHANGE),
+            (port.pkeys != old.pkeys, IBV_EVENT_PKEY_CHANGE),
+        ];
+        for (_, event) in events.into_iter().filter(|&(has_changed, _)| has_changed) {
+            world.announce(card, event, number.into());
+        }
+        world.announce(card, IBV_EVENT_PORT_ACTIVE, number.into());
+    }
+
+    /// Whether every asynchronous event has been taken. After [`change_port`](Self::change_port), whose last event only
+    /// says that the port is up, the change has then been acted on.
+    pub fn is_quiet(&self) -> bool {
+        self.0.lock().contexts.values().all(|(_, feed)| feed.is_empty())
+    }
+
+    /// How often this thread has polled the completion queues of any fake card.
+    pub fn polls() -> u64 {
+        traffic::POLLS.get()
+    }
+
+    /// Makes every poll of the completion queues of `card` fail from now on, with no event.
+    pub fn refuse_polls(&self, card: &str) {
+        let mut world = self.0.lock();
+        let card = world.card_named(card);
+        world.unpollable.push(card);
     }
 
     /// Breaks the oldest working reliable queue pair of `card`, with the event for a fatal error.

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint, c_void};
 
+use super::TooMuchInline;
 use super::devices::await_acknowledgements;
 use super::world::{Cq, Feed, Outcome, Qp, ReceiveQueue, World, code, minus_one, pointer};
 use crate::ib::verbs::abi::*;
@@ -124,9 +125,21 @@ pub(super) unsafe extern "C" fn ibv_create_qp(
             cap.max_send_sge.max(cap.max_recv_sge) <= limits.max_sge,
             "a request has at most max_sge SGEs",
         )?;
+        let mut cap = cap;
         if cap.max_inline_data > limits.max_inline {
-            return Err(libc::EINVAL);
-        } else if world.qps.values().filter(|qp| qp.card == card).count() >= limits.max_qp as usize {
+            match limits.too_much_inline {
+                TooMuchInline::Refused => return Err(libc::EINVAL),
+                TooMuchInline::RefusedWithoutErrno => return Err(0),
+                TooMuchInline::Lowered => cap.max_inline_data = limits.max_inline,
+            }
+            (*attributes).cap = cap;
+        }
+        let request_bytes = (64 + cap.max_inline_data.max(16 * cap.max_send_sge)).next_multiple_of(64);
+        if qp_type == IBV_QPT_UD && !limits.datagrams {
+            return Err(libc::EOPNOTSUPP);
+        } else if u64::from(cap.max_send_wr) * u64::from(request_bytes) > limits.max_send_queue_bytes
+            || world.qps.values().filter(|qp| qp.card == card).count() >= limits.max_qp as usize
+        {
             return Err(libc::ENOMEM);
         }
         let (qp_num, pd, cq) = (world.number(), pd as usize, send_cq as usize);
@@ -164,6 +177,8 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
         (_, IBV_QPS_ERR | IBV_QPS_RESET, _)
         | (IBV_QPS_INIT, IBV_QPS_RTR, false)
         | (IBV_QPS_RTS, IBV_QPS_RTS, _) => 0,
+        // No verb tells this state from a stopped send queue, so to try is no violation.
+        (IBV_QPS_ERR, IBV_QPS_RTS, false) => return Err(libc::EINVAL),
         (IBV_QPS_RESET, IBV_QPS_INIT, _) => {
             let known =
                 limits.port(new.port_num).is_some_and(|port| usize::from(new.pkey_index) < port.pkeys.len());
@@ -190,6 +205,7 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
                 "rq_psn has 24 bits, and min_rnr_timer 5",
             )?;
             (attr.ah_attr, attr.path_mtu, attr.dest_qp_num) = (new.ah_attr, new.path_mtu, new.dest_qp_num);
+            attr.min_rnr_timer = new.min_rnr_timer;
             (attr.rq_psn, attr.max_dest_rd_atomic) = (new.rq_psn, new.max_dest_rd_atomic);
             IBV_QP_AV
                 | IBV_QP_PATH_MTU
@@ -226,6 +242,13 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
         world.halt(number);
     } else if let Some(qp) = world.qps.get_mut(&number) {
         qp.attr = ibv_qp_attr { qp_state: new.qp_state, ..attr };
+        if new.qp_state == IBV_QPS_RESET {
+            // As on Soft-RoCE, its completions stay in their queue.
+            (qp.pending, qp.used, qp.silent) = Default::default();
+            world.receive_queues.get_mut(&qp.raw).into_iter().for_each(|queue| queue.buffers.clear());
+            let entries = world.cqs.get_mut(&qp.cq).into_iter().flat_map(|cq| &mut cq.entries);
+            entries.filter(|(entry, _)| entry.qp_num == number).for_each(|(_, slots)| *slots = 0);
+        }
     }
     Ok(())
 }
@@ -233,7 +256,7 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
 /// As on mlx5, the queue pair's completions that have not been polled are lost.
 pub(super) unsafe extern "C" fn ibv_destroy_qp(object: *mut ibv_qp) -> c_int {
     let (context, number, raw) = ((*object).context, (*object).qp_num, object as usize);
-    World::enter(context, |world, _| {
+    World::enter_queue(context, |world, _| {
         world.qps.remove(&number);
         world.receive_queues.remove(&raw);
         world.cqs.values_mut().for_each(|cq| cq.entries.retain(|(entry, _)| entry.qp_num != number));
@@ -247,6 +270,9 @@ pub(super) unsafe extern "C" fn ibv_destroy_qp(object: *mut ibv_qp) -> c_int {
 pub(super) unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, path: *mut ibv_ah_attr) -> *mut ibv_ah {
     let context = (*pd).context;
     pointer(World::enter(context, |world, card| {
+        if !world.cards[card].datagrams {
+            return Err(libc::EOPNOTSUPP);
+        }
         check_path(world, card, &*path)?;
         let raw = world.create(ibv_ah { context }, &[context as usize, pd as usize]);
         world.routes.insert(raw as usize, *path);
@@ -272,5 +298,6 @@ fn check_path(world: &mut World, card: usize, path: &ibv_ah_attr) -> Outcome {
         );
     }
     let source = port.gids.get(usize::from(path.grh.sgid_index)).and_then(|gid| gid.entry());
-    world.require(source.is_some(), "a global route header's source GID exists")
+    // The table can change under its reader, so this is no violation.
+    source.map(drop).ok_or(libc::ENODATA)
 }

@@ -4,6 +4,7 @@
 //! free only once a completion for it, or for a later one, has been polled.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::net::IpAddr;
 use std::slice;
@@ -19,6 +20,10 @@ const GRH_LEN: usize = 40;
 /// What every failed completion has as its vendor code.
 const VENDOR_CODE: u32 = 0x81;
 
+thread_local! {
+    pub(super) static POLLS: Cell<u64> = const { Cell::new(0) };
+}
+
 /// Why a request was not carried out.
 enum Stop {
     /// The peer has no receive buffer.
@@ -28,8 +33,11 @@ enum Stop {
 }
 
 pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
-    World::enter((*cq).context, |world, _| {
-        let Some(cq) = world.cqs.get_mut(&(cq as usize)) else { return -1 };
+    POLLS.set(POLLS.get() + 1);
+    World::enter_queue((*cq).context, |world, card| {
+        let Some(cq) = world.cqs.get_mut(&(cq as usize)).filter(|_| !world.unpollable.contains(&card)) else {
+            return -1;
+        };
         let count = cq.entries.len().min(room as usize);
         for (index, (entry, slots)) in cq.entries.drain(..count).enumerate() {
             world.qps.get_mut(&entry.qp_num).into_iter().for_each(|qp| qp.used -= slots);
@@ -40,7 +48,7 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut 
 }
 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _: c_int) -> c_int {
-    code(World::enter((*cq).context, |world, _| {
+    code(World::enter_queue((*cq).context, |world, _| {
         world.cqs.get_mut(&(cq as usize)).map(|cq| cq.armed = true).ok_or(libc::EINVAL)
     }))
 }
@@ -50,7 +58,7 @@ pub(super) unsafe extern "C" fn post_srq_recv(
     chain: *mut ibv_recv_wr,
     _: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    code(World::enter((*srq).context, |world, _| add_receives(world, srq as usize, chain)))
+    code(World::enter_queue((*srq).context, |world, _| add_receives(world, srq as usize, chain)))
 }
 
 pub(super) unsafe extern "C" fn post_recv(
@@ -58,7 +66,7 @@ pub(super) unsafe extern "C" fn post_recv(
     chain: *mut ibv_recv_wr,
     _: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    code(World::enter((*qp).context, |world, _| add_receives(world, qp as usize, chain)))
+    code(World::enter_queue((*qp).context, |world, _| add_receives(world, qp as usize, chain)))
 }
 
 unsafe fn add_receives(world: &mut World, queue: usize, mut chain: *mut ibv_recv_wr) -> Outcome {
@@ -86,7 +94,7 @@ pub(super) unsafe extern "C" fn post_send(
     _: *mut *mut ibv_send_wr,
 ) -> c_int {
     let number = (*qp).qp_num;
-    code(World::enter((*qp).context, |world, _| {
+    code(World::enter_queue((*qp).context, |world, card| {
         while let Some(&raw) = chain.as_ref() {
             let Qp { attr: ibv_qp_attr { qp_state, cap, max_rd_atomic, .. }, used, .. } = world.qps[&number];
             world.require(
@@ -98,6 +106,11 @@ pub(super) unsafe extern "C" fn post_send(
                 .require(raw.num_sge as u32 <= cap.max_send_sge, "a request has at most max_send_sge SGEs")?;
             let fetches = raw.opcode >= IBV_WR_RDMA_READ;
             world.require(!fetches || max_rd_atomic > 0, "reads and atomic operations need max_rd_atomic")?;
+            let is_atomic = raw.opcode > IBV_WR_RDMA_READ;
+            world.require(
+                !is_atomic || world.cards[card].atomics,
+                "atomic operations need a card that has them",
+            )?;
             let sges = slice::from_raw_parts(raw.sg_list, raw.num_sge as usize).to_vec();
             world.require(sges.iter().all(|sge| sge.length > 0), "no SGE is empty")?;
             let mut inline = None;
@@ -134,10 +147,14 @@ impl World {
     pub(super) fn halt(&mut self, number: u32) {
         let Some(qp) = self.qps.get_mut(&number).filter(|qp| qp.attr.qp_state != IBV_QPS_ERR) else { return };
         qp.attr.qp_state = IBV_QPS_ERR;
-        if let Qp { raw, receives, .. } = *qp
-            && receives != raw
-        {
+        let Qp { raw, receives, .. } = *qp;
+        if receives != raw {
             self.raise(raw, IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+        while let Some((wr_id, _)) =
+            self.receive_queues.get_mut(&raw).and_then(|queue| queue.buffers.pop_front())
+        {
+            self.complete(number, ibv_wc { wr_id, status: IBV_WC_WR_FLUSH_ERR, ..Default::default() }, 0);
         }
         self.run(number);
     }
@@ -146,6 +163,9 @@ impl World {
     fn run(&mut self, number: u32) {
         while let Some(qp) = self.qps.get_mut(&number).filter(|qp| !self.dead.contains(&qp.card)) {
             let (halted, reliable) = (qp.attr.qp_state == IBV_QPS_ERR, qp.reliable);
+            let card = &self.cards[qp.card];
+            let (software, is_down) =
+                (card.software, card.port(qp.attr.port_num).is_some_and(|port| !port.active));
             let Some(request) = qp.pending.pop_front_if(|_| halted || !reliable || !self.held) else {
                 return;
             };
@@ -153,6 +173,7 @@ impl World {
             let outcome = unsafe {
                 match (halted, reliable) {
                     (true, _) => Err(Stop::Failed(IBV_WC_WR_FLUSH_ERR)),
+                    _ if software && is_down => Err(Stop::Failed(IBV_WC_WR_FLUSH_ERR)),
                     (false, true) => self.carry_out(number, &request),
                     (false, false) => self.send_datagram(number, &request),
                 }
@@ -162,6 +183,7 @@ impl World {
                 Ok(()) => IBV_WC_SUCCESS,
                 Err(Stop::NotReady) if qp.attr.rnr_retry == 7 => return qp.pending.push_front(request),
                 Err(Stop::NotReady) => IBV_WC_RNR_RETRY_EXC_ERR,
+                Err(Stop::Failed(_)) if software && !reliable => IBV_WC_WR_FLUSH_ERR,
                 Err(Stop::Failed(status)) => status,
             };
             qp.silent += 1;
@@ -173,7 +195,7 @@ impl World {
                     slots,
                 );
             }
-            if status != IBV_WC_SUCCESS && reliable {
+            if status != IBV_WC_SUCCESS && (reliable || software) {
                 self.halt(number);
             }
         }

@@ -5,8 +5,9 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
-use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{ptr, thread};
 
 use parking_lot::Mutex;
 use ucs::mem::{Access, Span};
@@ -24,6 +25,8 @@ pub(super) struct Device {
     pub raw: ibv_device,
     pub world: Arc<Mutex<World>>,
     pub card: usize,
+    /// With `MLX5_SINGLE_THREADED=1`, whether a thread is in a verb that touches a queue.
+    pub is_entered: Option<AtomicBool>,
 }
 
 /// A queue of events behind a descriptor.
@@ -39,6 +42,10 @@ impl<T> Feed<T> {
 
     pub fn fd(&self) -> c_int {
         self.signal.as_fd().as_raw_fd()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
     }
 
     pub fn push(&mut self, event: T) {
@@ -130,6 +137,7 @@ pub(super) struct Qp {
 pub(super) struct World {
     pub cards: Vec<Card>,
     pub dead: Vec<usize>,
+    pub unpollable: Vec<usize>,
     pub violations: Vec<String>,
     /// What each object was made from, its context first.
     pub objects: HashMap<usize, Vec<usize>>,
@@ -162,6 +170,29 @@ impl World {
             (device.world.clone(), device.card)
         };
         verb(&mut world.lock(), card)
+    }
+
+    /// The same, for a verb that touches a queue. A provider that takes no locks is in only one of those at a time.
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
+    pub unsafe fn enter_queue<T>(context: *mut ibv_context, verb: impl FnOnce(&mut Self, usize) -> T) -> T {
+        // SAFETY: the context is open throughout, and keeps its device.
+        unsafe {
+            let Some(is_entered) = &(*(*context).device.cast::<Device>()).is_entered else {
+                return Self::enter(context, verb);
+            };
+            let is_alone = !is_entered.swap(true, Ordering::SeqCst);
+            // Gives a thread that would overlap this one its chance.
+            thread::yield_now();
+            Self::enter(context, |world, card| {
+                let _ = world
+                    .require(is_alone, "a provider without locks has one thread in its queues at a time");
+                let outcome = verb(world, card);
+                is_entered.store(false, Ordering::SeqCst);
+                outcome
+            })
+        }
     }
 
     /// Fails with `EINVAL` and records a violation, unless `rule` is `kept`.
@@ -228,10 +259,12 @@ impl World {
     }
 }
 
-/// The result of a verb that makes an object.
+/// The result of a verb that makes an object. The error number 0 leaves `errno` alone.
 pub(super) fn pointer<T>(outcome: Outcome<*mut T>) -> *mut T {
     outcome.unwrap_or_else(|errno| {
-        minus_one(Err(errno));
+        if errno != 0 {
+            minus_one(Err(errno));
+        }
         ptr::null_mut()
     })
 }

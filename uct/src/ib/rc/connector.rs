@@ -14,14 +14,14 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::host;
 use ucs::{Error, Result, Status};
 
+use super::carrier::{Carrier, Target};
 use super::dispatcher::{Dispatcher, Mail};
 use super::factory::{Factory, Half};
-use super::handshake::{Contact, MAX_DATAGRAM, Message, Peer, Secret, Step, Terms};
+use super::handshake::{Contact, Message, Peer, Secret, Step, Terms};
+use super::options::Handshake;
 use super::retries::{Due, Retries};
 use crate::Arm;
-use crate::ib::completions::Completions;
-use crate::ib::datagram::{DatagramQp, DatagramSizes, Destination};
-use crate::ib::port::Port;
+use crate::ib::verbs::{AsyncEvent, Subscription};
 
 /// The most peers' handshakes that can be unfinished. Requests beyond that are ignored, and come again.
 const MAX_INCOMING: usize = 1024;
@@ -33,7 +33,7 @@ const MAX_BACKLOG: usize = 4096;
 /// A datagram and its destination.
 #[derive(Clone)]
 struct Packet {
-    to: Destination,
+    to: Target,
     datagram: Vec<u8>,
 }
 
@@ -67,39 +67,39 @@ impl Recent {
 /// The owner's handle. Dropping it stops all handshakes.
 pub(super) struct Connector {
     watch: Watch,
+    _changes: Subscription,
     exchange: Arc<Mutex<Exchange>>,
     factory: Arc<Factory>,
     pub own: Peer,
 }
 
 impl Connector {
-    pub fn start(factory: Factory, dispatcher: Arc<Dispatcher>) -> Result<Self> {
-        let (port, limits) = (&factory.port, &factory.port.device.limits);
-        let depth = limits.queue_depth.min(limits.cq_depth / 2).min(64);
-        let completions = Completions::new(&port.device, depth * 2, true)?;
-        let sizes = DatagramSizes { sends: depth, receives: depth, head_len: MAX_DATAGRAM };
-        let qp = DatagramQp::new(port, completions.cq(), sizes)?;
-        let fd = completions.duplicate_fd()?;
-        let contact = Contact { secret: host::secret(), port: port.address, qp: qp.number().into() };
+    pub fn start(factory: Factory, handshake: Handshake, dispatcher: Arc<Dispatcher>) -> Result<Self> {
+        let (carrier, fd) = Carrier::open(&factory.port, handshake)?;
+        let contact =
+            Contact { secret: host::secret(), port: factory.port.address, number: carrier.number.into() };
         let own = Peer::new(contact, host::name().as_bytes());
         let factory = Arc::new(factory);
         let exchange = Arc::new(Mutex::new(Exchange {
-            qp,
-            completions,
+            carrier,
             backlog: VecDeque::new(),
             outgoing: Retries::new(factory.timing.handshake()),
             incoming: Retries::new(factory.timing.handshake()),
             heard: HashMap::new(),
             withdrawn: Recent::default(),
             answered: Recent::default(),
-            failure: None,
             own: own.clone(),
             factory: factory.clone(),
             dispatcher,
         }));
-        let served = exchange.clone();
+        let (served, told, number) = (exchange.clone(), exchange.clone(), factory.port.number);
+        let _changes = Subscription::new(&factory.port.device, move |event| {
+            if event == AsyncEvent::PortChanged(number) {
+                told.lock().carrier.follow_port();
+            }
+        });
         let watch = Watch::new(fd, Wait::READABLE.or_until(Instant::now()), move |_| served.lock().serve())?;
-        Ok(Self { watch, exchange, factory, own })
+        Ok(Self { watch, _changes, exchange, factory, own })
     }
 
     /// Starts to connect endpoint `ep` to `peer`, and returns the handshake's id.
@@ -107,7 +107,8 @@ impl Connector {
         if !self.exchange.lock().reserve() {
             return Err(Status::NoMemory.into());
         }
-        let to = destination(&self.factory.port, &peer.contact)?;
+        self.factory.port.check_address()?;
+        let to = Target::new(&self.factory.port, &self.own.contact, &peer.contact)?;
         let (half, id, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
         let request =
             Message { step: Step::Request, id, from: self.own.clone(), terms: half.terms, greeting };
@@ -127,14 +128,9 @@ impl Connector {
     }
 }
 
-fn destination(port: &Port, contact: &Contact) -> Result<Destination> {
-    Ok(Destination { route: port.route(&contact.port)?, qp: contact.qp.get() })
-}
-
 /// The handshakes in progress.
 struct Exchange {
-    qp: DatagramQp,
-    completions: Completions,
+    carrier: Carrier,
     backlog: VecDeque<Packet>,
     outgoing: Retries<Outgoing>,
     incoming: Retries<Incoming>,
@@ -142,8 +138,6 @@ struct Exchange {
     heard: HashMap<Secret, Instant>,
     withdrawn: Recent,
     answered: Recent,
-    /// Why no handshake works any more. Connections that are up do not depend on that.
-    failure: Option<Error>,
     own: Peer,
     factory: Arc<Factory>,
     dispatcher: Arc<Dispatcher>,
@@ -172,32 +166,21 @@ impl Exchange {
     }
 
     fn turn(&mut self, now: Instant) -> Result<Arm> {
-        self.completions.fill();
-        while let Some(completion) = self.completions.pop() {
-            if let Some(datagram) = self.qp.complete(&completion) {
-                let bytes = self.qp.bytes(&datagram).to_vec();
-                self.qp.release(datagram);
-                if let Some(message) = Message::decode(&bytes, &self.own.contact.secret) {
-                    self.receive(message, now);
-                }
-            } else if !completion.succeeded()
-                && let Err(error) = self.qp.recover(&completion, &self.factory.port)
-            {
-                self.failure.get_or_insert(error);
+        for datagram in self.carrier.receive()? {
+            if let Some(message) = Message::decode(&datagram, &self.own.contact.secret) {
+                self.receive(message, now);
             }
         }
-        self.qp.refill()?;
         self.repeat(now);
         while let Some(packet) = self.backlog.front()
-            && self.qp.push(&packet.to, &[&packet.datagram]).is_some()
+            && self.carrier.send(&packet.to, &packet.datagram)
         {
             self.backlog.pop_front();
         }
         if self.backlog.is_empty() {
             self.backlog.shrink_to_fit();
         }
-        self.qp.ring(true)?;
-        self.completions.arm()
+        self.carrier.arm()
     }
 
     fn receive(&mut self, message: Message<'_>, now: Instant) {
@@ -232,7 +215,7 @@ impl Exchange {
         {
             return;
         }
-        let Ok(to) = destination(&self.factory.port, &from.contact) else { return };
+        let Ok(to) = Target::new(&self.factory.port, &self.own.contact, &from.contact) else { return };
         if self.factory.rationing.is_some_and(|it| it.refuses(greeting, self.factory.receives.peers())) {
             return self.send(self.packet(to, &from, Step::Refuse, id, Terms::default()));
         }
@@ -268,7 +251,9 @@ impl Exchange {
             let outcome = outcome.map_err(|error| self.unreachable(&peer, &error.to_string()));
             self.dispatcher.post(Mail::Connected(ep, outcome));
         }
-        if let Some(to) = to.or_else(|| destination(&self.factory.port, &reply.from.contact).ok()) {
+        if let Some(to) =
+            to.or_else(|| Target::new(&self.factory.port, &self.own.contact, &reply.from.contact).ok())
+        {
             let step = if self.withdrawn.0.contains(&reply.id) { Step::Withdraw } else { Step::Ready };
             self.send(self.packet(to, &reply.from, step, reply.id, Terms::default()));
         }
@@ -284,15 +269,13 @@ impl Exchange {
                     let request = request.clone();
                     self.send(request);
                 }
-                Due::Expired(id, outgoing) if self.failure.is_some() => {
-                    self.give_up(id, outgoing, &self.failure.as_ref().map(Error::to_string).unwrap_or_default());
+                Due::Expired(id, outgoing) => {
+                    let failure = self.carrier.failure.as_ref().map(Error::to_string);
+                    let why = self.factory.port.trouble().or(failure.as_deref()).unwrap_or(
+                        "no answer; likely cause: the peer has exited or restarted, or the network drops its packets",
+                    );
+                    self.give_up(id, outgoing, why);
                 }
-                Due::Expired(id, outgoing) if self.factory.port.is_up() => self.give_up(
-                    id,
-                    outgoing,
-                    "no answer; likely cause: the peer has exited or restarted, or the network drops its packets",
-                ),
-                Due::Expired(id, outgoing) => self.give_up(id, outgoing, "the local port is down"),
             }
         }
         if self.outgoing.len() == 0 {
@@ -323,7 +306,7 @@ impl Exchange {
         Error::new(Status::Unreachable, format!("{} cannot connect to {peer}: {why}", self.factory.port.name))
     }
 
-    fn packet(&self, to: Destination, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
+    fn packet(&self, to: Target, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
         let message = Message { step, id, from: self.own.clone(), terms, greeting: &[] };
         Packet { to, datagram: message.encode(&peer.contact.secret) }
     }

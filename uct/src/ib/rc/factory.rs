@@ -11,7 +11,7 @@ use super::credits::Credits;
 use super::dispatcher::Established;
 use super::exit::SharedQp;
 use super::handshake::{Contact, Terms};
-use super::options::{Sizes, Timing};
+use super::options::Timing;
 use super::receive::ReceiveQueue;
 use crate::Rationing;
 use crate::ib::port::Port;
@@ -21,7 +21,7 @@ pub(super) struct Factory {
     pub port: Arc<Port>,
     pub cq: Arc<Cq>,
     pub receives: Arc<ReceiveQueue>,
-    pub sizes: Sizes,
+    pub sizes: QpSizes,
     pub timing: Timing,
     pub rationing: Option<Rationing>,
 }
@@ -35,8 +35,7 @@ pub(super) struct Half {
 impl Factory {
     pub fn make(&self) -> Result<Half> {
         let Self { port, cq, receives, sizes, .. } = self;
-        let sizes = QpSizes { sends: sizes.send_queue, receives: 0, inline: sizes.inline };
-        let qp = Qp::reliable(cq, &receives.srq, sizes, port.number, port.pkey_index)?;
+        let qp = Qp::reliable(cq, &receives.srq, *sizes, port.number, port.present_pkey_index()?)?;
         let terms = Terms {
             qp: qp.number.into(),
             psn: (u32::from_ne_bytes(host::secret()) >> 8).into(),
@@ -54,7 +53,7 @@ impl Factory {
             peer_psn: theirs.psn.get(),
             own_psn: half.terms.psn.get(),
             reads: half.terms.reads.min(theirs.reads),
-            ack_timeout: self.timing.ack_timeout(),
+            retries: self.timing.retries,
         };
         if let Err(error) = half.qp.connect(&connection) {
             self.discard(half);

@@ -31,8 +31,8 @@ pub(super) type Secret = [u8; 16];
 pub(super) struct Contact {
     pub secret: Secret,
     pub port: PortAddress,
-    /// The number of its datagram queue pair.
-    pub qp: U32,
+    /// Its datagram queue pair or its UDP port, as its [`Carrier`](super::carrier::Carrier) numbers them.
+    pub number: U32,
 }
 
 /// An interface, ours or a peer's.

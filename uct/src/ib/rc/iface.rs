@@ -2,7 +2,7 @@
 //!
 //! A round first does what endpoints have asked for and takes one batch of completions, and then hands out
 //! events. It repeats that while batches are full. At its end it posts what was chained meanwhile. While there is no
-//! mail, it takes no lock and reads no clock.
+//! mail, it takes no lock and reads no clock. While there are no queue pairs either, it does not poll the device.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -16,6 +16,7 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::poller::{Interest, Poller};
 use ucs::{Error, Result, Status};
 
+use super::carrier::check_kinds;
 use super::connector::Connector;
 use super::dispatcher::Dispatcher;
 use super::endpoint::{Endpoint, Phase};
@@ -30,17 +31,19 @@ use super::send_queue::SEND;
 use super::sender::Sender;
 use super::table::Table;
 use super::work_lists::Common;
-use crate::common::Notice;
+use crate::common::{Notice, no_wakeup};
 use crate::ib::buffers::BufferPool;
 use crate::ib::completions::Completions;
 use crate::ib::port::Port;
-use crate::ib::verbs::{Completion, Process, Receive};
+use crate::ib::verbs::{Completion, Process, Qp, QpSizes, Receive};
 use crate::ib::{exit, framing, memlock};
 use crate::iface::check_greeting;
 use crate::{Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
 
 /// The most events in a round, besides its messages.
 const MAX_NOTICES: u32 = 1024;
+/// Each SGE takes 16 bytes of every request in a queue, and with this many a request still fits in 256.
+const MAX_SGES: u32 = 12;
 
 /// A packet whose messages are being handed out.
 struct Reading {
@@ -67,6 +70,8 @@ pub(crate) struct RcIface {
     spent: Vec<Receive>,
     timing: Timing,
     next_tick: Option<Instant>,
+    /// The last round left no queue pair and no completion. Only mail or a `connect` changes that.
+    is_unused: bool,
     /// The completion channel and the mailbox's signal.
     poller: Option<Poller>,
     _exit: Arc<Exit>,
@@ -75,13 +80,17 @@ pub(crate) struct RcIface {
 
 impl RcIface {
     pub(crate) fn open(port: &Arc<Port>, options: &Options, params: &IfaceParams) -> Result<Self> {
-        let (device, sizes, timing) = (
+        let (device, mut sizes, timing) = (
             &port.device,
             Sizes::fit(options, port, params.expected_peers)?,
-            Timing::new(params.peer_timeout),
+            Timing::new(options, params.peer_timeout, port.device.limits.is_software),
         );
         let completions = Completions::new(device, sizes.send_total + sizes.receives, params.may_arm())?;
         let receives = Arc::new(ReceiveQueue::new(device, &sizes)?);
+        let sges = device.limits.max_sge.min(MAX_SGES);
+        let wanted = QpSizes { sends: sizes.send_queue, receives: 0, sges, inline: sizes.inline };
+        let qp_sizes = Qp::reliable_sizes(completions.cq(), &receives.srq, wanted)?;
+        sizes.send_queue = qp_sizes.sends;
         let dispatcher =
             Arc::new(Dispatcher::new(params.may_arm(), [completions.cq().id(), receives.srq.id()])?);
         device.subscribe(Arc::<Dispatcher>::downgrade(&dispatcher));
@@ -107,7 +116,7 @@ impl RcIface {
             port: port.clone(),
             cq: completions.cq().clone(),
             receives: receives.clone(),
-            sizes,
+            sizes: qp_sizes,
             timing,
             rationing: params.rationing,
         };
@@ -120,7 +129,7 @@ impl RcIface {
                 flag.mailbox.raise();
                 Some(Wait::PARKED)
             })?,
-            connector: Connector::start(factory, dispatcher.clone())?,
+            connector: Connector::start(factory, options.handshake, dispatcher.clone())?,
             table: Table::new(common, dispatcher),
             caps: caps(port),
             completions,
@@ -130,6 +139,7 @@ impl RcIface {
             spent: Vec::new(),
             timing,
             next_tick: None,
+            is_unused: true,
             poller,
             _exit: exit,
             maker: Process::current(),
@@ -163,10 +173,20 @@ impl RcIface {
             self.table.work();
         }
         self.batches -= 1;
-        if self.completions.fill() {
-            self.batches = 0;
-            self.table.destroy_drained();
+        match self.completions.fill() {
+            Ok(false) => return,
+            Ok(true) => {}
+            Err(error) => self.fail(error),
         }
+        self.batches = 0;
+        self.table.destroy_drained();
+    }
+
+    /// Ends every endpoint, and refuses new ones.
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.table.broken.get_or_insert(error);
+        self.table.end_all();
     }
 
     #[inline]
@@ -179,8 +199,7 @@ impl RcIface {
     fn repost(&mut self) {
         // SAFETY: the events that borrowed these buffers are gone, since `self` is borrowed again.
         if let Err(cause) = unsafe { self.table.common.receives.post(&mut self.spent) } {
-            self.table.broken.get_or_insert(Error::os("cannot post receive buffers", cause));
-            self.table.end_all();
+            self.fail(Error::os("cannot post receive buffers", cause));
         }
         self.spent.clear();
     }
@@ -188,9 +207,6 @@ impl RcIface {
     /// Reads the mail and the clock.
     #[cold]
     fn read_mail_and_clock(&mut self) {
-        if let Err(error) = self.completions.check() {
-            self.table.broken.get_or_insert(error);
-        }
         self.table.read_mail();
         // Before the clock is read, so that a tick that comes after that raises the flag again.
         self.table.dispatcher.mailbox.lower();
@@ -254,7 +270,7 @@ fn caps(port: &Port) -> Caps {
     let limits = &port.device.limits;
     let mut features = Features::empty();
     features.set(Features::RMA | Features::CHECKED_RMA, limits.reads > 0);
-    features.set(Features::ATOMIC, limits.reads > 0 && limits.atomics);
+    features.set(Features::ATOMIC, limits.atomics);
     Caps {
         transport: Transport::Rc,
         device: port.name.clone(),
@@ -287,7 +303,9 @@ impl Iface for RcIface {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Distance> {
-        self.table.common.port.reach(&Peer::from_address(address)?.contact.port)
+        let peer = Peer::from_address(address)?.contact;
+        let distance = self.table.common.port.reach(&peer.port)?;
+        check_kinds(&self.connector.own.contact, &peer).map(|()| distance)
     }
 
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
@@ -302,6 +320,7 @@ impl Iface for RcIface {
         if !self.table.reserve() {
             return Err(Status::NoMemory.into());
         }
+        self.is_unused = false;
         let id = self.table.endpoints.next_id();
         let handshake = self.connector.connect(id, &peer, greeting)?;
         Ok(EpId(self.table.endpoints.insert(Endpoint::new(id, peer, Phase::Connecting(handshake), None))))
@@ -314,6 +333,10 @@ impl Iface for RcIface {
 
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.round.is_none() {
+            if self.is_unused && !self.table.dispatcher.mailbox.is_raised() {
+                return None;
+            }
+            self.is_unused = false;
             (self.round, self.batches) = (Some(MAX_NOTICES), Completions::ROUND);
             self.take_batch();
         }
@@ -337,7 +360,7 @@ impl Iface for RcIface {
                     self.take_batch();
                     continue;
                 }
-                self.round = None;
+                (self.round, self.is_unused) = (None, self.table.is_idle());
                 // What the owner chained during this round must not wait for its next visit.
                 if !self.table.common.lists.due.is_empty() {
                     self.table.work();
@@ -353,7 +376,14 @@ impl Iface for RcIface {
     }
 
     fn arm(&mut self) -> Result<Arm> {
-        let armed = self.completions.arm()?;
+        if self.poller.is_none() {
+            return Err(no_wakeup());
+        }
+        // The owner hears of a failure from its endpoints.
+        let armed = self.completions.arm().unwrap_or_else(|error| {
+            self.fail(error);
+            Arm::Armed
+        });
         // Whatever is left of this round can start the next, which then looks at the device and the clock.
         self.round = None;
         let Table { dispatcher, common, .. } = &self.table;

@@ -2,7 +2,7 @@
 //!
 //! | Part | Job | Thread |
 //! |---|---|---|
-//! | `handshake`, `retries`, `factory`, `connector` | Connect queue pairs, over datagrams | Background |
+//! | `handshake`, `carrier`, `retries`, `factory`, `connector` | Connect queue pairs, over datagrams | Background |
 //! | `dispatcher` | Hands connections and the device's events to the owner | Both |
 //! | `receive` | The shared receive queue and its buffers | Both |
 //! | `credits`, `packet` | Flow control, and the format of what is sent | Owner |
@@ -10,6 +10,7 @@
 //! | `endpoint`, `work_lists`, `table`, `iface` | An endpoint's life, all the endpoints, and the round of polling | Owner |
 //! | `exit` | Delivers what was posted, as the process exits | The exiting one |
 
+mod carrier;
 mod connector;
 mod credits;
 mod dispatcher;
@@ -30,4 +31,4 @@ mod table;
 mod work_lists;
 
 pub(crate) use iface::RcIface;
-pub use options::Options;
+pub use options::{Handshake, Options};

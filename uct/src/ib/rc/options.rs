@@ -2,15 +2,16 @@
 //!
 //! Whatever is set, the sizes fit the device, and the completion queue has room for every work request.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ucs::config::Size;
+use ucs::config::{Auto, Size};
 use ucs::{Error, Result, Status};
 
 use super::credits::MAX_WINDOW;
 use super::receive::LEAST_SHARE;
 use crate::ib::port::Port;
-use crate::ib::verbs::Connection;
+use crate::ib::verbs::RetryPolicy;
 
 ucs::options! {
     /// The settings of `rc_verbs`. Lengths are lowered to what the device allows.
@@ -28,6 +29,25 @@ ucs::options! {
         pub receive_queue_len: u32 = ("RC_RX_QUEUE_LEN", "384"),
         /// How many receive buffers one peer can fill, up to 511.
         pub window: u16 = ("RC_FC_WND_SIZE", "128"),
+        /// How long the card waits before it sends an unanswered packet again. With auto, 1s, or less if the retries
+        /// would take over half of UCX_PEER_TIMEOUT.
+        pub timeout: Auto<Duration> = ("RC_TIMEOUT", "auto"),
+        /// How often the card sends an unanswered packet again before its connection fails, up to 7.
+        pub retry_count: u32 = ("RC_RETRY_COUNT", "7"),
+        /// How long a peer's card waits before it sends again a packet that found no receive buffer.
+        pub not_ready_pause: Duration = ("RC_RNR_TIMEOUT", "1ms"),
+        /// What carries the datagrams that connect two queue pairs. Both ends need the same.
+        pub handshake: Handshake = ("RC_HANDSHAKE", "auto"),
+    }
+}
+
+ucs::choice! {
+    /// What carries the datagrams that connect two queue pairs.
+    pub enum Handshake {
+        /// A datagram queue pair, or UDP on a RoCE card that has none.
+        Auto = "auto",
+        /// UDP on every RoCE card, between the addresses of the ports' GIDs.
+        Udp = "udp",
     }
 }
 
@@ -71,28 +91,37 @@ impl Sizes {
 }
 
 /// How the time that a peer may stay silent is spent: a third on noticing the silence, and at most half on
-/// the device's retries.
+/// the device's retries, unless `UCX_RC_TIMEOUT` gives them more.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timing {
     pub peer_timeout: Duration,
+    pub retries: RetryPolicy,
 }
 
 impl Timing {
-    pub fn new(peer_timeout: Duration) -> Self {
-        Self {
-            peer_timeout: peer_timeout.clamp(Duration::from_millis(20), Duration::from_secs(24 * 60 * 60)),
-        }
+    /// The code of 1.07 s.
+    const USUAL_ACK_TIMEOUT: u8 = 18;
+
+    pub fn new(options: &Options, peer_timeout: Duration, is_software: bool) -> Self {
+        let peer_timeout = peer_timeout.clamp(Duration::from_millis(20), Duration::from_secs(24 * 60 * 60));
+        // Soft-RoCE takes 7 to mean for ever.
+        let count = options.retry_count.min(if is_software { 6 } else { 7 });
+        let ack_timeout = match options.timeout.fixed() {
+            // The code 0 means for ever.
+            Some(timeout) => nearest(1..=31, timeout, |code| Duration::from_nanos(4096 << code)),
+            None => {
+                let one_try = peer_timeout / 2 / (count + 1);
+                ((one_try.as_nanos() / 4096).ilog2() as u8).min(Self::USUAL_ACK_TIMEOUT)
+            }
+        };
+        // The longest pause comes after the others, and has the code 0.
+        let not_ready_pause = nearest(1..=32, options.not_ready_pause, not_ready_pause) % 32;
+        Self { peer_timeout, retries: RetryPolicy { ack_timeout, count: count as u8, not_ready_pause } }
     }
 
     /// An endpoint that hears nothing from one tick to the next is probed.
     pub fn tick(self) -> Duration {
         self.peer_timeout / 6
-    }
-
-    /// For [`Connection::ack_timeout`].
-    pub fn ack_timeout(self) -> u8 {
-        let one_try = self.peer_timeout / 2 / Connection::TRIES.into();
-        (one_try.as_nanos() / 4096).ilog2().min(31) as u8
     }
 
     /// How long a handshake goes on without an answer.
@@ -101,19 +130,45 @@ impl Timing {
     }
 }
 
+/// The one of `codes` whose `time` is nearest to `wanted`.
+fn nearest(codes: RangeInclusive<u8>, wanted: Duration, time: impl Fn(u8) -> Duration) -> u8 {
+    codes.min_by_key(|&code| time(code).abs_diff(wanted)).expect("there are codes")
+}
+
+/// The pauses are 10, 20, 30, 40, 60, 80, 120 µs and so on.
+fn not_ready_pause(code: u8) -> Duration {
+    Duration::from_micros(if code == 1 { 10 } else { (20 + 10 * u64::from(code % 2)) << (code / 2 - 1) })
+}
+
 #[cfg(test)]
 mod tests {
+    use ucs::config::Table;
+
     use super::*;
 
     #[test]
-    fn two_ticks_and_all_retries_fit_in_the_timeout() {
-        for milliseconds in [20, 100, 1000, 3000, 30_000, 3_600_000] {
-            let timing = Timing::new(Duration::from_millis(milliseconds));
-            let retries = Duration::from_nanos(4096 << timing.ack_timeout()) * Connection::TRIES.into();
-            assert!(timing.tick() * 2 + retries < timing.peer_timeout);
-            assert!(retries * 4 > timing.peer_timeout);
+    fn two_ticks_and_all_retries_fit_in_the_timeout_and_a_lost_packet_costs_at_most_about_a_second() {
+        for (milliseconds, is_software) in
+            [20, 100, 1000, 3000, 30_000, 3_600_000].into_iter().flat_map(|it| [(it, false), (it, true)])
+        {
+            let timing = Timing::new(&Options::default(), Duration::from_millis(milliseconds), is_software);
+            let one_try = Duration::from_nanos(4096 << timing.retries.ack_timeout);
+            let retries = one_try * (u32::from(timing.retries.count) + 1);
+            assert!(timing.tick() * 2 + retries < timing.peer_timeout && one_try.as_millis() < 1100);
+            assert!(retries * 4 > timing.peer_timeout || one_try.as_secs() == 1);
         }
-        assert_eq!(Timing::new(Duration::ZERO).ack_timeout(), 8);
-        assert_eq!(Timing::new(Duration::MAX).ack_timeout(), 30);
+        assert_eq!(Timing::new(&Options::default(), Duration::ZERO, false).retries.ack_timeout, 8);
+    }
+
+    #[test]
+    fn any_time_gets_the_nearest_code_that_does_not_mean_for_ever() {
+        for (time, codes) in
+            [("0s", (1, 1)), ("30us", (3, 3)), ("1ms", (8, 13)), ("490ms", (17, 31)), ("100000s", (31, 0))]
+        {
+            let mut options = Options::default();
+            ["RC_TIMEOUT", "RC_RNR_TIMEOUT"].into_iter().for_each(|name| options.set(name, time).unwrap());
+            let retries = Timing::new(&options, Duration::from_secs(1), false).retries;
+            assert_eq!((retries.ack_timeout, retries.not_ready_pause), codes, "{time}");
+        }
     }
 }

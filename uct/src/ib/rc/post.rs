@@ -366,7 +366,7 @@ impl<'a> Ep for RcEp<'a> {
             return Err(Status::InvalidParam);
         }
         let Some((mut room, buffer)) = poster.room_and_buffer(false) else { return Ok((Post::Full, 1)) };
-        let taken = &sources[..sources.len().min(room.link.queue.qp().max_sge as usize)];
+        let taken = &sources[..sources.len().min(room.link.queue.qp().sizes.sges as usize)];
         let sges = taken.iter().filter_map(|source| Some(Sge::new(source.span, source.key?)));
         // SAFETY: the buffer is fresh from the pool, aligned, and kept for the request. The caller keeps the sources
         // until `token` completes.

@@ -100,9 +100,24 @@ impl Card {
         self.qp.ring(mem::take(&mut self.signal))
     }
 
+    /// Acts on a change of the port's tables.
+    pub fn follow_port(&mut self) -> Result<()> {
+        let gid_index = self.port.present_gid_index();
+        // An address handle knows only where in the table its GID was.
+        self.routes.handles.retain(|_, handle| handle.gid_index.is_none_or(|index| index == gid_index));
+        self.qp.follow_port(&mut self.completions)
+    }
+
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        [self.qp.counts.named(), vec![("address_handles", self.routes.made), self.completions.yields()]]
-            .concat()
+        [
+            self.qp.counts.named(),
+            vec![
+                ("address_handles", self.routes.made),
+                ("restarts", self.qp.restarts),
+                self.completions.yields(),
+            ],
+        ]
+        .concat()
     }
 }
 
@@ -114,14 +129,15 @@ impl Device for Card {
         &self.port.name
     }
 
-    fn is_up(&self) -> bool {
-        self.port.is_up()
+    fn trouble(&self) -> Option<&'static str> {
+        self.port.trouble()
     }
 
     fn route(&mut self, peer: &Origin) -> Result<(Destination, usize)> {
         if let Some(obstacle) = self.port.address.obstacle(&peer.port) {
             return Err(Error::new(Status::Unreachable, obstacle));
         }
+        self.port.check_address()?;
         let route = self.routes.get(&self.port, &peer.port)?;
         Ok((Destination { route, qp: peer.qp.get() }, self.port.path_mtu(&peer.port)))
     }

@@ -18,8 +18,8 @@ pub(super) trait Device {
     /// The local port's name.
     fn name(&self) -> &str;
 
-    /// Whether the local port is active.
-    fn is_up(&self) -> bool;
+    /// Why no datagram gets through the local port now, if that is to blame.
+    fn trouble(&self) -> Option<&'static str>;
 
     /// The way to `peer`, and the longest datagram on it.
     fn route(&mut self, peer: &Origin) -> Result<(Self::Route, usize)>;

@@ -2,11 +2,11 @@
 //!
 //! While the owner keeps emptying the completion queue, the background thread only looks in now and then, and takes
 //! no lock. Once the owner has not done so for a tick, that thread takes over, and sleeps until a datagram comes or
-//! a timer is due.
+//! a timer is due. An interface without connections is left to that thread, so that its owner polls nothing.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -20,10 +20,10 @@ use super::loss::Lossy;
 use super::protocol::{Engine, Time};
 use crate::Arm;
 use crate::common::no_wakeup;
-use crate::ib::completions::{Completions, explain};
+use crate::ib::completions::Completions;
 use crate::ib::exit::{self, Deliver};
 use crate::ib::port::Port;
-use crate::ib::verbs::{AsyncEvent, Completion, Listener, Process};
+use crate::ib::verbs::{AsyncEvent, Completion, Process, Subscription};
 
 /// How often the background thread looks whether the owner still polls, unless the timeout is very short.
 const TICK: Duration = Duration::from_millis(20);
@@ -63,7 +63,10 @@ impl Core {
     /// something has happened, or with `timers`. Returns whether the completion queue was emptied.
     #[inline]
     pub fn pump(&mut self, timers: bool, may_hold: bool) -> bool {
-        let emptied = self.card().completions.fill();
+        let emptied = self.card().completions.fill().unwrap_or_else(|error| {
+            self.fail(error);
+            true
+        });
         let mut next = self.card().completions.pop();
         if next.is_none() && !timers && !self.engine.has_output() {
             return emptied;
@@ -85,7 +88,7 @@ impl Core {
         }
         if (self.arrivals >= REFILL || timers) && self.failure.is_none() {
             self.arrivals = 0;
-            if let Err(error) = self.card().completions.check().and_then(|()| self.card().qp.refill()) {
+            if let Err(error) = self.card().qp.refill() {
                 self.fail(error);
             }
         }
@@ -104,12 +107,40 @@ impl Core {
 
     #[cold]
     fn recover(&mut self, completion: &Completion) {
-        let Card { qp, port, .. } = self.card();
-        match qp.recover(completion, port).map(|ticket| Some((ticket?, explain(port, completion)))) {
+        let Card { qp, completions, .. } = self.card();
+        match qp.recover(completion, completions) {
             Ok(None) => {}
             Ok(Some((ticket, error))) => self.engine.abort_sender(ticket + 1, &error),
             Err(error) => self.fail(error),
         }
+    }
+
+    /// Acts on one of the device's events.
+    fn hear(&mut self, event: AsyncEvent) {
+        self.read_clock();
+        let card = self.card();
+        let why = match event {
+            AsyncEvent::QpFailed(qp, why) if qp == card.qp.number() => why,
+            AsyncEvent::QueueFailed(cq) if cq == card.completions.cq().id() => {
+                "the completion queue has failed"
+            }
+            AsyncEvent::DeviceFailed => "the device has failed; see the kernel's log",
+            AsyncEvent::PortChanged(port) if port == card.port.number => {
+                return match card.follow_port() {
+                    Ok(()) => self.transmit(),
+                    Err(error) => self.fail(error),
+                };
+            }
+            // A port that is down loses datagrams, which is survived if it is back within the timeout.
+            _ => return,
+        };
+        self.fail(Error::new(Status::Io, why));
+    }
+
+    /// Whether the owner has no connection, and nothing to hear.
+    #[inline]
+    pub fn is_unused(&self) -> bool {
+        self.engine.is_empty() && self.engine.notices() == 0
     }
 
     #[cold]
@@ -152,6 +183,8 @@ struct Shared {
     /// Relaxed throughout: it publishes nothing. `ABSENT` is stored under the lock, and the owner looks for
     /// it after taking the lock, so either the thread has seen the owner's work or the owner wakes the thread.
     presence: AtomicU8,
+    /// Whether the owner has to poll. It is stored under the lock. Relaxed: the owner then takes that lock.
+    is_used: AtomicBool,
     signal: Option<Signal>,
     tick: Duration,
 }
@@ -177,7 +210,13 @@ impl Shared {
         }
     }
 
+    /// Call it after anything that may have made a connection.
+    fn note_use(&self, core: &Core) {
+        self.is_used.fetch_or(!core.is_unused(), Ordering::Relaxed);
+    }
+
     fn wake_owner(&self, core: &mut Core) {
+        self.note_use(core);
         if let Some(signal) = self.signal.as_ref().filter(|_| core.asleep && core.engine.notices() > 0) {
             core.asleep = false;
             signal.raise();
@@ -198,35 +237,10 @@ impl Deliver for Shared {
     }
 }
 
-/// Hears the device's events. It is apart from [`Shared`], so that the last reference to the queue pair is never
-/// the background thread's, and the owner's drop is what stops it.
-struct Events {
-    shared: Mutex<Option<Arc<Shared>>>,
-    qp: u32,
-    cq: usize,
-}
-
-impl Listener for Events {
-    fn notify(&self, event: AsyncEvent) {
-        let why = match event {
-            AsyncEvent::QpFailed(qp, why) if qp == self.qp => why,
-            AsyncEvent::QueueFailed(cq) if cq == self.cq => "the completion queue has failed",
-            AsyncEvent::DeviceFailed => "the device has failed; see the kernel's log",
-            // A port that is down loses datagrams, which is survived if it is back within the timeout.
-            _ => return,
-        };
-        if let Some(shared) = &*self.shared.lock() {
-            let mut core = shared.core.lock();
-            core.fail(Error::new(Status::Io, why));
-            shared.wake_owner(&mut core);
-        }
-    }
-}
-
 pub(super) struct Driver {
     watch: Option<Watch>,
     shared: Arc<Shared>,
-    events: Arc<Events>,
+    _events: Subscription,
     /// Readable when the armed completion queue has something.
     channel: Arc<OwnedFd>,
     maker: Process,
@@ -240,7 +254,7 @@ impl Driver {
         timeout: Duration,
     ) -> Result<Self> {
         let Card { qp, completions, .. } = &engine.device().inner;
-        let (qp, cq) = (qp.number(), completions.cq().id());
+        let own_qp = qp.number();
         let channel = Arc::new(completions.duplicate_fd()?);
         let shared = Arc::new(Shared {
             core: Mutex::new(Core {
@@ -252,16 +266,24 @@ impl Driver {
                 asleep: false,
             }),
             presence: UNSEEN.into(),
+            is_used: false.into(),
             signal: wakeup.then(Signal::new).transpose()?,
             tick: (timeout / 16).clamp(Duration::from_millis(1), TICK),
         });
-        let events = Arc::new(Events { shared: Mutex::new(Some(shared.clone())), qp, cq });
-        port.device.subscribe(Arc::<Events>::downgrade(&events));
+        let told = shared.clone();
+        let _events = Subscription::new(&port.device, move |event| {
+            // Those of reliable queue pairs come by the thousand, and are not worth the lock.
+            if !matches!(event, AsyncEvent::QpDrained(qp) | AsyncEvent::QpFailed(qp, _) if qp != own_qp) {
+                let mut core = told.core.lock();
+                core.hear(event);
+                told.wake_owner(&mut core);
+            }
+        });
         exit::register(Arc::<Shared>::downgrade(&shared));
         let theirs = shared.clone();
         let watch =
             Watch::new(channel.clone(), Wait::until(Instant::now()), move |_| Some(theirs.look_in()))?;
-        Ok(Self { watch: Some(watch), shared, events, channel, maker: Process::current() })
+        Ok(Self { watch: Some(watch), shared, _events, channel, maker: Process::current() })
     }
 
     #[inline]
@@ -271,6 +293,26 @@ impl Driver {
 
     pub fn signal(&self) -> Option<&Signal> {
         self.shared.signal.as_ref()
+    }
+
+    /// Whether the owner has to poll.
+    #[inline]
+    pub fn is_used(&self) -> bool {
+        self.shared.is_used.load(Ordering::Relaxed)
+    }
+
+    /// Call it after a `connect`.
+    pub fn note_use(&self) {
+        self.shared.note_use(&self.lock());
+    }
+
+    /// Leaves an interface that [is unused](Core::is_unused) to the background thread, until it has a connection.
+    #[cold]
+    pub fn leave(&self, core: MutexGuard<'_, Core>) {
+        self.shared.is_used.store(false, Ordering::Relaxed);
+        self.shared.presence.store(ABSENT, Ordering::Relaxed);
+        drop(core);
+        self.set(Wait::until(Instant::now()));
     }
 
     /// Whether the background thread has looked in since the owner last [`polled`](Self::polled).
@@ -309,6 +351,7 @@ impl Driver {
         let mut core = self.lock();
         signal.clear();
         let deadline = (core.engine.notices() == 0).then(|| core.catch_up()).flatten();
+        self.shared.note_use(&core);
         core.asleep = core.engine.notices() == 0;
         if !core.asleep {
             drop(core);
@@ -330,7 +373,7 @@ impl Drop for Driver {
     fn drop(&mut self) {
         if !self.maker.is_current() {
             // The queue pair is the parent's, and its thread may have held a lock at the fork.
-            return std::mem::forget(self.events.clone());
+            return std::mem::forget(self.shared.clone());
         }
         self.watch = None;
         let mut core = self.lock();
@@ -351,7 +394,5 @@ impl Drop for Driver {
                 rustix::event::poll(&mut channel, wait.try_into().ok().as_ref())
             });
         }
-        drop(core);
-        self.events.shared.lock().take();
     }
 }

@@ -129,6 +129,10 @@ impl UdIface {
             // What the owner sent in answer to this round's events must not wait for its next visit.
             core.transmit();
         }
+        if bytes.is_none() && core.is_unused() {
+            self.driver.leave(core);
+            return None;
+        }
         drop(core);
         // An owner that only hands out events answers no probe, so the background thread must stay on guard.
         if emptied {
@@ -182,10 +186,12 @@ impl Iface for UdIface {
     fn connect(&mut self, address: &[u8], greeting: &[u8]) -> Result<EpId> {
         let address = Address::unpack(address)?;
         check_greeting(greeting)?;
-        self.at_once(|core| match core.failure.clone() {
+        let outcome = self.at_once(|core| match core.failure.clone() {
             Some(failure) => Err(failure.context(core.card().name())),
             None => core.engine.connect(address, greeting).map(EpId),
-        })
+        });
+        self.driver.note_use();
+        outcome
     }
 
     #[inline]
@@ -194,6 +200,9 @@ impl Iface for UdIface {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
+        if !self.driver.is_used() {
+            return None;
+        }
         let bytes = if self.unread.is_empty() { self.advance()? } else { self.unread };
         Some(match self.current.as_ref()? {
             &Notice::Message(EpId(id), Received { packed, .. }) => {

@@ -66,8 +66,8 @@ impl<D: Device> Device for Lossy<D> {
         self.inner.name()
     }
 
-    fn is_up(&self) -> bool {
-        self.inner.is_up()
+    fn trouble(&self) -> Option<&'static str> {
+        self.inner.trouble()
     }
 
     fn route(&mut self, peer: &Origin) -> Result<(D::Route, usize)> {

@@ -45,7 +45,9 @@ macro_rules! structs {
 }
 
 constants! {
-    IBV_TRANSPORT_IB = 0, IBV_PORT_DOWN = 1, IBV_PORT_INIT = 2, IBV_PORT_ARMED = 3, IBV_PORT_ACTIVE = 4,
+    IBV_TRANSPORT_IB = 0, IBV_TRANSPORT_IWARP = 1, IBV_TRANSPORT_UNSPECIFIED = 4,
+
+    IBV_PORT_DOWN = 1, IBV_PORT_INIT = 2, IBV_PORT_ARMED = 3, IBV_PORT_ACTIVE = 4,
     IBV_LINK_LAYER_INFINIBAND = 1, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1, IBV_GID_TYPE_IB = 0,
     IBV_GID_TYPE_ROCE_V1 = 1, IBV_GID_TYPE_ROCE_V2 = 2, IBV_ATOMIC_NONE = 0, IBV_FORK_DISABLED = 0,
 
@@ -76,7 +78,7 @@ constants! {
 
     IBV_EVENT_CQ_ERR = 0, IBV_EVENT_QP_FATAL = 1, IBV_EVENT_QP_REQ_ERR = 2, IBV_EVENT_QP_ACCESS_ERR = 3,
     IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ACTIVE = 9, IBV_EVENT_PORT_ERR = 10, IBV_EVENT_LID_CHANGE = 11,
-    IBV_EVENT_SRQ_ERR = 14, IBV_EVENT_QP_LAST_WQE_REACHED = 16,
+    IBV_EVENT_PKEY_CHANGE = 12, IBV_EVENT_SRQ_ERR = 14, IBV_EVENT_QP_LAST_WQE_REACHED = 16, IBV_EVENT_GID_CHANGE = 18,
 }
 
 type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
@@ -84,9 +86,13 @@ type NotifyCq = unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int;
 type Post<Queue, Request> = unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int;
 type QueryDeviceEx =
     unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> c_int;
+type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int;
 
 structs! {
-    ibv_device(prefix) { _ops: [usize; 2], node_type: c_int, transport_type: u32, name: [c_char; 64] }
+    ibv_device(prefix) {
+        _ops: [usize; 2], node_type: c_int, transport_type: u32, name: [c_char; 64], _a: [c_char; 320],
+        ibdev_path: [c_char; 256],
+    }
     ibv_context_ops {
         _a: [usize; 11], poll_cq: Option<PollCq>, req_notify_cq: Option<NotifyCq>,
         _b: [usize; 7], post_srq_recv: Option<Post<ibv_srq, ibv_recv_wr>>,
@@ -109,7 +115,7 @@ structs! {
     ibv_port_attr(prefix) {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: u32, port_cap_flags: u32, max_msg_sz: u32,
         _a: [u32; 2], pkey_tbl_len: u16, lid: u16, sm_lid: u16, _b: [u8; 5], active_width: u8, active_speed: u8,
-        phys_state: u8, link_layer: u8, flags: u8, port_cap_flags2: u16,
+        phys_state: u8, link_layer: u8, flags: u8, port_cap_flags2: u16, active_speed_ex: u32,
     }
     ibv_gid_entry { gid: ibv_gid, gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
     ibv_async_event { element: usize, event_type: u32 }
@@ -197,10 +203,19 @@ pub struct DatagramTarget {
 /// is [`EXTENDED`], and `sz` then tells how many bytes there are.
 #[repr(C)]
 pub struct ExtendedContext {
-    pub query_device_ex: Option<QueryDeviceEx>,
+    pub ops: ExtendedOps,
     pub _a: [usize; 11],
     pub sz: usize,
     pub context: ibv_context,
+}
+
+/// The part of that with the functions that we call.
+#[derive(Default)]
+#[repr(C)]
+pub struct ExtendedOps {
+    pub query_port: Option<QueryPort>,
+    pub _a: [usize; 26],
+    pub query_device_ex: Option<QueryDeviceEx>,
 }
 
 pub const EXTENDED: usize = usize::MAX;
@@ -223,12 +238,20 @@ mod tests {
 
     /// C expressions, and what we take their values to be.
     fn claims() -> Vec<(String, usize)> {
+        let header =
+            Command::new("cc").args(["-E", "-xc", "-include", "infiniband/verbs.h", "/dev/null"]).output();
+        let header = String::from_utf8(header.expect("a C compiler").stdout).unwrap();
         let mut claims: Vec<_> = CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
         for &Layout { name, size, whole, fields } in LAYOUTS {
             if whole {
                 claims.push((format!("sizeof(struct {name})"), size));
             }
             for &(field, offset, size) in fields.iter().filter(|(field, ..)| !field.starts_with('_')) {
+                if field == "active_speed_ex" && !header.contains(field) {
+                    // An older header's struct ends where this field was added.
+                    claims.push((format!("sizeof(struct {name})"), offset));
+                    continue;
+                }
                 claims.push((format!("offsetof(struct {name}, {field})"), offset));
                 claims.push((format!("sizeof(((struct {name} *)0)->{field})"), size));
             }
@@ -246,7 +269,11 @@ mod tests {
                 offset_of!(ibv_send_wr, wr) + offset,
             ));
         }
-        for (field, offset) in [("query_device_ex", 0), ("sz", offset_of!(ExtendedContext, sz))] {
+        for (field, offset) in [
+            ("query_port", 0),
+            ("query_device_ex", offset_of!(ExtendedOps, query_device_ex)),
+            ("sz", offset_of!(ExtendedContext, sz)),
+        ] {
             let from_end = format!("sizeof(struct verbs_context) - offsetof(struct verbs_context, {field})");
             claims.push((from_end, size_of::<ExtendedContext>() - offset));
         }

@@ -140,6 +140,7 @@ impl Cq {
 
     #[inline]
     fn poll_device(&self, batch: &mut [Completion]) -> Option<usize> {
+        let _alone = self.device.exclude_threads();
         // SAFETY: a `Completion` is an `ibv_wc`, and the call is told how many there is room for.
         unsafe { (self.poll)(self.handle.raw(), batch.len() as c_int, batch.as_mut_ptr().cast()) }
             .try_into()
@@ -163,6 +164,7 @@ impl Cq {
             while (library.ibv_get_cq_event)(channel.handle.raw(), &mut cq, &mut context) == 0 {
                 (library.ibv_ack_cq_events)(cq, 1);
             }
+            let _alone = self.device.exclude_threads();
             check(notify(self.handle.raw(), 0))
         }
     }

@@ -3,12 +3,15 @@
 
 use std::ffi::CStr;
 use std::mem::offset_of;
-use std::sync::{Arc, Weak};
-use std::{io, ptr};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock, Weak};
+use std::{env, fs, io, ptr};
 
+use parking_lot::{Mutex, MutexGuard};
 use ucs::sys::fork::DeviceFile;
 use ucs::{Error, Result, Status};
 
+use super::Qp;
 use super::abi::*;
 use super::events::{Events, Listener};
 use super::handle::{Handle, check};
@@ -45,15 +48,22 @@ impl Installed {
         Self { library, list }
     }
 
-    /// Opens, one by one, those that speak InfiniBand or RoCE.
+    /// Opens them one by one. Those that speak neither InfiniBand nor RoCE are errors.
     pub fn open(&self) -> impl Iterator<Item = Result<Arc<Device>>> {
         // SAFETY: the list is read no further than its null.
         let devices = (0..).map(|index| unsafe { *self.list.add(index) }).take_while(|raw| !raw.is_null());
-        devices.filter_map(move |raw| {
+        devices.map(move |raw| {
             // SAFETY: a listed device lives as long as the list, and its name ends with a zero.
             let (name, transport) = unsafe { (CStr::from_ptr((*raw).name.as_ptr()), (*raw).transport_type) };
             let name = name.to_string_lossy();
-            (transport == IBV_TRANSPORT_IB).then(|| Device::open(self.library, raw, &name))
+            let kind = match transport {
+                IBV_TRANSPORT_IB => return Device::open(self.library, raw, &name),
+                IBV_TRANSPORT_IWARP => "is an iWARP device",
+                IBV_TRANSPORT_UNSPECIFIED => "has a transport of its own, as EFA does",
+                _ => "is a usNIC or an unknown kind of device",
+            };
+            let message = format!("{name} {kind}, and rucx drives only InfiniBand and RoCE; use tcp");
+            Err(Error::new(Status::NoDevice, message))
         })
     }
 }
@@ -66,7 +76,10 @@ impl Drop for Installed {
 }
 
 /// The vendor that Soft-RoCE gives.
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
+/// With one of these set to 1, a provider takes no locks.
+const SINGLE_THREADED: [&str; 3] = ["MLX5_SINGLE_THREADED", "MLX4_SINGLE_THREADED", "BNXT_SINGLE_THREADED"];
 
 /// What a device can do.
 #[derive(Clone, Debug)]
@@ -102,6 +115,7 @@ impl From<ibv_device_attr_ex> for Limits {
         let on_demand = has(general, IBV_ODP_SUPPORT)
             && has(rc, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ)
             && has(ud, IBV_ODP_SUPPORT_SEND);
+        let reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(u8::MAX.into()) as u8;
         Self {
             firmware: device
                 .fw_ver
@@ -116,8 +130,8 @@ impl From<ibv_device_attr_ex> for Limits {
             cq_depth: device.max_cqe,
             srq_depth: if device.max_srq == 0 { 0 } else { device.max_srq_wr },
             max_sge: device.max_sge,
-            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(u8::MAX.into()) as u8,
-            atomics: device.atomic_cap != IBV_ATOMIC_NONE,
+            reads,
+            atomics: device.atomic_cap != IBV_ATOMIC_NONE && reads > 0,
             region_len: device.max_mr_size,
             on_demand,
             on_demand_atomics: on_demand && has(rc, IBV_ODP_SUPPORT_ATOMIC),
@@ -131,6 +145,11 @@ pub(crate) struct Device {
     pub name: String,
     pub limits: Limits,
     pub(super) library: &'static Library,
+    /// Its folder in sysfs.
+    folder: PathBuf,
+    has_datagrams: OnceLock<bool>,
+    /// Stands in for the locks of a provider that takes none.
+    lock: Option<Mutex<()>>,
     /// The kernel destroys queue pairs only once the last descriptor and mapping of the device's file have gone. A
     /// forked child that kept them would have the card answer for a parent that is dead.
     _file: Option<DeviceFile>,
@@ -159,7 +178,35 @@ impl Device {
         // and so uses none of the queues and doorbells that are mapped from the file.
         let _file =
             (fd >= 0).then(|| unsafe { DeviceFile::new(fd, "/dev/infiniband/uverbs") }).transpose()?;
-        Ok(Arc::new(Self { name: name.into(), limits, library, _file, events, pd, context }))
+        // SAFETY: `raw` lives, and its path ends with a zero.
+        let folder =
+            unsafe { CStr::from_ptr((*raw).ibdev_path.as_ptr()) }.to_string_lossy().into_owned().into();
+        let is_lockless = SINGLE_THREADED.iter().any(|name| env::var_os(name).is_some_and(|it| it == "1"));
+        let (name, has_datagrams, lock) = (name.into(), OnceLock::new(), is_lockless.then(Mutex::default));
+        Ok(Arc::new(Self { name, limits, library, folder, has_datagrams, lock, _file, events, pd, context }))
+    }
+
+    /// Hold this across each verb that touches a queue. The background thread, and one that exits, use queues that an
+    /// owner is polling, and mlx5 shares doorbell registers among all the queue pairs of a device.
+    #[inline]
+    pub(super) fn exclude_threads(&self) -> Option<MutexGuard<'_, ()>> {
+        self.lock.as_ref().map(Mutex::lock)
+    }
+
+    /// Whether it has datagram queue pairs, which no query tells.
+    pub fn has_datagrams(self: &Arc<Self>) -> bool {
+        *self.has_datagrams.get_or_init(|| !Qp::refuses_datagrams(self))
+    }
+
+    /// Whether the LID or the tables of any port have changed since it was opened.
+    pub fn has_changed(&self) -> bool {
+        self.events.has_changed()
+    }
+
+    /// The traffic class that the site has set for all of `port`, in the file that NVIDIA's driver has for that.
+    pub fn traffic_class(&self, port: u8) -> Option<u8> {
+        let rules = fs::read_to_string(self.folder.join(format!("tc/{port}/traffic_class"))).ok()?;
+        rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
     }
 
     /// Tells `listener` of each asynchronous event for as long as it lives.
@@ -169,9 +216,17 @@ impl Device {
 
     /// The present state of `port`, counted from 1.
     pub fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
-        let mut attributes = ibv_port_attr::default();
-        // SAFETY: the exported function writes the first version of the struct, which ours covers.
-        check(unsafe { (self.library.ibv_query_port)(self.context.raw(), port, &mut attributes) })?;
+        let (context, mut attributes) = (self.context.raw(), ibv_port_attr::default());
+        // SAFETY: the first function is told the struct's size. The exported one writes its first version, which ours
+        // covers.
+        check(unsafe {
+            match extended(&self.context, |it| it.query_port) {
+                Some(query) => query(context, port, &mut attributes, size_of::<ibv_port_attr>()),
+                None => (self.library.ibv_query_port)(context, port, &mut attributes),
+            }
+        })?;
+        // `active_speed` stops at NDR, and an older kernel or library gives nothing else.
+        attributes.active_speed_ex = attributes.active_speed_ex.max(attributes.active_speed.into());
         Ok(attributes)
     }
 
@@ -208,21 +263,29 @@ impl Device {
     }
 }
 
+/// The function that `pick` takes from the context's extended table, if it has one. That of rdma-core 35 holds all that
+/// we declare.
+fn extended<F>(context: &Handle<ibv_context>, pick: impl FnOnce(&ExtendedOps) -> Option<F>) -> Option<F> {
+    let context = context.raw();
+    // SAFETY: `abi_compat` says whether `sz` lies before the context, and `sz` whether the table does, which never changes.
+    unsafe {
+        let is_whole = (*context).abi_compat == EXTENDED
+            && context.cast::<usize>().sub(1).read() >= size_of::<ExtendedContext>();
+        is_whole.then(|| pick(&*context.byte_sub(offset_of!(ExtendedContext, context)).cast()))?
+    }
+}
+
 /// `ibv_query_device_ex`, which the header defines inline.
 fn query(library: &Library, context: &Handle<ibv_context>) -> io::Result<ibv_device_attr_ex> {
-    let (context, mut attributes) = (context.raw(), ibv_device_attr_ex::default());
-    // SAFETY: `abi_compat` says whether `sz` lies before the context, and `sz` whether the function does.
+    let mut attributes = ibv_device_attr_ex::default();
+    // SAFETY: the context is open, and the first call is told the struct's size.
     unsafe {
-        let extended =
-            context.wrapping_byte_sub(offset_of!(ExtendedContext, context)).cast::<ExtendedContext>();
-        if (*context).abi_compat == EXTENDED
-            && context.cast::<usize>().sub(1).read() >= size_of::<ExtendedContext>()
-            && let Some(query) = (*extended).query_device_ex
-            && query(context, ptr::null(), &mut attributes, size_of::<ibv_device_attr_ex>()) == 0
+        if let Some(query) = extended(context, |it| it.query_device_ex)
+            && query(context.raw(), ptr::null(), &mut attributes, size_of::<ibv_device_attr_ex>()) == 0
         {
             return Ok(attributes);
         }
         attributes = ibv_device_attr_ex::default();
-        check((library.ibv_query_device)(context, &mut attributes.orig_attr)).map(|()| attributes)
+        check((library.ibv_query_device)(context.raw(), &mut attributes.orig_attr)).map(|()| attributes)
     }
 }

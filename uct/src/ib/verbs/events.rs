@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use ucs::{Error, Result};
 use super::abi::*;
 use super::handle::Handle;
 use super::library::Library;
+use super::{Device, Process};
 
 /// Something that happened outside any work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +27,8 @@ pub(crate) enum AsyncEvent {
     QueueFailed(usize),
     PortDown(u8),
     PortUp(u8),
-    /// The subnet manager gave the port another LID, so addresses that were handed out are stale.
-    PortMoved(u8),
+    /// The port's LID, GID table or P_Key table has changed.
+    PortChanged(u8),
     DeviceFailed,
 }
 
@@ -35,10 +37,45 @@ pub(crate) trait Listener: Send + Sync {
     fn notify(&self, event: AsyncEvent);
 }
 
+type Handler = Mutex<Option<Box<dyn FnMut(AsyncEvent) + Send>>>;
+
+impl Listener for Handler {
+    fn notify(&self, event: AsyncEvent) {
+        self.lock().iter_mut().for_each(|handle| handle(event));
+    }
+}
+
+/// A listener that owns verbs objects. Dropping this destroys them, which the background thread thus never does.
+pub(crate) struct Subscription {
+    handler: Arc<Handler>,
+    maker: Process,
+}
+
+impl Subscription {
+    pub fn new(device: &Device, handle: impl FnMut(AsyncEvent) + Send + 'static) -> Self {
+        let handler = Arc::new(Handler::new(Some(Box::new(handle))));
+        device.subscribe(Arc::<Handler>::downgrade(&handler));
+        Self { handler, maker: Process::current() }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if self.maker.is_current() {
+            self.handler.lock().take();
+        } else {
+            // The objects are the parent's, and its thread may have held the lock at the fork.
+            std::mem::forget(self.handler.clone());
+        }
+    }
+}
+
 type Listeners = Mutex<Vec<Weak<dyn Listener>>>;
 
 pub(super) struct Events {
     listeners: Arc<Listeners>,
+    /// A port has changed. Relaxed: it only says that the tables, which the kernel holds, are worth reading.
+    has_changed: Arc<AtomicBool>,
     _watch: Watch,
 }
 
@@ -46,11 +83,12 @@ impl Events {
     pub fn start(library: &'static Library, context: Arc<Handle<ibv_context>>, name: &str) -> Result<Self> {
         // SAFETY: the descriptor is open while the context is.
         let fd = unsafe { nonblocking_duplicate((*context.raw()).async_fd) }?;
-        let listeners = Arc::<Listeners>::default();
-        let (name, audience) = (name.to_owned(), listeners.clone());
+        let (listeners, has_changed) = (Arc::<Listeners>::default(), Arc::<AtomicBool>::default());
+        let (name, audience, changed) = (name.to_owned(), listeners.clone(), has_changed.clone());
         let watch = Watch::new(fd, Wait::READABLE, move |_| {
             while let Some(event) = next(library, &context) {
                 log(&name, event);
+                changed.fetch_or(matches!(event, AsyncEvent::PortChanged(_)), Ordering::Relaxed);
                 let audience: Vec<_> = audience.lock().iter().filter_map(Weak::upgrade).collect();
                 audience.iter().for_each(|listener| listener.notify(event));
                 if event == AsyncEvent::DeviceFailed {
@@ -60,7 +98,11 @@ impl Events {
             }
             Some(Wait::READABLE)
         })?;
-        Ok(Self { listeners, _watch: watch })
+        Ok(Self { listeners, has_changed, _watch: watch })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        self.has_changed.load(Ordering::Relaxed)
     }
 
     pub fn subscribe(&self, listener: Weak<dyn Listener>) {
@@ -106,7 +148,9 @@ fn next(library: &Library, context: &Handle<ibv_context>) -> Option<AsyncEvent> 
             IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Some(AsyncEvent::QueueFailed(raw.element)),
             IBV_EVENT_PORT_ERR => Some(AsyncEvent::PortDown(port())),
             IBV_EVENT_PORT_ACTIVE => Some(AsyncEvent::PortUp(port())),
-            IBV_EVENT_LID_CHANGE => Some(AsyncEvent::PortMoved(port())),
+            IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE => {
+                Some(AsyncEvent::PortChanged(port()))
+            }
             IBV_EVENT_DEVICE_FATAL => Some(AsyncEvent::DeviceFailed),
             _ => None,
         };
@@ -123,8 +167,8 @@ fn log(device: &str, event: AsyncEvent) {
         AsyncEvent::DeviceFailed => ucs::error!("{device} has failed; see the kernel's log"),
         AsyncEvent::PortDown(port) => ucs::warn!("{device}:{port} has gone down"),
         AsyncEvent::PortUp(port) => ucs::info!("{device}:{port} is up"),
-        AsyncEvent::PortMoved(port) => {
-            ucs::warn!("{device}:{port} has a new LID; its connections will fail")
+        AsyncEvent::PortChanged(port) => {
+            ucs::info!("the LID, GIDs or P_Keys of {device}:{port} have changed")
         }
         _ => ucs::debug!("{device}: {event:?}"),
     }

@@ -43,6 +43,11 @@ impl<T> Handle<T> {
         Ok(Self { raw, destroy, maker: Process::current() })
     }
 
+    /// False in a forked child.
+    pub fn is_ours(&self) -> bool {
+        self.maker.is_current()
+    }
+
     #[inline]
     pub fn raw(&self) -> *mut T {
         self.raw.as_ptr()
@@ -51,7 +56,7 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
-        if !self.maker.is_current() {
+        if !self.is_ours() {
             return;
         }
         // SAFETY: `new` was given the object's destructor, which nothing else calls.

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -11,11 +12,13 @@ use ucs::{Error, Result};
 
 use super::abi::*;
 use super::handle::{Handle, check};
-use super::{Cq, Device, Receive, Work};
+use super::{Cq, Device, QpSizes, Receive, Work};
 
 /// The way to a port, for datagrams. It must outlive the work requests that name it.
 pub(crate) struct Ah {
     pub(super) handle: Handle<ibv_ah>,
+    /// The entry of the GID table that its packets come from, if they have a global route header.
+    pub gid_index: Option<u8>,
     _device: Arc<Device>,
 }
 
@@ -27,7 +30,11 @@ impl Ah {
         let handle = unsafe {
             Handle::new((library.ibv_create_ah)(device.pd.raw(), &mut path), library.ibv_destroy_ah)
         }?;
-        Ok(Self { handle, _device: device.clone() })
+        Ok(Self {
+            handle,
+            gid_index: (path.is_global != 0).then_some(path.grh.sgid_index),
+            _device: device.clone(),
+        })
     }
 }
 
@@ -35,7 +42,7 @@ impl Ah {
 pub(crate) struct Srq {
     handle: Handle<ibv_srq>,
     post: unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 impl Srq {
@@ -50,7 +57,7 @@ impl Srq {
         let handle = unsafe {
             Handle::new((library.ibv_create_srq)(device.pd.raw(), &mut attributes), library.ibv_destroy_srq)
         };
-        Ok(Arc::new(Self { handle: handle.map_err(failed)?, post, _device: device.clone() }))
+        Ok(Arc::new(Self { handle: handle.map_err(failed)?, post, device: device.clone() }))
     }
 
     /// What [`AsyncEvent::QueueFailed`](super::AsyncEvent::QueueFailed) calls it.
@@ -64,20 +71,22 @@ impl Srq {
     /// The device may write each buffer until its completion has been polled.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Receive]) -> io::Result<()> {
+        let _alone = self.device.exclude_threads();
         // SAFETY: the caller lets the device write each buffer until its completion is polled. The chain is only read,
         // during the call.
         check(unsafe { (self.post)(self.handle.raw(), Receive::link(chain), &mut ptr::null_mut()) })
     }
 }
 
-/// How large a queue pair's queues are.
+/// When a reliable queue pair sends a packet again, in the codes that verbs takes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct QpSizes {
-    pub sends: u32,
-    /// 0 with a shared receive queue.
-    pub receives: u32,
-    /// Bytes that a post should be able to copy. A device that refuses is asked for fewer.
-    pub inline: u32,
+pub(crate) struct RetryPolicy {
+    /// Without an answer, after 4.096 µs × 2 to this power.
+    pub ack_timeout: u8,
+    /// How often it does that before the connection fails.
+    pub count: u8,
+    /// The pause that a peer is told to make when there is no receive buffer.
+    pub not_ready_pause: u8,
 }
 
 /// What one end of a reliable connection must know.
@@ -91,18 +100,12 @@ pub(crate) struct Connection {
     pub own_psn: u32,
     /// Reads and atomic operations outstanding in each direction.
     pub reads: u8,
-    /// A packet is sent again after 4.096 µs × 2 to this power.
-    pub ack_timeout: u8,
+    pub retries: RetryPolicy,
 }
 
 impl Connection {
-    /// How often a packet is sent before its connection fails. The field allows one more, but Soft-RoCE takes
-    /// that to mean for ever.
-    pub const TRIES: u8 = 7;
     /// As a count of retries while the receiver is not ready, 7 means for ever.
     const FOR_EVER: u8 = 7;
-    /// The code for a pause of 0.64 ms between those retries.
-    const NOT_READY_PAUSE: u8 = 12;
 }
 
 /// A queue pair, whose sends and receives complete in one queue.
@@ -110,19 +113,48 @@ pub(crate) struct Qp {
     pub number: u32,
     /// The most bytes that a post can copy.
     pub max_inline: usize,
-    /// The most SGEs that a send or a write can gather.
-    pub max_sge: u32,
-    handle: Handle<ibv_qp>,
+    /// What it was made with.
+    pub sizes: QpSizes,
+    handle: ManuallyDrop<Handle<ibv_qp>>,
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     cq: Arc<Cq>,
     _srq: Option<Arc<Srq>>,
 }
 
+impl Drop for Qp {
+    /// Destroying it takes its completions out of their queue.
+    fn drop(&mut self) {
+        // A forked child destroys nothing, and may have inherited the lock as held.
+        let _alone = self.handle.is_ours().then(|| self.cq.device.exclude_threads());
+        // SAFETY: nothing uses the handle after this.
+        unsafe { ManuallyDrop::drop(&mut self.handle) };
+    }
+}
+
+fn cannot_create(device: &Device, cause: io::Error) -> Error {
+    Error::os(format_args!("cannot create a queue pair on {}", device.name), cause)
+}
+
 impl Qp {
+    /// The nearest sizes to `wanted` that the device takes for a [`reliable`](Self::reliable) one.
+    pub fn reliable_sizes(cq: &Arc<Cq>, srq: &Arc<Srq>, wanted: QpSizes) -> Result<QpSizes> {
+        let created = wanted.negotiate(|sizes| Self::create(IBV_QPT_RC, cq, Some(srq), sizes));
+        created.map(|qp| qp.sizes).map_err(|cause| cannot_create(&cq.device, cause))
+    }
+
+    /// Whether `device` refuses even the smallest datagram queue pair, and not for want of a resource.
+    pub(super) fn refuses_datagrams(device: &Arc<Device>) -> bool {
+        let sizes = QpSizes { sends: 1, receives: 1, sges: 1, inline: 0 };
+        let Ok(cq) = Cq::new(device, 2, false) else { return false };
+        Self::create(IBV_QPT_UD, &cq, None, sizes)
+            .is_err_and(|cause| matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)))
+    }
+
     /// One end of a reliable connection, ready for [`connect`](Self::connect).
     /// What a peer may do through it is limited by the keys that the peer has.
     pub fn reliable(cq: &Arc<Cq>, srq: &Arc<Srq>, sizes: QpSizes, port: u8, pkey_index: u16) -> Result<Self> {
-        let qp = Self::create(IBV_QPT_RC, cq, Some(srq), sizes)?;
+        let qp = Self::create(IBV_QPT_RC, cq, Some(srq), sizes)
+            .map_err(|cause| cannot_create(&cq.device, cause))?;
         let atomic = if cq.device.limits.atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic;
         let attributes = ibv_qp_attr { port_num: port, pkey_index, qp_access_flags, ..Default::default() };
@@ -130,62 +162,53 @@ impl Qp {
         Ok(qp)
     }
 
-    /// A datagram queue pair, ready to send and receive.
-    pub fn datagram(cq: &Arc<Cq>, sizes: QpSizes, port: u8, pkey_index: u16, qkey: u32) -> Result<Self> {
-        let qp = Self::create(IBV_QPT_UD, cq, None, sizes)?;
-        let attributes = ibv_qp_attr { port_num: port, pkey_index, qkey, ..Default::default() };
-        qp.modify(IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY)?;
-        qp.modify(IBV_QPS_RTR, attributes, 0)?;
-        qp.modify(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)?;
-        Ok(qp)
+    /// A datagram queue pair of the nearest sizes to `wanted` that the device takes, ready for [`start`](Self::start).
+    pub fn datagram(cq: &Arc<Cq>, wanted: QpSizes) -> Result<Self> {
+        let created = wanted.negotiate(|sizes| Self::create(IBV_QPT_UD, cq, None, sizes));
+        created.map_err(|cause| cannot_create(&cq.device, cause))
     }
 
-    fn create(qp_type: u32, cq: &Arc<Cq>, srq: Option<&Arc<Srq>>, sizes: QpSizes) -> Result<Self> {
+    /// Makes a datagram queue pair that is new, or was [`reset`](Self::reset), ready to send and receive.
+    pub fn start(&self, port: u8, pkey_index: u16, qkey: u32) -> Result<()> {
+        let attributes = ibv_qp_attr { port_num: port, pkey_index, qkey, ..Default::default() };
+        self.modify(IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY)?;
+        self.modify(IBV_QPS_RTR, attributes, 0)?;
+        self.modify(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
+    }
+
+    fn create(qp_type: u32, cq: &Arc<Cq>, srq: Option<&Arc<Srq>>, sizes: QpSizes) -> io::Result<Self> {
         let (device, library) = (&cq.device, cq.device.library);
-        let failed = |cause| Error::os(format_args!("cannot create a queue pair on {}", device.name), cause);
-        let post_send =
-            device.operations().post_send.ok_or_else(|| failed(io::ErrorKind::Unsupported.into()))?;
-        // Each SGE takes 16 bytes of every request in the queue, and with 12 a request still fits in 256.
-        let sges = device.limits.max_sge.min(if qp_type == IBV_QPT_RC { 12 } else { 2 });
-        let mut inline = sizes.inline;
-        loop {
-            let mut attributes = ibv_qp_init_attr {
-                send_cq: cq.handle.raw(),
-                recv_cq: cq.handle.raw(),
-                srq: srq.map_or(ptr::null_mut(), |srq| srq.handle.raw()),
-                cap: ibv_qp_cap {
-                    max_send_wr: sizes.sends,
-                    max_recv_wr: sizes.receives,
-                    max_send_sge: sges,
-                    max_recv_sge: srq.is_none().into(),
-                    max_inline_data: inline,
-                },
-                qp_type,
-                ..Default::default()
-            };
-            // SAFETY: the queues live as long as the result, which is paired with its destructor.
-            match unsafe {
-                Handle::new((library.ibv_create_qp)(device.pd.raw(), &mut attributes), library.ibv_destroy_qp)
-            } {
-                Ok(handle) => {
-                    // SAFETY: it has just been made.
-                    let number = unsafe { (*handle.raw()).qp_num };
-                    let max_inline = attributes.cap.max_inline_data as usize;
-                    return Ok(Self {
-                        number,
-                        max_inline,
-                        max_sge: sges,
-                        handle,
-                        post_send,
-                        cq: cq.clone(),
-                        _srq: srq.cloned(),
-                    });
-                }
-                // No query tells the limit on inline data.
-                Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && inline > 0 => inline /= 2,
-                Err(cause) => return Err(failed(cause)),
-            }
-        }
+        let post_send = device.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        let mut attributes = ibv_qp_init_attr {
+            send_cq: cq.handle.raw(),
+            recv_cq: cq.handle.raw(),
+            srq: srq.map_or(ptr::null_mut(), |srq| srq.handle.raw()),
+            cap: ibv_qp_cap {
+                max_send_wr: sizes.sends,
+                max_recv_wr: sizes.receives,
+                max_send_sge: sizes.sges,
+                max_recv_sge: srq.is_none().into(),
+                max_inline_data: sizes.inline,
+            },
+            qp_type,
+            ..Default::default()
+        };
+        // SAFETY: `errno` is this thread's. The queues live as long as the result, which is paired with its destructor.
+        let handle = unsafe {
+            // This is the cause where a provider refuses the attributes and sets none.
+            libc::__errno_location().write(libc::EINVAL);
+            Handle::new((library.ibv_create_qp)(device.pd.raw(), &mut attributes), library.ibv_destroy_qp)
+        }?;
+        Ok(Self {
+            // SAFETY: it has just been made.
+            number: unsafe { (*handle.raw()).qp_num },
+            max_inline: attributes.cap.max_inline_data as usize,
+            sizes,
+            handle: ManuallyDrop::new(handle),
+            post_send,
+            cq: cq.clone(),
+            _srq: srq.cloned(),
+        })
     }
 
     /// Joins a reliable queue pair to its peer, and makes it ready to send and receive.
@@ -196,11 +219,11 @@ impl Qp {
             dest_qp_num: connection.peer_qp,
             rq_psn: connection.peer_psn,
             max_dest_rd_atomic: connection.reads,
-            min_rnr_timer: Connection::NOT_READY_PAUSE,
+            min_rnr_timer: connection.retries.not_ready_pause,
             sq_psn: connection.own_psn,
             max_rd_atomic: connection.reads,
-            timeout: connection.ack_timeout,
-            retry_cnt: Connection::TRIES - 1,
+            timeout: connection.retries.ack_timeout,
+            retry_cnt: connection.retries.count,
             rnr_retry: Connection::FOR_EVER,
             ..Default::default()
         };
@@ -231,6 +254,8 @@ impl Qp {
 
     fn modify(&self, qp_state: u32, attributes: ibv_qp_attr, mask: u32) -> Result<()> {
         let (device, mut attributes) = (&self.cq.device, ibv_qp_attr { qp_state, ..attributes });
+        // Only these touch its queues. Others can take a second, to find the next hop.
+        let _alone = matches!(qp_state, IBV_QPS_RESET | IBV_QPS_ERR).then(|| device.exclude_threads());
         // SAFETY: the queue pair lives, and the attributes hold no pointers.
         let code = unsafe {
             (device.library.ibv_modify_qp)(self.handle.raw(), &mut attributes, (mask | IBV_QP_STATE) as c_int)
@@ -253,6 +278,7 @@ impl Qp {
     /// completed, or the queue pair is dropped. Inline SGEs are read only during the call.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Work]) -> io::Result<()> {
+        let _alone = self.cq.device.exclude_threads();
         // SAFETY: the caller keeps each request's memory and address handle until it has completed. The chain itself is
         // only read, during the call.
         check(unsafe { (self.post_send)(self.handle.raw(), Work::link(chain), &mut ptr::null_mut()) })
@@ -265,6 +291,7 @@ impl Qp {
     #[inline]
     pub unsafe fn post_receives(&self, chain: &mut [Receive]) -> io::Result<()> {
         let post = self.cq.device.operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
+        let _alone = self.cq.device.exclude_threads();
         // SAFETY: the caller lets the device write each buffer until its completion is polled. The chain is only read,
         // during the call.
         check(unsafe { post(self.handle.raw(), Receive::link(chain), &mut ptr::null_mut()) })

@@ -582,7 +582,7 @@ impl<R> Connection<R> {
 fn explain<D: Device>(cause: Cause, cx: &Context<D>) -> Error {
     let (status, what, likely) = cause.explain();
     let silent = matches!(cause, Cause::NoAnswer | Cause::Silence);
-    let likely = if silent && !cx.device.is_up() { "the local port is down" } else { likely };
+    let likely = silent.then(|| cx.device.trouble()).flatten().unwrap_or(likely);
     Error::new(status, format!("{what}; likely cause: {likely}"))
 }
 

@@ -73,8 +73,8 @@ impl Device for Nic {
         "virtual0:1"
     }
 
-    fn is_up(&self) -> bool {
-        true
+    fn trouble(&self) -> Option<&'static str> {
+        None
     }
 
     fn route(&mut self, peer: &Origin) -> Result<(usize, usize)> {

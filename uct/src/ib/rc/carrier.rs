@@ -1,0 +1,165 @@
+//! What carries an interface's handshakes: a datagram queue pair, or a UDP socket on the address of its RoCE GID.
+//!
+//! Either may lose a datagram, so one that cannot be sent fails nothing. The reason is kept for the handshake that runs
+//! out of time. Both ends of a handshake use the same kind.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+
+use super::handshake::{Contact, MAX_DATAGRAM};
+use super::options::Handshake;
+use crate::Arm;
+use crate::ib::address::Link;
+use crate::ib::completions::Completions;
+use crate::ib::datagram::{DatagramQp, DatagramSizes, Destination};
+use crate::ib::port::Port;
+
+/// Marks a [`Contact::number`] as a UDP port. A queue pair's number has 24 bits.
+const UDP: u32 = 1 << 31;
+
+/// Where a peer's handshakes go.
+#[derive(Clone)]
+pub(super) enum Target {
+    Qp(Destination),
+    Udp(SocketAddr),
+}
+
+impl Target {
+    /// The way from `own`, which is on `port`, to `peer`.
+    pub fn new(port: &Port, own: &Contact, peer: &Contact) -> Result<Self> {
+        check_kinds(own, peer)?;
+        let number = peer.number.get();
+        Ok(match number & UDP {
+            0 => Self::Qp(Destination { route: port.route(&peer.port)?, qp: number }),
+            _ => Self::Udp(socket_address(port, peer.port.ip(), number as u16)),
+        })
+    }
+}
+
+/// `Unreachable` unless the two have the same kind of carrier.
+pub(super) fn check_kinds(own: &Contact, peer: &Contact) -> Result<()> {
+    if (own.number.get() ^ peer.number.get()) & UDP == 0 {
+        return Ok(());
+    }
+    let message = "one end connects over UDP and the other over UD; set UCX_RC_HANDSHAKE=udp on both";
+    Err(Error::new(Status::Unreachable, message))
+}
+
+/// A link-local address is taken to be on the network interface of the port's GID.
+fn socket_address(port: &Port, ip: IpAddr, number: u16) -> SocketAddr {
+    let IpAddr::V6(ip) = ip else { return (ip, number).into() };
+    let scope = port.device.gid(port.number, port.present_gid_index()).map_or(0, |gid| gid.ndev_ifindex);
+    SocketAddrV6::new(ip, number, 0, scope).into()
+}
+
+enum Kind {
+    Qp(Box<(DatagramQp, Completions)>),
+    Udp(UdpSocket),
+}
+
+pub(super) struct Carrier {
+    kind: Kind,
+    port: Arc<Port>,
+    /// Its [`Contact::number`].
+    pub number: u32,
+    /// The last failure since a datagram arrived.
+    pub failure: Option<Error>,
+}
+
+impl Carrier {
+    /// Also gives a descriptor that is readable when there is something to [`receive`](Self::receive).
+    pub fn open(port: &Arc<Port>, handshake: Handshake) -> Result<(Self, OwnedFd)> {
+        let is_roce = port.address.link() != Some(Link::InfiniBand);
+        let (kind, number, fd) = if is_roce && (handshake == Handshake::Udp || !port.device.has_datagrams()) {
+            let address = socket_address(port, port.address.ip(), 0);
+            let open = || {
+                let socket = UdpSocket::bind(address)?;
+                socket.set_nonblocking(true)?;
+                let (number, fd) = (socket.local_addr()?.port(), socket.try_clone()?.into());
+                Ok((Kind::Udp(socket), UDP | u32::from(number), fd))
+            };
+            open().map_err(|cause: io::Error| {
+                Error::os(format_args!("{} cannot open a UDP socket on {}", port.name, address.ip()), cause)
+            })?
+        } else {
+            let limits = &port.device.limits;
+            let depth = limits.queue_depth.min(limits.cq_depth / 2).min(64);
+            let completions = Completions::new(&port.device, depth * 2, true)?;
+            let sizes = DatagramSizes { sends: depth, receives: depth, head_len: MAX_DATAGRAM };
+            let qp = DatagramQp::new(port, completions.cq(), sizes)?;
+            let (number, fd) = (qp.number(), completions.duplicate_fd()?);
+            (Kind::Qp(Box::new((qp, completions))), number, fd)
+        };
+        Ok((Self { kind, port: port.clone(), number, failure: None }, fd))
+    }
+
+    /// One batch of the datagrams that have arrived.
+    pub fn receive(&mut self) -> Result<Vec<Vec<u8>>> {
+        let mut arrived = Vec::new();
+        match &mut self.kind {
+            Kind::Qp(parts) => {
+                let (qp, completions) = &mut **parts;
+                completions.fill()?;
+                while let Some(completion) = completions.pop() {
+                    if let Some(datagram) = qp.complete(&completion) {
+                        arrived.push(qp.bytes(&datagram).to_vec());
+                        qp.release(datagram);
+                    } else if !completion.succeeded() {
+                        match qp.recover(&completion, completions) {
+                            Ok(None) => {}
+                            Ok(Some((_, error))) | Err(error) => self.failure = Some(error),
+                        }
+                    }
+                }
+                qp.refill()?;
+            }
+            Kind::Udp(socket) => {
+                let mut bytes = [0; MAX_DATAGRAM];
+                for _ in 0..Completions::BATCH {
+                    match socket.recv(&mut bytes) {
+                        Ok(len) => arrived.push(bytes[..len].to_vec()),
+                        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                        Err(cause) => self.failure = Some(Error::os("cannot receive over UDP", cause)),
+                    }
+                }
+            }
+        }
+        self.failure.take_if(|_| !arrived.is_empty());
+        Ok(arrived)
+    }
+
+    /// Takes a datagram, which goes out by the next [`arm`](Self::arm). False if there is no room for it yet.
+    pub fn send(&mut self, to: &Target, datagram: &[u8]) -> bool {
+        match (&mut self.kind, to) {
+            (Kind::Qp(parts), Target::Qp(to)) => return parts.0.push(to, &[datagram]).is_some(),
+            (Kind::Udp(socket), Target::Udp(to)) => {
+                if let Err(cause) = socket.send_to(datagram, to) {
+                    self.failure = Some(Error::os(format_args!("cannot send to UDP address {to}"), cause));
+                }
+            }
+            _ => unreachable!("a target is of its own carrier's kind"),
+        }
+        true
+    }
+
+    /// Sends what it has taken, and prepares its descriptor for a sleep.
+    pub fn arm(&mut self) -> Result<Arm> {
+        let Kind::Qp(parts) = &mut self.kind else { return Ok(Arm::Armed) };
+        parts.0.ring(true)?;
+        parts.1.arm()
+    }
+
+    /// Acts on a change of the port's tables.
+    pub fn follow_port(&mut self) {
+        if let Kind::Qp(parts) = &mut self.kind
+            && let (qp, completions) = &mut **parts
+            && let Err(error) = qp.follow_port(completions)
+        {
+            self.failure = Some(error.context(&self.port.name));
+        }
+    }
+}
