@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 mod addressing;
+mod changes;
 mod faults;
 mod flow;
+mod guest_links;
 mod guest_memory;
 mod guest_peers;
 mod linking;
@@ -11,3 +13,4 @@ mod neighbours;
 mod pages;
 mod registration;
 mod rig;
+mod vendors;

@@ -35,6 +35,7 @@ struct Mapping(Span);
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        ucs::rcache::memory_unmapped(self.0.address(), self.0.len());
         // SAFETY: it is a whole mapping of our own, and its buffers are not used after their slab.
         let _ = unsafe { munmap(self.0.as_ptr().cast(), self.0.len()) };
     }

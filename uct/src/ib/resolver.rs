@@ -20,8 +20,11 @@ use super::verbs::{Ah, Device};
 const MOST_THREADS: usize = 16;
 
 /// The way to one of a peer's ports, which may still be looked for.
-#[derive(Default)]
-pub(crate) struct Route(OnceLock<Result<Ah>>);
+pub(crate) struct Route {
+    outcome: OnceLock<Result<Ah>>,
+    /// Where in the port's table its GID was, if it has one.
+    pub gid_index: Option<u8>,
+}
 
 impl Route {
     /// How often to look whether a lookup has ended.
@@ -30,7 +33,7 @@ impl Route {
     /// The handle, or `Unreachable`. `None` until the lookup has ended.
     #[inline]
     pub fn outcome(&self) -> Option<Result<&Ah, &Error>> {
-        self.0.get().map(Result::as_ref)
+        self.outcome.get().map(Result::as_ref)
     }
 
     /// The handle, if the lookup has found the way.
@@ -55,7 +58,7 @@ impl Lookup {
     fn run(self) {
         let Some(route) = self.route.upgrade() else { return };
         let Self { device, peer, path, .. } = self;
-        route.0.get_or_init(move || {
+        route.outcome.get_or_init(move || {
             Ah::new(&device, path).map_err(|cause| {
                 Error::os(format_args!("{}:{} has no route to {peer}", device.name, path.port_num), cause)
                     .with_status(Status::Unreachable)
@@ -78,10 +81,15 @@ struct State {
 pub(super) struct Resolver(Arc<Mutex<State>>);
 
 impl Resolver {
-    /// The route to `peer` along `path`. One that has failed is looked for again.
+    /// The route to `peer` along `path`. One that has failed, or whose GID has moved, is looked for again.
     pub fn route(&self, device: &Arc<Device>, peer: &PortAddress, path: ibv_ah_attr) -> Result<Arc<Route>> {
-        let mut state = self.0.lock();
-        if let Some(known) = state.routes.get(peer).and_then(Weak::upgrade).filter(|it| !it.has_failed()) {
+        let (mut state, gid_index) = (self.0.lock(), (path.is_global != 0).then_some(path.grh.sgid_index));
+        if let Some(known) = state
+            .routes
+            .get(peer)
+            .and_then(Weak::upgrade)
+            .filter(|it| !it.has_failed() && it.gid_index == gid_index)
+        {
             return Ok(known);
         } else if state.routes.len() > 2 * state.in_use {
             state.routes.retain(|_, route| route.strong_count() > 0);
@@ -90,7 +98,7 @@ impl Resolver {
         if state.routes.try_reserve(1).is_err() || state.waiting.try_reserve(1).is_err() {
             return Err(Status::NoMemory.into());
         }
-        let route = Arc::<Route>::default();
+        let route = Arc::new(Route { outcome: OnceLock::new(), gid_index });
         state.routes.insert(*peer, Arc::downgrade(&route));
         let lookup = Lookup { route: Arc::downgrade(&route), device: device.clone(), peer: *peer, path };
         if peer.link() == Some(Link::InfiniBand) {
