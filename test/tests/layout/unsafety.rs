@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::source::{self, Modules};
 
-const ALLOWED: &[&str] = &["dt", "mem/map", "mem/shared", "raw", "worker/stand_in", "api/buffer"];
+const ALLOWED: &[&str] =
+    &["dt", "mem/flush_byte", "mem/map", "mem/shared", "raw", "worker/stand_in", "api/buffer"];
 
 /// The files outside `allowed` that use `unsafe`, or name the lint against it.
 fn faults(modules: &Modules, allowed: &[&str]) -> BTreeSet<String> {

@@ -50,7 +50,9 @@ pub mod options {
     #[cfg(feature = "ib")]
     pub use ucs::rcache::Options as RcacheOptions;
     #[cfg(feature = "ib")]
-    pub use uct::ib::{OnDemand, Options as IbOptions, PathMtu, RcOptions, RoceVersion, UdOptions};
+    pub use uct::ib::{
+        Handshake, OnDemand, Options as IbOptions, PathMtu, RcOptions, RoceVersion, UdOptions,
+    };
     pub use uct::setup::{NetDevices, Options as TransportOptions, Tls};
     pub use uct::shm::{Options as ShmOptions, RingSize};
     pub use uct::tcp::{Family, Options as TcpOptions, PortRange};
