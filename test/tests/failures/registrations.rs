@@ -74,23 +74,30 @@ fn shared(len: usize) -> Pages {
 }
 
 #[rstest]
-fn sending_again_from_the_heap_or_a_static_array_is_one_read_and_no_registration(
+fn sending_again_from_private_memory_is_one_read_and_no_registration(
     #[values(Verbs::fake, Verbs::guest)] verbs: Verbs,
 ) {
     const LEN: usize = 256 * KIB;
-    /// One for each of the two runs. They have a value, and so are in the program's file.
-    static mut ARRAYS: [[u8; LEN]; 2] = [[1; LEN]; 2];
-    let (mut pair, heap) = (Pair::new(verbs, &[]), Pages::untouched(LEN));
+    /// One for each of the two runs.
+    static mut ARRAYS: [[u8; LEN]; 2] = [[0; LEN]; 2];
+    let (mut pair, pages) = (Pair::new(verbs, &[]), Pages::untouched(LEN));
+    let (mut allocated, mut stack) = (vec![0; LEN], [0; LEN]);
     let array = Span::new((&raw mut ARRAYS).cast(), 2 * LEN).slice(verbs as usize * LEN, LEN);
-    for span in [heap.0, array] {
+    for span in [pages.0, Span::of_mut(&mut allocated), Span::of_mut(&mut stack), array] {
         assert_eq!(pair.send(1, span).0, 1);
         // The read, and the word that it is over. One message may give credit back.
         let (registrations, [requests, doorbells]) = pair.send(2, span);
         assert!(
-            registrations == 0 && (2..=3).contains(&requests) && doorbells <= requests,
+            registrations == 0 && (2..=3).contains(&requests) && (1..=3).contains(&doorbells),
             "{registrations}, {requests}"
         );
     }
+}
+
+#[test]
+fn an_array_in_the_programs_file_is_copied_since_it_cannot_be_watched() {
+    static mut ARRAY: [u8; 256 * KIB] = [1; 256 * KIB];
+    assert_eq!(Pair::new(Verbs::fake, &[]).send(1, Span::new((&raw mut ARRAY).cast(), 256 * KIB)).0, 0);
 }
 
 #[rstest]

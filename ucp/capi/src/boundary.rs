@@ -64,7 +64,8 @@ impl Answer for ucp_tag_message_h {
 /// Runs the body of a call, during which the thread cannot be cancelled. A panic prints its message and fails the call.
 #[inline(always)]
 pub fn guard<T: Answer>(body: impl FnOnce() -> T) -> T {
-    ucs::sys::cancel::uncancelled(|| catching(body))
+    let _uncancelled = ucs::sys::cancel::Uncancelled::begin();
+    catching(body)
 }
 
 /// The same for a body that cannot be cancelled anyway. It costs nothing unless that panics.

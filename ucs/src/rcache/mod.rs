@@ -2,14 +2,14 @@
 //!
 //! A region is cached only while the kernel reports changes to its pages, through userfaultfd. There are no
 //! allocator hooks and no patched code, so raw system calls are seen too. Private anonymous memory (the heap, stacks,
-//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and the program's static data are cached. Files, shared memory and pages that
+//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and static arrays that start as zeros are cached. Files, shared memory and pages that
 //! belong to another userfaultfd are not.
 //!
 //! The kernel does not join new memory to a watched neighbour, so each later `brk` or `mmap` that is sent from may count
 //! as one more mapping. Past a quarter of `vm.max_map_count`, new mappings go uncached.
 //!
-//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`, nor
-//! a discarding of the program's initialised data. A program that does that to memory it has sent from calls
+//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`. A program
+//! that does either to memory it has sent from calls
 //! [`memory_unmapped`].
 //!
 //! Regions cover exactly the bytes asked for. Overlapping ones merge if their rights are the same, and a

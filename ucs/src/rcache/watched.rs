@@ -17,7 +17,7 @@ use crate::{Error, Result, Status};
 
 /// No more ranges than this are split off their mappings.
 const MOST_SPLITS: usize = 256;
-/// For so long, a mapping that could not be watched is not looked at again.
+/// For so long, a mapping that could not be watched is not looked at again, if that would take a scan.
 const REFUSAL_HOLDS: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -35,9 +35,15 @@ pub(super) struct Watched {
     pub watchers: usize,
 }
 
-/// Whether a mapping holds the static data of the program, which is neither unmapped nor truncated while it runs.
-fn is_static(mapping: &Mapping) -> bool {
-    !mapping.anonymous && !mapping.shared && image::program_has(&mapping.range)
+/// Whether `pages` need no watch where they are in a mapping of the program's file, which cannot have one. Its constants
+/// never change. A static array may start on the last page of its data, but then goes on in memory that is watched.
+fn is_static(mapping: &Mapping, pages: &Range<usize>) -> bool {
+    let is_head =
+        pages.start + rustix::param::page_size() == mapping.range.end && mapping.range.end < pages.end;
+    !mapping.anonymous
+        && !mapping.shared
+        && (!mapping.writable || is_head)
+        && image::program_has(&mapping.range)
 }
 
 /// Whether only this process can replace a mapping's pages. Truncating a file, punching a hole in shared memory and `shmdt`
@@ -46,7 +52,7 @@ fn is_private(mapping: &Mapping) -> bool {
     let is_huge = || {
         maps::file_at(mapping.range.start).is_some_and(|path| path.as_os_str() == "/anon_hugepage (deleted)")
     };
-    mapping.anonymous || (!mapping.shared && is_huge())
+    mapping.anonymous || (!mapping.shared && mapping.may_be_huge && is_huge())
 }
 
 impl Watched {
@@ -85,12 +91,18 @@ impl Watched {
             && uffd.is_some_and(|uffd| uffd.watch(pages.clone()).is_ok())
         {
             return Ok(());
-        } else if self.refused.0.overlaps(&pages) {
+        } else if self.refused.0.overlaps(&pages) && !maps::has_query() {
             return Err(shared());
         }
-        for mapping in maps::covering(pages.clone())?.into_iter().filter(|mapping| !is_static(mapping)) {
+        for mapping in
+            maps::covering(pages.clone())?.into_iter().filter(|mapping| !is_static(mapping, &pages))
+        {
             if !is_private(&mapping) {
-                self.refused.0.insert(mapping.range);
+                self.refused.0.insert(if mapping.shared {
+                    mapping.range
+                } else {
+                    pages.start..pages.end.min(mapping.range.end)
+                });
                 return Err(shared());
             } else if let Some(uffd) = uffd {
                 self.watch_in(

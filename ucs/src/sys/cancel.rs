@@ -1,6 +1,6 @@
 //! Threads that the program cancels. That unwinds from the next cancellation point, which must not be half way through our work.
 //!
-//! So the data path makes its system calls without the C library, and other work runs [`uncancelled`].
+//! So the data path makes its system calls without the C library, or else is [`Uncancelled`].
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -18,12 +18,22 @@ pub fn point() {
     pthread_testcancel();
 }
 
-/// Runs `work`, which does not unwind, and leaves a cancellation for later.
-#[inline(always)]
-pub fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
-    let mut earlier = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut earlier);
-    let result = work();
-    pthread_setcancelstate(earlier, &mut 0);
-    result
+/// Leaves this thread's cancellation for later, while it lives.
+pub struct Uncancelled(c_int);
+
+impl Uncancelled {
+    /// From now on.
+    #[inline(always)]
+    pub fn begin() -> Self {
+        let mut earlier = 0;
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut earlier);
+        Self(earlier)
+    }
+}
+
+impl Drop for Uncancelled {
+    #[inline(always)]
+    fn drop(&mut self) {
+        pthread_setcancelstate(self.0, &mut 0);
+    }
 }

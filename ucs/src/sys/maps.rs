@@ -12,6 +12,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use super::cancel::Uncancelled;
 use crate::{Error, Result, Status};
 
 const MAPS: &str = "/proc/thread-self/maps";
@@ -25,11 +26,14 @@ pub(crate) struct Mapping {
     /// No file is behind it, so only this process can replace its pages.
     pub anonymous: bool,
     pub shared: bool,
+    /// A scan cannot tell the size of its pages.
+    pub may_be_huge: bool,
 }
 
 /// The whole mappings that hold the bytes of `range`, in order. It is an error if any byte has none.
 pub(crate) fn covering(range: Range<usize>) -> Result<Vec<Mapping>> {
     let unreadable = |cause| Error::os(format!("cannot read {MAPS}"), cause);
+    let _uncancelled = Uncancelled::begin();
     let file = File::open(MAPS).map_err(unreadable)?;
     let mappings = query(&file, range.clone()).or_else(|_| scan(&file, range.clone())).map_err(unreadable)?;
     match mappings.last().map_or(range.start, |last| last.range.end) {
@@ -40,12 +44,17 @@ pub(crate) fn covering(range: Range<usize>) -> Result<Vec<Mapping>> {
     }
 }
 
+/// Whether the kernel finds a mapping by its address, so that a look at one takes no scan.
+pub(crate) fn has_query() -> bool {
+    static HAS_QUERY: LazyLock<bool> =
+        LazyLock::new(|| File::open(MAPS).is_ok_and(|file| query(&file, 0..1).is_ok()));
+    *HAS_QUERY
+}
+
 /// Whether all of `range` is writable, if a kernel that has no query shows that in a few calls. A scan takes as long as the
 /// list is.
 pub(crate) fn is_plainly_writable(range: &Range<usize>) -> bool {
-    static HAS_QUERY: LazyLock<bool> =
-        LazyLock::new(|| File::open(MAPS).is_ok_and(|file| query(&file, 0..1).is_ok()));
-    !*HAS_QUERY && !range.is_empty() && probe_writable(range)
+    !has_query() && !range.is_empty() && probe_writable(range)
 }
 
 /// It may say no of writable pages that lie in several mappings.
@@ -89,6 +98,7 @@ pub(crate) fn of_files(paths: &[&str]) -> io::Result<Vec<Range<usize>>> {
 
 /// The path of the file that is mapped at `address`.
 pub(crate) fn file_at(address: usize) -> Option<PathBuf> {
+    let _uncancelled = Uncancelled::begin();
     let maps = std::fs::read_to_string(MAPS).ok()?;
     let line = maps.lines().find(|line| parse(line).is_some_and(|it| it.range.contains(&address)))?;
     Some(line[line.find('/')?..].into())
@@ -127,6 +137,7 @@ fn query(maps: &File, mut range: Range<usize>) -> io::Result<Vec<Mapping>> {
             range: query.start as usize..query.end as usize,
             readable: query.flags & 1 != 0,
             writable: query.flags & 2 != 0,
+            may_be_huge: query.page_size > rustix::param::page_size() as u64,
             shared: query.flags & 8 != 0,
             anonymous: query.inode == 0 && query.device == 0,
         });
@@ -158,6 +169,7 @@ fn parse(line: &str) -> Option<Mapping> {
         range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
+        may_be_huge: true,
         shared: rights.contains('s'),
         anonymous: device == "00:00" && inode == "0",
     })

@@ -154,6 +154,10 @@ impl DatagramQp {
         self.qp.number
     }
 
+    pub fn is_halted(&self) -> bool {
+        self.halted
+    }
+
     /// How many more sends can be pushed.
     #[inline]
     pub fn room(&self) -> usize {
@@ -301,7 +305,7 @@ impl DatagramQp {
     }
 
     /// Loses every datagram that is on its way in or out. Returns the first send among them that had failed.
-    fn restart(&mut self, completions: &mut Completions) -> Result<Option<Completion>> {
+    pub fn restart(&mut self, completions: &mut Completions) -> Result<Option<Completion>> {
         self.halt();
         // Soft-RoCE finds its place in the send queue only in a reset that finds the queue empty.
         self.qp.reset()?;

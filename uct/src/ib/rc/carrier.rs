@@ -117,7 +117,14 @@ impl Carrier {
                     } else if !completion.succeeded() {
                         match qp.recover(&completion, completions) {
                             Ok(None) => {}
-                            Ok(Some((_, error))) | Err(error) => self.failure = Some(error),
+                            Ok(Some((_, error))) => self.failure = Some(error),
+                            Err(error) => {
+                                ucs::error!(
+                                    "{} takes no connections until its port changes: {error}",
+                                    self.port.name
+                                );
+                                self.failure = Some(error);
+                            }
                         }
                     }
                 }
@@ -163,11 +170,12 @@ impl Carrier {
         parts.1.arm()
     }
 
-    /// Acts on a change of the port's tables.
+    /// Acts on a change of the port, which may also let a queue pair start that could not.
     pub fn follow_port(&mut self) {
         if let Kind::Qp(parts) = &mut self.kind
             && let (qp, completions) = &mut **parts
-            && let Err(error) = qp.follow_port(completions)
+            && let Err(error) =
+                if qp.is_halted() { qp.restart(completions).map(drop) } else { qp.follow_port(completions) }
         {
             self.failure = Some(error.context(&self.port.name));
         }

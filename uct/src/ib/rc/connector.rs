@@ -98,7 +98,7 @@ impl Connector {
         }));
         let (served, told, number) = (exchange.clone(), exchange.clone(), factory.port.number);
         let _changes = Subscription::new(&factory.port.device, move |event| {
-            if event == AsyncEvent::PortChanged(number) {
+            if [AsyncEvent::PortChanged(number), AsyncEvent::PortUp(number)].contains(&event) {
                 told.lock().carrier.follow_port();
             }
         });
@@ -126,8 +126,7 @@ impl Connector {
     pub fn withdraw(&self, id: u64) -> bool {
         let mut exchange = self.exchange.lock();
         let Some(Outgoing { half, .. }) = exchange.outgoing.remove(id) else { return false };
-        exchange.withdrawn.insert(id);
-        self.factory.discard(half);
+        exchange.forget(id, half);
         true
     }
 }
@@ -333,9 +332,15 @@ impl Exchange {
         }
     }
 
-    fn give_up(&mut self, id: u64, Outgoing { ep, peer, half, .. }: Outgoing, why: &str) {
+    /// Ends a handshake of ours. Its request goes too, so that nobody looks for a route for that.
+    fn forget(&mut self, id: u64, half: Half) {
         self.withdrawn.insert(id);
+        self.backlog.retain(|packet| packet.id != id);
         self.factory.discard(half);
+    }
+
+    fn give_up(&mut self, id: u64, Outgoing { ep, peer, half, .. }: Outgoing, why: &str) {
+        self.forget(id, half);
         self.dispatcher.post(Mail::Connected(ep, Err(self.unreachable(&peer, why))));
     }
 
@@ -349,7 +354,9 @@ impl Exchange {
     }
 
     fn send(&mut self, packet: Packet) {
-        if self.backlog.len() < MAX_BACKLOG {
+        let lacks_route = packet.to.route().is_some_and(|route| route.outcome().is_none());
+        let is_repeated = lacks_route && self.backlog.iter().any(|waiting| waiting.id == packet.id);
+        if self.backlog.len() < MAX_BACKLOG && !is_repeated {
             self.backlog.push_back(packet);
         }
     }

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::{env, fs, io, ptr};
 
 use parking_lot::{Mutex, MutexGuard};
+use ucs::sys::cancel::Uncancelled;
 use ucs::sys::fork::DeviceFile;
 use ucs::{Error, Result, Status};
 
@@ -188,10 +189,11 @@ impl Device {
     }
 
     /// Hold this across each verb that touches a queue. The background thread, and one that exits, use queues that an
-    /// owner is polling, and mlx5 shares doorbell registers among all the queue pairs of a device.
+    /// owner is polling, and mlx5 shares doorbell registers among all the queue pairs of a device. Soft-RoCE's doorbell
+    /// is a cancellation point.
     #[inline]
-    pub(super) fn exclude_threads(&self) -> Option<MutexGuard<'_, ()>> {
-        self.lock.as_ref().map(Mutex::lock)
+    pub(super) fn exclude_threads(&self) -> (Option<MutexGuard<'_, ()>>, Option<Uncancelled>) {
+        (self.lock.as_ref().map(Mutex::lock), self.limits.is_software.then(Uncancelled::begin))
     }
 
     /// Whether it has datagram queue pairs, which no query tells.
