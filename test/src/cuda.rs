@@ -18,7 +18,9 @@ pub fn double() -> PathBuf {
 
 /// A folder under `scratch` that, in `LD_LIBRARY_PATH`, makes the double the host's driver.
 pub fn install_double(scratch: &str) -> PathBuf {
-    let folder = Path::new(scratch).join("cuda-double");
+    // Each profile has a double of its own, in `PROFILE/deps`.
+    let profile = double().iter().nth_back(2).expect("a profile").to_owned();
+    let folder = Path::new(scratch).join("cuda-doubles").join(profile);
     fs::create_dir_all(&folder).expect("a folder for tests");
     // Another test may have been first.
     _ = std::os::unix::fs::symlink(double(), folder.join("libcuda.so.1"));

@@ -106,8 +106,9 @@ impl World {
             let load = worker.engine.load();
             let is_empty = load.operations == 0 && load.messages == 0 && load.endpoints <= own;
             assert!(is_empty || worker.life == Life::Gone, "worker {index} is left with {load:?}");
+            // A context keeps the byte that flushes read.
             assert!(
-                worker.domains.iter().all(|it| it.registered_bytes() == 0),
+                worker.domains.iter().all(|it| it.registered_bytes() <= 1),
                 "worker {index} leaks a registration"
             );
             endpoints += if worker.life == Life::Gone { 0 } else { load.endpoints };

@@ -45,7 +45,7 @@ void ucm_unset_external_event(int events);
 /* Answers `UCS_OK`: the cache stays right when memory is unmapped, with no hooks. */
 ucs_status_t ucm_test_events(int events);
 
-/* Answers `UCS_OK`: the cache stays right even if the caller's hooks miss an event. */
+/* Answers `UCS_OK`: the caller's hooks are taken at its word. */
 ucs_status_t ucm_test_external_events(int events);
 
 #ifdef __cplusplus
