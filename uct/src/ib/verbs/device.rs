@@ -77,6 +77,9 @@ impl Drop for Installed {
     }
 }
 
+/// The highest `active_speed`. A faster port gives it too, and its own in `active_speed_ex`, if the kernel and library have that.
+const NDR: u8 = 128;
+
 /// The vendor that Soft-RoCE gives.
 pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
@@ -220,15 +223,15 @@ impl Device {
     /// The present state of `port`, counted from 1.
     pub fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
         let (context, mut attributes) = (self.context.raw(), ibv_port_attr::default());
-        // SAFETY: the first function is told the struct's size. The exported one writes its first version, which ours
-        // covers.
-        check(unsafe {
-            match extended(&self.context, |it| it.query_port) {
-                Some(query) => query(context, port, &mut attributes, size_of::<ibv_port_attr>()),
-                None => (self.library.ibv_query_port)(context, port, &mut attributes),
+        // SAFETY: the exported function writes the struct's first version, which ours covers. The other is told its size.
+        unsafe {
+            check((self.library.ibv_query_port)(context, port, &mut attributes))?;
+            if attributes.active_speed == NDR
+                && let Some(query) = extended(&self.context, |it| it.query_port)
+            {
+                check(query(context, port, &mut attributes, size_of::<ibv_port_attr>()))?;
             }
-        })?;
-        // `active_speed` stops at NDR, and an older kernel or library gives nothing else.
+        }
         attributes.active_speed_ex = attributes.active_speed_ex.max(attributes.active_speed.into());
         Ok(attributes)
     }
