@@ -58,9 +58,6 @@ unsafe extern "C-unwind" fn poll(worker: &Worker) -> c_uint {
         let mut entered = worker.assume_entered();
         if (next != Next::Nothing && entered.engine().has_notices()) || !entered.postponed().is_empty() {
             events += deliver(worker);
-        } else if events == 0 {
-            // A program may count on one in a loop of progress, since UCX polls its sockets there.
-            ucs::sys::cancel::point();
         }
         events
     })
@@ -114,6 +111,12 @@ unsafe fn poll_once(worker: &Worker) -> (c_uint, Next) {
                 drop(engine);
                 active::deliver(&mut entered, message);
                 (1, poll_unless(last || worker.is(Condition::Starved)))
+            }
+            Polled::Over(0) if !engine.has_notices() => {
+                drop(engine);
+                // A program may count on one in a loop of progress, since UCX polls its sockets there.
+                ucs::sys::cancel::point();
+                (0, Next::Nothing)
             }
             Polled::Over(events) => {
                 (events as c_uint, if engine.has_notices() { Next::Notices } else { Next::Nothing })
