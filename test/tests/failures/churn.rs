@@ -123,7 +123,13 @@ fn clients_that_connect_send_and_leave_do_not_grow_their_server(
         assert!(after < before + 16 * KIB, "it grew by {}", after - before);
     };
     match transport {
-        Transport::Rc | Transport::Ud => Child::spawn(transport, body).join(),
+        // The threads free each other's blocks, and what `malloc` caches for a thread counts as in use.
+        Transport::Rc | Transport::Ud => Child::spawn_with(
+            |it| _ = it.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),
+            transport,
+            body,
+        )
+        .join(),
         _ => Child::spawn_in(&Namespace::new(), transport, body).join(),
     }
 }
