@@ -20,8 +20,8 @@ use crate::sim::SimIface;
 use crate::slot::{Parked, Parking};
 use crate::tcp::TcpIface;
 use crate::{
-    Arm, Atomic, Caps, Distance, Ep, EpId, Event, Iface, Local, Messages, Peek, Permit, Post, Remote, Slot,
-    Token,
+    Arm, Atomic, Caps, Direction, Distance, Ep, EpId, Event, Features, Iface, Local, Messages, Peek, Permit,
+    Post, Remote, Run, Slot, Token,
 };
 
 /// An interface of whichever transport [`Md::open_iface`](crate::Md::open_iface) opened.
@@ -211,6 +211,11 @@ impl<'a> Ep for AnyEp<'a> {
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
+        if !payload.more.is_empty()
+            && !dispatch!(self.iface, it => it.caps()).features.contains(Features::PLACEMENT)
+        {
+            return Err(Status::Unsupported);
+        }
         // SAFETY: the caller keeps the payload unchanged and registered until the post completes, as the transport
         // asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).send_zcopy(header, payload, token)) }
@@ -240,6 +245,16 @@ impl<'a> Ep for AnyEp<'a> {
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         // SAFETY: the caller keeps the target until the post completes and has the peer's offer, as the transport asks.
         unsafe { dispatch!(self.iface, iface => iface.ep(self.id).get(target, source, token)) }
+    }
+
+    unsafe fn transfer_list(
+        &mut self,
+        direction: Direction,
+        runs: &[Run],
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        // SAFETY: the caller keeps each run until the post completes and has the peer's offer, as the transport asks.
+        unsafe { dispatch!(self.iface, iface => iface.ep(self.id).transfer_list(direction, runs, token)) }
     }
 
     fn atomic(&mut self, operation: Atomic, target: Remote, token: Token) -> Result<Post, Status> {

@@ -60,7 +60,7 @@ bitflags::bitflags! {
         /// [`atomic`](crate::Ep::atomic).
         const ATOMIC = 1 << 2;
         /// A long message arrives as a head, and [`receive_rest`](crate::Ep::receive_rest) places its body.
-        /// Such a transport honours [`Local::gate`](crate::Local::gate).
+        /// Such a transport honours [`Local::gate`](crate::Local::gate) and [`Local::more`](crate::Local::more).
         const PLACEMENT = 1 << 3;
         /// Messages pass through memory that both processes map, so the receiver copies one out while the sender
         /// copies the next in. The two can map each other's regions as well.

@@ -41,14 +41,19 @@ pub trait DeviceMemory: Send + Sync {
         None
     }
 
-    /// Starts to copy `from` to `to`, which are equally long. One of them lies in this allocation.
+    /// Starts a copy to the first span of each of `pairs` from the second, which is as long. One of the two lies in this
+    /// allocation. They all end as one.
     ///
     /// # Errors
     /// If the copy has not started, or is over.
     ///
     /// # Safety
-    /// `from` is readable and `to` is writable, and both are left alone until the result has been dropped.
-    unsafe fn start_copy(&self, kind: CopyKind, to: Span, from: Span) -> Result<Box<dyn DeviceCopy>, Status>;
+    /// Each first span is writable and each second readable, and they are left alone until the result has been dropped.
+    unsafe fn start_copy(
+        &self,
+        kind: CopyKind,
+        pairs: &[(Span, Span)],
+    ) -> Result<Box<dyn DeviceCopy>, Status>;
 
     /// Waits until the copies that have been started on it are over.
     fn synchronize(&self);
@@ -164,28 +169,29 @@ impl DeviceSpans {
     /// # Safety
     /// Both sides can be read or written as `kind` needs, and are left alone until the result has been dropped.
     #[doc(hidden)]
-    pub unsafe fn start_copies(
-        &self,
-        kind: CopyKind,
-        mut offset: usize,
-        mut host: Span,
-    ) -> Result<Copies, Status> {
+    pub unsafe fn start_copies(&self, kind: CopyKind, offset: usize, host: Span) -> Result<Copies, Status> {
         let (mut copies, first) = (Copies::default(), self.0.partition_point(|part| part.end <= offset));
-        for Part { end, span, memory } in self.0[first..].iter().filter(|part| !part.span.is_empty()) {
-            if host.is_empty() {
-                break;
-            }
-            let len = host.len().min(end - offset);
-            let (ours, theirs) = (span.slice(span.len() - (end - offset), len), host.slice(0, len));
+        let parts = self.0[first..].iter().filter(|part| !part.span.is_empty());
+        let mut parts = parts.take_while(|part| part.end - part.span.len() < offset + host.len()).peekable();
+        let mut pairs = SmallVec::<[_; 1]>::new();
+        while let Some(Part { end, span, memory }) = parts.next() {
+            let start = offset.max(end - span.len());
+            let len = (offset + host.len()).min(*end) - start;
+            let (ours, theirs) =
+                (span.slice(span.len() - (end - start), len), host.slice(start - offset, len));
             let (to, from) = if kind == CopyKind::ToHost { (theirs, ours) } else { (ours, theirs) };
-            // SAFETY: the caller promises both sides, which are equally long.
-            unsafe {
-                match memory {
-                    Some(memory) => copies.running.push(memory.start_copy(kind, to, from)?),
-                    None => ucs::mem::copy(from.as_ptr(), to.as_ptr(), len),
-                }
+            let Some(memory) = memory else {
+                // SAFETY: the caller promises both sides, which are equally long.
+                unsafe { ucs::mem::copy(from.as_ptr(), to.as_ptr(), len) };
+                continue;
+            };
+            pairs.extend((len > 0).then_some((to, from)));
+            let goes_on =
+                parts.peek().and_then(|next| next.memory.as_ref()).is_some_and(|it| Arc::ptr_eq(it, memory));
+            if !goes_on && !pairs.is_empty() {
+                // SAFETY: the caller promises both sides, which are equally long.
+                copies.running.push(unsafe { memory.start_copy(kind, &std::mem::take(&mut pairs)) }?);
             }
-            (offset, host) = (offset + len, host.slice(len, host.len() - len));
         }
         Ok(copies)
     }

@@ -38,6 +38,8 @@ pub enum Post {
 pub struct Local<'a> {
     /// The bytes.
     pub span: Span,
+    /// The bytes that follow those. Only for a message, and only with [`PLACEMENT`](crate::Features::PLACEMENT).
+    pub more: &'a [Span],
     /// Their word of [`Registration::local_key`](crate::Registration::local_key), where the domain
     /// [needs registration](crate::MdAttr::needs_registration).
     pub key: Option<u32>,
@@ -53,8 +55,45 @@ impl Local<'_> {
     /// `span`, with `key` and no gate.
     #[inline]
     pub const fn new(span: Span, key: Option<u32>) -> Self {
-        Self { span, key, gate: None, is_on_device: false }
+        Self { span, more: &[], key, gate: None, is_on_device: false }
     }
+
+    /// Its span, and then those of `more`.
+    #[inline]
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        std::iter::once(self.span).chain(self.more.iter().copied())
+    }
+}
+
+impl<'a> From<&'a [Span]> for Local<'a> {
+    /// `spans`, with no key and no gate.
+    #[inline]
+    fn from(spans: &'a [Span]) -> Self {
+        let (&first, more) = spans.split_first().unwrap_or((&Span::EMPTY, &[]));
+        Self { more, ..Self::new(first, None) }
+    }
+}
+
+/// Which way the bytes of a one-sided operation go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer.
+    Get = 0,
+    /// To the peer.
+    Put = 1,
+}
+
+/// One put or get of a [list](Ep::transfer_list).
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// This process's bytes, of which there are some.
+    pub span: Span,
+    /// As [`Local::key`], or 0 where the domain needs none.
+    pub key: u32,
+    /// As [`Local::is_on_device`].
+    pub is_on_device: bool,
+    /// The peer's bytes.
+    pub remote: Remote,
 }
 
 /// The peer's side of a one-sided operation.
@@ -177,6 +216,32 @@ pub trait Ep: Sized {
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         let _ = (target, source, token);
         Err(Status::Unsupported)
+    }
+
+    /// As a [`put`](Self::put) or a [`get`](Self::get) of each of the first few `runs`, in no known order, with one
+    /// completion. Beside what became of the post, it returns how many those are: at least one.
+    ///
+    /// The peer never does any of the work, so it cannot delay the completion by being stopped. With
+    /// [`KERNEL_RMA`](crate::Features::KERNEL_RMA) all bytes have moved when the call returns.
+    ///
+    /// # Safety
+    /// As for each put or get.
+    unsafe fn transfer_list(
+        &mut self,
+        direction: Direction,
+        runs: &[Run],
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        let &Run { span, key, is_on_device, remote } = runs.first().ok_or(Status::InvalidParam)?;
+        let local = Local { is_on_device, ..Local::new(span, Some(key)) };
+        // SAFETY: the caller promises of each run what `put` and `get` ask.
+        let post = unsafe {
+            match direction {
+                Direction::Put => self.put(local, remote, token),
+                Direction::Get => self.get(local, remote, token),
+            }
+        };
+        Ok((post?, 1))
     }
 
     /// Runs `operation` on an aligned word of the peer's. It never answers `Done`.

@@ -34,7 +34,7 @@ pub mod tcp;
 
 pub use any::{AnyEp, AnyIface, AnySlot};
 pub use caps::{Caps, Costs, Features, Transport};
-pub use ep::{Atomic, Ep, Local, Post, Remote, Token};
+pub use ep::{Atomic, Direction, Ep, Local, Post, Remote, Run, Token};
 pub use event::{Event, Messages, Peek, Single};
 pub use iface::{Arm, Distance, EpId, Iface, IfaceParams, MAX_GREETING, Rationing};
 pub use key::Key;

@@ -208,8 +208,7 @@ struct Device {
 }
 
 struct LateCopy {
-    to: Span,
-    from: Span,
+    pairs: Vec<(Span, Span)>,
     polls_left: usize,
     result: Result<(), Status>,
 }
@@ -219,11 +218,16 @@ impl DeviceMemory for Device {
         MemoryType::Cuda
     }
 
-    unsafe fn start_copy(&self, kind: CopyKind, to: Span, from: Span) -> Result<Box<dyn DeviceCopy>, Status> {
-        let works = if kind == CopyKind::ToHost { from } else { to }.end() <= self.breaks_at;
+    unsafe fn start_copy(
+        &self,
+        kind: CopyKind,
+        pairs: &[(Span, Span)],
+    ) -> Result<Box<dyn DeviceCopy>, Status> {
+        let works = pairs
+            .iter()
+            .all(|(to, from)| if kind == CopyKind::ToHost { from } else { to }.end() <= self.breaks_at);
         Ok(Box::new(LateCopy {
-            to,
-            from,
+            pairs: pairs.into(),
             polls_left: 4,
             result: works.then_some(()).ok_or(Status::NoElement),
         }))
@@ -237,8 +241,10 @@ impl DeviceMemory for Device {
 impl DeviceCopy for LateCopy {
     fn poll(&mut self) -> Option<Result<(), Status>> {
         if self.polls_left == 1 && self.result.is_ok() {
-            // SAFETY: the spans are equally long, and the engine keeps both until this has been dropped.
-            unsafe { self.to.as_ptr().copy_from(self.from.as_ptr(), self.from.len()) };
+            for (to, from) in &self.pairs {
+                // SAFETY: the spans are equally long, and the engine keeps both until this has been dropped.
+                unsafe { to.as_ptr().copy_from(from.as_ptr(), from.len()) };
+            }
         }
         self.polls_left = self.polls_left.saturating_sub(1);
         (self.polls_left == 0).then_some(self.result)

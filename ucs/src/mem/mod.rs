@@ -10,6 +10,7 @@ mod pool;
 #[doc(hidden)]
 pub mod protection;
 mod span;
+mod span_list;
 
 pub use access::Access;
 #[doc(hidden)]
@@ -21,6 +22,8 @@ pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};
 pub use span::{MemoryType, Span};
+#[doc(hidden)]
+pub use span_list::SpanList;
 
 /// Whether `len` more bytes could be allocated just now.
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use std::{fs, io};
 use rustix::process::{PTracer, Pid, set_ptracer};
 
 use super::launcher;
-use crate::mem::Span;
+use crate::mem::{Span, SpanList};
 
 /// Why a copy stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,46 +29,56 @@ pub enum Fault {
     NoMemory,
 }
 
-/// Fills `target` from address `source` of process `pid`.
+/// The most ranges that one system call is given.
+const RANGES: usize = 256;
+
+/// Fills each of `targets` from its address in process `pid`.
 ///
 /// # Errors
 /// If not every byte was copied.
 ///
 /// # Safety
-/// Whatever is mapped at `target` may be overwritten.
+/// Whatever is mapped at the targets may be overwritten.
 #[doc(alias = "process_vm_readv")]
-pub unsafe fn read(pid: u32, source: u64, target: Span) -> Result<(), Fault> {
-    // SAFETY: the kernel writes only to `target`, which the caller lets it overwrite.
-    unsafe { copy(libc::SYS_process_vm_readv, pid, target, source) }
+pub unsafe fn read(pid: u32, targets: impl IntoIterator<Item = (Span, u64)>) -> Result<(), Fault> {
+    // SAFETY: the kernel writes only to the targets, which the caller lets it overwrite.
+    unsafe { copy(libc::SYS_process_vm_readv, pid, targets.into_iter()) }
 }
 
-/// Copies `source` to address `target` of process `pid`.
+/// Copies each of `sources` to its address in process `pid`.
 ///
 /// # Errors
 /// If not every byte was copied.
 ///
 /// # Safety
-/// That process, which may be this one, has offered the bytes at `target`.
+/// That process, which may be this one, has offered the bytes at those addresses.
 #[doc(alias = "process_vm_writev")]
-pub unsafe fn write(pid: u32, source: Span, target: u64) -> Result<(), Fault> {
-    // SAFETY: the kernel writes only the bytes at `target`, which the caller knows that process to have offered.
-    unsafe { copy(libc::SYS_process_vm_writev, pid, source, target) }
+pub unsafe fn write(pid: u32, sources: impl IntoIterator<Item = (Span, u64)>) -> Result<(), Fault> {
+    // SAFETY: the kernel writes only bytes that the caller knows that process to have offered.
+    unsafe { copy(libc::SYS_process_vm_writev, pid, sources.into_iter()) }
 }
 
 /// One call moves at most 2 GiB, and stops short before a bad page, which the next call then reports.
-unsafe fn copy(call: c_long, pid: u32, mut local: Span, mut remote: u64) -> Result<(), Fault> {
-    while !local.is_empty() {
-        let far = Span::new(std::ptr::without_provenance_mut(remote as usize), local.len());
-        let (pid, count, flags) = (c_long::from(pid), 1_usize, 0_usize);
+unsafe fn copy(call: c_long, pid: u32, mut pairs: impl Iterator<Item = (Span, u64)>) -> Result<(), Fault> {
+    let (mut near, mut far) = (SpanList::default(), SpanList::default());
+    loop {
+        while near.spans().len().max(far.spans().len()) < RANGES
+            && let Some((span, address)) = pairs.next()
+        {
+            near.push(span);
+            far.push(Span::new(std::ptr::without_provenance_mut(address as usize), span.len()));
+        }
+        if near.is_empty() {
+            return Ok(());
+        }
+        let (ours, theirs, pid, flags) = (near.spans(), far.spans(), c_long::from(pid), 0_usize);
         // SAFETY: a span is laid out as an `iovec`; the caller answers for the bytes that are written.
-        let moved =
-            unsafe { libc::syscall(call, pid, &raw const local, count, &raw const far, count, flags) };
+        let moved = unsafe {
+            libc::syscall(call, pid, ours.as_ptr(), ours.len(), theirs.as_ptr(), theirs.len(), flags)
+        };
         match usize::try_from(moved) {
             Ok(0) => return Err(Fault::BadAddress),
-            Ok(moved) => {
-                local = local.slice(moved, local.len() - moved);
-                remote += moved as u64;
-            }
+            Ok(moved) => _ = far.advance(near.advance(moved)),
             Err(_) => match io::Error::last_os_error().raw_os_error().unwrap_or(0) {
                 libc::EINTR => {}
                 libc::ESRCH => return Err(Fault::Gone),
@@ -78,7 +88,6 @@ unsafe fn copy(call: c_long, pid: u32, mut local: Span, mut remote: u64) -> Resu
             },
         }
     }
-    Ok(())
 }
 
 /// Where Yama lets only ancestors attach (`ptrace_scope` 1), lets this process's [launcher](launcher::find) and
@@ -106,12 +115,18 @@ mod tests {
     use crate::sys::memfd::Mapping;
 
     #[test]
-    fn bytes_move_in_both_directions() {
-        let (pid, from, mut via, mut to) = (std::process::id(), [7; 100], [0; 100], [0; 100]);
-        // SAFETY: the arrays are ours, and equally long.
+    fn bytes_of_many_ranges_move_in_both_directions() {
+        let from = Vec::from_iter((0..251).cycle().take(6 * RANGES));
+        let (pid, mut via, mut to) = (std::process::id(), vec![0; from.len()], vec![0; from.len()]);
+        let (via, far) = (Span::of_mut(&mut via), Span::of_mut(&mut to));
+        // In reverse, so that no two join.
+        let pairs = |far: Span| {
+            (0..2 * RANGES).rev().map(move |at| (via.slice(3 * at, 3), (far.address() + 3 * at) as u64))
+        };
+        // SAFETY: the vectors are ours, and equally long.
         unsafe {
-            read(pid, Span::of(&from).address() as u64, Span::of_mut(&mut via)).unwrap();
-            write(pid, Span::of(&via), Span::of_mut(&mut to).address() as u64).unwrap();
+            read(pid, pairs(Span::of(&from))).unwrap();
+            write(pid, pairs(far)).unwrap();
         }
         assert_eq!(to, from);
     }
@@ -124,7 +139,7 @@ mod tests {
         // SAFETY: the page is ours and unused, and so is the target.
         let copied = unsafe {
             rustix::mm::mprotect(second.cast(), page, rustix::mm::MprotectFlags::empty()).unwrap();
-            read(std::process::id(), source.span().address() as u64, Span::of_mut(&mut target))
+            read(std::process::id(), [(Span::of_mut(&mut target), source.span().address() as u64)])
         };
         assert_eq!(copied, Err(Fault::BadAddress));
     }

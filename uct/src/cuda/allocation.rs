@@ -280,12 +280,18 @@ impl DeviceMemory for Allocation {
         Some(Arc::new(Pinned::take(&self.gpu, len)?))
     }
 
-    unsafe fn start_copy(&self, kind: CopyKind, to: Span, from: Span) -> Result<Box<dyn DeviceCopy>, Status> {
-        // SAFETY: the caller leaves both alone until the copy has been dropped.
-        match unsafe { self.gpu.copy(kind, to, from) } {
+    unsafe fn start_copy(
+        &self,
+        kind: CopyKind,
+        pairs: &[(Span, Span)],
+    ) -> Result<Box<dyn DeviceCopy>, Status> {
+        // SAFETY: the caller leaves the spans alone until the copy has been dropped.
+        match unsafe { self.gpu.copy(kind, pairs) } {
             Ok(work) => Ok(Box::new(work)),
             Err(failure) => {
-                let (len, from, to) = (from.len(), from.as_ptr(), to.as_ptr());
+                let len = pairs.iter().map(|(to, _)| to.len()).sum::<usize>();
+                let (to, from) =
+                    pairs.first().map_or_else(Default::default, |(to, from)| (to.as_ptr(), from.as_ptr()));
                 ucs::error!(
                     "cannot copy {len} bytes from {from:p} to {to:p} on GPU {}: {failure}",
                     self.gpu()

@@ -177,9 +177,9 @@ impl Gpu {
         let spare = self.spare_events.lock().pop();
         let mut started =
             Work { gpu: self.clone(), kind, event: spare.map_or_else(create, Ok)?, end: Some(Ok(())) };
-        work(stream)?;
         // SAFETY: the event and the stream are this context's.
-        unsafe { driver.cuEventRecord(started.event, stream) }.inspect_err(|_| self.drain(kind))?;
+        let record = |()| unsafe { driver.cuEventRecord(started.event, stream) };
+        work(stream).and_then(record).inspect_err(|_| self.drain(kind))?;
         started.end = None;
         Ok(started)
     }
@@ -194,10 +194,13 @@ impl Gpu {
 
     /// # Safety
     /// As for [`DeviceMemory::start_copy`](crate::device::DeviceMemory::start_copy).
-    pub unsafe fn copy(self: &Arc<Self>, kind: CopyKind, to: Span, from: Span) -> Result<Work, Failure> {
-        let (to, from, len) = (to.address() as u64, from.address() as u64, from.len());
-        // SAFETY: the caller leaves both alone until the work is over.
-        self.start(kind, |stream| unsafe { self.driver.cuMemcpyAsync(to, from, len, stream) })
+    pub unsafe fn copy(self: &Arc<Self>, kind: CopyKind, pairs: &[(Span, Span)]) -> Result<Work, Failure> {
+        self.start(kind, |stream| {
+            // SAFETY: the caller leaves both spans alone until the work is over.
+            pairs.iter().try_for_each(|(to, from)| unsafe {
+                self.driver.cuMemcpyAsync(to.address() as u64, from.address() as u64, from.len(), stream)
+            })
+        })
     }
 }
 

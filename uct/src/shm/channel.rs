@@ -4,7 +4,6 @@
 //! unless the peer was open and alive after the last of them.
 #![allow(unsafe_code)]
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -14,7 +13,7 @@ use ucs::sys::cma::{self, Fault};
 
 use super::Settings;
 use super::inbox::Inbox;
-use super::job::{Transfer, Way};
+
 use super::peers::Peer;
 use super::queue::{self, Claim, Label};
 use super::ring::{Memory, Producer, Word};
@@ -22,6 +21,7 @@ use super::ring_memory::{Ring, RingMemory};
 use super::shared::{Counters, Shared};
 use super::tactics::{BULK, SHORT_LAP, Tactic, Tactics};
 use super::words::{Loan, Words};
+use crate::Direction;
 use crate::EpId;
 
 /// How many bytes of its peer's queue one connection may fill.
@@ -287,43 +287,50 @@ impl Channel {
         };
         let Some(held) = self.words.their_work().job.claim_back() else { return false };
         // SAFETY: we offered our bytes to the peer, and it keeps its own until the chunk is settled.
-        let copied = unsafe { self.attach(pid, held.transfer) }.is_ok();
+        let copied = unsafe { self.attach(pid, held.transfer.way, [held.transfer.pair()]) }.is_ok();
         counters.helped_bytes += if copied { held.transfer.len as u64 } else { 0 };
         self.words.their_work().job.settle(held, copied);
         self.wake_waiter();
         copied
     }
 
-    pub(super) fn is_refused(&self, way: Way) -> bool {
+    pub(super) fn is_refused(&self, way: Direction) -> bool {
         self.probes[way as usize] == Probe::Refused
     }
 
-    /// Makes a transfer of this side's own.
+    /// Makes a transfer of this side's own, between each span and its address in the peer.
     ///
     /// # Safety
     /// As for [`Ep::put`](crate::Ep::put) or [`Ep::get`](crate::Ep::get).
-    pub(super) unsafe fn copy(&mut self, transfer: Transfer, counters: &mut Counters) -> Result<(), Status> {
-        let gone = Status::ConnectionReset;
-        let outcome = match transfer.way {
-            Way::Get => {
+    pub(super) unsafe fn copy(
+        &mut self,
+        way: Direction,
+        pairs: impl IntoIterator<Item = (Span, u64)>,
+        counters: &mut Counters,
+    ) -> Result<(), Status> {
+        let (gone, mut len) = (Status::ConnectionReset, 0);
+        let pairs = pairs.into_iter().inspect(|(span, _)| len += span.len() as u64);
+        let outcome = match way {
+            Direction::Get => {
                 let pid = self.peer.as_ref().and_then(|peer| peer.pid).ok_or(gone)?;
                 // SAFETY: the caller keeps the local bytes writable. Reading a process that has taken over the id
                 // does no harm.
-                let outcome = unsafe { self.attach(pid, transfer) };
+                let outcome = unsafe { self.attach(pid, way, pairs) };
                 // Pairs with the fence in `Words::shut_out`: bytes changed after a close show the close.
                 fence(Ordering::SeqCst);
                 self.live_pid().map_or(Err(gone), |_| outcome)
             }
-            Way::Put => {
+            Direction::Put => {
                 self.words.our_work().set_putting(true);
                 // SAFETY: the peer has offered the remote bytes, and if it closes from now on it waits for us.
-                let outcome = self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, transfer) });
+                let outcome =
+                    self.live_pid().map_or(Err(gone), |pid| unsafe { self.attach(pid, way, pairs) });
                 self.words.our_work().set_putting(false);
                 self.wake_waiter();
                 outcome
             }
         };
-        outcome.inspect(|()| counters.copied_bytes += transfer.len as u64)
+        outcome.inspect(|()| counters.copied_bytes += len)
     }
 
     /// The peer's process id, unless it has closed or died.
@@ -332,16 +339,20 @@ impl Channel {
     }
 
     /// # Safety
-    /// The bytes that `transfer` writes may be written.
-    unsafe fn attach(&mut self, pid: u32, transfer: Transfer) -> Result<(), Status> {
-        let local = Span::new(ptr::with_exposed_provenance_mut(transfer.local as usize), transfer.len);
-        let probe = &mut self.probes[transfer.way as usize];
-        let outcome = match transfer.way {
+    /// The bytes that the copy writes may be written.
+    unsafe fn attach(
+        &mut self,
+        pid: u32,
+        way: Direction,
+        pairs: impl IntoIterator<Item = (Span, u64)>,
+    ) -> Result<(), Status> {
+        let probe = &mut self.probes[way as usize];
+        let outcome = match way {
             _ if *probe == Probe::Refused => return Err(Status::Unsupported),
             // SAFETY: a get writes the local bytes, which the caller says may be written.
-            Way::Get => unsafe { cma::read(pid, transfer.remote, local) },
+            Direction::Get => unsafe { cma::read(pid, pairs) },
             // SAFETY: a put writes the remote bytes, which the caller says may be written.
-            Way::Put => unsafe { cma::write(pid, local, transfer.remote) },
+            Direction::Put => unsafe { cma::write(pid, pairs) },
         };
         match outcome {
             Ok(()) => {

@@ -6,13 +6,13 @@
 
 use ucs::Status;
 
-use super::job::{self, Transfer, Way};
+use super::job::{self, Transfer};
 use super::link::Link;
 use super::links::Links;
 use super::queue::Claim;
 use super::ring::MAX_MESSAGE;
 use super::slot::{QueueSlot, RingSlot, ShmSlot};
-use crate::{Ep, EpId, Local, Permit, Post, Remote, Token};
+use crate::{Direction, Ep, EpId, Local, Permit, Post, Remote, Run, Token};
 
 /// It [trusts its peer](super#trust) with any address, and is trusted likewise.
 pub(crate) struct ShmEp<'a> {
@@ -30,7 +30,7 @@ impl<'a> ShmEp<'a> {
     /// As for [`Ep::put`] or [`Ep::get`].
     unsafe fn transfer(
         &mut self,
-        way: Way,
+        way: Direction,
         local: Local<'_>,
         remote: Remote,
         token: Token,
@@ -138,12 +138,36 @@ impl<'a> Ep for ShmEp<'a> {
 
     unsafe fn put(&mut self, source: Local<'_>, target: Remote, token: Token) -> Result<Post, Status> {
         // SAFETY: the caller keeps the source readable until the post completes, and the peer has offered the target.
-        unsafe { self.transfer(Way::Put, source, target, token) }
+        unsafe { self.transfer(Direction::Put, source, target, token) }
     }
 
     unsafe fn get(&mut self, target: Local<'_>, source: Remote, token: Token) -> Result<Post, Status> {
         // SAFETY: the caller keeps the target writable until the post completes, and the peer has offered the source.
-        unsafe { self.transfer(Way::Get, target, source, token) }
+        unsafe { self.transfer(Direction::Get, target, source, token) }
+    }
+
+    unsafe fn transfer_list(
+        &mut self,
+        direction: Direction,
+        runs: &[Run],
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        let post = self.links.with(self.id, |link, shared, _| match link.is_open()? {
+            _ if link.channel.is_refused(direction) => Err(Status::Unsupported),
+            _ if runs.is_empty() => Err(Status::InvalidParam),
+            true if !link.is_fenced() && shared.notices.reserve(1) => {
+                let pairs = runs.iter().map(|run| (run.span, run.remote.address));
+                // SAFETY: the caller keeps the local bytes during the call, and the peer has offered its own.
+                let Err(status) = (unsafe { link.channel.copy(direction, pairs, &mut shared.counters) })
+                else {
+                    return Ok(Post::Done);
+                };
+                shared.notices.complete(token, Err(status));
+                Ok(Post::InFlight)
+            }
+            _ => Ok(block(link, 0)),
+        });
+        Ok((post.unwrap_or(Err(Status::NotConnected))?, runs.len()))
     }
 
     fn expect_replies_on(&mut self, other: EpId) {

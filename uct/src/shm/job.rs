@@ -8,6 +8,10 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use ucs::mem::Span;
+
+use crate::Direction;
+
 /// Claims count in this many bytes.
 const UNIT: usize = 4096;
 /// The longest job.
@@ -17,23 +21,21 @@ pub(super) const MAX_CHUNK: usize = 1 << 20;
 
 const _: () = assert!(MAX_LEN / UNIT <= Claims::EDGE_MASK && MAX_CHUNK / UNIT <= Claims::CHUNK_MASK);
 
-/// Which way the bytes go, as the process that names it sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
-    Get = 0,
-    Put = 1,
-}
-
 /// A copy between this process and its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Transfer {
-    pub(super) way: Way,
+    pub(super) way: Direction,
     pub(super) local: u64,
     pub(super) remote: u64,
     pub(super) len: usize,
 }
 
 impl Transfer {
+    /// Its bytes here, and their address in the peer.
+    pub(super) fn pair(self) -> (Span, u64) {
+        (Span::new(std::ptr::with_exposed_provenance_mut(self.local as usize), self.len), self.remote)
+    }
+
     /// The part of it that lies in `units`.
     fn part(self, units: Range<usize>) -> Self {
         let (start, end) = (self.len.min(units.start * UNIT), self.len.min(units.end * UNIT));
@@ -195,7 +197,11 @@ impl Job {
         let before =
             self.update(|claims| Claims { back: claims.back - claims.next(), helped: true, ..claims })?;
         let whole = Transfer {
-            way: if self.0.way.load(Relaxed) == Way::Get as u64 { Way::Put } else { Way::Get },
+            way: if self.0.way.load(Relaxed) == Direction::Get as u64 {
+                Direction::Put
+            } else {
+                Direction::Get
+            },
             local: self.0.helper_address.load(Relaxed),
             remote: self.0.initiator_address.load(Relaxed),
             len: self.0.len.load(Relaxed) as usize,
@@ -226,7 +232,7 @@ mod tests {
     }
 
     fn get(len: usize) -> Transfer {
-        Transfer { way: Way::Get, local: 0, remote: HELPERS_BASE, len }
+        Transfer { way: Direction::Get, local: 0, remote: HELPERS_BASE, len }
     }
 
     proptest! {
@@ -250,7 +256,7 @@ mod tests {
                     (_, None) => held = job.claim_back(),
                     (_, Some(chunk)) => {
                         let Transfer { way, local, remote, len } = chunk.transfer;
-                        prop_assert_eq!((way, local), (Way::Put, HELPERS_BASE + remote));
+                        prop_assert_eq!((way, local), (Direction::Put, HELPERS_BASE + remote));
                         copied.extend((step == 1).then_some((remote, len)));
                         job.settle(chunk, step == 1);
                     }

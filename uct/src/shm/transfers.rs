@@ -131,9 +131,9 @@ impl Transfers {
 
     /// Copies some or all of `transfer`, which is first in line, and gives its outcome once it is over.
     fn run(&mut self, transfer: Transfer, channel: &mut Channel, shared: &mut Shared) -> Option<Outcome> {
-        let copy = |chunk, channel: &mut Channel, shared: &mut Shared| {
+        let copy = |chunk: Transfer, channel: &mut Channel, shared: &mut Shared| {
             // SAFETY: the caller of `post` keeps the local bytes, and the peer its own, until the transfer completes.
-            unsafe { channel.copy(chunk, &mut shared.counters) }
+            unsafe { channel.copy(chunk.way, [chunk.pair()], &mut shared.counters) }
         };
         let mut outcome = match self.job {
             Some(outcome) => outcome,

@@ -310,7 +310,8 @@ impl<'a> Ep for SimEp<'a> {
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
-        self.allows(Features::empty(), header.len() + payload.span.len(), self.iface.caps.max_zcopy)?;
+        let len = header.len() + payload.spans().map(|span| span.len()).sum::<usize>();
+        self.allows(Features::empty(), len, self.iface.caps.max_zcopy)?;
         self.allows(Features::empty(), header.len(), Caps::MAX_HEADER)?;
         // SAFETY: the caller keeps the payload readable until the completion, before which the work is dropped.
         self.post(token, || Work::Send(header.into(), Some(unsafe { Buffer::new(payload) })))

@@ -14,6 +14,8 @@ use crate::{Atomic, Local, Remote};
 /// A [`Local`] that can be kept.
 pub(super) struct Buffer {
     pub span: Span,
+    /// The bytes that follow, for a message.
+    more: Vec<Span>,
     pub key: Option<u32>,
     gate: Option<Arc<Gate>>,
     /// What `span` points into, once the poster has its own memory back.
@@ -24,7 +26,13 @@ impl Buffer {
     /// # Safety
     /// Until the buffer is dropped, its bytes may be touched as its post would, while its gate is open.
     pub unsafe fn new(local: Local<'_>) -> Self {
-        Self { span: local.span, key: local.key, gate: local.gate.cloned(), copy: None }
+        Self {
+            span: local.span,
+            more: local.more.into(),
+            key: local.key,
+            gate: local.gate.cloned(),
+            copy: None,
+        }
     }
 
     /// Whether reading it needs neither a key nor a gate, and so cannot fail.
@@ -36,7 +44,7 @@ impl Buffer {
     fn detach(&mut self) -> Result<(), Status> {
         let mut copy = Vec::new();
         let result = self.append_to(&mut copy);
-        (self.span, self.gate) = (Span::of(self.copy.insert(copy)), None);
+        (self.span, self.more, self.gate) = (Span::of(self.copy.insert(copy)), Vec::new(), None);
         result
     }
 
@@ -44,19 +52,23 @@ impl Buffer {
     ///
     /// # Safety
     /// `other` may be written if `read`, and otherwise read.
-    unsafe fn copy(&self, other: Span, read: bool) -> Result<(), Status> {
+    unsafe fn copy(&self, mut other: Span, read: bool) -> Result<(), Status> {
         let _pass = self.gate.as_ref().map(|gate| gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
-        let (from, to) = if read { (self.span, other) } else { (other, self.span) };
-        // SAFETY: the caller lets `other` be touched this way, and `new` was allowed our own span while its gate is
-        // open.
-        unsafe { copy_overlapping(from.as_ptr(), to.as_ptr(), other.len().min(self.span.len())) };
+        for &span in std::iter::once(&self.span).chain(&self.more) {
+            let ((from, to), len) =
+                (if read { (span, other) } else { (other, span) }, other.len().min(span.len()));
+            // SAFETY: the caller lets `other` be touched this way, and `new` was allowed our own spans while its gate is
+            // open.
+            unsafe { copy_overlapping(from.as_ptr(), to.as_ptr(), len) };
+            other = other.slice(len, other.len() - len);
+        }
         Ok(())
     }
 
     /// Appends the bytes to `message`, or zeros if the gate has closed.
     pub fn append_to(&self, message: &mut Vec<u8>) -> Result<(), Status> {
         let start = message.len();
-        message.resize(start + self.span.len(), 0);
+        message.resize(start + self.span.len() + self.more.iter().map(|it| it.len()).sum::<usize>(), 0);
         // SAFETY: those bytes of `message` are ours.
         unsafe { self.copy(Span::of_mut(&mut message[start..]), true) }
     }

@@ -115,7 +115,8 @@ impl<'a> Ep for TcpEp<'a> {
     }
 
     unsafe fn send_zcopy(&mut self, header: &[u8], payload: Local<'_>, token: Token) -> Result<Post, Status> {
-        if header.len() > Caps::MAX_HEADER || payload.span.len() > MAX_FRAME - header.len() {
+        let len = payload.spans().fold(header.len(), |len, span| len.saturating_add(span.len()));
+        if header.len() > Caps::MAX_HEADER || len > MAX_FRAME {
             return Err(Status::InvalidParam);
         }
         let Some(stream) = self.table.stream(self.id) else { return self.refuse() };

@@ -102,7 +102,7 @@ pub fn serve() -> Result<()> {
         Request::Read { pid, address } => {
             let mut word = [0; 8];
             // SAFETY: the target is a local array that nothing else uses.
-            let read = unsafe { cma::read(pid, address, Span::of_mut(&mut word)) };
+            let read = unsafe { cma::read(pid, [(Span::of_mut(&mut word), address)]) };
             control.outgoing.send(&read.map(|()| word).map_err(|fault| fault.to_string()))
         }
         Request::Echo { transport, device } => {

@@ -19,7 +19,7 @@ use crate::ib::buffers::Buffer;
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::verbs::{Sge, Work};
 use crate::slot::check_commit;
-use crate::{Atomic, Caps, Ep, Features, Local, Post, Remote, Slot, Token};
+use crate::{Atomic, Caps, Direction, Ep, Features, Local, Post, Remote, Run, Slot, Token};
 
 /// The most work requests that wait for one doorbell.
 const MAX_CHAIN: usize = 8;
@@ -392,6 +392,37 @@ impl<'a> Ep for RcEp<'a> {
             unsafe { room.push(work, Purpose::CopyTo(target.span), token, Some(buffer)) };
         }
         Ok(poster.finish(token))
+    }
+
+    unsafe fn transfer_list(
+        &mut self,
+        direction: Direction,
+        runs: &[Run],
+        token: Token,
+    ) -> Result<(Post, usize), Status> {
+        let mut poster = self.poster()?;
+        // The device works on some chains while the next are posted.
+        let runs = &runs[..runs.len().min(poster.common.sender.sizes.send_queue.div_ceil(4) as usize)];
+        if !poster.caps.features.contains(Features::RMA) {
+            return Err(Status::Unsupported);
+        } else if runs.is_empty() || runs.iter().any(|run| run.span.len() > poster.caps.max_rma) {
+            return Err(Status::InvalidParam);
+        }
+        let mut count = 0;
+        for &Run { span, key, is_on_device, remote } in runs {
+            let Some(mut room) = poster.room(false) else { break };
+            let work = if direction == Direction::Put { Work::write(remote) } else { Work::read(remote) };
+            let work = work.with(Sge::new(span, key)).on_device(is_on_device);
+            // SAFETY: the caller keeps the run until `token` completes, which is with a request that is no earlier.
+            unsafe { room.push(work, Purpose::Transfer, Token::NONE, None) };
+            count += 1;
+        }
+        if count == 0 {
+            return Ok((Post::Full, 1));
+        }
+        poster.reserved().link.queue.complete_with_last(token);
+        poster.ep.ring(poster.common);
+        Ok((Post::InFlight, count))
     }
 
     fn atomic(&mut self, operation: Atomic, target: Remote, token: Token) -> Result<Post, Status> {

@@ -176,6 +176,12 @@ impl SendQueue {
         self.must_signal = true;
     }
 
+    /// Has `token` complete with the last request, which is in the chain and has no token.
+    pub fn complete_with_last(&mut self, token: Token) {
+        self.requests.entries.back_mut().expect("a chained request").token = token;
+        self.signal();
+    }
+
     /// Holds the next request back until earlier reads and atomic operations are complete.
     pub fn fence(&mut self) {
         (self.must_fence, self.tail) = (true, Span::EMPTY);

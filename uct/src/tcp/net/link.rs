@@ -20,6 +20,9 @@ use ucs::{Error, Result, Status};
 
 use super::{LivenessMonitor, Tail, exit, lock};
 
+/// The most spans that one read or write takes.
+pub(crate) const MAX_SPANS: usize = libc::UIO_MAXIOV as usize;
+
 /// What a read or a write came to: a number of bytes, 0 if it would have blocked, or the end.
 /// The peer's orderly close reads as `ECONNRESET`.
 pub(crate) type Moved = Result<usize, Errno>;

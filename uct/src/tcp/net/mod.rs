@@ -18,7 +18,7 @@ pub(crate) use acceptor::{Acceptor, Refusal};
 pub(crate) use blob::Outgoing;
 pub(crate) use connector::{Connector, Unanswered};
 pub(crate) use linger::linger;
-pub(crate) use link::{Link, Tuning};
+pub(crate) use link::{Link, MAX_SPANS, Tuning};
 pub(crate) use liveness::LivenessMonitor;
 pub(crate) use tail::Tail;
 pub(crate) use vitals::Offset;

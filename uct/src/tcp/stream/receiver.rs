@@ -8,13 +8,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use smallvec::SmallVec;
 use ucs::Status;
-use ucs::mem::{Gate, Span};
+use ucs::mem::{Gate, Span, SpanList};
 
 use super::Wire;
 use crate::common::Notice;
 use crate::tcp::buffer::BUFFER;
 use crate::tcp::frame::{Decoder, Frame, MAX_SEND, PREFIX, TooLong};
+use crate::tcp::net::MAX_SPANS;
 use crate::tcp::shared::Shared;
 use crate::{Local, Post, Token};
 
@@ -24,7 +26,7 @@ const SHORT_READ: usize = 2 << 10;
 /// Where the rest of a long frame is going.
 struct Placement {
     /// What remains to be filled.
-    target: Span,
+    target: SpanList,
     gate: Option<Arc<Gate>>,
     token: Token,
 }
@@ -134,12 +136,17 @@ impl Receiver {
         if !std::mem::take(&mut self.has_rest) {
             return Err(Status::InvalidParam);
         }
-        let len = target.span.len().min(buffer.decoder.rest());
-        if len == 0 {
+        let mut left = buffer.decoder.rest();
+        let fit = |span: Span| {
+            let len = span.len().min(left);
+            left -= len;
+            span.slice(0, len)
+        };
+        let room = SpanList::from_iter(target.spans().map(fit));
+        if room.is_empty() {
             return Ok(Post::Done);
         }
-        buffer.placement =
-            Some(Placement { target: target.span.slice(0, len), gate: target.gate.cloned(), token });
+        buffer.placement = Some(Placement { target: room, gate: target.gate.cloned(), token });
         shared.counters.reads += 1;
         // If the stream has ended, the next round's read finds that out again.
         let (placed, buffered, result) = buffer.place(wire).unwrap_or_default();
@@ -196,10 +203,11 @@ impl RecvBuffer {
         if matches!(pass, Some(None)) {
             return Ok((0, 0, Some(Err(Status::InvalidAddress))));
         }
+        let spans = target.spans().iter().copied().chain([Span::of_mut(self.decoder.room(SHORT_READ))]);
+        let spans: SmallVec<[_; 2]> = spans.take(MAX_SPANS).collect();
         // SAFETY: the room is ours, `receive_rest` was promised the target, and its gate is held.
-        let len = unsafe { wire.link.read_spans(&[*target, Span::of_mut(self.decoder.room(SHORT_READ))]) }?;
-        let placed = len.min(target.len());
-        *target = target.slice(placed, target.len() - placed);
+        let len = unsafe { wire.link.read_spans(&spans) }?;
+        let placed = target.advance(len);
         self.decoder.placed(placed);
         self.decoder.filled(len - placed);
         Ok((placed, len - placed, target.is_empty().then_some(Ok(()))))

@@ -10,14 +10,14 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 use ucs::Status;
-use ucs::mem::{Gate, Span};
+use ucs::mem::{Gate, Span, SpanList};
 
 use crate::tcp::buffer::{BUFFER, Buffer};
 use crate::tcp::frame::{ACK_REQUEST, MAX_PADDING, PREFIX, prefix};
-use crate::tcp::net::Link;
+use crate::tcp::net::{Link, MAX_SPANS};
 use crate::{Local, Token};
 
-/// The most zero-copy payloads that wait at once. One write takes them all.
+/// The most zero-copy payloads that wait at once.
 const MAX_PAYLOADS: usize = 64;
 /// What is sent in place of a payload whose gate has closed.
 static ZEROS: [u8; 64 << 10] = [0; _];
@@ -26,7 +26,7 @@ static ZEROS: [u8; 64 << 10] = [0; _];
 struct Payload {
     /// It follows the buffer's bytes up to here.
     after: usize,
-    span: Span,
+    spans: SpanList,
     gate: Option<Arc<Gate>>,
     /// The stream's length at its end.
     end: u64,
@@ -109,16 +109,16 @@ impl SendBuffer {
         // payload lands a few bytes further into its page than it came from. So it keeps its place in a line.
         let padding =
             payload.span.address().wrapping_sub(self.backlog() + PREFIX + header.len()) % (MAX_PADDING + 1);
-        let front = PREFIX + padding + header.len();
+        let (front, spans) = (PREFIX + padding + header.len(), SpanList::from_iter(payload.spans()));
         let (head, body) = self.buffer[self.end..][..front].split_at_mut(PREFIX);
-        head.copy_from_slice(&prefix(header.len() + payload.span.len(), padding));
+        head.copy_from_slice(&prefix(header.len() + spans.len(), padding));
         body[..padding].fill(0);
         body[padding..].copy_from_slice(header);
         self.end += front;
-        self.taken += (front + payload.span.len()) as u64;
-        if !payload.span.is_empty() {
+        self.taken += (front + spans.len()) as u64;
+        if !spans.is_empty() {
             let gate = payload.gate.cloned();
-            self.payloads.push_back(Payload { after: self.end, span: payload.span, gate, end: self.taken });
+            self.payloads.push_back(Payload { after: self.end, spans, gate, end: self.taken });
         }
     }
 
@@ -187,15 +187,19 @@ impl SendBuffer {
                     if let Some(mark) = self.marks.iter_mut().find(|mark| mark.end == payload.end) {
                         mark.result = Err(Status::InvalidAddress);
                     }
-                    spans.push(Span::of(&ZEROS[..payload.span.len().min(ZEROS.len())]));
+                    spans.push(Span::of(&ZEROS[..payload.spans.len().min(ZEROS.len())]));
                     to = from;
                     break;
                 }
                 pass => passes.extend(pass),
             }
-            spans.push(payload.span);
+            spans.extend_from_slice(payload.spans.spans());
+            if spans.len() >= MAX_SPANS {
+                break;
+            }
         }
         spans.push(Span::of(&self.buffer[from..to]));
+        spans.truncate(MAX_SPANS);
         // SAFETY: each span is our own, or a payload that `push_zcopy` was promised and whose gate is held.
         unsafe { link.write_spans(&spans) }
     }
@@ -204,11 +208,9 @@ impl SendBuffer {
         self.written += len as u64;
         while let Some(payload) = self.payloads.front_mut() {
             let copied = len.min(payload.after - self.start);
-            let direct = (len - copied).min(payload.span.len());
             self.start += copied;
-            len -= copied + direct;
-            payload.span = payload.span.slice(direct, payload.span.len() - direct);
-            if !payload.span.is_empty() {
+            len -= copied + payload.spans.advance(len - copied);
+            if !payload.spans.is_empty() {
                 return;
             }
             self.payloads.pop_front();

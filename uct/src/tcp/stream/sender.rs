@@ -31,7 +31,7 @@ pub(in crate::tcp) struct Sender {
     pace: Pace,
     /// Why a write failed.
     broken: Option<Errno>,
-    /// The socket took less than it was offered.
+    /// A write has left bytes waiting.
     is_blocked: bool,
     /// The connection is in `Shared::held`.
     is_listed: bool,
