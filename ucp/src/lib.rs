@@ -46,7 +46,7 @@ mod worker;
 
 pub use api::*;
 pub use config::{Config, RendezvousScheme, RendezvousThreshold};
-pub use dt::{AtomicOp, GatherList, Pack, Unpack, Word};
+pub use dt::{AtomicOp, Batch, GatherList, Pack, Segment, Unpack, Word};
 pub use mem::{Context, ContextBuilder, Features, MapOptions, Region, RemoteKey};
 pub use proto::select::ProtocolRange;
 pub use ucs::mem::{Access, BlockOptions, ClassState, MemoryType};

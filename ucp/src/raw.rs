@@ -16,18 +16,19 @@
 pub use ucs::mem::Span;
 #[cfg(feature = "sim")]
 pub use ucs::sys::topology::{PciDevice, PciDistance, Topology};
-pub use uct::Arm;
 pub use uct::cm::ListenerId;
 pub use uct::cuda::may_be_loaded as may_have_device_memory;
 #[doc(hidden)]
 pub use uct::cuda::may_be_loaded_as_word as may_have_device_memory_as_word;
 pub use uct::device::DeviceSpans;
+pub use uct::{Arm, Direction};
 
 pub use crate::core::{
     ActiveMessage, AmFlags, AmPayload, Completion, ConnectionRequest, EndpointId, MessageId, Notice, Posted,
     RequestId,
 };
 pub use crate::dt::{Sink, Source};
+pub use crate::proto::rma::lease::LeaseId;
 pub use crate::wire::address::{HEADER_LEN, address_len, worker_id};
 pub use crate::wireup::CloseMode;
 pub use crate::worker::{Attended, EndpointOptions, Engine, Entered, Polled, Probed, Waker};

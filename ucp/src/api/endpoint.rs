@@ -373,12 +373,19 @@ impl<M: Mode> Endpoint<M> {
         if !std::mem::take(&mut self.is_owner) {
             return self.flush();
         }
-        drop(self.shared.peek(|state| state.callbacks.error_handlers.remove(&self.id)));
+        drop(self.shared.peek(|state| {
+            state.watches.endpoints.remove(&self.id);
+            state.callbacks.error_handlers.remove(&self.id)
+        }));
         self.post(Operation::Close).bare(|engine, cookie| engine.close(self.id, mode, cookie))
     }
 
+    pub(super) fn shared(&self) -> &Shared<M> {
+        &self.shared
+    }
+
     #[inline]
-    fn post(&self, operation: Operation) -> Post<'_, M> {
+    pub(super) fn post(&self, operation: Operation) -> Post<'_, M> {
         Post { shared: &self.shared, operation, endpoint: self.id }
     }
 }

@@ -5,9 +5,9 @@ use std::fmt;
 use ucs::Error;
 
 use super::buffer::{Erased, Parked};
-use crate::{EndpointId, Operation, Tag};
+use crate::{ConnectionRequest, EndpointId, Operation, Tag};
 
-/// How an operation ended.
+/// How an operation ended, or what has happened to something that the queue watches.
 #[non_exhaustive]
 pub struct Entry {
     /// What it was tracked under.
@@ -34,6 +34,11 @@ impl Entry {
     /// The old value, for an atomic operation that fetched it.
     pub fn fetched(&self) -> Option<u64> {
         (self.operation == Operation::FetchAtomic && self.error.is_none()).then_some(self.value)
+    }
+
+    /// Takes the client that has come to a [watched](crate::CompletionQueue::watch_listener) listener.
+    pub fn take_client(&mut self) -> Option<ConnectionRequest> {
+        self.take_buffer()
     }
 
     /// Takes the operation's buffer, if it is a `B`. One that is left goes when the entry is dropped or overwritten.

@@ -62,6 +62,14 @@ impl<M: Mode> Listener<M> {
         Ok(Self { shared: shared.clone(), id, address })
     }
 
+    pub(super) fn shared(&self) -> &Shared<M> {
+        &self.shared
+    }
+
+    pub(super) fn id(&self) -> ListenerId {
+        self.id
+    }
+
     /// Where it listens, with the port that it was given if it asked for 0.
     #[doc(alias = "ucp_listener_query")]
     pub fn local_address(&self) -> SocketAddr {
@@ -97,8 +105,9 @@ impl<M: Mode> Listener<M> {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.shared.enter(|State { engine, listeners, .. }| {
+        self.shared.enter(|State { engine, listeners, watches, .. }| {
             listeners.remove(&self.id);
+            watches.listeners.remove(&self.id);
             engine.unlisten(self.id);
         });
     }
@@ -117,6 +126,10 @@ impl<M: Mode> fmt::Debug for Listener<M> {
 pub struct ConnectionRequest(raw::ConnectionRequest);
 
 impl ConnectionRequest {
+    pub(super) fn new(request: raw::ConnectionRequest) -> Self {
+        Self(request)
+    }
+
     /// Where it connects from.
     pub fn client_address(&self) -> SocketAddr {
         self.0.client_address

@@ -4,6 +4,7 @@
 //! buffer, or else the call that borrowed it does not return before the transfer has stopped.
 
 mod active;
+mod batch;
 mod buffer;
 mod call;
 mod driver;
@@ -24,8 +25,8 @@ mod worker;
 
 pub use active::{ActiveMessage, AmId, Envelope, Inbox};
 pub use buffer::{
-    Block, BlockPool, Lent, Owned, Packed, ReceiveBuffer, Reference, RegionSlice, Request, SendBuffer,
-    Vectored,
+    Block, BlockPool, Grantable, Lease, Lent, Owned, Packed, ReceiveBuffer, Reference, RegionSlice, Request,
+    SendBuffer, Vectored,
 };
 pub use driver::{Driver, Step};
 pub use endpoint::Endpoint;

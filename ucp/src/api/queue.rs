@@ -8,7 +8,7 @@ use ucs::{Result, Status};
 use super::shared::Shared;
 use super::shared::queues::{Batch, Queue};
 use super::shared::records::Disposition;
-use crate::{Counts, Entry, Mode, Outcome, Request, Single};
+use crate::{Counts, Endpoint, Entry, Listener, Mode, Outcome, Request, Single};
 
 /// Collects the ends of a worker's operations, to be read in batches, and counts them.
 /// Dropping it [cancels](Request::cancel) those that are pending, and drops its entries with what they have received.
@@ -78,6 +78,26 @@ impl<M: Mode> CompletionQueue<M> {
         }
     }
 
+    /// Has each client of `listener` given as an entry with `token`, from which to [take](Entry::take_client) it. One
+    /// that is left there is rejected. Such entries are not counted.
+    ///
+    /// # Panics
+    /// If it is another worker's.
+    pub fn watch_listener(&self, token: u64, listener: &Listener<M>) {
+        assert!(self.shared.is_same(listener.shared()), "the listener is another worker's");
+        self.shared.enter(|state| state.watch_listener(listener.id(), (self.id, token)));
+    }
+
+    /// Has the failure of `endpoint`, as when its peer dies or closes its end, given as one entry with `token`. That comes
+    /// after the entries of the operations that fail with it, and is not counted. Closing the endpoint ends the watch.
+    ///
+    /// # Panics
+    /// If it is another worker's.
+    pub fn watch_endpoint(&self, token: u64, endpoint: &Endpoint<M>) {
+        assert!(self.shared.is_same(endpoint.shared()), "the endpoint is another worker's");
+        self.shared.enter(|state| state.watch_failure(endpoint.id(), (self.id, token)));
+    }
+
     /// [Cancels](Request::cancel) the pending operations that were tracked under `token`.
     pub fn cancel(&self, token: u64) {
         self.shared.enter(|state| {
@@ -92,7 +112,10 @@ impl<M: Mode> CompletionQueue<M> {
     #[inline]
     pub fn poll(&self, entries: &mut [Entry]) -> usize {
         let mut batch = self.overflow_into(entries);
-        self.shared.turn(Some(&mut batch), true);
+        if self.shared.turn(Some(&mut batch), true) > 0 && batch.has_room() {
+            // What it watches is not written straight to the slice.
+            return batch.filled + self.overflow_into(&mut batch.entries[batch.filled..]).filled;
+        }
         batch.filled
     }
 

@@ -26,9 +26,9 @@ pub enum Operation {
     StreamSend,
     /// A receive from a stream.
     StreamReceive,
-    /// A put.
+    /// A put, also of a batch.
     Put,
-    /// A get.
+    /// A get, also of a batch.
     Get,
     /// An atomic operation that fetches nothing.
     Atomic,
@@ -38,6 +38,12 @@ pub enum Operation {
     Flush,
     /// The closing of an endpoint.
     Close,
+    /// The revocation of a lease.
+    Revoke,
+    /// A client's arrival at a listener that a queue [watches](crate::CompletionQueue::watch_listener).
+    Connect,
+    /// The failure of an endpoint that a queue [watches](crate::CompletionQueue::watch_endpoint).
+    Failure,
 }
 
 impl Operation {
@@ -59,6 +65,8 @@ impl Operation {
             Self::Atomic | Self::FetchAtomic => ("run an atomic operation", "at"),
             Self::Flush => ("flush", "what went to"),
             Self::Close => ("close the endpoint", "to"),
+            Self::Revoke => ("revoke a lease", "of"),
+            Self::Connect | Self::Failure => ("keep a connection", "to"),
         }
     }
 
@@ -71,7 +79,7 @@ impl Operation {
             }
             Status::OutOfRange if one_sided => "the bytes lie past the end of the region",
             Status::InvalidAddress if one_sided => {
-                "the key lacks that right, or its region has been unmapped"
+                "the key lacks that right, its region has been unmapped, or its lease revoked"
             }
             Status::InvalidParam if one_sided => "the key is another peer's, or the word is not aligned",
             Status::InvalidParam if self == Self::ActiveSend => {
@@ -148,7 +156,13 @@ impl Report {
     /// Of an operation that never started.
     #[inline]
     pub(super) fn refused(operation: Operation, endpoint: EndpointId, error: Error) -> Self {
-        Self { operation, endpoint, value: 0, len: 0, order: 0, error: Some(error) }
+        Self::event(operation, endpoint, Some(error))
+    }
+
+    /// Of something that has moved no bytes.
+    #[inline]
+    pub(super) fn event(operation: Operation, endpoint: EndpointId, error: Option<Error>) -> Self {
+        Self { operation, endpoint, value: 0, len: 0, order: 0, error }
     }
 
     /// Of an operation for which there was no record.

@@ -96,10 +96,11 @@ impl Traffic {
 pub struct EndpointCounters {
     sent: ByProtocol,
     received: Traffic,
+    served: Traffic,
 }
 
 impl EndpointCounters {
-    /// What this side has started with `protocol`.
+    /// What this side has started with `protocol`. A batch counts in parts, each once its bytes have moved.
     pub fn sent_by(&self, protocol: Protocol) -> Traffic {
         self.sent[protocol as usize]
     }
@@ -110,9 +111,14 @@ impl EndpointCounters {
         Traffic { messages: sum(|traffic| traffic.messages), bytes: sum(|traffic| traffic.bytes) }
     }
 
-    /// What has come from the peer through this worker.
+    /// What has come from the peer through this worker. An access that it has refused does not count.
     pub fn received(&self) -> Traffic {
         self.received
+    }
+
+    /// The peer's gets that this worker has served in full. It does not see those that the peer's core or card does alone.
+    pub fn served(&self) -> Traffic {
+        self.served
     }
 }
 
@@ -124,7 +130,13 @@ pub(crate) struct Counters {
     pub received_messages: u64,
     short_bytes: u64,
     pub received_bytes: u64,
-    others: Option<Box<ByProtocol>>,
+    others: Option<Box<Others>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Others {
+    sent: ByProtocol,
+    served: Traffic,
 }
 
 impl Counters {
@@ -133,7 +145,7 @@ impl Counters {
         let (messages, bytes) = if protocol == Protocol::Short {
             (&mut self.short_messages, &mut self.short_bytes)
         } else {
-            let traffic = &mut self.others.get_or_insert_default()[protocol as usize];
+            let traffic = &mut self.others.get_or_insert_default().sent[protocol as usize];
             (&mut traffic.messages, &mut traffic.bytes)
         };
         *messages += 1;
@@ -146,11 +158,16 @@ impl Counters {
         self.received_bytes = self.received_bytes.wrapping_add(len as u64);
     }
 
+    pub fn count_served(&mut self, len: usize) {
+        self.others.get_or_insert_default().served.add(len);
+    }
+
     pub fn read(&self) -> EndpointCounters {
-        let mut sent = self.others.as_deref().copied().unwrap_or_default();
+        let Others { mut sent, served } = self.others.as_deref().copied().unwrap_or_default();
         sent[Protocol::Short as usize] = Traffic { messages: self.short_messages, bytes: self.short_bytes };
         EndpointCounters {
             sent,
+            served,
             received: Traffic { messages: self.received_messages, bytes: self.received_bytes },
         }
     }

@@ -241,6 +241,11 @@ impl Core {
         self.queue(to, Queue::Control, Entry::Message(message.into(), RequestId::NONE));
     }
 
+    /// The same on any lane, if that is still there.
+    pub fn reply_on(&mut self, to: EndpointId, lane: LaneId, message: impl Into<Encoded>) {
+        _ = self.push(to, lane, Queue::Control, Entry::Message(message.into(), RequestId::NONE));
+    }
+
     /// Fails an endpoint that cannot go on without losing or mixing up bytes, and has its lanes closed.
     #[cold]
     pub fn give_up(&mut self, id: EndpointId, error: Error) {

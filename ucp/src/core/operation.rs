@@ -9,7 +9,7 @@ use ucs::Status;
 use ucs::mem::{Access, MemoryType};
 
 use super::{AmFlags, Core, Endpoint, EndpointId, Footprint, Paths, RequestId, State};
-use crate::dt::{AnyAtomic, GatherList};
+use crate::dt::{AnyAtomic, Batch, Direction, GatherList};
 use crate::mem::RemoteKey;
 
 /// The data, and a message's tag, are in the request.
@@ -23,6 +23,7 @@ pub(crate) enum Operation<'a> {
     Stream,
     StreamEnd,
     Access(RemoteAccess<'a>),
+    Batch(Batch, Direction),
     /// One that is part of closing, or of a worker's flush, `is_teardown`.
     Flush {
         is_teardown: bool,
@@ -82,6 +83,7 @@ impl Operation<'_> {
                     (Cow::Owned(key.into_owned()), list.map(|list| Cow::Owned(list.into_owned())));
                 Operation::Access(RemoteAccess { key, offset, action, data_len, list })
             }
+            Self::Batch(batch, direction) => Operation::Batch(batch, direction),
             Self::Flush { is_teardown } => Operation::Flush { is_teardown },
             Self::Fence => Operation::Fence,
         }

@@ -14,7 +14,7 @@ use super::ranges::Ranges;
 bitflags::bitflags! {
     /// Ways for an access to travel. A direct one is over at once, and has none.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(crate) struct Paths: u8 {
+    pub(crate) struct Paths: u16 {
         /// The owner's worker does it on arrival, as it takes a message of the user's.
         const MESSAGE = 1;
         /// The owner's worker reads the bytes some time after.
@@ -31,6 +31,10 @@ bitflags::bitflags! {
         const REPEATABLE = 1 << 6;
         /// A device writes in no known order, and has done so only once it has answered a later read.
         const DEVICE_RELAXED = 1 << 7;
+        /// A batch writes, by any ways and lanes.
+        const BATCH_PUT = 1 << 8;
+        /// A batch reads in those.
+        const BATCH_GET = 1 << 9;
     }
 }
 
@@ -39,7 +43,13 @@ impl Paths {
     const DEVICES: Self =
         Self::DEVICE_WRITE.union(Self::DEVICE_GET).union(Self::DEVICE_OTHER).union(Self::DEVICE_RELAXED);
     /// Those on which each access is over once its request is.
-    const FETCHES: Self = Self::MESSAGE_GET.union(Self::DEVICE_GET).union(Self::REPEATABLE);
+    const FETCHES: Self = Self::MESSAGE_GET
+        .union(Self::DEVICE_GET)
+        .union(Self::REPEATABLE)
+        .union(Self::BATCH_PUT)
+        .union(Self::BATCH_GET);
+    /// Those whose accesses only a batch could overtake, so that their ranges may not be known.
+    pub const UNLISTED: Self = Self::DEVICES.difference(Self::DEVICE_GET).union(Self::MESSAGE);
 
     /// The paths whose accesses this one's cannot overtake.
     #[inline]
@@ -48,10 +58,14 @@ impl Paths {
     }
 
     /// The paths whose accesses to the same bytes this one's does not wait for, unless there is a fence. What a device
-    /// does with two accesses is left to it.
+    /// does with two accesses is left to it, and the order of two batches to their user.
     #[inline]
     fn passes(self) -> Self {
-        if self.intersects(Self::DEVICES) { Self::DEVICES } else { self.follows() | self & Self::RELAYED }
+        if self.intersects(Self::DEVICES) {
+            Self::DEVICES
+        } else {
+            self.follows() | self & (Self::RELAYED | Self::BATCH_PUT)
+        }
     }
 }
 
@@ -123,8 +137,9 @@ pub(crate) struct Accesses {
     pub barriers: u32,
     /// How many flushes are under way.
     pub flushes: u32,
-    /// How many [repeatable](Paths::REPEATABLE) accesses have left their queue, and are not over.
-    pub repeatable: u32,
+    /// How many batches and [repeatable](Paths::REPEATABLE) accesses have left their queue and are not over. Their later
+    /// posts would come after a flush's, so that waits for them.
+    pub awaited: u32,
     /// A failure that no request has reported, for the user's next flush.
     pub failure: Option<Status>,
     /// The first of the peer's accesses that was refused since its last flush.

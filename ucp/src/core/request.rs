@@ -175,6 +175,11 @@ impl Request {
         Self::new(owner, Cursor::EMPTY)
     }
 
+    /// The same request, tied to `lane`.
+    pub fn on(self, lane: LaneId) -> Self {
+        Self { lane, ..self }
+    }
+
     #[inline]
     pub fn set_state(&mut self, state: impl State) {
         self.state = Some(boxed(state));

@@ -7,8 +7,8 @@ use ucs::{Error, Status};
 use uct::{AnyEp, Ep, EpId, Iface as _, Post, Slot, Token};
 
 use super::{
-    ANSWER, Core, Endpoint, EndpointId, Entry, Flags, Iface, IfaceInfo, Ifaces, Lane, LaneId, Phase, Queue,
-    Request, RequestId, State, order_direct_accesses, send_control,
+    ANSWER, Core, Endpoint, EndpointId, Entry, Flags, Iface, IfaceInfo, Ifaces, Lane, LaneId, Owner, Phase,
+    Queue, Request, RequestId, State, order_direct_accesses, send_control,
 };
 use crate::dt::Buffer;
 use crate::wire::{Encoded, Header};
@@ -178,6 +178,26 @@ impl<'a> Sender<'a> {
         let doing = format!("cannot send to {}", self.endpoint().peer);
         self.core.give_up(self.to, Error::from(status).context(doing));
         Step::Stuck
+    }
+
+    /// Has `post` make one post for a new child of the request `id`, which keeps `data` for just that.
+    pub fn post_by_child(
+        &mut self,
+        id: RequestId,
+        data: Buffer,
+        post: impl FnOnce(&mut Self, RequestId) -> Step,
+    ) -> Step {
+        self.request(id).hold();
+        let lane = self.request(id).lane;
+        let child = self.core.add(self.to, Request::new(Owner::Parent(id), data).on(lane));
+        let step = post(self, child);
+        // The end of a child that found no room must not wake the endpoint, which would at once try another.
+        let awaits = matches!(step, Step::Stuck) && self.endpoint().flags.take(Flags::AWAITS_REQUEST);
+        self.core.release(child, Ok(()));
+        if awaits {
+            self.endpoint().flags |= Flags::AWAITS_REQUEST;
+        }
+        step
     }
 
     /// Has a step wait for the end of one of the endpoint's requests.

@@ -4,11 +4,13 @@
 //! still mapped, and that the key has its true bounds and rights.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use ucs::mem::Span;
 use ucs::sys::cma::{self, Fault};
 use ucs::sys::visitors::Visitors;
 
-use super::{Cursor, Direction};
+use super::{Cursor, Direction, Section};
 use crate::mem::RemoteKey;
 
 /// The most that one copy moves, and so that an unmap or an abort waits for.
@@ -23,20 +25,41 @@ pub(crate) fn copy_next(
     data: &mut Cursor,
     direction: Direction,
 ) -> Option<Result<(), Fault>> {
-    let (packed, rest) = (&key.0.packed, data.rest()?);
-    let (pid, local) = (packed.shared?.pid, rest.slice(0, rest.len().min(CHUNK)));
-    let remote = packed.base + offset + data.offset() as u64;
+    let (rest, remote) = (data.rest()?, key.address() + offset + data.offset() as u64);
+    let local = rest.slice(0, rest.len().min(CHUNK));
     data.skip(local.len());
+    copy(visitors, key, [(local, remote)], direction)
+}
+
+/// The same for `runs` of a batch whose rights have been checked, and whose region is the host's.
+pub(crate) fn copy_runs(
+    visitors: &Visitors,
+    section: &Section,
+    runs: Range<usize>,
+    direction: Direction,
+) -> Option<Result<(), Fault>> {
+    copy(visitors, &section.key, section.pairs(runs), direction)
+}
+
+/// Each of `pairs` has promised bytes, and their address in the key's region.
+fn copy(
+    visitors: &Visitors,
+    key: &RemoteKey,
+    pairs: impl IntoIterator<Item = (Span, u64)>,
+    direction: Direction,
+) -> Option<Result<(), Fault>> {
+    let packed = &key.0.packed;
+    let pid = packed.shared?.pid;
     let copy = || {
         let mut mark = [0; size_of::<u64>()];
         // SAFETY: the mark's room is ours, and the data is promised. The owner has offered the range, and once it has
         // shown the mark it waits for this visit before it takes that back.
         let copied = unsafe {
-            cma::read(pid, packed.mark, Span::of_mut(&mut mark))?;
+            cma::read(pid, [(Span::of_mut(&mut mark), packed.mark)])?;
             match direction {
                 _ if u64::from_ne_bytes(mark) != packed.mark_value() => return Err(Fault::BadAddress),
-                Direction::Put => cma::write(pid, local, remote),
-                Direction::Get => cma::read(pid, remote, local),
+                Direction::Put => cma::write(pid, pairs),
+                Direction::Get => cma::read(pid, pairs),
             }
         };
         // Pages that cannot be pinned, such as a driver's, are good all the same.

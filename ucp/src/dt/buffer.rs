@@ -7,20 +7,19 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use ucs::Status;
-use ucs::mem::{Access, Copier, Gate, Span};
+use ucs::mem::{Access, Copier, Gate, Span, SpanList};
 use uct::cuda::Import;
-use uct::device::Fragment;
-use uct::{AnyEp, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registration, Remote, Token};
+use uct::device::{DeviceSpans, Fragment};
+use uct::{
+    AnyEp, Direction, Ep, Local, Md, Post, RegisterFlags, RegisterRequest, Registration, Remote, Token,
+};
 
 use super::staging::Staging;
-use super::{Copied, Cursor};
+use super::{Copied, Cursor, Sink};
 use crate::mem::{ByAddress, Context, Memory, Region, register};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Put,
-    Get,
-}
+/// Scattered data whose spans are shorter than this on average is filled faster by a copy than by the kernel.
+const LEAST_PLACED_SPAN: usize = 128;
 
 pub(crate) struct Buffer {
     cursor: Cursor,
@@ -41,10 +40,14 @@ struct Extras {
     staging: Option<Staging>,
     /// The bytes, if they are part of another buffer's staging.
     _fragment: Option<Arc<dyn Fragment>>,
+    /// The list that the cursor walks, if it is the buffer's own. It is on the heap, and outlives the staging.
+    _list: (Vec<Span>, Vec<DeviceSpans>),
+    /// What stands before the bytes, in place of their region's gate.
+    gate: Option<Arc<Gate>>,
 }
 
 /// The bytes of a buffer that the rest of a message is to be read into.
-pub(crate) struct Placement(Span);
+pub(crate) struct Placement(SpanList);
 
 impl From<Cursor> for Buffer {
     #[inline]
@@ -89,6 +92,12 @@ impl Buffer {
         Ok(Self { extras: Some(Box::new(Extras { owned, ..Extras::default() })), ..cursor.into() })
     }
 
+    /// A copy of `bytes`, to be read.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self, Status> {
+        let buffer = Self::owned(bytes.len())?;
+        { buffer.cursor }.write(bytes).map(|()| buffer)
+    }
+
     /// Takes the bytes of a buffer that is [owned](Self::owned), and leaves it empty.
     pub fn take_owned(&mut self) -> Vec<u8> {
         std::mem::replace(self, Cursor::EMPTY.into()).extras.map(|extras| extras.owned).unwrap_or_default()
@@ -101,10 +110,62 @@ impl Buffer {
         Ok(Self { cursor, extras: None, memory: Some(memory.clone()), is_gated: true })
     }
 
-    /// What stands before the bytes of a [gated](Self::gated) buffer.
+    /// `ranges` of a region, each an offset and a length, if it has `right` over them. With a `gate` they are for a peer.
+    pub fn ranges(
+        memory: &Arc<Memory>,
+        gate: Option<&Arc<Gate>>,
+        right: Access,
+        ranges: impl Iterator<Item = Result<(usize, usize), Status>>,
+    ) -> Result<Self, Status> {
+        let mut spans = SpanList::default();
+        for range in ranges {
+            let (offset, len) = range?;
+            spans.push(memory.range(offset as u64, len as u64, right)?);
+        }
+        let mut list = (spans.spans().to_vec(), Vec::new());
+        if let Some(device) = memory.device.as_ref().and_then(DeviceSpans::memory) {
+            let on_device = list.1.push_mut(DeviceSpans::default());
+            list.0.drain(..).for_each(|span| on_device.push(span, Some(device.clone())));
+        }
+        // SAFETY: the buffer keeps the list and the memory. That is mapped until the request ends or else until the gate
+        // closes, and each use of a gated buffer enters that first.
+        let Sink { cursor, .. } =
+            unsafe { list.1.first().map_or_else(|| Sink::scattered(&list.0), |it| Sink::on_device(it)) };
+        let extras = Extras { _list: list, gate: gate.cloned(), ..Extras::default() };
+        Ok(Self {
+            cursor,
+            extras: Some(Box::new(extras)),
+            memory: Some(memory.clone()),
+            is_gated: gate.is_some(),
+        })
+    }
+
+    /// No bytes, for a request that keeps a region's memory and moves those by [runs](super::Runs).
+    pub fn keeping(memory: &Arc<Memory>, gate: Option<&Arc<Gate>>) -> Self {
+        let extras = gate.map(|gate| Box::new(Extras { gate: Some(gate.clone()), ..Extras::default() }));
+        Self { cursor: Cursor::EMPTY, extras, memory: Some(memory.clone()), is_gated: gate.is_some() }
+    }
+
+    /// The region that it is known to lie in.
+    pub fn memory(&self) -> Option<&Memory> {
+        self.memory.as_deref()
+    }
+
+    /// What stands before the bytes of a buffer that is for a peer.
     #[inline]
     pub fn gate(&self) -> Option<&Arc<Gate>> {
-        Some(&self.memory.as_ref().filter(|_| self.is_gated)?.gate)
+        let memory = self.memory.as_ref().filter(|_| self.is_gated)?;
+        Some(self.extras.as_ref().and_then(|extras| extras.gate.as_ref()).unwrap_or(&memory.gate))
+    }
+
+    /// Has `copy` use the cursor, unless there is a gate and that has closed.
+    #[inline(always)]
+    fn past_gate<T>(&mut self, copy: impl FnOnce(&mut Cursor) -> Result<T, Status>) -> Result<T, Status> {
+        let Some(gate) = self.gate() else { return copy(&mut self.cursor) };
+        let mut cursor = self.cursor;
+        let copied = gate.enter().ok_or(Status::InvalidAddress).and_then(|_pass| copy(&mut cursor));
+        self.cursor = cursor;
+        copied
     }
 
     /// Copies its next bytes into `out` as [`Cursor::read_by`] does. `InvalidAddress` if its gate has closed.
@@ -113,16 +174,14 @@ impl Buffer {
         if self.is_staged() {
             return self.read_staged(out);
         }
-        let memory = self.memory.as_ref().filter(|_| self.is_gated);
-        let _pass = memory.map(|memory| memory.gate.enter().ok_or(Status::InvalidAddress)).transpose()?;
-        self.cursor.read_by(copier, out)
+        self.past_gate(|cursor| cursor.read_by(copier, out))
     }
 
     /// Copies in as much of `bytes` as fits, as [`Cursor::write`] does. A device's copy may end later.
     #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Status> {
         let (at, count) = ((self.offset(), self.len()), bytes.len().min(self.remaining()));
-        let Some(staging) = self.staging() else { return self.cursor.write(bytes) };
+        let Some(staging) = self.staging() else { return self.past_gate(|cursor| cursor.write(bytes)) };
         staging.write(at, &bytes[..count]);
         self.cursor.skip(bytes.len());
         Ok(())
@@ -132,13 +191,10 @@ impl Buffer {
     fn staging(&mut self) -> Option<&mut Staging> {
         let device = *self.cursor.device()?;
         std::hint::cold_path();
-        let gate = self.memory.as_ref().filter(|_| self.is_gated).map(|memory| &memory.gate);
-        Some(
-            self.extras
-                .get_or_insert_default()
-                .staging
-                .get_or_insert_with(|| Staging::new(device, gate.cloned())),
-        )
+        if self.extras.as_ref().is_none_or(|extras| extras.staging.is_none()) {
+            self.extras.get_or_insert_default().staging = Some(Staging::new(device, self.gate().cloned()));
+        }
+        self.extras.as_mut()?.staging.as_mut()
     }
 
     /// Whether its bytes go through copies that may end later.
@@ -283,12 +339,17 @@ impl Buffer {
         token: Token,
     ) -> Result<Post, Status> {
         let gate = self.gate().cloned();
-        self.lend(len, |local| {
-            let mut local = Local::new(local.span, local.key);
-            local.gate = gate.as_ref();
+        let mut send = |spans: &[Span], key| {
+            let mut local = Local::from(spans);
+            (local.key, local.gate) = (key, gate.as_ref());
             // SAFETY: the bytes and their registration last until the post has completed, or else the gate guards them.
             unsafe { ep.send_zcopy(header, local, token) }
-        })
+        };
+        if self.addresses().is_some() {
+            return self.lend(len, |local| send(&[local.span], local.key));
+        }
+        let spans = self.next_spans(len).ok_or(Status::InvalidAddress)?;
+        send(spans.spans(), None).inspect(|&post| self.cursor.skip(if post == Post::Full { 0 } else { len }))
     }
 
     /// Puts or gets the next `len` bytes. A gated buffer is only put, and only by the kernel, for which an unmap
@@ -309,18 +370,20 @@ impl Buffer {
         })
     }
 
-    /// Whether a transport can read bytes straight in.
+    /// Whether a transport can read the next `len` bytes straight in.
     #[inline]
-    pub fn takes_placement(&self) -> bool {
-        self.rest().is_some() || self.is_staged()
+    pub fn takes_placement(&self, len: usize) -> bool {
+        self.rest().is_some()
+            || self.is_staged()
+            || (!self.calls_back() && self.long_spans(len, LEAST_PLACED_SPAN) == len.min(self.remaining()))
     }
 
     /// Passes over the next `len` bytes of such a sink, and returns those that there is room for.
     pub fn set_aside(&mut self, len: usize) -> Option<Placement> {
         let (at, count) = ((self.offset(), self.len()), len.min(self.remaining()));
         let room = match self.staging() {
-            Some(staging) => staging.set_aside(at, count),
-            None => self.rest()?.slice(0, count),
+            Some(staging) => SpanList::from_iter([staging.set_aside(at, count)]),
+            None => self.next_spans(count)?,
         };
         self.cursor.skip(len);
         Some(Placement(room))
@@ -333,7 +396,7 @@ impl Buffer {
         placement: Placement,
         token: Token,
     ) -> Result<Post, Status> {
-        let mut target = Local::new(placement.0, None);
+        let mut target = Local::from(placement.0.spans());
         target.gate = self.gate();
         // SAFETY: the bytes last until the post has completed, or else the gate guards them.
         unsafe { ep.receive_rest(target, token) }

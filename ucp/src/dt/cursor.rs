@@ -6,7 +6,7 @@
 use std::ptr::{self, NonNull};
 
 use ucs::Status;
-use ucs::mem::{Copier, MemoryType, Span, copy};
+use ucs::mem::{Copier, MemoryType, Span, SpanList, copy};
 use uct::Slot;
 use uct::cuda::{Cuda, Export, Import};
 use uct::device::{CopyKind, DeviceCopy, DeviceMemory};
@@ -60,6 +60,11 @@ impl Cursor {
     #[inline]
     pub(super) const fn new(shape: Shape, len: usize) -> Self {
         Self { shape, len, offset: 0 }
+    }
+
+    /// Stands for `len` bytes that are moved in another way. None is left to read or write.
+    pub const fn spent(len: usize) -> Self {
+        Self { shape: Shape::Scattered { span: ptr::null(), skip: 0 }, len, offset: len }
     }
 
     /// A cursor on memory of the engine's own, or of a region.
@@ -151,7 +156,7 @@ impl Cursor {
         let (ours, memory) = self.on_device().filter(fits).ok_or(Status::InvalidParam)?;
         let (to, from) = if is_put { (import.span(), ours) } else { (ours, import.span()) };
         // SAFETY: the two are equally long, and the caller keeps both.
-        unsafe { memory.start_copy(CopyKind::BetweenDevices, to, from) }
+        unsafe { memory.start_copy(CopyKind::BetweenDevices, &[(to, from)]) }
     }
 
     /// Makes such a copy, and waits for its end.
@@ -199,11 +204,38 @@ impl Cursor {
         Self { offset: 0, ..*self }.rest()
     }
 
-    /// Passes over bytes that are moved in another way. Scattered data has none such.
+    /// Passes over bytes that are moved in another way.
     #[inline]
     pub fn skip(&mut self, count: usize) {
-        debug_assert!(!matches!(self.shape, Shape::Scattered { .. }));
+        if let Shape::Scattered { .. } = self.shape {
+            std::hint::cold_path();
+            self.walk(count.min(self.remaining()), |_, _| {});
+        }
         self.offset += count;
+    }
+
+    /// The next `count` bytes, or as many as there are, unless the CPU has no addresses for them.
+    pub(super) fn next_spans(mut self, count: usize) -> Option<SpanList> {
+        let (count, mut spans) = (count.min(self.remaining()), SpanList::default());
+        match self.shape {
+            Shape::Scattered { .. } => self.walk(count, |span, _| spans.push(span)),
+            _ => spans.push(self.rest()?.slice(0, count)),
+        }
+        Some(spans)
+    }
+
+    /// How many of the next `most` scattered bytes lie in spans that have `least` bytes on average.
+    pub fn long_spans(&self, most: usize, least: usize) -> usize {
+        /// So many short ones, such as headers, do not count.
+        const SPARE: usize = 4;
+
+        let Shape::Scattered { span, skip } = self.shape else { return 0 };
+        let (most, mut end, mut count) = (most.min(self.remaining()), 0, 0_usize);
+        while end < skip + most && count.saturating_sub(SPARE) * least <= end {
+            // SAFETY: bytes remain, so the promised list has not ended.
+            (end, count) = (end + unsafe { *span.add(count) }.len(), count + 1);
+        }
+        end.saturating_sub(skip).min(most)
     }
 
     /// Goes back to the start of contiguous data.

@@ -12,7 +12,7 @@ use ucs::mem::{Access, Span, cache};
 use ucs::{Error, Result, Status};
 use uct::{AnyEp, Ep, Local, Post, Remote, Token};
 
-use super::{Cursor, Window};
+use super::Window;
 use crate::mem::{Context, Region};
 
 /// How many parts ahead a copy asks for memory, and how much of each. The CPU follows a longer part by itself.
@@ -149,26 +149,22 @@ impl GatherList {
     }
 }
 
-/// What is left to post of a list, which is valid until its put is over. Each part has its local key, if it needs one.
-pub(crate) struct Parts(VecDeque<(Span, Option<u32>)>);
+/// What is left to post of a list, which is valid until its put is over. Each part has its local key.
+pub(crate) struct Parts(VecDeque<(Span, u32)>);
 
 impl Parts {
     /// The most parts that a transport is given at a time.
     const BATCH: usize = 32;
 
-    pub fn without_keys(list: &GatherList) -> Self {
-        Self(list.parts.iter().map(|&part| (part, None)).collect())
-    }
-
     /// The parts, cut wherever their key in `domain` changes. `None` unless it has a key for every byte.
-    pub fn with_keys(list: &GatherList, context: &Context, domain: u8) -> Option<Self> {
+    pub fn new(list: &GatherList, context: &Context, domain: u8) -> Option<Self> {
         let mut parts = VecDeque::with_capacity(list.part_count());
         for (&(mut rest), &home) in list.parts.iter().zip(&list.homes) {
             let local_key = list.regions[home].local_key(context, domain)?;
             while !rest.is_empty() {
                 let (word, run) = local_key.at(rest.address() as u64)?;
                 let len = rest.len().min(run);
-                parts.push_back((rest.slice(0, len), Some(word)));
+                parts.push_back((rest.slice(0, len), word));
                 rest = rest.slice(len, rest.len() - len);
             }
         }
@@ -179,12 +175,6 @@ impl Parts {
         self.0.is_empty()
     }
 
-    /// Takes the next part.
-    pub fn pop(&mut self) -> Option<Cursor> {
-        // SAFETY: the list is valid until its put is over, and only that uses the cursor.
-        self.0.pop_front().map(|(part, _)| unsafe { Cursor::over(part) })
-    }
-
     /// Puts as many of the next `most` bytes as one post takes, passes over them, and returns how many they are.
     pub fn put(
         &mut self,
@@ -193,10 +183,10 @@ impl Parts {
         mut most: usize,
         token: Token,
     ) -> Result<(Post, usize), Status> {
-        let fit = |&(part, key): &(Span, Option<u32>)| {
+        let fit = |&(part, key): &(Span, u32)| {
             let len = part.len().min(most);
             most -= len;
-            (len > 0).then(|| Local::new(part.slice(0, len), key))
+            (len > 0).then(|| Local::new(part.slice(0, len), Some(key)))
         };
         let batch: SmallVec<[_; Self::BATCH]> = self.0.iter().take(Self::BATCH).map_while(fit).collect();
         // SAFETY: the list keeps its regions registered until its put is over, and the peer gave out the key.

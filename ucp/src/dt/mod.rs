@@ -6,9 +6,11 @@
 
 mod atomic;
 pub(crate) mod attach;
+mod batch;
 mod buffer;
 mod cursor;
 mod gather;
+mod runs;
 mod staging;
 mod tee;
 mod window;
@@ -17,16 +19,20 @@ use std::ptr::NonNull;
 
 pub(crate) use atomic::AnyAtomic;
 pub use atomic::{AtomicOp, Word};
-pub(crate) use buffer::{Buffer, Direction, Placement};
+pub use batch::{Batch, Segment};
+pub(crate) use batch::{Section, local_right, remote_right};
+pub(crate) use buffer::{Buffer, Placement};
 use cursor::Shape;
 pub(crate) use cursor::{Cursor, Room};
 pub use gather::GatherList;
 pub(crate) use gather::Parts;
+pub(crate) use runs::Runs;
 use staging::OnDevice;
 pub(crate) use staging::{Copied, DEPTH as STAGING_DEPTH};
 pub(crate) use tee::Tees;
 use ucs::Status;
 use ucs::mem::{MemoryType, Span};
+pub(crate) use uct::Direction;
 use uct::device::DeviceSpans;
 pub(crate) use window::Window;
 

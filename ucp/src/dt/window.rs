@@ -32,6 +32,13 @@ impl<'a> Window<'a> {
         }
     }
 
+    /// All of such a region, of which its user touches only pages that are committed.
+    pub(super) fn whole(memory: &'a Memory, right: Access) -> Result<Self, Status> {
+        Self::local(memory, 0, 0, Access::empty())?;
+        let window = Self { span: memory.span, right, memory: PhantomData };
+        memory.access.contains(right).then_some(window).ok_or(Status::InvalidAddress)
+    }
+
     /// The same of a peer's region, if that is mapped here and its owner has not unmapped it.
     #[inline(always)]
     pub fn remote(key: &'a RemoteKey, offset: u64, len: usize, right: Access) -> Result<Self, Status> {

@@ -7,15 +7,24 @@
 use std::sync::Arc;
 
 use ucs::mem::{Access, Span};
-use uct::{Key, Md, RegisterFlags, RegisterRequest, Registration};
+use uct::{Key, Md, RegisterFlags, RegisterRequest, Registration, Remote};
 
 use super::Context;
+use super::packed::in_domain;
 
 /// Where it is, and its key in each of its owner's domains that has it registered.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct FlushKey {
     pub address: u64,
     pub keys: Vec<(u8, Key)>,
+}
+
+impl FlushKey {
+    /// The byte, for a read through the owner's domain at this position.
+    pub fn in_domain(&self, domain: u8) -> Option<Remote> {
+        let (key, _) = in_domain(&self.keys, domain)?.at(self.address)?;
+        Some(Remote { address: self.address, key })
+    }
 }
 
 pub(crate) struct FlushByte {

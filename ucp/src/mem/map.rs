@@ -229,6 +229,30 @@ impl Context {
         Ok(region)
     }
 
+    /// A region over each of `buffers`, or else none.
+    ///
+    /// # Errors
+    /// As for [`map`](Self::map), with the position of the buffer.
+    pub fn map_all(
+        &self,
+        buffers: impl IntoIterator<Item = impl AsMut<[u8]> + Send + Sync + 'static>,
+        options: MapOptions,
+    ) -> Result<Vec<Region>> {
+        all_or_none(buffers, |buffer| self.map(buffer, options))
+    }
+
+    /// The same for memory that stays the caller's.
+    ///
+    /// # Errors
+    /// As for [`map_raw`](Self::map_raw), with the position of the span.
+    ///
+    /// # Safety
+    /// As for [`map_raw`](Self::map_raw), of each span.
+    pub unsafe fn map_all_raw(&self, spans: &[Span], options: MapOptions) -> Result<Vec<Region>> {
+        // SAFETY: the caller promises of each span what `map_raw` asks.
+        all_or_none(spans, |&span| unsafe { self.map_raw(span, options) })
+    }
+
     fn map_owned<B: Send + Sync + 'static>(
         &self,
         buffer: B,
@@ -291,6 +315,15 @@ impl Context {
         }
         Ok(region)
     }
+}
+
+fn all_or_none<T>(
+    buffers: impl IntoIterator<Item = T>,
+    map: impl Fn(T) -> Result<Region>,
+) -> Result<Vec<Region>> {
+    let map =
+        |(index, buffer)| map(buffer).map_err(|error| error.context(format!("buffer {index} of the list")));
+    buffers.into_iter().enumerate().map(map).collect()
 }
 
 /// The rights asked for, or all that are allowed.

@@ -18,7 +18,7 @@ pub(super) const SEAL: Seal = Seal { name: "remote key", magic: *b"rK", version:
 /// Stands for "none" where a domain's position is expected.
 const NO_DOMAIN: u8 = u8::MAX;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PackedKey {
     pub context: u64,
     /// Random, so that it cannot be guessed.
@@ -27,6 +27,8 @@ pub(crate) struct PackedKey {
     pub len: u64,
     pub memory_type: MemoryType,
     pub access: Access,
+    /// Whether it names the pages of a [lease](super::Grant) instead of a region.
+    pub is_lease: bool,
     /// If a device may let writes land out of order.
     pub flush: Option<Arc<FlushKey>>,
     /// The owner's domain whose device runs the region's atomic operations, or none where CPUs do.
@@ -54,6 +56,7 @@ impl PackedKey {
         body.extend([
             self.memory_type as u8,
             self.access.bits(),
+            self.is_lease.into(),
             self.flush.is_some().into(),
             self.atomic_domain.unwrap_or(NO_DOMAIN),
         ]);
@@ -85,7 +88,8 @@ impl PackedKey {
         let (context, region, base, len) =
             (u64::take(body)?, u64::take(body)?, u64::take(body)?, u64::take(body)?);
         base.checked_add(len)?;
-        let (memory_type, access, is_relaxed) = (u8::take(body)?, u8::take(body)?, u8::take(body)? != 0);
+        let (memory_type, access) = (u8::take(body)?, u8::take(body)?);
+        let (is_lease, is_relaxed) = (bool::take(body)?, bool::take(body)?);
         let mut key = Self {
             context,
             region,
@@ -93,6 +97,7 @@ impl PackedKey {
             len,
             memory_type: *MemoryType::ALL.get(usize::from(memory_type))?,
             access: Access::from_bits(access)?,
+            is_lease,
             flush: None,
             atomic_domain: Some(u8::take(body)?).filter(|&domain| domain != NO_DOMAIN),
             mark: u64::take(body)?,
@@ -111,6 +116,11 @@ impl PackedKey {
         key.keys = take_keys(body)?;
         Some(key)
     }
+}
+
+/// What a list has for the domain at this position.
+pub(super) fn in_domain<T>(list: &[(u8, T)], domain: u8) -> Option<&T> {
+    list.iter().find(|(position, _)| *position == domain).map(|(_, it)| it)
 }
 
 fn put_keys(out: &mut Vec<u8>, keys: &[(u8, Key)]) {
@@ -164,6 +174,7 @@ mod tests {
                 len: len.into(),
                 memory_type: MemoryType::Cuda,
                 access: Access::REMOTE,
+                is_lease: len.is_multiple_of(2),
                 ipc: Export::unpack(&mut &[word as u8; 200][..])
                     .filter(|_| word.is_multiple_of(2))
                     .map(|export| IpcKey { export, label: Location { pid: len, ..Location::default() }, visitors: Location::default() }.into()),

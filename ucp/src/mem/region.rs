@@ -19,7 +19,7 @@ use uct::{RegisterFlags, RegisterRequest, Registration};
 use super::Context;
 use super::device::Label;
 use super::flush_byte::{FlushByte, FlushKey};
-use super::packed::PackedKey;
+use super::packed::{PackedKey, in_domain};
 use super::shared::SharedMemory;
 
 /// A context's regions, by id. An entry that is borrowed keeps its region from being unmapped, as the gate does.
@@ -93,6 +93,10 @@ impl Memory {
     /// Gives up the registrations that nothing has used, and says whether there were any.
     pub(super) fn give_up_unused(&self) -> bool {
         self.local.iter().filter_map(|local| local.unused.lock().take()).count() > 0
+    }
+
+    pub fn memory_type(&self) -> MemoryType {
+        self.device.as_ref().map_or(MemoryType::Host, DeviceSpans::memory_type)
     }
 
     /// Whether transfers are to find it by their addresses.
@@ -171,7 +175,7 @@ impl Region {
     }
 
     #[inline]
-    pub(crate) fn memory(&self) -> &Memory {
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.0.memory
     }
 
@@ -187,6 +191,17 @@ impl Region {
         Arc::ptr_eq(&self.0.context.0, &context.0).then_some(&registration.local_key)
     }
 
+    /// The key under which a peer's device may read it, or write it in order, as `right` says, in that domain. One that can
+    /// write is the key that peers get, and so there is one only if the region has that right.
+    pub(crate) fn key_to_offer(&self, context: &Context, domain: u8, right: Access) -> Option<&uct::Key> {
+        let registration = match right {
+            _ if !Arc::ptr_eq(&self.0.context.0, &context.0) => None,
+            Access::REMOTE_READ => self.0.memory.local(domain),
+            _ => in_domain(self.remote_registrations(), domain).filter(|it| !it.relaxed_ordering),
+        };
+        registration.filter(|it| it.granted.contains(right)).map(|it| &it.remote_key)
+    }
+
     /// Where it is.
     #[doc(alias = "ucp_mem_query")]
     #[inline]
@@ -196,7 +211,7 @@ impl Region {
 
     /// What kind of memory it is.
     pub fn memory_type(&self) -> MemoryType {
-        self.0.memory.device.as_ref().map_or(MemoryType::Host, DeviceSpans::memory_type)
+        self.0.memory.memory_type()
     }
 
     /// Its length.
@@ -239,6 +254,7 @@ impl Region {
             len: memory.span.len() as u64,
             memory_type: self.memory_type(),
             access: memory.access & Access::REMOTE,
+            is_lease: false,
             ipc: None,
             flush: self.flush_key(),
             atomic_domain: memory.device_atomics.get().map(|(domain, _)| *domain),

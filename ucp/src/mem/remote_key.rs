@@ -10,11 +10,11 @@ use ucs::mem::{Access, MemoryType, Span};
 use ucs::{Result, Status};
 
 use super::device::IpcView;
-use super::packed::{PackedKey, SEAL};
+use super::packed::{PackedKey, SEAL, in_domain};
 use super::shared::{View, this_host};
 use crate::wire::address::HEADER_LEN;
 
-/// The right to reach a peer's [`Region`](crate::Region). Clones share one key.
+/// The right to reach a peer's [`Region`](crate::Region), or the pages of its [`Lease`](crate::Lease). Clones share one key.
 #[derive(Clone)]
 #[doc(alias = "ucp_rkey_h")]
 pub struct RemoteKey(pub(crate) Arc<KeyInner>);
@@ -126,7 +126,7 @@ impl KeyInner {
 
     /// The key for the owner's domain at this position.
     pub fn device_key(&self, domain: u8) -> Option<&uct::Key> {
-        self.packed.keys.iter().find(|(position, _)| *position == domain).map(|(_, key)| key)
+        in_domain(&self.packed.keys, domain)
     }
 }
 

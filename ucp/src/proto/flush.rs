@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use ucs::Status;
-use uct::{Ep, Features};
+use uct::{Ep, Features, Key, Remote};
 
 use super::fragments::Fin;
 use super::transfer::RemoteBuffer;
@@ -81,9 +81,9 @@ pub(super) fn write_path(tx: &mut Sender<'_>, access: &RemoteAccess<'_>) -> Path
 #[cold]
 fn prepare_read(tx: &mut Sender<'_>, id: RequestId) -> Option<RemoteBuffer> {
     let flush = tx.endpoint().states.get::<PeersByte>()?.0.clone()?;
-    let (_, key) = flush.keys.iter().find(|(domain, _)| *domain == tx.lane().peer_domain)?;
+    let Remote { address, key } = flush.in_domain(tx.lane().peer_domain)?;
     tx.request(id).data = Buffer::owned(1).ok()?;
-    RemoteBuffer::new(LaneId::MESSAGES, flush.address, Some(key.clone()))
+    RemoteBuffer::new(LaneId::MESSAGES, address, Some(Key::whole(key)))
         .filter(|byte| byte.prepare(tx, id, Direction::Get, Features::CHECKED_RMA))
 }
 
@@ -115,7 +115,7 @@ fn start(tx: &mut Sender<'_>, id: RequestId, kind: Kind) {
 impl State for Flush {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
         let heals = tx.endpoint().is(Flags::HEALS);
-        if tx.endpoint().accesses.repeatable > 0 {
+        if tx.endpoint().accesses.awaited > 0 {
             return tx.await_request();
         }
         if let Some(byte) = &self.byte {
@@ -317,6 +317,31 @@ pub(crate) fn admit(tx: &mut Sender<'_>, access: Footprint) -> bool {
         tx.core.endpoints.touch(tx.to);
         tx.endpoint().accesses.insert(access)
     }
+}
+
+/// The same for a batch, which may go round any lane. [`fetched`] has to follow.
+pub(super) fn admit_batch(tx: &mut Sender<'_>, batch: Footprint) {
+    if tx.endpoint().accesses.unflushed.intersects(Paths::UNLISTED) {
+        raise_barrier(tx);
+    }
+    admit(tx, batch);
+}
+
+/// Runs `submit` as if the flushes that wait on the message lane, and all that is behind them, came after it.
+pub(super) fn ahead_of_flushes<T>(tx: &mut Sender<'_>, submit: impl FnOnce(&mut Sender<'_>) -> T) -> T {
+    let Core { endpoints, requests, .. } = &mut *tx.core;
+    let Endpoint { accesses, lanes, .. } = &mut endpoints[tx.to];
+    let is_flush = |it: &Entry| it.held_request().and_then(|id| requests.get(id)?.state::<Flush>()).is_some();
+    let queue = lanes[0].pending.edit(Queue::Ordered);
+    let Some(first) = (accesses.flushes > 0).then(|| queue.iter().position(is_flush)).flatten() else {
+        return submit(tx);
+    };
+    let (mut later, submitted) = (queue.split_off(first), submit(tx));
+    let endpoint = tx.endpoint();
+    endpoint.lanes[0].pending.edit(Queue::Ordered).append(&mut later);
+    endpoint.short_below = 0;
+    tx.core.endpoints.wake(tx.to);
+    submitted
 }
 
 /// Notes the end of such an access.

@@ -5,9 +5,7 @@ use ucs::mem::Access;
 use uct::{Caps, Features, RegisterFlags};
 
 use super::{Handler, Message, Payload, Proto, Receiver, select};
-use crate::core::{
-    Awaits, Flags, IfaceInfo, Owner, Request, RequestId, Sender, State, Step, Violation, replay,
-};
+use crate::core::{Awaits, IfaceInfo, Request, RequestId, Sender, State, Step, Violation, replay};
 use crate::dt::{Buffer, STAGING_DEPTH};
 use crate::wire::{Encoded, Header, headers};
 
@@ -17,6 +15,9 @@ headers! {
     /// The peer's part in a request is over.
     10 => Fin { to: RequestId, result: Result<(), Status> },
 }
+
+/// Scattered data whose spans are shorter than this on average is copied faster than the kernel walks their list.
+const LEAST_SENT_SPAN: usize = 1024;
 
 pub(crate) struct Answers;
 
@@ -199,8 +200,15 @@ fn zcopy_len(tx: &mut Sender<'_>, id: RequestId) -> Option<usize> {
     if info.needs_keys() && data.registration().is_none() && data.offset() == 0 {
         info.register_message(data, Access::LOCAL_READ, RegisterFlags::empty());
     }
-    let (run, _) = data.next_run().filter(|(_, key)| key.is_some() || !info.needs_keys())?;
-    Some(cut(data.remaining(), run.min(info.caps.max_zcopy - Caps::MAX_HEADER)))
+    let most = info.caps.max_zcopy - Caps::MAX_HEADER;
+    let run = match data.next_run() {
+        Some((run, key)) => (key.is_some() || !info.needs_keys()).then_some(run),
+        None if info.has(Features::PLACEMENT) && !info.needs_keys() => {
+            Some(data.long_spans(most, LEAST_SENT_SPAN)).filter(|&len| len >= info.thresholds.zcopy_from)
+        }
+        None => None,
+    };
+    Some(cut(data.remaining(), run?.min(most)))
 }
 
 /// Up to `most` of a device's next bytes, if sending them from their fragment is possible and pays.
@@ -220,19 +228,11 @@ fn send_staged(tx: &mut Sender<'_>, id: RequestId, header: &[u8], part: Buffer) 
     if tx.request(id).holds() > STAGING_DEPTH {
         return tx.await_request();
     }
-    tx.request(id).hold();
     let len = part.len();
-    let child = tx.core.add(tx.to, Request::new(Owner::Parent(id), part));
-    let step = tx.send_zcopy(child, header, len);
+    let step = tx.post_by_child(id, part, |tx, child| tx.send_zcopy(child, header, len));
     if let Step::Over(Ok(())) = step {
         tx.request(id).data.skip(len);
         tx.request(id).is_unsent = false;
-    }
-    // The end of a child that found no room must not wake the endpoint, which would at once try another.
-    let awaits = matches!(step, Step::Stuck) && tx.endpoint().flags.take(Flags::AWAITS_REQUEST);
-    tx.core.release(child, Ok(()));
-    if awaits {
-        tx.endpoint().flags |= Flags::AWAITS_REQUEST;
     }
     step
 }

@@ -4,6 +4,7 @@
 //! has the list of them.
 
 pub(crate) mod amo;
+pub(crate) mod batch;
 pub(crate) mod eager;
 pub(crate) mod flow;
 pub(crate) mod flush;
@@ -123,7 +124,7 @@ impl<'a> Receiver<'a> {
     /// Writes `payload` into a request's data, and says whether it could. Not all data takes the rest of one.
     #[inline]
     pub fn land(&mut self, id: RequestId, payload: Payload<'_>) -> bool {
-        if payload.rest > 0 && !self.core.requests[id].data.takes_placement() {
+        if payload.rest > 0 && !self.core.requests[id].data.takes_placement(payload.len()) {
             return false;
         }
         self.core.work_done = self.core.work_done.wrapping_add(payload.len());

@@ -8,7 +8,7 @@ pub(crate) use header::{Encoded, Header, headers};
 use ucs::Status;
 
 /// The version of every format here. Workers whose versions differ refuse each other's addresses.
-pub(crate) const VERSION: u16 = 4;
+pub(crate) const VERSION: u16 = 5;
 
 /// A value with a fixed size on the wire.
 pub(crate) trait Field: Sized {

@@ -198,6 +198,11 @@ impl Engine {
         self.core.endpoints.get(endpoint)?.error.as_ref()
     }
 
+    /// Whether an endpoint has gone, or has failed with all its requests over.
+    pub(crate) fn has_ended(&self, endpoint: EndpointId) -> bool {
+        self.core.endpoints.get(endpoint).is_none_or(|it| it.is(Flags::ENDED))
+    }
+
     /// Whether `endpoint` still names one.
     pub(crate) fn has_endpoint(&self, endpoint: EndpointId) -> bool {
         self.core.endpoints.get(endpoint).is_some()

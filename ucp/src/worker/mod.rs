@@ -1,6 +1,7 @@
 //! A worker's engine: its life, its posts, and the progress that drives every protocol.
 
 mod attempts;
+mod batches;
 mod dump;
 mod endpoints;
 mod messages;

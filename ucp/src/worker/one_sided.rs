@@ -137,7 +137,7 @@ impl Engine {
     /// Looks for the peer's word on whether it polls, since accesses that are over at once give their user no reason to.
     /// Before a long one, it asks and waits a moment.
     #[inline]
-    fn learn_presence(&mut self, to: EndpointId, len: usize) {
+    pub(super) fn learn_presence(&mut self, to: EndpointId, len: usize) {
         let end = (len >= attach::ASK_FROM && attach::ask_afresh(&mut self.core, to)).then(|| {
             self.settle();
             Instant::now() + attach::ANSWER_TIME

@@ -6,7 +6,7 @@ use uct::Features;
 use crate::core::replay::{Ack, Gone, Numbered};
 use crate::core::{Flags, Operation, RequestId, Sender, Violation};
 use crate::proto::{
-    Handler, Payload, Proto, Receiver, amo, eager, flow, flush, fragments, rma, rndv, stream, tag,
+    Handler, Payload, Proto, Receiver, amo, batch, eager, flow, flush, fragments, rma, rndv, stream, tag,
 };
 use crate::wire::Header;
 use crate::wireup::{self, Connections};
@@ -36,6 +36,7 @@ protocols! {
     amo::device::DeviceAtomic,
     rma::emulated::EmulatedAccess,
     amo::EmulatedAtomic,
+    batch::Batches,
     flush::Flushes,
     fragments::Answers,
     tag::Withdrawal,
@@ -89,6 +90,9 @@ fn demand_queue_pair(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'
     const LONG: usize = 64 << 10;
     let suits_device = match operation {
         Operation::Access(access) => !access.key.0.packed.keys.is_empty(),
+        Operation::Batch(batch, _) => {
+            batch.sections().iter().any(|it| it.key.0.packed.is_lease || !it.key.0.packed.keys.is_empty())
+        }
         _ => tx.request(id).len >= tx.info.thresholds.rendezvous_from.min(LONG),
     };
     if suits_device && tx.endpoint().is(Flags::MAY_DEMAND) {

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod contiguous;
+mod lease;
 mod lent;
 mod packed;
 mod pool;
@@ -18,6 +19,7 @@ use std::any::Any;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 
+pub use lease::{Grantable, Lease};
 pub use lent::{Lent, Reference};
 pub use packed::Packed;
 pub use pool::{Block, BlockPool};
@@ -163,7 +165,7 @@ impl<B> Parked<B> {
 
 impl<B: Send + 'static> Parked<B> {
     #[inline]
-    fn erase(self) -> Option<Erased> {
+    pub(super) fn erase(self) -> Option<Erased> {
         Some(smallbox!(self))
     }
 }

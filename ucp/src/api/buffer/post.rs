@@ -13,7 +13,7 @@ use crate::api::shared::Shared;
 use crate::api::shared::records::{Disposition, RecordId, Records};
 use crate::api::shared::state::State;
 use crate::raw::{EndpointId, Engine, Posted, Sink, Source, Span};
-use crate::{GatherList, Mode, Outcome, Received, Request, TagPattern};
+use crate::{Batch, GatherList, Mode, Outcome, Received, Request, TagPattern};
 
 /// How much `try_send` keeps waiting for one endpoint, and what a message counts for besides its bytes.
 const COPY_LIMIT: usize = 256 << 10;
@@ -82,6 +82,33 @@ impl<M: Mode> Post<'_, M> {
         let source = unsafe { Source::scattered(list.parts()) };
         let started = self.start(None, |engine, _, cookie| call(engine, (&list, source), cookie));
         Request::new(self.shared, (Parked::new(list), ()), GatherList::erase, started)
+    }
+
+    /// A put or a get of `batch`, unless its check has failed.
+    pub fn batch(
+        self,
+        batch: Batch,
+        checked: Result<()>,
+        call: impl FnOnce(&mut Engine, &Batch, u64) -> Answer,
+    ) -> Request<Batch, M> {
+        let started = match checked {
+            Ok(()) => self.start(None, |engine, _, cookie| call(engine, &batch, cookie)),
+            Err(error) => self.shared.peek(|state| self.refuse(state, error)),
+        };
+        Request::new(self.shared, (Parked::new(batch), ()), Batch::erase, started)
+    }
+
+    /// An operation that `buffer` is not safe to use without. If it needs a record and there is no memory, the process ends.
+    pub fn without_fail<B: Keepable>(
+        self,
+        buffer: Parked<B>,
+        call: impl FnOnce(&mut Engine, u64) -> Posted,
+    ) -> Request<B, M> {
+        let started = self.shared.post(|state| {
+            let posted = call(&mut state.engine, state.records.next_cookie());
+            self.record(state, None, Ok(posted))
+        });
+        Request::new(self.shared, (buffer, ()), B::erase, started)
     }
 
     #[inline]

@@ -7,8 +7,8 @@ use ucs::mem::Span;
 
 use super::contiguous::{Contiguous, ContiguousMut, Extent};
 use super::{Buffer, Erased, Keepable, Origin, Parked, Readable, Writable};
-use crate::GatherList;
 use crate::raw::{DeviceSpans, Sink, Source};
+use crate::{Batch, GatherList};
 
 /// Contiguous buffers that are read or filled one after another. The other side may be cut differently.
 ///
@@ -113,13 +113,19 @@ impl<B: ContiguousMut + Send> Writable for &mut Vectored<B> {
     }
 }
 
-impl Buffer for GatherList {}
+macro_rules! lists {
+    ($($list:ty),*) => {$(
+        impl Buffer for $list {}
 
-impl Keepable for GatherList {
-    fn erase(parked: Parked<Self>) -> Option<Erased> {
-        parked.erase()
-    }
+        impl Keepable for $list {
+            fn erase(parked: Parked<Self>) -> Option<Erased> {
+                parked.erase()
+            }
+        }
+    )*};
 }
+
+lists!(GatherList, Batch);
 
 /// # Safety
 /// `T` is one of the standard library's two I/O slices, which have the layout of an `iovec`, as a span has.

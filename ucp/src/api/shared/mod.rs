@@ -17,6 +17,7 @@ pub(super) mod records;
 mod returns;
 pub(super) mod scopes;
 pub(super) mod state;
+mod watches;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Waker;
@@ -58,6 +59,11 @@ impl<M: Mode> Shared<M> {
 
     pub fn fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.fd.as_ref().map(OwnedFd::as_fd).map_err(Error::clone)
+    }
+
+    /// Whether both are of one worker.
+    pub fn is_same(&self, other: &Self) -> bool {
+        std::ptr::eq(&*self.0, &*other.0)
     }
 
     /// Ends every operation, and drops the handlers.

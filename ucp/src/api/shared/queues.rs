@@ -123,12 +123,25 @@ impl Queues {
         buffer: &mut Option<Erased>,
         batch: Option<&mut Batch<'_>>,
     ) {
-        let Some(Queue { overflow, counts, .. }) = self.table.get_mut(id) else { return };
-        let Report { operation, endpoint, value, len, error, .. } = report;
-        *if error.is_none() { &mut counts.successes } else { &mut counts.errors } += 1;
-        if quiet && error.is_none() {
-            return;
+        let Some(Queue { counts, .. }) = self.table.get_mut(id) else { return };
+        *if report.error.is_none() { &mut counts.successes } else { &mut counts.errors } += 1;
+        if !quiet || report.error.is_some() {
+            self.enter(id, token, report, buffer, batch);
         }
+    }
+
+    /// Makes an entry in a queue that is there.
+    #[inline]
+    pub fn enter(
+        &mut self,
+        id: SlotId,
+        token: u64,
+        report: Report,
+        buffer: &mut Option<Erased>,
+        batch: Option<&mut Batch<'_>>,
+    ) {
+        let (Report { operation, endpoint, value, len, error, .. }, overflow) =
+            (report, &mut self.table[id].overflow);
         let entry = Entry { token, operation, len, endpoint, error, value, buffer: buffer.take() };
         match batch.filter(|batch| batch.queue == id && batch.has_room() && overflow.is_empty()) {
             Some(batch) => *buffer = batch.push(entry),

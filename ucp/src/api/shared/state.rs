@@ -13,6 +13,7 @@ use super::park::{Parking, Topic};
 use super::queues::{Batch, Queues};
 use super::records::{Disposition, RecordId, Records};
 use super::scopes::Scopes;
+use super::watches::Watches;
 use crate::Mode;
 use crate::api::buffer::Erased;
 use crate::api::report::{Operation, Report, Success};
@@ -32,6 +33,7 @@ pub(in crate::api) struct State<M: Mode> {
     pub parking: Parking,
     pub queues: Queues,
     pub scopes: Scopes,
+    pub watches: Watches,
     /// The clients that wait at each listener.
     pub listeners: HashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
     /// How much `try_send` has copied for each endpoint and not yet sent.
@@ -57,6 +59,7 @@ impl<M: Mode> State<M> {
             parking: Parking::default(),
             queues: Queues::default(),
             scopes: Scopes::default(),
+            watches: Watches::default(),
             listeners: HashMap::new(),
             copies: HashMap::new(),
             timeout: None,
@@ -325,20 +328,24 @@ impl<M: Mode> State<M> {
             Notice::ActiveMessage(message) => self.route(message),
             Notice::EndpointFailed { endpoint, error } => self.endpoint_failed(endpoint, error),
             Notice::EndpointGone { endpoint } => self.endpoint_failed(endpoint, gone()),
-            Notice::ConnectionRequest(request) => {
-                // A client for which there is no memory is rejected.
-                if let Some(clients) = self.listeners.get_mut(&request.listener)
-                    && clients.try_reserve(1).is_ok()
-                {
-                    self.parking.wake(Topic::Listener(request.listener), &mut self.deferred);
-                    clients.push_back(*request);
-                }
-            }
+            Notice::ConnectionRequest(request) => self.client_came(*request),
             Notice::Released(memory) => self.deferred.drop(memory),
         }
     }
 
+    /// A client for which there is no memory is rejected.
+    pub(super) fn client_came(&mut self, request: raw::ConnectionRequest) {
+        if let Some(request) = self.report_client(request)
+            && let Some(clients) = self.listeners.get_mut(&request.listener)
+            && clients.try_reserve(1).is_ok()
+        {
+            self.parking.wake(Topic::Listener(request.listener), &mut self.deferred);
+            clients.push_back(request);
+        }
+    }
+
     fn endpoint_failed(&mut self, endpoint: EndpointId, error: Error) {
+        self.report_failure(endpoint, &error);
         self.callbacks.endpoint_failed(endpoint, error);
         self.parking.wake(Topic::Failure(endpoint), &mut self.deferred);
     }

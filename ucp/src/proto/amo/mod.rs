@@ -9,7 +9,8 @@ use ucs::mem::Access;
 use uct::Remote;
 
 use super::fragments::Data;
-use super::rma::{emulated, target};
+use super::rma::emulated;
+use super::rma::target::{self, Target};
 use super::{Handler, Message, Payload, Proto, Receiver};
 use crate::core::{
     Action, Awaits, Completion, Core, EndpointId, Ifaces, Operation, Owner, Paths, Posted, Protocol,
@@ -92,8 +93,8 @@ impl Message for Atomic {
         let atomic = AnyAtomic::from_fields(self.code, self.width, self.operand, self.expected)
             .ok_or(Violation("an unknown atomic operation"))?;
         let width = atomic.width();
-        rx.endpoint().counters.count_received(width);
-        let outcome = target::with_region(rx, self.region, |memory| {
+        let outcome = target::with_target(rx, self.region, |target| {
+            let Target::Region(memory) = target else { return Err(Status::InvalidAddress) };
             let word = Window::local(memory, self.offset, width, Access::REMOTE_ATOMIC)?;
             let (address, Some((domain, key))) = (word.address(), memory.device_atomics.get()) else {
                 return word.atomic(atomic).map(Outcome::Old);
@@ -105,6 +106,9 @@ impl Message for Atomic {
                 key.at(address).filter(|_| width == size_of::<u64>()).ok_or(Status::Unsupported)?;
             Ok(Outcome::ForDevice(*domain, Remote { address, key }))
         });
+        if outcome.is_ok() {
+            rx.endpoint().counters.count_received(width);
+        }
         match outcome {
             Ok(Outcome::Old(old)) => rx.answer = old_value(self.from, &old.to_le_bytes()[..width]),
             Ok(Outcome::ForDevice(domain, word)) => device::relay(rx, self.from, atomic, (domain, word)),

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 use ucs::sys::cma::Fault;
 use ucs::sys::visitors::Visitors;
-use uct::{Ep, Features};
+use uct::Features;
 
+use super::direct;
 use crate::core::{
     Action, Core, EndpointId, Flags, Operation, Protocol, RemoteAccess, RequestId, Sender, Violation,
 };
 use crate::dt::{Direction, attach};
+use crate::mem::RemoteKey;
 use crate::proto::{Handler, Message, Payload, Proto, Receiver};
 use crate::wire::headers;
 
@@ -72,33 +74,51 @@ fn run(
     access: &RemoteAccess<'_>,
     direction: Direction,
 ) -> Result<bool, Status> {
-    if tx.core.endpoints.open(tx.to)?.permit.is_none() {
-        tx.endpoint().permit = tx.ep().permit();
+    let mut data = *tx.request(id).data;
+    while data.remaining() > 0 {
+        let copy =
+            |visitors: &_| attach::copy_next(visitors, (&access.key, access.offset), &mut data, direction);
+        if !visit(tx, &access.key, copy)? {
+            return Ok(false);
+        }
     }
-    let (mut data, has_kernel) = (*tx.request(id).data, tx.info.has(Features::KERNEL_RMA));
-    let (packed, endpoint) = (&access.key.0.packed, tx.endpoint());
-    let attachment = endpoint.states.entry::<Attachment>();
-    if attachment.visitors.is_none() && has_kernel {
-        attachment.visitors =
-            packed.shared.and_then(|at| Visitors::open(at.pid, at.fd as i32, packed.context).ok());
-    }
-    while let (Some(visitors), Some(permit)) = (&attachment.visitors, &mut endpoint.permit) {
-        let copied =
-            permit.access(|| attach::copy_next(visitors, (&access.key, access.offset), &mut data, direction));
-        match copied.ok_or(Status::ConnectionReset)? {
-            Some(Ok(())) if data.remaining() == 0 => return Ok(true),
-            Some(Ok(())) => {}
+    Ok(true)
+}
+
+/// Makes one `copy` to or from the key's region, and says whether it could. If not, it may have moved some bytes.
+pub(in crate::proto) fn visit(
+    tx: &mut Sender<'_>,
+    key: &RemoteKey,
+    copy: impl FnOnce(&Visitors) -> Option<Result<(), Fault>>,
+) -> Result<bool, Status> {
+    let (packed, has_kernel) = (&key.0.packed, tx.info.has(Features::KERNEL_RMA));
+    let attachment = tx.endpoint().states.entry::<Attachment>();
+    let open = || packed.shared.and_then(|at| Visitors::open(at.pid, at.fd as i32, packed.context).ok());
+    let may_open = has_kernel && !attachment.is_refused;
+    if let Some(visitors) = attachment.visitors.take().or_else(|| may_open.then(open).flatten()) {
+        let copied = direct::permitted(tx, || copy(&visitors));
+        tx.endpoint().states.entry::<Attachment>().visitors = Some(visitors);
+        match copied? {
+            Some(Ok(())) => return Ok(true),
             Some(Err(Fault::BadAddress)) => return Err(Status::InvalidAddress),
             Some(Err(Fault::NoMemory)) | None => return Ok(false),
             Some(Err(fault)) => {
-                ucs::debug!("cannot attach to {} ({fault}), so messages carry accesses", endpoint.peer);
-                break;
+                ucs::debug!("cannot attach to {} ({fault}), so messages carry accesses", tx.endpoint().peer);
             }
         }
     }
-    *attachment = Attachment { is_refused: true, ..Attachment::default() };
-    endpoint.flags |= Flags::NO_ATTACH;
+    *tx.endpoint().states.entry() = Attachment { is_refused: true, ..Attachment::default() };
+    tx.endpoint().flags |= Flags::NO_ATTACH;
     Ok(false)
+}
+
+/// Whether the peer's worker has last said that it polls, or cannot be attached to anyway. If not, it is asked.
+pub(in crate::proto) fn is_peer_polling(tx: &mut Sender<'_>) -> bool {
+    let is_polling = tx.endpoint().is(Flags::NO_ATTACH);
+    if !is_polling {
+        ask_presence(tx);
+    }
+    is_polling
 }
 
 fn ask_presence(tx: &mut Sender<'_>) {
@@ -129,7 +149,7 @@ pub(crate) fn ask_afresh(core: &mut Core, to: EndpointId) -> bool {
 
 /// Tells a peer whose access has come as a message that this worker is no longer polling, if that is so.
 #[inline]
-pub(super) fn correct_presence(rx: &mut Receiver<'_>) {
+pub(in crate::proto) fn correct_presence(rx: &mut Receiver<'_>) {
     if rx.core.is_away && rx.endpoint().flags.take(Flags::SAID_PRESENT) {
         rx.core.reply(rx.from, Presence { is_polling: false });
     }

@@ -95,7 +95,7 @@ impl State for Repeatable {
         let Self { region, offset, .. } = *self;
         match (self.stage, self.transfer.direction) {
             (Stage::Queued, _) => {
-                tx.endpoint().accesses.repeatable += 1;
+                tx.endpoint().accesses.awaited += 1;
                 self.stage = Stage::OnDevice;
                 Step::More
             }
@@ -134,7 +134,7 @@ impl State for Repeatable {
             // The answer has the peer's first refusal, which may be of an earlier put.
             core.endpoints.fail_next_flush(endpoint, result);
         }
-        core.endpoints[endpoint].accesses.repeatable -= u32::from(self.stage != Stage::Queued);
+        core.endpoints[endpoint].accesses.awaited -= u32::from(self.stage != Stage::Queued);
         self.transfer.finish(core, id);
     }
 

@@ -109,6 +109,14 @@ impl State for Queued {
     }
 }
 
+/// Runs `access` on the peer's memory, unless the peer has closed its end.
+pub(in crate::proto) fn permitted<T>(tx: &mut Sender<'_>, access: impl FnOnce() -> T) -> Result<T, Status> {
+    if tx.core.endpoints.open(tx.to)?.permit.is_none() {
+        tx.endpoint().permit = tx.ep().permit();
+    }
+    tx.endpoint().permit.as_mut().and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)
+}
+
 /// Does an access whose data is `list`, or else is contiguous, unless the peer has closed its end.
 fn run(
     tx: &mut Sender<'_>,
@@ -117,13 +125,10 @@ fn run(
     list: Option<&GatherList>,
     import: Option<&Import>,
 ) -> Result<(), Status> {
-    if tx.core.endpoints.open(tx.to)?.permit.is_none() {
-        tx.endpoint().permit = tx.ep().permit();
-    }
-    let (data, permit) = (&mut tx.core.requests[id].data, tx.core.endpoints[tx.to].permit.as_mut());
+    let mut data = *tx.request(id).data;
     if let Some((import, view)) = import.and_then(|import| Some((import, key.0.ipc_view()?))) {
         let copy = || view.visit(&key.0.packed, || data.copy_by_ipc(import, matches!(action, Action::Put)));
-        return permit.and_then(|permit| permit.access(copy)).ok_or(Status::ConnectionReset)?;
+        return permitted(tx, copy)?;
     }
     let window = Window::remote(key, offset, action.len(data.len()), action.right())?;
     let access = || match (action, list) {
@@ -131,13 +136,13 @@ fn run(
             list.put(window);
             Ok(false)
         }
-        (Action::Put, _) => window.put(data).map(|()| false).ok_or(Status::InvalidParam),
-        (Action::Get, _) => window.get(data).map(|()| true).ok_or(Status::InvalidParam),
+        (Action::Put, _) => window.put(&data).map(|()| false).ok_or(Status::InvalidParam),
+        (Action::Get, _) => window.get(&data).map(|()| true).ok_or(Status::InvalidParam),
         (Action::Atomic(atomic), _) => {
             let (fetches, old) = (data.len() > 0, window.atomic(atomic)?);
             data.write(&old.to_le_bytes()[..atomic.width()]).map(|()| fetches && old == 0)
         }
     };
-    let may_be_late = permit.and_then(|permit| permit.access(access)).ok_or(Status::ConnectionReset)??;
+    let may_be_late = permitted(tx, access)??;
     if !may_be_late || key.0.was_in_time() { Ok(()) } else { Err(Status::InvalidAddress) }
 }

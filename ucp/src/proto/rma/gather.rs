@@ -1,13 +1,12 @@
-//! Puts that gather many parts of regions into one range of the peer's.
+//! Puts for which a device gathers many parts of regions into one range of the peer's.
 //!
-//! No part is copied anywhere but to its target. A list for which that cannot be done is put as any scattered data is.
+//! A list that it has no keys for is put as any scattered data is.
 
 use ucs::Status;
 use uct::{Features, Key, Remote};
 
-use super::emulated;
 use crate::core::{Flags, Operation, Protocol, RequestId, Sender, State, Step};
-use crate::dt::{Cursor, Parts};
+use crate::dt::Parts;
 use crate::proto::{Proto, flush};
 
 pub(crate) struct Gather;
@@ -20,31 +19,15 @@ impl Proto for Gather {
             return Ok(false);
         };
         let (info, key) = (tx.info, &access.key.0);
-        if info.has(Features::CHECKED_RMA) && info.needs_keys() {
-            let parts = Parts::with_keys(list, tx.core.context(), info.domain);
-            let Some((parts, device_key)) = parts.zip(key.device_key(tx.lane().peer_domain)) else {
-                return Ok(false);
-            };
-            let path = flush::write_path(tx, access);
-            flush::admit(tx, access.footprint(path));
-            tx.endpoint().counters.count(Protocol::DeviceAccess, list.len());
-            tx.submit(id, Writing { parts, address: access.address(), key: device_key.clone() });
-        } else if !info.needs_keys() && list.len() / list.part_count() >= info.thresholds.zcopy_from {
-            flush::admit(tx, access.footprint(access.message_path()));
-            tx.endpoint().counters.count(Protocol::EmulatedAccess, list.len());
-            let whole = std::mem::replace(&mut *tx.request(id).data, Cursor::EMPTY);
-            tx.submit(
-                id,
-                Sending {
-                    parts: Parts::without_keys(list),
-                    region: access.key.id(),
-                    offset: access.offset,
-                    whole,
-                },
-            );
-        } else {
+        let is_for_device = info.has(Features::CHECKED_RMA) && info.needs_keys();
+        let parts = is_for_device.then(|| Parts::new(list, tx.core.context(), info.domain)).flatten();
+        let Some((parts, device_key)) = parts.zip(key.device_key(tx.lane().peer_domain)) else {
             return Ok(false);
-        }
+        };
+        let path = flush::write_path(tx, access);
+        flush::admit(tx, access.footprint(path));
+        tx.endpoint().counters.count(Protocol::DeviceAccess, list.len());
+        tx.submit(id, Writing { parts, address: access.address(), key: device_key.clone() });
         Ok(true)
     }
 }
@@ -71,33 +54,5 @@ impl State for Writing {
             Ok(post)
         });
         if let Step::Over(Ok(())) = step { Step::More } else { step }
-    }
-}
-
-/// Parts that are sent from where they lie, each as the request's data in turn.
-struct Sending {
-    parts: Parts,
-    region: u64,
-    /// Of the part that is being sent.
-    offset: u64,
-    /// All of the list, which is the request's data again in the end.
-    whole: Cursor,
-}
-
-impl State for Sending {
-    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        let request = tx.request(id);
-        if request.data.remaining() == 0 || request.result.is_err() {
-            self.offset += request.data.len() as u64;
-            let part = self.parts.pop().filter(|_| request.result.is_ok());
-            *request.data = part.unwrap_or(self.whole);
-            if part.is_none() {
-                return Step::Over(Ok(()));
-            }
-        }
-        match emulated::send_put(tx, id, (self.region, self.offset), false) {
-            Step::Over(Ok(())) => Step::More,
-            step => step,
-        }
     }
 }

@@ -9,5 +9,6 @@ pub(crate) mod device;
 pub(crate) mod direct;
 pub(crate) mod emulated;
 pub(crate) mod gather;
+pub(crate) mod lease;
 pub(crate) mod revoke;
 pub(super) mod target;

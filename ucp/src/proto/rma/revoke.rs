@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::target::Landing;
 use crate::core::{Core, EndpointId, Entry, Flags, Ifaces, Queue, RequestId, Sender, State, Step};
+use crate::proto::batch;
 
 /// How often to look at a peer that is in the middle of an access.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -19,7 +20,8 @@ pub(crate) fn start(core: &mut Core, ifaces: &mut Ifaces, to: EndpointId) {
         core.spawn(to, Queue::Ordered, Revoking);
     }
     for id in core.requests_of(to) {
-        if core.requests[id].state::<Landing>().is_some() {
+        let Some(request) = core.requests.get(id) else { continue };
+        if request.state::<Landing>().is_some() || batch::stop(core, id) {
             core.queue(to, Queue::Ordered, Entry::Await(id));
         }
     }

@@ -22,8 +22,10 @@ use super::flow::stall;
 use super::{Handler, Proto, select};
 use crate::core::{AmFlags, Awaits, Operation, RequestId, SendMode, Sender};
 use crate::wire::headers;
+pub(super) use send::count_part;
 pub(crate) use send::sent_on;
 use send::{Envelope, Rts};
+pub(super) use stripe::break_rail;
 
 headers! {
     /// A tagged message that waits for its receive. Unless `address` is 0 it can be read there; a key may follow.

@@ -129,13 +129,16 @@ pub(super) fn count(core: &mut Core, id: RequestId, protocol: Protocol) {
     let Request { owner, endpoint, lane, len, result: Ok(()), .. } = core.requests[id] else { return };
     let endpoint = &mut core.endpoints[endpoint];
     match owner {
-        Owner::Parent(_) => {
-            let RailTraffic(rails) = endpoint.states.entry();
-            rails.retain(|&rail, _| endpoint.lanes.get(rail).is_some());
-            rails.entry(lane).or_default().add(len);
-        }
+        Owner::Parent(_) => count_part(endpoint, lane, len),
         _ => endpoint.counters.count(protocol, len),
     }
+}
+
+/// Counts a part of a message or of a batch for its lane.
+pub(in crate::proto) fn count_part(endpoint: &mut Endpoint, lane: LaneId, len: usize) {
+    let RailTraffic(rails) = endpoint.states.entry();
+    rails.retain(|&rail, _| endpoint.lanes.get(rail).is_some());
+    rails.entry(lane).or_default().add(len);
 }
 
 impl Message for Rtr {

@@ -81,7 +81,7 @@ pub(super) fn scatter(tx: &mut Sender<'_>, id: RequestId, to: RequestId) {
 }
 
 /// Has a rail severed, and the parts on it fail.
-fn break_rail(core: &mut Core, whole: RequestId, rail: LaneId) {
+pub(in crate::proto) fn break_rail(core: &mut Core, whole: RequestId, rail: LaneId) {
     let endpoint = core.requests[whole].endpoint;
     if let Some(lane) = core.endpoints[endpoint].lanes.get_mut(rail).filter(|lane| lane.phase == Phase::Up) {
         lane.phase = Phase::Broken;
@@ -236,8 +236,11 @@ impl Message for PartRts {
         let Some(stripes) = stripes.filter(|stripes| is_awaited && !stripes.has(&range)) else {
             // The same part has come by another way, or the receive has failed.
             if former.is_none() {
-                let fin = PartFin { to: self.whole, offset: self.offset, result: Ok(()) };
-                _ = rx.core.push(rx.from, lane, Queue::Control, Entry::Message(fin.into(), RequestId::NONE));
+                rx.core.reply_on(
+                    rx.from,
+                    lane,
+                    PartFin { to: self.whole, offset: self.offset, result: Ok(()) },
+                );
             }
             return Ok(());
         };

@@ -1,0 +1,137 @@
+//! Batches: a list of puts or of gets with one completion, and perhaps a notification after it.
+//!
+//! A batch is [planned](plan) as parts, each a child request that moves some runs by one [way](part::Way) on one lane. A
+//! part is over only once its bytes are in place, so the notification needs no fence, and a flush only has to wait.
+
+mod list;
+mod part;
+mod plan;
+mod posting;
+mod serve;
+
+use part::Part;
+use plan::Plan;
+pub(super) use serve::{has_posts, stop};
+use ucs::Status;
+use uct::Direction;
+
+use super::eager::Eager;
+use super::rndv::Rendezvous;
+use super::{Handler, Proto, flush};
+use crate::core::{
+    Core, Footprint, LaneId, Operation, Owner, Paths, Queue, Request, RequestId, SendMode, Sender, State,
+    Step,
+};
+use crate::dt::{Batch, Buffer};
+
+/// The most parts that one batch has under way.
+const WINDOW: usize = 16;
+
+pub(crate) struct Batches;
+
+impl Proto for Batches {
+    const MESSAGES: &[Handler] =
+        &[Handler::of::<list::List>(), Handler::of::<list::ListData>(), Handler::of::<list::ListAbort>()];
+
+    #[inline]
+    fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
+        let Operation::Batch(batch, direction) = operation else { return Ok(false) };
+        start(tx, id, batch, *direction).map(|()| true)
+    }
+}
+
+#[inline(never)]
+fn start(tx: &mut Sender<'_>, id: RequestId, batch: &Batch, direction: Direction) -> Result<(), Status> {
+    let keys = batch.sections().iter().map(|section| &section.key);
+    if !keys.clone().all(|key| tx.endpoint().takes(key)) {
+        return Err(Status::InvalidParam);
+    }
+    let ranges = keys.map(|key| key.address()..key.address() + key.len() as u64);
+    let range = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+    let writes = direction == Direction::Put;
+    let path = if writes { Paths::BATCH_PUT } else { Paths::BATCH_GET };
+    flush::admit_batch(tx, Footprint { path, range, writes, fetches: true, has_other_paths: true });
+    let plan = Plan::new(batch.clone(), direction);
+    tx.submit(id, Batching { plan, stage: Stage::Queued, parts: 0, is_queued: true });
+    Ok(())
+}
+
+struct Batching {
+    plan: Plan,
+    stage: Stage,
+    /// How many are under way.
+    parts: usize,
+    /// Whether it has a step to come.
+    is_queued: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Behind the user's earlier requests.
+    Queued,
+    Moving,
+    /// All its bytes are in place, or it has failed.
+    Over,
+}
+
+impl Batching {
+    /// Lets flushes and later accesses go on.
+    fn end_access(&mut self, core: &mut Core, id: RequestId) {
+        match std::mem::replace(&mut self.stage, Stage::Over) {
+            Stage::Over => return,
+            Stage::Moving => core.endpoints[core.requests[id].endpoint].accesses.awaited -= 1,
+            Stage::Queued => {}
+        }
+        flush::fetched(core, id);
+    }
+
+    /// Sends the notification as any tagged message, but ahead of the flushes that have waited for the batch.
+    fn notify(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Result<(), Status> {
+        let Some((tag, message)) = self.plan.batch().notification() else { return Ok(()) };
+        tx.core.make_room(tx.to)?;
+        let mut request = Request::new(Owner::Parent(id), Buffer::copy_of(message)?);
+        request.tag = *tag;
+        let (child, send) = (tx.core.add(tx.to, request), Operation::Tag(SendMode::Standard));
+        tx.request(id).hold();
+        let started = flush::ahead_of_flushes(tx, |tx| {
+            Ok(Eager::start(tx, child, &send)? || Rendezvous::start(tx, child, &send)?)
+        });
+        tx.core.release(child, started.map(drop));
+        self.end_access(tx.core, id);
+        Ok(())
+    }
+}
+
+impl State for Batching {
+    fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
+        if self.stage == Stage::Queued {
+            tx.endpoint().accesses.awaited += 1;
+            self.stage = Stage::Moving;
+        }
+        self.is_queued = false;
+        Step::Over(match tx.request(id).result {
+            Err(_) => Ok(()),
+            Ok(()) if self.plan.is_empty() && self.parts == 0 => self.notify(tx, id),
+            Ok(()) => self.plan.start_parts(tx, id, WINDOW - self.parts).map(|count| self.parts += count),
+        })
+    }
+
+    fn child_ended(
+        &mut self,
+        core: &mut Core,
+        id: RequestId,
+        (child_id, child): (RequestId, &Request),
+    ) -> Result<(), Status> {
+        let Some(part) = child.state::<Part>() else { return child.result };
+        self.parts -= 1;
+        self.plan.part_ended(core, (child_id, child), part)?;
+        if (!self.plan.is_empty() || self.parts == 0) && !std::mem::replace(&mut self.is_queued, true) {
+            core.queue_step(id, LaneId::MESSAGES, Queue::Control);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, core: &mut Core, id: RequestId) {
+        self.end_access(core, id);
+    }
+}
