@@ -35,9 +35,5 @@ pub(crate) fn domains(
     options: &Options,
     wanted: &dyn Fn(Transport, &str) -> bool,
 ) -> Result<Vec<Arc<dyn Md>>> {
-    domain::open_all(
-        &verbs::Installed::system(options.fork_init != ucs::config::Ternary::No)?,
-        options,
-        wanted,
-    )
+    domain::open_all(&verbs::Installed::system(options.fork_init)?, options, wanted)
 }

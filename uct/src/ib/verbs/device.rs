@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::{env, fs, io, ptr};
 
 use parking_lot::{Mutex, MutexGuard};
+use ucs::config::Ternary;
 use ucs::sys::cancel::Uncancelled;
 use ucs::sys::fork::DeviceFile;
 use ucs::{Error, Result, Status};
@@ -27,7 +28,7 @@ pub(crate) struct Installed {
 
 impl Installed {
     /// This machine's devices.
-    pub fn system(guards_forks: bool) -> Result<Self> {
+    pub fn system(fork_init: Ternary) -> Result<Self> {
         let (machine, library) = library::system()?;
         // SAFETY: none of these verbs asks anything of its caller, and the list is this library's.
         unsafe {
@@ -35,12 +36,11 @@ impl Installed {
             if list.is_null() {
                 return Err(Error::new(Status::NoDevice, "the kernel has no RDMA drivers loaded"));
             }
-            // Before Linux 5.12, a fork can part a process from the pages that its device has pinned.
-            if guards_forks && !(*list).is_null() && (machine.ibv_is_fork_initialized)() == IBV_FORK_DISABLED
-            {
-                (machine.ibv_fork_init)();
+            let installed = Self::new(library, list);
+            if !(*list).is_null() {
+                super::fork::guard(machine, fork_init)?;
             }
-            Ok(Self::new(library, list))
+            Ok(installed)
         }
     }
 

@@ -7,6 +7,7 @@ pub(crate) mod abi;
 mod cq;
 mod device;
 mod events;
+mod fork;
 mod handle;
 pub(crate) mod library;
 mod mr;
