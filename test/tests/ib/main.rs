@@ -8,6 +8,7 @@ mod flow;
 mod guest_links;
 mod guest_memory;
 mod guest_peers;
+mod handshakes;
 mod linking;
 mod neighbours;
 mod pages;

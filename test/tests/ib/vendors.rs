@@ -50,6 +50,21 @@ fn a_send_queue_that_is_too_large_only_with_its_sges_is_shortened_and_never_over
 }
 
 #[test]
+fn messages_of_every_short_length_cross_a_card_that_gives_more_inline_bytes_than_were_asked_for() {
+    let fabric = Strict::default();
+    for (transport, first) in [(Transport::Rc, 1), (Transport::Ud, 3)] {
+        let [mut a, mut b] = [first, first + 1].map(|lid| {
+            fabric.node_on(transport, Card::mlx5(&format!("card{lid}"), CardPort::infiniband(lid)))
+        });
+        let (ours, theirs) = a.link(&mut b);
+        for len in 0..320 {
+            a.send(ours, len as u64, len);
+            b.expect(theirs, len as u64, len);
+        }
+    }
+}
+
+#[test]
 fn a_card_without_datagrams_meets_one_with_them_once_that_is_told_to_use_udp() {
     let fabric = Strict::default();
     let mut a = fabric.node(Card::qedr("a", ip(1)), &[]);

@@ -252,6 +252,38 @@ fn the_timeout_of_ud_overrides_that_of_all_transports() {
 }
 
 #[test]
+fn fatal_events_on_the_queue_pair_lose_no_message_and_no_endpoint() {
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let (ep, peer) = link(&mut client, &mut server);
+    for turn in 0..5 {
+        let seeds = || 10 * turn..10 * turn + 10;
+        // These hold receive buffers of the client while its queue pair starts again.
+        seeds().for_each(|seed| _ = start_send(&mut server, peer, seed, 900));
+        flush(&mut server, peer);
+        wait::until("a message", || client.step());
+        wait::until("a working queue pair", || fabric.break_datagram_queue_pair("fake1"));
+        seeds().for_each(|seed| _ = start_send(&mut client, ep, seed, 3000));
+        seeds().for_each(|seed| server.expect(peer, seed, 3000));
+        seeds().for_each(|seed| client.expect(ep, seed, 900));
+    }
+    link(&mut server, &mut client);
+    assert!(client.counter("restarts") >= 5);
+    assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn a_queue_pair_that_cannot_start_again_ends_its_endpoints() {
+    let fabric = Fabric::new();
+    let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));
+    let (ep, _) = link(&mut client, &mut server);
+    fabric.refuse_starts("fake1", true);
+    assert!(fabric.break_datagram_queue_pair("fake1"));
+    assert_says(&client.failure(ep), &["fake1:1 to", "cannot bind a queue pair to its port"]);
+    assert_eq!(client.connect(&server.iface.address(), b"").unwrap_err().status(), Status::Io);
+}
+
+#[test]
 fn a_card_that_fails_ends_its_endpoints_and_refuses_new_ones() {
     let fabric = Fabric::new();
     let (mut client, mut server) = (plug(&fabric, card(1)), plug(&fabric, card(2)));

@@ -15,7 +15,7 @@ use super::buffers::Slab;
 use super::completions::{Completions, explain};
 use super::port::Port;
 use super::resolver::Route;
-use super::verbs::{Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
+use super::verbs::{AsyncEvent, Completion, Cq, Qp, QpSizes, Receive, Sge, Work};
 
 /// The same for all our queue pairs: it keeps out other programs' datagrams, and is no secret.
 const QKEY: u32 = 0x7275_6378;
@@ -23,6 +23,9 @@ const QKEY: u32 = 0x7275_6378;
 const GRH_LEN: usize = 40;
 /// Marks the id of a send.
 const SEND: u64 = 1 << 63;
+
+/// The ticket of a send that would fail again, and why.
+pub(crate) type Blame = (u64, Error);
 
 /// A peer's datagram queue pair.
 #[derive(Clone)]
@@ -260,7 +263,7 @@ impl DatagramQp {
         &mut self,
         completion: &Completion,
         completions: &mut Completions,
-    ) -> Result<Option<(u64, Error)>> {
+    ) -> Result<Option<Blame>> {
         let (is_send, is_software) = (completion.id() & SEND != 0, self.port.device.limits.is_software);
         // A card stops only the send queue, and flushes what was behind the failure. Soft-RoCE fails the whole queue pair,
         // and may report even the send at fault as flushed.
@@ -269,39 +272,58 @@ impl DatagramQp {
         }
         let mut send = is_send.then_some(*completion);
         if !is_send || self.qp.resume().is_err() {
-            let cause = explain(&self.port, completion);
-            send = send.or(self.restart(completions).map_err(|error| error.context(&cause))?);
-            self.restarts += 1;
-            if self.restarts.is_power_of_two() {
-                ucs::warn!("{} has started its datagram queue pair again: {cause}", self.port.name);
-            }
+            send = send.or(self.restart_after(&explain(&self.port, completion), completions)?);
         }
-        Ok(send.and_then(|send| Some((send.id() & !SEND, self.blame(&send)?))))
+        Ok(send.and_then(|send| self.blame(&send)))
+    }
+
+    /// Acts on one of the device's events. A port that is down only loses datagrams.
+    ///
+    /// # Errors
+    /// As for [`recover`](Self::recover), whose result this gives too.
+    #[cold]
+    pub fn hear(&mut self, event: AsyncEvent, completions: &mut Completions) -> Result<Option<Blame>> {
+        match event {
+            _ if self.halted => Ok(None),
+            AsyncEvent::QpFailed(qp, why) if qp == self.number() => {
+                let send = self.restart_after(&Error::new(Status::Io, why), completions)?;
+                Ok(send.and_then(|send| self.blame(&send)))
+            }
+            // The queue pair knows only its P_Key's place in the table.
+            AsyncEvent::PortChanged(port)
+                if port == self.port.number
+                    && self.port.present_pkey_index().is_ok_and(|index| index != self.pkey_index) =>
+            {
+                self.restart(completions).map(|_| None)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// As [`restart`](Self::restart), for a queue pair that has failed.
+    fn restart_after(&mut self, cause: &Error, completions: &mut Completions) -> Result<Option<Completion>> {
+        let send = self.restart(completions).map_err(|error| error.context(cause))?;
+        self.restarts += 1;
+        if self.restarts.is_power_of_two() {
+            ucs::warn!("{} has started its datagram queue pair again: {cause}", self.port.name);
+        }
+        Ok(send)
     }
 
     /// Why a send that failed would fail again, unless it may only have been lost.
-    fn blame(&mut self, send: &Completion) -> Option<Error> {
+    fn blame(&mut self, send: &Completion) -> Option<Blame> {
+        let ticket = send.id() & !SEND;
         if send.blames_request() {
-            return Some(explain(&self.port, send));
+            return Some((ticket, explain(&self.port, send)));
         }
-        // The first time may be a link that is going down.
-        let is_unexplained = send.was_flushed() && self.port.trouble().is_none();
+        // Only Soft-RoCE reports a send at fault as flushed. The first time may be a link that is going down.
+        let is_unexplained =
+            send.was_flushed() && self.port.device.limits.is_software && self.port.trouble().is_none();
         let is_again = is_unexplained && self.is_suspect;
         self.is_suspect = is_unexplained && !is_again;
         let message = "the queue pair keeps failing at this send; likely cause: its buffer is not registered, or there is no \
                        route to the peer";
-        is_again.then(|| Error::new(Status::Io, message))
-    }
-
-    /// Starts again if the port's P_Key has moved, since the queue pair knows only its place in the table.
-    ///
-    /// # Errors
-    /// As for [`recover`](Self::recover).
-    pub fn follow_port(&mut self, completions: &mut Completions) -> Result<()> {
-        if !self.halted && self.port.present_pkey_index().is_ok_and(|index| index != self.pkey_index) {
-            self.restart(completions)?;
-        }
-        Ok(())
+        is_again.then(|| (ticket, Error::new(Status::Io, message)))
     }
 
     /// Loses every datagram that is on its way in or out. Returns the first send among them that had failed.

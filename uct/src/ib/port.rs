@@ -11,7 +11,7 @@ use ucs::{Error, Result, Status};
 
 use super::address::{Link, PortAddress, ip_of};
 use super::options::{Options, RoceVersion};
-use super::resolver::{Resolver, Route};
+use super::resolver::{Purpose, Resolver, Route};
 use super::verbs::abi::*;
 use super::verbs::{Ah, Device};
 use crate::Distance;
@@ -144,9 +144,19 @@ impl Port {
         path
     }
 
-    /// The way for datagrams to `peer`. It does not wait for the network.
-    pub fn route(&self, peer: &PortAddress) -> Result<Arc<Route>> {
-        self.resolver.route(&self.device, peer, self.path(peer))
+    /// The way to `peer`. It does not wait for the network.
+    pub fn route(&self, peer: &PortAddress, purpose: Purpose) -> Result<Arc<Route>> {
+        self.resolver.route(&self.device, (peer, self.path(peer)), purpose)
+    }
+
+    /// The way to `peer`, if one was lately found.
+    pub fn known_route(&self, peer: &PortAddress) -> Option<Arc<Route>> {
+        self.resolver.known(peer, &self.path(peer))
+    }
+
+    /// How many routes have been made, for all of its interfaces.
+    pub fn routes_made(&self) -> u64 {
+        self.resolver.made()
     }
 
     /// What was chosen, for people.
@@ -260,5 +270,24 @@ fn holds(subnet: &IfAddr, ip: IpAddr) -> bool {
         (IfAddr::V4(net), IpAddr::V4(ip)) => net.ip & net.netmask == ip & net.netmask,
         (IfAddr::V6(net), IpAddr::V6(ip)) => net.ip & net.netmask == ip & net.netmask,
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ib::verbs::{Installed, Qp};
+
+    #[test]
+    fn guest_the_kernel_takes_the_queue_pair_that_tries_a_path_and_checks_that_path() {
+        let options = Options::default();
+        let installed = Installed::system(options.fork_init).unwrap();
+        let device = installed.open().flatten().find(|device| device.name == "rxe0").unwrap();
+        let port = Port::open(&device, 1, &options).unwrap();
+        Qp::try_path(&device, port.path(&port.address)).unwrap();
+        let mut path = port.path(&port.address);
+        path.grh.sgid_index = u8::MAX;
+        let error = Qp::try_path(&device, path).unwrap_err().to_string();
+        assert!(error.contains("ready to receive"), "{error}");
     }
 }

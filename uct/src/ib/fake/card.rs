@@ -152,6 +152,8 @@ pub struct Card {
     pub max_inline: u32,
     /// What it does when asked for more.
     pub too_much_inline: TooMuchInline,
+    /// Whether a queue pair gets all the inline bytes that its requests have room for, though it asked for fewer.
+    pub rounds_inline_up: bool,
     /// The most bytes in a send queue, which no query reveals. Each request takes blocks of 64 for its SGEs or its
     /// inline bytes.
     pub max_send_queue_bytes: u64,
@@ -189,6 +191,7 @@ impl Card {
             max_sge: 30,
             max_inline: 512,
             too_much_inline: TooMuchInline::Refused,
+            rounds_inline_up: false,
             max_send_queue_bytes: u64::MAX,
             max_rd_atomic: 16,
             max_mr_size: u64::MAX,

@@ -209,13 +209,33 @@ impl Fabric {
     /// # Panics
     /// If there is none.
     pub fn break_queue_pair(&self, card: &str) {
+        assert!(self.break_oldest(card, true), "{card} has no connected queue pair");
+    }
+
+    /// The same for a datagram queue pair. False if none is working, as while one is started again.
+    pub fn break_datagram_queue_pair(&self, card: &str) -> bool {
+        self.break_oldest(card, false)
+    }
+
+    fn break_oldest(&self, card: &str, reliable: bool) -> bool {
         let mut world = self.0.lock();
         let card = world.card_named(card);
-        let mut working = world.qps.iter().filter(|(_, qp)| qp.reliable && qp.attr.qp_state == IBV_QPS_RTS);
-        let (&number, qp) = working.find(|(_, qp)| qp.card == card).expect("a connected queue pair");
+        let mut of_kind = world.qps.iter().filter(|(_, qp)| (qp.card, qp.reliable) == (card, reliable));
+        let Some((&number, qp)) = of_kind.find(|(_, qp)| qp.attr.qp_state == IBV_QPS_RTS) else {
+            return false;
+        };
         let raw = qp.raw;
         world.raise(raw, IBV_EVENT_QP_FATAL);
         world.halt(number);
+        true
+    }
+
+    /// While `refused`, no datagram queue pair of `card` leaves the reset state.
+    pub fn refuse_starts(&self, card: &str, refused: bool) {
+        let mut world = self.0.lock();
+        let card = world.card_named(card);
+        world.unstartable.retain(|&other| other != card);
+        world.unstartable.extend(refused.then_some(card));
     }
 
     /// Makes `card` fail for good: it says so, and never completes anything again.

@@ -23,6 +23,11 @@ impl Fabric {
     pub fn set_neighbour(&self, ip: IpAddr, neighbour: Neighbour) {
         self.0.lock().neighbours.insert(ip, neighbour);
     }
+
+    /// How many searches for `ip` have begun, from any port.
+    pub fn searches(&self, ip: IpAddr) -> usize {
+        self.0.lock().searches.get(&ip).copied().unwrap_or(0)
+    }
 }
 
 /// Does what the kernel does before it accepts `path`.
@@ -31,6 +36,8 @@ impl Fabric {
 /// `context` is an open context of the fake's.
 pub(super) unsafe fn resolve(context: *mut ibv_context, path: &ibv_ah_attr) -> Outcome {
     let ip = Ipv6Addr::from(path.grh.dgid.0).to_canonical();
+    // SAFETY: the caller's context is open.
+    unsafe { World::enter(context, |world, _| *world.searches.entry(ip).or_default() += 1) };
     loop {
         // SAFETY: the caller's context is open.
         match unsafe { World::enter(context, |world, _| world.neighbours.get(&ip).copied()) } {

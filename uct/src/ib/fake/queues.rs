@@ -132,9 +132,13 @@ pub(super) unsafe extern "C" fn ibv_create_qp(
                 TooMuchInline::RefusedWithoutErrno => return Err(0),
                 TooMuchInline::Lowered => cap.max_inline_data = limits.max_inline,
             }
-            (*attributes).cap = cap;
         }
-        let request_bytes = (64 + cap.max_inline_data.max(16 * cap.max_send_sge)).next_multiple_of(64);
+        // One block of headers, and then the SGEs, or the inline bytes behind their length.
+        let request_bytes = (64 + (4 + cap.max_inline_data).max(16 * cap.max_send_sge)).next_multiple_of(64);
+        if limits.rounds_inline_up {
+            cap.max_inline_data = request_bytes - 64 - 4;
+        }
+        (*attributes).cap = cap;
         if qp_type == IBV_QPT_UD && !limits.datagrams {
             return Err(libc::EOPNOTSUPP);
         } else if u64::from(cap.max_send_wr) * u64::from(request_bytes) > limits.max_send_queue_bytes
@@ -167,6 +171,11 @@ pub(super) unsafe extern "C" fn ibv_modify_qp(
     attributes: *mut ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
+    if mask as u32 & IBV_QP_AV != 0
+        && let Err(errno) = super::neighbours::resolve((*qp).context, &(*attributes).ah_attr)
+    {
+        return errno;
+    }
     code(World::enter((*qp).context, |world, _| modify(world, (*qp).qp_num, &*attributes, mask as u32)))
 }
 
@@ -179,6 +188,7 @@ fn modify(world: &mut World, number: u32, new: &ibv_qp_attr, mask: u32) -> Outco
         | (IBV_QPS_RTS, IBV_QPS_RTS, _) => 0,
         // No verb tells this state from a stopped send queue, so to try is no violation.
         (IBV_QPS_ERR, IBV_QPS_RTS, false) => return Err(libc::EINVAL),
+        (IBV_QPS_RESET, IBV_QPS_INIT, false) if world.unstartable.contains(&card) => return Err(libc::EIO),
         (IBV_QPS_RESET, IBV_QPS_INIT, _) => {
             let known =
                 limits.port(new.port_num).is_some_and(|port| usize::from(new.pkey_index) < port.pkeys.len());
@@ -269,11 +279,11 @@ pub(super) unsafe extern "C" fn ibv_destroy_qp(object: *mut ibv_qp) -> c_int {
 
 pub(super) unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, path: *mut ibv_ah_attr) -> *mut ibv_ah {
     let context = (*pd).context;
+    if World::enter(context, |world, card| !world.cards[card].datagrams) {
+        return pointer(Err(libc::EOPNOTSUPP));
+    }
     let resolved = super::neighbours::resolve(context, &*path);
     pointer(World::enter(context, |world, card| {
-        if !world.cards[card].datagrams {
-            return Err(libc::EOPNOTSUPP);
-        }
         check_path(world, card, &*path).and(resolved)?;
         let raw = world.create(ibv_ah { context }, &[context as usize, pd as usize]);
         world.routes.insert(raw as usize, *path);

@@ -5,17 +5,28 @@
 
 use std::net::Ipv4Addr;
 
-use super::{Card, CardPort, TooMuchInline};
+use super::{Card, CardPort, Paging, TooMuchInline};
 
 impl Card {
-    /// NVIDIA's ConnectX.
+    /// NVIDIA's ConnectX-5, with what its listing lacks taken from the generations beside it.
     pub fn mlx5(name: &str, port: CardPort) -> Self {
         Self {
-            // These four are from `ibv_devinfo -v` in https://github.com/ofiwg/libfabric/pull/9940.
+            // These six are from `ibv_devinfo -v` in https://github.com/open-mpi/ompi/pull/6137.
+            max_qp: 262_144,
             max_qp_wr: 32_768,
             max_sge: 30,
             max_cqe: 4_194_303,
             max_rd_atomic: 16,
+            atomics: true,
+            // These two are a ConnectX-6 Lx's, from the same in https://github.com/openucx/ucx/issues/10317.
+            max_srq_wr: 32_767,
+            paging: Paging::Everything,
+            // The lower of a ConnectX-4's limits in https://github.com/ofiwg/libfabric/pull/3790, which is UD's. RC has 988.
+            max_inline: 512,
+            // rdma-core, providers/mlx5/verbs.c: `mlx5_calc_send_wqe` refuses more with `EINVAL`, and `mlx5_calc_sq_size`
+            // gives back what fits a whole request.
+            too_much_inline: TooMuchInline::Refused,
+            rounds_inline_up: true,
             // main.c, `mlx5_ib_query_device`.
             max_mr_size: u64::MAX,
             // qp.c, `calc_sq_size`: `max_qp_wr` counts blocks of 64 bytes, and a request can take several.

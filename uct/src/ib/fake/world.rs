@@ -138,6 +138,7 @@ pub(super) struct World {
     pub cards: Vec<Card>,
     pub dead: Vec<usize>,
     pub unpollable: Vec<usize>,
+    pub unstartable: Vec<usize>,
     pub violations: Vec<String>,
     /// What each object was made from, its context first.
     pub objects: HashMap<usize, Vec<usize>>,
@@ -153,6 +154,8 @@ pub(super) struct World {
     pub loss: Option<(f64, fastrand::Rng)>,
     pub held: bool,
     pub neighbours: HashMap<std::net::IpAddr, super::Neighbour>,
+    /// How often the kernel has been asked for each.
+    pub searches: HashMap<std::net::IpAddr, usize>,
     pub pin_limit: Option<usize>,
 }
 

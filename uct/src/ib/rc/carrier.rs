@@ -1,8 +1,9 @@
 //! What carries an interface's handshakes: a datagram queue pair, or a UDP socket on the address of its RoCE GID.
 //!
-//! Either may lose a datagram, so one that cannot be sent fails nothing. The reason is kept for the handshake that runs
-//! out of time. Both ends of a handshake use the same kind.
+//! Either may lose a datagram, so one that cannot be sent fails nothing. The reason is kept for its handshake, in case
+//! that runs out of time. Both ends of a handshake use the same kind.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::OwnedFd;
@@ -15,35 +16,23 @@ use super::options::Handshake;
 use crate::Arm;
 use crate::ib::address::Link;
 use crate::ib::completions::Completions;
-use crate::ib::datagram::{DatagramQp, DatagramSizes, Destination};
+use crate::ib::datagram::{Blame, DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
-use crate::ib::resolver::Route;
+use crate::ib::resolver::Purpose;
+use crate::ib::verbs::AsyncEvent;
 
 /// Marks a [`Contact::number`] as a UDP port. A queue pair's number has 24 bits.
 const UDP: u32 = 1 << 31;
 
-/// Where a peer's handshakes go.
-#[derive(Clone)]
-pub(super) enum Target {
-    Qp(Destination),
-    Udp(SocketAddr),
-}
-
-impl Target {
-    /// The way from `own`, which is on `port`, to `peer`.
-    pub fn new(port: &Port, own: &Contact, peer: &Contact) -> Result<Self> {
-        check_kinds(own, peer)?;
-        let number = peer.number.get();
-        Ok(match number & UDP {
-            0 => Self::Qp(Destination { route: port.route(&peer.port)?, qp: number }),
-            _ => Self::Udp(socket_address(port, peer.port.ip(), number as u16)),
-        })
-    }
-
-    /// The route that a datagram to it waits for, unless it goes over UDP.
-    pub fn route(&self) -> Option<&Arc<Route>> {
-        if let Self::Qp(to) = self { Some(&to.route) } else { None }
-    }
+/// The way from `own`, which is on `port`, to `peer`. Over UDP it needs a route too, for the queue pair that is to be joined.
+pub(super) fn destination(
+    port: &Port,
+    own: &Contact,
+    peer: &Contact,
+    purpose: Purpose,
+) -> Result<Destination> {
+    check_kinds(own, peer)?;
+    Ok(Destination { route: port.route(&peer.port, purpose)?, qp: peer.number.get() })
 }
 
 /// `Unreachable` unless the two have the same kind of carrier.
@@ -72,7 +61,11 @@ pub(super) struct Carrier {
     port: Arc<Port>,
     /// Its [`Contact::number`].
     pub number: u32,
-    /// The last failure since a datagram arrived.
+    /// The ticket and the handshake of each send that the queue pair may still fail at.
+    unfinished: VecDeque<(u64, u64)>,
+    /// The handshakes whose datagrams could not be sent, and why. The owner takes them out.
+    pub unsent: Vec<(u64, Error)>,
+    /// The last failure that concerns every handshake, since a datagram arrived.
     pub failure: Option<Error>,
 }
 
@@ -100,12 +93,22 @@ impl Carrier {
             let (number, fd) = (qp.number(), completions.duplicate_fd()?);
             (Kind::Qp(Box::new((qp, completions))), number, fd)
         };
-        Ok((Self { kind, port: port.clone(), number, failure: None }, fd))
+        Ok((
+            Self {
+                kind,
+                port: port.clone(),
+                number,
+                unfinished: VecDeque::new(),
+                unsent: Vec::new(),
+                failure: None,
+            },
+            fd,
+        ))
     }
 
     /// One batch of the datagrams that have arrived.
     pub fn receive(&mut self) -> Result<Vec<Vec<u8>>> {
-        let mut arrived = Vec::new();
+        let (mut arrived, mut recoveries) = (Vec::new(), Vec::new());
         match &mut self.kind {
             Kind::Qp(parts) => {
                 let (qp, completions) = &mut **parts;
@@ -115,17 +118,7 @@ impl Carrier {
                         arrived.push(qp.bytes(&datagram).to_vec());
                         qp.release(datagram);
                     } else if !completion.succeeded() {
-                        match qp.recover(&completion, completions) {
-                            Ok(None) => {}
-                            Ok(Some((_, error))) => self.failure = Some(error),
-                            Err(error) => {
-                                ucs::error!(
-                                    "{} takes no connections until its port changes: {error}",
-                                    self.port.name
-                                );
-                                self.failure = Some(error);
-                            }
-                        }
+                        recoveries.push(qp.recover(&completion, completions));
                     }
                 }
                 qp.refill()?;
@@ -142,23 +135,47 @@ impl Carrier {
             }
         }
         self.failure.take_if(|_| !arrived.is_empty());
+        recoveries.into_iter().for_each(|outcome| self.settle(outcome));
+        if let Kind::Qp(parts) = &self.kind {
+            self.unfinished.retain(|&(ticket, _)| ticket >= parts.0.finished());
+        }
         Ok(arrived)
+    }
+
+    /// Notes what has come of the queue pair's recovery.
+    fn settle(&mut self, outcome: Result<Option<Blame>>) {
+        match outcome {
+            Ok(None) => {}
+            Ok(Some((blamed, error))) => {
+                let send = self.unfinished.iter().find(|&&(ticket, _)| ticket == blamed);
+                self.unsent.extend(send.map(|&(_, id)| (id, error)));
+            }
+            Err(error) => {
+                ucs::error!("{} takes no connections until its port changes: {error}", self.port.name);
+                self.failure = Some(error);
+            }
+        }
     }
 
     pub fn has_room(&self) -> bool {
         if let Kind::Qp(parts) = &self.kind { parts.0.room() > 0 } else { true }
     }
 
-    /// Takes a datagram, which goes out by the next [`arm`](Self::arm). False if it has no room or no route yet.
-    pub fn send(&mut self, to: &Target, datagram: &[u8]) -> bool {
-        match (&mut self.kind, to) {
-            (Kind::Qp(parts), Target::Qp(to)) => return parts.0.push(to, &[datagram]).is_some(),
-            (Kind::Udp(socket), Target::Udp(to)) => {
+    /// Takes a datagram of handshake `id`, which goes out by the next [`arm`](Self::arm). False if it has no room or no
+    /// route yet.
+    pub fn send(&mut self, id: u64, to: &Destination, datagram: &[u8]) -> bool {
+        match &mut self.kind {
+            _ if !to.route.is_found() => return false,
+            Kind::Qp(parts) => {
+                let Some(ticket) = parts.0.push(to, &[datagram]) else { return false };
+                self.unfinished.push_back((ticket, id));
+            }
+            Kind::Udp(socket) => {
+                let to = socket_address(&self.port, to.route.peer.ip(), to.qp as u16);
                 if let Err(cause) = socket.send_to(datagram, to) {
-                    self.failure = Some(Error::os(format_args!("cannot send to UDP address {to}"), cause));
+                    self.unsent.push((id, Error::os(format_args!("cannot send to UDP address {to}"), cause)));
                 }
             }
-            _ => unreachable!("a target is of its own carrier's kind"),
         }
         true
     }
@@ -170,14 +187,12 @@ impl Carrier {
         parts.1.arm()
     }
 
-    /// Acts on a change of the port, which may also let a queue pair start that could not.
-    pub fn follow_port(&mut self) {
-        if let Kind::Qp(parts) = &mut self.kind
-            && let (qp, completions) = &mut **parts
-            && let Err(error) =
-                if qp.is_halted() { qp.restart(completions).map(drop) } else { qp.follow_port(completions) }
-        {
-            self.failure = Some(error.context(&self.port.name));
-        }
+    /// Acts on one of the device's events. A change of the port may let a queue pair start that could not.
+    pub fn hear(&mut self, event: AsyncEvent) {
+        let Kind::Qp(parts) = &mut self.kind else { return };
+        let (qp, completions) = &mut **parts;
+        let outcome =
+            if qp.is_halted() { qp.restart(completions).map(|_| None) } else { qp.hear(event, completions) };
+        self.settle(outcome);
     }
 }

@@ -14,14 +14,15 @@ use ucs::sys::background::{Wait, Watch};
 use ucs::sys::host;
 use ucs::{Error, Result, Status};
 
-use super::carrier::{Carrier, Target};
+use super::carrier::{Carrier, destination};
 use super::dispatcher::{Dispatcher, Mail};
 use super::factory::{Factory, Half};
 use super::handshake::{Contact, Message, Peer, Secret, Step, Terms};
 use super::options::Handshake;
 use super::retries::{Due, Retries};
 use crate::Arm;
-use crate::ib::resolver::Route;
+use crate::ib::datagram::Destination;
+use crate::ib::resolver::{Purpose, Route};
 use crate::ib::verbs::{AsyncEvent, Subscription};
 
 /// The most peers' handshakes that can be unfinished. Requests beyond that are ignored, and come again.
@@ -36,7 +37,7 @@ const MAX_BACKLOG: usize = 4096;
 struct Packet {
     /// Of its handshake.
     id: u64,
-    to: Target,
+    to: Destination,
     datagram: Vec<u8>,
 }
 
@@ -46,6 +47,8 @@ struct Outgoing {
     ep: SlotId,
     peer: Peer,
     half: Half,
+    /// Why its request could not be sent, the last time that it could not.
+    failure: Option<Error>,
 }
 
 /// A handshake that a peer started.
@@ -98,9 +101,12 @@ impl Connector {
         }));
         let (served, told, number) = (exchange.clone(), exchange.clone(), factory.port.number);
         let _changes = Subscription::new(&factory.port.device, move |event| {
-            if [AsyncEvent::PortChanged(number), AsyncEvent::PortUp(number)].contains(&event) {
-                told.lock().carrier.follow_port();
+            match event {
+                AsyncEvent::PortChanged(port) | AsyncEvent::PortUp(port) if port == number => {}
+                AsyncEvent::QpFailed(qp, _) if qp == contact.number.get() => {}
+                _ => return,
             }
+            told.lock().carrier.hear(event);
         });
         let watch = Watch::new(fd, Wait::READABLE.or_until(Instant::now()), move |_| served.lock().serve())?;
         Ok(Self { watch, _changes, exchange, factory, own })
@@ -112,12 +118,13 @@ impl Connector {
             return Err(Status::NoMemory.into());
         }
         self.factory.port.check_address()?;
-        let to = Target::new(&self.factory.port, &self.own.contact, &peer.contact)?;
+        let to = destination(&self.factory.port, &self.own.contact, &peer.contact, Purpose::Connect)?;
         let (half, id, now) = (self.factory.make()?, u64::from_ne_bytes(host::secret()), Instant::now());
         let request =
             Message { step: Step::Request, id, from: self.own.clone(), terms: half.terms, greeting };
         let request = Packet { id, to, datagram: request.encode(&peer.contact.secret) };
-        self.exchange.lock().outgoing.insert(id, Outgoing { request, ep, peer: peer.clone(), half }, now);
+        let outgoing = Outgoing { request, ep, peer: peer.clone(), half, failure: None };
+        self.exchange.lock().outgoing.insert(id, outgoing, now);
         self.watch.set(Wait::READABLE.or_until(now));
         Ok(id)
     }
@@ -180,7 +187,13 @@ impl Exchange {
         }
         self.repeat(now);
         self.take_routes(now);
-        self.backlog.retain(|packet| !self.carrier.send(&packet.to, &packet.datagram));
+        self.backlog.retain(|packet| !self.carrier.send(packet.id, &packet.to, &packet.datagram));
+        for (id, error) in self.carrier.unsent.drain(..) {
+            match self.outgoing.get_mut(id) {
+                Some(outgoing) => outgoing.failure = Some(error),
+                None => ucs::debug!("rc_verbs cannot answer a peer: {error}"),
+            }
+        }
         if self.backlog.is_empty() {
             self.backlog.shrink_to_fit();
         }
@@ -201,7 +214,7 @@ impl Exchange {
         }
         for _ in 0..self.backlog.len() {
             let Some(packet) = self.backlog.pop_front() else { break };
-            let Some(Err(error)) = packet.to.route().and_then(|route| route.outcome()) else {
+            let Some(Err(error)) = packet.to.route.outcome() else {
                 self.backlog.push_back(packet);
                 continue;
             };
@@ -245,10 +258,10 @@ impl Exchange {
         {
             return;
         }
-        let Ok(to) = Target::new(&self.factory.port, &self.own.contact, &from.contact) else { return };
-        if let Some(route) = to.route().filter(|route| route.handle().is_none()) {
+        let Some(to) = self.way_back(&from) else { return };
+        if !to.route.is_found() {
             if self.unrouted.try_reserve(1).is_ok() {
-                self.unrouted.insert(id, (route.clone(), datagram.into()));
+                self.unrouted.insert(id, (to.route, datagram.into()));
             }
             return;
         }
@@ -276,7 +289,7 @@ impl Exchange {
     /// Handles a reply, which may be a repeat because our `Ready` was lost.
     fn conclude(&mut self, reply: &Message<'_>, now: Instant) {
         let mut to = None;
-        if let Some(Outgoing { request, ep, peer, half }) = self.outgoing.remove(reply.id) {
+        if let Some(Outgoing { request, ep, peer, half, .. }) = self.outgoing.remove(reply.id) {
             self.heard.insert(peer.contact.secret, now);
             to = Some(request.to);
             let outcome = self.factory.join(half, &peer.contact, reply.terms);
@@ -287,9 +300,7 @@ impl Exchange {
             let outcome = outcome.map_err(|error| self.unreachable(&peer, &error.to_string()));
             self.dispatcher.post(Mail::Connected(ep, outcome));
         }
-        if let Some(to) =
-            to.or_else(|| Target::new(&self.factory.port, &self.own.contact, &reply.from.contact).ok())
-        {
+        if let Some(to) = to.or_else(|| self.way_back(&reply.from)) {
             let step = if self.withdrawn.0.contains(&reply.id) { Step::Withdraw } else { Step::Ready };
             self.send(self.packet(to, &reply.from, step, reply.id, Terms::default()));
         }
@@ -306,7 +317,8 @@ impl Exchange {
                     self.send(request);
                 }
                 Due::Expired(id, outgoing) => {
-                    let failure = self.carrier.failure.as_ref().map(Error::to_string);
+                    let failure =
+                        self.carrier.failure.as_ref().or(outgoing.failure.as_ref()).map(Error::to_string);
                     let why = self.factory.port.trouble().or(failure.as_deref()).unwrap_or(
                         "no answer; likely cause: the peer has exited or restarted, or the network drops its packets",
                     );
@@ -344,17 +356,23 @@ impl Exchange {
         self.dispatcher.post(Mail::Connected(ep, Err(self.unreachable(&peer, why))));
     }
 
+    fn way_back(&self, peer: &Peer) -> Option<Destination> {
+        destination(&self.factory.port, &self.own.contact, &peer.contact, Purpose::Answer)
+            .inspect_err(|error| ucs::debug!("rc_verbs cannot answer {peer}: {error}"))
+            .ok()
+    }
+
     fn unreachable(&self, peer: &Peer, why: &str) -> Error {
         Error::new(Status::Unreachable, format!("{} cannot connect to {peer}: {why}", self.factory.port.name))
     }
 
-    fn packet(&self, to: Target, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
+    fn packet(&self, to: Destination, peer: &Peer, step: Step, id: u64, terms: Terms) -> Packet {
         let message = Message { step, id, from: self.own.clone(), terms, greeting: &[] };
         Packet { id, to, datagram: message.encode(&peer.contact.secret) }
     }
 
     fn send(&mut self, packet: Packet) {
-        let lacks_route = packet.to.route().is_some_and(|route| route.outcome().is_none());
+        let lacks_route = packet.to.route.outcome().is_none();
         let is_repeated = lacks_route && self.backlog.iter().any(|waiting| waiting.id == packet.id);
         if self.backlog.len() < MAX_BACKLOG && !is_repeated {
             self.backlog.push_back(packet);

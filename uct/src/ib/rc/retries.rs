@@ -46,6 +46,10 @@ impl<T> Retries<T> {
         self.entries.contains_key(&key)
     }
 
+    pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
+        self.entries.get_mut(&key).map(|entry| &mut entry.value)
+    }
+
     /// Whether there is memory for the table to take another entry.
     pub fn reserve(&mut self) -> bool {
         self.entries.try_reserve(1).is_ok() && self.timers.try_reserve(1)

@@ -1,4 +1,4 @@
-//! The protocol's device on real verbs: one datagram queue pair, its send buffers and its address handles.
+//! The protocol's device on real verbs: one datagram queue pair and its send buffers.
 //!
 //! A chain with a body in it ends in a signalled send, so a ticket that someone waits for always finishes.
 #![allow(unsafe_code)]
@@ -6,50 +6,20 @@
 use std::mem;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use ucs::{Error, Result, Status};
 
 use super::Options;
 use super::device::{Buffer, Device, Ticket};
 use super::wire::{MAX_MESSAGE, MIN_MTU, Origin};
-use crate::ib::address::PortAddress;
 use crate::ib::buffers::{BufferPool, Slab};
 use crate::ib::completions::Completions;
 use crate::ib::datagram::{Datagram, DatagramQp, DatagramSizes, Destination};
 use crate::ib::port::Port;
-use crate::ib::resolver::Route;
+use crate::ib::resolver::Purpose;
 use crate::ib::verbs::Sge;
 
 /// How many datagrams with a copied body can wait for the device.
 const COPIES: usize = 8;
-
-/// One address handle for each port, however many queue pairs and connections lie behind it.
-#[derive(Default)]
-struct Routes {
-    handles: HashMap<PortAddress, Arc<Route>>,
-    /// How many were in use when those that were not were last destroyed.
-    in_use: usize,
-    made: u64,
-}
-
-impl Routes {
-    /// This many are kept even if no connection uses them.
-    const SPARE: usize = 256;
-
-    fn get(&mut self, port: &Port, peer: &PortAddress) -> Result<Arc<Route>> {
-        if let Some(handle) = self.handles.get(peer).filter(|route| !route.has_failed()) {
-            return Ok(handle.clone());
-        } else if self.handles.len() >= 2 * self.in_use + Self::SPARE {
-            self.handles.retain(|_, handle| Arc::strong_count(handle) > 1);
-            self.in_use = self.handles.len();
-        }
-        self.handles.try_reserve(1).map_err(|_| Status::NoMemory)?;
-        let handle = port.route(peer)?;
-        self.made += 1;
-        self.handles.insert(*peer, handle.clone());
-        Ok(handle)
-    }
-}
 
 /// The queue pair comes first, so that it is destroyed before what it reads.
 pub(super) struct Card {
@@ -60,7 +30,6 @@ pub(super) struct Card {
     copies: Slab,
     copy_tickets: [Ticket; COPIES],
     next_copy: usize,
-    routes: Routes,
     pub port: Arc<Port>,
     /// Something with a body was pushed since the last doorbell.
     signal: bool,
@@ -89,7 +58,6 @@ impl Card {
             copies: Slab::new(&port.device, port.address.mtu(), COPIES)?,
             copy_tickets: [0; COPIES],
             next_copy: 0,
-            routes: Routes::default(),
             port: port.clone(),
             signal: false,
         })
@@ -101,19 +69,11 @@ impl Card {
         self.qp.ring(mem::take(&mut self.signal))
     }
 
-    /// Acts on a change of the port's tables.
-    pub fn follow_port(&mut self) -> Result<()> {
-        let gid_index = self.port.present_gid_index();
-        // An address handle knows only where in the table its GID was.
-        self.routes.handles.retain(|_, handle| handle.gid_index.is_none_or(|index| index == gid_index));
-        self.qp.follow_port(&mut self.completions)
-    }
-
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         [
             self.qp.counts.named(),
             vec![
-                ("address_handles", self.routes.made),
+                ("address_handles", self.port.routes_made()),
                 ("restarts", self.qp.restarts),
                 self.completions.yields(),
             ],
@@ -134,22 +94,22 @@ impl Device for Card {
         self.port.trouble()
     }
 
-    fn route(&mut self, peer: &Origin) -> Result<(Destination, usize)> {
+    fn route(&mut self, peer: &Origin, purpose: Purpose) -> Result<(Destination, usize)> {
         if let Some(obstacle) = self.port.address.obstacle(&peer.port) {
             return Err(Error::new(Status::Unreachable, obstacle));
         }
         self.port.check_address()?;
-        let route = self.routes.get(&self.port, &peer.port)?;
+        let route = self.port.route(&peer.port, purpose)?;
         Ok((Destination { route, qp: peer.qp.get() }, self.port.path_mtu(&peer.port)))
     }
 
     fn known_route(&self, peer: &Origin) -> Option<Destination> {
-        Some(Destination { route: self.routes.handles.get(&peer.port)?.clone(), qp: peer.qp.get() })
+        Some(Destination { route: self.port.known_route(&peer.port)?, qp: peer.qp.get() })
     }
 
     #[inline]
     fn check(&self, to: &Destination) -> Option<Result<()>> {
-        to.route.outcome().map(|outcome| outcome.map(drop).map_err(Error::clone))
+        to.route.outcome().map(|outcome| outcome.map_err(Error::clone))
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use ucs::Result;
 
 use super::wire::Origin;
 pub(super) use crate::ib::buffers::Buffer;
+pub(super) use crate::ib::resolver::Purpose;
 
 /// A device has finished reading a datagram's body once [`Device::finished`] has reached its ticket.
 pub(super) type Ticket = u64;
@@ -22,7 +23,7 @@ pub(super) trait Device {
     fn trouble(&self) -> Option<&'static str>;
 
     /// The way to `peer`, and the longest datagram on it.
-    fn route(&mut self, peer: &Origin) -> Result<(Self::Route, usize)>;
+    fn route(&mut self, peer: &Origin, purpose: Purpose) -> Result<(Self::Route, usize)>;
 
     /// The way to `peer`, if its port is one that a [`route`](Self::route) was lately made to.
     fn known_route(&self, peer: &Origin) -> Option<Self::Route>;

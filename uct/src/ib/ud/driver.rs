@@ -21,6 +21,7 @@ use super::protocol::{Engine, Time};
 use crate::Arm;
 use crate::common::no_wakeup;
 use crate::ib::completions::Completions;
+use crate::ib::datagram::Blame;
 use crate::ib::exit::{self, Deliver};
 use crate::ib::port::Port;
 use crate::ib::verbs::{AsyncEvent, Completion, Process, Subscription};
@@ -108,7 +109,13 @@ impl Core {
     #[cold]
     fn recover(&mut self, completion: &Completion) {
         let Card { qp, completions, .. } = self.card();
-        match qp.recover(completion, completions) {
+        let outcome = qp.recover(completion, completions);
+        self.settle(outcome);
+    }
+
+    /// Acts on what has come of the queue pair's recovery.
+    fn settle(&mut self, outcome: Result<Option<Blame>>) {
+        match outcome {
             Ok(None) => {}
             Ok(Some((ticket, error))) => self.engine.abort_sender(ticket + 1, &error),
             Err(error) => self.fail(error),
@@ -118,23 +125,18 @@ impl Core {
     /// Acts on one of the device's events.
     fn hear(&mut self, event: AsyncEvent) {
         self.read_clock();
-        let card = self.card();
-        let why = match event {
-            AsyncEvent::QpFailed(qp, why) if qp == card.qp.number() => why,
-            AsyncEvent::QueueFailed(cq) if cq == card.completions.cq().id() => {
-                "the completion queue has failed"
+        let Card { qp, completions, .. } = self.card();
+        let outcome = match event {
+            AsyncEvent::QueueFailed(cq) if cq == completions.cq().id() => {
+                Err(Error::new(Status::Io, "the completion queue has failed"))
             }
-            AsyncEvent::DeviceFailed => "the device has failed; see the kernel's log",
-            AsyncEvent::PortChanged(port) if port == card.port.number => {
-                return match card.follow_port() {
-                    Ok(()) => self.transmit(),
-                    Err(error) => self.fail(error),
-                };
+            AsyncEvent::DeviceFailed => {
+                Err(Error::new(Status::Io, "the device has failed; see the kernel's log"))
             }
-            // A port that is down loses datagrams, which is survived if it is back within the timeout.
-            _ => return,
+            _ => qp.hear(event, completions),
         };
-        self.fail(Error::new(Status::Io, why));
+        self.settle(outcome);
+        self.transmit();
     }
 
     /// Whether the owner has no connection, and nothing to hear.

@@ -3,7 +3,7 @@
 
 use ucs::Result;
 
-use super::device::{Buffer, Device, Ticket};
+use super::device::{Buffer, Device, Purpose, Ticket};
 use super::wire::Origin;
 
 pub(super) struct Lossy<D> {
@@ -70,8 +70,8 @@ impl<D: Device> Device for Lossy<D> {
         self.inner.trouble()
     }
 
-    fn route(&mut self, peer: &Origin) -> Result<(D::Route, usize)> {
-        self.inner.route(peer)
+    fn route(&mut self, peer: &Origin, purpose: Purpose) -> Result<(D::Route, usize)> {
+        self.inner.route(peer, purpose)
     }
 
     fn check(&self, route: &D::Route) -> Option<Result<()>> {

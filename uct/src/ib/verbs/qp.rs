@@ -14,6 +14,16 @@ use super::abi::*;
 use super::handle::{Handle, check};
 use super::{Cq, Device, QpSizes, Receive, Work};
 
+const SMALLEST: QpSizes = QpSizes { sends: 1, receives: 1, sges: 1, inline: 0 };
+/// The attributes that a reliable queue pair needs for its first two changes of state.
+const RELIABLE_INIT: u32 = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS;
+const RELIABLE_RTR: u32 = IBV_QP_AV
+    | IBV_QP_PATH_MTU
+    | IBV_QP_DEST_QPN
+    | IBV_QP_RQ_PSN
+    | IBV_QP_MAX_DEST_RD_ATOMIC
+    | IBV_QP_MIN_RNR_TIMER;
+
 /// The way to a port, for datagrams. It must outlive the work requests that name it.
 pub(crate) struct Ah {
     pub(super) handle: Handle<ibv_ah>,
@@ -138,10 +148,27 @@ impl Qp {
 
     /// Whether `device` refuses even the smallest datagram queue pair, and not for want of a resource.
     pub(super) fn refuses_datagrams(device: &Arc<Device>) -> bool {
-        let sizes = QpSizes { sends: 1, receives: 1, sges: 1, inline: 0 };
         let Ok(cq) = Cq::new(device, 2, false) else { return false };
-        Self::create(IBV_QPT_UD, &cq, None, sizes)
+        Self::create(IBV_QPT_UD, &cq, None, SMALLEST)
             .is_err_and(|cause| matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)))
+    }
+
+    /// Has the kernel find the next hop of `path`, on a card that has no address handles to do that for. A queue pair is
+    /// made ready to receive along it, and destroyed. That can take a second to fail.
+    pub fn try_path(device: &Arc<Device>, path: ibv_ah_attr) -> Result<()> {
+        /// The highest number that is not multicast's. Nothing is sent to it.
+        const NOBODY: u32 = 0xff_fffe;
+        let qp = Self::create(IBV_QPT_RC, &Cq::new(device, 2, false)?, None, SMALLEST)
+            .map_err(|cause| cannot_create(device, cause))?;
+        let attributes = ibv_qp_attr {
+            port_num: path.port_num,
+            ah_attr: path,
+            path_mtu: 1,
+            dest_qp_num: NOBODY,
+            ..Default::default()
+        };
+        qp.modify(IBV_QPS_INIT, attributes, RELIABLE_INIT)?;
+        qp.modify(IBV_QPS_RTR, attributes, RELIABLE_RTR)
     }
 
     /// One end of a reliable connection, ready for [`connect`](Self::connect).
@@ -152,7 +179,7 @@ impl Qp {
         let atomic = if cq.device.limits.atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic;
         let attributes = ibv_qp_attr { port_num: port, pkey_index, qp_access_flags, ..Default::default() };
-        qp.modify(IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)?;
+        qp.modify(IBV_QPS_INIT, attributes, RELIABLE_INIT)?;
         Ok(qp)
     }
 
@@ -221,12 +248,7 @@ impl Qp {
             rnr_retry: Connection::FOR_EVER,
             ..Default::default()
         };
-        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
-        self.modify(
-            IBV_QPS_RTR,
-            attributes,
-            path | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        )?;
+        self.modify(IBV_QPS_RTR, attributes, RELIABLE_RTR)?;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(IBV_QPS_RTS, attributes, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }

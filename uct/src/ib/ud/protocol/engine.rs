@@ -24,7 +24,7 @@ use super::{Context, Counts, Time, Timing};
 use crate::common::reserve;
 use crate::ib::framing::{self, PREFIX};
 use crate::ib::resolver::Route;
-use crate::ib::ud::device::{Buffer, Device, Ticket};
+use crate::ib::ud::device::{Buffer, Device, Purpose, Ticket};
 use crate::ib::ud::wire::{self, Address, HEADER_LEN, Header, Hello, Kind, Name, Origin, Packet, Sender};
 use crate::{EpId, Post, Token};
 
@@ -127,7 +127,7 @@ impl<D: Device> Engine<D> {
 
     /// `greeting` is no longer than [`MAX_GREETING`](crate::MAX_GREETING).
     pub fn connect(&mut self, to: Address, greeting: &[u8]) -> Result<SlotId> {
-        let (route, mtu) = self.cx.device.route(&to.origin)?;
+        let (route, mtu) = self.cx.device.route(&to.origin, Purpose::Connect)?;
         let hello = wire::hello(&self.address, &to, greeting, mtu);
         let room = (mtu - HEADER_LEN) as u16;
         let peer = Peer { origin: to.origin, host: to.host, route, name: Name::default(), room };
@@ -446,7 +446,7 @@ impl<D: Device> Engine<D> {
         } else if !self.listening {
             return self.cx.counts.stale += 1;
         }
-        let added = self.cx.device.route(&origin).and_then(|(route, mtu)| {
+        let added = self.cx.device.route(&origin, Purpose::Answer).and_then(|(route, mtu)| {
             let peer = Peer { origin, host, route, name, room: (mtu - HEADER_LEN) as u16 };
             self.add(peer, Phase::Accepting(greeting.into()))
         });

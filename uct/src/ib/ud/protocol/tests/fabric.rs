@@ -8,7 +8,7 @@ use ucs::mem::Span;
 use zerocopy::FromZeros;
 
 use super::allocator::refusing;
-use crate::ib::ud::device::{Buffer, Device, Ticket};
+use crate::ib::ud::device::{Buffer, Device, Purpose, Ticket};
 use crate::ib::ud::wire::{MAX_MESSAGE, Origin};
 
 /// The queue pair of the node with this number.
@@ -77,7 +77,7 @@ impl Device for Nic {
         None
     }
 
-    fn route(&mut self, peer: &Origin) -> Result<(usize, usize)> {
+    fn route(&mut self, peer: &Origin, _: Purpose) -> Result<(usize, usize)> {
         self.routes.insert(peer.qp.get() as usize);
         Ok((peer.qp.get() as usize, self.mtu))
     }
