@@ -55,6 +55,7 @@ impl Parts {
         }
         Some(match item {
             "all" => Self::all(),
+            "none" => Self::empty(),
             "self" => Self::SELF,
             "sm" | "shm" => Self::MM | Self::CMA,
             "mm" => Self::MM,
@@ -168,17 +169,17 @@ impl Value for Tls {
         Some(Self { text: super::join_list(excluded, &items), parts, remarks })
     }
 
-    /// The list without the names that neither library knows. To UCX, `^all` is `all`.
+    /// The list without the names that neither library knows. To UCX, `^all` is `all`. It takes even a list that leaves
+    /// nothing, and then finds no device when a context is made.
     fn nearest(text: &str) -> Option<Self> {
         let text = text.to_ascii_lowercase();
         let (excluded, mut items) = super::split_list(&text);
-        items.first()?;
         items.retain(|&item| Parts::named(item).is_some() && !(excluded && item == "all"));
-        Self::parse(&if excluded && items.is_empty() {
-            "all".into()
-        } else {
-            super::join_list(excluded, &items)
-        })
+        match (items.is_empty(), excluded) {
+            (true, true) => Self::parse("all"),
+            (true, false) => Self::parse("none"),
+            (false, _) => Self::parse(&super::join_list(excluded, &items)),
+        }
     }
 
     fn print(&self) -> String {
@@ -196,11 +197,7 @@ impl FromIterator<Transport> for Tls {
     fn from_iter<I: IntoIterator<Item = Transport>>(transports: I) -> Self {
         let real = transports.into_iter().filter(|transport| Transport::REAL.contains(transport));
         let names: Vec<_> = real.map(Transport::name).collect();
-        Self::parse(&names.join(",")).unwrap_or(Self {
-            text: String::new(),
-            parts: Parts::empty(),
-            remarks: Vec::new(),
-        })
+        Self::nearest(&names.join(",")).expect("every list has a nearest one")
     }
 }
 
@@ -226,6 +223,7 @@ mod tests {
     #[case("dc_x,xpmem", "shm rc_verbs ud_verbs cma")]
     #[case("srd,dc:aux", "ud_verbs")]
     #[case("cma", "shm cma")]
+    #[case("none", "")]
     #[case("^dc,srd,knem", "self shm tcp rc_verbs ud_verbs cma")]
     #[case("\\ud_verbs,", "ud_verbs")]
     #[case("^ib,sm", "self tcp")]
@@ -265,15 +263,16 @@ mod tests {
     }
 
     #[rstest]
-    #[case("efa,tcp,self", Some("tcp,self"))]
-    #[case("^glex,tcp", Some("^tcp"))]
-    #[case("^gdaki", Some("all"))]
-    #[case("^all", Some("all"))]
-    #[case("sm,^tcp", Some("sm"))]
-    #[case("tpc", None)]
-    #[case("^", None)]
-    fn the_nearest_list_leaves_out_unknown_names(#[case] text: &str, #[case] expected: Option<&str>) {
-        assert_eq!(Tls::nearest(text).map(|tls| tls.print()).as_deref(), expected);
+    #[case("efa,tcp,self", "tcp,self")]
+    #[case("^glex,tcp", "^tcp")]
+    #[case("^gdaki", "all")]
+    #[case("^all", "all")]
+    #[case("sm,^tcp", "sm")]
+    #[case("tpc", "none")]
+    #[case("", "none")]
+    #[case("^", "all")]
+    fn the_nearest_list_leaves_out_unknown_names(#[case] text: &str, #[case] expected: &str) {
+        assert_eq!(Tls::nearest(text).unwrap().print(), expected);
     }
 
     #[rstest]

@@ -52,15 +52,7 @@ pub unsafe extern "C-unwind" fn ucp_config_modify(
         let (name, value) =
             text(name).zip(text(value)).ok_or_else(|| invalid("the name or the value is null"))?;
         let change = Sources::default().with_variables([(format!("UCX_{name}"), value)]);
-        let report = match change.apply(&mut *config, None) {
-            // UCX takes any list here, and finds no device when the context is made.
-            Err(error) if name == "TLS" => {
-                ucs::warn!("{error}");
-                (*config).transports.tls = std::iter::empty().collect();
-                return Ok(());
-            }
-            report => report?,
-        };
+        let report = change.apply(&mut *config, None)?;
         if let Some(unknown) =
             report.findings().iter().find(|it| matches!(it.problem, Problem::Unknown { .. }))
         {
