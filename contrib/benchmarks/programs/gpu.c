@@ -2,10 +2,10 @@
  *
  * Times one message of a stream between two processes, from host to host and from GPU to GPU, and half a round trip between
  * GPUs. Both use the first GPU. --copies first times plain cuMemcpyAsync: within the GPU, and to and from pinned memory. */
-#include "peer.h"
+#include "window.h"
 #include <cuda.h>
 
-enum { DATA, COUNT, ACK, WINDOW = 4 };
+enum { WINDOW = 4 };
 
 static struct pair pair;
 static struct peer peer;
@@ -41,9 +41,7 @@ static long alone(long count)
 
 static long agree(long count)
 {
-    finish(&peer, pair.leads ? post_send(&peer, &count, sizeof count, COUNT)
-                             : post_receive(&peer, &count, sizeof count, COUNT));
-    return count;
+    return share_count(&peer, pair.leads, count);
 }
 
 static void copies(long count)
@@ -57,15 +55,8 @@ static void copies(long count)
 
 static void stream(long count)
 {
-    void *requests[WINDOW];
-    while (count-- > 0) {
-        for (size_t i = 0; i < WINDOW; i++)
-            requests[i] = pair.leads ? post_send(&peer, outgoing, size, DATA)
-                                     : post_receive(&peer, incoming + i * size, size, DATA);
-        for (size_t i = 0; i < WINDOW; i++)
-            finish(&peer, requests[i]);
-        finish(&peer, pair.leads ? post_receive(&peer, NULL, 0, ACK) : post_send(&peer, NULL, 0, ACK));
-    }
+    while (count-- > 0)
+        send_window(&peer, pair.leads, outgoing, incoming, size, WINDOW);
 }
 
 static void ping_pong(long count)
@@ -99,7 +90,7 @@ static void time_one(const char *pattern, void (*run)(long), char *from, char *t
     free(bytes);
     /* No figure is given before the other process has checked its bytes. */
     if (!is_alone)
-        finish(&peer, pair.leads ? post_receive(&peer, NULL, 0, ACK) : post_send(&peer, NULL, 0, ACK));
+        acknowledge(&peer, pair.leads);
     if (pair.leads)
         report(pattern, size, ns / (run == ping_pong ? 2 : WINDOW), 0);
 }

@@ -3,11 +3,10 @@
  * Times tagged messages between two processes at each size: half a ping-pong's round trip, and one
  * message of a windowed stream. --counters prints the sender's worker after each measurement, and
  * --distances says how far apart the cores were. */
-#include "peer.h"
+#include "window.h"
 
-enum { DATA, COUNT, ACK };
 /* A window holds about WINDOW_BYTES, and each of its messages has a receive buffer of its own. */
-enum { MIN_WINDOW = 2, MAX_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
+enum { MIN_WINDOW = 2, WINDOW_BYTES = 4 << 20 };
 
 static struct pair pair;
 static struct peer peer;
@@ -18,9 +17,7 @@ static long sent, counts_sent;
 static long agree(long count)
 {
     counts_sent++;
-    finish(&peer, pair.leads ? post_send(&peer, &count, sizeof count, COUNT)
-                             : post_receive(&peer, &count, sizeof count, COUNT));
-    return count;
+    return share_count(&peer, pair.leads, count);
 }
 
 static void ping_pong(long count)
@@ -37,16 +34,9 @@ static void ping_pong(long count)
 
 static void stream(long count)
 {
-    void *requests[MAX_WINDOW];
     sent += count * window;
-    while (count-- > 0) {
-        for (size_t i = 0; i < window; i++)
-            requests[i] = pair.leads ? post_send(&peer, outgoing, size, DATA)
-                                     : post_receive(&peer, incoming + i * size, size, DATA);
-        for (size_t i = 0; i < window; i++)
-            finish(&peer, requests[i]);
-        finish(&peer, pair.leads ? post_receive(&peer, NULL, 0, ACK) : post_send(&peer, NULL, 0, ACK));
-    }
+    while (count-- > 0)
+        send_window(&peer, pair.leads, outgoing, incoming, size, window);
 }
 
 static void conclude(const char *pattern, double ns, bool counters)

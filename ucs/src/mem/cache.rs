@@ -6,10 +6,13 @@
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 use x86_64 as arch;
 
-pub(super) use self::arch::is_amd;
-
 /// The bytes that move between caches as one.
 pub const LINE: usize = 64;
+
+/// Whether this processor is AMD's.
+pub fn is_amd() -> bool {
+    arch::is_amd()
+}
 
 /// Whether this processor takes a line back from another core's cache far more slowly than it reaches memory.
 ///

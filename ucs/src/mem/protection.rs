@@ -1,9 +1,9 @@
 //! What the pages under a span allow.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use parking_lot::Mutex;
+use rangemap::RangeMap;
 
 use super::{Access, Span};
 use crate::Result;
@@ -43,24 +43,22 @@ fn by_mapping(span: Span) -> Result<Vec<(Range<usize>, Access)>> {
     Ok(maps::covering(range)?.into_iter().map(|it| (it.range.clone(), access(&it))).collect())
 }
 
-/// Addresses that were reserved, and what has since been committed there: each end and its rights, under its start.
+/// Addresses that were reserved, and the rights that they were last seen with.
 #[derive(Default)]
-pub struct Reserved(Mutex<BTreeMap<usize, (usize, Access)>>);
+pub struct Reserved(Mutex<RangeMap<usize, Access>>);
 
 impl Reserved {
     /// Whether `span` has been committed with `right`. Pages are taken to keep a right that they were seen with.
     #[cold]
     pub fn allows(&self, span: Span, right: Access) -> bool {
-        let mut known = self.0.lock();
-        let holding = known.range(..=span.address()).next_back();
-        if holding.is_some_and(|(_, &(end, access))| span.end() <= end && access.contains(right)) {
-            return true;
-        }
-        let Ok(mappings) = by_mapping(span) else { return false };
-        for (range, access) in &mappings {
-            known.extract_if(range.clone(), |_, _| true).for_each(drop);
-            known.insert(range.start, (range.end, *access));
-        }
-        mappings.iter().all(|(_, access)| access.contains(right))
+        let (mut known, range) = (self.0.lock(), span.address()..span.end());
+        let allows = |known: &RangeMap<usize, Access>| {
+            known.gaps(&range).next().is_none() && known.overlapping(&range).all(|(_, it)| it.contains(right))
+        };
+        allows(&known)
+            || by_mapping(span).is_ok_and(|mappings| {
+                known.extend(mappings);
+                allows(&known)
+            })
     }
 }

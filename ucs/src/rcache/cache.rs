@@ -19,7 +19,7 @@ use crate::sys::uffd::Change;
 use crate::{Error, Result, Status};
 
 /// A key with these rights must die with its operation.
-const NEVER_CACHED: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);
+pub const NEVER_CACHED: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);
 
 type Held<B> = Arc<Region<<B as Backend>::Registration>>;
 

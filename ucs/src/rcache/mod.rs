@@ -1,20 +1,18 @@
 //! The registration cache: memory is registered with a device once, and found again by any address in it.
 //!
-//! A region is cached only while the kernel reports changes to its pages, through userfaultfd. There are no
-//! allocator hooks and no patched code, so raw system calls are seen too. Private anonymous memory (the heap, stacks,
-//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and static arrays that start as zeros are cached. Files, shared memory and pages that
-//! belong to another userfaultfd are not.
+//! A region is cached only while the kernel reports changes to its pages, through userfaultfd. There are no allocator
+//! hooks and no patched code, so raw system calls are seen too. Private anonymous memory (the heap, stacks,
+//! `MAP_PRIVATE | MAP_ANONYMOUS`, also of huge pages) and static arrays that start as zeros are cached. Files, shared
+//! memory and pages that belong to another userfaultfd are not.
 //!
 //! The kernel does not join new memory to a watched neighbour, so each later `brk` or `mmap` that is sent from may count
 //! as one more mapping. Past a quarter of `vm.max_map_count`, new mappings go uncached.
 //!
-//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`. A program
-//! that does either to memory it has sent from calls
-//! [`memory_unmapped`].
+//! The kernel does not report pages replaced by `shmat` with `SHM_REMAP` or by `MADV_GUARD_INSTALL`. A program that does
+//! either to memory it has sent from calls [`memory_unmapped`].
 //!
-//! Regions cover exactly the bytes asked for. Overlapping ones merge if their rights are the same, and a
-//! new region replaces those that it covers with all their rights. So no byte ever has a right that
-//! nobody asked for on it.
+//! Regions cover exactly the bytes asked for. Overlapping ones merge if their rights are the same, and a new region
+//! replaces those that it covers with all their rights. So no byte ever has a right that nobody asked for on it.
 #![allow(unsafe_code)]
 
 mod cache;
@@ -28,7 +26,7 @@ mod watcher;
 use std::ops::Deref;
 
 #[doc(hidden)]
-pub use cache::Cache;
+pub use cache::{Cache, NEVER_CACHED};
 pub use monitor::{memory_unmapped, unmappings_are_reported};
 #[doc(hidden)]
 pub use watcher::Watcher;

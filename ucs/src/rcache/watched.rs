@@ -30,8 +30,8 @@ pub(super) struct Watched {
     has_lost_track: bool,
     /// The kernel does not join a new mapping to a watched neighbour, so each range may cost the process one.
     limit: usize,
-    /// The mappings that have been found since that time not to be ours alone.
-    refused: (RangeSet<usize>, Instant),
+    /// The mappings that have been found since that time not to be ours alone. `None` if a look at one takes no scan.
+    refused: Option<(RangeSet<usize>, Instant)>,
     pub watchers: usize,
 }
 
@@ -65,7 +65,7 @@ impl Watched {
             applied,
             has_lost_track,
             limit: allowed / 4,
-            refused: (RangeSet::new(), Instant::now()),
+            refused: (!maps::has_query()).then(|| (RangeSet::new(), Instant::now())),
             watchers,
         }
     }
@@ -84,25 +84,24 @@ impl Watched {
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
         let shared = || Error::new(Status::Unsupported, "it is shared memory or a file");
-        if self.refused.1.elapsed() > REFUSAL_HOLDS {
-            self.refused = (RangeSet::new(), Instant::now());
+        if let Some(refused) = self.refused.as_mut().filter(|(_, since)| since.elapsed() > REFUSAL_HOLDS) {
+            *refused = (RangeSet::new(), Instant::now());
         }
         if self.ranges.gaps(&pages).next().is_none()
             && uffd.is_some_and(|uffd| uffd.watch(pages.clone()).is_ok())
         {
             return Ok(());
-        } else if self.refused.0.overlaps(&pages) && !maps::has_query() {
+        } else if self.refused.as_ref().is_some_and(|(refused, _)| refused.overlaps(&pages)) {
             return Err(shared());
         }
         for mapping in
             maps::covering(pages.clone())?.into_iter().filter(|mapping| !is_static(mapping, &pages))
         {
             if !is_private(&mapping) {
-                self.refused.0.insert(if mapping.shared {
-                    mapping.range
-                } else {
-                    pages.start..pages.end.min(mapping.range.end)
-                });
+                if let Some((refused, _)) = &mut self.refused {
+                    let asked = pages.start..pages.end.min(mapping.range.end);
+                    refused.insert(if mapping.shared { mapping.range } else { asked });
+                }
                 return Err(shared());
             } else if let Some(uffd) = uffd {
                 self.watch_in(

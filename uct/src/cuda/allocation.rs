@@ -160,12 +160,8 @@ impl Cuda {
         if let Some(current) = self.current(driver)? {
             return Ok(current);
         }
-        for device in (0..).map_while(|ordinal| device_at(driver, ordinal).ok()) {
-            if Primary::is_active(driver, device)? {
-                return Ok(self.primary(driver, device)?);
-            }
-        }
-        Err(Error::new(Status::NoDevice, "the process has no CUDA context, so choose a GPU first"))
+        let none = || Error::new(Status::NoDevice, "the process has no CUDA context, so choose a GPU first");
+        Ok(self.primary(driver, Primary::first_active(driver)?.ok_or_else(none)?)?)
     }
 
     /// `len` zeroed bytes, at least one, on the GPU with this `ordinal` or else on the one that is in use.

@@ -62,6 +62,18 @@ impl Primary {
         result(|is_active| unsafe { driver.cuDevicePrimaryCtxGetState(device, &mut 0, is_active) })
             .map(|is_active: c_int| is_active != 0)
     }
+
+    /// The first GPU that the application uses.
+    pub fn first_active(driver: &'static Driver) -> Result<Option<CUdevice>, Failure> {
+        // SAFETY: the call writes a number.
+        for device in (0..).map_while(|ordinal| result(|it| unsafe { driver.cuDeviceGet(it, ordinal) }).ok())
+        {
+            if Self::is_active(driver, device)? {
+                return Ok(Some(device));
+            }
+        }
+        Ok(None)
+    }
 }
 
 impl Drop for Primary {

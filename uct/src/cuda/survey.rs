@@ -69,10 +69,8 @@ impl Cuda {
         let driver = loader::loaded().filter(|_| self.tls.allows_cuda())?;
         // SAFETY: each call writes one value, or text within the room that it is given.
         unsafe {
-            let mut devices = (0..).map_while(|ordinal| result(|it| driver.cuDeviceGet(it, ordinal)).ok());
             let current = result(|device| driver.cuCtxGetDevice(device)).ok();
-            let device =
-                current.or_else(|| devices.find(|&it| Primary::is_active(driver, it).is_ok_and(|it| it)))?;
+            let device = current.or_else(|| Primary::first_active(driver).ok()?)?;
             text(|room, len| driver.cuDeviceGetPCIBusId(room, len, device)).ok()
         }
     }

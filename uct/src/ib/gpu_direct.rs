@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ucs::mem::{Access, Span};
-use ucs::rcache::Backend;
+use ucs::rcache::{Backend, NEVER_CACHED};
 use ucs::{Error, Result, Status};
 
 use super::pin::{Mode, Pinner, implied};
@@ -39,6 +39,12 @@ struct Cached {
     made: Instant,
 }
 
+impl Cached {
+    fn holds(&self) -> bool {
+        self.result.is_ok() || self.made.elapsed() < REFUSAL_HOLDS
+    }
+}
+
 /// # Safety
 /// As for [`Md::register`](crate::Md::register).
 pub(super) unsafe fn register(
@@ -48,9 +54,8 @@ pub(super) unsafe fn register(
 ) -> Result<Registration> {
     let (access, is_exact) =
         (implied(request.required | request.desired), request.flags.contains(RegisterFlags::EXACT));
-    let can_be_cached = allocation.has_fixed_pages()
-        && allocation.span().contains(span)
-        && !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+    let can_be_cached =
+        allocation.has_fixed_pages() && allocation.span().contains(span) && !access.intersects(NEVER_CACHED);
     // SAFETY: only the caller's bytes have a remote right, and it posts on no others.
     let pin = |span, access| unsafe { pin(pinner, allocation, span, access) };
     if allocation.is_host_accessible() {
@@ -64,9 +69,8 @@ pub(super) unsafe fn register(
     let local = Access::LOCAL_READ | Access::LOCAL_WRITE;
     let fits = |it: &&Cached| {
         let covers = if local.contains(access) { it.span.contains(span) } else { it.span == span };
-        covers && it.card.ptr_eq(&card) && it.access.contains(access)
+        covers && it.card.ptr_eq(&card) && it.access.contains(access) && it.holds()
     };
-    cache.retain(|it| it.result.is_ok() || it.made.elapsed() < REFUSAL_HOLDS);
     if let Some(cached) = cache.iter().rfind(fits) {
         return cached.result.clone();
     }
@@ -75,6 +79,7 @@ pub(super) unsafe fn register(
         Some(whole) => (allocation.span(), local, Ok(whole)),
         None => (span, access, pin(span, access)),
     };
+    cache.retain(Cached::holds);
     if cache.len() == MOST_CACHED {
         cache.pop_front();
     }

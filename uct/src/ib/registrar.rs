@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use ucs::config::Ternary;
+use ucs::mem::cache::is_amd;
 use ucs::mem::{Access, Span};
 use ucs::rcache::Cache;
 use ucs::{Error, Result, Status};
@@ -34,14 +35,6 @@ pub(super) struct Registrar {
     on_demand: OnDemand,
 }
 
-/// AMD's processors take ordered writes from a card much more slowly than relaxed ones.
-fn gains_by_relaxed_ordering() -> bool {
-    cfg_select! {
-        target_arch = "x86_64" => { std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth") }
-        _ => { false }
-    }
-}
-
 impl Registrar {
     pub fn new(device: &Arc<Device>, options: &Options) -> Result<Arc<Self>> {
         let registrar = Arc::new(Self {
@@ -49,9 +42,8 @@ impl Registrar {
             everything: Default::default(),
             relaxed_ordering: match options.relaxed_ordering {
                 Ternary::No => RegisterFlags::empty(),
-                Ternary::Try if device.limits.is_software || !gains_by_relaxed_ordering() => {
-                    RegisterFlags::RELAXED_ORDERING
-                }
+                // AMD's processors take ordered writes from a card much more slowly than relaxed ones.
+                Ternary::Try if device.limits.is_software || !is_amd() => RegisterFlags::RELAXED_ORDERING,
                 _ => RegisterFlags::RELAXED_ORDERING | RegisterFlags::RELAXED_IF_CONFIGURED,
             },
             on_demand: if device.limits.on_demand { options.on_demand } else { OnDemand::No },

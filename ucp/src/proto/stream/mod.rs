@@ -124,11 +124,11 @@ impl State for Write {
         let step =
             fragments::send(tx, id, Framing { most, ..Framing::new(|_| StreamData {}, |_| StreamData {}) });
         let request = &tx.core.requests[id];
-        let stream = tx.core.endpoints[tx.to].states.entry::<Outgoing>();
-        stream.unreturned += before - request.data.remaining();
+        let endpoint = &mut tx.core.endpoints[tx.to];
+        note_sent(endpoint, before - request.data.remaining());
         if let (Step::Over(_), result @ Err(_), 1..) = (&step, request.result, request.data.offset()) {
             // Part of the send has gone, so whatever followed would be read as the rest of it.
-            stream.end = Some(result);
+            endpoint.states.entry::<Outgoing>().end = Some(result);
             tx.core.reply(tx.to, StreamEnd { result });
         }
         step

@@ -49,9 +49,16 @@ pub(crate) fn backlog(endpoint: &Endpoint) -> usize {
 
 /// Whether a receive that waits for `len` bytes would end at once.
 pub(crate) fn has(endpoint: &mut Endpoint, len: usize) -> bool {
-    let has_ended =
-        endpoint.flags.intersects(Flags::ENDED | Flags::PEER_LEFT) || state(endpoint).read_end.is_some();
-    has_ended || (backlog(endpoint) >= len && state(endpoint).receives.front().is_none())
+    end(endpoint).is_some() || (backlog(endpoint) >= len && state(endpoint).receives.front().is_none())
+}
+
+/// If no more bytes will come, what a receive that wants more fails with.
+fn end(endpoint: &mut Endpoint) -> Option<Status> {
+    if let Some(end) = state(endpoint).read_end {
+        return Some(end.err().unwrap_or(Status::ConnectionReset));
+    }
+    let status = || endpoint.error.as_ref().map_or(Status::ConnectionReset, ucs::Error::status);
+    endpoint.flags.intersects(Flags::ENDED | Flags::PEER_LEFT).then(status)
 }
 
 /// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
@@ -128,10 +135,7 @@ fn serve(core: &mut Core, from: EndpointId) {
     }
     let endpoint = &mut core.endpoints[from];
     state(endpoint).backlog = backlog;
-    if let Some(end) = state(endpoint).read_end {
-        fail_receives(core, from, end.err().unwrap_or(Status::ConnectionReset));
-    } else if endpoint.flags.intersects(Flags::ENDED | Flags::PEER_LEFT) {
-        let status = endpoint.error.as_ref().map_or(Status::ConnectionReset, ucs::Error::status);
+    if let Some(status) = end(endpoint) {
         fail_receives(core, from, status);
     }
     if taken > 0 {
