@@ -3,6 +3,7 @@
 use std::ptr;
 
 use rstest::rstest;
+use rucx_test::Child;
 use rustix::mm::{MapFlags, mmap_anonymous};
 use ucp::raw::{EndpointId, Sink, Source, Span};
 use ucp::{Access, MapOptions, Region, Transport};
@@ -31,12 +32,13 @@ impl Pair {
         pair
     }
 
-    /// Sends the pattern of `seed` from `span`, and checks what arrives. It gives the sender's registrations and its
-    /// receiver's work requests and doorbells.
+    /// Sends the pattern of `seed` from `span`, and checks what arrives. It gives the sender's registrations, and the
+    /// work requests and doorbells of the sender and of the receiver.
     #[track_caller]
-    fn send(&mut self, seed: u64, span: Span) -> (u64, [u64; 2]) {
+    fn send(&mut self, seed: u64, span: Span) -> (u64, [[u64; 2]; 2]) {
         fill(seed, span);
-        let (room, before) = (self.room.0.slice(0, span.len()), (self.registrations(), self.posts(B)));
+        let (room, before) =
+            (self.room.0.slice(0, span.len()), (self.registrations(), [A, B].map(|node| self.posts(node))));
         // SAFETY: both outlive the transfer.
         let (source, sink) = unsafe { (Source::contiguous(span), Sink::contiguous(room)) };
         let receive = self.rig.engine(B).tag_receive(1, !0, sink, 0);
@@ -44,8 +46,25 @@ impl Pair {
         self.rig.finish(B, Ok(receive));
         self.rig.finish(A, send);
         check(seed, room);
-        let posts = self.posts(B);
-        (self.registrations() - before.0, [posts[0] - before.1[0], posts[1] - before.1[1]])
+        let after = [A, B].map(|node| self.posts(node));
+        (
+            self.registrations() - before.0,
+            [0, 1].map(|end| [0, 1].map(|it| after[end][it] - before.1[end][it])),
+        )
+    }
+
+    /// The same, for a span that has to go with no registration and no copy.
+    #[track_caller]
+    fn send_registered(&mut self, seed: u64, span: Span) {
+        let (registrations, posts @ [sender, receiver]) = self.send(seed, span);
+        assert_eq!(registrations, 0);
+        // The sender posts the RTS, and the receiver the read and the FIN. Each may post one message that gives credit back.
+        for ([requests, doorbells], least) in [(sender, 1), (receiver, 2)] {
+            assert!(
+                (least..=least + 1).contains(&requests) && (1..=requests).contains(&doorbells),
+                "{posts:?}"
+            );
+        }
     }
 
     fn registrations(&mut self) -> u64 {
@@ -85,12 +104,7 @@ fn sending_again_from_private_memory_is_one_read_and_no_registration(
     let array = Span::new((&raw mut ARRAYS).cast(), 2 * LEN).slice(verbs as usize * LEN, LEN);
     for span in [pages.0, Span::of_mut(&mut allocated), Span::of_mut(&mut stack), array] {
         assert_eq!(pair.send(1, span).0, 1);
-        // The read, and the word that it is over. One message may give credit back.
-        let (registrations, [requests, doorbells]) = pair.send(2, span);
-        assert!(
-            registrations == 0 && (2..=3).contains(&requests) && (1..=3).contains(&doorbells),
-            "{registrations}, {requests}"
-        );
+        pair.send_registered(2, span);
     }
 }
 
@@ -119,7 +133,7 @@ fn guest_a_send_from_inside_any_of_100_000_regions_registers_nothing() {
         (Pair::new(Verbs::guest, &[("RNDV_THRESH", "256")]), Pages::untouched(COUNT * 512));
     let regions = Vec::from_iter((0..COUNT).map(|index| pair.map(pages.0.slice(index * 512, 500))));
     for (seed, region) in (0..).zip(regions.iter().step_by(997)) {
-        assert_eq!(pair.send(seed, region.span().slice(100, 400)).0, 0);
+        pair.send_registered(seed, region.span().slice(100, 400));
     }
     assert_eq!(pair.send(0, pages.0.slice(400, 400)).0, 1, "these bytes lie in two regions");
 }
@@ -133,6 +147,35 @@ fn memory_that_is_freed_while_it_is_mapped_does_not_stand_for_its_successor(
     assert_eq!(pair.send(1, pages.0).0, 0);
     map_at(pages.0.as_ptr(), MIB, MapFlags::PRIVATE | MapFlags::FIXED);
     assert_eq!(pair.send(2, pages.0).0, 1);
+}
+
+/// In a process of its own, where no other test's changes reach the journal, which holds 4,096.
+#[test]
+fn a_region_is_still_found_after_thousands_of_changes_to_other_memory() {
+    Child::spawn((), |(), _| {
+        let (mut pair, pages, other) =
+            (Pair::new(Verbs::fake, &[]), Pages::new(1, MIB), Pages::new(2, 256 * KIB));
+        let _region = pair.map(pages.0);
+        for seed in 0..10 {
+            (0..500).for_each(|_| ucs::rcache::memory_unmapped(other.0.address(), other.0.len()));
+            assert_eq!(pair.send(seed, other.0).0, 1);
+        }
+        pair.send_registered(1, pages.0);
+    })
+    .join();
+}
+
+/// The guest's kernel has free huge pages, and can put a shared file in them.
+#[test]
+fn guest_an_allocated_region_that_asks_for_huge_pages_is_shared_and_has_them() {
+    let context =
+        ucp::Context::builder().config(ucp::Config::default().with("TLS", "sm").unwrap()).build().unwrap();
+    let region = context.allocate(4 * MIB, MapOptions::new().huge_pages(true)).unwrap();
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut lines =
+        smaps.lines().skip_while(|line| !line.starts_with(&format!("{:x}-", region.span().address())));
+    let huge = lines.find_map(|line| line.strip_prefix("ShmemPmdMapped:"));
+    assert_eq!(huge.map(str::trim), Some("4096 kB"));
 }
 
 #[rstest]

@@ -87,18 +87,24 @@ impl ByAddress {
 
     pub(super) fn remove(&self, memory: &Memory) {
         let place = (memory.span.address(), memory.id);
-        self.own.write().of(memory).remove(&place);
-        self.borrowed.write().0.of(memory).remove(&place);
+        if matches!(memory.backing, Backing::Borrowed) {
+            self.borrowed.write().0.of(memory).remove(&place);
+        } else {
+            self.own.write().of(memory).remove(&place);
+        }
     }
 
     /// A region that holds `span` on the pages that are there now, and that `serves`.
     pub fn find(&self, span: Span, serves: impl Fn(&Memory) -> bool) -> Option<Arc<Memory>> {
-        let own = self.own.read().find(span, &serves);
-        own.or_else(|| {
-            // First, since catching up takes a system call.
-            self.borrowed.read().0.find(span, &serves)?;
-            self.caught_up()?;
-            self.borrowed.read().0.find(span, &serves)
-        })
+        if let own @ Some(_) = self.own.read().find(span, &serves) {
+            return own;
+        }
+        // Catching up takes a system call. But to fall too far behind loses changes, and so delists every region.
+        let is_due = {
+            let (regions, applied) = &*self.borrowed.read();
+            regions.find(span, &serves).is_some() || self.watcher.as_ref()?.is_far_ahead_of(*applied)
+        };
+        is_due.then(|| self.caught_up())??;
+        self.borrowed.read().0.find(span, &serves)
     }
 }

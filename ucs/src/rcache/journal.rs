@@ -9,7 +9,7 @@ use super::patience::Patience;
 use crate::sys::uffd::Change;
 
 /// How many changes a reader may fall behind.
-const CAPACITY: usize = 4096;
+pub(super) const CAPACITY: usize = 4096;
 
 #[derive(Debug, Default)]
 struct Slot {

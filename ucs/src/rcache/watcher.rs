@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::journal::CAPACITY;
 use super::monitor::Monitor;
 use crate::Result;
 
@@ -26,6 +27,13 @@ impl Watcher {
     #[inline]
     pub fn settle(&self) -> Option<u64> {
         self.monitor().filter(|monitor| monitor.settle()).map(|monitor| monitor.journal.head())
+    }
+
+    /// Whether so much has changed since `position` that it is time to [`replay`](Self::replay), before any of it is lost.
+    /// It makes no system call.
+    #[inline]
+    pub fn is_far_ahead_of(&self, position: u64) -> bool {
+        self.0.journal.head().saturating_sub(position) > CAPACITY as u64 / 4
     }
 
     /// Watches `range`, after a [`settle`](Self::settle) that has succeeded.
