@@ -32,6 +32,8 @@ fn run(mut command: Command, library: &str, transport: Transport, names: &[Strin
 
 /// The file whose tests limit their process's memory.
 const NO_MEMORY: &str = "no_memory.c";
+/// The file whose tests take userfaultfd away from their process.
+const HOOKS: &str = "hooks.c";
 
 /// The tests that hold for `library`, in the files of `test/c` that are `wanted`.
 fn tests_in(library: &str, wanted: impl Fn(&Path) -> bool) -> Vec<String> {
@@ -48,7 +50,7 @@ fn tests_in(library: &str, wanted: impl Fn(&Path) -> bool) -> Vec<String> {
 
 /// Those that can share a process.
 fn tests(library: &str) -> Vec<String> {
-    tests_in(library, |file| !file.ends_with(NO_MEMORY))
+    tests_in(library, |file| !file.ends_with(NO_MEMORY) && !file.ends_with(HOOKS))
 }
 
 #[rstest]
@@ -72,6 +74,13 @@ fn running_out_of_memory_is_an_error_or_a_wait(#[values(Shm, Tcp)] transport: Tr
         // Or malloc would go on in the address space that it has set aside for other threads.
         command.env("MALLOC_ARENA_MAX", "1");
         run(command, "rucx", transport, &[name]);
+    }
+}
+
+#[test]
+fn guest_a_clients_hooks_stand_in_for_userfaultfd() {
+    for name in tests_in("rucx", |file| file.ends_with(HOOKS)) {
+        run(Command::new(test_program()), "rucx", Rc, &[name]);
     }
 }
 

@@ -101,6 +101,24 @@ fn the_new_bytes_arrive_from_a_buffer_that_was(#[case] mapped_over: bool) {
 }
 
 #[test]
+fn private_huge_pages_are_cached_until_they_are_discarded() {
+    Child::spawn((), |(), _| {
+        let ((mut a, mut b), pages) = (pair(), Pages::huge(0, 2 * MIB));
+        let (ours, theirs) = a.link(&mut b);
+        for seed in 1..=3 {
+            pages.discard();
+            pages.fill(seed);
+            for _ in 0..2 {
+                send_in_place(&mut a, ours, pages.0.slice(0, 8192));
+                b.expect(theirs, seed, 8192);
+            }
+        }
+        assert_eq!((a.md.counters().registrations, a.md.counters().hits), (3, 3));
+    })
+    .join();
+}
+
+#[test]
 fn a_key_stops_working_when_its_registration_is_dropped() {
     let ((mut a, mut b), pages) = (pair(), Pages::new(1, 4096));
     let (ep, _) = a.link(&mut b);

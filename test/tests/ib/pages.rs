@@ -1,6 +1,7 @@
 //! Mappings of a test's own, whose protection and pages it can change.
 
-use std::ptr;
+use std::path::Path;
+use std::{fs, ptr};
 
 use rucx_test::pattern;
 use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap_anonymous, mprotect, munmap};
@@ -16,6 +17,20 @@ impl Pages {
         // SAFETY: a new mapping, wherever the kernel likes.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }.unwrap();
         let pages = Self(Span::new(start.cast(), len));
+        pages.fill(seed);
+        pages
+    }
+
+    /// The same in huge pages, which the guest's kernel is told to find on demand.
+    pub fn huge(seed: u64, len: usize) -> Self {
+        assert!(Path::new("/sys/class/net/roce0").exists(), "this test runs only in contrib/guest");
+        fs::write("/proc/sys/vm/nr_overcommit_hugepages", "16").unwrap();
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB;
+        // SAFETY: a new mapping, wherever the kernel likes.
+        let pages = Self(Span::new(
+            unsafe { mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }.unwrap().cast(),
+            len,
+        ));
         pages.fill(seed);
         pages
     }
