@@ -21,7 +21,7 @@ pub enum Code {
     WrongShard,
     /// There is no such table.
     NoTable,
-    /// The table exists with another dimension or optimizer, or someone else is resetting or restoring it.
+    /// The table exists with another dimension or optimizer, or someone else is resetting, restoring or dropping it.
     Conflict,
     /// The server is at a memory limit. The request changed nothing.
     MemoryLimit,
@@ -47,6 +47,8 @@ pub enum Code {
     Duplicate,
     /// The communication library or the operating system failed.
     System,
+    /// A file is not a [`Save`](crate::Save), or is not as it was written.
+    Damaged,
 }
 
 /// A failure, here or at a server.

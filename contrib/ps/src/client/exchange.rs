@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::{Client, Table, at};
 use crate::error::ensure;
 use crate::rpc::{Call, CallId, Connection, Path, Response};
-use crate::{Op, Result, TableSpec};
+use crate::{Op, Result};
 
 /// A batch's table id and number of keys.
 const BATCH_HEADER: usize = 2 * size_of::<u64>();
@@ -40,17 +40,21 @@ pub(super) struct Route {
 }
 
 impl Client {
-    /// How many keys with their rows fit a slot.
-    pub(super) fn check_fit(&self, spec: &TableSpec) -> Result<usize> {
-        let (capacity, row_len) = (self.options.shape.capacity, spec.row_len());
+    /// How many keys fit a slot, with `row_len` bytes for each.
+    pub(super) fn check_fit(&self, row_len: usize) -> Result<usize> {
+        let capacity = self.options.shape.capacity;
         let count = (capacity - BATCH_HEADER) / (size_of::<u64>() + row_len);
-        ensure!(count > 0, Invalid, "a row of {row_len} bytes and its key do not fit a slot of {capacity}");
+        ensure!(
+            count > 0,
+            Invalid,
+            "a row of {row_len} bytes and its key do not fit a slot of {capacity}; raise `shape.capacity`"
+        );
         Ok(count)
     }
 
     /// Deals the keys of `request` out to the routes.
     pub(super) fn route(&mut self, &Request { table, keys, .. }: &Request<'_>) -> Result<()> {
-        ensure!(table.ids.len() == self.shards.len(), Invalid, "the table is another deployment's");
+        table.check_shard_count(self.shards.len())?;
         for route in &mut self.routes {
             route.positions.clear();
             (route.done, route.unanswered) = (0, None);
@@ -67,7 +71,9 @@ impl Client {
         &Request { op, table, keys, row }: &Request<'_>,
         take: &mut dyn FnMut(&[usize], Response<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (most, row_len, shape) = (self.check_fit(&table.spec)?, table.spec.row_len(), self.options.shape);
+        let sent_len = op.width(&table.spec) * size_of::<f32>();
+        let row_len = sent_len.max(table.spec.row_len());
+        let (most, shape) = (self.check_fit(row_len)?, self.options.shape);
         let mut unsent: Vec<_> = (self.routes.iter_mut().zip(&self.shards))
             .map(|(Route { positions, done, unanswered }, connection)| {
                 let part = match connection.path() {
@@ -79,16 +85,10 @@ impl Client {
                 (positions.chunks(len), done, unanswered)
             })
             .collect();
-        let (window, sent_len) = if op == Op::Get { (shape.lanes * shape.slots, 0) } else { (1, row_len) };
+        let window = if op == Op::Get { shape.lanes * shape.slots } else { 1 };
 
         let start = |connection: &mut Connection, shard: usize, positions: &[usize]| -> Result<Call> {
-            let (incarnation, id) = table.ids[shard];
-            ensure!(
-                incarnation == connection.incarnation(),
-                Epoch,
-                "epoch mismatch: the shard has restarted since table {:?} was opened; open it again",
-                table.spec.name
-            );
+            let id = table.id_at(shard, connection)?;
             let keys_len = positions.len() * size_of::<u64>();
             connection.start(op as u32, BATCH_HEADER + keys_len + positions.len() * sent_len, |room| {
                 let (header, room) = room.split_at_mut(BATCH_HEADER);

@@ -1,7 +1,11 @@
 //! The client: it routes keys to their shards, and merges the replies in the caller's order.
 
 mod exchange;
+mod listing;
+mod loader;
 mod retries;
+mod saves;
+mod scan;
 mod staging;
 mod tables;
 
@@ -9,9 +13,12 @@ use ucp::Context;
 use zerocopy::IntoBytes;
 
 use self::exchange::{Request, Route};
+pub use self::listing::TableInfo;
+pub use self::loader::Loader;
 use self::retries::Retries;
+pub use self::scan::{Page, Scan};
 use self::staging::Staged;
-pub use self::tables::{Loader, Table};
+pub use self::tables::Table;
 use crate::error::ensure;
 use crate::rpc::{Caller, Connection, ConnectionOptions};
 use crate::{Code, Deployment, Error, Op, Result, TableSpec};
@@ -148,7 +155,7 @@ impl Client {
         }
         self.route(request)?;
         match request.op {
-            Op::Put => {
+            Op::Put | Op::Load => {
                 let outcome = self.exchange(request, &mut |_, _| Ok(()));
                 self.retries.overwrite(request, &self.shards, &self.routes);
                 outcome

@@ -1,13 +1,15 @@
-//! Creating, opening, resetting and restoring whole tables.
+//! Creating, opening and dropping whole tables.
 //!
 //! Each shard's part of a table records a cohort: a digest of the runs of all shards at the time. A table is whole if
 //! every part has the cohort that runs now. Clients that create a table together record the same, and so can finish
 //! each other's work; once a shard has restarted, none can. A part that is being filled has no cohort.
 
+use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use super::{Client, at};
 use crate::error::ensure;
+use crate::rpc::Connection;
 use crate::store::{Change, Lookup, Part};
 use crate::{Code, Error, Op, Result, TableSpec};
 
@@ -24,48 +26,22 @@ impl Table {
     pub fn spec(&self) -> &TableSpec {
         &self.spec
     }
-}
 
-/// Fills a table that is being restored or reloaded. No client can open the table before it has
-/// [finished](Self::finish), so one that is dropped leaves it incomplete.
-#[derive(Debug)]
-#[must_use = "the table is incomplete until `finish` is called"]
-pub struct Loader<'a> {
-    client: &'a mut Client,
-    table: Table,
-    parts: Vec<Part>,
-    failure: Option<Error>,
-}
-
-impl Loader<'_> {
-    /// Whether the row of `key` is on a shard that has to be filled.
-    pub fn needs(&self, key: u64) -> bool {
-        self.parts[self.client.deployment.shard_of(key)].cohort.is_none()
+    pub(super) fn check_shard_count(&self, count: usize) -> Result<()> {
+        ensure!(self.ids.len() == count, Invalid, "the table is another deployment's");
+        Ok(())
     }
 
-    /// As [`Client::put`], for those of the keys that it [needs](Self::needs). It leaves the others as they are.
-    ///
-    /// # Errors
-    /// After any, it cannot finish.
-    pub fn put(&mut self, keys: &[u64], rows: &[f32]) -> Result<()> {
-        let outcome = super::check_len(&self.table, keys.len(), rows.len()).and_then(|()| {
-            let all = keys.iter().copied().zip(rows.chunks(self.table.spec.dimension));
-            let needed: Vec<_> = all.filter(|&(key, _)| self.needs(key)).collect();
-            self.client.write_keyed(Op::Put, &self.table, &needed)
-        });
-        outcome.inspect_err(|error| _ = self.failure.get_or_insert_with(|| error.clone()))
-    }
-
-    /// Declares the table whole, with zeros for every row that was needed and not given.
-    ///
-    /// # Errors
-    /// That of an earlier put; `Conflict` if another client has begun to reset or restore the table.
-    pub fn finish(self) -> Result<Table> {
-        self.failure.map_or(Ok(()), Err)?;
-        for (shard, part) in self.parts.into_iter().enumerate() {
-            self.client.change(Op::Publish, shard, &self.table.spec, Some(part))?;
-        }
-        Ok(self.table)
+    /// Its id at a shard, unless that has restarted.
+    pub(super) fn id_at(&self, shard: usize, connection: &Connection) -> Result<u64> {
+        let (incarnation, id) = self.ids[shard];
+        ensure!(
+            incarnation == connection.incarnation(),
+            Epoch,
+            "epoch mismatch: the shard has restarted since table {:?} was opened; open it again",
+            self.spec.name
+        );
+        Ok(id)
     }
 }
 
@@ -97,6 +73,11 @@ impl Client {
     /// `Incomplete` if it survives on only some shards; `NoTable` if it has not been created.
     pub fn open_table(&mut self, name: &str) -> Result<Table> {
         let seen = self.look_up(name)?;
+        self.open_parts(name, seen)
+    }
+
+    /// The table that has these parts, if it is whole.
+    pub(super) fn open_parts(&self, name: &str, seen: Vec<Option<Part>>) -> Result<Table> {
         self.check_whole(name, &seen)?;
         let parts: Vec<_> = seen.into_iter().collect::<Option<_>>().ok_or_else(|| no_table(name))?;
         parts.iter().try_for_each(|part| check_same(part, &parts[0].spec))?;
@@ -112,43 +93,29 @@ impl Client {
         self.look_up(name)?.into_iter().flatten().next().map(|part| part.spec).ok_or_else(|| no_table(name))
     }
 
-    /// Drops whatever the shards have of a table, and creates it empty. Other clients have to open it again.
+    /// Removes whatever the shards have of a table, and frees its memory. If it fails half-way, call it again.
     ///
     /// # Errors
-    /// `Conflict` if another client resets or restores it at the same time; `Invalid`; `MemoryLimit`.
-    pub fn reset_table(&mut self, spec: &TableSpec) -> Result<Table> {
-        self.reload_table(spec)?.finish()
-    }
-
-    /// As [`reset_table`](Self::reset_table), but nobody can use the table until the loader has filled it.
-    pub fn reload_table(&mut self, spec: &TableSpec) -> Result<Loader<'_>> {
-        self.load(spec, |_| false)
-    }
-
-    /// Keeps the parts of a table that survive, and gives a loader for those that were lost.
-    ///
-    /// # Errors
-    /// As for [`reset_table`](Self::reset_table); `Conflict` if what survives has another spec.
-    pub fn restore_table(&mut self, spec: &TableSpec) -> Result<Loader<'_>> {
-        self.load(spec, |part| part.cohort.is_some())
-    }
-
-    /// Empties each part that `keeps` does not choose.
-    fn load(&mut self, spec: &TableSpec, keeps: fn(&Part) -> bool) -> Result<Loader<'_>> {
-        self.check_spec(spec)?;
-        let seen = self.look_up(&spec.name)?;
-        seen.iter().flatten().filter(|part| keeps(part)).try_for_each(|part| check_same(part, spec))?;
-        let parts = seen.into_iter().enumerate().map(|(shard, part)| match part {
-            Some(part) if keeps(&part) => Ok(part),
-            seen => self.change(Op::Replace, shard, spec, seen),
+    /// `NoTable` if no shard has it; `Conflict` if another client resets or restores it at the same time.
+    pub fn drop_table(&mut self, name: &str) -> Result<()> {
+        let parts = self.look_up(name)?.into_iter().enumerate();
+        // Every part is emptied before any is removed. Otherwise a drop that failed would look like a creation under
+        // way, and `create_table` would finish it around the rows that are left.
+        let emptied = parts.filter_map(|(shard, part)| Some((shard, part?))).map(|(shard, part)| {
+            Ok((shard, self.change(Op::Replace, shard, &part.spec.clone(), Some(part))?))
         });
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        Ok(Loader { table: self.handle(spec, &parts), client: self, parts, failure: None })
+        let emptied: Vec<(usize, Part)> = emptied.collect::<Result<_>>()?;
+        if emptied.is_empty() {
+            return Err(no_table(name));
+        }
+        emptied
+            .into_iter()
+            .try_for_each(|(shard, part)| self.change(Op::Drop, shard, &part.spec.clone(), Some(part)))
     }
 
-    fn check_spec(&self, spec: &TableSpec) -> Result<()> {
+    pub(super) fn check_spec(&self, spec: &TableSpec) -> Result<()> {
         spec.validate()?;
-        self.check_fit(spec).map(drop)
+        self.check_fit(spec.row_len()).map(drop)
     }
 
     fn cohort(&self) -> u64 {
@@ -158,7 +125,7 @@ impl Client {
     }
 
     /// Each shard's part of a table.
-    fn look_up(&mut self, name: &str) -> Result<Vec<Option<Part>>> {
+    pub(super) fn look_up(&mut self, name: &str) -> Result<Vec<Option<Part>>> {
         let lookup = Lookup { name: name.into(), cohort: self.cohort() };
         let shards = self.shards.iter_mut().enumerate();
         shards
@@ -166,7 +133,13 @@ impl Client {
             .collect()
     }
 
-    fn change(&mut self, op: Op, shard: usize, spec: &TableSpec, seen: Option<Part>) -> Result<Part> {
+    pub(super) fn change<T: DeserializeOwned>(
+        &mut self,
+        op: Op,
+        shard: usize,
+        spec: &TableSpec,
+        seen: Option<Part>,
+    ) -> Result<T> {
         let change = Change { spec: spec.clone(), cohort: self.cohort(), seen };
         self.shards[shard].call_json(op as u32, &change).map_err(at(shard))
     }
@@ -178,20 +151,22 @@ impl Client {
             return Ok(());
         }
         let cause = match parts.iter().position(Option::is_none) {
-            Some(shard) => format!("shard {shard} has lost its rows, as one does that restarts"),
-            None => "a reset or restore of it has not finished".into(),
+            Some(shard) if parts.iter().flatten().all(|part| part.cohort.is_some()) => {
+                format!("shard {shard} has lost its rows, as one does that restarts")
+            }
+            _ => "a reset, restore or drop of it has not finished".into(),
         };
-        let remedy = "reset or restore it, with `ucx_ps` or with `Client::reset_table` or `restore_table`";
+        let remedy = "restore, reset or drop it, with `ucx_ps` or with `Client`";
         Err(Error::new(Code::Incomplete, format!("table {name:?} is incomplete: {cause}; {remedy}")))
     }
 
-    fn handle(&self, spec: &TableSpec, parts: &[Part]) -> Table {
+    pub(super) fn handle(&self, spec: &TableSpec, parts: &[Part]) -> Table {
         let ids = self.shards.iter().zip(parts).map(|(connection, part)| (connection.incarnation(), part.id));
         Table { spec: spec.clone(), ids: ids.collect() }
     }
 }
 
-fn check_same(part: &Part, spec: &TableSpec) -> Result<()> {
+pub(super) fn check_same(part: &Part, spec: &TableSpec) -> Result<()> {
     let TableSpec { name, dimension, optimizer } = &part.spec;
     ensure!(
         part.spec == *spec,
@@ -201,6 +176,6 @@ fn check_same(part: &Part, spec: &TableSpec) -> Result<()> {
     Ok(())
 }
 
-fn no_table(name: &str) -> Error {
+pub(super) fn no_table(name: &str) -> Error {
     Error::new(Code::NoTable, format!("there is no table {name:?}"))
 }

@@ -109,7 +109,8 @@ impl Rows {
         list
     }
 
-    pub(super) fn clock(&self) -> u64 {
+    /// How many writes there have been.
+    pub(crate) fn clock(&self) -> u64 {
         self.clock
     }
 }

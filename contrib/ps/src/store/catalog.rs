@@ -1,5 +1,6 @@
-//! A shard's tables, by name and by id. An id is never used twice, so a handle to a table that was reset finds none.
+//! A shard's tables, by name and by id. An id is never used twice, so a handle to a table that is gone finds none.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -7,10 +8,9 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use ucp::Context;
 
-use super::table::{Budget, Table, TableSpec};
+use super::table::{Budget, TABLE_COST, Table, TableSpec};
 use crate::error::ensure;
 use crate::log::Throttle;
-use crate::rpc::Rows;
 use crate::{Code, Error, Result};
 
 /// One shard's part of a table.
@@ -30,19 +30,40 @@ pub(crate) struct Lookup {
     pub cohort: u64,
 }
 
-/// Asks to create, replace or publish a table's part.
+/// Asks for up to `count` parts in the order of their names, from the first that is not below `from`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub from: String,
+    pub count: usize,
+}
+
+/// A part in a listing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    pub part: Part,
+    pub rows: usize,
+    /// How many times a row has been written.
+    pub writes: u64,
+}
+
+impl Listed {
+    /// The most bytes that one takes in JSON, where a byte of its name may take six.
+    pub const LONGEST: usize = 2048;
+}
+
+/// Asks to create, replace, publish or drop a table's part.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Change {
     pub spec: TableSpec,
     /// The cohort that the client has joined.
     pub cohort: u64,
-    /// The part as the client last saw it. One that has changed since is not replaced or published.
+    /// The part as the client last saw it. One that has changed since is left alone.
     pub seen: Option<Part>,
 }
 
 #[derive(Debug, Default)]
 struct Index {
-    parts: HashMap<String, Part>,
+    parts: BTreeMap<String, Part>,
     tables: HashMap<u64, Arc<Table>>,
     next_id: u64,
 }
@@ -52,7 +73,7 @@ pub(super) struct Catalog {
     context: Context,
     budget: Arc<Budget>,
     index: RwLock<Index>,
-    /// Warnings of tables that lack a part, and of parts that are replaced or restored.
+    /// Warnings of tables that lack a part, and of parts that are replaced or dropped.
     losses: Throttle,
     repairs: Throttle,
 }
@@ -67,7 +88,7 @@ impl Catalog {
         self.index.read().tables.get(&id).cloned().ok_or_else(|| {
             Error::new(
                 Code::NoTable,
-                format!("there is no table with id {id}; if it was reset, open it again"),
+                format!("there is no table with id {id}; if it was reset or restored, and not dropped, open it again"),
             )
         })
     }
@@ -82,6 +103,15 @@ impl Catalog {
             self.losses.warn(format_args!("table {name:?} is incomplete: another shard has restarted"));
         }
         Some(part)
+    }
+
+    pub fn list(&self, Listing { from, count }: Listing) -> Vec<Listed> {
+        let index = self.index.read();
+        let listed = index.parts.range(from..).take(count).map(|(_, part)| {
+            let table = &index.tables[&part.id];
+            Listed { part: part.clone(), rows: table.row_count(), writes: table.write_count() }
+        });
+        listed.collect()
     }
 
     /// The part of this name, whatever it is like, or else a new one.
@@ -101,7 +131,7 @@ impl Catalog {
         drop(index);
         let (name, rows) = (&part.spec.name, former.map_or(0, |table| table.row_count()));
         self.repairs.warn(format_args!(
-            "a client is resetting or restoring table {name:?}, which had {rows} rows here"
+            "a client is resetting, restoring or dropping table {name:?}, which had {rows} rows here"
         ));
         Ok(part)
     }
@@ -116,10 +146,22 @@ impl Catalog {
         Ok(part.clone())
     }
 
+    pub fn remove(&self, change: Change) -> Result<()> {
+        let (mut index, name) = (self.index.write(), &change.spec.name);
+        check_unchanged(&index, &change)?;
+        if let Some(part) = index.parts.remove(name) {
+            let _table = index.tables.remove(&part.id);
+            drop(index);
+            self.budget.refund(TABLE_COST);
+            self.repairs.warn(format_args!("a client has dropped table {name:?}"));
+        }
+        Ok(())
+    }
+
     fn insert(&self, index: &mut Index, spec: TableSpec, cohort: Option<u64>) -> Result<Part> {
         spec.validate()?;
-        // A table's last chunk may be all but empty. One that takes another's place takes over that charge.
-        let cost = if index.parts.contains_key(&spec.name) { 0 } else { Rows::CHUNK };
+        // A table that takes another's place takes over its charge.
+        let cost = if index.parts.contains_key(&spec.name) { 0 } else { TABLE_COST };
         let table =
             self.budget.spend(cost, || Table::new(&self.context, spec.clone(), self.budget.clone()))?;
         let part = Part { id: index.next_id, spec, cohort };
@@ -135,7 +177,7 @@ fn check_unchanged(index: &Index, Change { spec, seen, .. }: &Change) -> Result<
     ensure!(
         index.parts.get(name) == seen.as_ref(),
         Conflict,
-        "another client has created, reset or restored table {name:?} meanwhile"
+        "another client has created, reset, restored or dropped table {name:?} meanwhile"
     );
     Ok(())
 }

@@ -12,7 +12,8 @@ use zerocopy::FromBytes;
 use zerocopy::native_endian::{F32, U64};
 
 use self::catalog::Catalog;
-pub(crate) use self::catalog::{Change, Lookup, Part};
+pub(crate) use self::catalog::{Change, Listed, Listing, Lookup, Part};
+pub(crate) use self::table::TABLE_COST;
 use self::table::{Budget, Table};
 pub use self::table::{Optimizer, TableSpec};
 use crate::error::ensure;
@@ -48,10 +49,19 @@ pub enum Op {
     Replace,
     /// Makes a part one that every client may use.
     Publish,
+    /// Describes some of the shard's parts, in the order of their names.
+    List,
+    /// From a table's id, the number of a row and a count, all as `u64`, to that many keys, then their rows, and
+    /// then their optimizer's state.
+    Scan,
+    /// As a put, with each row followed by its optimizer's state.
+    Load,
+    /// Removes the shard's part of a table.
+    Drop,
 }
 
 impl Op {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 15] = [
         Self::Create,
         Self::Open,
         Self::Get,
@@ -63,7 +73,20 @@ impl Op {
         Self::Prepare,
         Self::Replace,
         Self::Publish,
+        Self::List,
+        Self::Scan,
+        Self::Load,
+        Self::Drop,
     ];
+
+    /// How many `f32`s a batch has for each key.
+    pub(crate) fn width(self, spec: &TableSpec) -> usize {
+        match self {
+            Self::Get => 0,
+            Self::Load => spec.dimension + spec.state_len(),
+            _ => spec.dimension,
+        }
+    }
 }
 
 /// Gradients whose rows exist already, so that applying them cannot fail while their table lasts.
@@ -119,13 +142,13 @@ impl Store {
     }
 
     /// Checks a batch, and takes it apart.
-    fn batch<'a>(&self, payload: &'a [u8], has_rows: bool) -> Result<Batch<'a>> {
+    fn batch<'a>(&self, op: Op, payload: &'a [u8]) -> Result<Batch<'a>> {
         let malformed = || Error::new(Code::Malformed, "malformed batch: its length does not fit its keys");
         let ([id, count], rest) = <[u64; 2]>::read_from_prefix(payload).map_err(|_| malformed())?;
         let table = self.catalog.table(id)?;
         let (keys, rest) =
             <[U64]>::ref_from_prefix_with_elems(rest, count as usize).map_err(|_| malformed())?;
-        let value_count = if has_rows { keys.len() * table.spec.dimension } else { 0 };
+        let value_count = keys.len() * op.width(&table.spec);
         let values = <[F32]>::ref_from_bytes_with_elems(rest, value_count).map_err(|_| malformed())?;
         for key in keys {
             let (owner, shard) = (self.deployment.shard_of(key.get()), self.shard);
@@ -139,10 +162,10 @@ impl Store {
     }
 
     fn write(&self, op: Op, request: Request<'_>) -> Result<()> {
-        let Batch { table_id, table, keys, values } = self.batch(request.payload, true)?;
+        let Batch { table_id, table, keys, values } = self.batch(op, request.payload)?;
         let resolve = || table.resolve(keys);
         match op {
-            Op::Put => table.put(&resolve()?, values),
+            Op::Put | Op::Load => table.put(&resolve()?, values, op.width(&table.spec)),
             Op::Update => table.update(&resolve()?, values),
             _ => {
                 let cost = request.payload.len() + size_of::<Staged>();
@@ -157,8 +180,12 @@ impl Store {
     /// The table of each of a session's staged batches.
     fn tables_of(&self, staged: &[Staged]) -> Result<Vec<Arc<Table>>> {
         ensure!(!staged.is_empty(), Incomplete, "the shard has none of the staged gradients");
-        let reset =
-            |_| Error::new(Code::Incomplete, "a table has been reset since its gradients were staged");
+        let reset = |_| {
+            Error::new(
+                Code::Incomplete,
+                "a table has been reset, restored or dropped since its gradients were staged",
+            )
+        };
         staged.iter().map(|batch| self.catalog.table(batch.table_id).map_err(reset)).collect()
     }
 
@@ -185,11 +212,18 @@ impl Service for Store {
             Op::Publish => {
                 return Reply::json(&self.catalog.publish(serde_json::from_slice(request.payload)?)?);
             }
+            Op::List => return Reply::json(&self.catalog.list(serde_json::from_slice(request.payload)?)),
+            Op::Drop => return Reply::json(&self.catalog.remove(serde_json::from_slice(request.payload)?)?),
+            Op::Scan => {
+                let [id, first, count] = <[u64; 3]>::read_from_bytes(request.payload)
+                    .map_err(|_| Error::new(Code::Malformed, "malformed scan: it is not three numbers"))?;
+                return self.catalog.table(id)?.page(first as usize, count as usize).map(Reply::Bytes);
+            }
             Op::Get => {
-                let Batch { table, keys, .. } = self.batch(request.payload, false)?;
+                let Batch { table, keys, .. } = self.batch(op, request.payload)?;
                 return Ok(Reply::Rows(table.gather(keys)));
             }
-            Op::Put | Op::Update | Op::Stage => self.write(op, request)?,
+            Op::Put | Op::Load | Op::Update | Op::Stage => self.write(op, request)?,
             Op::Prepare => {
                 _ = self.tables_of(self.staged.lock().get(&request.session).map_or(&[], Vec::as_slice))?
             }

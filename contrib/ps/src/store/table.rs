@@ -1,6 +1,7 @@
 //! One shard's part of a table, and the memory that all tables may use.
 //!
-//! A write first finds or makes all of its rows, which alone can fail, and then changes them under one lock.
+//! A write first finds or makes all of its rows, which alone can fail, and then changes them under one lock. Rows are
+//! numbered in the order in which they were made, and none is ever removed, so a scan can go by number.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,9 +17,13 @@ use crate::error::ensure;
 use crate::rpc::{Gather, Rows, SharedRows};
 use crate::{Code, Error, Result};
 
-/// What a row costs besides its values: its entry in the index, and its stamp.
+/// What a row costs besides its values: its entry in the index, its key and its stamp.
 const ROW_OVERHEAD: usize = 48;
 const LARGEST_DIMENSION: usize = Rows::CHUNK / size_of::<f32>();
+/// The most bytes in a page of a scan, unless one row has more. It bounds how long a scan holds up writes.
+const LONGEST_PAGE: usize = 256 << 10;
+/// What a table costs besides its rows. Its last chunk may be all but empty.
+pub(crate) const TABLE_COST: usize = Rows::CHUNK;
 
 /// How a gradient `g` changes a weight `w`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,12 +81,22 @@ impl TableSpec {
         self.dimension * size_of::<f32>()
     }
 
-    fn row_cost(&self) -> usize {
-        self.row_len() + self.state_len() * size_of::<f32>() + ROW_OVERHEAD
+    /// The bytes of a row and of its optimizer's state.
+    pub(crate) fn full_row_len(&self) -> usize {
+        self.row_len() + self.state_len() * size_of::<f32>()
     }
 
-    /// How many numbers the optimizer keeps for a row.
-    fn state_len(&self) -> usize {
+    pub(crate) fn row_cost(&self) -> usize {
+        self.full_row_len() + ROW_OVERHEAD
+    }
+
+    /// The most rows in a page of a scan.
+    pub(crate) fn page_rows(&self) -> usize {
+        (LONGEST_PAGE / (size_of::<u64>() + self.full_row_len())).max(1)
+    }
+
+    /// How many numbers the optimizer keeps for a row: none for SGD, and a sum for each weight for Adagrad.
+    pub fn state_len(&self) -> usize {
         if matches!(self.optimizer, Optimizer::Adagrad { .. }) { self.dimension } else { 0 }
     }
 }
@@ -128,6 +143,8 @@ pub(super) struct Table {
     /// Its rows count against this until it is dropped.
     budget: Arc<Budget>,
     index: RwLock<HashMap<u64, usize>>,
+    /// Each row's key.
+    keys: Mutex<Vec<u64>>,
     /// The optimizer's, row after row.
     state: Mutex<Vec<f32>>,
     rows: SharedRows,
@@ -136,11 +153,36 @@ pub(super) struct Table {
 impl Table {
     pub fn new(context: &Context, spec: TableSpec, budget: Arc<Budget>) -> Result<Self> {
         let rows = Arc::new(RwLock::new(Rows::new(context, spec.row_len())?));
-        Ok(Self { spec, budget, index: RwLock::default(), state: Mutex::default(), rows })
+        let (index, keys, state) = Default::default();
+        Ok(Self { spec, budget, index, keys, state, rows })
     }
 
     pub fn row_count(&self) -> usize {
         self.index.read().len()
+    }
+
+    /// How many times a row has been written.
+    pub fn write_count(&self) -> u64 {
+        self.rows.read().clock()
+    }
+
+    /// The keys of `count` rows from number `first` on, then their values, and then their optimizer's state.
+    pub fn page(&self, first: usize, count: usize) -> Result<Vec<u8>> {
+        let (keys, state, rows) = (self.keys.lock(), self.state.lock(), self.rows.read());
+        let (total, most) = (keys.len(), self.spec.page_rows());
+        ensure!(
+            first <= total && count <= most.min(total - first),
+            Malformed,
+            "malformed scan: {count} rows from {first} on, of {total}, with at most {most} in a page"
+        );
+        let (row_len, state_len) = (self.spec.row_len(), self.spec.state_len());
+        let mut page = vec![0; count * (size_of::<u64>() + self.spec.full_row_len())];
+        let (key_room, room) = page.split_at_mut(count * size_of::<u64>());
+        let (row_room, state_room) = room.split_at_mut(count * row_len);
+        key_room.copy_from_slice(keys[first..][..count].as_bytes());
+        (first..).zip(row_room.chunks_exact_mut(row_len)).for_each(|(row, room)| rows.read(row, room));
+        state_room.copy_from_slice(state[first * state_len..][..count * state_len].as_bytes());
+        Ok(page)
     }
 
     pub fn gather(&self, keys: &[U64]) -> Gather {
@@ -158,32 +200,40 @@ impl Table {
         if let Some(rows) = self.find(keys).into_iter().collect() {
             return Ok(rows);
         }
-        let mut index = self.index.write();
+        let (mut index, mut row_keys) = (self.index.write(), self.keys.lock());
         let new: HashSet<_> =
             keys.iter().map(|key| key.get()).filter(|key| !index.contains_key(key)).collect();
         let (count, state_len) = (index.len() + new.len(), self.spec.state_len());
         self.budget.spend(new.len() * self.spec.row_cost(), || {
             let mut state = self.state.lock();
-            let has_room =
-                index.try_reserve(new.len()).is_ok() && state.try_reserve(new.len() * state_len).is_ok();
+            let has_room = index.try_reserve(new.len()).is_ok()
+                && row_keys.try_reserve(new.len()).is_ok()
+                && state.try_reserve(new.len() * state_len).is_ok();
             ensure!(has_room, MemoryLimit, "the host is out of memory");
             self.rows.write().grow(count)?;
             state.resize(count * state_len, 0.0);
             Ok(())
         })?;
         let row_of = |key: &U64| {
-            let next = index.len();
-            *index.entry(key.get()).or_insert(next)
+            *index.entry(key.get()).or_insert_with(|| {
+                row_keys.push(key.get());
+                row_keys.len() - 1
+            })
         };
         Ok(keys.iter().map(row_of).collect())
     }
 
-    /// Overwrites rows, and starts their optimizer afresh.
-    pub fn put(&self, targets: &[usize], values: &[F32]) {
+    /// Overwrites rows, each with `width` of the `values`: its own, and then any state. With none, its optimizer
+    /// starts afresh.
+    pub fn put(&self, targets: &[usize], values: &[F32], width: usize) {
         let (mut state, mut rows, state_len) = (self.state.lock(), self.rows.write(), self.spec.state_len());
-        for (&row, values) in targets.iter().zip(values.chunks_exact(self.spec.dimension)) {
+        for (&row, values) in targets.iter().zip(values.chunks_exact(width)) {
+            let (values, given) = values.split_at(self.spec.dimension);
             rows.write(row, values.as_bytes());
-            state[row * state_len..][..state_len].fill(0.0);
+            match &mut state[row * state_len..][..state_len] {
+                state if given.is_empty() => state.fill(0.0),
+                state => state.as_mut_bytes().copy_from_slice(given.as_bytes()),
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! The parameter server and its RPC layer, as their users see them.
 
+mod catalog;
 mod command;
 mod failures;
 mod hosts;
@@ -7,11 +8,15 @@ mod hosts;
 mod model;
 mod repairs;
 mod retries;
+mod rig;
 mod rpc;
+mod save_files;
+mod saves;
 mod secrets;
 mod starts;
 mod tables;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
@@ -89,7 +94,12 @@ fn spec(dimension: usize) -> TableSpec {
     TableSpec::new("counts", dimension, Optimizer::Sgd { rate: 1.0 })
 }
 
-/// Two shards, each a process.
+/// From a fresh row, a gradient of 3 adds 9 to the sum and takes 0.375 from the weight.
+fn adagrad(name: &str, dimension: usize) -> TableSpec {
+    TableSpec::new(name, dimension, Optimizer::Adagrad { rate: 0.5, epsilon: 1.0 })
+}
+
+/// Shards, each a process.
 struct Cluster {
     transport: String,
     options: String,
@@ -101,7 +111,12 @@ struct Cluster {
 }
 
 impl Cluster {
+    /// Two shards.
     fn start(transport: &str, options: &str) -> Self {
+        Self::of(2, transport, options)
+    }
+
+    fn of(count: usize, transport: &str, options: &str) -> Self {
         let log = Scratch::new("");
         let serve = |shard| {
             log.catch(ucx_ps(
@@ -109,7 +124,7 @@ impl Cluster {
                 &format!("serve --shards - --listen {ANY_PORT} --shard {shard} {options}"),
             ))
         };
-        let (deployment, shards) = LocalShard::deploy("default", 2, serve).unwrap();
+        let (deployment, shards) = LocalShard::deploy("default", count, serve).unwrap();
         Self {
             context: context(transport),
             transport: transport.into(),
@@ -132,6 +147,11 @@ impl Cluster {
         let mut options = ConnectionOptions::default();
         options.reconnect = Duration::from_millis(300);
         Client::connect(&self.context, &self.deployment, options).unwrap()
+    }
+
+    /// `ucx_ps` with a subcommand that works on this cluster.
+    fn command(&self, arguments: &str) -> Command {
+        ucx_ps(&self.transport, &format!("{arguments} --shards {}", map_of(&self.deployment)))
     }
 
     /// A client, and a table in which a gradient of -1 adds 1.
@@ -159,6 +179,24 @@ fn get(client: &mut Client, table: &Table, keys: &[u64]) -> Vec<f32> {
     let mut rows = vec![f32::NAN; keys.len() * table.spec().dimension];
     client.get(table, keys, &mut rows).unwrap();
     rows
+}
+
+/// The bits of each row of a table, followed by those of its optimizer's state.
+fn dump(client: &mut Client, name: &str) -> BTreeMap<u64, Vec<u32>> {
+    let (table, mut all) = (client.open_table(name).unwrap(), BTreeMap::new());
+    let (dimension, state_len) = (table.spec().dimension, table.spec().state_len());
+    for page in client.scan(&table).unwrap().map(Result::unwrap) {
+        for (position, &key) in page.keys.iter().enumerate() {
+            let row = &page.rows[position * dimension..][..dimension];
+            let state = &page.state[position * state_len..][..state_len];
+            assert!(all.insert(key, bits(&[row, state].concat())).is_none(), "{key} came twice");
+        }
+    }
+    all
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
 }
 
 /// A counter's sum over the shards.

@@ -1,106 +1,10 @@
 //! Updates and commits that fail on one shard: none is lost with a success, and none applies twice.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::Duration;
-
 use rstest::rstest;
-use rucx_ps::rpc::{ConnectionOptions, Reply, Request, Server, ServerOptions, Service};
-use rucx_ps::{Client, Code, Deployment, Error, Op, Result, Store, Table};
+use rucx_ps::{Code, Op};
 
-use crate::{ANY_PORT, Cluster, eventually, get, spec};
-
-/// What a shard does to the next request for one operation.
-#[derive(Default)]
-struct Fault {
-    op: AtomicU32,
-    /// How many such requests pass first.
-    after: AtomicU32,
-    stalls: AtomicBool,
-    fails: AtomicBool,
-}
-
-struct Faulty(Store, Arc<Fault>);
-
-impl Service for Faulty {
-    fn handle(&self, request: Request<'_>) -> Result<Reply> {
-        let Fault { op, after, stalls, fails } = &*self.1;
-        if request.op == op.load(Ordering::SeqCst) && after.fetch_sub(1, Ordering::SeqCst) == 0 {
-            eventually(|| !stalls.load(Ordering::SeqCst));
-            if fails.load(Ordering::SeqCst) {
-                return Err(Error::new(Code::MemoryLimit, "as asked"));
-            }
-        }
-        self.0.handle(request)
-    }
-
-    fn forget(&self, session: u64) {
-        self.0.forget(session);
-    }
-}
-
-/// Two shards, of which the second has a fault, and enough keys for several requests to each.
-struct Rig {
-    client: Client,
-    table: Table,
-    keys: Vec<u64>,
-    fault: Arc<Fault>,
-    _servers: [Server; 2],
-}
-
-impl Rig {
-    const KEYS: usize = 2000;
-
-    fn new(transport: &str) -> Self {
-        let context = crate::context(transport);
-        let bound = [0, 1].map(|shard| (shard, Server::bind(&context, ANY_PORT.parse().unwrap()).unwrap()));
-        let deployment =
-            Deployment::new("default", bound.iter().map(|(_, it)| it.address()).collect()).unwrap();
-        let faults: [Arc<Fault>; 2] = Default::default();
-        let _servers = bound.map(|(shard, bound)| {
-            let service =
-                Faulty(Store::new(&context, &deployment, shard, 64 << 20).unwrap(), faults[shard].clone());
-            bound.serve(deployment.identity(), service, ServerOptions::default()).unwrap()
-        });
-        let mut options = ConnectionOptions::default();
-        (options.shape.capacity, options.timeout) = (4096, Duration::from_secs(3));
-        let mut client = Client::connect(&crate::context(transport), &deployment, options).unwrap();
-        let table = client.create_table(&spec(1)).unwrap();
-        Self { client, table, keys: (0..Self::KEYS as u64).collect(), fault: faults[1].clone(), _servers }
-    }
-
-    fn arm(&self, op: Op, after: u32, stalls: bool, fails: bool) {
-        self.fault.stalls.store(stalls, Ordering::SeqCst);
-        self.fault.fails.store(fails, Ordering::SeqCst);
-        self.fault.after.store(after, Ordering::SeqCst);
-        self.fault.op.store(op as u32, Ordering::SeqCst);
-    }
-
-    fn resume(&mut self) {
-        self.fault.stalls.store(false, Ordering::SeqCst);
-        self.client.rejoin(1).unwrap();
-    }
-
-    fn update(&mut self, amount: f32) -> Result<(), Code> {
-        self.client.update(&self.table, &self.keys, &[-amount; Self::KEYS]).map_err(|error| error.code())
-    }
-
-    fn stage(&mut self) -> Result<(), Code> {
-        self.client.stage(&self.table, &self.keys, &[-1.0; Self::KEYS]).map_err(|error| error.code())
-    }
-
-    fn commit(&mut self) -> Result<(), Code> {
-        self.client.commit().map_err(|error| error.code())
-    }
-
-    /// The different values that the rows have.
-    fn values(&mut self) -> Vec<f32> {
-        let mut values = get(&mut self.client, &self.table, &self.keys);
-        values.sort_by(f32::total_cmp);
-        values.dedup();
-        values
-    }
-}
+use crate::rig::Rig;
+use crate::{Cluster, get, spec};
 
 #[rstest]
 fn an_update_that_a_shard_refused_half_way_applies_once_when_repeated(

@@ -98,6 +98,9 @@ fn bad_requests_get_a_status_that_says_why() {
     assert_eq!(ask(Op::Get as u32, &[9, 1, ours]), Code::NoTable);
     assert_eq!(ask(Op::Get as u32, &[0, u64::MAX, ours]), Code::Malformed);
     assert_eq!(ask(Op::Put as u32, &[0, 1, ours]), Code::Malformed);
+    assert_eq!(ask(Op::Scan as u32, &[0, 0]), Code::Malformed);
+    assert_eq!(ask(Op::Scan as u32, &[0, 0, 1]), Code::Malformed);
+    assert_eq!(ask(Op::Scan as u32, &[0, u64::MAX, 1]), Code::Malformed);
     assert_eq!(ask(99, &[]), Code::Malformed);
     assert_eq!(client.open_table("counts").unwrap().spec(), &spec(2));
 }

@@ -1,4 +1,4 @@
-//! `ucx_ps`: runs a sharded parameter server, shows its counters, and measures it.
+//! `ucx_ps`: runs a sharded parameter server, manages its tables, shows its counters, and measures it.
 #![forbid(unsafe_code)]
 
 mod bench;
@@ -8,6 +8,7 @@ mod redis;
 mod repair;
 mod reporter;
 mod serve;
+mod tables;
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -16,11 +17,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use rucx_ps::rpc::{Caller, ConnectionOptions, Secret};
-use rucx_ps::{Code, Deployment, Error, Registration, Result, resolve};
+use rucx_ps::rpc::{Caller, ConnectionOptions, Rows, Secret};
+use rucx_ps::{Client, Code, Deployment, Error, Registration, Result, resolve};
 use ucp::{Config, Context, Features};
 
-/// A sharded parameter server. Tables live in memory, and do not outlive their server.
+/// A sharded parameter server. Tables live in memory, and outlive their server only in a save.
 ///
 /// The UCX_* variables choose the transport, as in UCX_TLS=tcp.
 #[derive(Parser)]
@@ -32,9 +33,19 @@ enum Cli {
     Coordinate(serve::Roster),
     /// Prints each shard's counters
     Stats(Stats),
+    /// Prints each table, with its number of rows
+    List(tables::List),
+    /// Prints a table's rows, a line for each: its key and its values
+    Scan(tables::Scan),
+    /// Removes a table from every shard
+    Drop(tables::DropTable),
+    /// Writes tables to a safetensors file, with their optimizers' state
+    Save(tables::SaveTo),
+    /// Checks a save against its checksums, and prints its tables
+    Verify(tables::Verify),
     /// Empties a table on every shard, and fills it with any rows that are given
     Reset(repair::Reset),
-    /// Fills the shards that have lost their part of a table, and keeps the others' rows
+    /// Takes tables back to a save, or fills the shards that have lost their part of one
     Restore(repair::Restore),
     /// Measures batched gets
     Bench(bench::Bench),
@@ -62,13 +73,33 @@ impl Credentials {
     }
 }
 
+/// The deployment that a command works on.
 #[derive(Args)]
-struct Stats {
+struct Cluster {
     /// Every shard's HOST:PORT, in order, with commas between
     #[arg(long)]
     shards: String,
     #[command(flatten)]
     credentials: Credentials,
+}
+
+impl Cluster {
+    /// A slot that takes the longest row, with its key and its optimizer's state.
+    const SLOT_CAPACITY: usize = 2 * Rows::CHUNK + 64;
+
+    fn connect(&self) -> Result<Client> {
+        let mut options = ConnectionOptions::default();
+        (options.shape.lanes, options.shape.slots, options.shape.capacity) = (1, 1, Self::SLOT_CAPACITY);
+        options.secret = self.credentials.secret()?;
+        let deployment = self.credentials.deployment(&self.shards)?;
+        Client::connect(&context(Config::from_env()?)?, &deployment, options)
+    }
+}
+
+#[derive(Args)]
+struct Stats {
+    #[command(flatten)]
+    cluster: Cluster,
     /// Prints the roster of the coordinator at this HOST:PORT too
     #[arg(long, value_parser = resolve)]
     coordinator: Option<SocketAddr>,
@@ -77,9 +108,10 @@ struct Stats {
 impl Stats {
     /// Shows all that it can reach, and then fails if that was not everything.
     fn run(self) -> Result<()> {
-        let deployment = self.credentials.deployment(&self.shards)?;
+        let Cluster { shards, credentials } = &self.cluster;
+        let deployment = credentials.deployment(shards)?;
         let (caller, options) =
-            (Caller::new(&context(Config::from_env()?)?)?, impatient(self.credentials.secret()?));
+            (Caller::new(&context(Config::from_env()?)?)?, impatient(credentials.secret()?));
         let roster = |address| Registration::open(&caller, address, &deployment, options)?.roster();
         let roster = self.coordinator.map_or(Ok(Vec::new()), roster);
         let (mut out, mut outcome) = (io::stdout(), Ok(()));
@@ -120,6 +152,11 @@ fn main() -> ExitCode {
         Cli::Serve(shard) => shard.run(),
         Cli::Coordinate(roster) => roster.run(),
         Cli::Stats(stats) => stats.run(),
+        Cli::List(list) => list.run(),
+        Cli::Scan(scan) => scan.run(),
+        Cli::Drop(drop) => drop.run(),
+        Cli::Save(save) => save.run(),
+        Cli::Verify(verify) => verify.run(),
         Cli::Reset(reset) => reset.run(),
         Cli::Restore(restore) => restore.run(),
         Cli::Bench(bench) => bench.run(),

@@ -6,34 +6,21 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use rucx_ps::rpc::ConnectionOptions;
-use rucx_ps::{Client, Error, Loader, Result, TableSpec};
-use ucp::Config;
+use clap::{ArgGroup, Args};
+use rucx_ps::{Client, Error, Loader, Result, Save, TableSpec};
 
-use crate::{Credentials, invalid};
+use crate::{Cluster, invalid};
 
 /// How many values go to the shards in one call.
 const VALUES_AT_ONCE: usize = 1 << 20;
-/// A slot that takes the longest row, and its key.
-const SLOT_CAPACITY: usize = rucx_ps::rpc::Rows::CHUNK + 64;
-
-#[derive(Args)]
-struct Target {
-    /// Every shard's HOST:PORT, in order, with commas between
-    #[arg(long)]
-    shards: String,
-    #[command(flatten)]
-    credentials: Credentials,
-    /// The table's name. At least one shard must still have it
-    #[arg(long)]
-    table: String,
-}
 
 #[derive(Args)]
 pub struct Reset {
     #[command(flatten)]
-    target: Target,
+    cluster: Cluster,
+    /// The table's name. At least one shard must still have it
+    #[arg(long)]
+    table: String,
     /// A file with a line for each row: its key and its values, with spaces or commas between
     #[arg(long, value_name = "FILE")]
     rows: Option<PathBuf>,
@@ -41,52 +28,76 @@ pub struct Reset {
 
 impl Reset {
     pub fn run(self) -> Result<()> {
-        self.target.fill(self.rows.as_deref(), Client::reload_table)
+        fill(&self.cluster, &self.table, self.rows.as_deref(), Client::reload_table)
     }
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("source").args(["from", "rows"]).required(true)))]
 pub struct Restore {
     #[command(flatten)]
-    target: Target,
-    /// A file with a line for each row: its key and its values, with spaces or commas between. A lost row that it
-    /// lacks becomes zeros
-    #[arg(long, value_name = "FILE")]
-    rows: PathBuf,
+    cluster: Cluster,
+    /// A save, from any number of shards. Every shard goes back to it
+    #[arg(long, value_name = "SAVE")]
+    from: Option<PathBuf>,
+    /// With --from, fills only the shards that have lost their part, and keeps the others' rows
+    #[arg(long)]
+    lost_only: bool,
+    /// A table's name. With --from it may be repeated [default: all in the save]
+    #[arg(long)]
+    table: Vec<String>,
+    /// A file with a line for each row: its key and its values, with spaces or commas between. It fills only the
+    /// shards that have lost their part, and a lost row that it lacks becomes zeros
+    #[arg(long, value_name = "FILE", requires = "table")]
+    rows: Option<PathBuf>,
 }
 
 impl Restore {
     pub fn run(self) -> Result<()> {
-        self.target.fill(Some(&self.rows), Client::restore_table)
+        match (&self.from, &self.table[..]) {
+            (Some(path), _) => self.restore_save(path),
+            (None, [table]) => fill(&self.cluster, table, self.rows.as_deref(), Client::restore_table),
+            (None, _) => Err(invalid("--rows has the rows of one table, so give --table once")),
+        }
+    }
+
+    fn restore_save(&self, path: &Path) -> Result<()> {
+        let save = Save::open(path)?;
+        let save = if self.table.is_empty() { save } else { save.select(&self.table)? };
+        let mut client = self.cluster.connect()?;
+        let counts = if self.lost_only { client.restore_lost(&save) } else { client.restore(&save) }?;
+        save.tables().iter().zip(counts).try_for_each(|(table, count)| report(&table.spec.name, count))
     }
 }
 
-impl Target {
-    fn fill(
-        &self,
-        rows: Option<&Path>,
-        begin: for<'a> fn(&'a mut Client, &TableSpec) -> Result<Loader<'a>>,
-    ) -> Result<()> {
-        let mut options = ConnectionOptions::default();
-        (options.shape.lanes, options.shape.slots, options.shape.capacity) = (1, 1, SLOT_CAPACITY);
-        options.secret = self.credentials.secret()?;
-        let deployment = self.credentials.deployment(&self.shards)?;
-        let mut client = Client::connect(&crate::context(Config::from_env()?)?, &deployment, options)?;
-        let spec = client.table_spec(&self.table)?;
-        let file = rows.map(|path| open_checked(path, &spec).map_err(|error| error.context(path.display())));
-        let (file, mut loader, mut count) = (file.transpose()?, begin(&mut client, &spec)?, 0);
-        if let Some(file) = &file {
-            read_rows(file, &spec, |keys, rows| {
-                count += keys.iter().filter(|&&key| loader.needs(key)).count();
-                loader.put(keys, rows)
-            })?;
-        }
-        loader.finish()?;
-        Ok(writeln!(io::stdout(), "table {:?} is whole; {count} rows were written", self.table)?)
+fn fill(
+    cluster: &Cluster,
+    name: &str,
+    rows: Option<&Path>,
+    begin: for<'a> fn(&'a mut Client, &TableSpec) -> Result<Loader<'a>>,
+) -> Result<()> {
+    let mut client = cluster.connect()?;
+    let spec = client.table_spec(name)?;
+    let file = rows.map(|path| open_checked(path, &spec).map_err(|error| error.context(path.display())));
+    let (file, mut loader, mut count) = (file.transpose()?, begin(&mut client, &spec)?, 0);
+    if let Some(file) = &file {
+        read_rows(file, &spec, |keys, rows| {
+            count += keys.iter().filter(|&&key| loader.needs(key)).count();
+            loader.put(keys, rows)
+        })?;
     }
+    loader.finish()?;
+    report(name, count)
+}
+
+fn report(name: &str, count: usize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "table {name:?} is whole; {count} rows were written")?)
 }
 
 fn open_checked(path: &Path, spec: &TableSpec) -> Result<File> {
+    if path.is_file() && Save::open(path).is_ok() {
+        return Err(invalid("it is a save, and not text: give it to `restore --from`"));
+    }
     let mut file = File::open(path)?;
     read_rows(&file, spec, |_, _| Ok(()))?;
     file.rewind().map_err(|error| Error::from(error).context("it is read twice, and so cannot be a pipe"))?;
