@@ -4,6 +4,8 @@
 mod hello;
 #[path = "../../../ucp/examples/one_sided.rs"]
 mod one_sided;
+#[path = "../../../ucp/examples/queue_server.rs"]
+mod queue_server;
 #[path = "../../../ucp/examples/request_reply.rs"]
 mod request_reply;
 
@@ -20,4 +22,9 @@ fn one_sided_runs() {
 #[test]
 fn request_reply_runs() {
     request_reply::main().unwrap();
+}
+
+#[test]
+fn queue_server_runs() {
+    queue_server::main().unwrap();
 }

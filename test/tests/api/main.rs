@@ -3,11 +3,13 @@
 mod abandoning;
 mod absence;
 mod active;
+mod batches;
 mod buffers;
 mod cancel_safety;
 mod costs;
 mod endpoints;
 mod examples;
+mod leases;
 mod one_sided;
 mod queues;
 mod revoking;

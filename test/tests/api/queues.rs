@@ -164,3 +164,54 @@ fn cancelling_a_token_gives_an_entry_and_dropping_the_queue_releases_the_rest() 
     drop(queue);
     assert_eq!((releases.count(), pair.a.worker.load().operations), (3, 0));
 }
+
+#[apply(everywhere)]
+fn a_queue_gives_the_clients_and_the_failures_that_it_watches(transport: Transport) {
+    let [server, early, late] = [(); 3].map(|()| worker::<Single>(&context(config(transport))));
+    let (listener, queue) = (server.listen(loopback()).unwrap(), server.completion_queue());
+    let next = || {
+        let mut entries = [Entry::default()];
+        rucx_test::wait::until("an entry", || {
+            _ = (early.progress(), late.progress());
+            queue.poll(&mut entries) == 1
+        });
+        std::mem::take(&mut entries[0])
+    };
+    let connect = |worker: &Worker, id| {
+        worker.connect_socket_with(listener.local_address(), ConnectOptions::new().client_id(id)).unwrap()
+    };
+    let accept = |id| {
+        let mut entry = next();
+        let client = entry.take_client().unwrap();
+        assert_eq!((entry.token, entry.operation, client.client_id()), (9, Operation::Connect, id));
+        client.accept(&server).unwrap()
+    };
+
+    // This one waits at the listener before that is watched.
+    let first = connect(&early, 1);
+    rucx_test::wait::until("the first client", || {
+        early.progress() + server.progress() == 0 && !server.arm().unwrap()
+    });
+    queue.watch_listener(9, &listener);
+    let to_first = accept(1);
+    let (second, to_second) = (connect(&late, 2), accept(2));
+    for (token, client, endpoint) in [(1, &first, &to_first), (2, &second, &to_second)] {
+        queue.watch_endpoint(token, endpoint);
+        client.send(TAG, "here").detach().unwrap();
+        queue.track(token, server.receive(TAG, vec![0; 4]));
+        assert_eq!(next().endpoint, endpoint.id());
+    }
+
+    queue.track(1, to_first.send_sync(TAG, "never received"));
+    first.abort().detach().unwrap();
+    let ends = [next(), next()].map(|it| (it.token, it.operation, it.endpoint, it.error.is_some()));
+    assert_eq!(
+        ends,
+        [Operation::Send, Operation::Failure].map(|operation| (1, operation, to_first.id(), true))
+    );
+    queue.watch_endpoint(3, &to_first);
+    assert_eq!((next().token, queue.counts().errors), (3, 1));
+
+    run(&[&server, &late], to_second.abort()).unwrap();
+    assert_eq!(queue.poll(&mut [Entry::default()]), 0);
+}

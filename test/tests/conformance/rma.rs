@@ -5,7 +5,7 @@ use rstest_reuse::apply;
 use rucx_test::pattern;
 use ucs::Status;
 use ucs::mem::Span;
-use uct::{Access, Atomic, Ep, Local, Post, Remote, Token};
+use uct::{Access, Atomic, Direction, Ep, Local, Post, Remote, Run, Token};
 
 use crate::rig::{Rig, Side};
 use crate::subject::*;
@@ -47,6 +47,41 @@ fn a_put_and_a_get_move_just_their_bytes_while_the_peer_does_not_poll(subject: S
             our_bytes[5..5 + len].copy_from_slice(&their_bytes[2..2 + len]);
             assert!(ours.bytes() == our_bytes, "a get of {len} bytes");
         }
+    }
+}
+
+#[apply(with_rma)]
+fn a_list_moves_just_its_runs_while_the_peer_does_not_poll(subject: Subject) {
+    const RUNS: usize = 700;
+    let (mut rig, client, server) = Rig::pair(subject);
+    rig.exchange(client, server);
+    (rig.nodes[server.node].paused, rig.nodes[client.node].paused) = (true, false);
+    for direction in [Direction::Put, Direction::Get] {
+        let (ours, theirs) =
+            (rig.region(client, 1, 100 * RUNS, LOCAL), rig.region(server, 2, 100 * RUNS, Access::all()));
+        let (mut our_bytes, mut their_bytes) = (ours.bytes(), theirs.bytes());
+        let runs = Vec::from_iter((0..RUNS).map(|index| {
+            let (here, there, len) = (100 * index, 100 * (RUNS - 1 - index), 1 + index % 100);
+            match direction {
+                Direction::Put => their_bytes[there..][..len].copy_from_slice(&our_bytes[here..][..len]),
+                Direction::Get => our_bytes[here..][..len].copy_from_slice(&their_bytes[there..][..len]),
+            }
+            let Local { span, key, .. } = ours.local(here, len);
+            Run { span, key: key.unwrap(), is_on_device: false, remote: theirs.remote(there) }
+        }));
+        let (mut rest, mut tokens) = (&runs[..], Vec::new());
+        while !rest.is_empty() {
+            let mut count = 0;
+            // SAFETY: both sides are memory of the test's, which it leaves alone until the posts complete.
+            let post = rig.post(client, |ep, token| unsafe {
+                ep.transfer_list(direction, rest, token).map(|(post, taken)| (post, count = taken).0)
+            });
+            tokens.push(post.unwrap());
+            rest = &rest[count..];
+        }
+        tokens.into_iter().for_each(|token| assert_eq!(rig.finish(client, token), Ok(0)));
+        flush(&mut rig, client).unwrap();
+        assert!(ours.bytes() == our_bytes && theirs.bytes() == their_bytes, "{direction:?}");
     }
 }
 

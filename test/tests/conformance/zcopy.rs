@@ -81,6 +81,20 @@ fn header_and_payload_arrive_as_one_message_in_order_with_copied_ones(subject: S
 }
 
 #[apply(with_zcopy)]
+fn a_payload_of_many_spans_is_one_message_where_bodies_are_placed_and_is_refused_elsewhere(subject: Subject) {
+    let (mut rig, client, server) = Rig::pair(subject);
+    let source = rig.region(client, 1, 300_000, Access::LOCAL_READ);
+    // More than one system call takes.
+    let spans = Vec::from_iter((0..3000).rev().map(|index| source.span.slice(100 * index, 100)));
+    if !rig.caps().features.contains(Features::PLACEMENT) {
+        return assert_eq!(post(&mut rig, client, &HEADER, spans[..2].into()), Err(Status::Unsupported));
+    }
+    (0..3).for_each(|_| _ = post(&mut rig, client, &HEADER, spans[..].into()).unwrap());
+    let expected = [&HEADER[..], &Vec::from_iter(source.bytes().rchunks(100)).concat()].concat();
+    (0..3).for_each(|_| assert!(rig.recv(server) == expected));
+}
+
+#[apply(with_zcopy)]
 fn the_payload_is_free_once_the_send_completes(subject: Subject) {
     let (mut rig, client, server) = Rig::pair(subject);
     let len = rig.caps().max_zcopy.min(100_000);

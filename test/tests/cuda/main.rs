@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod api;
+mod batches;
 mod double;
 mod faults;
 mod operations;

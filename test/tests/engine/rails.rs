@@ -1,12 +1,14 @@
-//! Large messages over two devices, one of which breaks or lags, on endpoints that do not heal.
+//! Large messages and batches over two devices, one of which breaks or lags, on endpoints that do not heal.
+
+use std::sync::Arc;
 
 use rstest::rstest;
 use rucx_test::cable::Cable;
 use rucx_test::netns::Namespace;
 use rucx_test::{Child, pattern};
-use ucp::raw::{CloseMode, EndpointId};
-use ucp::{Context, Transport};
-use uct::sim::Profile;
+use ucp::raw::{CloseMode, Direction, EndpointId};
+use ucp::{Batch, Context, MapOptions, Region, Segment, Transport};
+use uct::sim::{Domain, Profile};
 
 use crate::healing::raise_rail;
 use crate::rig::{A, B, Buffer, Fabric, Node, Rig, config};
@@ -25,22 +27,26 @@ fn send_through(rig: &mut Rig, near: EndpointId, len: usize, turns: usize, distu
     pattern::check(5, len, room.bytes());
 }
 
+/// Two nodes with two such simulated devices each, of which the latter is named `second`.
+fn on_two_devices(first: Profile, settings: &[(&str, &str)]) -> (Rig, [[Arc<Domain>; 2]; 2]) {
+    let (mut second, settings) = (first.clone(), config(Transport::Loopback, settings));
+    second.caps.device = "second".into();
+    let mut rig = Rig::new(Fabric::SimStream, &[]);
+    let devices = [A, B].map(|_| [&first, &second].map(|profile| rig.network.domain(profile.clone())));
+    rig.nodes = Vec::from(devices.clone().map(|[first, second]| {
+        Node::new(&Context::builder().config(settings.clone()).domains(vec![first, second]).build().unwrap())
+    }));
+    (rig, devices)
+}
+
 #[rstest]
 fn a_rail_that_breaks_at_any_step_of_a_message_costs_it_no_byte(
     #[values(Profile::stream(), Profile::verbs())] first: Profile,
     #[values("auto", "put_zcopy", "am")] scheme: &str,
 ) {
-    let mut second = first.clone();
-    second.caps.device = "second".into();
-    let settings = config(Transport::Loopback, &[("RNDV_THRESH", "60000"), ("RNDV_SCHEME", scheme)]);
     for turns in (0..40).chain((40..200).step_by(16)) {
-        let mut rig = Rig::new(Fabric::SimStream, &[]);
-        let devices = [A, B].map(|_| [&first, &second].map(|profile| rig.network.domain(profile.clone())));
-        rig.nodes = Vec::from(devices.clone().map(|[first, second]| {
-            Node::new(
-                &Context::builder().config(settings.clone()).domains(vec![first, second]).build().unwrap(),
-            )
-        }));
+        let (mut rig, devices) =
+            on_two_devices(first.clone(), &[("RNDV_THRESH", "60000"), ("RNDV_SCHEME", scheme)]);
         let near = rig.connect(A, B);
         raise_rail(&mut rig, near);
         let rail = usize::from(rig.engine(A).endpoint_info(near).unwrap().rails[0].0 == "second");
@@ -140,4 +146,56 @@ fn a_rail_that_is_cut_in_mid_message_costs_it_no_byte_in_the_guest(
         send_through(&mut rig, near, 1 << 20, 3, |_| Cable::cut(rail));
     })
     .join();
+}
+
+/// A batch of 300 pages in reverse, between new regions of the two nodes, and the one that it fills.
+fn pages(rig: &mut Rig, near: EndpointId, direction: Direction) -> (Batch, [Region; 2]) {
+    const PAGE: usize = 4096;
+    let (from, to) = if direction == Direction::Put { (A, B) } else { (B, A) };
+    let regions = [A, B].map(|node| {
+        let bytes = if node == from { pattern::bytes(5, 300 * PAGE) } else { vec![0; 300 * PAGE] };
+        rig.engine(node).context().map(bytes, MapOptions::new()).unwrap()
+    });
+    let key = rig.engine(A).unpack_key(near, &regions[B].pack_key().unwrap()).unwrap();
+    let segments = (0..300).rev().map(|page| Segment { local: page * PAGE, remote: page * PAGE, len: PAGE });
+    (
+        Batch::new(&regions[A], &key, Vec::from_iter(segments)).unwrap(),
+        [to, from].map(|node| regions[node].clone()),
+    )
+}
+
+#[rstest]
+fn a_batch_is_shared_with_a_rail_and_loses_no_byte_when_that_breaks(
+    #[values(Profile::stream(), Profile::verbs())] first: Profile,
+    #[values(Direction::Put, Direction::Get)] direction: Direction,
+) {
+    for turns in [None, Some(0), Some(1), Some(2), Some(5), Some(10), Some(30), Some(100)] {
+        let (mut rig, devices) = on_two_devices(first.clone(), &[]);
+        let near = rig.connect(A, B);
+        let on_rail = |rig: &mut Rig| rig.engine(A).endpoint_info(near).unwrap().rails.pop();
+        let run = |rig: &mut Rig, disturb: &dyn Fn(&mut Rig)| {
+            let (batch, [filled, _source]) = pages(rig, near, direction);
+            let posted = rig.engine(A).transfer_batch(near, &batch, direction, 0);
+            disturb(rig);
+            rig.finish(A, posted);
+            let mut bytes = vec![0; filled.len()];
+            filled.read(0, &mut bytes).unwrap();
+            pattern::check(5, filled.len(), &bytes);
+        };
+        while on_rail(&mut rig).is_none() {
+            run(&mut rig, &|_| {});
+        }
+        let (device, before) = on_rail(&mut rig).unwrap();
+        let rail = usize::from(device == "second");
+        run(&mut rig, &|rig| {
+            let Some(turns) = turns else { return };
+            (0..2 * turns).for_each(|turn| _ = rig.node(turn).turn());
+            rig.network.partition(&devices[A][rail], &devices[B][rail]);
+        });
+        if turns.is_none() {
+            let pages = (on_rail(&mut rig).unwrap().1.bytes - before.bytes) / 4096;
+            assert!((110..190).contains(&pages), "{pages} of 300 pages on the rail");
+        }
+        rig.until("the parts to end", |rig| rig.nodes.iter().all(|node| node.engine.load().operations == 0));
+    }
 }

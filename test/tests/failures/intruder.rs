@@ -14,8 +14,8 @@ use uct::{AnyIface, Ep, EpId, Event, Iface, Post, Token};
 
 use crate::rig::Node;
 
-pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version: 4, max_body: 4084 };
-pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 4, max_body: 8192 };
+pub const ADDRESS: Seal = Seal { name: "worker address", magic: *b"rW", version: 5, max_body: 4084 };
+pub const KEY: Seal = Seal { name: "remote key", magic: *b"rK", version: 5, max_body: 8192 };
 
 /// The fields of each kind of header, from 1 on, by the letters of [`Session::field`].
 const LAYOUTS: [&str; 33] = [

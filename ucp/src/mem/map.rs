@@ -1,10 +1,12 @@
 //! Making regions: where the pages come from, and which rights they get.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::sync::OnceLock;
 
 use rustix::mm::{Advice, madvise};
-use ucs::mem::{Access, MemoryType, Span, protection};
+use ucs::mem::protection::{self, Reserved};
+use ucs::mem::{Access, MemoryType, Span};
 use ucs::sys::memfd::Mapping;
 use ucs::{Error, Result, Status};
 use uct::device::{DeviceMemory, DeviceSpans};
@@ -117,7 +119,7 @@ impl Context {
             // SAFETY: the pages are the new region's, and this advice changes none of their bytes.
             _ = unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxHugepage) };
         }
-        self.region(id, (span, None), access, backing, options)
+        self.region(id, (span, None, None), access, backing, options)
     }
 
     fn allocate_on_gpu(&self, len: usize, memory_type: MemoryType, options: MapOptions) -> Result<Region> {
@@ -156,7 +158,7 @@ impl Context {
         let options = if memory.is_host_accessible() { options } else { options.without_atomics() };
         self.region(
             random_id(),
-            (span, Some(device)),
+            (span, Some(device), None),
             rights(span, Access::all(), options)?,
             backing,
             options,
@@ -200,33 +202,43 @@ impl Context {
     /// protection, and may be read and written as the rights allow. Those with `PROT_NONE` may be given more, and until then
     /// are no buffer of an operation of this process's.
     pub unsafe fn map_raw(&self, span: Span, options: MapOptions) -> Result<Region> {
+        self.map_span(span, Backing::Borrowed, options)
+    }
+
+    /// As [`map_raw`](Self::map_raw), for memory that `owner` keeps alive. That is dropped after the region and its last
+    /// transfer.
+    ///
+    /// # Errors
+    /// As for [`map_raw`](Self::map_raw).
+    ///
+    /// # Safety
+    /// What [`map_raw`](Self::map_raw) asks holds for as long as `owner` lives.
+    pub unsafe fn map_raw_owned(
+        &self,
+        span: Span,
+        owner: impl Any + Send + Sync,
+        options: MapOptions,
+    ) -> Result<Region> {
+        self.map_span(span, Backing::Owned { _owner: Owner::new(owner) }, options)
+    }
+
+    fn map_span(&self, span: Span, backing: Backing, options: MapOptions) -> Result<Region> {
         if let Some(device) = self.locate(&[span], options.memory_type)? {
-            return self.device_region(span, device, Backing::Borrowed, options);
+            return self.device_region(span, device, backing, options);
         }
-        let (allowed, reserved) = if span.is_empty() {
-            (Access::all(), None)
-        } else {
-            match protection::allowed_once_committed(span) {
-                // It pins nothing yet, so pages may come later where there are none.
-                Err(error)
-                    if error.status() == Status::InvalidAddress
-                        && options.flags.contains(RegisterFlags::ON_DEMAND)
-                        && span.address().checked_add(span.len()).is_some() =>
-                {
-                    (Access::all(), Some(Default::default()))
-                }
-                found => found?,
+        let (allowed, reserved) = match protection::allowed_once_committed(span) {
+            _ if span.is_empty() => (Access::all(), None),
+            // It pins nothing yet, so pages may come later where there are none.
+            Err(error)
+                if error.status() == Status::InvalidAddress
+                    && options.flags.contains(RegisterFlags::ON_DEMAND)
+                    && span.address().checked_add(span.len()).is_some() =>
+            {
+                (Access::all(), Some(Default::default()))
             }
+            found => found?,
         };
-        let region = self.region(
-            random_id(),
-            (span, None),
-            rights(span, allowed, options)?,
-            Backing::Borrowed,
-            options,
-        )?;
-        reserved.into_iter().for_each(|reserved| _ = region.memory().reserved.set(reserved));
-        Ok(region)
+        self.region(random_id(), (span, None, reserved), rights(span, allowed, options)?, backing, options)
     }
 
     /// A region over each of `buffers`, or else none.
@@ -265,13 +277,13 @@ impl Context {
         let mut owner = vec![buffer];
         let span = span_of(&mut owner[0]);
         let backing = Backing::Owned { _owner: Owner::new(owner) };
-        self.region(random_id(), (span, None), rights(span, allowed, options)?, backing, options)
+        self.region(random_id(), (span, None, None), rights(span, allowed, options)?, backing, options)
     }
 
     fn region(
         &self,
         id: u64,
-        (span, device): (Span, Option<DeviceSpans>),
+        (span, device, reserved): (Span, Option<DeviceSpans>, Option<Reserved>),
         access: Access,
         backing: Backing,
         options: MapOptions,
@@ -286,7 +298,7 @@ impl Context {
             id,
             span,
             access,
-            reserved: OnceLock::new(),
+            reserved,
             gate: Default::default(),
             local: Vec::new(),
             device_atomics: OnceLock::new(),

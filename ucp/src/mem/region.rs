@@ -56,7 +56,7 @@ pub(crate) struct Memory {
     pub span: Span,
     pub access: Access,
     /// If some of its pages could not be touched when it was made.
-    pub reserved: OnceLock<Reserved>,
+    pub reserved: Option<Reserved>,
     /// Stands before each access that the engine makes for a peer.
     pub gate: Arc<Gate>,
     /// For this process's operations, by domain.
@@ -108,7 +108,7 @@ impl Memory {
     #[inline]
     pub fn range(&self, offset: u64, len: u64, right: Access) -> Result<Span, Status> {
         let span = self.span.get(offset as usize, len as usize).ok_or(Status::OutOfRange)?;
-        let is_committed = || self.reserved.get().is_none_or(|reserved| reserved.allows(span, right));
+        let is_committed = || self.reserved.as_ref().is_none_or(|reserved| reserved.allows(span, right));
         if self.access.contains(right) && is_committed() { Ok(span) } else { Err(Status::InvalidAddress) }
     }
 }

@@ -1,14 +1,14 @@
 //! Puts, gets, atomic operations, fences and flushes.
 //!
 //! Each link has a window of its own in its peer's memory, and a model of it on which accesses take effect in the
-//! order posted. Two that overlap get a fence between them if a device may carry out either, and none otherwise. So
+//! order posted. Two that overlap get a fence between them if a device may carry out either or both are batches of puts, and none otherwise. So
 //! the model says what each get and each fetch must return.
 
 use std::fmt::Arguments;
 use std::ops::Range;
 
-use ucp::raw::EndpointId;
-use ucp::{AtomicOp, MapOptions, Region, RemoteKey};
+use ucp::raw::{Direction, EndpointId};
+use ucp::{AtomicOp, Batch, MapOptions, Region, RemoteKey, Segment};
 
 use super::links::Link;
 use super::operations::{Kind, assert_same, payload};
@@ -26,6 +26,7 @@ struct Access {
     range: Range<usize>,
     writes: bool,
     may_use_device: bool,
+    is_batch_put: bool,
     /// What it has to return.
     expected: Option<Vec<u8>>,
 }
@@ -78,7 +79,9 @@ impl Window {
     fn needs_fence(&self, next: &Access) -> bool {
         self.accesses[self.fenced..].iter().any(|earlier| {
             let overlap = earlier.range.start < next.range.end && next.range.start < earlier.range.end;
-            overlap && (earlier.writes || next.writes) && (earlier.may_use_device || next.may_use_device)
+            let is_unordered =
+                earlier.may_use_device || next.may_use_device || (earlier.is_batch_put && next.is_batch_put);
+            overlap && (earlier.writes || next.writes) && is_unordered
         })
     }
 
@@ -140,6 +143,7 @@ impl World {
             (self.random.usize(..3) == 0, self.random.bool(), self.random.bool());
         let range =
             if is_atomic { self.place_access(link, WORD, WORD) } else { self.place_access(link, len, 1) };
+        let is_batch = self.scenario.has_batches && !is_atomic && self.random.usize(..3) == 0;
         let old = self.links[link].window.model[range.clone()].to_vec();
         let access = Access {
             range: range.clone(),
@@ -147,8 +151,9 @@ impl World {
             may_use_device: if is_atomic {
                 self.scenario.device_atomics
             } else {
-                has_device && matches!(shape, Shape::Contiguous | Shape::Scattered)
+                has_device && !is_batch && matches!(shape, Shape::Contiguous | Shape::Scattered)
             },
+            is_batch_put: is_batch && !is_get,
             expected: (if is_atomic { fetches } else { is_get }).then(|| old.clone()),
         };
         let (worker, to, offset) = (self.links[link].from, self.links[link].endpoint, range.start as u64);
@@ -166,6 +171,22 @@ impl World {
             self.post(on, kind, Buffer::room(WORD), |engine, room, cookie| {
                 engine.atomic(to, &key, offset, atomic, fetches.then(|| room.sink()), cookie)
             });
+        } else if is_batch {
+            self.note(format_args!("batch on {range:?}, which is a get: {is_get}"));
+            let data = if is_get {
+                (Buffer::room(len), Direction::Get)
+            } else {
+                let bytes = payload(self.operations.len(), len);
+                self.links[link].window.model[range.clone()].copy_from_slice(bytes);
+                (Buffer::of(bytes.to_vec(), Shape::Contiguous), Direction::Put)
+            };
+            let segment = |part: Range<usize>| Segment {
+                local: part.start,
+                remote: range.start + part.start,
+                len: part.len(),
+            };
+            let segments = Vec::from_iter(self.cut(len).into_iter().rev().map(segment));
+            self.post_batch((link, kind), data, |region| Batch::new(region, &key, segments).unwrap());
         } else if is_get {
             self.note(format_args!("get of {range:?}, {shape:?}"));
             self.post(on, kind, Buffer::room(len).shaped(shape), |engine, room, cookie| {

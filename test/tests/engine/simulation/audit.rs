@@ -58,7 +58,9 @@ impl World {
     fn check_the_order_of_tagged_messages(&self) {
         let mut latest = HashMap::new();
         for operation in &self.operations {
-            if let Kind::TagReceive { message: Some(number) } = operation.kind {
+            if let Kind::TagReceive { message: Some(number) } = operation.kind
+                && self.messages[number].carrier == Carrier::Tag
+            {
                 let last = latest.insert(self.messages[number].link, number);
                 assert!(last < Some(number), "message {number} was matched after {last:?}");
             }
@@ -90,12 +92,20 @@ impl World {
             }
         }
         self.audit();
+        while self.revoke() {}
         self.pending(|_| true).into_iter().for_each(|receive| self.cancel_operation(receive));
         self.audit();
         assert_eq!(self.pending(|_| true), [], "receives that cannot be cancelled");
         for (index, operation) in self.operations.iter().enumerate() {
             let is_untouched = operation.is_untouched_since_its_completion();
             assert!(is_untouched, "operation {index}, {operation:?}, was written after its completion");
+        }
+
+        for (index, pool) in self.pools.drain(..).enumerate() {
+            assert!(
+                pool.is_untouched_since_its_reuse(),
+                "pool {index} was written after its owner took it back"
+            );
         }
 
         self.links.clear();

@@ -17,6 +17,10 @@ pub enum Carrier {
     Tag,
     Active,
     Stream,
+    /// A tagged message that follows a batch of this pool's pages.
+    Notification {
+        pool: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,13 +48,9 @@ fn message_of(tag: u64) -> Option<usize> {
 }
 
 impl World {
-    pub fn send(&mut self, index: usize) {
+    /// Notes the message that the next operation sends on a link, and returns its tag and number.
+    pub fn add_message(&mut self, index: usize, carrier: Carrier, len: usize) -> (u64, usize) {
         let (number, link) = (self.messages.len(), &self.links[index]);
-        let (carrier, len) = match self.random.usize(..4) {
-            0 if self.causes.mate(link).is_some() => (Carrier::Stream, scenario::short_len(&mut self.random)),
-            1 => (Carrier::Active, self.scenario.message_len(&mut self.random)),
-            _ => (Carrier::Tag, self.scenario.message_len(&mut self.random)),
-        };
         self.messages.push(Message {
             link: index,
             carrier,
@@ -61,15 +61,25 @@ impl World {
             has_shown: false,
             is_received: false,
         });
-        let (worker, to, tag, way) =
-            (link.from, link.endpoint, tag_of(index, Some(number)), self.random.usize(..4));
+        (tag_of(index, Some(number)), number)
+    }
+
+    pub fn send(&mut self, index: usize) {
+        let link = &self.links[index];
+        let (carrier, len) = match self.random.usize(..4) {
+            0 if self.causes.mate(link).is_some() => (Carrier::Stream, scenario::short_len(&mut self.random)),
+            1 => (Carrier::Active, self.scenario.message_len(&mut self.random)),
+            _ => (Carrier::Tag, self.scenario.message_len(&mut self.random)),
+        };
+        let (worker, to) = (link.from, link.endpoint);
+        let ((tag, number), way) = (self.add_message(index, carrier, len), self.random.usize(..4));
         let (header, flags) = (number.to_le_bytes(), [AmFlags::EAGER, AmFlags::RENDEZVOUS].get(way).copied());
         let prefix = if carrier == Carrier::Stream { &header[..] } else { &[] };
         let buffer = self.source([prefix, payload(number, len)].concat());
         self.note(format_args!("message {number} goes by {carrier:?}, in way {way}"));
         self.post((worker, Some(index)), Kind::Send, buffer, |engine, buffer, cookie| match carrier {
             Carrier::Tag if way == 0 => engine.tag_send_sync(to, tag, buffer.source(), cookie),
-            Carrier::Tag => engine.tag_send(to, tag, buffer.source(), cookie),
+            Carrier::Tag | Carrier::Notification { .. } => engine.tag_send(to, tag, buffer.source(), cookie),
             Carrier::Active => {
                 engine.am_send(to, 1, &header, buffer.source(), flags.unwrap_or_default(), cookie)
             }
@@ -201,7 +211,10 @@ impl World {
             return;
         }
         self.note(format_args!("message {number} shows"));
-        let Message { link, fenced_accesses, .. } = self.messages[number];
+        let Message { link, fenced_accesses, carrier, .. } = self.messages[number];
+        if let Carrier::Notification { pool } = carrier {
+            self.pools[pool].check_moved(format_args!("notification {number}"));
+        }
         assert_eq!(self.links[link].to, worker, "message {number} went astray");
         self.links[link]
             .window
@@ -231,6 +244,8 @@ impl World {
             }
             let has_come = match carrier {
                 Carrier::Active => false,
+                // Its batch may have failed.
+                Carrier::Notification { .. } => true,
                 // A receive that is pending may have matched it, or hold its bytes.
                 Carrier::Tag => {
                     self.workers[receiver].engine.tag_probe(tag_of(link, Some(earlier)), !0, false).is_some()

@@ -6,6 +6,7 @@
 //! | An operation fails, and a completed send is lost, only for a cause that allows it | `causes` |
 //! | What is received is what was sent, once and in order | `messages`, `streams` |
 //! | Fences and flushes order accesses, and those that software carries out need neither | `accesses` |
+//! | A notification follows all of its batch, and revoked pages are left alone | `pages` |
 //! | Posted work does not wait for a worker that is away, and none of its callbacks runs meanwhile | `absence` |
 //! | Nothing hangs, and nothing is left over | `audit` |
 //!
@@ -21,6 +22,7 @@ mod links;
 mod listeners;
 mod messages;
 mod operations;
+mod pages;
 mod scenario;
 mod streams;
 mod world;
@@ -49,6 +51,8 @@ fn run(seed: u64, keeps_history: bool) -> Option<String> {
             (Action::Receive, _) => world.receive(worker),
             (Action::ReadStream, Some(link)) => world.read_stream(link),
             (Action::Access, Some(link)) => world.access_and_tell(link),
+            (Action::Pages, Some(link)) => world.move_pages(link),
+            (Action::Revoke, _) => _ = world.revoke(),
             (Action::Fence, _) => world.fence(worker),
             (Action::Flush, Some(link)) => world.flush(link),
             (Action::Cancel, _) => world.cancel(),

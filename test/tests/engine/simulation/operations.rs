@@ -57,6 +57,12 @@ pub enum Kind {
         covers: Vec<(usize, usize)>,
     },
     ForcedClose,
+    Pages {
+        pool: usize,
+    },
+    Revocation {
+        pool: usize,
+    },
 }
 
 pub struct Operation {
@@ -136,6 +142,8 @@ impl World {
             Kind::DataReceive { message } => self.receive_ended(index, message, len),
             Kind::StreamReceive => self.stream_receive_ended(index, len),
             Kind::Access { number } => self.access_ended(index, number),
+            Kind::Pages { pool } => self.pages_ended(index, pool),
+            Kind::Revocation { pool } => self.revocation_ended(pool),
             Kind::Flush { covers } => self.flush_ended(index, &covers),
         };
         let operation = &mut self.operations[index];
@@ -147,6 +155,7 @@ impl World {
             result.is_ok() || has_cause,
             "operation {index}, {operation:?}, had no cause to end with {result:?}"
         );
+        self.batches.remove(&index);
         let bytes = operation.buffer.bytes_mut();
         bytes.copy_from_slice(&POISON[..bytes.len()]);
     }

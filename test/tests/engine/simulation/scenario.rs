@@ -25,6 +25,8 @@ pub enum Action {
     Receive,
     ReadStream,
     Access,
+    Pages,
+    Revoke,
     Fence,
     Flush,
     Cancel,
@@ -73,6 +75,7 @@ pub struct Scenario {
     /// Whether closes may be forced, and workers leave as soon as their sends are complete.
     pub is_abrupt: bool,
     pub device_atomics: bool,
+    pub has_batches: bool,
     actions: Vec<(Action, usize)>,
 }
 
@@ -81,7 +84,7 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 impl Scenario {
-    pub fn new(random: &mut Rng) -> Self {
+    pub fn new(random: &mut Rng, has_batches: bool) -> Self {
         let kinds = [
             Profile::stream,
             Profile::stream,
@@ -125,8 +128,11 @@ impl Scenario {
         let device_atomics =
             has_atomics && devices.iter().all(|(_, it)| it.link_break == 0.0) && random.bool();
         let actions = ACTIONS.into_iter().filter(|&(.., chance)| random.f64() < chance);
-        let actions = actions.map(|(action, weight, _)| (action, weight)).collect();
-        Self { devices, heals, is_abrupt: random.bool(), device_atomics, actions }
+        let mut actions = Vec::from_iter(actions.map(|(action, weight, _)| (action, weight)));
+        if has_batches {
+            actions.extend([(Action::Pages, 12), (Action::Revoke, 5)]);
+        }
+        Self { devices, heals, is_abrupt: random.bool(), device_atomics, has_batches, actions }
     }
 
     pub fn profile(&self) -> &Profile {

@@ -2,6 +2,7 @@
 //!
 //! Every notice is acted on before the call that caused it returns, so each check sees memory as the user would.
 
+use std::collections::HashMap;
 use std::fmt::{Arguments, Write as _};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ucp::raw::{ConnectionRequest, Engine, MessageId, Notice};
-use ucp::{Context, Transport};
+use ucp::{Batch, Context, Transport};
 use uct::Md;
 use uct::sim::{Domain, Network};
 
@@ -17,6 +18,7 @@ use super::causes::Causes;
 use super::links::Link;
 use super::messages::Message;
 use super::operations::Operation;
+use super::pages::Pool;
 use super::scenario::Scenario;
 use crate::rig::config;
 
@@ -57,6 +59,9 @@ pub struct World {
     pub causes: Causes,
     pub operations: Vec<Operation>,
     pub messages: Vec<Message>,
+    pub pools: Vec<Pool>,
+    /// Those of the operations that are pending.
+    pub batches: HashMap<usize, Batch>,
     /// The messages that have shown at their receivers since the notices were last taken.
     pub just_shown: Vec<usize>,
     /// The client's and the server's link of each connection to a listener that is still there.
@@ -67,7 +72,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, keeps_history: bool) -> Self {
         let mut random = Rng::with_seed(seed);
-        let scenario = Scenario::new(&mut random);
+        let scenario = Scenario::new(&mut random, seed % 3 == 0);
         let mut world = Self {
             workers: Vec::new(),
             network: Network::new(random.u64(..)),
@@ -76,6 +81,8 @@ impl World {
             causes: Causes::new(scenario.heals, scenario.breaks_unseen()),
             operations: Vec::new(),
             messages: Vec::new(),
+            pools: Vec::new(),
+            batches: HashMap::new(),
             just_shown: Vec::new(),
             connecting: Vec::new(),
             history: keeps_history.then(|| format!("{scenario:?}\n")),
