@@ -1,4 +1,5 @@
-//! `unsafe` is denied in the workspace, and ucp allows it only in the modules that handle the user's memory.
+//! `unsafe` is denied in the workspace, and ucp and its Python package allow it only in the modules that handle the
+//! user's memory.
 
 use std::collections::BTreeSet;
 
@@ -21,6 +22,15 @@ fn faults(modules: &Modules, allowed: &[&str]) -> BTreeSet<String> {
 fn unsafe_stays_in_its_modules() {
     let faults = faults(&source::read("ucp"), ALLOWED);
     assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn the_python_package_is_unsafe_only_where_it_borrows_and_never_uses_the_raw_api() {
+    let modules = source::read("ucp/python");
+    let faults = faults(&modules, &["foreign"]);
+    assert!(faults.is_empty(), "{faults:#?}");
+    let mut paths = modules.values().flat_map(|module| source::paths(&module.tokens));
+    assert_eq!(paths.find(|(path, _)| path.starts_with(&["ucp".into(), "raw".into()])), None);
 }
 
 #[test]

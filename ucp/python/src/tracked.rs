@@ -1,0 +1,163 @@
+//! One operation, from its post to its result, for any number of threads and tasks that wait for it.
+//!
+//! A receive's result is taken only by a waiter that is about to return it. Until then the message can be given back.
+
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use ucp::{Error, Status};
+
+use crate::engine::{Engine, Worker};
+use crate::error::Failure;
+use crate::pending::{Outcome, Pending};
+use crate::pump::Bell;
+
+enum State {
+    Pending(Box<dyn Pending>),
+    /// Nobody has asked for the outcome yet.
+    Over(Outcome),
+    Seen(Result<Py<PyAny>, Failure>),
+}
+
+/// Methods that take no `Python` are called with the GIL released.
+pub struct Tracked {
+    state: Mutex<State>,
+    /// Those of the event loops that wait for it.
+    bells: Mutex<Vec<Weak<Bell>>>,
+}
+
+fn canceled() -> State {
+    State::Seen(Err(Error::new(Status::Canceled, "the request has been cancelled").into()))
+}
+
+impl Tracked {
+    pub fn new(mut pending: Box<dyn Pending>) -> Arc<Self> {
+        let cx = &mut Context::from_waker(Waker::noop());
+        let state = if !pending.is_undoable()
+            && pending.is_finished(cx)
+            && let Poll::Ready(outcome) = pending.poll(cx)
+        {
+            State::Over(outcome)
+        } else {
+            State::Pending(pending)
+        };
+        Arc::new(Self { state: state.into(), bells: Mutex::default() })
+    }
+
+    /// What a [`Bell`] knows it by.
+    pub fn token(self: &Arc<Self>) -> usize {
+        Arc::as_ptr(self).addr()
+    }
+
+    /// Has `bell` rung whenever a [`settle`](Self::settle) that has failed is worth another try.
+    pub fn watch(&self, bell: &Arc<Bell>) {
+        let (mut bells, bell) = (self.bells.lock(), Arc::downgrade(bell));
+        bells.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&bell));
+        bells.push(bell);
+    }
+
+    pub fn is_finished(self: &Arc<Self>) -> bool {
+        match &mut *self.state.lock() {
+            State::Pending(pending) => pending.is_finished(&mut Context::from_waker(&self.clone().into())),
+            _ => true,
+        }
+    }
+
+    /// Takes the outcome if there is one, and says whether it is over.
+    pub fn settle(self: &Arc<Self>) -> bool {
+        let mut state = self.state.lock();
+        if let State::Pending(pending) = &mut *state {
+            let Poll::Ready(outcome) = pending.poll(&mut Context::from_waker(&self.clone().into())) else {
+                return false;
+            };
+            *state = State::Over(outcome);
+            self.wake_by_ref();
+        }
+        true
+    }
+
+    pub fn is_settled(&self, py: Python<'_>) -> bool {
+        !matches!(*self.state.lock_py_attached(py), State::Pending(_))
+    }
+
+    /// The result, once it has been settled.
+    pub fn result(&self, py: Python<'_>) -> PyResult<Option<Result<Py<PyAny>, Failure>>> {
+        let mut state = self.state.lock_py_attached(py);
+        *state = match std::mem::replace(&mut *state, State::Seen(Err(Error::from(Status::NoMemory).into())))
+        {
+            State::Over(Ok(value)) => State::Seen(Ok(value(py)?)),
+            State::Over(Err(failure)) => State::Seen(Err(failure)),
+            other => other,
+        };
+        Ok(match &*state {
+            State::Seen(seen) => Some(seen.as_ref().map(|value| value.clone_ref(py)).map_err(Failure::clone)),
+            _ => None,
+        })
+    }
+
+    /// Asks it to stop, and waits up to `grace` for it to let go of its buffer. Says whether it has not.
+    pub fn interrupt(self: &Arc<Self>, engine: &Engine, worker: &Worker, grace: Duration) -> bool {
+        let can_stop = match &mut *self.state.lock() {
+            State::Pending(pending) => pending.cancel(),
+            _ => false,
+        };
+        if !can_stop || self.is_finished() {
+            return false;
+        }
+        let _waiter = engine.waiters.clone();
+        let finished =
+            std::future::poll_fn(|_| if self.is_finished() { Poll::Ready(()) } else { Poll::Pending });
+        worker.block_on_timeout(grace, finished).is_err()
+    }
+
+    /// Undoes it if that can be done, and says whether it was.
+    pub fn undo(self: &Arc<Self>, worker: &Worker) -> bool {
+        let mut state = self.state.lock();
+        if !matches!(&*state, State::Pending(pending) if pending.is_undoable()) {
+            return false;
+        }
+        *state = canceled();
+        drop(state);
+        // Wakes the tasks that wait for it, and then the threads.
+        self.wake_by_ref();
+        worker.progress();
+        true
+    }
+
+    pub fn is_undoable(&self) -> bool {
+        matches!(&*self.state.lock(), State::Pending(pending) if pending.is_undoable())
+    }
+
+    pub fn is_seen(&self, py: Python<'_>) -> bool {
+        matches!(*self.state.lock_py_attached(py), State::Seen(_))
+    }
+
+    /// Lets it go on unwatched, and returns any failure that nobody has seen.
+    pub fn detach(&self, worker: &Worker) -> Option<Failure> {
+        let state = std::mem::replace(&mut *self.state.lock(), canceled());
+        let failure = match state {
+            State::Pending(pending) => {
+                // A program that never waits would otherwise keep the buffers of all earlier ones.
+                worker.progress();
+                pending.detach().err().map(Failure::from)
+            }
+            State::Over(outcome) => outcome.err(),
+            State::Seen(_) => None,
+        };
+        failure.filter(|failure| failure.error.status() != Status::Canceled)
+    }
+}
+
+impl Wake for Tracked {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.bells.lock().iter().filter_map(Weak::upgrade).for_each(|bell| bell.ring_for(self.token()));
+    }
+}

@@ -1,0 +1,182 @@
+"""Timeouts, cancelling and dropping lose no message, and free no buffer early."""
+
+import asyncio
+
+import pytest
+import rucx
+from support import LONG, eventually, is_exported, noise, stop_self, worker_on
+
+
+def by_timeout(request):
+    with pytest.raises(rucx.TimedOutError, match="timed out after 1ms"):
+        request.wait(0.001)
+
+
+def by_cancel(request):
+    request.cancel()
+
+
+def by_wait_for(request, timeout=0.001):
+    async def wait():
+        await asyncio.wait_for(request, timeout)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(wait())
+
+
+def before_its_task_starts(request):
+    by_wait_for(request, 0)
+
+
+def by_task(request):
+    async def wait():
+        async with asyncio.timeout(0.001):
+            await request
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(wait())
+
+
+each_way = pytest.mark.parametrize(
+    "cancel", [by_timeout, by_cancel, by_wait_for, before_its_task_starts, by_task]
+)
+
+
+@each_way
+def test_a_cancelled_receive_takes_no_message(pair, cancel):
+    buffer = bytearray(4)
+    receive = pair.far.receive(1, buffer)
+    cancel(receive)
+    assert not is_exported(buffer)
+    pair.endpoint.send(1, b"next")
+    assert pair.far.receive_bytes(1).wait().data == b"next"
+    with pytest.raises(rucx.CanceledError):
+        receive.wait()
+    assert not any(buffer)
+
+
+@pytest.mark.parametrize("size", [5, LONG])
+@pytest.mark.parametrize("kind", ["buffer", "bytes"])
+def test_a_receive_whose_result_nobody_had_gives_its_message_back(pair, kind, size):
+    buffer = bytearray(size)
+    pair.endpoint.send(1, noise(size))
+    pair.endpoint.send(1, b"second")
+    for end in (by_cancel, before_its_task_starts, lambda _: None):
+        receive = pair.far.receive(1, buffer) if kind == "buffer" else pair.far.receive_bytes(1)
+        assert receive.done(None)
+        end(receive)
+        del receive
+        buffer[:] = bytes(size)
+    assert [pair.far.receive_bytes(1).wait().data for _ in range(2)] == [noise(size), b"second"]
+
+
+def test_a_task_that_is_cancelled_as_its_message_comes_loses_nothing(pair):
+    async def race(number):
+        task = asyncio.create_task(pair.far.receive_bytes(1))
+        await asyncio.sleep(0)
+        pair.endpoint.send(1, bytes([number]))
+        for _ in range(number % 8):
+            await asyncio.sleep(0)
+        if task.cancel():
+            await asyncio.wait([task])
+            task = pair.far.receive_bytes(1)
+        return (await task).data[0]
+
+    async def main():
+        return [await race(number) for number in range(100)]
+
+    assert asyncio.run(main()) == list(range(100))
+
+
+def test_a_cancelled_stream_receive_gives_its_bytes_back(pair):
+    pair.endpoint.stream_send(b"abc")
+    pair.endpoint.send(1, b"they have come")
+    pair.far.receive_bytes(1).wait()
+    by_timeout(pair.back.stream_receive(bytearray(6), exact=True))
+    pair.endpoint.stream_send(b"def")
+    buffer = bytearray(6)
+    pair.back.stream_receive(buffer, exact=True).wait()
+    assert buffer == b"abcdef"
+
+
+@each_way
+def test_a_cancelled_send_is_taken_back(pair, cancel):
+    data = bytearray(LONG)
+    send = pair.endpoint.send(1, data)
+    cancel(send)
+    with pytest.raises(rucx.CanceledError):
+        send.wait()
+    assert not is_exported(data)
+    pair.endpoint.send(1, b"next")
+    assert pair.far.receive_bytes(1).wait().data == b"next"
+
+
+def test_done_does_not_cancel(pair):
+    receive = pair.far.receive_bytes(1)
+    assert not receive.done(0.001)
+    pair.endpoint.send(1, b"late")
+    assert receive.wait().data == b"late"
+
+
+def offer_and_stop(address):
+    context = rucx.Context(tls="tcp")
+    worker, region = rucx.Worker(context), context.map(noise(LONG))
+    endpoint = worker.connect(address)
+    send = endpoint.send(1, region)
+    endpoint.send(2, region.pack_key())
+    endpoint.flush().wait()
+    stop_self()
+    send.wait()
+    worker.receive_bytes(3).wait()
+
+
+@pytest.fixture
+def stalled(spawn):
+    """A worker, and a stopped peer on TCP that has offered it a long message and a key."""
+    with worker_on("tcp") as worker:
+        peer = spawn(offer_and_stop, worker.address)
+        peer.await_stop()
+        key = worker.receive_bytes(2).wait()
+        yield worker, peer, key.sender, key.sender.unpack_key(key.data)
+        key.sender.send(3, b"").wait()
+        peer.finish()
+
+
+@pytest.mark.parametrize("cancel", [by_timeout, by_task])
+def test_a_receive_from_a_stalled_sender_keeps_its_buffer_and_its_message(stalled, cancel):
+    (worker, peer, *_), buffer = stalled, bytearray(LONG)
+    with pytest.warns(RuntimeWarning, match="still arriving"):
+        cancel(worker.receive(1, buffer))
+    assert is_exported(buffer)
+    peer.resume()
+    assert worker.receive_bytes(1).wait().data == noise(LONG)
+    eventually(lambda: worker.flush().wait() or not is_exported(buffer))
+
+
+def test_a_get_goes_on_after_each_kind_of_timeout(stalled):
+    (worker, peer, endpoint, key), buffer = stalled, bytearray(LONG)
+    get = endpoint.get(key, 0, buffer)
+    for cancel in (
+        by_timeout,
+        by_cancel,
+        by_wait_for,
+        by_wait_for,
+        before_its_task_starts,
+        by_task,
+    ):
+        cancel(get)
+        assert is_exported(buffer)
+    peer.resume()
+    asyncio.run(get)
+    assert buffer == noise(LONG) == worker.receive_bytes(1).wait().data
+
+
+def test_cancelling_waits_for_a_message_that_is_arriving(stalled):
+    (worker, peer, *_), buffer = stalled, bytearray(LONG)
+    receive = worker.receive(1, buffer)
+    peer.resume()
+    # With no limit, where `cancel` has one that a busy machine could reach.
+    receive._operation.cancel(float("inf"))
+    assert not is_exported(buffer)
+    buffer[:] = bytes(LONG)
+    assert worker.receive_bytes(1).wait().data == noise(LONG)
