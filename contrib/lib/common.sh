@@ -136,13 +136,28 @@ need_cuda_header() {
     export RUCX_CUDA_INCLUDE
 }
 
-mpi4py_version=4.1.2
+mpi4py_version=4.1.2 mypy_version=2.5.0 numpy_version=2.4.6 pytest_version=9.2.0
 
 # Sets $python, which has the Python linters and test tools. Pinned, so that a run is repeatable.
 need_python() {
-    exclusively need_venv python ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 "mpi4py==$mpi4py_version"
+    exclusively need_venv python ruff==0.17.8 "mypy==$mypy_version" "pytest==$pytest_version" "mpi4py==$mpi4py_version"
     # shellcheck disable=SC2034  # for the scripts that source this one
     python=$cache/python/bin/python
+}
+
+# Makes the environment $cache/numpy, where mypy finds NumPy's types. In $python, it would lengthen mpi4py's tests.
+need_numpy() {
+    exclusively need_venv numpy "numpy==$numpy_version"
+}
+
+# Makes the environments $cache/nixl and $cache/ucxx.
+need_nixl() {
+    # Its declared dependencies are the GPU stack.
+    exclusively need_venv nixl --no-deps 'numpy>=2,<3' nixl-cu12==1.5.1
+}
+
+need_ucxx() {
+    exclusively need_venv ucxx {,distributed-}ucxx-cu12==0.52.0 "pytest==$pytest_version" pytest-asyncio pytest-rerunfailures
 }
 
 # Only mpi4py's source package has its tests.
@@ -179,6 +194,27 @@ build_release() {
     local options=(-p rucx-tools -p rucx-ps -p rucx-capi -p rucx-libucs -p rucx-libucm -p rucx-libuct -p rucx-libucc)
     [[ $1 == ib ]] || options+=(--no-default-features)
     (cd "$root" && cargo build --locked --release "${options[@]}")
+}
+
+# Builds the Python package for release, and makes $1 an environment with it and NumPy.
+build_python() {
+    need_compilers
+    need_python
+    /usr/bin/python3 -m venv --clear --without-pip "$1"
+    CARGO_TARGET_DIR=$target "$python" -m pip --python "$1/bin/python" install --quiet \
+        "$root/ucp/python" "numpy==$numpy_version" >&2
+}
+
+# Commits the checkout as it is now to the bare repository $1, and sets $commit. The same files give the
+# same commit, which cargo then need not build again.
+snapshot() {
+    git init --quiet --bare "$1"
+    local -x GIT_DIR=$1 GIT_WORK_TREE=$root GIT_INDEX_FILE=$1/snapshot
+    local -x GIT_{AUTHOR,COMMITTER}_{NAME=rucx,EMAIL=rucx@localhost,DATE=2000-01-01T00:00:00Z}
+    rm -f "$GIT_INDEX_FILE"
+    git -C "$root" add --all
+    commit=$(git commit-tree --no-gpg-sign -m snapshot "$(git write-tree)")
+    git update-ref HEAD "$commit"
 }
 
 # Lays out bin/, lib/ and include/ from the build folder $1 under the prefix $2.
