@@ -15,6 +15,7 @@ import guest
 import machine
 import open_mpi
 import overlap
+import python_parts
 import sweep
 from rig import DEFAULT_MILLIS, HOST_TRANSPORTS, BenchError, Library, Rig
 
@@ -32,6 +33,8 @@ PARTS: dict[str, Callable[[Rig], Iterator[str]]] = {
     "libfabric": tools.libfabric,
     "limits": machine.limits,
     "startup": machine.startup,
+    "pages": python_parts.pages,
+    "asyncio": python_parts.round_trip,
     "guest": guest.guest,
     **{f"guest:{each}": partial(guest.guest, transports=[each]) for each in guest.TRANSPORTS},
     "counts": counts.counts,
