@@ -4,7 +4,7 @@ Each program gets a network of its own that has only loopback, and says which li
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,9 +27,11 @@ LOOPBACK_ONLY: Command = (
     *("unshare", "--map-root-user", "--net"),
     *("sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
 )
-BATCHES, ROUND_TRIPS = 15, 3000
-# UCXX's default is a progress thread, which would share the core. It has the best of these.
+BATCHES, ROUND_TRIPS = 7, 2000
+# UCXX's default is a progress thread, which is much slower on a core that it has to share.
 UCXX_MODES = ("polling", "blocking")
+# Both clients ask to hear of failures, and UCX then leaves shared memory out unless it has this.
+TUNING = {**UCX_TUNING, "UCX_MM_ERROR_HANDLING": "y"}
 
 
 @dataclass
@@ -40,73 +42,78 @@ class Contender:
     interpreter: Command
     # A pattern for the program's account of its library, and that account.
     expected: str
+    # The transports that it needs besides the one measured.
+    helpers: str = "self"
     library: str = ""
 
-    def measure(self, program: str, transports: str, repeats: int) -> Costs:
-        settings = {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo", "OPENBLAS_NUM_THREADS": "1"}
-        environment = ["env", *(f"{name}={value}" for name, value in settings.items())]
+    def measure(self, program: str, transport: str, repeats: int) -> Costs:
+        settings = {
+            "UCX_TLS": f"{transport},{self.helpers}",
+            "UCX_NET_DEVICES": "lo",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
         arguments: Command = ["-B", HERE / "programs" / program, self.backend, repeats]
-        output = run([*LOOPBACK_ONLY, *environment, *self.interpreter, *arguments])
+        output = run([*LOOPBACK_ONLY, *with_settings(settings), *self.interpreter, *arguments])
         self.library = find(rf"^library ({self.expected})$", output)[1]
         return read_times(output)
 
 
-def ours() -> Contender:
-    return Contender("rucx", [os.environ["RUCX_PYTHON"]], "rucx .*")
+def with_settings(settings: Mapping[str, str], *command: str | Path) -> Command:
+    return ["env", *(f"{name}={value}" for name, value in settings.items()), *command]
 
 
 def client(name: str) -> Path:
-    return Path(os.environ["RUCX_CLIENTS"]) / name / "bin/python"
+    return Path(os.environ["RUCX_CLIENTS"]) / name
 
 
-def tuned(*command: str | Path) -> Command:
-    return ["env", *(f"{name}={value}" for name, value in UCX_TUNING.items()), *command]
+def compare(rig: Rig, program: str, repeats: int, rivals: dict[str, Contender]) -> Iterator[str]:
+    contenders = {"rucx": Contender("rucx", [os.environ["RUCX_PYTHON"]], "rucx .*"), **rivals}
+    for transport in HOST_TRANSPORTS:
+        arguments = program, transport, rig.repeats(repeats)
+        turns = {name: partial(each.measure, *arguments) for name, each in contenders.items()}
+        yield f"### {transport}"
+        yield comparison(rig.take_turns(turns))
+    yield "\n".join(f"- {name}: {each.library}" for name, each in contenders.items())
 
 
-def libraries(contenders: dict[str, Contender]) -> str:
-    return "\n".join(f"- {name}: {each.library}" for name, each in contenders.items())
+def replace_nixls_ucx(rig: Rig) -> dict[str, str]:
+    """Settings that put NIXL on the UCX that the other parts use.
+
+    Its wheel has a UCX of its own under other names, and hangs if both are loaded. So the other is
+    preloaded under those names too.
+    """
+    aliases = rig.scratch / "ucx-for-nixl"
+    aliases.mkdir(exist_ok=True)
+    libraries = {}
+    for own in client("nixl").glob("lib/python*/site-packages/nixl_cu12.libs/libuc[mpst]-*"):
+        libraries[own.name] = rig.ucx.prefix / "lib" / f"{own.name.split('-')[0]}.so.0"
+        (aliases / own.name).unlink(missing_ok=True)
+        (aliases / own.name).symlink_to(libraries[own.name])
+    preloads = [*map(str, libraries.values()), *libraries]
+    return {"LD_LIBRARY_PATH": str(aliases), "LD_PRELOAD": ":".join(preloads)}
 
 
 def pages(rig: Rig) -> Iterator[str]:
-    launcher = rig.rucx.prefix / "bin/rucx-run"
+    launcher, python = rig.rucx.prefix / "bin/rucx-run", client("nixl") / "bin/python"
     if not launcher.exists():
         raise BenchError(f"{launcher} is missing")
-    contenders = {
-        "rucx": ours(),
-        "NIXL on UCX": Contender("nixl", tuned(client("nixl")), r"UCX 1\.22\.\S+"),
-        "NIXL on rucx": Contender("nixl", [launcher, client("nixl")], "rucx's libucp"),
+    on_ucx = with_settings(TUNING | replace_nixls_ucx(rig), python)
+    rivals = {
+        "NIXL on UCX 1.22": Contender("nixl", on_ucx, r"UCX 1\.22\.\S+"),
+        "NIXL on its own UCX": Contender("nixl", with_settings(TUNING, python), "UCX .*"),
+        "NIXL on rucx": Contender("nixl", [launcher, python], "rucx's libucp"),
     }
     yield "The time for 512 scattered pages of each size, and a notification."
-    for transport in HOST_TRANSPORTS:
-        measure = partial(
-            Contender.measure,
-            program="pages.py",
-            transports=f"{transport},self",
-            repeats=rig.repeats(BATCHES),
-        )
-        yield f"### {transport}"
-        yield comparison(
-            rig.take_turns({name: partial(measure, each) for name, each in contenders.items()})
-        )
-    yield libraries(contenders)
+    yield from compare(rig, "pages.py", BATCHES, rivals)
 
 
 def round_trip(rig: Rig) -> Iterator[str]:
-    contenders = {"rucx": ours()}
+    rivals = {}
     for mode in UCXX_MODES:
-        interpreter = tuned(f"UCXPY_PROGRESS_MODE={mode}", "UCXPY_IFNAME=lo", client("ucxx"))
-        contenders[f"UCXX, {mode}"] = Contender("ucxx", interpreter, "UCX .*")
-    contenders["asyncio"] = Contender("streams", [os.environ["RUCX_PYTHON"]], "Python .*")
+        settings = TUNING | {"UCXPY_PROGRESS_MODE": mode, "UCXPY_IFNAME": "lo"}
+        python = with_settings(settings, client("ucxx") / "bin/python")
+        # UCX's listeners need TCP. It still takes shared memory for messages where that is allowed.
+        rivals[f"UCXX {mode}"] = Contender("ucxx", python, "UCX .*", helpers="self,tcp")
+    rivals["asyncio"] = Contender("streams", [os.environ["RUCX_PYTHON"]], "Python .*")
     yield "The time for a whole round trip. asyncio's streams are on TCP in both tables."
-    for transport in HOST_TRANSPORTS:
-        measure = partial(
-            Contender.measure,
-            program="round_trip.py",
-            transports=f"{transport},self",
-            repeats=rig.repeats(ROUND_TRIPS),
-        )
-        yield f"### {transport}"
-        yield comparison(
-            rig.take_turns({name: partial(measure, each) for name, each in contenders.items()})
-        )
-    yield libraries(contenders)
+    yield from compare(rig, "round_trip.py", ROUND_TRIPS, rivals)

@@ -5,6 +5,7 @@ from two fresh lists of page numbers until the initiator has its completion. The
 notification meanwhile. Each batch's pages get new bytes before it, and are compared after it.
 """
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -213,7 +214,15 @@ def owner(peer: Connection) -> None:
                 side.check(number, size, pages)
     side.meet()
     side.backend.close()
+    leave()
+
+
+def leave() -> None:
+    """Skips the exit handlers, in which the UCX of NIXL's wheel crashes."""
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
     run_pair(initiator, owner)
+    leave()

@@ -51,12 +51,11 @@ async def on_ucxx(peer: Connection, is_server: bool) -> AsyncIterator[Link]:
 
     if is_server:
         accepted: asyncio.Queue[Any] = asyncio.Queue()
-        listener = ucxx.create_listener(accepted.put, endpoint_error_handling=False)
+        listener = ucxx.create_listener(accepted.put)
         peer.send(listener.port)
         endpoint = await accepted.get()
     else:
-        # With error handling, UCX would not use shared memory.
-        endpoint = await ucxx.create_endpoint(HOST, peer.recv(), endpoint_error_handling=False)
+        endpoint = await ucxx.create_endpoint(HOST, peer.recv())
     buffer = bytearray(SIZE)
 
     async def receive() -> bytearray:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import adios2  # type: ignore[import-not-found]
-import numpy  # type: ignore[import-not-found]
+import numpy
 
 STEPS = 3
 SIZES = (8, 3000, 300_000, 16 << 20)

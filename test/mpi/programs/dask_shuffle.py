@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import dask.array  # type: ignore[import-not-found]
-import numpy  # type: ignore[import-not-found]
+import numpy
 from distributed import Client, LocalCluster  # type: ignore[import-not-found]
 
 SIDE, PARTS = 2048, 8
