@@ -62,6 +62,10 @@ pub use crate::core::{EndpointCounters, EndpointId, HealingCounters, Protocol, T
 mod guide {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/batches.md")]
+mod batches {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/cuda.md")]
 mod cuda {}
 
