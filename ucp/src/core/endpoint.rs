@@ -244,6 +244,11 @@ impl Endpoint {
         (self.short_below, self.permit) = (0, None);
     }
 
+    /// Notes that an access of its peer's has been refused.
+    pub fn note_refusal(&mut self) {
+        self.flags.set(Flags::DROPS_MESSAGES, self.is(Flags::REVOKED));
+    }
+
     /// Makes `lane` the message lane, with all that waits to be sent or sent again.
     pub fn move_messages_to(&mut self, lane: LaneId) {
         self.lanes.move_messages_to(lane);

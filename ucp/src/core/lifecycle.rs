@@ -251,7 +251,7 @@ impl Core {
         let Request { endpoint, result, .. } = request;
         match request.owner {
             // The end of an endpoint aborts its requests in any order.
-            Owner::Parent(parent) if self.requests.is_pending(parent) => {
+            Owner::Parent(parent) | Owner::Batch(parent) if self.requests.is_pending(parent) => {
                 let verdict =
                     self.with_state(parent, |state, core| state.child_ended(core, parent, (id, &request)));
                 self.release(parent, verdict.unwrap_or(result));

@@ -109,8 +109,10 @@ pub(crate) enum Owner {
         cookie: u64,
     },
     Nobody,
-    /// A request that it holds meanwhile.
+    /// A request that it is a part of, and holds meanwhile.
     Parent(RequestId),
+    /// The same for a batch whose notification it is, which is a whole message.
+    Batch(RequestId),
     /// A message that waits for its receive, and gets the request's own buffer.
     Message(MessageId),
 }

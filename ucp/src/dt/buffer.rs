@@ -117,12 +117,17 @@ impl Buffer {
         right: Access,
         ranges: impl Iterator<Item = Result<(usize, usize), Status>>,
     ) -> Result<Self, Status> {
-        let mut spans = SpanList::default();
+        let mut list = (Vec::<Span>::with_capacity(ranges.size_hint().0), Vec::new());
         for range in ranges {
             let (offset, len) = range?;
-            spans.push(memory.range(offset as u64, len as u64, right)?);
+            let span = memory.range(offset as u64, len as u64, right)?;
+            match list.0.last_mut() {
+                Some(last) if last.end() == span.address() => {
+                    *last = Span::new(last.as_ptr(), last.len() + len)
+                }
+                _ => list.0.push(span),
+            }
         }
-        let mut list = (spans.spans().to_vec(), Vec::new());
         if let Some(device) = memory.device.as_ref().and_then(DeviceSpans::memory) {
             let on_device = list.1.push_mut(DeviceSpans::default());
             list.0.drain(..).for_each(|span| on_device.push(span, Some(device.clone())));

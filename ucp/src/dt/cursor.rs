@@ -216,12 +216,13 @@ impl Cursor {
 
     /// The next `count` bytes, or as many as there are, unless the CPU has no addresses for them.
     pub(super) fn next_spans(mut self, count: usize) -> Option<SpanList> {
-        let (count, mut spans) = (count.min(self.remaining()), SpanList::default());
-        match self.shape {
-            Shape::Scattered { .. } => self.walk(count, |span, _| spans.push(span)),
-            _ => spans.push(self.rest()?.slice(0, count)),
-        }
-        Some(spans)
+        let count = count.min(self.remaining());
+        let Shape::Scattered { .. } = self.shape else {
+            return Some(SpanList::from_iter([self.rest()?.slice(0, count)]));
+        };
+        let mut spans = Vec::new();
+        self.walk(count, |span, _| spans.push(span));
+        Some(SpanList::from_iter(spans))
     }
 
     /// How many of the next `most` scattered bytes lie in spans that have `least` bytes on average.

@@ -133,20 +133,29 @@ unsafe fn call_unseen(
 /// `to` lies a few bytes further into its page than `from`, as after a header.
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap.
+    unsafe { copier_for(len)(from, to, len) }
+}
+
+/// What [`copy`] comes to for this length, for a caller that has many such to make. It takes no other.
+#[inline]
+pub fn copier_for(len: usize) -> Copier {
     #[cfg(target_arch = "x86_64")]
     {
         /// Beyond this length `memcpy` does well, and knows when to go round the caches.
         const CACHED: usize = 2 << 20;
         static BY_VECTORS: std::sync::LazyLock<bool> =
             std::sync::LazyLock::new(|| super::cache::is_amd() && is_x86_feature_detected!("avx2"));
-        if len <= CACHED && *BY_VECTORS {
-            // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap, and the
-            // processor has the feature.
-            return unsafe { copy_by_vectors(from, to, len) };
+        if !cfg!(atomic_copies) && (VECTORISED + 1..=CACHED).contains(&len) && *BY_VECTORS {
+            return copy_by_vectors;
         }
     }
-    // SAFETY: the caller has `len` bytes readable at `from` and writable at `to`, with no overlap.
-    unsafe { call_unseen(libc::memcpy, from, to, len) }
+    match len {
+        _ if cfg!(atomic_copies) => copy,
+        ..=SMALL => copy,
+        // SAFETY: the ranges are as `copy` needs them.
+        _ => |from, to, len| unsafe { call_unseen(libc::memcpy, from, to, len) },
+    }
 }
 
 /// Goes forwards through the lines of `to`, two at a time. There are at least two lines' worth of bytes.

@@ -17,7 +17,7 @@ pub use access::Access;
 pub use blocks::{Block, BlockPool, RegionSource};
 pub use blocks::{BlockOptions, ClassState};
 #[doc(hidden)]
-pub use copy::{Copier, SMALL, TINY, copy, copy_overlapping, refill};
+pub use copy::{Copier, SMALL, TINY, copier_for, copy, copy_overlapping, refill};
 pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};

@@ -123,6 +123,16 @@ impl Span {
         self.get(offset, len).expect("a range inside the span")
     }
 
+    /// Takes the first `count` bytes off `spans`, and returns how many at the front that leaves empty.
+    pub(crate) fn advance_all(spans: &mut [Self], mut count: usize) -> usize {
+        let has_rest = |span: &mut Self| {
+            let taken = count.min(span.len);
+            (*span, count) = (Self::new(span.start.wrapping_add(taken), span.len - taken), count - taken);
+            !span.is_empty()
+        };
+        spans.iter_mut().position(has_rest).unwrap_or(spans.len())
+    }
+
     /// The bytes, to read.
     ///
     /// # Safety

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::Span;
 
-/// None of its spans is empty, and none starts where the one before it ends.
+/// Such spans, with the count of their bytes. A single one takes no allocation.
 #[derive(Clone, Debug, Default)]
 pub struct SpanList {
     spans: SmallVec<[Span; 1]>,
@@ -12,19 +12,6 @@ pub struct SpanList {
 }
 
 impl SpanList {
-    /// Adds `span` at the end.
-    #[inline]
-    pub fn push(&mut self, span: Span) {
-        self.len += span.len();
-        match self.spans.last_mut() {
-            _ if span.is_empty() => {}
-            Some(last) if last.end() == span.address() => {
-                *last = Span::new(last.as_ptr(), last.len() + span.len());
-            }
-            _ => self.spans.push(span),
-        }
-    }
-
     /// Its spans.
     #[inline]
     pub fn spans(&self) -> &[Span] {
@@ -45,16 +32,12 @@ impl SpanList {
 
     /// Takes up to `count` bytes off the front, and returns how many.
     pub fn advance(&mut self, count: usize) -> usize {
-        let count = count.min(self.len);
-        let (mut left, mut whole) = (count, 0);
-        for span in &mut self.spans {
-            if left < span.len() {
-                *span = span.slice(left, span.len() - left);
-                break;
-            }
-            (left, whole) = (left - span.len(), whole + 1);
+        if count >= self.len {
+            self.spans.clear();
+            return std::mem::take(&mut self.len);
         }
-        self.spans.drain(..whole);
+        let emptied = Span::advance_all(&mut self.spans, count);
+        self.spans.drain(..emptied);
         self.len -= count;
         count
     }
@@ -63,10 +46,9 @@ impl SpanList {
 impl FromIterator<Span> for SpanList {
     #[inline]
     fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
-        let spans = spans.into_iter();
-        let mut list = Self { spans: SmallVec::with_capacity(spans.size_hint().0), len: 0 };
-        spans.for_each(|span| list.push(span));
-        list
+        let mut len = 0;
+        let spans = spans.into_iter().inspect(|span| len += span.len()).collect();
+        Self { spans, len }
     }
 }
 
@@ -75,11 +57,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neighbours_join_and_the_front_moves_through_them() {
+    fn the_front_moves_through_the_spans() {
         let bytes = [0; 20];
         let at = |start, end| Span::of(&bytes[start..end]);
         let mut list = SpanList::from_iter([at(0, 2), Span::EMPTY, at(2, 5), at(10, 12), at(6, 9)]);
-        assert_eq!((list.spans(), list.len()), (&[at(0, 5), at(10, 12), at(6, 9)][..], 10));
+        assert_eq!(list.len(), 10);
         assert_eq!((list.advance(6), list.spans()), (6, &[at(11, 12), at(6, 9)][..]));
         assert_eq!((list.advance(9), list.spans()), (4, &[][..]));
     }

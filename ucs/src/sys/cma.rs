@@ -4,12 +4,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_long;
+use std::mem::MaybeUninit;
 use std::{fs, io};
 
 use rustix::process::{PTracer, Pid, set_ptracer};
 
 use super::launcher;
-use crate::mem::{Span, SpanList};
+use crate::mem::Span;
 
 /// Why a copy stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,27 +59,46 @@ pub unsafe fn write(pid: u32, sources: impl IntoIterator<Item = (Span, u64)>) ->
     unsafe { copy(libc::SYS_process_vm_writev, pid, sources.into_iter()) }
 }
 
-/// One call moves at most 2 GiB, and stops short before a bad page, which the next call then reports.
 unsafe fn copy(call: c_long, pid: u32, mut pairs: impl Iterator<Item = (Span, u64)>) -> Result<(), Fault> {
-    let (mut near, mut far) = (SpanList::default(), SpanList::default());
+    let (mut near, mut far) =
+        ([const { MaybeUninit::uninit() }; RANGES], [const { MaybeUninit::uninit() }; RANGES]);
     loop {
-        while near.spans().len().max(far.spans().len()) < RANGES
-            && let Some((span, address)) = pairs.next()
-        {
-            near.push(span);
-            far.push(Span::new(std::ptr::without_provenance_mut(address as usize), span.len()));
+        let (mut count, mut len) = (0, 0);
+        for (span, address) in pairs.by_ref().take(RANGES) {
+            near[count % RANGES].write(span);
+            far[count % RANGES]
+                .write(Span::new(std::ptr::without_provenance_mut(address as usize), span.len()));
+            (count, len) = (count + 1, len + span.len());
         }
-        if near.is_empty() {
+        // SAFETY: so many of each have just been written, and the caller answers for the bytes.
+        unsafe {
+            copy_all(call, pid, (near[..count].assume_init_mut(), far[..count].assume_init_mut()), len)
+        }?;
+        if count < RANGES {
             return Ok(());
         }
-        let (ours, theirs, pid, flags) = (near.spans(), far.spans(), c_long::from(pid), 0_usize);
+    }
+}
+
+/// One call moves at most 2 GiB, and stops short before a bad page, which the next call then reports.
+unsafe fn copy_all(
+    call: c_long,
+    pid: u32,
+    (near, far): (&mut [Span], &mut [Span]),
+    mut len: usize,
+) -> Result<(), Fault> {
+    while len > 0 {
+        let (pid, flags) = (c_long::from(pid), 0_usize);
         // SAFETY: a span is laid out as an `iovec`; the caller answers for the bytes that are written.
-        let moved = unsafe {
-            libc::syscall(call, pid, ours.as_ptr(), ours.len(), theirs.as_ptr(), theirs.len(), flags)
-        };
+        let moved =
+            unsafe { libc::syscall(call, pid, near.as_ptr(), near.len(), far.as_ptr(), far.len(), flags) };
         match usize::try_from(moved) {
             Ok(0) => return Err(Fault::BadAddress),
-            Ok(moved) => _ = far.advance(near.advance(moved)),
+            Ok(moved) if moved == len => break,
+            Ok(moved) => {
+                len -= moved;
+                _ = (Span::advance_all(near, moved), Span::advance_all(far, moved));
+            }
             Err(_) => match io::Error::last_os_error().raw_os_error().unwrap_or(0) {
                 libc::EINTR => {}
                 libc::ESRCH => return Err(Fault::Gone),
@@ -88,6 +108,7 @@ unsafe fn copy(call: c_long, pid: u32, mut pairs: impl Iterator<Item = (Span, u6
             },
         }
     }
+    Ok(())
 }
 
 /// Where Yama lets only ancestors attach (`ptrace_scope` 1), lets this process's [launcher](launcher::find) and
@@ -119,7 +140,6 @@ mod tests {
         let from = Vec::from_iter((0..251).cycle().take(6 * RANGES));
         let (pid, mut via, mut to) = (std::process::id(), vec![0; from.len()], vec![0; from.len()]);
         let (via, far) = (Span::of_mut(&mut via), Span::of_mut(&mut to));
-        // In reverse, so that no two join.
         let pairs = |far: Span| {
             (0..2 * RANGES).rev().map(move |at| (via.slice(3 * at, 3), (far.address() + 3 * at) as u64))
         };

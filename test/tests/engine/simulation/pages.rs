@@ -124,7 +124,11 @@ impl World {
             segments.into_iter().map(|(part, remote)| Segment { local: part.start, remote, len: part.len() });
 
         let (pool, lease) = (self.pools.len(), lease.map(|(mate, (id, _))| (mate, Some(id))));
-        self.note(format_args!("{direction:?} of {} pages of pool {pool}, {lease:?}", pages.len()));
+        self.note(format_args!(
+            "{direction:?} of {} pages of pool {pool}, leased: {}",
+            pages.len(),
+            lease.is_some()
+        ));
         let buffer = if direction == Direction::Put {
             Buffer::of(bytes.clone(), Shape::Contiguous)
         } else {

@@ -72,7 +72,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, keeps_history: bool) -> Self {
         let mut random = Rng::with_seed(seed);
-        let scenario = Scenario::new(&mut random, seed % 3 == 0);
+        let scenario = Scenario::new(&mut random, seed % 5 == 3);
         let mut world = Self {
             workers: Vec::new(),
             network: Network::new(random.u64(..)),

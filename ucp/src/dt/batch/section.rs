@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use ucs::mem::{Span, copy};
+use ucs::mem::{Copier, Span, copier_for, copy};
 use ucs::{Error, Result, Status};
 use uct::Direction;
 use uct::cuda::Import;
@@ -71,8 +71,10 @@ impl Section {
 
     /// The local bytes of each of `runs`, and their address in the peer.
     pub(in crate::dt) fn pairs(&self, runs: Range<usize>) -> impl Iterator<Item = (Span, u64)> {
-        let (ours, theirs) = (self.region.span(), self.key.address());
-        self.runs()[runs].iter().map(move |run| (ours.slice(run.local, run.len), theirs + run.remote as u64))
+        let (ours, theirs) = (self.region.span().as_ptr(), self.key.address());
+        self.runs()[runs]
+            .iter()
+            .map(move |it| (Span::new(ours.wrapping_add(it.local), it.len), theirs + it.remote as u64))
     }
 
     /// Copies `runs` to or from the peer's region where that is mapped here.
@@ -83,13 +85,16 @@ impl Section {
         let (memory, local, remote) = (self.region.memory(), local_right(direction), remote_right(direction));
         let ours = Window::whole(memory, local)?.start(memory.span.len(), local);
         let theirs = Window::remote(&self.key, 0, self.key.len(), remote)?.start(self.key.len(), remote);
-        let ends = |run: &Segment| (ours.wrapping_add(run.local), theirs.wrapping_add(run.remote), run.len);
-        let runs = self.runs()[runs].iter().map(ends);
+        let (runs, copy) = (&self.runs()[runs], self.run_len.map_or(copy as Copier, copier_for));
         // SAFETY: each run lies inside both windows, which have the rights for it and are different mappings.
         unsafe {
             match direction {
-                Direction::Put => runs.for_each(|(ours, theirs, len)| copy(ours, theirs, len)),
-                Direction::Get => runs.for_each(|(ours, theirs, len)| copy(theirs, ours, len)),
+                Direction::Put => {
+                    runs.iter().for_each(|it| copy(ours.add(it.local), theirs.add(it.remote), it.len))
+                }
+                Direction::Get => {
+                    runs.iter().for_each(|it| copy(theirs.add(it.remote), ours.add(it.local), it.len))
+                }
             }
         }
         if direction == Direction::Put || self.key.0.was_in_time() {

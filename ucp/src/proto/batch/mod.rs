@@ -89,7 +89,7 @@ impl Batching {
     fn notify(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Result<(), Status> {
         let Some((tag, message)) = self.plan.batch().notification() else { return Ok(()) };
         tx.core.make_room(tx.to)?;
-        let mut request = Request::new(Owner::Parent(id), Buffer::copy_of(message)?);
+        let mut request = Request::new(Owner::Batch(id), Buffer::copy_of(message)?);
         request.tag = *tag;
         let (child, send) = (tx.core.add(tx.to, request), Operation::Tag(SendMode::Standard));
         tx.request(id).hold();

@@ -68,6 +68,7 @@ impl Message for List {
             false => rx.core.make_room(rx.from).and_then(|()| self.accept(rx, entries)),
         };
         if let Err(status) = accepted {
+            rx.endpoint().note_refusal();
             rx.core.reply_on(rx.from, lane, Fin { to: self.from, result: Err(status) });
         }
         Ok(())
@@ -193,7 +194,7 @@ impl State for Served {
         match (result, self.direction) {
             (Ok(()), Direction::Put) => endpoint.counters.count_received(self.bytes),
             (Ok(()), Direction::Get) => endpoint.counters.count_served(self.bytes),
-            (Err(_), _) => {}
+            (Err(_), _) => endpoint.note_refusal(),
         }
         core.reply_on(peer, lane, Fin { to: self.from, result });
     }

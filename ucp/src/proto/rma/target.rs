@@ -101,7 +101,7 @@ pub(in crate::proto) fn with_target<T>(
 /// Refuses the access of the peer's request `to`, which may be none.
 pub(in crate::proto) fn refuse(core: &mut Core, peer: EndpointId, to: RequestId, status: Status) {
     let Some(endpoint) = core.endpoints.get_mut(peer) else { return };
-    endpoint.flags.set(Flags::DROPS_MESSAGES, endpoint.is(Flags::REVOKED));
+    endpoint.note_refusal();
     if to == RequestId::NONE {
         endpoint.accesses.refused.get_or_insert(status);
     } else {
