@@ -239,11 +239,30 @@ fn an_owner_on_this_host_shares_the_copying_only_while_it_polls() {
     .unwrap();
     let batch = endpoint.put_batch(batch).wait().unwrap();
     pair.round_trip();
+    // It has said that it polls, and no longer does.
+    endpoint.put_batch(batch.clone()).wait().unwrap();
+    let pages_by = |protocol| endpoint.info().unwrap().counters.sent_by(protocol).bytes >> 12;
+    assert_eq!(pages_by(Protocol::AttachedAccess), 512);
+    pair.round_trip();
+    // Behind an access that is under way it is not asked afresh.
+    endpoint.put(&key, 1 << 12, vec![0; 8]).detach().unwrap();
     pair.run(endpoint.put_batch(batch)).unwrap();
-    let counters = endpoint.info().unwrap().counters;
-    let pages =
-        [Protocol::AttachedAccess, Protocol::EmulatedAccess].map(|it| counters.sent_by(it).bytes >> 12);
-    assert!(pages[0] + pages[1] == 512 && (120..136).contains(&pages[1]), "{pages:?}");
+    assert!((120..136).contains(&pages_by(Protocol::EmulatedAccess)));
+}
+
+#[apply(anywhere)]
+fn a_batch_does_not_wait_for_its_notification_to_be_received(transport: Transport) {
+    let pair = Pair::new(transport);
+    let (ours, _theirs, key) = regions(&pair, 8, false);
+    let batch = Batch::new(&ours, &key, [Segment { local: 0, remote: 0, len: 8 }]).unwrap();
+    // One that is long, and then more than the peer has credit for.
+    let lens = || std::iter::once(LONG).chain([4000; 2000]);
+    for len in lens() {
+        pair.run(pair.a.endpoint.put_batch(batch.clone().notifying(TAG, pattern::bytes(1, len)))).unwrap();
+    }
+    for len in lens() {
+        pattern::check(1, len, pair.run(pair.b.worker.receive(TAG, vec![0; len])).unwrap().bytes());
+    }
 }
 
 #[rstest]

@@ -178,3 +178,20 @@ fn pages_that_are_revoked_from_a_stopped_peer_stay_intact_when_it_goes_on(transp
         assert!(!has_seen_reuse && contents(&pool) == reused, "round {round}");
     }
 }
+
+#[apply(anywhere)]
+fn a_later_get_by_any_key_sees_what_was_put_through_a_lease(transport: Transport) {
+    let pair = Pair::unaided(transport);
+    let (ours, pool) = (region_of(&pair.a, &[1; 16], false), region_of(&pair.b, &[0; 800], true));
+    let write = pair.b.endpoint.grant_pages(pool.clone(), [400..408, 0..8], Access::REMOTE_WRITE).unwrap();
+    let read = pair.b.endpoint.grant_pages(pool.clone(), [0..4, 4..8], Access::REMOTE_READ).unwrap();
+    let endpoint = &pair.a.endpoint;
+    let leased = endpoint.unpack_key(write.key()).unwrap();
+    for packed in [&pool.pack_key().unwrap()[..], read.key()] {
+        let key = endpoint.unpack_key(packed).unwrap();
+        endpoint.put_batch(whole(&ours, &leased)).detach().unwrap();
+        assert_eq!(pair.run(endpoint.get(&key, 0, vec![9; 8])).unwrap(), [1; 8]);
+        endpoint.put(&leased, 0, vec![2; 16]).detach().unwrap();
+        assert_eq!(pair.run(endpoint.get(&key, 0, vec![9; 8])).unwrap(), [2; 8]);
+    }
+}

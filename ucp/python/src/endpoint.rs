@@ -83,7 +83,7 @@ impl Endpoint {
         op: AtomicOp<u64>,
     ) -> PyResult<Request<'py>> {
         let key = key.key.get(this.py())?;
-        Self::post(this, |it| Ok(posted(Kind::OneSided, it.fetch_atomic(key, offset, op), value)))
+        Self::post(this, |it| Ok(posted(Kind::Control, it.fetch_atomic(key, offset, op), value)))
     }
 
     fn end(&self, py: Python<'_>, end: fn(Handle) -> ucp::Request<(), Multi>) -> PyResult<Py<PyAny>> {
@@ -91,7 +91,7 @@ impl Endpoint {
         let start = || {
             Operation::start(py, &self.engine, None, |_| {
                 let owner = owner.lock().take();
-                Ok(posted(Kind::OneSided, owner.map_or_else(|| user.flush(), end), nothing))
+                Ok(posted(Kind::Control, owner.map_or_else(|| user.flush(), end), nothing))
             })
         };
         Ok(self.closing.get_or_try_init(py, || start().map(Bound::unbind))?.clone_ref(py))
@@ -117,7 +117,7 @@ impl Endpoint {
         Self::post_on(
             this,
             Given::to_read(data)?,
-            |it, data| with_buffer!(data => posted(Kind::Send, it.send(Tag(tag), data), nothing)),
+            |it, data| with_buffer!(data => posted(Kind::Transfer, it.send(Tag(tag), data), nothing)),
         )
     }
 
@@ -126,7 +126,7 @@ impl Endpoint {
         Self::post_on(
             this,
             Given::to_read(data)?,
-            |it, data| with_buffer!(data => posted(Kind::Send, it.stream_send(data), nothing)),
+            |it, data| with_buffer!(data => posted(Kind::Transfer, it.stream_send(data), nothing)),
         )
     }
 
@@ -149,7 +149,7 @@ impl Endpoint {
 
     /// Ends the outgoing stream. The incoming one, and all else, goes on.
     fn stream_shutdown<'py>(this: &Bound<'py, Self>) -> PyResult<Request<'py>> {
-        Self::post(this, |it| Ok(posted(Kind::OneSided, it.stream_shutdown(), nothing)))
+        Self::post(this, |it| Ok(posted(Kind::Control, it.stream_shutdown(), nothing)))
     }
 
     /// Reads the peer's `Region.pack_key()` or `Lease.key`.
@@ -169,7 +169,7 @@ impl Endpoint {
         Self::post_on(
             this,
             Given::to_read(data)?,
-            |it, data| with_buffer!(data => posted(Kind::OneSided, it.put(key, offset, data), nothing)),
+            |it, data| with_buffer!(data => posted(Kind::Transfer, it.put(key, offset, data), nothing)),
         )
     }
 
@@ -184,20 +184,20 @@ impl Endpoint {
         Self::post_on(
             this,
             Given::to_write(buffer)?,
-            |it, buffer| with_buffer!(buffer => posted(Kind::OneSided, it.get(key, offset, buffer), nothing)),
+            |it, buffer| with_buffer!(buffer => posted(Kind::Transfer, it.get(key, offset, buffer), nothing)),
         )
     }
 
     /// Writes each entry of `batch` to the peer. The request is over once the bytes are in place.
     fn put_batch<'py>(this: &Bound<'py, Self>, batch: &Batch) -> PyResult<Request<'py>> {
         let batch = batch.0.get(this.py())?;
-        Self::post(this, |it| Ok(posted(Kind::OneSided, it.put_batch(batch.clone()), nothing)))
+        Self::post(this, |it| Ok(posted(Kind::Transfer, it.put_batch(batch.clone()), nothing)))
     }
 
     /// Reads each entry of `batch` from the peer.
     fn get_batch<'py>(this: &Bound<'py, Self>, batch: &Batch) -> PyResult<Request<'py>> {
         let batch = batch.0.get(this.py())?;
-        Self::post(this, |it| Ok(posted(Kind::OneSided, it.get_batch(batch.clone()), nothing)))
+        Self::post(this, |it| Ok(posted(Kind::Transfer, it.get_batch(batch.clone()), nothing)))
     }
 
     /// Leases a region, or a slice of one, to this peer. `access` has `r` to get and `w` to put.
@@ -272,7 +272,7 @@ impl Endpoint {
         Operation::start(this.py(), &this.get().engine, Some(this), |worker| {
             // Lets go of the buffers of dropped requests that are over.
             worker.progress();
-            Ok(posted(Kind::OneSided, handle.flush(), nothing))
+            Ok(posted(Kind::Control, handle.flush(), nothing))
         })
     }
 

@@ -50,7 +50,7 @@ impl Lease {
         let start = || {
             Operation::start(py, &self.engine, Some(self.endpoint.bind(py)), |_| {
                 let lease = lease.lock().take().ok_or(Status::Canceled)?;
-                Ok(posted(Kind::OneSided, lease.revoke(), nothing))
+                Ok(posted(Kind::Control, lease.revoke(), nothing))
             })
         };
         Ok(self.revocation.get_or_try_init(py, || start().map(Bound::unbind))?.clone_ref(py))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
@@ -16,7 +15,7 @@ use crate::pending::Pending;
 use crate::pump::{self, Driver};
 use crate::tracked::Tracked;
 
-/// How long a cancelled send or receive has to let go of its buffer, in seconds.
+/// How long a cancelled operation has to let go of its buffer, in seconds.
 const GRACE: f64 = 1.0;
 
 /// A `rucx.Request`.
@@ -59,15 +58,9 @@ impl Operation {
         Ok((self.tracked.get(py)?, self.engine.worker(py)?))
     }
 
-    /// Cancels it, and warns if that leaves a receive's buffer in use.
     fn stop(&self, py: Python<'_>, tracked: &Arc<Tracked>, grace: Duration) -> PyResult<()> {
         let worker = self.engine.worker(py)?;
-        if py.detach(|| tracked.interrupt(&self.engine, worker, grace) & tracked.undo(worker)) {
-            let message =
-                c"a cancelled receive's message is still arriving, and the next receive will copy it out \
-                            of this one's buffer: do not change that buffer until then";
-            PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), message, 2)?;
-        }
+        py.detach(|| tracked.cancel(&self.engine, worker, grace));
         Ok(())
     }
 }
@@ -121,7 +114,7 @@ impl Operation {
         pump::block(py, &self.engine, deadline, || tracked.is_finished())
     }
 
-    /// Cancels it, and waits up to `grace` for its buffer.
+    /// Cancels it, and breaks its endpoint if it still has its buffer after `grace`.
     fn cancel(&self, py: Python<'_>, grace: f64) -> PyResult<()> {
         self.stop(py, self.tracked.get(py)?, duration(py, Some(grace))?.unwrap_or(Duration::MAX))
     }

@@ -32,6 +32,9 @@ pub trait Pending: Send {
         false
     }
 
+    /// Has it let go of that buffer now.
+    fn abort(&mut self) {}
+
     /// Whether dropping it undoes it.
     fn is_undoable(&self) -> bool;
 
@@ -46,10 +49,10 @@ pub trait Pending: Send {
 pub enum Kind {
     /// It gives its message back.
     Receive,
-    /// It is taken back if it has not been matched.
-    Send,
-    /// Nothing.
-    OneSided,
+    /// It ends, and lets go of its buffer. A send is taken back if it has not been matched.
+    Transfer,
+    /// Nothing, since it has no buffer.
+    Control,
 }
 
 struct Posted<T: ucp::Outcome, F> {
@@ -83,11 +86,15 @@ where
     }
 
     fn cancel(&mut self) -> bool {
-        let can_stop = self.kind != Kind::OneSided;
+        let can_stop = self.kind != Kind::Control;
         if can_stop {
             self.request.cancel();
         }
         can_stop
+    }
+
+    fn abort(&mut self) {
+        self.request.abort();
     }
 
     fn is_undoable(&self) -> bool {

@@ -114,18 +114,21 @@ impl Tracked {
         worker.block_on_timeout(grace, finished).is_err()
     }
 
-    /// Undoes it if that can be done, and says whether it was.
-    pub fn undo(self: &Arc<Self>, worker: &Worker) -> bool {
+    /// Stops it, and undoes it if that can be done. If it still has its buffer after `grace`, that breaks its endpoint.
+    pub fn cancel(self: &Arc<Self>, engine: &Engine, worker: &Worker, grace: Duration) {
+        let has_buffer = self.interrupt(engine, worker, grace);
         let mut state = self.state.lock();
-        if !matches!(&*state, State::Pending(pending) if pending.is_undoable()) {
-            return false;
+        let State::Pending(pending) = &mut *state else { return };
+        if has_buffer {
+            pending.abort();
         }
-        *state = canceled();
+        if pending.is_undoable() {
+            *state = canceled();
+        }
         drop(state);
         // Wakes the tasks that wait for it, and then the threads.
         self.wake_by_ref();
         worker.progress();
-        true
     }
 
     pub fn is_undoable(&self) -> bool {

@@ -104,7 +104,7 @@ impl Worker {
         Operation::start(py, &self.0, None, |worker| {
             // Lets go of the buffers of dropped requests that are over.
             worker.progress();
-            Ok(posted(Kind::OneSided, worker.flush(), nothing))
+            Ok(posted(Kind::Control, worker.flush(), nothing))
         })
     }
 

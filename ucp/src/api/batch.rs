@@ -49,7 +49,7 @@ impl<M: Mode> Endpoint<M> {
     /// `InvalidParam` for any right but [`Access::REMOTE_READ`] and [`Access::REMOTE_WRITE`], or a buffer of another
     /// context's; `InvalidAddress` if this process may not read or write it so itself; and why the endpoint has failed.
     pub fn grant<B: Grantable>(&self, buffer: B, access: Access) -> Result<Lease<B, M>, Failed<B>> {
-        let whole = 0..buffer.place().0.len();
+        let whole = 0..buffer.place().len();
         self.grant_pages(buffer, [whole], access)
     }
 

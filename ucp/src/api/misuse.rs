@@ -34,6 +34,12 @@ cases! {
         std::mem::forget(endpoint.send(TAG, &data[..]));
     }
 
+    a_block_does_not_show_the_region_of_its_pool "compile_fail,E0616" {
+        fn region_behind(block: &impl Grantable) -> &Region {
+            block.place().1
+        }
+    }
+
     a_request_cannot_borrow_room_on_the_stack "compile_fail,E0597" {
         let mut room = [0u8; 8];
         std::mem::forget(worker.receive(TAG, &mut room));

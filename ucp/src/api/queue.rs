@@ -88,8 +88,9 @@ impl<M: Mode> CompletionQueue<M> {
         self.shared.enter(|state| state.watch_listener(listener.id(), (self.id, token)));
     }
 
-    /// Has the failure of `endpoint`, as when its peer dies or closes its end, given as one entry with `token`. That comes
-    /// after the entries of the operations that fail with it, and is not counted. Closing the endpoint ends the watch.
+    /// Has the failure of `endpoint`, as when its peer dies, given as one entry with `token`. That comes after the entries
+    /// of the operations that fail with it, and is not counted. A peer's close is a failure only where the two met through
+    /// a listener. Closing the endpoint ends the watch.
     ///
     /// # Panics
     /// If it is another worker's.

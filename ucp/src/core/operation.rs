@@ -157,12 +157,13 @@ impl RemoteAccess<'_> {
     /// What ordering has to know of it, if it goes on `path`.
     #[inline]
     pub fn footprint(&self, path: Paths) -> Footprint {
+        let key = &self.key.0;
         Footprint {
             path,
-            range: self.address()..self.address() + self.len() as u64,
+            range: self.key.reach(self.offset, self.len()),
             writes: !matches!(self.action, Action::Get),
             fetches: path == Paths::REPEATABLE || (!matches!(self.action, Action::Put) && self.data_len > 0),
-            has_other_paths: self.key.0.view.is_some() || !self.key.0.packed.keys.is_empty(),
+            has_other_paths: key.view.is_some() || key.packed.is_lease || !key.packed.keys.is_empty(),
         }
     }
 }

@@ -125,7 +125,10 @@ impl Buffer {
                 Some(last) if last.end() == span.address() => {
                     *last = Span::new(last.as_ptr(), last.len() + len)
                 }
-                _ => list.0.push(span),
+                _ => {
+                    list.0.try_reserve(1).map_err(|_| Status::NoMemory)?;
+                    list.0.push(span);
+                }
             }
         }
         if let Some(device) = memory.device.as_ref().and_then(DeviceSpans::memory) {

@@ -20,7 +20,7 @@ use std::ptr::NonNull;
 pub(crate) use atomic::AnyAtomic;
 pub use atomic::{AtomicOp, Word};
 pub use batch::{Batch, Segment};
-pub(crate) use batch::{Section, local_right, remote_right};
+pub(crate) use batch::{LONGEST_RUN, Section, local_right, remote_right};
 pub(crate) use buffer::{Buffer, Placement};
 use cursor::Shape;
 pub(crate) use cursor::{Cursor, Room};

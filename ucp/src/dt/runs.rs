@@ -55,6 +55,7 @@ impl Runs {
             let ((key, local_len), (remote_key, remote_len)) = keys.ok_or(Status::InvalidAddress)?;
             let len = rest.len().min(local_len).min(remote_len).min(self.longest);
             let (span, remote) = (rest.slice(0, len), Remote { address, key: remote_key });
+            self.runs.try_reserve(1).map_err(|_| Status::NoMemory)?;
             self.runs.push(Run { span, key, is_on_device: self.is_on_device, remote });
             (rest, address) = (rest.slice(len, rest.len() - len), address.wrapping_add(len as u64));
         }

@@ -4,6 +4,7 @@
 //! breaks the connection. The owner checks again.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ucs::mem::{Access, MemoryType, Span};
@@ -62,6 +63,13 @@ impl RemoteKey {
     #[inline]
     pub fn address(&self) -> u64 {
         self.0.packed.base
+    }
+
+    /// The addresses in the owner that `len` bytes at `offset` may have. A lease's pages can be anywhere.
+    #[inline]
+    pub(crate) fn reach(&self, offset: u64, len: usize) -> Range<u64> {
+        let start = self.address() + offset;
+        if self.0.packed.is_lease { 0..u64::MAX } else { start..start + len as u64 }
     }
 
     /// The region's length.

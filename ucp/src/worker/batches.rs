@@ -10,6 +10,7 @@ use super::Engine;
 use crate::core::{Completion, EndpointId, Operation, Posted};
 use crate::dt::{Batch, Cursor, Source};
 use crate::mem::Grant;
+use crate::proto::batch::LEAST_SHARED;
 use crate::proto::rma::lease::{self, LeaseId};
 
 /// Batches and leases.
@@ -25,7 +26,7 @@ impl Engine {
         cookie: u64,
     ) -> Result<Posted, Status> {
         batch.check_rights(direction).map_err(|error| error.status())?;
-        self.learn_presence(to, 0);
+        self.learn_presence(to, batch.byte_len() >= LEAST_SHARED);
         self.post(
             to,
             Operation::Batch(batch.clone(), direction),

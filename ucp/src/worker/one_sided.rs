@@ -114,7 +114,7 @@ impl Engine {
         };
         access.check()?;
         if key.0.may_attach {
-            self.learn_presence(to, access.len());
+            self.learn_presence(to, access.len() >= attach::ASK_FROM);
         }
         access.check_peer(self.core.endpoints.open(to)?)?;
         if access.len() == 0 {
@@ -137,8 +137,8 @@ impl Engine {
     /// Looks for the peer's word on whether it polls, since accesses that are over at once give their user no reason to.
     /// Before a long one, it asks and waits a moment.
     #[inline]
-    pub(super) fn learn_presence(&mut self, to: EndpointId, len: usize) {
-        let end = (len >= attach::ASK_FROM && attach::ask_afresh(&mut self.core, to)).then(|| {
+    pub(super) fn learn_presence(&mut self, to: EndpointId, is_long: bool) {
+        let end = (is_long && attach::ask_afresh(&mut self.core, to)).then(|| {
             self.settle();
             Instant::now() + attach::ANSWER_TIME
         });

@@ -43,7 +43,8 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
     def cancel(self) -> None:
         """Undoes a receive whose result nobody has had, and takes a send back if it can.
 
-        It waits up to a second for either to let go of its buffer. Other operations go on.
+        The buffer is free afterwards: if the peer holds on to it for another second, the endpoint
+        is broken. An operation with no buffer goes on.
         """
         self._operation.cancel(Operation.GRACE)
 

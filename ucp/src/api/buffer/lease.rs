@@ -19,25 +19,33 @@ pub trait Grantable: Placed + Owned + 'static {}
 impl<B: Placed + Owned + 'static> Grantable for B {}
 
 pub trait Placed {
-    /// Its bytes, and the region that holds them.
-    fn place(&self) -> (Span, &Region);
+    fn place(&self) -> Place<'_>;
+}
+
+/// A buffer's bytes, and the region that holds them. Users must not get at a pool's, which holds other blocks too.
+pub struct Place<'a>(Span, &'a Region);
+
+impl Place<'_> {
+    pub(in crate::api) fn len(&self) -> usize {
+        self.0.len()
+    }
 }
 
 impl Placed for Region {
-    fn place(&self) -> (Span, &Region) {
-        (self.span(), self)
+    fn place(&self) -> Place<'_> {
+        Place(self.span(), self)
     }
 }
 
 impl Placed for RegionSlice {
-    fn place(&self) -> (Span, &Region) {
-        (self.region().span().slice(self.offset(), self.len()), self.region())
+    fn place(&self) -> Place<'_> {
+        Place(self.region().span().slice(self.offset(), self.len()), self.region())
     }
 }
 
 impl Placed for Block {
-    fn place(&self) -> (Span, &Region) {
-        (Span::of(self), self.region())
+    fn place(&self) -> Place<'_> {
+        Place(Span::of(self), self.region())
     }
 }
 
@@ -61,7 +69,7 @@ impl<B: Grantable, M: Mode> Lease<B, M> {
         access: Access,
     ) -> Result<Self, Failed<B>> {
         let mut buffer = Parked::new(buffer);
-        let (span, region) = buffer.get().place();
+        let Place(span, region) = buffer.get().place();
         // SAFETY: the lease keeps the buffer unused, and with it the region, until its revocation is over.
         let memory = unsafe { Source::contiguous(span) }.in_region(region);
         match shared.enter(|state| state.engine.grant(endpoint, memory, pages, access)) {

@@ -158,6 +158,14 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         }
     }
 
+    /// Ends it, by breaking its endpoint unless it can be [cancelled](Self::cancel) at once. Nothing uses its buffer after
+    /// this, which blocks only while a stopped peer is in the middle of writing there.
+    pub fn abort(&self) {
+        if let Stage::Recorded(id) = self.stage {
+            self.shared().abort(id);
+        }
+    }
+
     /// Lets it go on unwatched. The worker drops the buffer after its last use.
     ///
     /// # Errors

@@ -220,11 +220,7 @@ impl<M: Mode> Shared<M> {
         let look = |_: &Waker| self.peek(|state| are_over(state).then_some(()));
         self.enter(|state| state.cancel(pending(state)));
         while self.block(Some(GRACE), look).is_none() {
-            let message = "the endpoint was broken to stop a transfer that its peer would not let go of";
-            let error = Error::new(Status::TimedOut, message);
-            self.enter(|state| {
-                pending(state).into_iter().for_each(|op| state.engine.abort(op, error.clone()))
-            });
+            self.enter(|state| state.abort(pending(state)));
         }
     }
 }

@@ -38,6 +38,16 @@ impl<M: Mode> Shared<M> {
         report
     }
 
+    /// Ends an operation, with no time of grace for its peer.
+    #[cold]
+    pub fn abort(&self, id: RecordId) {
+        self.enter(|state| {
+            state.cancel(state.records[id].op);
+            state.abort(pending(state, id));
+        });
+        self.stop(&|state| state.records[id].op.is_none(), &|state| pending(state, id));
+    }
+
     /// Waits for an operation on borrowed memory. If a handler panics meanwhile, it stops the operation first,
     /// and gives back what a receive has taken into its `room`.
     #[inline(never)]

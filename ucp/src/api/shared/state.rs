@@ -321,6 +321,13 @@ impl<M: Mode> State<M> {
         self.take_notices(None);
     }
 
+    /// Breaks the endpoints that `ops` wait on.
+    pub fn abort(&mut self, ops: Vec<RequestId>) {
+        let message = "the endpoint was broken to stop a transfer that its peer would not let go of";
+        ops.into_iter().for_each(|op| self.engine.abort(op, Error::new(Status::TimedOut, message)));
+        self.take_notices(None);
+    }
+
     #[inline(never)]
     fn act_on(&mut self, notice: Notice) {
         match notice {

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub(crate) use section::Section;
+pub(crate) use section::{LONGEST_RUN, Section};
 use ucs::mem::Access;
 use ucs::{Error, Result, Status};
 use uct::Direction;

@@ -17,7 +17,7 @@ use crate::dt::Window;
 use crate::mem::{Region, RemoteKey};
 
 /// Longer segments are cut, so that two cores or several rails can share them.
-const LONGEST_RUN: usize = 1 << 20;
+pub(crate) const LONGEST_RUN: usize = 1 << 20;
 
 pub(crate) struct Section {
     pub region: Region,

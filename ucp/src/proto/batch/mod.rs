@@ -10,6 +10,7 @@ mod posting;
 mod serve;
 
 use part::Part;
+pub(crate) use plan::LEAST_SHARED;
 use plan::Plan;
 pub(super) use serve::{has_posts, stop};
 use ucs::Status;
@@ -46,7 +47,7 @@ fn start(tx: &mut Sender<'_>, id: RequestId, batch: &Batch, direction: Direction
     if !keys.clone().all(|key| tx.endpoint().takes(key)) {
         return Err(Status::InvalidParam);
     }
-    let ranges = keys.map(|key| key.address()..key.address() + key.len() as u64);
+    let ranges = keys.map(|key| key.reach(0, key.len()));
     let range = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
     let writes = direction == Direction::Put;
     let path = if writes { Paths::BATCH_PUT } else { Paths::BATCH_GET };
@@ -85,20 +86,28 @@ impl Batching {
         flush::fetched(core, id);
     }
 
-    /// Sends the notification as any tagged message, but ahead of the flushes that have waited for the batch.
+    /// Sends the notification as any tagged message, but ahead of the flushes that have waited for the batch. One that
+    /// has to wait for its receive goes on by itself.
     fn notify(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Result<(), Status> {
         let Some((tag, message)) = self.plan.batch().notification() else { return Ok(()) };
         tx.core.make_room(tx.to)?;
         let mut request = Request::new(Owner::Batch(id), Buffer::copy_of(message)?);
         request.tag = *tag;
         let (child, send) = (tx.core.add(tx.to, request), Operation::Tag(SendMode::Standard));
-        tx.request(id).hold();
         let started = flush::ahead_of_flushes(tx, |tx| {
-            Ok(Eager::start(tx, child, &send)? || Rendezvous::start(tx, child, &send)?)
+            if !Eager::start(tx, child, &send)? {
+                tx.request(child).owner = Owner::Nobody;
+                return Rendezvous::start(tx, child, &send).map(drop);
+            }
+            Ok(())
         });
-        tx.core.release(child, started.map(drop));
+        let waits = matches!(tx.request(child).owner, Owner::Batch(_));
+        if waits {
+            tx.request(id).hold();
+        }
+        tx.core.release(child, started);
         self.end_access(tx.core, id);
-        Ok(())
+        started
     }
 }
 
@@ -109,10 +118,14 @@ impl State for Batching {
             self.stage = Stage::Moving;
         }
         self.is_queued = false;
-        Step::Over(match tx.request(id).result {
-            Err(_) => Ok(()),
-            Ok(()) if self.plan.is_empty() && self.parts == 0 => self.notify(tx, id),
-            Ok(()) => self.plan.start_parts(tx, id, WINDOW - self.parts).map(|count| self.parts += count),
+        let has_failed = tx.request(id).result.is_err();
+        if has_failed {
+            self.plan.give_up();
+        }
+        Step::Over(match self.plan.is_empty() {
+            true if has_failed || self.parts > 0 => Ok(()),
+            true => self.notify(tx, id),
+            false => self.plan.start_parts(tx, id, WINDOW - self.parts).map(|count| self.parts += count),
         })
     }
 
@@ -124,11 +137,15 @@ impl State for Batching {
     ) -> Result<(), Status> {
         let Some(part) = child.state::<Part>() else { return child.result };
         self.parts -= 1;
-        self.plan.part_ended(core, (child_id, child), part)?;
-        if (!self.plan.is_empty() || self.parts == 0) && !std::mem::replace(&mut self.is_queued, true) {
+        let verdict = self.plan.part_ended(core, (child_id, child), part);
+        if verdict.is_err() {
+            self.plan.give_up();
+        }
+        let has_more = !self.plan.is_empty() || (self.parts == 0 && verdict.is_ok());
+        if has_more && !std::mem::replace(&mut self.is_queued, true) {
             core.queue_step(id, LaneId::MESSAGES, Queue::Control);
         }
-        Ok(())
+        verdict
     }
 
     fn finish(&mut self, core: &mut Core, id: RequestId) {

@@ -13,13 +13,15 @@ use uct::{Direction, Features};
 use super::list;
 use super::part::{Part, Way, Ways};
 use crate::core::{Core, Flags, LaneId, Owner, Queue, Request, RequestId, Sender};
-use crate::dt::{Batch, Section};
+use crate::dt::{Batch, LONGEST_RUN, Section};
 use crate::proto::rma::attach;
 
 /// A part has about this many bytes at most, so that no call takes long.
 const PART_BYTES: usize = 2 << 20;
+/// With the run that takes it past that.
+pub(super) const LONGEST_PART: usize = PART_BYTES + LONGEST_RUN;
 /// A shorter batch gains less from a second core or rail than the further round trip costs.
-const LEAST_SHARED: usize = 256 << 10;
+pub(crate) const LEAST_SHARED: usize = 256 << 10;
 /// The kernel pins pages for each run, so runs that are shorter than this on average go faster in messages.
 const LEAST_KERNEL_RUN: usize = 2 << 10;
 /// How fast the kernel copies between processes, beside a plain copy.
@@ -66,6 +68,12 @@ impl Plan {
     /// Whether every run has been given to a part.
     pub fn is_empty(&self) -> bool {
         self.left.is_empty()
+    }
+
+    /// Drops the runs that are left. The owner still has to drop the parts of failed rails, which empty lists tell it.
+    pub fn give_up(&mut self) {
+        self.left.retain(|share| share.former.is_some());
+        self.left.iter_mut().for_each(|share| share.runs.end = share.runs.start);
     }
 
     /// Starts up to `most` parts as children of the request `id`, and returns how many.
@@ -150,7 +158,12 @@ impl Plan {
         (id, child): (RequestId, &Request),
         part: &Part,
     ) -> Result<(), Status> {
-        let Ok(endpoint) = core.endpoints.open(child.endpoint) else { return child.result };
+        let Ok(endpoint) = core.endpoints.open(child.endpoint) else {
+            if child.result.is_err() {
+                self.left.clear();
+            }
+            return child.result;
+        };
         let Err(status) = child.result else {
             // The peer knows the endpoint by now, and so can take rails for it.
             if self.bytes >= LEAST_SHARED && !endpoint.is(Flags::NEARBY) {

@@ -9,6 +9,7 @@ use uct::{Direction, Features, Key};
 use zerocopy::FromBytes;
 
 use super::list::{Entry, List, ListAbort, ListData};
+use super::plan::LONGEST_PART;
 use super::posting::Posting;
 use crate::core::{
     self, Awaits, Core, LaneId, Owner, Queue, Request, RequestId, Sender, State, Step, Violation,
@@ -55,6 +56,10 @@ struct Offer {
 impl Message for List {
     fn receive(self, rx: &mut Receiver<'_>, payload: Payload<'_>) -> Result<(), Violation> {
         let entries = <[Entry]>::ref_from_bytes(payload.bytes).map_err(|_| Violation("a malformed list"))?;
+        let bytes: usize = entries.iter().map(|it| it.len.get() as usize).sum();
+        if bytes > LONGEST_PART {
+            return Err(Violation("a list of more bytes than a part has"));
+        }
         attach::correct_presence(rx);
         if self.former != RequestId::NONE {
             drop_former(rx, self.former);
@@ -65,7 +70,7 @@ impl Message for List {
         }
         let accepted = match puts.former.contains(&self.from) {
             true => Err(Status::Canceled),
-            false => rx.core.make_room(rx.from).and_then(|()| self.accept(rx, entries)),
+            false => rx.core.make_room(rx.from).and_then(|()| self.accept(rx, entries, bytes)),
         };
         if let Err(status) = accepted {
             rx.endpoint().note_refusal();
@@ -76,7 +81,7 @@ impl Message for List {
 }
 
 impl List {
-    fn accept(self, rx: &mut Receiver<'_>, entries: &[Entry]) -> Result<(), Status> {
+    fn accept(self, rx: &mut Receiver<'_>, entries: &[Entry], bytes: usize) -> Result<(), Status> {
         let direction = if self.is_put { Direction::Put } else { Direction::Get };
         let (right, range) = (remote_right(direction), |it: &Entry| (it.offset.get(), it.len.get() as usize));
         let (data, offer) = target::with_target(rx, self.region, |target| {
@@ -96,7 +101,7 @@ impl List {
             let offer = Offer { lane: rx.lane, is_lease, pieces, posting: None, is_queued: true };
             Ok((Buffer::keeping(target.memory(), Some(target.gate())), Some(Box::new(offer))))
         })?;
-        let (lane, bytes) = (rx.lane.for_replies(), entries.iter().map(|it| range(it).1).sum());
+        let lane = rx.lane.for_replies();
         let id = rx.core.add(rx.from, Request::new(Owner::Nobody, data).on(lane));
         if self.is_put {
             rx.endpoint().states.entry::<Puts>().under_way.insert(self.from, id);
