@@ -18,6 +18,8 @@ pub(crate) struct Matcher {
     pub headroom: Headroom,
     /// The receives that wait for a message which is [being given back](Body::Returning).
     pub waiters: HashMap<RequestId, MessageId>,
+    /// Whether the user may give back what a receive has taken.
+    pub gives_back: bool,
     pub tees: Tees,
     pub spares: Spares,
 }
@@ -26,7 +28,15 @@ impl Matcher {
     /// `largest` is the longest message that is expected to be buffered.
     pub fn new(largest: usize) -> Self {
         let (posted, unexpected, waiters, tees, spares) = Default::default();
-        Self { posted, unexpected, headroom: Headroom::new(largest), waiters, tees, spares }
+        Self {
+            posted,
+            unexpected,
+            headroom: Headroom::new(largest),
+            waiters,
+            gives_back: false,
+            tees,
+            spares,
+        }
     }
 
     /// Keeps a message until its receive is posted.

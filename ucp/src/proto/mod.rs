@@ -98,12 +98,14 @@ pub(crate) struct Receiver<'a> {
     pub placement: Option<(RequestId, Placement)>,
     /// The handler's last word, a control message that may then need no queue.
     pub answer: Option<Encoded>,
+    /// Whether it has ended a stream's last receive, so that further bytes could only be buffered.
+    pub is_sated: bool,
 }
 
 impl<'a> Receiver<'a> {
     #[inline]
     pub fn new(core: &'a mut Core, matcher: &'a mut Matcher, from: EndpointId, lane: LaneId) -> Self {
-        Self { core, matcher, from, lane, placement: None, answer: None }
+        Self { core, matcher, from, lane, placement: None, answer: None, is_sated: false }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ mod attempts;
 mod batches;
 mod dump;
 mod endpoints;
+mod linger;
 mod messages;
 mod one_sided;
 mod progress;
@@ -18,6 +19,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use endpoints::EndpointOptions;
+use linger::Linger;
 pub use messages::Probed;
 pub use report::{EndpointInfo, Load};
 pub use short_receive::Polled;
@@ -59,6 +61,7 @@ pub struct Engine {
     /// The interface that last had an event from another worker, and so is the likeliest to be waited for.
     awaited: u8,
     sleep: Option<Sleep>,
+    linger: Linger,
     /// What its stand-in sleeps on, if it has one.
     stand_in_set: Option<Arc<Poller>>,
     absence: Absence,
@@ -94,6 +97,7 @@ impl Engine {
             idle_polls: 0,
             awaited: 0,
             sleep,
+            linger: Linger::default(),
             stand_in_set: None,
             absence: Absence::default(),
             is_shut_down: false,

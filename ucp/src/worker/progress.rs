@@ -107,7 +107,7 @@ impl Engine {
             let Iface { transport, owners } = &mut ifaces.open[iface];
             let Some(event) = transport.poll() else { return events };
             events += 1;
-            let expecting = !matcher.posted.is_empty();
+            let (expecting, mut is_sated) = (!matcher.posted.is_empty(), false);
             match event {
                 Event::Message { ep, data, rest: 0 }
                     if let Some(polled) = receive_short(Single { ep, data }, owners, core, matcher, Some) =>
@@ -118,6 +118,7 @@ impl Engine {
                     let mut rx = Receiver::new(core, matcher, from, lane);
                     protocols::dispatch(&mut rx, connections, Payload { bytes: data, rest });
                     Self::answer(&mut rx, ifaces);
+                    is_sated = rx.is_sated;
                     if let Some((id, placement)) = rx.placement {
                         self.receive_rest((iface as u8, ep), id, placement);
                     }
@@ -146,6 +147,7 @@ impl Engine {
             // With the last receive matched and its owner waiting to hear, further messages could only be buffered.
             // They are better left with the transport until more receives have been posted.
             if (expecting && self.matcher.posted.is_empty() && self.core.has_notices())
+                || is_sated
                 || self.matcher.headroom.starved
             {
                 return events;

@@ -14,8 +14,10 @@ use crate::proto::tag::returns::{self, Receipt};
 const TRUNCATED_ROOM: usize = 64 << 20;
 
 impl Engine {
-    /// Has a receive whose buffer is too short keep a copy of its message, until [`drop_copy`](Self::drop_copy).
-    pub(crate) fn copy_truncated_messages(&mut self) {
+    /// Lets receives be given back. One whose buffer is too short then keeps a copy of its message, until
+    /// [`drop_copy`](Self::drop_copy).
+    pub(crate) fn allow_returns(&mut self) {
+        self.matcher.gives_back = true;
         self.matcher.tees.spare = TRUNCATED_ROOM;
     }
 

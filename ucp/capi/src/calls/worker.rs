@@ -12,6 +12,7 @@ use crate::boundary::{
     calling_back, code, create, entity_name, explain, field, fill, guard, hand_over, invalid, print, report,
     sealed, text,
 };
+use crate::conditions::Condition;
 use crate::context::Context;
 use crate::progress::progress;
 use crate::worker::{Entered, Settings, Worker};
@@ -165,7 +166,11 @@ pub unsafe extern "C-unwind" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mu
 
 fn arm(entered: &mut Entered<'_>) -> Result<Arm> {
     let Worker { sleepers, conditions, .. } = entered.worker;
-    sleepers.arm(conditions, || entered.arm_engine())
+    // A shared worker would keep other threads out meanwhile.
+    let may_linger = !conditions.is(Condition::Shared);
+    sleepers.arm(conditions, || {
+        if may_linger && entered.engine().linger() { Ok(Arm::Busy) } else { entered.arm_engine() }
+    })
 }
 
 /// Makes the descriptor readable at the next event or post. After `UCS_ERR_BUSY`, make progress and try again.

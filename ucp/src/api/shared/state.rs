@@ -48,7 +48,7 @@ pub(in crate::api) struct State<M: Mode> {
 impl<M: Mode> State<M> {
     pub fn new(mut engine: Engine) -> Self {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
-        engine.copy_truncated_messages();
+        engine.allow_returns();
         engine.keep_positions();
         Self {
             engine,

@@ -13,9 +13,12 @@ use crate::matching::stream::{Receive, Receives, Returned};
 use crate::proto::flow::credit::Grant;
 use crate::proto::flow::stall::{self, Budget};
 use crate::proto::{Message, Payload, Receiver};
+use crate::wire::Encoded;
 
 /// An empty backlog keeps no more room than this.
 const IDLE_ROOM: usize = 256 << 10;
+/// Shorter messages are taken in faster all at once than each by a call of its own, though they are then copied twice.
+const LEAST_LEFT: usize = 1 << 10;
 
 /// The endpoints whose streams have bytes that the user has not been told of. Some may have gone.
 #[derive(Default)]
@@ -202,7 +205,19 @@ pub(crate) fn take(core: &mut Core, from: EndpointId) -> Result<Vec<u8>, Status>
 }
 
 impl Message for StreamData {
-    fn receive(self, rx: &mut Receiver<'_>, Payload { bytes, .. }: Payload<'_>) -> Result<(), Violation> {
+    const PLACES: bool = true;
+
+    fn receive(
+        self,
+        rx: &mut Receiver<'_>,
+        payload @ Payload { bytes, .. }: Payload<'_>,
+    ) -> Result<(), Violation> {
+        if payload.rest > 0 {
+            if place(rx, payload).is_none() {
+                rx.spill(&Encoded::from(self), payload);
+            }
+            return Ok(());
+        }
         let (core, from) = (&mut *rx.core, rx.from);
         let endpoint = &mut core.endpoints[from];
         endpoint.counters.count_received(bytes.len());
@@ -211,6 +226,11 @@ impl Message for StreamData {
             return Ok(());
         }
         let left = &bytes[fill_in_turn(core, from, [bytes, &[]])..];
+        if left.is_empty() {
+            rx.is_sated =
+                bytes.len() >= LEAST_LEFT && state(&mut core.endpoints[from]).receives.front().is_none();
+            return Ok(());
+        }
         let len = state(&mut core.endpoints[from]).backlog.len() + left.len();
         if stall::exceeds(core, from, Budget::Stream, len) {
             return Err(Violation::NO_CREDIT);
@@ -223,6 +243,37 @@ impl Message for StreamData {
         backlog.extend(left);
         list_if_readable(core, from);
         Ok(())
+    }
+}
+
+/// Has a message that is still arriving read straight into the first receive, if it fits there and ends that. A receive that
+/// may be given back has to be able to stop at any byte, and so takes none.
+fn place(rx: &mut Receiver<'_>, payload: Payload<'_>) -> Option<()> {
+    let Receive { request: id, unit, .. } = state(rx.endpoint()).receives.front()?;
+    let (data, len) = (&rx.core.requests[id].data, payload.len());
+    let ends_it =
+        len == data.remaining() || (len < data.remaining() && (data.offset() + len).is_multiple_of(unit));
+    if !ends_it || rx.matcher.gives_back || !rx.land(id, payload) {
+        return None;
+    }
+    rx.endpoint().counters.count_received(len);
+    state(rx.endpoint()).receives.pop();
+    rx.is_sated = state(rx.endpoint()).receives.front().is_none();
+    rx.core.requests[id].set_state(Placed);
+    consumed(rx.core, rx.from, len);
+    rx.core.release(id, Ok(()));
+    Some(())
+}
+
+/// A receive that such a message ends. Its bytes count only if all of them come.
+struct Placed;
+
+impl State for Placed {
+    fn finish(&mut self, core: &mut Core, id: RequestId) {
+        let request = &mut core.requests[id];
+        if request.result.is_ok() {
+            request.len = request.data.offset();
+        }
     }
 }
 
