@@ -15,6 +15,11 @@ impl Batch {
         self.set_notification(tag.0, message.into());
         self
     }
+
+    /// Whether this process may write all of its local regions, as a get has to.
+    pub fn is_writable(&self) -> bool {
+        self.sections().iter().all(|section| section.region.access().contains(Access::LOCAL_WRITE))
+    }
 }
 
 /// Batches and leases.

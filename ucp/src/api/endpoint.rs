@@ -307,6 +307,11 @@ impl<M: Mode> Endpoint<M> {
         self.shared.peek(|state| state.engine.endpoint_info(self.id))
     }
 
+    /// Its peer and route, in the words of error messages, unless it has gone.
+    pub fn peer_name(&self) -> Option<String> {
+        self.info().as_ref().map(super::report::whereabouts)
+    }
+
     /// Why it has failed, if it has.
     ///
     /// This call and the next two also ask for a peer that goes silent to count as dead. On UD, one that nothing

@@ -98,6 +98,14 @@ impl<M: Mode> Listener<M> {
         self.shared.peek(|state| self.pop(state)).map(ConnectionRequest)
     }
 
+    /// Has a `client` that came from this listener wait again, ahead of the others.
+    pub fn put_back(&self, client: ConnectionRequest) {
+        self.shared.enter(|state| {
+            let Some(waiting) = state.listeners.get_mut(&self.id).map(std::mem::take) else { return };
+            std::iter::once(client.0).chain(waiting).for_each(|client| state.client_came(client));
+        });
+    }
+
     fn pop(&self, state: &mut State<M>) -> Option<raw::ConnectionRequest> {
         state.listeners.get_mut(&self.id)?.pop_front()
     }

@@ -217,7 +217,7 @@ pub(super) fn explain(
     error.context(attempt)
 }
 
-fn whereabouts(info: &EndpointInfo) -> String {
+pub(super) fn whereabouts(info: &EndpointInfo) -> String {
     let mut text = match info.peer_id {
         0 => info.peer_host.clone(),
         id => format!("worker {:04x} on {}", id >> 48, info.peer_host),

@@ -176,6 +176,17 @@ impl<T: Outcome, M: Mode> Request<T, M> {
         self.hand_over(Disposition::Detached).map_or(Ok(()), |(report, _)| report.result())
     }
 
+    /// As [`detach`](Self::detach), but a later failure goes to the next flush whatever the operation is.
+    ///
+    /// # Errors
+    /// If it has failed already.
+    pub fn detach_to_flush(self) -> Result<()> {
+        if let Stage::Recorded(id) = self.stage {
+            self.shared().enter(|state| state.records[id].op.map(|op| state.engine.abandon(op)));
+        }
+        self.detach()
+    }
+
     /// Leaves it to the completion queue in `disposition`, or returns what that needs if it is over already.
     #[inline]
     pub(in crate::api) fn enqueue(

@@ -341,7 +341,7 @@ impl<M: Mode> State<M> {
     }
 
     /// A client for which there is no memory is rejected.
-    pub(super) fn client_came(&mut self, request: raw::ConnectionRequest) {
+    pub fn client_came(&mut self, request: raw::ConnectionRequest) {
         if let Some(request) = self.report_client(request)
             && let Some(clients) = self.listeners.get_mut(&request.listener)
             && clients.try_reserve(1).is_ok()
