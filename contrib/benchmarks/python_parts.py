@@ -1,4 +1,4 @@
-"""The `pages` and `asyncio` parts: the Python package beside NIXL, UCXX and asyncio's streams.
+"""The `pages` and `asyncio` parts: the Python package beside NIXL, UCXX and asyncio's own TCP.
 
 Each program gets a network of its own that has only loopback, and says which library it has loaded.
 """
@@ -21,7 +21,7 @@ from rig import (
     read_times,
     run,
 )
-from tables import comparison
+from tables import comparison, ratio
 
 LOOPBACK_ONLY: Command = (
     *("unshare", "--map-root-user", "--net"),
@@ -30,6 +30,7 @@ LOOPBACK_ONLY: Command = (
 BATCHES, ROUND_TRIPS = 7, 2000
 # UCXX's default is a progress thread, which is much slower on a core that it has to share.
 UCXX_MODES = ("polling", "blocking")
+ASYNCIO_BACKENDS = ("streams", "sockets", "protocol")
 # Both clients ask to hear of failures, and UCX then leaves shared memory out unless it has this.
 TUNING = {**UCX_TUNING, "UCX_MM_ERROR_HANDLING": "y"}
 
@@ -72,7 +73,12 @@ def compare(rig: Rig, program: str, repeats: int, rivals: dict[str, Contender]) 
         arguments = program, transport, rig.repeats(repeats)
         turns = {name: partial(each.measure, *arguments) for name, each in contenders.items()}
         yield f"### {transport}"
-        yield comparison(rig.take_turns(turns))
+        rounds = rig.take_turns(turns)
+        yield comparison(rounds)
+        if own := [name for name in rivals if name.startswith("asyncio ")]:
+            for case in rounds["rucx"][0]:
+                least, fastest = min((ratio(rounds, name, case), name) for name in own)
+                yield f"The ratio to the fastest of asyncio's own, {fastest}, is {least:.2f}."
     yield "\n".join(f"- {name}: {each.library}" for name, each in contenders.items())
 
 
@@ -114,6 +120,10 @@ def round_trip(rig: Rig) -> Iterator[str]:
         python = with_settings(settings, client("ucxx") / "bin/python")
         # UCX's listeners need TCP. It still takes shared memory for messages where that is allowed.
         rivals[f"UCXX {mode}"] = Contender("ucxx", python, "UCX .*", helpers="self,tcp")
-    rivals["asyncio"] = Contender("streams", [os.environ["RUCX_PYTHON"]], "Python .*")
-    yield "The time for a whole round trip. asyncio's streams are on TCP in both tables."
+    # Streams allocate 256 KiB for each read, which malloc would otherwise map and unmap each time.
+    heap = {"MALLOC_MMAP_THRESHOLD_": str(1 << 24), "MALLOC_TRIM_THRESHOLD_": str(1 << 25)}
+    python = with_settings(heap, os.environ["RUCX_PYTHON"])
+    for backend in ASYNCIO_BACKENDS:
+        rivals[f"asyncio {backend}"] = Contender(backend, python, "Python .*")
+    yield "The time for a whole round trip. asyncio's own are on TCP in both tables."
     yield from compare(rig, "round_trip.py", ROUND_TRIPS, rivals)

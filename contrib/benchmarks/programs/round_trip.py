@@ -1,4 +1,4 @@
-"""Usage: round_trip.py rucx|ucxx|streams ROUND_TRIPS
+"""Usage: round_trip.py rucx|ucxx|streams|sockets|protocol ROUND_TRIPS
 
 A client sends 8 bytes, and a server sends them back, each under asyncio. It checks every reply, and
 prints the time of a round trip: the median over ten equal runs, after one to warm up.
@@ -6,10 +6,12 @@ prints the time of a round trip: the median over ten equal runs, after one to wa
 
 import asyncio
 import platform
+import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 from sides import loaded_ucp, run_pair
 
 HOST, SIZE, RUNS, TAG = "127.0.0.1", 8, 10, 1
+PYTHON = f"Python {platform.python_version()}"
 
 
 class Link(NamedTuple):
@@ -80,12 +83,78 @@ async def on_streams(peer: Connection, is_server: bool) -> AsyncIterator[Link]:
         writer.write(data)
         return writer.drain()
 
-    yield Link(f"Python {platform.python_version()}", send, lambda: reader.readexactly(SIZE))
+    yield Link(PYTHON, send, lambda: reader.readexactly(SIZE))
     writer.close()
 
 
+async def connected_socket(peer: Connection, is_server: bool) -> socket.socket:
+    if is_server:
+        with socket.create_server((HOST, 0)) as listener:
+            peer.send(listener.getsockname()[1])
+            connection, _ = await asyncio.to_thread(listener.accept)
+    else:
+        connection = socket.create_connection((HOST, peer.recv()))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setblocking(False)
+    return connection
+
+
+@asynccontextmanager
+async def on_sockets(peer: Connection, is_server: bool) -> AsyncIterator[Link]:
+    loop, buffer = asyncio.get_running_loop(), bytearray(SIZE)
+    with await connected_socket(peer, is_server) as connection:
+
+        async def receive() -> bytearray:
+            if await loop.sock_recv_into(connection, buffer) != SIZE:
+                sys.exit("a message is short")
+            return buffer
+
+        yield Link(PYTHON, partial(loop.sock_sendall, connection), receive)
+
+
+class Receiver(asyncio.BufferedProtocol):
+    """Reads each message into one buffer, and stays registered with the loop between them."""
+
+    def __init__(self) -> None:
+        self.loop, self.buffer = asyncio.get_running_loop(), bytearray(SIZE)
+        self.count: asyncio.Future[int] = self.loop.create_future()
+
+    def get_buffer(self, _sizehint: int) -> bytearray:
+        return self.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.count.set_result(nbytes)
+
+    def connection_lost(self, _error: Exception | None) -> None:
+        self.count.cancel()
+
+    async def receive(self) -> bytearray:
+        if await self.count != SIZE:
+            sys.exit("a message is short")
+        self.count = self.loop.create_future()
+        return self.buffer
+
+
+@asynccontextmanager
+async def on_protocol(peer: Connection, is_server: bool) -> AsyncIterator[Link]:
+    loop, connection = asyncio.get_running_loop(), await connected_socket(peer, is_server)
+    transport, receiver = await loop.create_connection(Receiver, sock=connection)
+
+    async def send(data: bytes | bytearray) -> None:
+        transport.write(data)
+
+    yield Link(PYTHON, send, receiver.receive)
+    transport.close()
+
+
 async def talk(peer: Connection, is_server: bool) -> None:
-    connect = {"rucx": on_rucx, "ucxx": on_ucxx, "streams": on_streams}[sys.argv[1]]
+    connect = {
+        "rucx": on_rucx,
+        "ucxx": on_ucxx,
+        "streams": on_streams,
+        "sockets": on_sockets,
+        "protocol": on_protocol,
+    }[sys.argv[1]]
     count, times = max(1, int(sys.argv[2]) // RUNS), []
     async with connect(peer, is_server) as (library, send, receive):
         for run in range(RUNS + 1):
