@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use ucp::{Segment, Tag};
 
-use crate::error::{invalid, without_gil};
+use crate::error::{in_range, invalid, without_gil};
 use crate::guarded::Guarded;
 use crate::integers::{integers, page_offsets};
 use crate::region::{Region, RemoteKey};
@@ -75,7 +75,7 @@ impl Batch {
         key: &RemoteKey,
         local: &Bound<'_, PyAny>,
         remote: &Bound<'_, PyAny>,
-        page_size: usize,
+        #[pyo3(from_py_with = in_range)] page_size: usize,
     ) -> PyResult<Self> {
         let offsets = page_offsets(local, "local", page_size)?;
         let lengths = vec![page_size; offsets.len()];
@@ -103,7 +103,12 @@ impl Batch {
 
     /// The same batch, with a tagged message that the peer gets only after all the data, and never after a failure.
     #[pyo3(signature = (tag, message = None))]
-    fn notifying(&self, py: Python<'_>, tag: u64, message: Option<PyBackedBytes>) -> PyResult<Self> {
+    fn notifying(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] tag: u64,
+        message: Option<PyBackedBytes>,
+    ) -> PyResult<Self> {
         let message = message.map_or_else(Vec::new, |message| message.to_vec());
         Ok(Self(Guarded::new(self.0.get(py)?.clone().notifying(Tag(tag), message))))
     }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 use ucp::{Access, Config, Features, MapOptions};
 
-use crate::error::{bad_buffer, without_gil};
+use crate::error::{bad_buffer, in_range, without_gil};
 use crate::foreign::Foreign;
 use crate::guarded::Guarded;
 use crate::region::{Region, remote_access};
@@ -83,7 +83,12 @@ impl Context {
 
     /// A region of `nbytes` zeros, which peers on this host reach with plain loads and stores.
     #[pyo3(signature = (nbytes, access = None))]
-    fn allocate(&self, py: Python<'_>, nbytes: usize, access: Option<&str>) -> PyResult<Region> {
+    fn allocate(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] nbytes: usize,
+        access: Option<&str>,
+    ) -> PyResult<Region> {
         let (context, rights) = (self.0.get(py)?, remote_access(py, access.unwrap_or("rwa"), "rwa")?);
         let options = MapOptions::new().access(Access::LOCAL_READ | Access::LOCAL_WRITE | rights);
         without_gil(py, || context.allocate(nbytes, options)).map(Region::new)

@@ -1,13 +1,16 @@
 //! What a worker's Python objects share. The worker is shut down when the last of them goes.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use ucp::Multi;
 
+use crate::error::exception;
 use crate::guarded::Guarded;
+use crate::unseen::Unseen;
 
 /// How long an `await` may spin, and so hold up its event loop. A peer that is awake has answered by then.
 const SPIN: Duration = Duration::from_micros(100);
@@ -25,6 +28,8 @@ pub struct Engine {
     pub context: ucp::Context,
     /// Has a clone for each thread or event loop that waits on the worker.
     pub waiters: Arc<()>,
+    pub unseen: Unseen,
+    is_closed: AtomicBool,
     pace: Mutex<Pace>,
 }
 
@@ -39,11 +44,41 @@ struct Pace {
 impl Engine {
     pub fn new(worker: Worker, context: ucp::Context) -> Self {
         let pace = Pace { last_turn: Instant::now(), skips: 0, backoff: 0 };
-        Self { worker: Guarded::new(worker), context, waiters: Arc::default(), pace: pace.into() }
+        Self {
+            worker: Guarded::new(worker),
+            context,
+            waiters: Arc::default(),
+            unseen: Unseen::default(),
+            is_closed: false.into(),
+            pace: pace.into(),
+        }
     }
 
     pub fn worker(&self, py: Python<'_>) -> PyResult<&Worker> {
         self.worker.get(py)
+    }
+
+    pub fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let worker = self.worker(py)?;
+        // Relaxed: whoever sees what shutting down does has taken the worker's lock since.
+        self.is_closed.store(true, Ordering::Relaxed);
+        py.detach(|| worker.shut_down());
+        self.report_unseen(py);
+        Ok(())
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Gives `sys.unraisablehook` the failures that no flush will raise now.
+    fn report_unseen(&self, py: Python<'_>) {
+        while let Some(failure) = self.unseen.take(None) {
+            // An exception may be unwinding, and Python cannot be called with one set.
+            let unwinding = PyErr::take(py);
+            exception(py, failure).write_unraisable(py, None);
+            unwinding.into_iter().for_each(|error| error.restore(py));
+        }
     }
 
     /// Whether an await has to give the event loop a turn first. If so, it counts as given.
@@ -88,5 +123,13 @@ impl Engine {
         pace.backoff = if has_worked { 0 } else { (2 * pace.backoff + 1).min(MOST_SKIPS) };
         pace.skips = pace.backoff;
         has_worked
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if !self.worker.is_inherited() {
+            Python::try_attach(|py| self.report_unseen(py));
+        }
     }
 }

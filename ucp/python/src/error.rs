@@ -1,30 +1,33 @@
 //! From ucp's errors to the exceptions of `rucx._errors`.
 
+use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use ucp::{Error, Failed, Status};
+use ucp::{EndpointId, Error, Failed, Status};
 
 /// An error, and how many bytes the message had or the stream gave.
 #[derive(Clone)]
 pub struct Failure {
     pub error: Error,
     pub len: usize,
+    /// Whose flush is to raise it, once its request has been dropped.
+    pub endpoint: Option<EndpointId>,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, len: 0 }
+        Self { error, len: 0, endpoint: None }
     }
 }
 
 impl<B> From<Failed<B>> for Failure {
     fn from(failed: Failed<B>) -> Self {
-        Self { error: failed.error, len: failed.len }
+        Self { error: failed.error, len: failed.len, endpoint: None }
     }
 }
 
 /// The exception for `failure`.
 pub fn exception(py: Python<'_>, failure: impl Into<Failure>) -> PyErr {
-    let Failure { error, len } = failure.into();
+    let Failure { error, len, .. } = failure.into();
     make(py, &format!("{:?}", error.status()), (error.to_string(), error.vendor_code(), len))
 }
 
@@ -36,6 +39,22 @@ pub fn bad_buffer(py: Python<'_>, message: String) -> PyErr {
 /// The exception for an argument with a wrong value.
 pub fn invalid(py: Python<'_>, message: String) -> PyErr {
     exception(py, Error::new(Status::InvalidParam, message))
+}
+
+/// The exception for a stream that has ended after `len` bytes of an exact receive.
+pub fn end_of_stream(py: Python<'_>, message: String, len: usize) -> PyErr {
+    make(py, "EndOfStream", (message, 0, len))
+}
+
+/// Extracts an argument that is or holds an integer, with one of this package's errors if that does not fit.
+pub fn in_range<'py, T: FromPyObjectOwned<'py>>(argument: &Bound<'py, PyAny>) -> PyResult<T> {
+    let py = argument.py();
+    argument.extract().map_err(|error| match Into::<PyErr>::into(error) {
+        error if error.is_instance_of::<PyOverflowError>(py) => {
+            invalid(py, format!("{argument} is out of range: {}", error.value(py)))
+        }
+        error => error,
+    })
 }
 
 fn make(py: Python<'_>, status: &str, (message, vendor_code, len): (String, u32, usize)) -> PyErr {

@@ -37,8 +37,7 @@ impl<T: Send> Guarded<T> {
         })
     }
 
-    /// The value, for an owner that drops it in a way of its own.
-    pub fn take(&mut self) -> Option<T> {
+    fn take(&mut self) -> Option<T> {
         let value = self.value.take();
         if self.is_inherited() {
             std::mem::forget(value);
@@ -47,7 +46,7 @@ impl<T: Send> Guarded<T> {
         value
     }
 
-    fn is_inherited(&self) -> bool {
+    pub fn is_inherited(&self) -> bool {
         self.generation != GENERATION.load(Ordering::Relaxed)
     }
 }

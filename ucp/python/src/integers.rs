@@ -3,12 +3,22 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyMemoryView};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFrozenSet, PyMemoryView, PySet};
 
 use crate::error::invalid;
 
 /// The entries of `list`, which errors call `name`.
 pub fn integers(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<usize>> {
+    if list.is_instance_of::<PySet>()
+        || list.is_instance_of::<PyFrozenSet>()
+        || list.is_instance_of::<PyDict>()
+    {
+        return Err(PyTypeError::new_err(format!("{name} must be in an order, and so not a set or a dict")));
+    } else if list.hasattr(intern!(list.py(), "recordmask"))? {
+        return Err(PyTypeError::new_err(format!(
+            "{name} is a masked array: pass its compressed() or filled()"
+        )));
+    }
     match PyMemoryView::from(list) {
         Ok(view) => from_view(&view, name),
         Err(_) => from_iterable(list, name),
@@ -42,9 +52,12 @@ fn from_view(view: &Bound<'_, PyMemoryView>, name: &str) -> PyResult<Vec<usize>>
     let size: usize = view.getattr(intern!(py, "itemsize"))?.extract()?;
     // A copy, which has no strides, and which no other thread can change once it has been checked.
     let bytes = view.call_method0(intern!(py, "tobytes"))?.cast_into::<PyBytes>()?;
-    let bytes = bytes.as_bytes();
-    let native_order = if cfg!(target_endian = "little") { '<' } else { '>' };
-    let entries = match (format.trim_start_matches(['@', '=', native_order]), size) {
+    let (mut bytes, swapped) = (bytes.as_bytes(), &mut Vec::new());
+    if format.starts_with(if cfg!(target_endian = "little") { ['>', '!'] } else { ['<'; 2] }) {
+        swapped.extend(bytes.chunks(size.max(1)).flat_map(|entry| entry.iter().rev()));
+        bytes = swapped;
+    }
+    let entries = match (format.trim_start_matches(['@', '=', '<', '>', '!']), size) {
         ("b", 1) => widen(bytes, i8::from_ne_bytes),
         ("B", 1) => widen(bytes, u8::from_ne_bytes),
         ("h", 2) => widen(bytes, i16::from_ne_bytes),
@@ -57,7 +70,7 @@ fn from_view(view: &Bound<'_, PyMemoryView>, name: &str) -> PyResult<Vec<usize>>
         _ if bytes.is_empty() => Ok(Vec::new()),
         _ => {
             return Err(PyTypeError::new_err(format!(
-                "{name} must hold integers in this machine's byte order, and has the format '{format}'"
+                "{name} must hold integers, and has the format '{format}'"
             )));
         }
     };

@@ -8,9 +8,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyBytes;
 use ucp::{Multi, Status};
 
+use crate::endpoint::Endpoint;
 use crate::engine::Engine;
 use crate::guarded::Guarded;
-use crate::operation::Operation;
+use crate::operation::{Call, Operation};
 use crate::pending::{Kind, nothing, posted};
 
 type Granted = ucp::Lease<ucp::RegionSlice, Multi>;
@@ -24,12 +25,12 @@ pub struct Lease {
     key: Py<PyBytes>,
     revocation: PyOnceLock<Py<PyAny>>,
     /// It would be closed if it were dropped.
-    endpoint: Py<PyAny>,
+    endpoint: Py<Endpoint>,
     engine: Arc<Engine>,
 }
 
 impl Lease {
-    pub fn new(engine: &Arc<Engine>, endpoint: &Bound<'_, PyAny>, lease: Granted) -> Self {
+    pub fn new(engine: &Arc<Engine>, endpoint: &Bound<'_, Endpoint>, lease: Granted) -> Self {
         Self {
             key: PyBytes::new(endpoint.py(), lease.key()).unbind(),
             lease: Guarded::new(Some(lease).into()),
@@ -48,7 +49,7 @@ impl Lease {
     fn revoke(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let lease = self.lease.get(py)?;
         let start = || {
-            Operation::start(py, &self.engine, Some(self.endpoint.bind(py)), |_| {
+            Operation::start(py, &self.engine, Call::on("revoke", self.endpoint.bind(py)), |_| {
                 let lease = lease.lock().take().ok_or(Status::Canceled)?;
                 Ok(posted(Kind::Control, lease.revoke(), nothing))
             })

@@ -20,6 +20,7 @@ mod pending;
 mod pump;
 mod region;
 mod tracked;
+mod unseen;
 mod worker;
 
 #[pyo3::pymodule(name = "_native", module = "rucx")]

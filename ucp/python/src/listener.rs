@@ -2,17 +2,18 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use ucp::{Error, Multi, Status};
+use ucp::{ConnectionRequest, Error, Multi, Status};
 
 use crate::endpoint::Endpoint;
 use crate::engine::Engine;
 use crate::error::without_gil;
 use crate::guarded::Guarded;
-use crate::operation::{Operation, Request};
+use crate::operation::{Call, Operation, Request};
 use crate::pending::{Value, lazy};
 use crate::tracked::Tracked;
 
@@ -20,6 +21,29 @@ struct Open {
     listener: Arc<ucp::Listener<Multi>>,
     /// Each holds the listener, and so has to be cancelled for it to close.
     accepts: Vec<Weak<Tracked>>,
+}
+
+/// A client that nobody has been given yet. Dropped, it waits for the next `accept`.
+struct Client {
+    request: Option<ConnectionRequest>,
+    listener: Weak<ucp::Listener<Multi>>,
+}
+
+impl Client {
+    fn accept(mut self, py: Python<'_>, engine: &Arc<Engine>) -> PyResult<Endpoint> {
+        let (worker, request) = (engine.worker(py)?, self.request.take().expect("a client that waits"));
+        Endpoint::owned(py, engine, without_gil(py, || request.accept(worker))?)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if let Some(request) = self.request.take()
+            && let Some(listener) = self.listener.upgrade()
+        {
+            listener.put_back(request);
+        }
+    }
 }
 
 /// Waits for clients at a socket address. Their data then takes the best transport, which need not be TCP.
@@ -56,15 +80,15 @@ impl Listener {
             };
             let listener = listener.clone();
             let tracked = Tracked::new(lazy(async move {
-                let endpoint = listener.accept().await?;
-                Ok(Box::new(move |py: Python<'_>| Endpoint::owned(py, &engine, endpoint)?.into_py_any(py))
-                    as Value)
+                let client =
+                    Client { request: Some(listener.next().await?), listener: Arc::downgrade(&listener) };
+                Ok(Box::new(move |py: Python<'_>| client.accept(py, &engine)?.into_py_any(py)) as Value)
             }));
             accepts.retain(|accept| accept.strong_count() > 0);
             accepts.push(Arc::downgrade(&tracked));
             Ok(tracked)
         })?;
-        Operation::request(py, &self.engine, None, tracked)
+        Operation::request(py, &self.engine, Call::named("accept"), tracked)
     }
 
     /// Stops listening, rejects the clients that wait, and cancels each `accept`.
@@ -73,7 +97,7 @@ impl Listener {
         py.detach(|| {
             let open = open.lock().take();
             let accepts = open.iter().flat_map(|open| &open.accepts).filter_map(Weak::upgrade);
-            accepts.for_each(|accept| _ = accept.undo(worker));
+            accepts.for_each(|accept| accept.cancel(&self.engine, worker, Duration::ZERO));
         });
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Received {
 
 #[pymethods]
 impl Received {
-    /// The way back. It does not own the connection, so closing it only flushes.
+    /// The way back. It does not own the connection, and so cannot be closed or aborted.
     #[getter]
     fn sender(&self, py: Python<'_>) -> PyResult<Endpoint> {
         Endpoint::borrowed(py, &self.engine, self.sender)
@@ -62,7 +62,7 @@ impl Message {
         self.received.tag
     }
 
-    /// The way back. It does not own the connection, so closing it only flushes.
+    /// The way back. It does not own the connection, and so cannot be closed or aborted.
     #[getter]
     fn sender(&self, py: Python<'_>) -> PyResult<Endpoint> {
         self.received.sender(py)

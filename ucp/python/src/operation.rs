@@ -1,15 +1,18 @@
 //! The native half of `rucx.Request`: waiting, timeouts, Ctrl-C and cancelling.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
+use pyo3::{PyTraverseError, PyVisit};
 use ucp::{Error, Status};
 
+use crate::endpoint::Endpoint;
 use crate::engine::{Engine, Worker};
-use crate::error::{exception, invalid, without_gil};
+use crate::error::{Failure, exception, invalid, without_gil};
 use crate::guarded::Guarded;
 use crate::pending::Pending;
 use crate::pump::{self, Driver};
@@ -21,37 +24,74 @@ const GRACE: f64 = 1.0;
 /// A `rucx.Request`.
 pub type Request<'py> = Bound<'py, PyAny>;
 
+/// What a request knows of the call that made it.
+#[derive(Default)]
+pub struct Call {
+    /// The method, for error messages.
+    pub name: &'static str,
+    /// It would be closed if it were dropped.
+    pub endpoint: Option<Py<Endpoint>>,
+    /// The operation's reference to its buffer.
+    pub buffer: Weak<Py<PyAny>>,
+}
+
+impl Call {
+    pub fn named(name: &'static str) -> Self {
+        Self { name, ..Self::default() }
+    }
+
+    pub fn on(name: &'static str, endpoint: &Bound<'_, Endpoint>) -> Self {
+        Self { endpoint: Some(endpoint.clone().unbind()), ..Self::named(name) }
+    }
+}
+
 /// An operation that has started.
 #[pyclass(frozen, generic, module = "rucx._native")]
 pub struct Operation {
     tracked: Guarded<Arc<Tracked>>,
-    /// The endpoint, which would be closed if it were dropped.
-    _parent: Option<Py<PyAny>>,
+    name: &'static str,
+    endpoint: Option<Py<Endpoint>>,
+    /// These two are set only with the GIL, so that the passes of one garbage collection agree.
+    buffer: Mutex<Weak<Py<PyAny>>>,
+    result: OnceLock<Py<PyAny>>,
     engine: Arc<Engine>,
 }
 
 impl Operation {
-    /// Calls `post` with the GIL released, and returns a request that keeps `parent` alive.
+    /// Calls `post` with the GIL released, and returns its request.
     pub fn start<'py>(
         py: Python<'py>,
         engine: &Arc<Engine>,
-        parent: Option<&Bound<'py, PyAny>>,
+        call: Call,
         post: impl FnOnce(&Worker) -> ucp::Result<Box<dyn Pending>> + Send,
     ) -> PyResult<Request<'py>> {
         let worker = engine.worker(py)?;
-        Self::request(py, engine, parent, without_gil(py, || post(worker).map(Tracked::new))?)
+        Self::request(py, engine, call, without_gil(py, || post(worker).map(Tracked::new))?)
     }
 
+    /// Raises at once if the operation was refused for its arguments.
     pub fn request<'py>(
         py: Python<'py>,
         engine: &Arc<Engine>,
-        parent: Option<&Bound<'py, PyAny>>,
+        Call { name, endpoint, buffer }: Call,
         tracked: Arc<Tracked>,
     ) -> PyResult<Request<'py>> {
         static REQUEST: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        let parent = parent.map(|parent| parent.clone().unbind());
-        let operation = Self { tracked: Guarded::new(tracked), _parent: parent, engine: engine.clone() };
+        let is_refused = !matches!(name, "flush" | "close") && tracked.is_refused(py);
+        let (tracked, buffer, result) = (Guarded::new(tracked), buffer.into(), OnceLock::new());
+        let operation = Self { tracked, name, endpoint, buffer, result, engine: engine.clone() };
+        if is_refused {
+            operation.wait(py, None)?;
+        }
         REQUEST.import(py, "rucx._request", "Request")?.call1((operation,))
+    }
+
+    /// The exception for `failure`, which names the operation and any peer.
+    fn explain(&self, py: Python<'_>, failure: Failure) -> PyErr {
+        match &self.endpoint {
+            Some(endpoint) => endpoint.get().explain(py, self.name, failure),
+            None => exception(py, Failure { error: failure.error.context(self.name), ..failure }),
+        }
     }
 
     fn parts(&self, py: Python<'_>) -> PyResult<(&Arc<Tracked>, &Worker)> {
@@ -96,27 +136,34 @@ impl Operation {
             is_late = !is_over?;
             py.detach(|| tracked.is_finished() && tracked.settle());
         }
-        match tracked.result(py)? {
-            Some(Ok(value)) => Ok(value),
+        match tracked.result(py, &self.result)? {
+            Some(Ok(())) => Ok(self.result.get().expect("the result of what has worked").clone_ref(py)),
             Some(Err(failure)) if !is_late || failure.error.status() != Status::Canceled => {
-                Err(exception(py, failure))
+                Err(self.explain(py, failure))
             }
             _ => {
                 let message = format!("timed out after {:?}", timeout.unwrap_or_default());
-                Err(exception(py, Error::new(Status::TimedOut, message)))
+                Err(self.explain(py, Error::new(Status::TimedOut, message).into()))
             }
         }
     }
 
-    /// Makes progress for up to `timeout`, and says whether it is over.
+    /// Makes progress for up to `timeout`, and says whether it is over. If so, nothing undoes a receive any more.
     fn done(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let (tracked, deadline) = (self.tracked.get(py)?, deadline(duration(py, timeout)?));
-        pump::block(py, &self.engine, deadline, || tracked.is_finished())
+        Ok(pump::block(py, &self.engine, deadline, || tracked.is_finished())?
+            && py.detach(|| tracked.settle()))
     }
 
     /// Cancels it, and breaks its endpoint if it still has its buffer after `grace`.
     fn cancel(&self, py: Python<'_>, grace: f64) -> PyResult<()> {
-        self.stop(py, self.tracked.get(py)?, duration(py, Some(grace))?.unwrap_or(Duration::MAX))
+        let tracked = self.tracked.get(py)?;
+        self.stop(py, tracked, duration(py, Some(grace))?.unwrap_or(Duration::MAX))?;
+        if self.name == "accept" {
+            // A client can go back to its listener until someone has been given it.
+            py.detach(|| tracked.drop_result());
+        }
+        Ok(())
     }
 
     /// Starts to cancel it, and says whether its buffer is still in use after `grace`.
@@ -165,25 +212,35 @@ impl Operation {
     fn worker_token(&self) -> usize {
         Arc::as_ptr(&self.engine).addr()
     }
-}
 
-impl Drop for Operation {
-    /// A receive is cancelled, and anything else goes on. A failure that nobody has seen goes to `sys.unraisablehook`.
-    fn drop(&mut self) {
-        let Some(tracked) = self.tracked.take() else { return };
-        Python::try_attach(|py| {
-            if tracked.is_seen(py) {
-                return;
+    /// The finalizer of its request. A receive that is not over is cancelled, and anything else goes on.
+    ///
+    /// A failure that nobody has seen waits for a flush, or is raised if no flush would tell of it.
+    fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+        // The collector runs finalizers and looks again before it clears anything. It then finds the buffer held from
+        // outside, and spares it for as long as the operation goes on.
+        *self.buffer.lock() = Weak::new();
+        let Some((tracked, worker)) = self.parts(py).ok().filter(|(tracked, _)| !tracked.is_seen(py)) else {
+            return Ok(());
+        };
+        let unseen = py.detach(|| {
+            if tracked.is_undone_by_drop() {
+                tracked.cancel(&self.engine, worker, Duration::from_secs_f64(GRACE));
             }
-            let Ok(worker) = self.engine.worker(py) else { return };
-            // It may be dropped while an exception unwinds, and Python cannot be called with one set.
-            let unwinding = PyErr::take(py);
-            let is_undoable = py.detach(|| tracked.is_undoable());
-            let stopped =
-                if is_undoable { self.stop(py, &tracked, Duration::from_secs_f64(GRACE)) } else { Ok(()) };
-            let unseen = py.detach(|| tracked.detach(worker)).map(|failure| exception(py, failure));
-            stopped.err().into_iter().chain(unseen).for_each(|error| error.write_unraisable(py, None));
-            unwinding.into_iter().for_each(|error| error.restore(py));
+            tracked.detach(worker)
         });
+        let Some(mut failure) = unseen else { return Ok(()) };
+        failure.endpoint = failure.endpoint.or(self.endpoint.as_ref().map(|endpoint| endpoint.get().id));
+        let has_flush = !tracked.is_receive && !self.engine.is_closed();
+        let unkept = if has_flush { self.engine.unseen.keep(failure) } else { Some(failure) };
+        unkept.map_or(Ok(()), |failure| Err(self.explain(py, failure)))
+    }
+
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 fixes the signature")]
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        // A buffer that another thread lets go of between two passes is one that nothing uses through this any more.
+        let buffer = self.buffer.try_lock().and_then(|buffer| buffer.upgrade());
+        visit.call(buffer.as_deref())?;
+        visit.call(self.result.get())
     }
 }

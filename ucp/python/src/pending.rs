@@ -38,6 +38,11 @@ pub trait Pending: Send {
     /// Whether dropping it undoes it.
     fn is_undoable(&self) -> bool;
 
+    /// Whether undoing it would read its message back out of a buffer of the user's.
+    fn fills_users_buffer(&self) -> bool {
+        false
+    }
+
     /// Lets it go on unwatched, and fails if it has failed already.
     fn detach(self: Box<Self>) -> ucp::Result<()> {
         Ok(())
@@ -101,8 +106,12 @@ where
         self.kind == Kind::Receive
     }
 
+    fn fills_users_buffer(&self) -> bool {
+        self.is_undoable()
+    }
+
     fn detach(self: Box<Self>) -> ucp::Result<()> {
-        self.request.detach()
+        self.request.detach_to_flush()
     }
 }
 
@@ -111,7 +120,7 @@ struct Lazy {
     outcome: Option<Outcome>,
 }
 
-/// A `future` that takes nothing until it is over.
+/// A `future` that takes nothing until it is over, and whose [`Value`] gives that back if it is dropped.
 pub fn lazy(future: impl Future<Output = Outcome> + Send + 'static) -> Box<dyn Pending> {
     Box::new(Lazy { future: Box::pin(future), outcome: None })
 }
@@ -129,6 +138,6 @@ impl Pending for Lazy {
     }
 
     fn is_undoable(&self) -> bool {
-        self.outcome.is_none()
+        true
     }
 }

@@ -1,12 +1,14 @@
 //! Mapped memory, peers' keys to theirs, and what an operation takes as its buffer.
 
+use std::sync::Weak;
+
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use ucp::{Access, Error, Status};
 
-use crate::error::{bad_buffer, exception, invalid, without_gil};
+use crate::error::{bad_buffer, exception, in_range, invalid, without_gil};
 use crate::foreign::{self, Foreign, Host};
 use crate::guarded::Guarded;
 
@@ -39,7 +41,12 @@ impl Region {
     }
 
     /// Part of it, to use as a buffer or to grant.
-    fn slice(&self, py: Python<'_>, offset: usize, nbytes: usize) -> PyResult<RegionSlice> {
+    fn slice(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] offset: usize,
+        #[pyo3(from_py_with = in_range)] nbytes: usize,
+    ) -> PyResult<RegionSlice> {
         let slice = self.get(py)?.slice(offset..offset.saturating_add(nbytes));
         Ok(RegionSlice { slice: Guarded::new(slice.map_err(|error| exception(py, error))?), offset, nbytes })
     }
@@ -154,6 +161,14 @@ impl Given {
                 Err(bad_buffer(buffer.py(), "buffer is a read-only region, and has to be written".to_owned()))
             }
             None => Foreign::borrow_writable(buffer, "buffer").map(Self::Foreign),
+        }
+    }
+
+    /// Its reference to a Python object, if it has one of its own.
+    pub fn owner(&self) -> Weak<Py<PyAny>> {
+        match self {
+            Self::Mapped(_) => Weak::new(),
+            Self::Foreign(foreign) => foreign.owner(),
         }
     }
 

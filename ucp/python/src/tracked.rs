@@ -1,8 +1,8 @@
 //! One operation, from its post to its result, for any number of threads and tasks that wait for it.
 //!
-//! A receive's result is taken only by a waiter that is about to return it. Until then the message can be given back.
+//! A receive's result is taken only by a caller that is about to say that it is over. Until then the message can be given back.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -20,12 +20,14 @@ enum State {
     Pending(Box<dyn Pending>),
     /// Nobody has asked for the outcome yet.
     Over(Outcome),
-    Seen(Result<Py<PyAny>, Failure>),
+    Seen(Result<(), Failure>),
 }
 
 /// Methods that take no `Python` are called with the GIL released.
 pub struct Tracked {
     state: Mutex<State>,
+    /// Whether it takes something in, as a receive or an accept does, so that no flush covers it.
+    pub is_receive: bool,
     /// Those of the event loops that wait for it.
     bells: Mutex<Vec<Weak<Bell>>>,
 }
@@ -37,7 +39,8 @@ fn canceled() -> State {
 impl Tracked {
     pub fn new(mut pending: Box<dyn Pending>) -> Arc<Self> {
         let cx = &mut Context::from_waker(Waker::noop());
-        let state = if !pending.is_undoable()
+        let is_receive = pending.is_undoable();
+        let state = if !is_receive
             && pending.is_finished(cx)
             && let Poll::Ready(outcome) = pending.poll(cx)
         {
@@ -45,7 +48,7 @@ impl Tracked {
         } else {
             State::Pending(pending)
         };
-        Arc::new(Self { state: state.into(), bells: Mutex::default() })
+        Arc::new(Self { state: state.into(), is_receive, bells: Mutex::default() })
     }
 
     /// What a [`Bell`] knows it by.
@@ -84,17 +87,30 @@ impl Tracked {
         !matches!(*self.state.lock_py_attached(py), State::Pending(_))
     }
 
-    /// The result, once it has been settled.
-    pub fn result(&self, py: Python<'_>) -> PyResult<Option<Result<Py<PyAny>, Failure>>> {
+    /// Whether it was refused for its arguments.
+    pub fn is_refused(&self, py: Python<'_>) -> bool {
+        matches!(&*self.state.lock_py_attached(py), State::Over(Err(failure))
+            if matches!(failure.error.status(), Status::OutOfRange | Status::InvalidParam))
+    }
+
+    /// How it has ended, once it has been settled. If it has worked, its result is then in `result`.
+    pub fn result(
+        &self,
+        py: Python<'_>,
+        result: &OnceLock<Py<PyAny>>,
+    ) -> PyResult<Option<Result<(), Failure>>> {
         let mut state = self.state.lock_py_attached(py);
         *state = match std::mem::replace(&mut *state, State::Seen(Err(Error::from(Status::NoMemory).into())))
         {
-            State::Over(Ok(value)) => State::Seen(Ok(value(py)?)),
+            State::Over(Ok(value)) => {
+                _ = result.set(value(py)?);
+                State::Seen(Ok(()))
+            }
             State::Over(Err(failure)) => State::Seen(Err(failure)),
             other => other,
         };
         Ok(match &*state {
-            State::Seen(seen) => Some(seen.as_ref().map(|value| value.clone_ref(py)).map_err(Failure::clone)),
+            State::Seen(seen) => Some(seen.clone()),
             _ => None,
         })
     }
@@ -131,8 +147,21 @@ impl Tracked {
         worker.progress();
     }
 
-    pub fn is_undoable(&self) -> bool {
-        matches!(&*self.state.lock(), State::Pending(pending) if pending.is_undoable())
+    /// Whether dropping its request has to cancel it. A receive that has filled the user's buffer stands, since the
+    /// user may have learnt of that in another way, and have changed the bytes.
+    pub fn is_undone_by_drop(self: &Arc<Self>) -> bool {
+        let (is_undoable, may_stand) = match &*self.state.lock() {
+            State::Pending(pending) => (pending.is_undoable(), pending.fills_users_buffer()),
+            _ => (false, false),
+        };
+        is_undoable && !(may_stand && self.is_finished() && self.settle())
+    }
+
+    /// Drops a result that nobody has had.
+    pub fn drop_result(&self) {
+        if let state @ State::Over(Ok(_)) = &mut *self.state.lock() {
+            *state = canceled();
+        }
     }
 
     pub fn is_seen(&self, py: Python<'_>) -> bool {

@@ -11,11 +11,11 @@ use ucp::{ConnectOptions, Error, Multi, Status, Tag};
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::engine::Engine;
-use crate::error::without_gil;
+use crate::error::{in_range, without_gil};
 use crate::listener::Listener;
 use crate::message::{ReceiveBytes, Received};
-use crate::operation::{Operation, Request};
-use crate::pending::{Kind, nothing, posted, value};
+use crate::operation::{Call, Operation, Request};
+use crate::pending::{Kind, posted, value};
 use crate::region::{Given, with_buffer};
 
 /// An open interface on each transport. Any threads and event loops may use it at once.
@@ -64,7 +64,7 @@ impl Worker {
     fn connect_socket(
         &self,
         py: Python<'_>,
-        address: (String, u16),
+        #[pyo3(from_py_with = in_range)] address: (String, u16),
         heal: Option<bool>,
     ) -> PyResult<Endpoint> {
         let worker = self.0.worker(py)?;
@@ -73,16 +73,25 @@ impl Worker {
     }
 
     /// Listens for clients at this host and port. For any free port, give 0.
-    fn listen(&self, py: Python<'_>, address: (String, u16)) -> PyResult<Listener> {
+    fn listen(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] address: (String, u16),
+    ) -> PyResult<Listener> {
         let worker = self.0.worker(py)?;
         Ok(Listener::new(&self.0, without_gil(py, || worker.listen(resolve(&address)?))?))
     }
 
     /// Receives the first message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[pyo3(signature = (tag, buffer, *, mask = u64::MAX))]
-    fn receive<'py>(&self, tag: u64, buffer: &Bound<'py, PyAny>, mask: u64) -> PyResult<Request<'py>> {
+    fn receive<'py>(
+        &self,
+        #[pyo3(from_py_with = in_range)] tag: u64,
+        buffer: &Bound<'py, PyAny>,
+        #[pyo3(from_py_with = in_range)] mask: u64,
+    ) -> PyResult<Request<'py>> {
         let (py, buffer, engine) = (buffer.py(), Given::to_write(buffer)?, self.0.clone());
-        Operation::start(py, &self.0, None, |worker| {
+        Operation::start(py, &self.0, Call { buffer: buffer.owner(), ..Call::named("receive") }, |worker| {
             let buffer = buffer.prepare(&engine.context)?;
             Ok(with_buffer!(buffer => {
                 let request = worker.receive(Tag(tag).masked(mask), buffer);
@@ -93,18 +102,23 @@ impl Worker {
 
     /// As `receive`, for a message of any length. It takes one only while it is waited for.
     #[pyo3(signature = (tag, *, mask = u64::MAX))]
-    fn receive_bytes<'py>(&self, py: Python<'py>, tag: u64, mask: u64) -> PyResult<Request<'py>> {
-        Operation::start(py, &self.0, None, |worker| {
+    fn receive_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = in_range)] tag: u64,
+        #[pyo3(from_py_with = in_range)] mask: u64,
+    ) -> PyResult<Request<'py>> {
+        Operation::start(py, &self.0, Call::named("receive_bytes"), |worker| {
             Ok(Box::new(ReceiveBytes::new(&self.0, worker, Tag(tag).masked(mask))))
         })
     }
 
-    /// Flushes every endpoint.
+    /// Flushes every endpoint, and raises the oldest failure of a request that was dropped.
     fn flush<'py>(&self, py: Python<'py>) -> PyResult<Request<'py>> {
-        Operation::start(py, &self.0, None, |worker| {
+        Operation::start(py, &self.0, Call::named("flush"), |worker| {
             // Lets go of the buffers of dropped requests that are over.
             worker.progress();
-            Ok(posted(Kind::Control, worker.flush(), nothing))
+            Ok(self.0.unseen.after(worker.flush(), None))
         })
     }
 
@@ -116,9 +130,7 @@ impl Worker {
 
     /// Closes every transport, and fails every request with `CanceledError`. Sends that were over still arrive.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let worker = self.0.worker(py)?;
-        py.detach(|| worker.shut_down());
-        Ok(())
+        self.0.close(py)
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

@@ -110,6 +110,7 @@ def test_a_read_only_buffer_is_a_source_and_never_a_target(local, frozen):
         lambda: local.far.receive(1, region),
         lambda: local.back.stream_receive(frozen),
         lambda: local.endpoint.get(key, 0, frozen),
+        lambda: local.endpoint.get_batch(rucx.Batch(region, key, [0], [0], 1)),
         lambda: local.far_context.map(frozen, "rw"),
     ):
         with pytest.raises(rucx.BadBufferError, match="read-only"):

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 import rucx
-from support import LONG, is_exported, noise, stop_self, worker_on
+from support import LONG, PATIENCE, is_exported, noise, stop_self, worker_on
 
 
 def by_timeout(request):
@@ -56,19 +57,65 @@ def test_a_cancelled_receive_takes_no_message(pair, cancel):
     assert not any(buffer)
 
 
+def by_dropping(_request):
+    pass
+
+
+@pytest.mark.parametrize("end", [by_cancel, before_its_task_starts])
 @pytest.mark.parametrize("size", [5, LONG])
-@pytest.mark.parametrize("kind", ["buffer", "bytes"])
-def test_a_receive_whose_result_nobody_had_gives_its_message_back(pair, kind, size):
+def test_a_receive_that_nobody_saw_end_gives_its_message_back(pair, size, end):
     buffer = bytearray(size)
-    pair.endpoint.send(1, noise(size))
+    receive = pair.far.receive(1, buffer)
+    pair.endpoint.send(1, noise(size)).wait()
     pair.endpoint.send(1, b"second")
-    for end in (by_cancel, before_its_task_starts, lambda _: None):
-        receive = pair.far.receive(1, buffer) if kind == "buffer" else pair.far.receive_bytes(1)
-        assert receive.done(None)
-        end(receive)
-        del receive
-        buffer[:] = bytes(size)
+    pair.endpoint.send(2, b"they have come")
+    pair.far.receive_bytes(2).wait()
+    end(receive)
+    buffer[:] = bytes(size)
     assert [pair.far.receive_bytes(1).wait().data for _ in range(2)] == [noise(size), b"second"]
+
+
+@pytest.mark.parametrize("end", [by_cancel, before_its_task_starts, by_dropping])
+@pytest.mark.parametrize("kind", ["tagged", "stream"])
+def test_a_receive_that_is_done_is_never_undone(pair, kind, end):
+    send, receive = {
+        "tagged": (partial(pair.endpoint.send, 1), partial(pair.far.receive, 1)),
+        "stream": (pair.endpoint.stream_send, partial(pair.back.stream_receive, exact=True)),
+    }[kind]
+    buffer = bytearray(4)
+    for message in (b"aaaa", b"bbbb"):
+        send(message)
+        request = receive(buffer)
+        assert request.done(None)
+        assert buffer == message
+        buffer[:] = b"JUNK"
+        end(request)
+        del request
+
+
+def test_dropping_a_receive_that_ended_unseen_delivers_nothing_twice(pair):
+    buffer = bytearray(4)
+    first, second = pair.far.receive(1, buffer), pair.far.receive(1, bytearray(4))
+    for message in (b"aaaa", b"bbbb", b"cccc"):
+        pair.endpoint.send(1, message)
+    second.wait()
+    assert buffer == b"aaaa"
+    buffer[:] = b"JUNK"
+    del first
+    assert pair.far.receive_bytes(1).wait().data == b"cccc"
+
+
+@pytest.mark.parametrize("end", [by_cancel, before_its_task_starts, by_dropping])
+@pytest.mark.parametrize("patience", [0, None])
+def test_a_client_that_nobody_was_given_waits_for_the_next_accept(pair, end, patience):
+    with pair.far.listen(("127.0.0.1", 0)) as listener:
+        accept, client = listener.accept(), pair.near.connect_socket(listener.address)
+        send = client.stream_send(b"x")
+        accept.done(patience)
+        end(accept)
+        del accept
+        assert listener.accept().wait(PATIENCE).stream_receive(bytearray(1)).wait() == 1
+        send.wait()
 
 
 def test_a_task_that_is_cancelled_as_its_message_comes_loses_nothing(pair):
@@ -139,6 +186,7 @@ def stalled(spawn):
         peer.await_stop()
         key = worker.receive_bytes(2).wait()
         yield worker, peer, key.sender, key.sender.unpack_key(key.data)
+        peer.resume()
         peer.finish()
 
 
@@ -146,12 +194,34 @@ def stalled(spawn):
 @pytest.mark.parametrize("kind", ["receive", "get"])
 def test_a_stalled_peer_loses_its_endpoint_and_the_buffer_is_free(stalled, kind, cancel):
     (worker, peer, endpoint, key), buffer = stalled, bytearray(LONG)
-    cancel(worker.receive(1, buffer) if kind == "receive" else endpoint.get(key, 0, buffer))
-    assert "would not let go" in str(endpoint.failed().wait(0))
+    request = worker.receive(1, buffer) if kind == "receive" else endpoint.get(key, 0, buffer)
+    cancel(request)
+    with pytest.raises(rucx.CanceledError if kind == "receive" else rucx.TimedOutError):
+        request.wait(0)
+    assert isinstance(endpoint.failed().wait(0), rucx.PeerLostError)
     assert not is_exported(buffer)
     peer.resume()
-    assert not worker.receive_bytes(1).done(0.1)
+    with pytest.raises(rucx.TimedOutError if kind == "receive" else rucx.PeerLostError):
+        worker.receive_bytes(1).wait(0.1)
     assert not any(buffer)
+
+
+def test_a_task_that_is_cancelled_before_it_starts_lets_its_loop_run(stalled):
+    _, peer, endpoint, key = stalled
+    get = endpoint.get(key, 0, bytearray(LONG))
+
+    async def main():
+        task = asyncio.create_task(get)
+        task.cancel()
+        await asyncio.sleep(0)
+        assert not task.done()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    asyncio.run(main())
+    peer.resume()
+    with pytest.raises(rucx.TimedOutError):
+        get.wait(0)
 
 
 def test_cancelling_waits_for_a_message_that_is_arriving(stalled):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import rucx
-from support import LONG, noise, stop_self, worker_on
+from support import LONG, eventually, noise, stop_self, worker_on
 
 
 @pytest.mark.parametrize("size", [0, 1, 5000, 100_000, LONG])
@@ -121,12 +121,14 @@ def test_closing_a_worker_fails_its_requests(pair):
             request.wait()
 
 
-def test_a_failure_that_nobody_looks_at_is_reported(pair, monkeypatch):
+def test_a_failure_that_nobody_looks_at_is_reported_when_its_worker_closes(pair, monkeypatch):
     reports = []
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
     pair.endpoint.stream_shutdown().wait()
     with pytest.raises(ZeroDivisionError):
         _ = pair.endpoint.stream_send(b"dropped while an exception unwinds"), 1 / 0
+    assert not reports
+    pair.near.close()
     assert reports == [rucx.ClosedError]
 
 
@@ -151,6 +153,57 @@ def test_a_peers_death_fails_its_endpoint_and_no_other(pair, transport, spawn):
     assert pair.near.receive_bytes(3).wait().data == b"alive"
 
 
+def test_a_sender_that_died_unwatched_is_a_lost_peer(pair, transport, spawn):
+    peer = spawn(greet_and_stop, transport, pair.near.address)
+    endpoint = pair.near.receive_bytes(1).wait().sender
+    peer.await_stop()
+    early = endpoint.failed()
+    peer.process.kill()
+    eventually(lambda: not pair.near.receive_bytes(9).done() and endpoint.transport is None)
+    assert [type(it.wait()) for it in (early, endpoint.failed())] == [rucx.PeerLostError] * 2
+    with pytest.raises(rucx.PeerLostError):
+        endpoint.send(1, b"").wait()
+
+
+def test_a_dropped_send_that_fails_later_fails_the_workers_flush(pair, transport, spawn):
+    peer = spawn(greet_and_stop, transport, pair.near.address)
+    endpoint = pair.near.receive_bytes(1).wait().sender
+    peer.await_stop()
+    endpoint.send(2, noise(LONG))
+    peer.process.kill()
+    endpoint.failed().wait()
+    with pytest.raises(rucx.PeerLostError):
+        pair.near.flush().wait()
+
+
+def test_a_sender_refuses_to_be_closed_or_aborted(pair):
+    pair.endpoint.send(1, b"")
+    sender = pair.far.receive_bytes(1).wait().sender
+    for end in (sender.close, sender.abort):
+        with pytest.raises(rucx.UnsupportedError, match="does not own"):
+            end()
+    sender.send(2, b"open")
+    assert pair.near.receive_bytes(2).wait().data == b"open"
+
+
+def test_a_stream_that_ends_within_an_exact_receive_leaves_its_endpoint_open(pair):
+    buffer = bytearray(8)
+    pair.endpoint.stream_send(b"abc")
+    pair.endpoint.stream_shutdown()
+    with pytest.raises(rucx.EndOfStreamError) as caught:
+        pair.back.stream_receive(buffer, exact=True).wait()
+    assert buffer[: caught.value.nbytes] == b"abc"
+    pair.back.send(1, b"open")
+    assert pair.near.receive_bytes(1).wait().data == b"open"
+
+
+def test_a_timeout_names_its_operation_and_peer(pair):
+    with pytest.raises(rucx.TimedOutError, match=r"^stream_receive with worker .*: timed out"):
+        pair.endpoint.stream_receive(bytearray(1)).wait(0)
+    with pytest.raises(rucx.TimedOutError, match=r"^receive_bytes: timed out"):
+        pair.near.receive_bytes(1).wait(0)
+
+
 def test_bad_arguments_are_refused_by_name(pair):
     with pytest.raises(rucx.InvalidArgumentError, match="NO_SUCH"):
         rucx.Context(no_such="1")
@@ -158,8 +211,12 @@ def test_bad_arguments_are_refused_by_name(pair):
         rucx.Context(stand_in="perhaps")
     with pytest.raises(rucx.AccessError, match="address"):
         pair.near.connect(b"not an address")
-    with pytest.raises(OverflowError, match="'tag'"):
+    with pytest.raises(rucx.InvalidArgumentError, match="'tag'"):
         pair.endpoint.send(-1, b"")
+    with pytest.raises(rucx.InvalidArgumentError, match="'offset'"):
+        pair.endpoint.put(pair.share(bytearray(1))[1], -1, b"")
+    with pytest.raises(rucx.InvalidArgumentError, match="65536"):
+        pair.near.listen(("127.0.0.1", 65536))
     for timeout in (-1, float("nan")):
         with pytest.raises(rucx.InvalidArgumentError, match="timeout"):
             pair.near.flush().wait(timeout)

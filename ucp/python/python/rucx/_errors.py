@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Any failure of rucx's. Its text names the operation, the peer and the likely cause."""
+    """Any failure of rucx's. That of a request names the operation, and the peer if it is known."""
 
     status: str = ""
     """The name of the Rust API's `Status`, such as `ConnectionReset`."""
@@ -44,6 +44,10 @@ class TruncatedError(Error):
     """The message was longer than the buffer. `nbytes` has its length."""
 
 
+class EndOfStreamError(Error, EOFError):
+    """The peer ended its stream after `nbytes` of an exact receive. The endpoint goes on."""
+
+
 class AccessError(Error):
     """A key or an address is damaged, lacks the right, or has been unmapped or revoked."""
 
@@ -73,6 +77,7 @@ _CLASSES: dict[str, type[Error]] = {
     "Busy": ResourceError,
     "Canceled": CanceledError,
     "ConnectionReset": PeerLostError,
+    "EndOfStream": EndOfStreamError,
     "ExceedsLimit": ResourceError,
     "InvalidAddress": AccessError,
     "InvalidParam": InvalidArgumentError,

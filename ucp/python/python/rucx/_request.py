@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine, Generator
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from rucx._native import Operation
@@ -18,11 +19,14 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
     """An operation that has started. Leave its buffer alone until it is over.
 
     `wait` for it, `await` it, or give it to `asyncio.create_task`. Each gives the same result any
-    number of times. Dropping it cancels a receive, and lets any other operation go on.
+    number of times. Dropping it cancels a receive that is not over, and lets anything else go on.
     """
 
     __module__ = "rucx"
     __slots__ = ("_operation", "_tasks")
+
+    # The finalizer runs no Python code, in which Ctrl-C would be raised and lost.
+    __del__ = property(attrgetter("_operation.abandon"))
 
     def __init__(self, operation: Operation[T_co]) -> None:
         self._operation = operation
@@ -37,11 +41,14 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
         return self._operation.wait(timeout)
 
     def done(self, timeout: float | None = 0) -> bool:
-        """Makes progress for up to `timeout` seconds, and says if it is over. It never cancels."""
+        """Makes progress for up to `timeout` seconds, and says if it is over. It never cancels.
+
+        Once it has said so, the buffer is free and nothing undoes a receive.
+        """
         return self._operation.done(timeout)
 
     def cancel(self) -> None:
-        """Undoes a receive whose result nobody has had, and takes a send back if it can.
+        """Undoes a receive that nobody has seen to be over, and takes a send back if it can.
 
         The buffer is free afterwards: if the peer holds on to it for another second, the endpoint
         is broken. An operation with no buffer goes on.
@@ -49,12 +56,12 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
         self._operation.cancel(Operation.GRACE)
 
     def __await__(self) -> Generator[Any, Any, T_co]:
-        return _steps(self._operation)
+        return _steps(self)
 
     def send(self, value: object, /) -> object:
         """For `asyncio.Task`."""
         task = asyncio.current_task()
-        steps = self._tasks.pop(task, None) or _steps(self._operation)
+        steps = self._tasks.pop(task, None) or _steps(self)
         yielded = steps.send(value)
         self._tasks[task] = steps
         return yielded
@@ -64,8 +71,8 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
         task = asyncio.current_task()
         steps = self._tasks.pop(task, None)
         if steps is None:
-            self.cancel()
-            steps = _steps(self._operation)
+            steps = _steps(self, yields_first=True)
+            next(steps)
         yielded = steps.throw(*error)
         self._tasks[task] = steps
         return yielded
@@ -76,10 +83,11 @@ class Request(Coroutine[Any, Any, T_co], Generic[T_co]):
         self.cancel()
 
 
-def _steps(operation: Operation[T_co]) -> Generator[Any, Any, T_co]:
+def _steps(request: Request[T_co], *, yields_first: bool = False) -> Generator[Any, Any, T_co]:
     """The task never yields between taking the result and returning it, so none can be lost."""
+    operation = request._operation
     try:
-        if operation.owes_turn():
+        if yields_first or operation.owes_turn():
             yield
         if not operation.attempt():
             yield from until_over(operation)

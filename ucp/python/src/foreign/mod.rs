@@ -9,6 +9,7 @@ mod export;
 mod protocol;
 
 use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
 
 pub use export::view_of;
 use pyo3::exceptions::PyTypeError;
@@ -24,7 +25,7 @@ pub struct Foreign {
     span: Span,
     is_writable: bool,
     is_on_gpu: bool,
-    _owner: Py<PyAny>,
+    owner: Arc<Py<PyAny>>,
 }
 
 impl Foreign {
@@ -61,7 +62,17 @@ impl Foreign {
     fn new(owner: &Bound<'_, PyAny>, span: Span, is_writable: bool, is_on_gpu: bool) -> Self {
         // An empty object's pointer may be null.
         let span = if span.is_empty() { Span::new(NonNull::dangling().as_ptr(), 0) } else { span };
-        Self { span, is_writable, is_on_gpu: is_on_gpu && !span.is_empty(), _owner: owner.clone().unbind() }
+        Self {
+            span,
+            is_writable,
+            is_on_gpu: is_on_gpu && !span.is_empty(),
+            owner: owner.clone().unbind().into(),
+        }
+    }
+
+    /// Its reference to the object, for as long as it lives.
+    pub fn owner(&self) -> Weak<Py<PyAny>> {
+        Arc::downgrade(&self.owner)
     }
 
     pub fn is_writable(&self) -> bool {
@@ -98,7 +109,7 @@ pub struct Host(Foreign);
 
 impl AsRef<[u8]> for Host {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the bytes are the host's, and `_owner` keeps them in place.
+        // SAFETY: the bytes are the host's, and `owner` keeps them in place.
         unsafe { self.0.span.as_slice() }
     }
 }
@@ -106,7 +117,7 @@ impl AsRef<[u8]> for Host {
 impl AsMut<[u8]> for Host {
     fn as_mut(&mut self) -> &mut [u8] {
         assert!(self.0.is_writable, "an object that was borrowed to be written");
-        // SAFETY: the bytes are the host's, `_owner` keeps them in place, and their exporter lets them be written.
+        // SAFETY: the bytes are the host's, `owner` keeps them in place, and their exporter lets them be written.
         unsafe { self.0.span.as_mut_slice() }
     }
 }
