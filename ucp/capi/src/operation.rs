@@ -238,15 +238,19 @@ impl<'a> Operation<'a> {
     ) -> ucs_status_ptr_t {
         calling_back(|| {
             // SAFETY: `new` had the promise about threads, and a call from C finds no part of the worker on loan.
-            let mut worker = match unsafe { self.worker.try_enter() } {
-                Ok(worker) => worker.waking(),
-                Err(status) => return self.fail(status),
-            };
+            let Some(worker) = (unsafe { self.worker.try_enter() }) else { return self.fail(Status::Io) };
+            let mut worker = worker.waking();
             let prepared = match self.plain(RARE).filter(|_| !may_have_device_memory()) {
                 Some(span) => {
                     Post { buffer: Buffer::Contiguous(span), region: None, cookie: 0, must_end: false }
                 }
-                None => match self.prepare() {
+                None => match Self::prepare(
+                    self.worker,
+                    self.params.fields,
+                    (self.start, self.count),
+                    self.kind,
+                    self.way,
+                ) {
                     Ok(prepared) => prepared,
                     Err(status) => return self.fail(status),
                 },
@@ -255,26 +259,34 @@ impl<'a> Operation<'a> {
         })
     }
 
+    /// It takes the operation's fields one by one. As a whole that would be built in memory for every call, and read back
+    /// in a way that stalls the processor.
     #[inline(never)]
-    fn prepare(self) -> Result<Post<'a>, Status> {
-        let explain = |error| report(self.kind.name(), &error);
-        let stated = datatype::stated_type(self.params.memory_type(), self.count).map_err(explain)?;
-        let must_end = self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-        if must_end
-            && self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            && !matches!(self.kind, Kind::Flush | Kind::Close)
+    fn prepare(
+        worker: &'a Worker,
+        fields: *const ucp_request_param_t,
+        (start, count): (*const c_void, usize),
+        kind: Kind,
+        way: Direction,
+    ) -> Result<Post<'a>, Status> {
+        // SAFETY: these are the parameters that `new` had its promise about.
+        let params = unsafe { Params::new(fields) };
+        let explain = |error| report(kind.name(), &error);
+        let stated = datatype::stated_type(params.memory_type(), count).map_err(explain)?;
+        let must_end = params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+        if must_end && params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && !matches!(kind, Kind::Flush | Kind::Close)
         {
             return Err(Status::NoResource);
         }
-        let (datatype, conditions) = (self.params.datatype(), Some(&self.worker.conditions));
+        let (datatype, conditions) = (params.datatype(), Some(&worker.conditions));
         // SAFETY: `new` had the promise about handles, which covers the datatype and the mapping, and that about
         // callbacks. A worker outlives its operations.
         unsafe {
-            let buffer = match self.kind {
+            let buffer = match kind {
                 Kind::Flush | Kind::Close => Buffer::EMPTY,
-                _ => Buffer::new(self.start, self.count, datatype, self.way, conditions)?,
+                _ => Buffer::new(start, count, datatype, way, conditions)?,
             };
-            let (context, region) = (&self.worker.context.inner, self.params.memh().as_ref());
+            let (context, region) = (&worker.context.inner, params.memh().as_ref());
             let stated = match (buffer, region) {
                 (Buffer::Contiguous(span), Some(region)) if region.span().contains(span) => {
                     Some(region.memory_type())
@@ -400,7 +412,7 @@ impl<'a> Operation<'a> {
     }
 
     /// The answer for an operation that did not start.
-    #[inline]
+    #[inline(always)]
     pub fn fail(self, status: Status) -> ucs_status_ptr_t {
         self.end(Outcome::local(Err(status), 0))
     }

@@ -31,7 +31,7 @@ pub unsafe fn progress(worker: &Worker) -> c_uint {
 unsafe extern "C-unwind" fn enter_and_poll(worker: &Worker) -> c_uint {
     calling_back(|| {
         // SAFETY: the client keeps to the thread mode, and no loan of the state lasts into its code.
-        let Ok(mut entered) = (unsafe { worker.try_enter() }) else { return 0 };
+        let Some(mut entered) = (unsafe { worker.try_enter() }) else { return 0 };
         let Worker { sleepers, conditions, .. } = worker;
         sleepers.note_awake(conditions);
         // SAFETY: the worker is entered, and the promise about callbacks is passed on.

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use parking_lot::RawMutex;
 use parking_lot::lock_api::{GetThreadId, ReentrantMutex, ReentrantMutexGuard};
 use ucp::raw::{self, Arm, Attended, ConnectionRequest, EndpointId, Engine, RequestId};
+use ucs::Result;
 use ucs::mem::Pool;
-use ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::this_thread;
@@ -143,15 +143,15 @@ impl Worker {
     /// # Safety
     /// The promise about threads, and no other [`Entered`] of this thread has a part of the state on loan.
     #[inline(always)]
-    pub unsafe fn try_enter(&self) -> Result<Guard<'_>, Status> {
+    pub unsafe fn try_enter(&self) -> Option<Guard<'_>> {
         // SAFETY: the thread may enter, and the test finds an engine that is on loan.
         let guard = unsafe { self.lock() };
         if self.is(Condition::Packing) {
             std::hint::cold_path();
             ucs::error!("a datatype's pack or unpack callback may not use its worker");
-            return Err(Status::Io);
+            return None;
         }
-        Ok(guard)
+        Some(guard)
     }
 
     /// As [`enter_quietly`](Self::enter_quietly), but works inside a datatype's callback too.
@@ -161,7 +161,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn lock(&self) -> Guard<'_> {
         let lock = self.is(Condition::Shared).then(|| self.lock.lock());
-        Guard { entered: Entered { worker: self }, wakes: false, _lock: lock }
+        Guard { entered: Entered { worker: self }, sleepers: None, _lock: lock }
     }
 
     /// Takes the lock of a shared worker, unless another thread has it.
@@ -235,7 +235,8 @@ pub type Lock<'a> = ReentrantMutexGuard<'a, RawMutex, ThreadId, ()>;
 /// Keeps a thread in a worker until it is dropped.
 pub struct Guard<'a> {
     entered: Entered<'a>,
-    wakes: bool,
+    /// Those that it wakes then.
+    sleepers: Option<&'a Sleepers>,
     _lock: Option<Lock<'a>>,
 }
 
@@ -243,7 +244,7 @@ impl Guard<'_> {
     /// The same, as from [`Worker::enter`].
     #[inline(always)]
     pub fn waking(mut self) -> Self {
-        self.wakes = true;
+        self.sleepers = Some(&self.worker.sleepers);
         self.pass_on_abandoned();
         self
     }
@@ -252,8 +253,8 @@ impl Guard<'_> {
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.wakes {
-            self.worker.sleepers.wake(&self.worker.conditions);
+        if let Some(sleepers) = self.sleepers {
+            sleepers.wake(&self.worker.conditions);
         }
     }
 }

@@ -27,7 +27,11 @@ impl Core {
     #[inline]
     pub fn write(&mut self, id: RequestId, bytes: &[u8]) -> Result<(), Status> {
         let data = &mut self.requests[id].data;
-        if self.is_away && data.calls_back() { self.unpack_later(id, bytes) } else { data.write(bytes) }
+        if self.is_away && data.calls_back() {
+            self.unpack_later(id, bytes)
+        } else {
+            data.write(bytes, &mut self.reuse)
+        }
     }
 
     #[cold]

@@ -91,6 +91,8 @@ pub(crate) struct Core {
     pub absences: u32,
     /// Grows with the bytes that are received in fragments, and by [`ANSWER`] with each post that a request makes.
     pub work_done: usize,
+    /// Of the memory that messages are copied to.
+    pub reuse: ucs::mem::Reuse,
     context: Context,
     postponed: Vec<Postponed>,
     notices: VecDeque<Notice>,
@@ -114,6 +116,7 @@ impl Core {
             is_away,
             absences,
             work_done,
+            reuse: Default::default(),
             context,
             postponed,
             notices,

@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use ucs::Status;
-use ucs::mem::{Access, Copier, Gate, Span, SpanList};
+use ucs::mem::{Access, Copier, Gate, Reuse, Span, SpanList};
 use uct::cuda::Import;
 use uct::device::{DeviceSpans, Fragment};
 use uct::{
@@ -187,9 +187,11 @@ impl Buffer {
 
     /// Copies in as much of `bytes` as fits, as [`Cursor::write`] does. A device's copy may end later.
     #[inline]
-    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Status> {
+    pub fn write(&mut self, bytes: &[u8], reuse: &mut Reuse) -> Result<(), Status> {
         let (at, count) = ((self.offset(), self.len()), bytes.len().min(self.remaining()));
-        let Some(staging) = self.staging() else { return self.past_gate(|cursor| cursor.write(bytes)) };
+        let Some(staging) = self.staging() else {
+            return self.past_gate(|cursor| cursor.write_noting(bytes, reuse));
+        };
         staging.write(at, &bytes[..count]);
         self.cursor.skip(bytes.len());
         Ok(())

@@ -3,10 +3,11 @@
 //! A cursor exists only for memory that was promised to the engine, and never leaves its first `len` bytes.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 use ucs::Status;
-use ucs::mem::{Copier, MemoryType, Span, SpanList, copy};
+use ucs::mem::{Copier, MemoryType, Reuse, Span, SpanList, copy};
 use uct::Slot;
 use uct::cuda::{Cuda, Export, Import};
 use uct::device::{CopyKind, DeviceCopy, DeviceMemory};
@@ -297,13 +298,18 @@ impl Cursor {
         Ok(count)
     }
 
-    /// The same, by `copier` if there is one and the data is contiguous.
+    /// The same, by `copier` if there is one and the CPU can reach the data.
     #[inline(always)]
     pub fn read_by(&mut self, copier: Option<Copier>, out: &mut [u8]) -> Result<usize, Status> {
-        let Some((copier, rest)) = copier.zip(self.rest()) else { return self.read(out) };
-        let count = out.len().min(rest.len());
-        // SAFETY: `count` bytes remain, in promised memory that is not the transport's.
-        unsafe { copier(rest.as_ptr(), out.as_mut_ptr(), count) };
+        let count = out.len().min(self.remaining());
+        match (copier, self.shape) {
+            // SAFETY: `count` bytes remain, in promised memory that is not the transport's.
+            (Some(copier), Shape::Contiguous(start)) => unsafe {
+                copier(start.wrapping_add(self.offset), out.as_mut_ptr(), count)
+            },
+            (Some(copier), Shape::Scattered { .. }) => self.read_gathered(copier, &mut out[..count]),
+            _ => return self.read(out),
+        }
         self.offset += count;
         Ok(count)
     }
@@ -322,6 +328,33 @@ impl Cursor {
         }
         self.offset += bytes.len();
         result
+    }
+
+    /// The same, in the way that `reuse` finds best.
+    #[inline]
+    pub fn write_noting(&mut self, bytes: &[u8], reuse: &mut Reuse) -> Result<(), Status> {
+        let room = self.rest().and_then(|rest| rest.get(0, bytes.len()));
+        let Some((room, copier)) = room.and_then(|room| Some((room, reuse.copier(room)?))) else {
+            return self.write(bytes);
+        };
+        // SAFETY: the room is as long as the bytes, in promised memory that is not the transport's.
+        unsafe { copier(bytes.as_ptr(), room.as_ptr(), room.len()) };
+        self.offset += bytes.len();
+        Ok(())
+    }
+
+    /// Fills `out` from scattered data by a `copier` that is good only for long runs.
+    #[inline(never)]
+    fn read_gathered(&mut self, copier: Copier, out: &mut [u8]) {
+        let mut room = [MaybeUninit::<u8>::uninit(); 16 << 10];
+        for part in out.chunks_mut(room.len()) {
+            let room = room.as_mut_ptr().cast::<u8>();
+            // SAFETY: each run is promised memory, and together they fill as much of the room as the part has.
+            unsafe {
+                self.walk(part.len(), |run, at| copy(run.as_ptr(), room.add(at), run.len()));
+                copier(room, part.as_mut_ptr(), part.len());
+            }
+        }
     }
 
     #[inline(never)]

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use ucs::mem::{Access, Span, copy};
+use ucs::mem::{Access, Reuse, Span, copy};
 use ucs::{Error, Result, Status};
 
 use super::{AnyAtomic, AtomicOp, Cursor, Word};
@@ -65,6 +65,14 @@ impl<'a> Window<'a> {
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: `start` gives so many bytes that are mapped and writable, and no slice is part of a region.
         unsafe { copy(bytes.as_ptr(), self.start(bytes.len(), Access::WRITING), bytes.len()) };
+    }
+
+    /// The same, in the way that `reuse` finds best.
+    #[inline]
+    pub fn write_noting(self, bytes: &[u8], reuse: &mut Reuse) {
+        let room = Span::new(self.start(bytes.len(), Access::WRITING), bytes.len());
+        // SAFETY: `start` gives so many bytes that are mapped and writable, and no slice is part of a region.
+        unsafe { Cursor::over(room) }.write_noting(bytes, reuse).expect("contiguous data takes any bytes");
     }
 
     /// Copies in the rest of `data`, if that is contiguous, and otherwise gives `None`.

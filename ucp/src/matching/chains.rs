@@ -1,9 +1,9 @@
 //! First-in, first-out lists of slot indices, from which any member can leave in constant time.
 
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 
-use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use hashbrown::{DefaultHashBuilder, HashMap};
 
 const NONE: u32 = u32::MAX;
 
@@ -51,6 +51,7 @@ impl Links {
     }
 
     /// Makes room for the indices below `end`, and says whether there was memory for that.
+    #[inline]
     pub fn try_reserve(&mut self, end: usize) -> bool {
         self.0.try_reserve(end.saturating_sub(self.0.len())).is_ok()
     }
@@ -79,11 +80,6 @@ impl<K> Default for Chains<K> {
 }
 
 impl<K: Hash + Eq> Chains<K> {
-    /// How many lists there are.
-    pub fn keys(&self) -> usize {
-        self.ends.len()
-    }
-
     /// Makes room for so many more `keys`, and for the indices below `end`. Says whether there was memory for that.
     pub fn try_reserve(&mut self, keys: usize, end: usize) -> bool {
         self.ends.try_reserve(keys).is_ok() && self.links.try_reserve(end)
@@ -113,5 +109,61 @@ impl<K: Hash + Eq> Chains<K> {
 
     pub fn iter(&self, key: K) -> impl Iterator<Item = usize> {
         self.links.iter(self.ends.get(&key).copied().unwrap_or_default())
+    }
+}
+
+/// A fixed number of lists, of which each key has one. Keys may share theirs.
+pub(crate) struct Buckets {
+    ends: Vec<Pair>,
+    links: Links,
+    /// How many lists have members.
+    used: usize,
+    hasher: DefaultHashBuilder,
+}
+
+impl Buckets {
+    /// At least `count` lists, if there is memory for them.
+    pub fn new(count: usize) -> Option<Self> {
+        let (mut ends, count) = (Vec::new(), count.next_power_of_two());
+        ends.try_reserve_exact(count).ok()?;
+        ends.resize(count, Pair::default());
+        Some(Self { ends, links: Links::default(), used: 0, hasher: DefaultHashBuilder::default() })
+    }
+
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    #[inline]
+    fn position(&self, key: u64) -> usize {
+        self.hasher.hash_one(key) as usize & (self.ends.len() - 1)
+    }
+
+    /// Adds `index` to the list for `key`, and says whether there was memory for that.
+    #[inline]
+    #[must_use]
+    pub fn try_push(&mut self, key: u64, index: usize) -> bool {
+        let (position, has_room) = (self.position(key), self.links.try_reserve(index + 1));
+        if has_room {
+            self.used += usize::from(self.ends[position].next().is_none());
+            self.links.push(&mut self.ends[position], index);
+        }
+        has_room
+    }
+
+    #[inline]
+    pub fn remove(&mut self, key: u64, index: usize) {
+        let position = self.position(key);
+        self.links.remove(&mut self.ends[position], index);
+        self.used -= usize::from(self.ends[position].next().is_none());
+    }
+
+    #[inline]
+    pub fn iter(&self, key: u64) -> impl Iterator<Item = usize> {
+        self.links.iter(self.ends[self.position(key)])
     }
 }

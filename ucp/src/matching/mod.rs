@@ -6,7 +6,7 @@ mod tag;
 
 use hashbrown::HashMap;
 use tag::Headroom;
-pub(crate) use tag::{Arrival, Body, Plain, PostedReceives, Receive, Unexpected};
+pub(crate) use tag::{Arrival, Body, Payloads, Plain, PostedReceives, Receive, Unexpected};
 
 use crate::core::{MessageId, RequestId, Spares};
 use crate::dt::Tees;
@@ -22,12 +22,13 @@ pub(crate) struct Matcher {
     pub gives_back: bool,
     pub tees: Tees,
     pub spares: Spares,
+    pub payloads: Payloads,
 }
 
 impl Matcher {
     /// `largest` is the longest message that is expected to be buffered.
     pub fn new(largest: usize) -> Self {
-        let (posted, unexpected, waiters, tees, spares) = Default::default();
+        let (posted, unexpected, waiters, tees, spares, payloads) = Default::default();
         Self {
             posted,
             unexpected,
@@ -36,10 +37,12 @@ impl Matcher {
             gives_back: false,
             tees,
             spares,
+            payloads,
         }
     }
 
     /// Keeps a message until its receive is posted.
+    #[inline]
     pub fn keep(&mut self, arrival: Arrival) {
         let len = arrival.bytes().map_or(0, <[u8]>::len);
         self.unexpected.push(arrival, self.posted.arrivals);

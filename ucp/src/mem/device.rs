@@ -37,7 +37,8 @@ impl Context {
                 || self.0.cuda.require().and_then(|()| self.find(spans)),
                 |found| Ok(Some(found)),
             ),
-            None => self.find(spans),
+            None if uct::cuda::may_be_loaded() => self.find(spans),
+            None => Ok(None),
         }
     }
 

@@ -91,22 +91,21 @@ impl Engine {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn tag_receive(&mut self, tag: u64, mask: u64, sink: Sink<'_>, cookie: u64) -> Posted {
         let Self { core, matcher, .. } = self;
-        let refused = |status| {
-            Posted::Done(Completion {
-                result: Err(status),
-                ..Completion::immediate(cookie, EndpointId::NONE, 0)
-            })
-        };
         if !matcher.unexpected.is_empty()
             && let Some(message) = matcher.unexpected.find(tag, mask)
         {
-            return self.try_receive_message(message, sink, cookie).unwrap_or_else(refused);
+            return self.receive_found(message, sink, cookie);
         }
         let has_room = matcher.posted.try_reserve().then_some(()).ok_or(Status::NoMemory);
         match has_room.and_then(|()| core.make_room(EndpointId::NONE)) {
             Ok(()) => Posted::Pending(tag::post(core, matcher, (tag, mask), sink, cookie)),
-            Err(status) => refused(status),
+            Err(status) => refused(cookie, status),
         }
+    }
+
+    #[inline(never)]
+    fn receive_found(&mut self, message: MessageId, sink: Sink<'_>, cookie: u64) -> Posted {
+        self.try_receive_message(message, sink, cookie).unwrap_or_else(|status| refused(cookie, status))
     }
 
     /// As [`tag_receive`](Self::tag_receive), if that only has to note the receive. Otherwise it does nothing.
@@ -160,7 +159,7 @@ impl Engine {
     }
 
     /// The same, but a failure leaves the message where it is.
-    #[inline(never)]
+    #[inline(always)]
     fn try_receive_message(
         &mut self,
         message: MessageId,
@@ -168,14 +167,20 @@ impl Engine {
         cookie: u64,
     ) -> Result<Posted, Status> {
         let has_to_wait = self.is_out_of_turn(message);
-        let posted = tag::receive(&mut self.core, &mut self.matcher, (message, has_to_wait), sink, cookie)?;
+        if !has_to_wait
+            && let Some(done) = tag::receive_whole(&mut self.core, &mut self.matcher, message, sink, cookie)
+        {
+            self.settle();
+            return Ok(Posted::Done(done));
+        }
+        let id = tag::receive(&mut self.core, &mut self.matcher, message, sink, cookie)?;
         if has_to_wait {
             // Its notice stays behind the others.
             self.settle();
             self.note_other_work();
-            return Ok(posted);
+            return Ok(Posted::Pending(id));
         }
-        Ok(self.finish(posted))
+        Ok(self.finish(Posted::Pending(id)))
     }
 
     /// Drops such a message unread. Its sender, if it waits, completes with `verdict`.
@@ -322,4 +327,8 @@ impl Engine {
     pub fn next_readable_stream(&mut self) -> Option<EndpointId> {
         stream::next_readable(&mut self.core)
     }
+}
+
+fn refused(cookie: u64, status: Status) -> Posted {
+    Posted::Done(Completion { result: Err(status), ..Completion::immediate(cookie, EndpointId::NONE, 0) })
 }

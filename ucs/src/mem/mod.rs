@@ -9,6 +9,7 @@ mod gate;
 mod pool;
 #[doc(hidden)]
 pub mod protection;
+mod reuse;
 mod span;
 mod span_list;
 
@@ -21,6 +22,8 @@ pub use copy::{Copier, SMALL, TINY, copier_for, copy, copy_overlapping, refill};
 pub use gate::{Gate, Pass};
 #[doc(hidden)]
 pub use pool::{Pool, PoolParams};
+#[doc(hidden)]
+pub use reuse::Reuse;
 pub use span::{MemoryType, Span};
 #[doc(hidden)]
 pub use span_list::SpanList;

@@ -110,6 +110,12 @@ impl RingSet {
         Some(if matches!(record, Record::Message(_)) { Ok(bytes) } else { Err(Need::Marker) })
     }
 
+    /// Whether the last message was not the first that its ring has given in this round.
+    #[inline]
+    pub(super) fn is_in_run(&self) -> bool {
+        self.budget < BUDGET - 1
+    }
+
     /// Gives up the rest of the round.
     pub(super) fn rewind(&mut self) {
         (self.turn, self.budget) = (0, BUDGET);

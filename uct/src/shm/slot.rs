@@ -124,7 +124,8 @@ impl<'a> RingSlot<'a> {
             self.bypasses_cache(len),
         );
         let Channel { tactics, producer, consumed_at_last_send, .. } = &mut *self.channel;
-        let is_reply = std::mem::replace(consumed_at_last_send, consumed as u16) != consumed as u16;
+        let is_reply = std::mem::replace(consumed_at_last_send, consumed as u16) != consumed as u16
+            && !self.rings.is_in_run();
         let replies = tactics.short_replies;
         tactics.short_replies = if is_reply && len <= FEW_LINES { replies.saturating_add(1) } else { 0 };
         let is_spaced = match tactics.current {

@@ -80,7 +80,7 @@ impl TcpIface {
         self.is_awake = true;
         self.end_burst();
         let shared = &mut self.shared;
-        shared.is_armed = false;
+        (shared.is_armed, shared.received_before) = (false, shared.counters.received);
         if shared.epoll.sweep(&mut self.ready) {
             self.table.read_mail(&self.handshaker, shared);
         }

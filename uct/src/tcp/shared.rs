@@ -32,6 +32,8 @@ pub(super) struct Shared {
     pub held: Vec<EpId>,
     /// Changes whenever the owner starts or ends a round.
     pub burst: u64,
+    /// How many messages had been received when the last round started.
+    pub received_before: u64,
     /// The owner armed, and has not polled since.
     pub is_armed: bool,
     pub recv_buffers: Spares<RecvBuffer>,
@@ -51,6 +53,7 @@ impl Shared {
             flushing,
             held,
             burst: 1,
+            received_before: 0,
             is_armed: false,
             recv_buffers,
             send_buffers,

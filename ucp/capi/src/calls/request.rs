@@ -74,7 +74,7 @@ pub unsafe extern "C-unwind" fn ucp_request_cancel(_worker: ucp_worker_h, reques
     calling_back(|| {
         let request = Request::before(request);
         let owner = Worker::of(request.as_ref().worker);
-        let Ok(mut worker) = owner.try_enter().map(Guard::waking) else { return };
+        let Some(mut worker) = owner.try_enter().map(Guard::waking) else { return };
         // MPI libraries take a send that is not cancelled on return to be one that will arrive.
         let Request { kind, op, .. } = *request.as_ref();
         if matches!(kind, Kind::TagReceive | Kind::StreamReceive)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use ucp::raw::{self, Arm};
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{
@@ -193,7 +193,7 @@ pub unsafe extern "C-unwind" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_sta
     }
 
     let sleep = |worker: &Worker| {
-        let mut entered = worker.try_enter()?;
+        let mut entered = worker.try_enter().ok_or(Status::Io)?;
         if arm(&mut entered)? == Arm::Busy {
             return Ok(());
         }

@@ -8,7 +8,7 @@
 use super::SCAN_LIMIT;
 use super::unexpected::Arrival;
 use crate::core::{EndpointId, RequestId};
-use crate::matching::chains::Chains;
+use crate::matching::chains::Buckets;
 
 /// How many indices there may be however long the list is, which bounds the memory of each message, and how many
 /// however short it is, which bounds the work for each.
@@ -17,6 +17,8 @@ const INDICES: (usize, usize) = (4, 64);
 const MAX_ENTRIES: usize = 1 << 21;
 /// An index that no search uses outlives at least this many changes to the list.
 const LEAST_IDLE: usize = 4 * INDICES.1;
+/// An index with room for no more messages than this is kept when the list runs empty, for the next burst.
+const MOST_KEPT: usize = 8192;
 
 /// What a search looks for.
 #[derive(Clone, Copy)]
@@ -75,7 +77,7 @@ fn sender_key(from: EndpointId, request: RequestId) -> u64 {
 
 struct Index {
     key: Key,
-    chains: Chains<u64>,
+    chains: Buckets,
     /// The changes to the list since a search last used it.
     idle: usize,
 }
@@ -98,14 +100,26 @@ impl Indices {
         self.len
     }
 
-    /// Notes a message that has joined the end of the list. An index that has no memory for it is dropped.
+    /// How many messages at the list's head a search should try before it comes here.
+    #[inline]
+    pub fn head(&self) -> usize {
+        if self.all.is_empty() || self.len <= SCAN_LIMIT { SCAN_LIMIT } else { 1 }
+    }
+
+    /// Notes a message that has joined the end of the list. An index that has no memory for it, or that the
+    /// list has outgrown, is dropped.
     #[inline]
     pub fn push(&mut self, slot: usize, arrival: &Arrival) {
         (self.len, self.ones, self.zeros) =
             (self.len + 1, self.ones | arrival.tag, self.zeros | !arrival.tag);
         if !self.all.is_empty() {
-            self.all.truncate(self.limit());
-            self.update(|index| index.chains.try_push(index.key.of(arrival), slot));
+            if self.all.len() > INDICES.0 {
+                self.all.truncate(self.limit());
+            }
+            let len = self.len;
+            self.update(|index| {
+                len <= 2 * index.chains.count() && index.chains.try_push(index.key.of(arrival), slot)
+            });
         }
     }
 
@@ -114,21 +128,27 @@ impl Indices {
     pub fn remove(&mut self, slot: usize, arrival: &Arrival) {
         self.len -= 1;
         if self.len == 0 {
-            self.all.clear();
             (self.ones, self.zeros, self.wasted) = (0, 0, 0);
-        } else if !self.all.is_empty() {
+        }
+        if !self.all.is_empty() {
+            let is_empty = self.len == 0;
             self.update(|index| {
                 index.chains.remove(index.key.of(arrival), slot);
-                true
+                !is_empty || index.chains.count() <= MOST_KEPT
             });
         }
     }
 
+    #[inline(always)]
     fn update(&mut self, mut change: impl FnMut(&mut Index) -> bool) {
-        self.all.retain_mut(|index| {
+        for position in (0..self.all.len()).rev() {
+            let index = &mut self.all[position];
             index.idle += 1;
-            index.idle <= self.len + LEAST_IDLE && change(index)
-        });
+            if index.idle > self.len + LEAST_IDLE || !change(index) {
+                std::hint::cold_path();
+                self.all.remove(position);
+            }
+        }
     }
 
     fn limit(&self) -> usize {
@@ -164,8 +184,9 @@ impl Indices {
         self.wasted += steps.saturating_sub(SCAN_LIMIT);
         if self.wasted >= self.len {
             self.wasted = 0;
+            let len = self.len;
             self.improve(wanted, is_served, |key| {
-                let mut chains = Chains::default();
+                let mut chains = Buckets::new(len + len / 2)?;
                 list().all(|slot| chains.try_push(key.of(at(slot)), slot)).then_some(Index {
                     key,
                     chains,
@@ -185,7 +206,7 @@ impl Indices {
         let is_full = self.all.len() >= self.limit();
         if let Some((nearest, key)) = self.nearest(wanted).filter(|_| is_full || !is_served)
             && let Some(index) = build(key)
-            && (is_full || 2 * index.chains.keys() > self.all[nearest].chains.keys())
+            && (is_full || 2 * index.chains.used() > self.all[nearest].chains.used())
         {
             self.all[nearest] = index;
         } else if (!is_full || wanted == Key::Sender) && self.all.try_reserve(1).is_ok() {

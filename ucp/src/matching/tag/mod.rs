@@ -4,10 +4,12 @@ mod groups;
 mod headroom;
 mod indices;
 mod line;
+mod payloads;
 mod posted;
 mod unexpected;
 
 pub(crate) use headroom::Headroom;
+pub(crate) use payloads::Payloads;
 pub(crate) use posted::{Plain, PostedReceives, Receive};
 pub(crate) use unexpected::{Arrival, Body, Unexpected};
 

@@ -118,6 +118,7 @@ impl Unexpected {
     }
 
     /// Adds a message whose `order` is above that of all the others.
+    #[inline(always)]
     pub fn push(&mut self, arrival: Arrival, order: u64) {
         let id = self.set_aside(arrival, order);
         self.enlist(id.0);
@@ -136,6 +137,7 @@ impl Unexpected {
     }
 
     /// Keeps a message that no receive can match.
+    #[inline(always)]
     pub fn set_aside(&mut self, arrival: Arrival, order: u64) -> MessageId {
         let [order @ .., _] = order.to_le_bytes();
         MessageId(self.entries.insert(Entry { arrival, order, list: List::Aside }))
@@ -158,7 +160,7 @@ impl Unexpected {
     #[inline]
     fn search(&mut self, query: Query) -> Option<usize> {
         let (list, at) = (|| self.links.iter(self.main), |slot| &listed(&self.entries, slot).arrival);
-        match list().take(SCAN_LIMIT).find(|&slot| query.accepts(at(slot))) {
+        match list().take(self.indices.head()).find(|&slot| query.accepts(at(slot))) {
             None if self.indices.len() > SCAN_LIMIT => self.indices.find(query, list, at),
             found => found,
         }
@@ -191,7 +193,7 @@ impl Unexpected {
     }
 
     /// Puts a message at the end of the main list.
-    #[inline]
+    #[inline(always)]
     fn enlist(&mut self, id: SlotId) {
         let entry = &mut self.entries[id];
         entry.list = List::Main;
@@ -199,6 +201,7 @@ impl Unexpected {
         self.indices.push(id.index(), &entry.arrival);
     }
 
+    #[inline(always)]
     pub fn get(&self, id: MessageId) -> Option<&Arrival> {
         self.entries.get(id.0).map(|entry| &entry.arrival)
     }
@@ -236,6 +239,7 @@ impl Unexpected {
     }
 
     /// Hides a message from later searches.
+    #[inline(always)]
     pub fn unlist(&mut self, id: MessageId) {
         let (Some(entry), slot) = (self.entries.get_mut(id.0), id.0.index()) else { return };
         match std::mem::replace(&mut entry.list, List::Aside) {
@@ -250,6 +254,7 @@ impl Unexpected {
     }
 
     /// Takes a message out, with its place in the order of arrival.
+    #[inline(always)]
     pub fn take(&mut self, id: MessageId) -> Option<(u64, Arrival)> {
         self.unlist(id);
         self.entries.remove(id.0).map(|entry| (entry.order(), entry.arrival))

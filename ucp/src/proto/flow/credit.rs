@@ -107,6 +107,7 @@ pub(in crate::proto) fn passed_through(core: &mut Core, from: EndpointId, len: u
 }
 
 /// Notes one that has to wait in a buffer. A peer that overdraws loses its endpoint.
+#[inline]
 pub(in crate::proto) fn buffered(core: &mut Core, from: EndpointId, len: usize) {
     let endpoint = &mut core.endpoints[from];
     endpoint.counters.count_received(len);
@@ -117,6 +118,7 @@ pub(in crate::proto) fn buffered(core: &mut Core, from: EndpointId, len: usize) 
 }
 
 /// Notes that a buffered payload is gone.
+#[inline]
 pub(in crate::proto) fn released(core: &mut Core, from: EndpointId, len: usize) {
     if let Some(endpoint) = core.endpoints.get_mut(from).filter(|_| Cost::tagged(len).payload > 0) {
         (endpoint.credit.buffered, endpoint.credit.stalls) = (endpoint.credit.buffered - len, 0);

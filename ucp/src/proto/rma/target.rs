@@ -118,6 +118,7 @@ impl Message for Put {
         let Payload { bytes, rest } = payload;
         // Release: pairs with the Acquire in `Region::load`, so that a commit word never shows before earlier puts.
         fence(Ordering::Release);
+        let mut reuse = std::mem::take(&mut rx.core.reuse);
         let room = with_target(rx, self.region, |target| {
             let memory = match target {
                 Target::Region(memory) if memory.device.is_none() => memory,
@@ -128,10 +129,11 @@ impl Message for Put {
                 }
             };
             let window = Window::local(memory, self.offset, payload.len(), Access::REMOTE_WRITE)?;
-            window.write(bytes);
+            window.write_noting(bytes, &mut reuse);
             let room = || Buffer::gated(memory, self.offset + bytes.len() as u64, rest, Access::REMOTE_WRITE);
             (rest > 0).then(|| Ok((room()?, Payload { bytes: &[], rest }))).transpose()
         });
+        rx.core.reuse = reuse;
         match room {
             Ok(None) => rx.endpoint().counters.count_received(payload.len()),
             Ok(Some((room, left))) if left.rest > 0 && !room.takes_placement(left.len()) => {

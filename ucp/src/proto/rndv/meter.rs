@@ -3,6 +3,9 @@
 //! Through shared memory that depends on whether the two cores share a cache, and on what else they are doing.
 //! For each doubling of size, a run of transfers is timed in the way in use, and then a run in the other. That one
 //! takes over only if it is clearly better, and the pause before the next trial doubles while it is not.
+//!
+//! A read leaves the sender's buffer in the other core's cache, and the application pays for that when it next writes there.
+//! So the time between transfers counts too, unless it is so long that it would only be noise.
 
 use std::time::Instant;
 
@@ -18,6 +21,8 @@ const LAP_BYTES: usize = 512 << 10;
 const RUN: u32 = 2;
 /// The shortest and the longest pause, in laps.
 const PAUSES: (u32, u32) = (128, 1024);
+/// The time between transfers counts if they take at least this share of all.
+const LEAST_BUSY: f64 = 0.125;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Way {
@@ -31,11 +36,24 @@ impl Way {
         if self == Self::Read { Self::Fragments } else { Self::Read }
     }
 
-    /// It takes over if it needs less than this share of the other's time. A tie goes to fragments, because a read
-    /// leaves each buffer in the other core's cache, and the application pays for that later.
-    fn bar(self) -> f64 {
-        if self == Self::Read { 0.85 } else { 1.05 }
+    /// Whether it takes over, having cost `trial`. A tie goes to fragments, and more so if a read's later cost is not seen.
+    fn wins(self, trial: Cost, usual: Cost) -> bool {
+        let is_read = self == Self::Read;
+        if [trial, usual].iter().all(|it| it.busy >= LEAST_BUSY * it.whole) {
+            trial.whole < usual.whole * if is_read { 0.93 } else { 1.03 }
+        } else {
+            trial.busy < usual.busy * if is_read { 0.85 } else { 1.05 }
+        }
     }
+}
+
+/// Seconds, or seconds a byte.
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    /// While transfers were under way.
+    busy: f64,
+    /// With the time between them.
+    whole: f64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,8 +61,8 @@ enum Phase {
     /// Timing the way in use.
     #[default]
     Usual,
-    /// Timing the other, against these seconds a byte.
-    Trial(f64),
+    /// Timing the other, against this.
+    Trial(Cost),
     Pause,
 }
 
@@ -56,10 +74,10 @@ struct Class {
     /// This phase's bytes of warming up, its laps, and the seconds a byte of the fastest.
     warmed: usize,
     laps: u32,
-    fastest: Option<f64>,
+    fastest: Option<Cost>,
     /// The lap under way.
     bytes: usize,
-    seconds: f64,
+    seconds: Cost,
 }
 
 impl Class {
@@ -67,26 +85,33 @@ impl Class {
         if let Phase::Trial(_) = self.phase { self.best.other() } else { self.best }
     }
 
-    fn count(&mut self, len: usize, seconds: f64) {
+    fn count(&mut self, len: usize, seconds: Cost) {
         if self.warmed < WARM_UP {
             self.warmed += len;
             return;
         }
-        (self.bytes, self.seconds) = (self.bytes + len, self.seconds + seconds);
+        self.bytes += len;
+        self.seconds =
+            Cost { busy: self.seconds.busy + seconds.busy, whole: self.seconds.whole + seconds.whole };
         if self.bytes >= LAP_BYTES {
             self.end_lap();
         }
     }
 
     fn end_lap(&mut self) {
-        let cost = (self.seconds / self.bytes as f64).min(self.fastest.unwrap_or(f64::MAX));
-        (self.laps, self.fastest, self.bytes, self.seconds) = (self.laps + 1, Some(cost), 0, 0.0);
+        let (seconds, bytes) = (std::mem::take(&mut self.seconds), std::mem::take(&mut self.bytes) as f64);
+        let fastest = self.fastest.unwrap_or(Cost { busy: f64::MAX, whole: f64::MAX });
+        let cost = Cost {
+            busy: fastest.busy.min(seconds.busy / bytes),
+            whole: fastest.whole.min(seconds.whole / bytes),
+        };
+        (self.laps, self.fastest) = (self.laps + 1, Some(cost));
         let (phase, best, pause) = match self.phase {
             Phase::Pause if self.laps < self.pause => return,
             Phase::Pause => (Phase::Usual, self.best, self.pause),
             _ if self.laps < RUN => return,
             Phase::Usual => (Phase::Trial(cost), self.best, self.pause),
-            Phase::Trial(usual) if cost < self.way().bar() * usual => (Phase::Pause, self.way(), PAUSES.0),
+            Phase::Trial(usual) if self.way().wins(cost, usual) => (Phase::Pause, self.way(), PAUSES.0),
             Phase::Trial(_) => (Phase::Pause, self.best, (2 * self.pause).clamp(PAUSES.0, PAUSES.1)),
         };
         *self = Self { phase, best, pause, ..Self::default() };
@@ -103,6 +128,7 @@ pub(crate) struct Meter {
     under_way: [u32; 2],
     /// Transfers overlap, so each is charged the time since the one before it ended, or since there was none.
     since: Option<Instant>,
+    ended: Option<Instant>,
 }
 
 impl Meter {
@@ -119,13 +145,21 @@ impl Meter {
     /// Notes the end of a transfer. Its time says nothing while others go the other way.
     pub fn end(&mut self, len: usize, way: Way, now: Instant) {
         self.under_way[way as usize] -= 1;
-        let seconds = (now - self.since.replace(now).unwrap_or(now)).as_secs_f64();
+        let [busy, whole] =
+            [&mut self.since, &mut self.ended].map(|it| (now - it.replace(now).unwrap_or(now)).as_secs_f64());
         let is_alone = self.under_way[way.other() as usize] == 0;
         let class = self.class(len);
         if is_alone && way == class.way() {
-            class.count(len, seconds);
+            class.count(len, Cost { busy, whole });
         }
         self.latest = class.best;
+    }
+
+    /// Notes that the sender of `len` bytes in fragments was away, so that they had to be read after all.
+    pub fn note_absence(&mut self, len: usize) {
+        let class = self.class(len);
+        let pause = (2 * class.pause).clamp(PAUSES.0, PAUSES.1);
+        *class = Class { best: Way::Read, phase: Phase::Pause, pause, ..Class::default() };
     }
 
     fn class(&mut self, len: usize) -> &mut Class {
@@ -140,12 +174,18 @@ mod tests {
 
     use super::*;
 
-    /// Runs a transfer that takes these many microseconds in each way.
-    fn transfer(meter: &mut Meter, len: usize, micros: [u64; 2]) -> Way {
-        let now = Instant::now();
+    /// Runs a transfer that takes these many microseconds in each way, and comes so many after the last.
+    fn transfer_after(meter: &mut Meter, len: usize, micros: [u64; 2], gaps: [u64; 2]) -> Way {
+        let gap = Duration::from_micros(gaps[meter.class(len).way() as usize]);
+        let now = meter.ended.unwrap_or_else(Instant::now) + gap;
         let way = meter.begin(len, now);
         meter.end(len, way, now + Duration::from_micros(micros[way as usize]));
         way
+    }
+
+    /// The same, long after it.
+    fn transfer(meter: &mut Meter, len: usize, micros: [u64; 2]) -> Way {
+        transfer_after(meter, len, micros, [1_000_000; 2])
     }
 
     /// The share that is read, of many such.
@@ -161,6 +201,15 @@ mod tests {
         assert!(share_read(meter, 1 << 30, [90_000, 60_000]) < 0.02);
         share_read(meter, 128 << 10, [10, 20]);
         assert!(share_read(meter, 128 << 10, [10, 20]) > 0.98);
+    }
+
+    #[test]
+    fn a_faster_read_loses_if_it_slows_the_application_by_more_unless_the_sender_is_away() {
+        let meter = &mut Meter::default();
+        let reads = (0..20_000).filter(|_| transfer_after(meter, 1 << 20, [60, 80], [200, 40]) == Way::Read);
+        assert!(reads.count() < 400);
+        meter.note_absence(1 << 20);
+        assert_eq!(transfer(meter, 1 << 20, [1; 2]), Way::Read);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ucs::Status;
 
+use super::meter::Meter;
 use crate::core::{
     Awaits, Core, EndpointId, Owner, Queue, Request, RequestId, Sender, State, Step, Violation,
 };
@@ -66,6 +67,9 @@ fn read_rest(core: &mut Core, id: RequestId, remote: RemoteBuffer) {
     rest.skip(receive.data.offset());
     receive.hold();
     let (endpoint, mut read) = (receive.endpoint, Request::new(Owner::Parent(id), rest));
+    if receive.data.offset() == 0 {
+        core.endpoints[endpoint].states.entry::<Meter>().note_absence(receive.len);
+    }
     let lane = remote.lane;
     read.is_one_sided = true;
     read.set_state(Read(remote));

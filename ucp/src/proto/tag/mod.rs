@@ -13,9 +13,9 @@ use super::fragments::Fin;
 use super::{Handler, Message, Payload, Proto, Receiver};
 use crate::core::{
     AnyState, Awaits, Completion, Core, EndpointId, Entry, Flags, INLINE_LEN, LaneId, MessageId, Notice,
-    Owner, Posted, Queue, Request, RequestId, State, Violation, boxed,
+    Owner, Queue, Request, RequestId, State, Violation, boxed,
 };
-use crate::dt::{Buffer, Cursor, Sink};
+use crate::dt::{Buffer, Sink};
 use crate::matching::{Arrival, Body, Matcher, Plain, Receive};
 use crate::wire::headers;
 
@@ -141,15 +141,21 @@ pub(super) fn arrive_whole(rx: &mut Receiver<'_>, tag: u64, bytes: &[u8]) {
             inline[..len].copy_from_slice(bytes);
             Body::Inline(inline)
         } else {
-            Body::Buffered(bytes.to_vec())
+            Body::Buffered(rx.matcher.payloads.copy_of(bytes))
         };
         credit::buffered(rx.core, from, len);
         return rx.matcher.keep(Arrival { tag, from, len, sender: RequestId::NONE, body });
     };
     let (id, order) = (receive.request, rx.matcher.posted.arrivals);
     if let Some(Plain { cookie, room }) = receive.plain {
-        let completion =
-            fill(rx.matcher, (room.cursor(), cookie), (from, tag, len), |data| data.write(bytes));
+        let mut data = room.cursor();
+        rx.matcher.tees.widen(&mut data, cookie, len);
+        let written = data.write(bytes);
+        let completion = Completion {
+            result: data.outcome(len, written),
+            tag,
+            ..Completion::immediate(cookie, from, len)
+        };
         rx.core.requests.retire(id);
         rx.core.notify(Notice::Completed(Completion { request: id, order, ..completion }));
     } else {
@@ -159,19 +165,6 @@ pub(super) fn arrive_whole(rx: &mut Receiver<'_>, tag: u64, bytes: &[u8]) {
         rx.core.release(id, Ok(()));
     }
     credit::passed_through(rx.core, from, len);
-}
-
-/// Has `write` give a receive that needs no request its message, and says how that ended.
-#[inline]
-fn fill(
-    matcher: &mut Matcher,
-    (mut data, cookie): (Cursor, u64),
-    (from, tag, len): (EndpointId, u64, usize),
-    write: impl FnOnce(&mut Cursor) -> Result<(), Status>,
-) -> Completion {
-    matcher.tees.widen(&mut data, cookie, len);
-    let written = write(&mut data);
-    Completion { result: data.outcome(len, written), tag, ..Completion::immediate(cookie, from, len) }
 }
 
 /// Takes the envelope of a message whose bytes are with the request `sender`. `body` is asked for only if it has to wait.
@@ -205,36 +198,57 @@ fn fetch(core: &mut Core, id: RequestId, state: Option<AnyState>) {
     core.release(id, Ok(()));
 }
 
-/// Receives a message that waits, unless it has been received or discarded before. `Pending` may already be over.
+/// Receives a message that is all here and whose sender waits for nothing, into the host's memory. Any other is left.
+#[inline(always)]
+pub(crate) fn receive_whole(
+    core: &mut Core,
+    matcher: &mut Matcher,
+    message: MessageId,
+    sink: Sink<'_>,
+    cookie: u64,
+) -> Option<Completion> {
+    let arrival = matcher.unexpected.get(message)?;
+    if arrival.bytes().is_none()
+        || arrival.sender != RequestId::NONE
+        || sink.memory_type() != MemoryType::Host
+    {
+        return None;
+    }
+    let (&Arrival { from, tag, len, .. }, mut data) = (arrival, sink.cursor);
+    release_credit(core, arrival);
+    matcher.tees.widen(&mut data, cookie, arrival.len);
+    let written = arrival.read(|bytes| data.write(bytes));
+    let (order, arrival) = matcher.unexpected.take(message)?;
+    if let Body::Buffered(bytes) = arrival.body {
+        matcher.payloads.recycle(bytes);
+    }
+    Some(Completion {
+        result: data.outcome(len, written),
+        tag,
+        order,
+        ..Completion::immediate(cookie, from, len)
+    })
+}
+
+/// Receives any message that waits, unless it has been received or discarded before. The request may already be over.
 pub(crate) fn receive(
     core: &mut Core,
     matcher: &mut Matcher,
-    (message, needs_notice): (MessageId, bool),
+    message: MessageId,
     sink: Sink<'_>,
     cookie: u64,
-) -> Result<Posted, Status> {
+) -> Result<RequestId, Status> {
     let arrival =
         matcher.unexpected.get(message).filter(|it| !it.is_awaited()).ok_or(Status::InvalidParam)?;
-    let needs_request = needs_notice
-        || arrival.bytes().is_none()
-        || arrival.sender != RequestId::NONE
-        || sink.memory_type() != MemoryType::Host;
-    if needs_request {
-        core.make_room(arrival.from)?;
-    }
+    core.make_room(arrival.from)?;
     if let Body::Returning { .. } = arrival.body {
         let id = add_receive(core, sink, cookie);
         returns::await_return(core, matcher, message, id);
-        return Ok(Posted::Pending(id));
+        return Ok(id);
     }
     let (order, arrival) = matcher.unexpected.take(message).expect("a message that waits");
     let envelope = (arrival.from, arrival.tag, arrival.len);
     release_credit(core, &arrival);
-    if !needs_request {
-        let completion =
-            fill(matcher, (sink.cursor, cookie), envelope, |data| arrival.read(|bytes| data.write(bytes)));
-        return Ok(Posted::Done(Completion { order, ..completion }));
-    }
     let id = add_receive(core, sink, cookie);
     core.requests[id].order = order;
     assign(core, matcher, id, envelope);
@@ -242,10 +256,10 @@ pub(crate) fn receive(
         fetch(core, id, arrival.into_state());
     } else {
         acknowledge_later(core, id, arrival.sender);
-        let written = arrival.read(|bytes| core.requests[id].data.write(bytes));
+        let written = arrival.read(|bytes| core.requests[id].data.write(bytes, &mut core.reuse));
         core.release(id, written);
     }
-    Ok(Posted::Pending(id))
+    Ok(id)
 }
 
 /// Drops a message unread. A sender that waits completes with `result`.
@@ -266,6 +280,7 @@ pub(crate) fn discard(
 }
 
 /// Gives a message's sender back the credit that its payload holds.
+#[inline]
 fn release_credit(core: &mut Core, arrival: &Arrival) {
     if matches!(arrival.body, Body::Inline(_) | Body::Buffered(_)) {
         credit::released(core, arrival.from, arrival.len);

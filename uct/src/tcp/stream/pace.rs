@@ -1,6 +1,7 @@
 //! Whether a send is written at once or held to share a write with those that follow.
 //!
-//! The first send of a burst never waits. Holding a later one pays only if another joins it, so a caller
+//! The first send of a burst waits only if several messages have just come, and the last burst was of several too: it is
+//! then most likely the first of as many answers. Holding a later one pays only if another joins it, so a caller
 //! whose held sends keep leaving alone is soon held only once in hundreds.
 
 const FIRST_RESPITE: u16 = 4;
@@ -19,13 +20,15 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// Counts a send made in `burst`, and says whether to hold it.
+    /// Counts a send made in `burst`, which may `follow_several` messages, and says whether to hold it.
     #[inline]
-    pub fn holds(&mut self, burst: u64) -> bool {
+    pub fn holds(&mut self, burst: u64, follows_several: bool) -> bool {
         if self.burst != burst {
+            let holds = follows_several && self.held > 1;
             self.burst = burst;
             self.learn();
-            false
+            self.held = holds.into();
+            holds
         } else if self.direct > 0 {
             self.direct -= 1;
             false
@@ -56,10 +59,10 @@ mod tests {
     fn a_caller_who_waits_for_each_send_is_rarely_held_and_bursts_are_batched_again_later() {
         let (mut pace, mut burst) = (Pace::default(), 1);
         for _ in 0..10_000 {
-            burst += u64::from(pace.holds(burst));
+            burst += u64::from(pace.holds(burst, false));
         }
         assert!(burst < 30, "{burst}");
-        let mut held = |burst| (0..64).filter(|_| pace.holds(burst)).count();
+        let mut held = |burst| (0..64).filter(|_| pace.holds(burst, false)).count();
         assert_eq!((100..110).map(&mut held).collect::<Vec<_>>().last(), Some(&63));
     }
 }

@@ -227,7 +227,8 @@ impl Sender {
     #[inline]
     fn dispatch(&mut self, wire: &Wire, shared: &mut Shared, token: Token) -> Post {
         shared.counters.sent += 1;
-        let holds = self.is_blocked || self.pace.holds(shared.burst);
+        let holds = self.is_blocked
+            || self.pace.holds(shared.burst, shared.counters.received > shared.received_before + 1);
         match &mut self.buffer {
             Some(buffer) if self.is_blocked || (holds && buffer.backlog() < WORTH_A_WRITE) => {
                 buffer.mark(token);
