@@ -191,11 +191,30 @@ impl<'a> Operation<'a> {
     /// That of [`Worker::assume_entered`]. Its buffer is the host's.
     #[inline(always)]
     pub unsafe fn at_once(self, post: impl FnOnce(&mut Engine, Span) -> bool) -> Option<ucs_status_ptr_t> {
+        // SAFETY: the promises are passed on.
+        unsafe {
+            self.at_once_with(
+                #[inline(always)]
+                |engine, span| post(engine, span).then_some((0, span.len())),
+            )
+        }
+    }
+
+    /// The same for a `post` that gives a tag and a length.
+    ///
+    /// # Safety
+    /// That of [`Worker::assume_entered`]. Its buffer is the host's.
+    #[inline(always)]
+    pub unsafe fn at_once_with(
+        self,
+        post: impl FnOnce(&mut Engine, Span) -> Option<(u64, usize)>,
+    ) -> Option<ucs_status_ptr_t> {
         let span = self.plain(RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         catching(|| {
             // SAFETY: the worker is entered, and no part of it is on loan.
-            let is_over = post(&mut *unsafe { self.worker.assume_entered() }.attended().try_enter()?, span);
-            is_over.then(|| self.end(Outcome::local(Ok(()), span.len())))
+            let (sender_tag, length) =
+                post(&mut *unsafe { self.worker.assume_entered() }.attended().try_enter()?, span)?;
+            Some(self.end(Outcome { result: Ok(()), info: ucp_tag_recv_info_t { sender_tag, length } }))
         })
     }
 

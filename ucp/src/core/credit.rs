@@ -112,7 +112,17 @@ impl Credit {
         is_quiet
     }
 
-    /// Notes that in any case, and returns the credit that has to go back now.
+    /// The same for one that has been buffered.
+    #[inline]
+    pub fn release_quietly(&mut self, len: usize) -> bool {
+        let is_quiet = self.owe_quietly(len);
+        if is_quiet && len > INLINE_LEN {
+            (self.buffered, self.stalls) = (self.buffered - len, 0);
+        }
+        is_quiet
+    }
+
+    /// Notes that the user has had one in any case, and returns the credit that has to go back now.
     #[inline]
     pub fn owe(&mut self, len: usize) -> Option<usize> {
         (!self.owe_quietly(len)).then(|| std::mem::take(&mut self.owed).saturating_add(len))

@@ -1,9 +1,9 @@
 //! First-in, first-out lists of slot indices, from which any member can leave in constant time.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::Hash;
 
+use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
-use hashbrown::{DefaultHashBuilder, HashMap};
 
 const NONE: u32 = u32::MAX;
 
@@ -43,7 +43,7 @@ impl Links {
         ends.back = index as u32;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, ends: &mut Pair, index: usize) {
         let Pair { back, forth } = self.0[index];
         self.neighbour(ends, back).forth = forth;
@@ -53,11 +53,16 @@ impl Links {
     /// Makes room for the indices below `end`, and says whether there was memory for that.
     #[inline]
     pub fn try_reserve(&mut self, end: usize) -> bool {
-        self.0.try_reserve(end.saturating_sub(self.0.len())).is_ok()
+        end <= self.0.len() || self.0.try_reserve(end - self.0.len()).is_ok()
     }
 
+    #[inline(always)]
     pub fn iter(&self, ends: Pair) -> impl Iterator<Item = usize> {
-        std::iter::successors(ends.next(), |&index| self.0[index].next())
+        let mut next = ends.next();
+        std::iter::from_fn(
+            #[inline(always)]
+            move || next.inspect(|&index| next = self.0[index].next()),
+        )
     }
 
     /// The list is a ring, with its ends standing where no member does.
@@ -118,16 +123,15 @@ pub(crate) struct Buckets {
     links: Links,
     /// How many lists have members.
     used: usize,
-    hasher: DefaultHashBuilder,
 }
 
 impl Buckets {
     /// At least `count` lists, if there is memory for them.
     pub fn new(count: usize) -> Option<Self> {
-        let (mut ends, count) = (Vec::new(), count.next_power_of_two());
+        let (mut ends, count) = (Vec::new(), count.max(2).next_power_of_two());
         ends.try_reserve_exact(count).ok()?;
         ends.resize(count, Pair::default());
-        Some(Self { ends, links: Links::default(), used: 0, hasher: DefaultHashBuilder::default() })
+        Some(Self { ends, links: Links::default(), used: 0 })
     }
 
     pub fn count(&self) -> usize {
@@ -138,13 +142,15 @@ impl Buckets {
         self.used
     }
 
-    #[inline]
+    /// Fibonacci hashing, which gives consecutive keys lists of their own.
+    #[inline(always)]
     fn position(&self, key: u64) -> usize {
-        self.hasher.hash_one(key) as usize & (self.ends.len() - 1)
+        ((key ^ key >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> (u64::BITS - self.ends.len().trailing_zeros())) as usize
     }
 
     /// Adds `index` to the list for `key`, and says whether there was memory for that.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn try_push(&mut self, key: u64, index: usize) -> bool {
         let (position, has_room) = (self.position(key), self.links.try_reserve(index + 1));
@@ -155,7 +161,7 @@ impl Buckets {
         has_room
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: u64, index: usize) {
         let position = self.position(key);
         self.links.remove(&mut self.ends[position], index);

@@ -42,7 +42,7 @@ impl Matcher {
     }
 
     /// Keeps a message until its receive is posted.
-    #[inline]
+    #[inline(always)]
     pub fn keep(&mut self, arrival: Arrival) {
         let len = arrival.bytes().map_or(0, <[u8]>::len);
         self.unexpected.push(arrival, self.posted.arrivals);

@@ -42,7 +42,7 @@ impl Engine {
         self.connect_if_unused(to);
         let (endpoint, len) = (self.core.endpoints.open(to)?, source.cursor.len());
         stream::check_open(endpoint)?;
-        let is_sent = len <= stream::room(endpoint)
+        let is_sent = stream::takes(endpoint, len)
             && self.try_send(to, stream::short(source.cursor), flush::admit_message)?;
         if let Some(endpoint) = self.core.endpoints.get_mut(to).filter(|_| is_sent) {
             stream::note_sent(endpoint, len);

@@ -7,7 +7,7 @@ use crate::core::{
     ActiveMessage, AmFlags, Completion, EndpointId, MessageId, Operation, Posted, RequestId, SendMode, Short,
 };
 use crate::dt::{Cursor, Sink, Source};
-use crate::matching::Plain;
+use crate::matching::{Arrival, Body, Matcher, Plain};
 use crate::proto::eager::{AmFirst, Tag};
 use crate::proto::flow::{credit, stall};
 use crate::proto::{stream, tag};
@@ -119,6 +119,28 @@ impl Engine {
     ) -> Option<RequestId> {
         let plain = Plain::of(sink, cookie).filter(|_| self.matcher.unexpected.is_empty())?;
         self.matcher.posted.push_with(tag, mask, plain, || self.core.requests.reserve_vacant())
+    }
+
+    /// As [`tag_receive`](Self::tag_receive), if that only has to copy a message which fits. It gives the message's tag and
+    /// length, and otherwise does nothing.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn tag_receive_at_once(&mut self, tag: u64, mask: u64, sink: Sink<'_>) -> Option<(u64, usize)> {
+        let message = self.matcher.unexpected.find(tag, mask).filter(|&it| !self.is_out_of_turn(it))?;
+        let Matcher { unexpected, payloads, .. } = &mut self.matcher;
+        let Some(&Arrival {
+            tag,
+            from,
+            len,
+            sender: RequestId::NONE,
+            body: Body::Inline(_) | Body::Buffered(_),
+        }) = unexpected.get(message)
+        else {
+            return None;
+        };
+        let mut room = sink.cursor.room().map(|room| room.cursor()).filter(|room| len <= room.len())?;
+        self.core.endpoints.get_mut(from)?.credit.release_quietly(len).then_some(())?;
+        unexpected.get(message)?.read(|bytes| room.write(bytes)).expect("contiguous data takes any bytes");
+        unexpected.discard(message, payloads).map(|_| (tag, len))
     }
 
     /// The message that [`tag_receive`](Self::tag_receive) would get now. With `claim`, no other receive or probe
@@ -280,7 +302,16 @@ impl Engine {
 
     /// Appends to the endpoint's stream.
     pub fn stream_send(&mut self, to: EndpointId, source: Source<'_>, cookie: u64) -> Result<Posted, Status> {
-        stream::check_open(self.core.endpoints.open(to)?)?;
+        let (endpoint, len) = (self.core.endpoints.open(to)?, source.cursor.len());
+        stream::check_open(endpoint)?;
+        if len > 0
+            && stream::takes(endpoint, len)
+            && let Some(posted) =
+                stream::short(source.cursor).post(&mut self.core, &mut self.ifaces, to, cookie)
+        {
+            stream::note_sent(&mut self.core.endpoints[to], len);
+            return Ok(posted);
+        }
         self.post(to, Operation::Stream, (0, source.cursor, source.region), cookie)
     }
 
@@ -302,6 +333,7 @@ impl Engine {
     /// have arrived. So a `unit` of 1 takes what there is, and `usize::MAX` waits for all. What arrived before the
     /// endpoint failed, or the peer closed it, can still be received; after that the result is the failure, or
     /// `ConnectionReset`.
+    #[inline]
     pub fn stream_receive(
         &mut self,
         from: EndpointId,
@@ -309,6 +341,10 @@ impl Engine {
         unit: usize,
         cookie: u64,
     ) -> Result<Posted, Status> {
+        if let Some((order, len)) = stream::receive_at_once(&mut self.core, from, sink, unit) {
+            self.settle();
+            return Ok(Posted::Done(Completion { order, ..Completion::immediate(cookie, from, len) }));
+        }
         self.core.make_room(from)?;
         let id = stream::receive(&mut self.core, from, sink, unit, cookie)?;
         self.connect_if_unused(from);

@@ -119,6 +119,22 @@ unsafe extern "C-unwind" fn receive_short(
     Operation::new(Kind::TagReceive, Worker::of(worker), param)
         .writing(buffer, count)
         .ahead(|engine, span, cookie| engine.tag_receive_ahead(tag, tag_mask, Sink::contiguous(span), cookie))
+        .unwrap_or_else(|| receive_late(worker, buffer, count, tag, tag_mask, param))
+}
+
+/// The same for a receive whose message has come.
+#[inline(never)]
+unsafe extern "C-unwind" fn receive_late(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::TagReceive, Worker::of(worker), param)
+        .writing(buffer, count)
+        .at_once_with(|engine, span| engine.tag_receive_at_once(tag, tag_mask, Sink::contiguous(span)))
         .unwrap_or_else(|| receive(worker, buffer, count, tag, tag_mask, param))
 }
 

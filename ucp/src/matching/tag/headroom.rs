@@ -39,6 +39,7 @@ impl Headroom {
     }
 
     /// Notes that `len` bytes of payload have been buffered.
+    #[inline]
     pub fn spend(&mut self, unexpected: &mut Unexpected, len: usize) {
         match self.left.checked_sub(len + ENVELOPE) {
             Some(left) => self.left = left,
@@ -76,6 +77,7 @@ impl Headroom {
         is_below
     }
 
+    #[cold]
     fn has_room(&mut self, unexpected: &mut Unexpected, lumps: usize) -> bool {
         let found = unexpected.try_reserve(lumps * LUMP / ENVELOPE + 1)
             && can_allocate(2 * lumps * LUMP + self.largest);

@@ -35,6 +35,23 @@ pub(super) enum Query {
 }
 
 impl Query {
+    /// The first of `slots` whose message it accepts. Each one tried is counted in `steps`.
+    #[inline(always)]
+    pub fn first<'a>(
+        self,
+        slots: impl Iterator<Item = usize>,
+        at: impl Fn(usize) -> &'a Arrival,
+        steps: &mut usize,
+    ) -> Option<usize> {
+        for slot in slots {
+            *steps += 1;
+            if self.accepts(at(slot)) {
+                return Some(slot);
+            }
+        }
+        None
+    }
+
     #[inline(always)]
     pub fn accepts(self, arrival: &Arrival) -> bool {
         match self {
@@ -54,7 +71,7 @@ enum Key {
 impl Key {
     fn of(self, arrival: &Arrival) -> u64 {
         match self {
-            Self::Tag { mask } => arrival.tag & mask,
+            Self::Tag { mask } => tag_key(arrival.tag, mask),
             Self::Sender => sender_key(arrival.from, arrival.sender),
         }
     }
@@ -63,12 +80,17 @@ impl Key {
     fn serve(self, query: Query) -> Option<(u32, u64)> {
         match (self, query) {
             (Self::Tag { mask: own }, Query::Tag { tag, mask }) if own & !mask == 0 => {
-                Some((own.count_ones(), tag & own))
+                Some((own.count_ones(), tag_key(tag, own)))
             }
             (Self::Sender, Query::Sender { from, request }) => Some((u64::BITS, sender_key(from, request))),
             _ => None,
         }
     }
+}
+
+#[inline]
+fn tag_key(tag: u64, mask: u64) -> u64 {
+    (tag & mask).rotate_right(mask.trailing_zeros())
 }
 
 fn sender_key(from: EndpointId, request: RequestId) -> u64 {
@@ -108,7 +130,7 @@ impl Indices {
 
     /// Notes a message that has joined the end of the list. An index that has no memory for it, or that the
     /// list has outgrown, is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, slot: usize, arrival: &Arrival) {
         (self.len, self.ones, self.zeros) =
             (self.len + 1, self.ones | arrival.tag, self.zeros | !arrival.tag);
@@ -132,10 +154,13 @@ impl Indices {
         }
         if !self.all.is_empty() {
             let is_empty = self.len == 0;
-            self.update(|index| {
-                index.chains.remove(index.key.of(arrival), slot);
-                !is_empty || index.chains.count() <= MOST_KEPT
-            });
+            self.update(
+                #[inline(always)]
+                |index| {
+                    index.chains.remove(index.key.of(arrival), slot);
+                    !is_empty || index.chains.count() <= MOST_KEPT
+                },
+            );
         }
     }
 
@@ -156,6 +181,7 @@ impl Indices {
     }
 
     /// The slot of the first message that `query` accepts. `list` gives all the slots, and `at` their messages.
+    #[inline(always)]
     pub fn find<'a, I: Iterator<Item = usize>>(
         &mut self,
         query: Query,
@@ -168,25 +194,21 @@ impl Indices {
             Query::Sender { .. } => Key::Sender,
         };
         let mut steps = 0usize;
-        let accepts = |&slot: &usize| {
-            steps += 1;
-            query.accepts(at(slot))
-        };
         let serving = self.all.iter_mut().filter_map(|index| Some((index.key.serve(query)?, index)));
         let serving = serving.max_by_key(|((bits, _), _)| *bits);
         let (is_served, found) = match serving {
             Some(((_, chain), index)) => {
                 index.idle = 0;
-                (true, index.chains.iter(chain).find(accepts))
+                (true, query.first(index.chains.iter(chain), &at, &mut steps))
             }
-            None => (false, list().find(accepts)),
+            None => (false, query.first(list(), &at, &mut steps)),
         };
         self.wasted += steps.saturating_sub(SCAN_LIMIT);
         if self.wasted >= self.len {
             self.wasted = 0;
             let len = self.len;
             self.improve(wanted, is_served, |key| {
-                let mut chains = Buckets::new(len + len / 2)?;
+                let mut chains = Buckets::new(len + MOST_KEPT.min(3 * len) / 2)?;
                 list().all(|slot| chains.try_push(key.of(at(slot)), slot)).then_some(Index {
                     key,
                     chains,

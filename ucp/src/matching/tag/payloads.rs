@@ -12,7 +12,7 @@ pub(crate) struct Payloads {
 
 impl Payloads {
     /// A buffer that holds `bytes`, and has room for at most a quarter more.
-    #[inline]
+    #[inline(always)]
     pub fn copy_of(&mut self, bytes: &[u8]) -> Vec<u8> {
         let spare = self.spares.pop().inspect(|spare| self.kept -= spare.capacity());
         let fits = |spare: &Vec<u8>| (bytes.len() + 1..=bytes.len() / 4 * 5).contains(&spare.capacity());
@@ -21,11 +21,12 @@ impl Payloads {
         buffer
     }
 
-    #[inline]
-    pub fn recycle(&mut self, buffer: Vec<u8>) {
+    /// Takes `buffer` if it is worth keeping.
+    #[inline(always)]
+    pub fn recycle(&mut self, buffer: &mut Vec<u8>) {
         if buffer.capacity() <= LONGEST && self.kept < MOST_KEPT && self.spares.try_reserve(1).is_ok() {
             self.kept += buffer.capacity();
-            self.spares.push(buffer);
+            self.spares.push(std::mem::take(buffer));
         }
     }
 }

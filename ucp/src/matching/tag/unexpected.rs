@@ -9,11 +9,13 @@
 use ucs::Status;
 use ucs::slots::{SlotId, Slots};
 
-use super::SCAN_LIMIT;
 use super::indices::{Indices, Query};
+use super::{Payloads, SCAN_LIMIT};
 use crate::core::{AnyState, EndpointId, INLINE_LEN, MessageId, RequestId, State};
 use crate::matching::chains::{Links, Pair};
 
+/// Its fields start on a word, so that moving one does not stall the processor.
+#[repr(u64)]
 pub(crate) enum Body {
     Inline([u8; INLINE_LEN]),
     Buffered(Vec<u8>),
@@ -42,6 +44,7 @@ pub(crate) struct Arrival {
 
 impl Arrival {
     /// Its bytes, if they are here.
+    #[inline(always)]
     pub fn bytes(&self) -> Option<&[u8]> {
         match &self.body {
             Body::Inline(bytes) => Some(&bytes[..self.len]),
@@ -51,6 +54,7 @@ impl Arrival {
     }
 
     /// Has `write` take those bytes, and fails if they are not all of the message.
+    #[inline(always)]
     pub fn read(&self, write: impl FnOnce(&[u8]) -> Result<(), Status>) -> Result<(), Status> {
         let written = write(self.bytes().unwrap_or_default());
         if let Body::Returned(_, Err(status)) = self.body { Err(status) } else { written }
@@ -144,7 +148,7 @@ impl Unexpected {
     }
 
     /// The first message that fits.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, tag: u64, mask: u64) -> Option<MessageId> {
         let query = Query::Tag { tag, mask };
         let slot = if self.returned.next().is_none() { self.search(query) } else { self.search_both(query) };
@@ -157,10 +161,10 @@ impl Unexpected {
         self.entries.id_at(slot).map(MessageId)
     }
 
-    #[inline]
+    #[inline(always)]
     fn search(&mut self, query: Query) -> Option<usize> {
         let (list, at) = (|| self.links.iter(self.main), |slot| &listed(&self.entries, slot).arrival);
-        match list().take(self.indices.head()).find(|&slot| query.accepts(at(slot))) {
+        match query.first(list().take(self.indices.head()), at, &mut 0) {
             None if self.indices.len() > SCAN_LIMIT => self.indices.find(query, list, at),
             found => found,
         }
@@ -207,6 +211,7 @@ impl Unexpected {
     }
 
     /// A message's place in the order of arrival, whether receives can match it, and its body.
+    #[inline(always)]
     pub fn edit(&mut self, id: MessageId) -> Option<(u64, bool, &mut Body)> {
         self.entries.get_mut(id.0).map(|it| (it.order(), it.list != List::Aside, &mut it.arrival.body))
     }
@@ -258,6 +263,17 @@ impl Unexpected {
     pub fn take(&mut self, id: MessageId) -> Option<(u64, Arrival)> {
         self.unlist(id);
         self.entries.remove(id.0).map(|entry| (entry.order(), entry.arrival))
+    }
+
+    /// Drops a message that has been read, and gives its buffer to `payloads`. It returns the same place.
+    #[inline(always)]
+    pub fn discard(&mut self, id: MessageId, payloads: &mut Payloads) -> Option<u64> {
+        let (order, _, body) = self.edit(id)?;
+        if let Body::Buffered(bytes) = body {
+            payloads.recycle(bytes);
+        }
+        self.unlist(id);
+        self.entries.remove(id.0).map(|_| order)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arrival> {

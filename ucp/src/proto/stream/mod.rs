@@ -73,9 +73,15 @@ pub(crate) fn shut(endpoint: &mut Endpoint) -> Result<(), Status> {
 }
 
 /// How many more bytes the outgoing stream may have under way.
-pub(crate) fn room(endpoint: &mut Endpoint) -> usize {
+fn room(endpoint: &mut Endpoint) -> usize {
     let Outgoing { unreturned, extra_window, .. } = *endpoint.states.entry();
     window(endpoint.peer.budget as usize).saturating_add(extra_window).saturating_sub(unreturned)
+}
+
+/// Whether `len` bytes fit there, and would pass none that has waited for room.
+pub(crate) fn takes(endpoint: &mut Endpoint, len: usize) -> bool {
+    len <= room(endpoint)
+        && endpoint.lanes.first().is_none_or(|lane| lane.pending.front(Queue::Aside).is_none())
 }
 
 /// Takes `len` bytes of that room.

@@ -41,6 +41,7 @@ struct Incoming {
     is_listed: bool,
 }
 
+#[inline(always)]
 fn state(endpoint: &mut Endpoint) -> &mut Incoming {
     endpoint.states.entry()
 }
@@ -65,6 +66,7 @@ fn end(endpoint: &mut Endpoint) -> Option<Status> {
 }
 
 /// Puts `id` in the queue for [`next_readable`], if it has bytes waiting and is not there already.
+#[inline]
 pub(crate) fn list_if_readable(core: &mut Core, id: EndpointId) {
     let Core { endpoints, states, .. } = core;
     let stream = endpoints.get_mut(id).and_then(|endpoint| endpoint.states.get_mut::<Incoming>());
@@ -95,6 +97,30 @@ pub(crate) fn next_readable(core: &mut Core) -> Option<EndpointId> {
 /// How much of the incoming stream's window is taken.
 pub(crate) fn outstanding(endpoint: &Endpoint) -> usize {
     endpoint.states.get::<Incoming>().map_or(0, |stream| stream.backlog.len() + stream.owed)
+}
+
+/// Makes a [receive] into plain memory if the backlog ends that, and gives the position and the length of what it has taken.
+#[inline]
+pub(crate) fn receive_at_once(
+    core: &mut Core,
+    from: EndpointId,
+    sink: Sink<'_>,
+    unit: usize,
+) -> Option<(u64, usize)> {
+    let stream = core.endpoints.get_mut(from)?.states.get_mut::<Incoming>()?;
+    let (mut room, waiting, position) = (sink.cursor.room()?.cursor(), stream.backlog.len(), stream.position);
+    let len = if waiting >= room.len() { room.len() } else { waiting - waiting % unit.max(1) };
+    // A backlog that is used up may have room to give back.
+    if len == 0 || len == waiting || stream.receives.front().is_some() || stream.returned.len() > 0 {
+        return None;
+    }
+    room.limit(len);
+    let (front, back) = stream.backlog.as_slices();
+    room.write(front).and_then(|()| if front.len() < len { room.write(back) } else { Ok(()) }).ok()?;
+    stream.backlog.drain(..len);
+    consumed(core, from, len);
+    list_if_readable(core, from);
+    Some((position, len))
 }
 
 /// Posts a receive, which completes once it is full or holds a whole number of `unit`s.
@@ -225,7 +251,8 @@ impl Message for StreamData {
             consumed(core, from, bytes.len());
             return Ok(());
         }
-        let left = &bytes[fill_in_turn(core, from, [bytes, &[]])..];
+        let is_awaited = state(endpoint).receives.front().is_some();
+        let left = if is_awaited { &bytes[fill_in_turn(core, from, [bytes, &[]])..] } else { bytes };
         if left.is_empty() {
             rx.is_sated =
                 bytes.len() >= LEAST_LEFT && state(&mut core.endpoints[from]).receives.front().is_none();
@@ -320,6 +347,7 @@ fn fill(core: &mut Core, from: EndpointId, position: u64, mut parts: [&[u8]; 2])
     total
 }
 
+#[inline]
 fn consumed(core: &mut Core, from: EndpointId, len: usize) {
     let lump = window(core.context().config().unexpected_budget.0) / RETURN_FRACTION;
     if len > 0 {

@@ -136,15 +136,15 @@ pub(super) fn acknowledge_later(core: &mut Core, id: RequestId, sender: RequestI
 pub(super) fn arrive_whole(rx: &mut Receiver<'_>, tag: u64, bytes: &[u8]) {
     let (from, len) = (rx.from, bytes.len());
     let Some(receive) = rx.matcher.posted.take(tag) else {
-        let body = if len <= INLINE_LEN {
+        credit::buffered(rx.core, from, len);
+        let arrival = |body| Arrival { tag, from, len, sender: RequestId::NONE, body };
+        if len <= INLINE_LEN {
             let mut inline = [0; INLINE_LEN];
             inline[..len].copy_from_slice(bytes);
-            Body::Inline(inline)
-        } else {
-            Body::Buffered(rx.matcher.payloads.copy_of(bytes))
-        };
-        credit::buffered(rx.core, from, len);
-        return rx.matcher.keep(Arrival { tag, from, len, sender: RequestId::NONE, body });
+            return rx.matcher.keep(arrival(Body::Inline(inline)));
+        }
+        let buffer = rx.matcher.payloads.copy_of(bytes);
+        return rx.matcher.keep(arrival(Body::Buffered(buffer)));
     };
     let (id, order) = (receive.request, rx.matcher.posted.arrivals);
     if let Some(Plain { cookie, room }) = receive.plain {
@@ -218,10 +218,7 @@ pub(crate) fn receive_whole(
     release_credit(core, arrival);
     matcher.tees.widen(&mut data, cookie, arrival.len);
     let written = arrival.read(|bytes| data.write(bytes));
-    let (order, arrival) = matcher.unexpected.take(message)?;
-    if let Body::Buffered(bytes) = arrival.body {
-        matcher.payloads.recycle(bytes);
-    }
+    let order = matcher.unexpected.discard(message, &mut matcher.payloads)?;
     Some(Completion {
         result: data.outcome(len, written),
         tag,
