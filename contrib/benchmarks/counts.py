@@ -1,13 +1,14 @@
-"""The `counts` part: holds the small-message path, and a worker with nothing to do, to limits.
+"""The `counts` and `posting` parts: limits for small messages, idle workers and batches.
 
 Nothing here is timed, so it gives the same verdict on a busy machine. The limits are for the
 release build.
 """
 
+import os
 import re
 from collections.abc import Iterator
 
-from rig import HOST_TRANSPORTS, BenchError, Rig, run
+from rig import HOST_TRANSPORTS, BenchError, Rig, find, run
 from tables import table
 
 # Instructions per 8-byte message on shared memory, inside each call and all that it calls.
@@ -25,6 +26,10 @@ MAX_TCP_CALLS_PER_BURST = 8
 POLLING_CALLS = {"shm": {"sched_yield"}, "tcp": {"sched_yield", "epoll_wait", "recvfrom"}}
 # In IDLE_SECONDS. TCP's are those of the timer that checks whether peers are alive.
 MAX_WAKE_UPS = {"shm": 0, "tcp": 2}
+
+# To check a page of a batch, and to post it to allocated memory, without the copy.
+MAX_INSTRUCTIONS_PER_PAGE = 20
+PAGES = 10_000
 
 # Under a tracer a worker seems to be away at random moments. It takes the lock all the same.
 NO_THREAD = "UCX_STAND_IN=n"
@@ -142,3 +147,17 @@ def counts(rig: Rig) -> Iterator[str]:
         over += [what for what, count, limit in rows if count > limit]
     if over:
         raise BenchError(f"over the limit: {'; '.join(over)}")
+
+
+def posting(rig: Rig) -> Iterator[str]:
+    """The instructions per page of a batch, in the project's own code. Copies are left out."""
+    record, rows = rig.scratch / "callgrind-posting", []
+    for transport, memory in (("sm", "allocated"), ("sm", "mapped"), ("tcp", "mapped")):
+        counts = []
+        for step in ("check", "post"):
+            callgrind = ["valgrind", "--tool=callgrind", f"--toggle-collect=posting::{step}"]
+            program = [os.environ["RUCX_POSTING"], transport, memory, str(PAGES)]
+            run([*callgrind, f"--callgrind-out-file={record}", *program])
+            counts.append(int(find(r"^summary: (\d+)$", record.read_text())[1]) / PAGES)
+        rows.append([f"{transport}, {memory}", *(f"{count:.1f}" for count in counts)])
+    yield table([f"Instructions a page, of {PAGES}", "To check", "To post"], rows)

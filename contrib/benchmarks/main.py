@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import applications
 import counts
 import guest
 import machine
@@ -28,6 +29,8 @@ PARTS: dict[str, Callable[[Rig], Iterator[str]]] = {
     "mpi": open_mpi.mpi,
     "crowd": partial(open_mpi.mpi, crowded=True),
     "netpipe": open_mpi.netpipe,
+    "hpcc": applications.hpcc,
+    "lammps": applications.lammps,
     "overlap": overlap.overlap,
     "perftest": tools.perftest,
     "libfabric": tools.libfabric,
@@ -38,6 +41,7 @@ PARTS: dict[str, Callable[[Rig], Iterator[str]]] = {
     "guest": guest.guest,
     **{f"guest:{each}": partial(guest.guest, transports=[each]) for each in guest.TRANSPORTS},
     "counts": counts.counts,
+    "posting": counts.posting,
 }
 
 

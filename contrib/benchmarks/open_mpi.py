@@ -3,8 +3,9 @@
 Each job is left one way between its ranks, so it fails rather than fall back on another.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from rig import BenchError, Command, Costs, Library, Rig, pinned, read_times, run
 from tables import comparison, summary
@@ -18,7 +19,13 @@ ON_ITS_OWN = {"pml": "ob1", "btl": "self,vader"}
 ALWAYS = {"oob_tcp_if_include": "lo", "osc": "sm"}
 
 
-def launch(rig: Rig, library: Library | None, program: Command, crowded: bool = False) -> str:
+def launch(
+    rig: Rig,
+    library: Library | None,
+    program: Command,
+    crowded: bool = False,
+    preloads: Sequence[Path] = (),
+) -> str:
     """Runs two ranks on a library, or with `None` on Open MPI's own shared memory.
 
     Ranks that are `crowded` share one core, and yield it when they are idle.
@@ -27,7 +34,7 @@ def launch(rig: Rig, library: Library | None, program: Command, crowded: bool = 
     command += ["--mca", "mpi_yield_when_idle", str(int(crowded))]
     for name, value in (ALWAYS | (ON_UCP if library else ON_ITS_OWN)).items():
         command += ["--mca", name, value]
-    rank = library.on("shm") if library else []
+    rank = library.on("shm", preloads) if library else []
     if library == rig.rucx:
         rank.append(f"UCX_STATS_DEST=file:{rig.scratch}/stats.%p")
     sides = (0, 0) if crowded else (0, 1)

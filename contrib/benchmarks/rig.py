@@ -59,12 +59,12 @@ class Library:
     prefix: Path
     tuning: Mapping[str, str]
 
-    def on(self, transport: str) -> list[str]:
+    def on(self, transport: str, preloads: Sequence[Path] = ()) -> list[str]:
         """The start of a command that runs on this library, with one transport between peers."""
-        names = ("ucp", "ucs", "uct", "ucm")
+        own = (self.prefix / f"lib/lib{name}.so.0" for name in ("ucp", "ucs", "uct", "ucm"))
         settings = {
             # Only a preload beats an RPATH.
-            "LD_PRELOAD": ":".join(f"{self.prefix}/lib/lib{name}.so.0" for name in names),
+            "LD_PRELOAD": ":".join(map(str, (*own, *preloads))),
             "UCX_TLS": f"{transport},self",
             "UCX_NET_DEVICES": "lo" if transport in HOST_TRANSPORTS else "rxe0:1",
             **self.tuning,

@@ -50,6 +50,31 @@ fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) 
 }
 
 #[apply(between_workers)]
+fn a_short_send_that_fits_the_window_does_not_pass_one_that_waits_for_it(fabric: Fabric) {
+    let (mut rig, near) = Rig::connected(fabric, &[("UNEXPECTED_BUDGET", "100000")]);
+    let far = rig.connect(B, A);
+    let whole = pattern::bytes(5, 500_000);
+    let (long, tail) = whole.split_at(400_000);
+    let (mut long, mut tail) = (Buffer::of(long.to_vec(), Shape::Contiguous), tail.chunks(100));
+    _ = rig.engine(A).stream_send(near, long.source(), 0).unwrap();
+    let (mut shorts, mut received) = (Vec::new(), Vec::new());
+    // Each round of the sender's may open the window, and is followed by a short send.
+    rig.until("the whole stream", |rig| {
+        received.extend(rig.engine(B).stream_take(far).unwrap_or_default());
+        rig.engine(A).progress();
+        if let Some(bytes) = tail.next() {
+            shorts.push(Buffer::of(bytes.to_vec(), Shape::Contiguous));
+            let short = shorts.last_mut().unwrap();
+            if !rig.engine(A).try_stream_send(near, short.source()).unwrap() {
+                _ = rig.engine(A).stream_send(near, short.source(), 0).unwrap();
+            }
+        }
+        received.len() == whole.len()
+    });
+    assert!(received == whole);
+}
+
+#[apply(between_workers)]
 fn a_receive_waits_for_whole_elements_and_ends_with_the_peers_close(fabric: Fabric) {
     let (mut rig, near) = Rig::connected(fabric, &[]);
     let far = rig.connect(B, A);

@@ -117,10 +117,14 @@ impl Batch {
     pub(crate) fn check_rights(&self, direction: Direction) -> Result<()> {
         let (local, remote) = (local_right(direction), remote_right(direction));
         for Section { region, key, .. } in self.sections.iter().map(|it| &**it) {
-            let message = match (region.access().contains(local), key.access().contains(remote)) {
-                (true, true) => continue,
-                (false, _) => format!("the batch needs {local:?} in {region:?}"),
-                (_, false) => format!("the batch needs {remote:?} in {key:?}"),
+            let message = match (direction, region.access().contains(local), key.access().contains(remote)) {
+                (_, true, true) => continue,
+                (Direction::Put, false, _) => {
+                    "the batch's own region was mapped without the right to read it"
+                }
+                (_, false, _) => "the batch's own region was mapped without the right to write it",
+                (Direction::Put, ..) => "the batch's key gives no right to write the peer's memory",
+                _ => "the batch's key gives no right to read the peer's memory",
             };
             return Err(Error::new(Status::InvalidAddress, message));
         }
