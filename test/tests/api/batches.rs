@@ -135,11 +135,11 @@ fn a_batch_without_a_right_or_for_another_peer_moves_nothing() {
     let endpoint = &pair.a.endpoint;
     assert_says(
         &endpoint.put_batch(after_a_good_one(&ours, &read_only_key)).wait().unwrap_err(),
-        &["needs", "REMOTE_WRITE"],
+        &["key", "no right to write"],
     );
     assert_says(
         &endpoint.get_batch(after_a_good_one(&our_read_only, &key)).wait().unwrap_err(),
-        &["needs", "LOCAL_WRITE"],
+        &["own region", "right to write"],
     );
     assert_says(
         &endpoint.put_batch(after_a_good_one(&ours, &foreign_key)).wait().unwrap_err(),
@@ -190,10 +190,13 @@ fn a_batch_keeps_its_place_among_accesses_and_a_flush_covers_its_notification(
     }
 
     theirs.write(0, &vec![0; LONG]).unwrap();
-    endpoint.put_batch(Batch::new(&ours, &key, whole).unwrap().notifying(TAG, "moved")).detach().unwrap();
+    endpoint
+        .put_batch(Batch::new(&ours, &key, whole).unwrap().notifying(TAG, pattern::bytes(2, 200_000)))
+        .detach()
+        .unwrap();
     pair.run(endpoint.flush()).unwrap();
     pair.a.worker.shut_down();
-    pair.b.worker.receive_blocking(TAG, vec![0; 8]).unwrap();
+    pattern::check(2, 200_000, pair.b.worker.receive_blocking(TAG, vec![0; 200_000]).unwrap().bytes());
     pattern::check(1, LONG, &contents(&theirs));
 }
 

@@ -132,7 +132,7 @@ impl<'a> Session<'a> {
             patience.pause();
         }
         let endpoint = victim.engine.connect(&ADDRESS.close(&identity).unwrap()).unwrap();
-        let key = [&key_body(CONTEXT, 1, 0, u64::MAX)[..], &[0, u8::MAX], &[0; 32]].concat();
+        let key = [&key_body(CONTEXT, 1, 0, u64::MAX)[..], &[0, 0, u8::MAX], &[0; 32]].concat();
         let key = victim.engine.unpack_key(endpoint, &KEY.close(&key).unwrap()).unwrap();
         let (regions, learnt, buffers, posted) = (Vec::new(), [0].into(), Vec::new(), Vec::new());
         let mut session = Self {

@@ -43,25 +43,34 @@ impl Proto for Eager {
 
     #[inline]
     fn start(tx: &mut Sender<'_>, id: RequestId, operation: &Operation<'_>) -> Result<bool, Status> {
-        let len = tx.request(id).len;
-        let (is_short, price) = (!select::is_long(tx, id, operation), Cost::tagged(len).payload);
-        let send = match *operation {
-            Operation::Tag(mode) if is_short && price <= tx.endpoint().credit.available => {
-                tx.endpoint().credit.available -= price;
-                tx.request(id).awaits =
-                    if mode == SendMode::Synchronous { Awaits::Fin } else { Awaits::Nothing };
-                Outgoing::Tag
-            }
-            Operation::Active { id, flags, ref header }
+        let (len, is_short) = (tx.request(id).len, !select::is_long(tx, id, operation));
+        match *operation {
+            Operation::Tag(mode) => Ok(is_short && Self::start_tagged(tx, id, mode)),
+            Operation::Active { id: handler, flags, ref header }
                 if flags.contains(AmFlags::EAGER) || (is_short && !flags.contains(AmFlags::RENDEZVOUS)) =>
             {
-                Outgoing::Active(AmFirst::new(id, flags, header, len), header[..].into())
+                tx.endpoint().counters.count(Protocol::Eager, len);
+                tx.submit(id, Outgoing::Active(AmFirst::new(handler, flags, header, len), header[..].into()));
+                Ok(true)
             }
-            _ => return Ok(false),
+            _ => Ok(false),
+        }
+    }
+}
+
+impl Eager {
+    /// Takes a tagged send of any length, if there is credit for it.
+    #[inline]
+    pub fn start_tagged(tx: &mut Sender<'_>, id: RequestId, mode: SendMode) -> bool {
+        let len = tx.request(id).len;
+        let Some(left) = tx.endpoint().credit.available.checked_sub(Cost::tagged(len).payload) else {
+            return false;
         };
+        tx.endpoint().credit.available = left;
+        tx.request(id).awaits = if mode == SendMode::Synchronous { Awaits::Fin } else { Awaits::Nothing };
         tx.endpoint().counters.count(Protocol::Eager, len);
-        tx.submit(id, send);
-        Ok(true)
+        tx.submit(id, Outgoing::Tag);
+        true
     }
 }
 

@@ -50,7 +50,7 @@ fn a_closed_pipe_does_not_kill_the_program() {
 #[test]
 fn no_crate_lowers_the_level_of_the_programs_own_events() {
     let mut tree = Command::new(env!("CARGO"));
-    tree.args("tree --offline --workspace --all-features --edges features --invert tracing".split(' '));
+    tree.args("tree --locked --workspace --all-features --edges features --invert tracing".split(' '));
     let features = String::from_utf8(tree.output().unwrap().stdout).unwrap();
     assert!(features.contains("tracing feature \"std\"") && !features.contains("max_level"), "{features}");
 }

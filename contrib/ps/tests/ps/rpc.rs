@@ -259,7 +259,9 @@ fn rows_that_are_written_while_a_slow_client_reads_them_are_sent_again_as_a_copy
     rows.write().grow(AllRows::COUNT).unwrap();
     let bound = Server::bind(&context, ANY_PORT.parse().unwrap()).unwrap();
     let server = bound.serve(identity(), AllRows(rows.clone()), ServerOptions::default()).unwrap();
-    let rig = Rig { context: crate::context("tcp"), server, state: Arc::default() };
+    // A stand-in would read the response for the client.
+    let slow = Context::builder().config(context.config().clone().with("STAND_IN", "n").unwrap());
+    let rig = Rig { context: slow.build().unwrap(), server, state: Arc::default() };
     let lane = RawLane::join(&rig, 1, None).unwrap();
     lane.commit(1, count(1, 1));
     eventually(|| rig.counter("respond_ns") > 0);

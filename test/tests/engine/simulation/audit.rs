@@ -40,9 +40,10 @@ impl World {
             let (link, send) = (&self.links[link], &self.operations[send]);
             let is_unread =
                 carrier == Carrier::Stream && link.mate.is_some_and(|mate| !self.links[mate].is_open);
+            let may_have_waited = matches!(carrier, Carrier::Notification { .. }) && link.is_forced;
             match send.result {
                 Some(Ok(())) => assert!(
-                    is_received || is_unread || self.causes.may_lose(link),
+                    is_received || is_unread || may_have_waited || self.causes.may_lose(link),
                     "message {number} was lost, though its send completed: {send:?}"
                 ),
                 Some(Err(Status::Canceled)) => assert!(

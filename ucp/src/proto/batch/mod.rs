@@ -86,8 +86,8 @@ impl Batching {
         flush::fetched(core, id);
     }
 
-    /// Sends the notification as any tagged message, but ahead of the flushes that have waited for the batch. One that
-    /// has to wait for its receive goes on by itself.
+    /// Sends the notification eagerly, and ahead of the flushes that have waited for the batch. One for which there is no
+    /// credit has to wait for its receive, and goes on by itself.
     fn notify(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Result<(), Status> {
         let Some((tag, message)) = self.plan.batch().notification() else { return Ok(()) };
         tx.core.make_room(tx.to)?;
@@ -95,7 +95,7 @@ impl Batching {
         request.tag = *tag;
         let (child, send) = (tx.core.add(tx.to, request), Operation::Tag(SendMode::Standard));
         let started = flush::ahead_of_flushes(tx, |tx| {
-            if !Eager::start(tx, child, &send)? {
+            if !Eager::start_tagged(tx, child, SendMode::Standard) {
                 tx.request(child).owner = Owner::Nobody;
                 return Rendezvous::start(tx, child, &send).map(drop);
             }
