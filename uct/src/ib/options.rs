@@ -5,8 +5,8 @@ use ucs::config::{Auto, Size, Ternary};
 ucs::options! {
     /// The settings of InfiniBand and RoCE.
     pub struct Options {
-        /// The entry of the port's GID table to use. On InfiniBand, auto is 0. On RoCE it prefers v2 to v1,
-        /// then routable addresses to link-local ones, then IPv4 to IPv6.
+        /// The entry of the port's GID table to use. On InfiniBand, auto is 0. On RoCE it is the best that
+        /// can be sent from.
         pub gid_index: Auto<u8> = ("IB_GID_INDEX", "auto", no_other),
         /// The version of RoCE among whose GIDs UCX_IB_GID_INDEX=auto chooses.
         pub roce_version: RoceVersion = ("IB_ROCE_VERSION", "auto"),

@@ -36,7 +36,7 @@ ucs::options! {
         pub retry_count: u32 = ("RC_RETRY_COUNT", "7"),
         /// How long a peer's card waits before it sends again a packet that found no receive buffer.
         pub not_ready_pause: Duration = ("RC_RNR_TIMEOUT", "1ms"),
-        /// What carries the datagrams that connect two queue pairs. Both ends need the same.
+        /// What carries the datagrams that connect two queue pairs. With udp, no RoCE card uses its own. Both ends need the same.
         pub handshake: Handshake = ("RC_HANDSHAKE", "auto"),
     }
 }
