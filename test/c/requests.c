@@ -320,3 +320,26 @@ RUCX_TEST(a_request_describes_itself)
     ucp_request_cancel(b.worker, request);
     ucp_request_free(request);
 }
+
+/* Long runs of idle calls take a path of their own, whose stages repeat within so many. */
+RUCX_TEST(progress_finds_a_message_at_once_after_any_number_of_idle_ones)
+{
+    enum { MOST_IDLE = 700 };
+    setenv("UCX_TLS", "shm,self", 1);
+    setenv("UCX_STAND_IN", "n", 1);
+    pair();
+    ping(&a, &b);
+    settle();
+    /* The first messages come through the queue, and the rest through a ring. */
+    for (int idle = MOST_IDLE; idle >= 0; idle--) {
+        int found = -1;
+        void *request = ucp_tag_recv_nbx(b.worker, &found, sizeof found, 1, EXACT, &PLAIN);
+        for (int call = 0; call < idle; call++) ucp_worker_progress(b.worker);
+        CHECK(ucp_tag_send_nbx(a.ep, &idle, sizeof idle, 1, &PLAIN) == NULL);
+        /* A change of ring can take one of its own. */
+        for (int call = 0; call < 2 && found != idle; call++) ucp_worker_progress(b.worker);
+        CHECK_EQ(found, idle);
+        OK(finish(request));
+        ucp_worker_progress(a.worker);
+    }
+}

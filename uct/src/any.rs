@@ -20,8 +20,8 @@ use crate::sim::SimIface;
 use crate::slot::{Parked, Parking};
 use crate::tcp::TcpIface;
 use crate::{
-    Arm, Atomic, Caps, Direction, Distance, Ep, EpId, Event, Features, Iface, Local, Messages, Peek, Permit,
-    Post, Remote, Run, Slot, Token,
+    Arm, Atomic, Caps, Direction, Distance, Ep, EpId, Event, Features, Iface, Local, Lull, Messages, Peek,
+    Permit, Post, Remote, Run, Slot, Token,
 };
 
 /// An interface of whichever transport [`Md::open_iface`](crate::Md::open_iface) opened.
@@ -117,6 +117,10 @@ impl Iface for AnyIface {
     fn is_idle(&self) -> bool {
         matches!(&self.0, Kind::Loopback(iface) if iface.is_idle())
             || matches!(&self.0, Kind::Tcp(iface) if iface.is_idle())
+    }
+
+    fn lull(&mut self, lull: &mut Lull) -> bool {
+        dispatch!(&mut self.0, iface => iface.lull(lull))
     }
 
     #[inline]

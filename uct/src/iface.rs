@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucs::slots::SlotId;
 use ucs::{Error, Result, Status};
 
-use crate::{Caps, Ep, Event, Messages, Peek, Single};
+use crate::{Caps, Ep, Event, Lull, Messages, Peek, Single};
 
 /// The longest greeting that [`Iface::connect`] carries.
 pub const MAX_GREETING: usize = 160;
@@ -161,6 +161,12 @@ pub trait Iface: Send {
     /// Whether a few loads show that a [`poll`](Self::poll) would do nothing.
     #[inline]
     fn is_idle(&self) -> bool {
+        false
+    }
+
+    /// Adds to `lull` what has to change before a [`poll`](Self::poll) does anything, unless the interface is used
+    /// meanwhile. False if it cannot tell, or is not idle.
+    fn lull(&mut self, _lull: &mut Lull) -> bool {
         false
     }
 

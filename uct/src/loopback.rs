@@ -17,8 +17,8 @@ use crate::common::{EventQueue, Notice, no_wakeup};
 use crate::iface::check_greeting;
 use crate::slot::check_commit;
 use crate::{
-    AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Md, MdAttr,
-    Permit, Post, Remote, Resource, Slot, Token, Transport,
+    AnyIface, Arm, Caps, Costs, Distance, Ep, EpId, Event, Features, Iface, IfaceParams, Local, Lull, Md,
+    MdAttr, Permit, Post, Remote, Resource, Slot, Token, Transport,
 };
 
 /// The name of the only device.
@@ -206,6 +206,10 @@ impl Iface for LoopbackIface {
     #[inline]
     fn is_idle(&self) -> bool {
         self.due.is_none() && self.events.is_empty()
+    }
+
+    fn lull(&mut self, _: &mut Lull) -> bool {
+        self.is_idle()
     }
 
     fn peer(&self, _: EpId) -> Option<String> {

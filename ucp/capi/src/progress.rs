@@ -20,7 +20,18 @@ use crate::{active, completion};
 #[inline(always)]
 pub unsafe fn progress(worker: &Worker) -> c_uint {
     // SAFETY: the macro enters the worker for `poll`, and both promises are passed on.
-    unsafe { short_or_general!(worker, poll, enter_and_poll(worker)) }
+    unsafe { short_or_general!(worker, poll_unless_idle, enter_and_poll(worker)) }
+}
+
+/// # Safety
+/// That of [`poll`].
+#[inline(always)]
+unsafe extern "C-unwind" fn poll_unless_idle(worker: &Worker) -> c_uint {
+    // SAFETY: the worker is entered, and the promise about callbacks is passed on.
+    unsafe {
+        let mut entered = worker.assume_entered();
+        if entered.attended().stays_idle() && entered.postponed().is_empty() { 0 } else { poll(worker) }
+    }
 }
 
 /// As [`progress`], for a worker that is locked, starved or slept on.
@@ -113,7 +124,7 @@ unsafe fn poll_once(worker: &Worker) -> (c_uint, Next) {
                 (1, poll_unless(last || worker.is(Condition::Starved)))
             }
             Polled::Over(0) if !engine.has_notices() => {
-                drop(engine);
+                engine.leave_idle();
                 // A program may count on one in a loop of progress, since UCX polls its sockets there.
                 ucs::sys::cancel::point();
                 (0, Next::Nothing)

@@ -291,6 +291,9 @@ fn assemble(
         Target::Receive(id) => rx.land(*id, payload),
         _ if payload.rest > 0 => false,
         Target::Unmatched(_, bytes) => {
+            if bytes.capacity() == 0 {
+                *bytes = rx.matcher.payloads.spare(missing);
+            }
             bytes.reserve_exact(missing);
             bytes.extend_from_slice(payload.bytes);
             true

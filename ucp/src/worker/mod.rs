@@ -58,6 +58,7 @@ pub struct Engine {
     untold_events: usize,
     /// How many polls have found nothing since the last message. It wraps around.
     idle_polls: u16,
+    lull: uct::Lull,
     /// The interface that last had an event from another worker, and so is the likeliest to be waited for.
     awaited: u8,
     sleep: Option<Sleep>,
@@ -95,6 +96,7 @@ impl Engine {
             has_other_work: false,
             untold_events: 0,
             idle_polls: 0,
+            lull: uct::Lull::default(),
             awaited: 0,
             sleep,
             linger: Linger::default(),

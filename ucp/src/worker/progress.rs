@@ -57,6 +57,7 @@ impl Engine {
 
     #[cold]
     fn is_starved(&mut self) -> bool {
+        self.matcher.payloads.shrink();
         credit::recover(&mut self.core, &mut self.matcher);
         self.settle();
         self.matcher.headroom.starved

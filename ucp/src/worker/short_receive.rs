@@ -15,6 +15,8 @@ use crate::wire::Header;
 /// After a message, another from a near core is likely within so many idle polls. Those are kept from running ahead
 /// of each other, and later ones are left cheap.
 const CAREFUL_POLLS: u16 = 16;
+/// After so many, no answer is on its way, and making polls cheap is worth a few instructions at the next message.
+const POLLS_BEFORE_LULL: u16 = 64;
 
 /// What [`Engine::poll_with`] found.
 #[derive(Debug)]
@@ -80,6 +82,23 @@ impl Engine {
         }
     }
 
+    /// Follows a poll that found nothing, and says whether the lull can stand for the next ones.
+    #[inline(always)]
+    pub(super) fn begins_lull(&mut self) -> bool {
+        self.idle_polls > POLLS_BEFORE_LULL && self.restart_lull()
+    }
+
+    #[inline(never)]
+    fn restart_lull(&mut self) -> bool {
+        let Self { ifaces, connections, lull, idle_polls, .. } = self;
+        lull.restart();
+        *idle_polls = idle_polls.saturating_add(lull.skipped().into());
+        !self.has_other_work
+            && !self.core.has_notices()
+            && connections.cm.as_ref().is_none_or(|cm| cm.lull(lull))
+            && ifaces.open.iter_mut().all(|iface| iface.transport.lull(lull))
+    }
+
     /// Goes on with a round. The first interface is the one that is likeliest to have messages at a peek.
     #[inline(always)]
     fn step<T>(&mut self, take: impl FnMut(Completion) -> Option<T>) -> Polled<T> {
@@ -106,6 +125,7 @@ impl Engine {
                     cache::end_look();
                     if *idle_polls == 0 {
                         background::let_run();
+                        matcher.payloads.shrink();
                     }
                 }
                 return Polled::Over(0);

@@ -210,6 +210,11 @@ impl Attention {
         self.raised.load(Ordering::Relaxed)
     }
 
+    /// What [`is_raised`](Self::is_raised) loads.
+    pub fn flag(&self) -> &AtomicBool {
+        &self.raised
+    }
+
     /// Raises the flag now.
     #[inline]
     pub fn raise(&self) {

@@ -16,9 +16,9 @@ use ucs::slots::{SlotId, Slots};
 use ucs::{Error, Result, Status};
 
 use self::conn::{Conn, Mail, Stage};
-use crate::Arm;
 use crate::common::Mailbox;
 use crate::tcp::net::{Acceptor, Link, LivenessMonitor, Refusal, Tuning};
+use crate::{Arm, Lull};
 
 /// The longest request or reply.
 pub const MAX_BLOB: usize = 16 << 10;
@@ -223,6 +223,11 @@ impl Cm {
     #[inline]
     pub fn is_idle(&self) -> bool {
         !self.mailbox.is_raised()
+    }
+
+    /// As [`Iface::lull`](crate::Iface::lull).
+    pub fn lull(&self, lull: &mut Lull) -> bool {
+        self.is_idle() && lull.watch_flag(self.mailbox.flag())
     }
 
     /// The next event. With none, it costs one load.

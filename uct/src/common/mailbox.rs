@@ -41,6 +41,11 @@ impl<T> Mailbox<T> {
         self.raised.load(Ordering::Relaxed)
     }
 
+    /// What [`is_raised`](Self::is_raised) loads.
+    pub fn flag(&self) -> &AtomicBool {
+        &self.raised
+    }
+
     /// Raises the flag with no mail, so that the owner looks when it next polls. It wakes nobody.
     #[cfg(feature = "ib")]
     pub fn raise(&self) {

@@ -22,7 +22,7 @@ use super::{DEVICE, Settings, job, ring};
 use crate::common::{Notice, no_wakeup};
 use crate::iface::check_greeting;
 use crate::{
-    Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Messages, Peek, Transport,
+    Arm, Caps, Costs, Distance, EpId, Event, Features, Iface, IfaceParams, Lull, Messages, Peek, Transport,
 };
 
 const COSTS: Costs = Costs {
@@ -69,6 +69,13 @@ impl Clocks {
         let inboxes = [0, links.shared.inboxes.len() - 1].map(|position| &links.shared.inboxes[position]);
         let quiet = inboxes[0].reader.seen().wrapping_add(inboxes[1].reader.seen());
         Self { words: inboxes.map(|own| own.inbox.clock().into()), quiet }
+    }
+
+    /// Relaxed loads will do, since a pass loads them again.
+    #[inline(always)]
+    fn words(&self) -> [&AtomicU64; 2] {
+        // SAFETY: the interface keeps its inboxes.
+        self.words.map(|word| unsafe { word.as_ref() })
     }
 }
 
@@ -131,11 +138,10 @@ impl ShmIface {
     /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
-        // SAFETY: the interface keeps its inboxes. Relaxed: a pass loads them again.
-        let time = |clock: NonNull<AtomicU64>| unsafe { clock.as_ref() }.load(Relaxed);
+        let time = |clock: &AtomicU64| clock.load(Relaxed);
         let quiet = !self.rounds & self.interval as u8 != 0
             && !self.links.pending
-            && self.clocks.words.map(time).into_iter().fold(0, u64::wrapping_add) == self.clocks.quiet;
+            && self.clocks.words().map(time).into_iter().fold(0, u64::wrapping_add) == self.clocks.quiet;
         self.rounds += u8::from(quiet);
         quiet
     }
@@ -262,6 +268,20 @@ impl Iface for ShmIface {
             self.phase = Phase::Rings;
         }
         self.next_run().map_or(Peek::Idle, Peek::Messages)
+    }
+
+    fn lull(&mut self, lull: &mut Lull) -> bool {
+        // The polls of a lull count as rounds, and stop short of the next one that has cold work.
+        let last = self.rounds | self.interval as u8;
+        self.rounds = self.rounds.saturating_add(lull.skipped()).min(last);
+        lull.limit(last - self.rounds);
+        let clocks = self.clocks.words().map(|word| (word, word.load(Relaxed)));
+        self.phase == Phase::Between
+            && !self.links.pending
+            && clocks[0].1.wrapping_add(clocks[1].1) == self.clocks.quiet
+            && (clocks.into_iter().take(self.links.shared.inboxes.len()))
+                .all(|(word, time)| lull.watch(word, time))
+            && self.links.rings.set.lull(lull)
     }
 
     #[inline]

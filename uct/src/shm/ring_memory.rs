@@ -118,7 +118,7 @@ impl Ring {
     }
 
     #[inline]
-    fn word(&self, word: Word) -> &AtomicU64 {
+    pub(super) fn word(&self, word: Word) -> &AtomicU64 {
         // SAFETY: the ring is still mapped, and a header's offset is a multiple of half a line inside it.
         unsafe {
             match word {

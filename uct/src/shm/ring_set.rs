@@ -6,9 +6,9 @@ use std::sync::atomic::{Ordering, fence};
 use ucs::mem::Span;
 
 use super::reader::{BUDGET, Reader, Run};
-use super::ring::{Consumer, Place, Record};
+use super::ring::{Consumer, Place, Record, Word};
 use super::ring_memory::Ring;
-use crate::EpId;
+use crate::{EpId, Lull};
 
 struct Watched {
     reader: Reader,
@@ -161,6 +161,17 @@ impl RingSet {
     /// Whether a round would find nothing to do in the rings.
     pub(super) fn is_idle(&self) -> bool {
         self.readers.iter().all(|it| it.reader.consumer.peek().is_none() && !it.reader.consumer.owes_report())
+    }
+
+    /// Has `lull` end with any ring's next record. False if one is not idle.
+    pub(super) fn lull(&self, lull: &mut Lull) -> bool {
+        let mut headers = self
+            .readers
+            .iter()
+            .map(|it| &it.reader.consumer)
+            .map(|it| it.memory.word(Word::Header(it.offset())));
+        // In this order, a record is either seen now or changes what is watched.
+        headers.all(|header| lull.watch(header, header.load(Ordering::Acquire))) && self.is_idle()
     }
 
     /// Asks each ring's producer to ring the inbox, and answers whether it is safe to sleep.

@@ -5,6 +5,7 @@
 //! is otherwise left to the background thread, so that an idle round makes no system call.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use rustix::net::Shutdown;
@@ -63,6 +64,11 @@ impl EpollSet {
     #[inline]
     pub fn is_alerted(&self) -> bool {
         self.attention.is_raised()
+    }
+
+    /// What [`is_alerted`](Self::is_alerted) loads.
+    pub fn alert(&self) -> &AtomicBool {
+        self.attention.flag()
     }
 
     /// Whether the next round must look even with no alert.

@@ -21,7 +21,7 @@ use super::handshake::Handshaker;
 use super::shared::Shared;
 use super::table::{Connection, Table};
 use crate::common::{Notice, no_wakeup};
-use crate::{Arm, Caps, Distance, EpId, Event, Features, Iface, IfaceParams, Transport};
+use crate::{Arm, Caps, Distance, EpId, Event, Features, Iface, IfaceParams, Lull, Transport};
 
 pub(crate) struct TcpIface {
     /// There may be something to do even with no alert from the epoll set.
@@ -202,6 +202,10 @@ impl Iface for TcpIface {
     #[inline]
     fn is_idle(&self) -> bool {
         !self.is_awake && !self.shared.epoll.is_alerted()
+    }
+
+    fn lull(&mut self, lull: &mut Lull) -> bool {
+        self.is_idle() && lull.watch_flag(self.shared.epoll.alert())
     }
 
     fn peer(&self, id: EpId) -> Option<String> {

@@ -15,6 +15,8 @@ const INSIDE: u8 = 0;
 const LEFT: u8 = 1;
 /// It has been in none since then.
 const AWAY: u8 = 2;
+/// As [`LEFT`], and that call left the engine in a lull.
+const LULLED: u8 = 3;
 
 /// `S` is what the two sides share besides.
 pub(super) struct Lock<S> {
@@ -51,6 +53,17 @@ impl<S> Lock<S> {
         self.presence.store(LEFT, Release);
     }
 
+    /// As [`leave`](Self::leave), with a mark that lasts until either side next tries for the engine.
+    #[inline]
+    pub fn leave_lulled(&self) {
+        self.presence.store(LULLED, Release);
+    }
+
+    #[inline]
+    pub fn is_lulled(&self) -> bool {
+        self.presence.load(Relaxed) == LULLED
+    }
+
     /// Gives the stand-in its turn. With `Ok` it has the engine too, since the worker has been away since the last call.
     pub fn claim(&self) -> Result<MutexGuard<'_, S>, MutexGuard<'_, S>> {
         let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
@@ -58,7 +71,12 @@ impl<S> Lock<S> {
             return if self.is_wanted() { Err(turn) } else { Ok(turn) };
         }
         // Acquire: pairs with the Release in `leave`.
-        if self.presence.compare_exchange(LEFT, AWAY, Acquire, Acquire) != Err(AWAY) {
+        let presence = self.presence.load(Acquire);
+        if presence != AWAY {
+            if presence != INSIDE {
+                // If this fails, the worker has been back since.
+                _ = self.presence.compare_exchange(presence, AWAY, Acquire, Relaxed);
+            }
             return Err(turn);
         }
         self.is_claimed.store(true, Relaxed);

@@ -14,6 +14,7 @@ mod sync;
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -124,6 +125,23 @@ impl<T: HoldsEngine> Attended<T> {
         entered.0.lock.enter().then_some(entered)
     }
 
+    /// Whether the engine is in a [lull](Entered::leave_idle) that still holds. That stands for a poll that finds nothing.
+    #[inline(always)]
+    pub fn stays_idle(&mut self) -> bool {
+        if !self.lock().is_lulled() {
+            return false;
+        }
+        // SAFETY: the worker has the lock. It had the mark, and nobody has a claim, so the engine has not been used since
+        // the lull began.
+        let holds = self.lock().enter() && unsafe { self.engine().as_mut().lull.holds() };
+        if holds {
+            self.lock().leave_lulled()
+        } else {
+            self.lock().leave()
+        }
+        holds
+    }
+
     #[cold]
     #[inline(never)]
     fn take_back(&mut self) {
@@ -144,6 +162,16 @@ impl<T> Drop for Attended<T> {
 
 /// Keeps the stand-in out of an [`Attended`] engine, which it derefs to.
 pub struct Entered<'a, T = Engine>(&'a Inner<T>);
+
+impl Entered<'_> {
+    /// Leaves after a poll that found nothing. After many such, a lull begins: see [`Attended::stays_idle`].
+    #[inline(always)]
+    pub fn leave_idle(mut self) {
+        if self.begins_lull() {
+            ManuallyDrop::new(self).0.lock.leave_lulled();
+        }
+    }
+}
 
 impl<T> Deref for Entered<'_, T> {
     type Target = T;

@@ -33,6 +33,7 @@ impl Engine {
     pub fn stand_in(&mut self) -> usize {
         if !std::mem::replace(&mut self.core.is_away, true) {
             self.ifaces.open.iter_mut().for_each(|iface| iface.transport.spare_core(true));
+            self.matcher.payloads.shrink();
             if !self.has_early_notices() {
                 self.absence.arrivals_before = self.matcher.posted.arrivals;
             }

@@ -96,6 +96,36 @@ fn the_worker_and_its_stand_in_never_share_the_engine() {
 }
 
 #[test]
+fn a_lull_does_not_outlast_a_turn_of_the_stand_in() {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(|| {
+        let shared = Rc::new((Lock::new(()), UnsafeCell::new(()), std::cell::Cell::new(false)));
+        let theirs = shared.clone();
+        shared.0.leave_lulled();
+        let stand_in = loom::thread::spawn(move || {
+            for _ in 0..3 {
+                if let Ok(_turn) = theirs.0.claim() {
+                    theirs.1.with_mut(|_| theirs.2.set(true));
+                }
+            }
+        });
+        let (lock, engine, was_used) = &*shared;
+        for _ in 0..2 {
+            if lock.is_lulled() {
+                if lock.enter() {
+                    engine.with_mut(|_| assert!(!was_used.get()));
+                    lock.leave_lulled();
+                } else {
+                    lock.leave();
+                }
+            }
+        }
+        stand_in.join().unwrap();
+    });
+}
+
+#[test]
 #[should_panic = "Causality violation"]
 fn without_the_fences_they_do() {
     sync::HAS_FENCES.set(false);
