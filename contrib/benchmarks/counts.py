@@ -27,8 +27,7 @@ POLLING_CALLS = {"shm": {"sched_yield"}, "tcp": {"sched_yield", "epoll_wait", "r
 # In IDLE_SECONDS. TCP's are those of the timer that checks whether peers are alive.
 MAX_WAKE_UPS = {"shm": 0, "tcp": 2}
 
-# To check a page of a batch, and to post it to allocated memory, without the copy.
-MAX_INSTRUCTIONS_PER_PAGE = 20
+# In the batch whose instructions are counted.
 PAGES = 10_000
 
 # Under a tracer a worker seems to be away at random moments. It takes the lock all the same.
