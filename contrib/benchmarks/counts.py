@@ -1,4 +1,4 @@
-"""The `counts` and `posting` parts: limits for small messages, idle workers and batches.
+"""The `counts` and `posting` parts: limits for small messages and idle workers, and a batch's cost.
 
 Nothing here is timed, so it gives the same verdict on a busy machine. The limits are for the
 release build.

@@ -325,9 +325,10 @@ RUCX_TEST(a_request_describes_itself)
 RUCX_TEST(progress_finds_a_message_at_once_after_any_number_of_idle_ones)
 {
     enum { MOST_IDLE = 700 };
-    setenv("UCX_TLS", "shm,self", 1);
-    setenv("UCX_STAND_IN", "n", 1);
-    pair();
+    char *transports = strcpy(zeroes(64), getenv("UCX_TLS"));
+    CHECK(!setenv("UCX_TLS", "sm", 1));
+    pair_by_messages();
+    CHECK(!setenv("UCX_TLS", transports, 1));
     ping(&a, &b);
     settle();
     /* The first messages come through the queue, and the rest through a ring. */

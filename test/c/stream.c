@@ -153,3 +153,63 @@ TEST(closing_an_endpoint_ends_its_receives)
     CHECK_EQ(finish(request), UCS_ERR_CANCELED);
     CHECK_EQ(seen.calls, 1);
 }
+
+TEST(no_receive_is_written_once_its_endpoint_is_closed)
+{
+    enum { SIZE = 3000000 };
+    pair_by_messages();
+    ping(&a, &b);
+    OK(finish(ucp_ep_flush_nbx(b.ep, &PLAIN)));
+    char *in = zeroes(SIZE), *out = memset(zeroes(SIZE), 7, SIZE);
+    ucp_request_param_t all = with_flags(UCP_STREAM_RECV_FLAG_WAITALL);
+    void *receive = ucp_stream_recv_nbx(b.ep, in, SIZE, &(size_t){0}, &all);
+    void *send = ucp_stream_send_nbx(a.ep, out, SIZE, &PLAIN);
+    UNTIL(in[0]);
+    OK(finish(ucp_ep_close_nbx(b.ep, &PLAIN)));
+    memset(in, 0, SIZE);
+    finish(receive);
+    finish(send);
+    CHECK(!memchr(in, 7, SIZE));
+}
+
+/* Has `a` alone see a send through. */
+static void put_unseen(const void *bytes, size_t size)
+{
+    void *send = ucp_stream_send_nbx(a.ep, bytes, size, &PLAIN);
+    while (UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS) ucp_worker_progress(a.worker);
+    if (UCS_PTR_IS_PTR(send)) ucp_request_free(send);
+}
+
+RUCX_TEST(receives_end_in_order_though_the_first_was_filled_between_calls)
+{
+    pair();
+    ping(&a, &b);
+    volatile char *first = zeroes(4);
+    seen_t earlier = {0};
+    ucp_request_param_t param = length_into(&earlier);
+    void *request = ucp_stream_recv_nbx(b.ep, (char *)first, 4, &(size_t){0}, &param);
+    put_unseen("abcdefghi", 9);
+    for (double deadline = now() + 60; !first[3];) CHECK(now() < deadline);
+    char *second = zeroes(4);
+    CHECK_EQ(get(second, 4, BYTES, 0), 4);
+    CHECK_EQ(earlier.calls, 1);
+    CHECK(!memcmp(second, "efgh", 4));
+    OK(finish(request));
+}
+
+RUCX_TEST(arming_takes_no_bytes_in)
+{
+    CHECK(!setenv("UCX_STAND_IN", "n", 1));
+    pair_with(&(ucp_params_t){UCP_PARAM_FIELD_FEATURES, ALL_FEATURES | UCP_FEATURE_WAKEUP}, NULL);
+    CHECK(!unsetenv("UCX_STAND_IN"));
+    ping(&a, &b);
+    for (int round = 0; round < 20; round++) {
+        char *in = zeroes(4);
+        void *request = ucp_stream_recv_nbx(b.ep, in, 4, &(size_t){0}, &PLAIN);
+        put_unseen("abcd", 4);
+        OK(ucp_worker_wait(b.worker));
+        CHECK(!in[0]);
+        OK(finish(request));
+        CHECK(!memcmp(in, "abcd", 4));
+    }
+}

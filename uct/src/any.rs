@@ -119,6 +119,10 @@ impl Iface for AnyIface {
             || matches!(&self.0, Kind::Tcp(iface) if iface.is_idle())
     }
 
+    fn sense(&mut self) -> Option<bool> {
+        dispatch!(&mut self.0, iface => iface.sense())
+    }
+
     fn lull(&mut self, lull: &mut Lull) -> bool {
         dispatch!(&mut self.0, iface => iface.lull(lull))
     }

@@ -164,6 +164,12 @@ pub trait Iface: Send {
         false
     }
 
+    /// Whether a [`poll`](Self::poll) would have something to do, all of which is left for that. `None` if only a poll can
+    /// tell, or if waiting for that by asking again would not pay.
+    fn sense(&mut self) -> Option<bool> {
+        self.is_idle().then_some(false)
+    }
+
     /// Adds to `lull` what has to change before a [`poll`](Self::poll) does anything, unless the interface is used
     /// meanwhile. False if it cannot tell, or is not idle.
     fn lull(&mut self, _lull: &mut Lull) -> bool {

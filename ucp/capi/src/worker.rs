@@ -328,7 +328,11 @@ impl Entered<'_> {
 
     /// Arms the engine, unless callbacks or messages wait above it.
     pub fn arm_engine(&mut self) -> Result<Arm> {
-        let is_busy = !self.postponed().is_empty() || self.worker.is(Condition::Starved);
-        if is_busy { Ok(Arm::Busy) } else { self.engine().arm() }
+        if self.is_busy() { Ok(Arm::Busy) } else { self.engine().arm() }
+    }
+
+    /// Whether progress has something to do, whatever the engine has.
+    pub fn is_busy(&mut self) -> bool {
+        !self.postponed().is_empty() || self.worker.is(Condition::Starved)
     }
 }

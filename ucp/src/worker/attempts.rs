@@ -102,6 +102,7 @@ impl Engine {
     pub fn stream_has(&mut self, from: EndpointId, len: usize) -> bool {
         self.connect_if_unused(from);
         self.settle();
-        self.core.endpoints.get_mut(from).is_none_or(|endpoint| stream::has(endpoint, len))
+        let is_in_turn = !self.core.has_notices();
+        self.core.endpoints.get_mut(from).is_none_or(|endpoint| is_in_turn && stream::has(endpoint, len))
     }
 }

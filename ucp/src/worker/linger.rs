@@ -1,10 +1,12 @@
 //! Polling for a moment before a worker sleeps, since being woken takes longer than most answers do.
 //!
+//! It only looks. What it finds is left for the next progress, so that messages take effect in the order of their callbacks.
+//!
 //! It goes on only while it pays. Each time that it finds nothing, twice as many sleeps go without it.
 
 use std::time::{Duration, Instant};
 
-use uct::{Iface as _, Peek};
+use uct::Iface as _;
 
 use super::Engine;
 
@@ -46,31 +48,35 @@ impl Engine {
     /// Polls for up to 50 µs in place of sleeping, if that has lately been of use, and says whether there is now progress to
     /// make. It is for a thread that has nothing else to do, and comes before [`arm`](Self::arm).
     pub fn linger(&mut self) -> bool {
-        if self.sleep.is_none() || self.core.has_notices() || !self.linger.is_due() {
+        if self.sleep.is_none() || self.is_busy() || !self.linger.is_due() {
             return false;
         }
-        let (mut end, mut is_hit) = (None, false);
-        while !is_hit {
-            is_hit = (0..POLLS_A_LOOK).any(|_| self.finds_work());
-            let now = Instant::now();
-            if now >= *end.get_or_insert(now + LONGEST) {
-                break;
+        let (mut end, mut polls) = (None, 0);
+        let is_hit = loop {
+            match self.sense() {
+                None => return false,
+                Some(true) => break true,
+                Some(false) => polls += 1,
             }
-        }
+            if polls % POLLS_A_LOOK == 0 {
+                let now = Instant::now();
+                if now >= *end.get_or_insert(now + LONGEST) {
+                    break false;
+                }
+            }
+        };
         self.linger.note(is_hit);
         is_hit
     }
 
-    /// A message that shows at a peek is left where it is, for the short path of the next progress.
-    fn finds_work(&mut self) -> bool {
-        let first = match self.ifaces.open.first_mut().map(|iface| iface.transport.peek()) {
-            Some(Peek::Messages(_)) => return true,
-            Some(Peek::Idle) => 1,
-            _ => 0,
-        };
-        self.untold_events = self.progress_from(first);
-        self.note_other_work();
-        self.untold_events > 0 || self.core.has_notices()
+    /// Whether progress would find something. `None` if an interface cannot tell.
+    fn sense(&mut self) -> Option<bool> {
+        for iface in &mut self.ifaces.open {
+            if iface.transport.sense()? {
+                return Some(true);
+            }
+        }
+        Some(!self.listeners_are_idle())
     }
 }
 

@@ -341,13 +341,20 @@ impl Engine {
         unit: usize,
         cookie: u64,
     ) -> Result<Posted, Status> {
-        if let Some((order, len)) = stream::receive_at_once(&mut self.core, from, sink, unit) {
+        // Receives end in the order of their bytes, and the user may have yet to hear of an earlier one.
+        let is_in_turn = !self.core.has_notices();
+        if is_in_turn && let Some((order, len)) = stream::receive_at_once(&mut self.core, from, sink, unit) {
             self.settle();
             return Ok(Posted::Done(Completion { order, ..Completion::immediate(cookie, from, len) }));
         }
         self.core.make_room(from)?;
         let id = stream::receive(&mut self.core, from, sink, unit, cookie)?;
         self.connect_if_unused(from);
+        if !is_in_turn {
+            self.settle();
+            self.note_other_work();
+            return Ok(Posted::Pending(id));
+        }
         Ok(self.finish(Posted::Pending(id)))
     }
 

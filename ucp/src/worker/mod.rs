@@ -147,12 +147,18 @@ impl Engine {
     /// # Errors
     /// `Unsupported` without [`Features::WAKEUP`], as for the next two.
     pub fn arm(&mut self) -> Result<Arm> {
+        let is_busy = self.is_busy();
         let sleep = self.sleep.as_mut().ok_or_else(Sleep::missing)?;
-        if self.core.has_notices() || self.core.has_copies() || self.untold_events > 0 {
+        if is_busy {
             return Ok(Arm::Busy);
         }
         self.absence.is_armed = true;
         sleep.arm(&mut self.ifaces, self.connections.cm.as_mut(), self.core.deadline())
+    }
+
+    /// Whether progress has something to do, whatever the transports have.
+    fn is_busy(&self) -> bool {
+        self.core.has_notices() || self.core.has_copies() || self.untold_events > 0
     }
 
     /// The descriptor that becomes readable once the engine is armed and has something to do. It never changes.

@@ -77,6 +77,11 @@ impl Clocks {
         // SAFETY: the interface keeps its inboxes.
         self.words.map(|word| unsafe { word.as_ref() })
     }
+
+    #[inline(always)]
+    fn are_quiet(&self) -> bool {
+        self.words().map(|word| word.load(Relaxed)).into_iter().fold(0, u64::wrapping_add) == self.quiet
+    }
 }
 
 /// It [trusts its peers](super#trust) with any address.
@@ -138,10 +143,7 @@ impl ShmIface {
     /// Counts a new round if it can go straight to the rings, and answers whether it can.
     #[inline(always)]
     fn starts_quietly(&mut self) -> bool {
-        let time = |clock: &AtomicU64| clock.load(Relaxed);
-        let quiet = !self.rounds & self.interval as u8 != 0
-            && !self.links.pending
-            && self.clocks.words().map(time).into_iter().fold(0, u64::wrapping_add) == self.clocks.quiet;
+        let quiet = !self.rounds & self.interval as u8 != 0 && !self.links.pending && self.clocks.are_quiet();
         self.rounds += u8::from(quiet);
         quiet
     }
@@ -268,6 +270,19 @@ impl Iface for ShmIface {
             self.phase = Phase::Rings;
         }
         self.next_run().map_or(Peek::Idle, Peek::Messages)
+    }
+
+    fn sense(&mut self) -> Option<bool> {
+        // Cold work takes a poll, and a peer on this core cannot answer meanwhile.
+        if self.links.pending || self.interval == Interval::SharedCore {
+            return None;
+        }
+        match self.peek() {
+            Peek::Idle => return Some(false),
+            Peek::Messages(_) => return Some(true),
+            Peek::Unknown => {}
+        }
+        Some(self.phase == Phase::Events || !self.clocks.are_quiet() || !self.links.rings.set.is_idle())
     }
 
     fn lull(&mut self, lull: &mut Lull) -> bool {

@@ -204,6 +204,17 @@ impl Iface for TcpIface {
         !self.is_awake && !self.shared.epoll.is_alerted()
     }
 
+    fn sense(&mut self) -> Option<bool> {
+        if self.due.is_none() && !self.is_idle() {
+            self.due = Some(self.start_round());
+        }
+        let has_events = !self.shared.events.is_empty();
+        if !has_events && self.due.is_some() {
+            self.end_round();
+        }
+        Some(has_events)
+    }
+
     fn lull(&mut self, lull: &mut Lull) -> bool {
         self.is_idle() && lull.watch_flag(self.shared.epoll.alert())
     }

@@ -167,7 +167,7 @@ pub unsafe extern "C-unwind" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mu
 fn arm(entered: &mut Entered<'_>) -> Result<Arm> {
     let Worker { sleepers, conditions, .. } = entered.worker;
     // A shared worker would keep other threads out meanwhile.
-    let may_linger = !conditions.is(Condition::Shared);
+    let may_linger = !conditions.is(Condition::Shared) && !entered.is_busy();
     sleepers.arm(conditions, || {
         if may_linger && entered.engine().linger() { Ok(Arm::Busy) } else { entered.arm_engine() }
     })

@@ -6,7 +6,8 @@ use ucs::Status;
 
 use super::{StreamData, StreamEnd, window};
 use crate::core::{
-    Core, Endpoint, EndpointId, Flags, Holder, Owner, RETURN_FRACTION, Request, RequestId, State, Violation,
+    Core, Endpoint, EndpointId, Entry, Flags, Holder, Owner, Queue, RETURN_FRACTION, Request, RequestId,
+    State, Violation,
 };
 use crate::dt::{Buffer, Sink};
 use crate::matching::stream::{Receive, Receives, Returned};
@@ -35,6 +36,8 @@ struct Incoming {
     /// These bytes come before the backlog, and their credit has gone back already.
     returned: Returned,
     receives: Receives,
+    /// The last receive that a message has been [placed](place) in.
+    placed: Option<RequestId>,
     /// How the incoming stream has ended, after the backlog: in good order, or cut off.
     read_end: Option<Result<(), Status>>,
     /// Whether its endpoint is in [`Readable`].
@@ -284,8 +287,10 @@ fn place(rx: &mut Receiver<'_>, payload: Payload<'_>) -> Option<()> {
         return None;
     }
     rx.endpoint().counters.count_received(len);
-    state(rx.endpoint()).receives.pop();
-    rx.is_sated = state(rx.endpoint()).receives.front().is_none();
+    let stream = state(rx.endpoint());
+    stream.receives.pop();
+    stream.placed = Some(id);
+    rx.is_sated = stream.receives.front().is_none();
     rx.core.requests[id].set_state(Placed);
     consumed(rx.core, rx.from, len);
     rx.core.release(id, Ok(()));
@@ -379,9 +384,12 @@ pub(crate) fn fail_receives(core: &mut Core, from: EndpointId, status: Status) {
     }
 }
 
-/// Drops what nobody will read any more.
+/// Drops what nobody will read any more. A receive that the transport is filling cannot be stopped, so a later flush waits for it.
 pub(crate) fn abandon(core: &mut Core, from: EndpointId) {
-    if core.endpoints[from].states.get::<Incoming>().is_some() {
+    if let Some(&Incoming { placed, .. }) = core.endpoints[from].states.get() {
+        if let Some(id) = placed.filter(|&id| core.requests.is_pending(id)) {
+            core.queue(from, Queue::Ordered, Entry::Await(id));
+        }
         fail_receives(core, from, Status::Canceled);
         drop(take(core, from));
     }

@@ -371,6 +371,11 @@ impl Iface for RcIface {
         }
     }
 
+    fn sense(&mut self) -> Option<bool> {
+        (self.round.is_none() && self.is_unused && !self.table.dispatcher.mailbox.is_raised())
+            .then_some(false)
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         Some(self.table.endpoints.get(id.0)?.peer.port.to_string())
     }

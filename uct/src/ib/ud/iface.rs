@@ -218,6 +218,10 @@ impl Iface for UdIface {
         })
     }
 
+    fn sense(&mut self) -> Option<bool> {
+        (!self.driver.is_used()).then_some(false)
+    }
+
     fn peer(&self, id: EpId) -> Option<String> {
         self.driver.lock().engine.peer(id.0).map(|origin| origin.to_string())
     }

@@ -65,4 +65,17 @@ mod tests {
         let mut held = |burst| (0..64).filter(|_| pace.holds(burst, false)).count();
         assert_eq!((100..110).map(&mut held).collect::<Vec<_>>().last(), Some(&63));
     }
+
+    #[test]
+    fn the_first_of_a_burst_is_held_only_after_several_messages_and_a_burst_of_several() {
+        let first_is_held = |earlier_sends: usize, follows_several| {
+            let mut pace = Pace::default();
+            (0..earlier_sends).for_each(|_| _ = pace.holds(1, false));
+            pace.holds(2, follows_several)
+        };
+        assert_eq!(
+            [first_is_held(8, true), first_is_held(8, false), first_is_held(1, true)],
+            [true, false, false]
+        );
+    }
 }
