@@ -4,7 +4,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 use rucx_test::pattern;
 use ucp::Status;
-use ucp::raw::CloseMode;
+use ucp::raw::{CloseMode, Posted};
 
 use crate::between_workers;
 use crate::rig::{A, B, Buffer, Fabric, Rig, Shape, op};
@@ -47,6 +47,49 @@ fn bytes_arrive_in_order_however_they_are_cut_and_never_pile_up(fabric: Fabric) 
     }
     assert!(received == whole);
     sends.into_iter().for_each(|send| _ = rig.finish(A, Ok(send)));
+}
+
+#[apply(between_workers)]
+fn receives_that_are_posted_after_their_bytes_were_sent_take_them_in_order(fabric: Fabric) {
+    const WRITE: usize = 1200;
+    let (mut rig, near) = Rig::connected(fabric, &[]);
+    let (far, other) = (rig.connect(B, A), rig.connect(A, B));
+    // A whole write, two of them, a part of one, and elements that a write does or does not end with.
+    let asks = [(WRITE, WAIT_ALL), (2 * WRITE, WAIT_ALL), (700, WAIT_ALL), (3000, 1), (3000, 8), (3000, 7)];
+    let mut unpolled = 0;
+    for (round, (len, unit)) in asks.into_iter().cycle().take(120).enumerate() {
+        let whole = pattern::bytes(round as u64, 3 * WRITE);
+        let mut outs =
+            Vec::from_iter(whole.chunks(WRITE).map(|it| Buffer::of(it.to_vec(), Shape::Contiguous)));
+        let mut stray = Buffer::pattern(1000, WRITE);
+        let mut sends = Vec::new();
+        for (index, out) in outs.iter_mut().enumerate() {
+            // Neither another stream's bytes nor a tagged message's are this stream's.
+            sends.extend(match (round % 7, index) {
+                (0, 0) => Some(rig.engine(A).stream_send(other, stray.source(), 0)),
+                (1, 0) | (2, 1) => Some(rig.engine(A).tag_send(near, 1, stray.source(), 0)),
+                _ => None,
+            });
+            sends.push(rig.engine(A).stream_send(near, out.source(), 0));
+        }
+        let (mut received, mut ask) = (Vec::new(), (len, unit));
+        while received.len() < whole.len() {
+            let mut room = Buffer::room(ask.0);
+            let receive = rig.engine(B).stream_receive(far, room.sink(), ask.1, 0);
+            unpolled += usize::from(received.is_empty() && matches!(receive, Ok(Posted::Done(_))));
+            let got = rig.finish(B, receive).len;
+            assert!(got == ask.0 || (got > 0 && got.is_multiple_of(ask.1)), "{got} bytes for {ask:?}");
+            received.extend(&room.bytes()[..got]);
+            ask = (WRITE.min(whole.len() - received.len()), WAIT_ALL);
+        }
+        assert!(received == whole, "round {round}");
+        sends.into_iter().for_each(|send| _ = rig.finish(A, send));
+    }
+    assert_eq!(
+        unpolled > 0,
+        fabric == Fabric::Shm,
+        "{unpolled} receives took their bytes from the transport"
+    );
 }
 
 #[apply(between_workers)]

@@ -25,11 +25,14 @@ impl States {
     /// The `T`, which is made on first use.
     #[inline]
     pub fn entry<T: Any + Send + Default>(&mut self) -> &mut T {
-        let position = self.position::<T>().unwrap_or_else(|| {
-            self.0.reserve_exact(1);
-            self.0.push((TypeId::of::<T>(), Box::<T>::default()));
-            self.0.len() - 1
-        });
+        let position = self.position::<T>().unwrap_or_else(|| self.add::<T>());
         self.0[position].1.downcast_mut().expect("a value under its own type")
+    }
+
+    #[cold]
+    fn add<T: Any + Send + Default>(&mut self) -> usize {
+        self.0.reserve_exact(1);
+        self.0.push((TypeId::of::<T>(), Box::<T>::default()));
+        self.0.len() - 1
     }
 }

@@ -1,10 +1,12 @@
 //! Posting tagged messages, active messages and streams.
 
 use ucs::Status;
+use uct::{Iface as _, Messages, Peek};
 
 use super::Engine;
 use crate::core::{
-    ActiveMessage, AmFlags, Completion, EndpointId, MessageId, Operation, Posted, RequestId, SendMode, Short,
+    ActiveMessage, AmFlags, Completion, EndpointId, Iface, MessageId, Operation, Posted, RequestId, SendMode,
+    Short,
 };
 use crate::dt::{Cursor, Sink, Source};
 use crate::matching::{Arrival, Body, Matcher, Plain};
@@ -302,6 +304,9 @@ impl Engine {
 
     /// Appends to the endpoint's stream.
     pub fn stream_send(&mut self, to: EndpointId, source: Source<'_>, cookie: u64) -> Result<Posted, Status> {
+        if self.stream_send_at_once(to, source) {
+            return Ok(Posted::Done(Completion::immediate(cookie, to, source.cursor.len())));
+        }
         let (endpoint, len) = (self.core.endpoints.open(to)?, source.cursor.len());
         stream::check_open(endpoint)?;
         if len > 0
@@ -313,6 +318,20 @@ impl Engine {
             return Ok(posted);
         }
         self.post(to, Operation::Stream, (0, source.cursor, source.region), cookie)
+    }
+
+    /// As [`tag_send_at_once`](Self::tag_send_at_once), for [`stream_send`](Self::stream_send).
+    #[inline]
+    pub fn stream_send_at_once(&mut self, to: EndpointId, source: Source<'_>) -> bool {
+        let (Ok(endpoint), len @ 1..) = (self.core.endpoints.open(to), source.cursor.len()) else {
+            return false;
+        };
+        let is_sent = stream::takes(endpoint, len)
+            && stream::short(source.cursor).send_at_once(&mut self.core, &mut self.ifaces, to);
+        if is_sent {
+            stream::note_sent(&mut self.core.endpoints[to], len);
+        }
+        is_sent
     }
 
     /// Ends the endpoint's outgoing stream after the sends so far. Later ones fail with `NotConnected`, while the
@@ -343,7 +362,7 @@ impl Engine {
     ) -> Result<Posted, Status> {
         // Receives end in the order of their bytes, and the user may have yet to hear of an earlier one.
         let is_in_turn = !self.core.has_notices();
-        if is_in_turn && let Some((order, len)) = stream::receive_at_once(&mut self.core, from, sink, unit) {
+        if is_in_turn && let Some((order, len)) = self.stream_receive_at_once(from, sink, unit) {
             self.settle();
             return Ok(Posted::Done(Completion { order, ..Completion::immediate(cookie, from, len) }));
         }
@@ -356,6 +375,23 @@ impl Engine {
             return Ok(Posted::Pending(id));
         }
         Ok(self.finish(Posted::Pending(id)))
+    }
+
+    /// Makes that receive with no request, if its bytes wait in the backlog or with the first interface.
+    #[inline]
+    fn stream_receive_at_once(
+        &mut self,
+        from: EndpointId,
+        sink: Sink<'_>,
+        unit: usize,
+    ) -> Option<(u64, usize)> {
+        stream::receive_at_once(&mut self.core, from, sink, unit).or_else(|| {
+            let Iface { transport, owners } =
+                self.ifaces.open.first_mut().filter(|_| !self.has_other_work)?;
+            let Peek::Messages(messages) = transport.peek() else { return None };
+            owners.get(messages.ep()).filter(|&(sender, _)| sender == from)?;
+            stream::receive_unpolled(&mut self.core, (from, messages), sink, unit)
+        })
     }
 
     /// All bytes of the endpoint's stream that have arrived and not been received, which may be none.

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use ucp::raw::Posted;
+use ucp::raw::{Posted, Source};
 use ucs::Status;
 
 use crate::abi::*;
@@ -10,11 +10,34 @@ use crate::boundary::{Answer, guard};
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Started};
 use crate::request::Kind;
-use crate::worker::Worker;
+use crate::worker::{Worker, post_buffer};
 
 /// Appends to the endpoint's stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn ucp_stream_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    post_buffer!(Worker::of_endpoint(ep), send_short, send(ep, buffer, count, param))
+}
+
+#[inline(never)]
+unsafe extern "C-unwind" fn send_short(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    Operation::new(Kind::Send, Worker::of_endpoint(ep), param)
+        .reading(buffer, count)
+        .at_once(|engine, span| engine.stream_send_at_once(Endpoint::of(ep).id, Source::contiguous(span)))
+        .unwrap_or_else(|| send(ep, buffer, count, param))
+}
+
+#[inline(never)]
+unsafe extern "C-unwind" fn send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,

@@ -56,6 +56,13 @@ struct Outgoing {
     end: Option<Result<(), Status>>,
 }
 
+impl Outgoing {
+    /// How many more bytes it may have under way to a worker with this budget.
+    fn room(&self, budget: u64) -> usize {
+        window(budget as usize).saturating_add(self.extra_window).saturating_sub(self.unreturned)
+    }
+}
+
 /// How many bytes a stream may have under way to a worker with this budget.
 pub(super) fn window(budget: usize) -> usize {
     budget.max(LEAST_WINDOW)
@@ -72,19 +79,17 @@ pub(crate) fn shut(endpoint: &mut Endpoint) -> Result<(), Status> {
     *endpoint.states.entry::<Outgoing>().end.get_or_insert(Ok(()))
 }
 
-/// How many more bytes the outgoing stream may have under way.
-fn room(endpoint: &mut Endpoint) -> usize {
-    let Outgoing { unreturned, extra_window, .. } = *endpoint.states.entry();
-    window(endpoint.peer.budget as usize).saturating_add(extra_window).saturating_sub(unreturned)
-}
-
-/// Whether `len` bytes fit there, and would pass none that has waited for room.
+/// Whether the stream is open, and `len` bytes fit its window and would pass none that has waited for room.
+#[inline]
 pub(crate) fn takes(endpoint: &mut Endpoint, len: usize) -> bool {
-    len <= room(endpoint)
+    let stream: &Outgoing = endpoint.states.entry();
+    stream.end.is_none()
+        && len <= stream.room(endpoint.peer.budget)
         && endpoint.lanes.first().is_none_or(|lane| lane.pending.front(Queue::Aside).is_none())
 }
 
-/// Takes `len` bytes of that room.
+/// Takes `len` bytes of that window.
+#[inline]
 pub(crate) fn note_sent(endpoint: &mut Endpoint, len: usize) {
     endpoint.states.entry::<Outgoing>().unreturned += len;
 }
@@ -115,8 +120,9 @@ struct Write;
 
 impl State for Write {
     fn step(&mut self, tx: &mut Sender<'_>, id: RequestId) -> Step {
-        let (before, most) = (tx.request(id).data.remaining(), room(tx.endpoint()));
-        let end = tx.endpoint().states.entry::<Outgoing>().end;
+        let (before, endpoint) = (tx.request(id).data.remaining(), tx.endpoint());
+        let stream: &Outgoing = endpoint.states.entry();
+        let (most, end) = (stream.room(endpoint.peer.budget), stream.end);
         if is_behind(tx) || (most == 0 && tx.queue == Queue::Ordered) {
             return Step::Aside;
         } else if let Some(Err(status)) = end {

@@ -3,18 +3,19 @@
 use std::collections::VecDeque;
 
 use ucs::Status;
+use uct::Messages;
 
 use super::{StreamData, StreamEnd, window};
 use crate::core::{
     Core, Endpoint, EndpointId, Entry, Flags, Holder, Owner, Queue, RETURN_FRACTION, Request, RequestId,
     State, Violation,
 };
-use crate::dt::{Buffer, Sink};
+use crate::dt::{Buffer, Cursor, Sink};
 use crate::matching::stream::{Receive, Receives, Returned};
 use crate::proto::flow::credit::Grant;
 use crate::proto::flow::stall::{self, Budget};
 use crate::proto::{Message, Payload, Receiver};
-use crate::wire::Encoded;
+use crate::wire::{Encoded, Header};
 
 /// An empty backlog keeps no more room than this.
 const IDLE_ROOM: usize = 256 << 10;
@@ -42,6 +43,17 @@ struct Incoming {
     read_end: Option<Result<(), Status>>,
     /// Whether its endpoint is in [`Readable`].
     is_listed: bool,
+}
+
+impl Incoming {
+    /// Whether the next bytes to arrive are the next to be received, by a receive that has yet to be posted.
+    #[inline]
+    fn is_caught_up(&self) -> bool {
+        self.backlog.is_empty()
+            && self.returned.len() == 0
+            && self.receives.front().is_none()
+            && self.read_end.is_none()
+    }
 }
 
 #[inline(always)]
@@ -124,6 +136,39 @@ pub(crate) fn receive_at_once(
     consumed(core, from, len);
     list_if_readable(core, from);
     Some((position, len))
+}
+
+/// The same from `messages` of `from`'s that are still with their transport, if no bytes come before them and the first ends
+/// the receive. It takes only whole ones.
+#[inline]
+pub(crate) fn receive_unpolled(
+    core: &mut Core,
+    (from, mut messages): (EndpointId, impl Messages),
+    sink: Sink<'_>,
+    unit: usize,
+) -> Option<(u64, usize)> {
+    let endpoint =
+        core.endpoints.get_mut(from).filter(|it| it.is_receptive() && it.holder == Holder::User)?;
+    let position = endpoint.states.get::<Incoming>().filter(|stream| stream.is_caught_up())?.position;
+    let mut room = sink.cursor.room()?.cursor();
+    while let Some((StreamData {}, bytes)) = StreamData::read(messages.front())
+        && ends_receive(&room, bytes.len(), unit.max(1))
+    {
+        room.write(bytes).expect("contiguous data takes any bytes");
+        endpoint.counters.count_received(bytes.len());
+        let rest = messages.consume();
+        let Some(rest) = (if room.remaining() > 0 { rest() } else { None }) else { break };
+        messages = rest;
+    }
+    let len = Some(room.offset()).filter(|&len| len > 0)?;
+    consumed(core, from, len);
+    Some((position, len))
+}
+
+/// Whether `len` more bytes fit into `room`, and leave its receive content.
+#[inline]
+fn ends_receive(room: &Cursor, len: usize, unit: usize) -> bool {
+    len == room.remaining() || (len < room.remaining() && (room.offset() + len).is_multiple_of(unit))
 }
 
 /// Posts a receive, which completes once it is full or holds a whole number of `unit`s.
@@ -281,9 +326,7 @@ impl Message for StreamData {
 fn place(rx: &mut Receiver<'_>, payload: Payload<'_>) -> Option<()> {
     let Receive { request: id, unit, .. } = state(rx.endpoint()).receives.front()?;
     let (data, len) = (&rx.core.requests[id].data, payload.len());
-    let ends_it =
-        len == data.remaining() || (len < data.remaining() && (data.offset() + len).is_multiple_of(unit));
-    if !ends_it || rx.matcher.gives_back || !rx.land(id, payload) {
+    if !ends_receive(data, len, unit) || rx.matcher.gives_back || !rx.land(id, payload) {
         return None;
     }
     rx.endpoint().counters.count_received(len);
