@@ -14,13 +14,15 @@ struct Pair {
     receiver: Node,
     to: EpId,
     from: EpId,
+    /// Whether the receiver sends anything.
+    answers: bool,
 }
 
 impl Pair {
     fn new(settings: &[(&str, &str)]) -> Self {
         let mut receiver = open_with(settings, |_| {});
         let (sender, to) = open_with(settings, |_| {}).join(&receiver.iface.address());
-        Self { from: receiver.accept(), sender, receiver, to }
+        Self { from: receiver.accept(), sender, receiver, to, answers: true }
     }
 
     fn try_send(&mut self, message: &[u8], head_len: usize) -> bool {
@@ -40,7 +42,7 @@ impl Pair {
             let burst: Vec<_> = (0..random.usize(1..=3))
                 .map(|_| (random.u64(..), random.usize(..=longest) >> random.u32(..10)))
                 .collect();
-            if random.bool() {
+            if random.bool() && self.answers {
                 self.receiver.send(self.from, 0, 8);
                 self.sender.expect(self.to, 0, 8);
             }
@@ -70,6 +72,15 @@ fn messages_of_any_shape_arrive_whole_and_in_order_as_laps_grow_and_shrink(
 }
 
 #[test]
+fn short_messages_arrive_whole_and_in_order_as_they_start_and_stop_sharing_lines() {
+    let mut pair = Pair::new(&[]);
+    for answers in [false, true, false] {
+        pair.answers = answers;
+        assert!(pair.pass(MIB, 100) > 0.9);
+    }
+}
+
+#[test]
 fn only_long_messages_make_a_ring_take_more_memory() {
     let mut pair = Pair::new(&[]);
     pair.pass(2 * MIB, 256);
@@ -95,7 +106,7 @@ fn no_slot_is_ready_once_its_endpoint_is_closed() {
 
 #[test]
 fn a_permit_works_until_the_peer_revokes_it_and_outlives_its_interface() {
-    let Pair { mut sender, mut receiver, to, from } = Pair::new(&[]);
+    let Pair { mut sender, mut receiver, to, from, .. } = Pair::new(&[]);
     let mut permit = sender.iface.ep(to).permit().unwrap();
     assert_eq!(permit.access(|| 7), Some(7));
     assert_eq!(permit.access(|| receiver.iface.ep(from).revoke()), Some(false), "an access is under way");

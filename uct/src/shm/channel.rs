@@ -220,12 +220,16 @@ impl Channel {
         self.ring.take().is_some() && (returns(Loan::Taken) || returns(Loan::Recalled))
     }
 
-    /// Learns how much room its ring has now, if it has one, and how best to use that.
-    pub(super) fn refresh(&mut self, shared: &mut Shared) {
+    /// Learns how much room its ring has now, if it has one, and how best to use that. The peer's has been read up to `heard`.
+    pub(super) fn refresh(&mut self, heard: u64, shared: &mut Shared) {
         let Self { producer, tactics, ring: Some(memory), .. } = self else { return };
         let (was_granted, none) = (tactics.is_granted, &mut 0);
         let grants = if shared.peers.len() > MANY_PEERS { none } else { &mut shared.grants };
-        tactics.review(producer.position(), || producer.memory.load(Word::Beacon, Ordering::Relaxed), grants);
+        tactics.review(
+            (producer.position(), heard),
+            || producer.memory.load(Word::Beacon, Ordering::Relaxed),
+            grants,
+        );
         if tactics.is_granted && !was_granted {
             memory.populate();
         }
@@ -234,6 +238,7 @@ impl Channel {
             told.store(current, Ordering::Relaxed);
         }
         producer.set_lap(if tactics.current == Tactic::LongLaps { usize::MAX } else { SHORT_LAP });
+        producer.set_packing(tactics.is_one_way);
         producer.refresh();
     }
 

@@ -61,7 +61,7 @@ enum Room {
 #[cold]
 #[inline(never)]
 fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<Option<Room>, Status> {
-    let room = links.with(id, |link, shared, _| {
+    let room = links.with(id, |link, shared, rings| {
         // A peer that refuses may have no way to ring.
         if link.channel.words.theirs().has_refused() {
             link.look(shared);
@@ -73,7 +73,7 @@ fn find_room(links: &mut Links, id: EpId, len: usize) -> Result<Option<Room>, St
         let channel = &mut link.channel;
         let room = takes_messages.then(|| {
             channel.take_offer();
-            channel.refresh(shared);
+            channel.refresh(rings.set.position(channel.replies_on.unwrap_or(id)), shared);
             match channel.has_ring() {
                 true => channel.producer.reserve(len).map(|_| Room::Ring),
                 false => channel.claim(len).map(Room::Queue),

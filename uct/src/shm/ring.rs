@@ -1,6 +1,6 @@
 //! A ring of records from one producer to one consumer, and how each side wakes the other.
 //!
-//! A record starts on a cache line, or half-way along one after a record that short, with an 8-byte header: the stamp
+//! A record starts on a cache line, or half-way along one after a record that was packed, with an 8-byte header: the stamp
 //! of its lap, its length and its stride. The consumer finds a record by its stamp alone and never writes the lines,
 //! so the producer sees to it that *the word after the newest record never holds the stamp of its lap*. A record that
 //! starts before the ring's end runs on into slack behind it, and the next starts a new lap. The producer can also
@@ -120,13 +120,15 @@ pub(super) struct Producer<M> {
     cursor: Cursor,
     /// A record that reaches this offset is the last of its lap.
     lap_end: usize,
+    /// A shorter payload takes only half a line.
+    packs_below: u32,
     consumer_sleeps: bool,
 }
 
 impl<M: Memory> Producer<M> {
     /// It starts [stalled](Self::stall), and touches no memory yet.
     pub(super) fn new(memory: M, capacity: usize, consumer_sleeps: bool) -> Self {
-        Self { memory, cursor: Cursor::new(capacity, 0), lap_end: capacity, consumer_sleeps }
+        Self { memory, cursor: Cursor::new(capacity, 0), lap_end: capacity, packs_below: 0, consumer_sleeps }
     }
 
     /// Where a payload of `len` bytes goes, if the last [`refresh`](Self::refresh) left room for it.
@@ -144,6 +146,11 @@ impl<M: Memory> Producer<M> {
     /// Keeps laps to about `len` bytes, or to the capacity if that is less.
     pub(super) fn set_lap(&mut self, len: usize) {
         self.lap_end = len.min(self.cursor.capacity);
+    }
+
+    /// Says whether two of the shortest records are to share a line.
+    pub(super) fn set_packing(&mut self, packs: bool) {
+        self.packs_below = if packs { (HALF_LINE - HEADER + 1) as u32 } else { 0 };
     }
 
     /// Makes `reserve` fail until the next `refresh`.
@@ -198,10 +205,10 @@ impl<M: Memory> Producer<M> {
         let (here, stamp) = (self.cursor.offset, self.cursor.stamp);
         let header =
             |stride: usize| ((stride / HALF_LINE) as u64) << 48 | (len as u64) << 32 | u64::from(stamp);
-        let (end, mut header_here) = if HEADER + taken <= HALF_LINE {
+        let (end, mut header_here) = if (taken as u32) < self.packs_below {
             (here + HALF_LINE, header(HALF_LINE))
         } else {
-            // Only to keep a branch here, which costs the shortest messages less than working out both answers.
+            // Only to keep a branch here, which costs a stream of the shortest messages less than working out both answers.
             std::hint::cold_path();
             (record_len(here + taken), header(record_len(here + taken) - here))
         };

@@ -21,6 +21,8 @@ pub(super) const LONG_RINGS: u8 = 4;
 const FAR: Duration = Duration::from_nanos(95);
 /// The distance is measured at most once in so many bytes.
 const SAMPLE_INTERVAL: u32 = 64 << 10;
+/// A peer that sends less than this between two samples is not answering each message.
+const FEW_ANSWERS: u64 = 32 << 10;
 /// This many samples in a row turn near into far, or the reverse.
 const HYSTERESIS: u8 = 3;
 /// This many short replies in a row mark the ring as request and reply.
@@ -51,6 +53,11 @@ pub(super) struct Tactics {
     nearness: u8,
     is_near: bool,
     pub(super) is_granted: bool,
+    /// Whether the peer has sent little between the last two samples. The shortest messages then share lines, which speeds a
+    /// stream but delays a reply.
+    pub(super) is_one_way: bool,
+    /// The low bits of how far the peer's own ring had been read at the last sample, in units of [`FEW_ANSWERS`].
+    heard: u8,
     /// The low bits of the producer's position, and of the beacon, at the last sample.
     sampled_at: u32,
     beacon: u32,
@@ -68,18 +75,27 @@ impl Tactics {
             nearness,
             is_near,
             is_granted: false,
+            is_one_way: false,
+            heard: 0,
             sampled_at: 0,
             beacon: 0,
         }
     }
 
-    /// Times `load_beacon`, a word that the consumer keeps changing, if that is due at this `position`.
-    /// Long laps take one of `grants`, for as long as the ring lasts.
-    pub(super) fn review(&mut self, position: u64, load_beacon: impl FnOnce() -> u64, grants: &mut u8) {
+    /// Times `load_beacon`, a word that the consumer keeps changing, if that is due at this `position`. The peer's
+    /// ring has been read up to `heard`. Long laps take one of `grants`, for as long as the ring lasts.
+    pub(super) fn review(
+        &mut self,
+        (position, heard): (u64, u64),
+        load_beacon: impl FnOnce() -> u64,
+        grants: &mut u8,
+    ) {
         if (position as u32).wrapping_sub(self.sampled_at) < SAMPLE_INTERVAL {
             return;
         }
         self.sampled_at = position as u32;
+        let heard = (heard / FEW_ANSWERS) as u8;
+        self.is_one_way = std::mem::replace(&mut self.heard, heard) == heard;
         let (calibration, start, beacon, end) =
             (Instant::now(), Instant::now(), load_beacon() as u32, Instant::now());
         // A word that has not changed came from our own cache.
@@ -143,6 +159,18 @@ mod tests {
         assert_eq!(run(&mut Tactics::new(false), false, grants, [40; 2]), [Plain, Spaced]);
         assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 2]), [Plain, LongLaps]);
         assert_eq!(run(&mut Tactics::new(false), true, grants, [40; 2]), [Plain, Spaced]);
+    }
+
+    #[test]
+    fn a_ring_is_one_way_while_its_peer_sends_next_to_nothing() {
+        let (mut tactics, mut position, mut heard) = (Tactics::new(false), 0, 0);
+        assert!(!tactics.is_one_way);
+        let verdicts = [0, 4 << 10, SHORT_LAP, SHORT_LAP, 64].map(|answers| {
+            (position, heard) = (position + SHORT_LAP as u64, heard + answers as u64);
+            tactics.review((position, heard), || 0, &mut 0);
+            tactics.is_one_way
+        });
+        assert_eq!(verdicts, [true, true, false, false, true]);
     }
 
     #[test]
