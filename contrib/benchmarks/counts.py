@@ -148,7 +148,7 @@ def counts(rig: Rig) -> Iterator[str]:
 
 
 def posting(rig: Rig) -> Iterator[str]:
-    """The instructions per page of a batch, in the project's own code. Copies are left out."""
+    """The instructions per page of a batch, apart from those of `memcpy`."""
     record, rows = rig.scratch / "callgrind-posting", []
     for transport, memory in (("sm", "allocated"), ("sm", "mapped"), ("tcp", "mapped")):
         counts = []
@@ -156,6 +156,9 @@ def posting(rig: Rig) -> Iterator[str]:
             callgrind = ["valgrind", "--tool=callgrind", f"--toggle-collect=posting::{step}"]
             program = [os.environ["RUCX_POSTING"], transport, memory, str(PAGES)]
             run([*callgrind, f"--callgrind-out-file={record}", *program])
-            counts.append(int(find(r"^summary: (\d+)$", record.read_text())[1]) / PAGES)
+            total = int(find(r"^summary: (\d+)$", record.read_text())[1])
+            functions = run(["callgrind_annotate", "--auto=no", "--threshold=100", record])
+            copies = re.findall(r"^ *([\d,]+) .*:__mem(?:cpy|move)", functions, re.MULTILINE)
+            counts.append((total - sum(int(it.replace(",", "")) for it in copies)) / PAGES)
         rows.append([f"{transport}, {memory}", *(f"{count:.1f}" for count in counts)])
     yield table([f"Instructions a page, of {PAGES}", "To check", "To post"], rows)
