@@ -72,7 +72,7 @@ fn receives_that_are_posted_after_their_bytes_were_sent_take_them_in_order(fabri
             });
             sends.push(rig.engine(A).stream_send(near, out.source(), 0));
         }
-        let (mut received, mut ask) = (Vec::new(), (len, unit));
+        let (mut received, mut ask) = (Vec::<u8>::new(), (len, unit));
         while received.len() < whole.len() {
             let mut room = Buffer::room(ask.0);
             let receive = rig.engine(B).stream_receive(far, room.sink(), ask.1, 0);
