@@ -7,7 +7,7 @@ use ucp::Status;
 use ucp::raw::{CloseMode, Posted};
 
 use crate::between_workers;
-use crate::rig::{A, B, Buffer, Fabric, Rig, Shape, op};
+use crate::rig::{A, B, Buffer, Fabric, Node, Rig, Shape, op};
 
 const WAIT_ALL: usize = usize::MAX;
 
@@ -90,6 +90,44 @@ fn receives_that_are_posted_after_their_bytes_were_sent_take_them_in_order(fabri
         fabric == Fabric::Shm,
         "{unpolled} receives took their bytes from the transport"
     );
+}
+
+#[test]
+fn a_reader_that_is_behind_on_shared_memory_still_hears_from_tcp() {
+    let mut rig = Rig::new(Fabric::Shm, &[]);
+    rig.nodes[B] = Node::on(Fabric::Tcp.transport(), &[("TLS", "sm,tcp")]);
+    rig.nodes.push(Node::on(Fabric::Tcp.transport(), &[]));
+    let (near, far, remote) = (rig.connect(A, B), rig.connect(B, A), rig.connect(2, B));
+    let (mut out, mut room, mut heard) = (Buffer::pattern(1, 8), Buffer::room(8), Buffer::room(8));
+    let mut read = |rig: &mut Rig| {
+        let receive = rig.engine(B).stream_receive(far, room.sink(), WAIT_ALL, 0).unwrap();
+        assert_eq!(rig.wait(B, receive).result, Ok(()));
+    };
+    // Both connections are up, and the stream has earned a ring.
+    for _ in 0..100 {
+        let sends = [
+            rig.engine(A).stream_send(near, out.source(), 0),
+            rig.engine(2).tag_send(remote, 1, out.source(), 0),
+        ];
+        let receive = rig.engine(B).tag_receive(1, !0, heard.sink(), 0);
+        read(&mut rig);
+        for (node, posted) in [A, 2, B].into_iter().zip(sends.into_iter().chain([Ok(receive)])) {
+            rig.finish(node, posted);
+        }
+    }
+    let receive = rig.engine(B).tag_receive(1, !0, heard.sink(), 0);
+    for _ in 0..2000 {
+        assert!(rig.engine(A).try_stream_send(near, out.source()).unwrap());
+    }
+    _ = rig.engine(2).tag_send(remote, 1, out.source(), 0).unwrap();
+    rig.node(2).turn();
+    // The kernel may put off a delivery on loopback.
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    let reads = (0..2000).take_while(|_| {
+        read(&mut rig);
+        rig.node(B).outcome(receive).is_none()
+    });
+    assert!(reads.count() < 1000);
 }
 
 #[apply(between_workers)]

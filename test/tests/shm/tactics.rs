@@ -34,6 +34,21 @@ impl Pair {
         true
     }
 
+    /// How far apart the shortest messages lie, away from a lap's end.
+    fn stride(&mut self) -> usize {
+        let mut places = Vec::new();
+        while places.len() < 8 {
+            places.extend(
+                self.sender.iface.ep(self.to).reserve_ready(8).map(|mut it| it.bytes().as_ptr().addr()),
+            );
+            self.sender.send(self.to, 0, 8);
+            self.receiver.expect(self.from, 0, 8);
+        }
+        let mut strides = Vec::from_iter(places.windows(2).map(|pair| pair[0].abs_diff(pair[1])));
+        strides.sort();
+        strides[strides.len() / 2]
+    }
+
     /// Passes `total` bytes in bursts of messages of up to `longest`, and gives the share whose slots were ready.
     /// About half of the bursts follow a message from the peer, and so count as replies.
     fn pass(&mut self, total: usize, longest: usize) -> f64 {
@@ -77,6 +92,7 @@ fn short_messages_arrive_whole_and_in_order_as_they_start_and_stop_sharing_lines
     for answers in [false, true, false] {
         pair.answers = answers;
         assert!(pair.pass(MIB, 100) > 0.9);
+        assert_eq!(pair.stride(), if answers { 64 } else { 32 });
     }
 }
 

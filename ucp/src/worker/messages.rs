@@ -14,6 +14,9 @@ use crate::proto::eager::{AmFirst, Tag};
 use crate::proto::flow::{credit, stall};
 use crate::proto::{stream, tag};
 
+/// After so many stream receives that needed no progress, the next waits for one that polls every interface and listener.
+const UNPOLLED_RUN: u8 = 64;
+
 /// A message that a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -390,7 +393,13 @@ impl Engine {
                 self.ifaces.open.first_mut().filter(|_| !self.has_other_work)?;
             let Peek::Messages(messages) = transport.peek() else { return None };
             owners.get(messages.ep()).filter(|&(sender, _)| sender == from)?;
-            stream::receive_unpolled(&mut self.core, (from, messages), sink, unit)
+            let received = stream::receive_unpolled(&mut self.core, (from, messages), sink, unit)?;
+            self.unpolled_receives = self.unpolled_receives.wrapping_add(1);
+            if self.unpolled_receives.is_multiple_of(UNPOLLED_RUN) {
+                self.untold_events += 1;
+                self.note_other_work();
+            }
+            Some(received)
         })
     }
 

@@ -56,6 +56,8 @@ pub struct Engine {
     has_other_work: bool,
     /// How many events there have been that no progress has counted yet.
     untold_events: usize,
+    /// How many stream receives have taken their bytes straight from a transport. It wraps around.
+    unpolled_receives: u8,
     /// How many polls have found nothing since the last message. It wraps around.
     idle_polls: u16,
     lull: uct::Lull,
@@ -95,6 +97,7 @@ impl Engine {
             connections: Connections::new(me),
             has_other_work: false,
             untold_events: 0,
+            unpolled_receives: 0,
             idle_polls: 0,
             lull: uct::Lull::default(),
             awaited: 0,

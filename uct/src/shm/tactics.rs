@@ -57,7 +57,7 @@ pub(super) struct Tactics {
     /// stream but delays a reply.
     pub(super) is_one_way: bool,
     /// The low bits of how far the peer's own ring had been read at the last sample, in units of [`FEW_ANSWERS`].
-    heard: u8,
+    heard: u32,
     /// The low bits of the producer's position, and of the beacon, at the last sample.
     sampled_at: u32,
     beacon: u32,
@@ -94,7 +94,7 @@ impl Tactics {
             return;
         }
         self.sampled_at = position as u32;
-        let heard = (heard / FEW_ANSWERS) as u8;
+        let heard = (heard / FEW_ANSWERS) as u32;
         self.is_one_way = std::mem::replace(&mut self.heard, heard) == heard;
         let (calibration, start, beacon, end) =
             (Instant::now(), Instant::now(), load_beacon() as u32, Instant::now());
@@ -165,7 +165,7 @@ mod tests {
     fn a_ring_is_one_way_while_its_peer_sends_next_to_nothing() {
         let (mut tactics, mut position, mut heard) = (Tactics::new(false), 0, 0);
         assert!(!tactics.is_one_way);
-        let verdicts = [0, 4 << 10, SHORT_LAP, SHORT_LAP, 64].map(|answers| {
+        let verdicts = [0, 4 << 10, SHORT_LAP, 8 << 20, 64].map(|answers| {
             (position, heard) = (position + SHORT_LAP as u64, heard + answers as u64);
             tactics.review((position, heard), || 0, &mut 0);
             tactics.is_one_way
