@@ -79,6 +79,8 @@ fn collect(tokens: TokenStream, prefix: &[String], found: &mut Vec<(Segments, St
                 collect(group.stream(), &path, found)
             }
             TokenTree::Group(group) => collect(group.stream(), &[], found),
+            // A lifetime's name is no path.
+            _ if is(at, "'") => at += 1,
             _ if matches!(token, TokenTree::Ident(_)) || (is(at, "*") && !path.is_empty()) => {
                 if !is(at, "self") || path.is_empty() {
                     path.push(token.to_string());

@@ -4,7 +4,7 @@ use std::fs;
 
 use glob::{MatchOptions, Pattern};
 
-/// The names that UCX has for x86 processors, by vendor, family and model.
+/// The names that UCX has for x86 processors, by vendor, family and model. No models means all of a family.
 const X86_MODELS: [(&str, u32, &[u32], &str); 17] = [
     ("Intel", 6, &[0x1a, 0x1e, 0x1f, 0x2e], "Nehalem"),
     ("Intel", 6, &[0x25, 0x2c, 0x2f], "Westmere"),
@@ -15,11 +15,11 @@ const X86_MODELS: [(&str, u32, &[u32], &str); 17] = [
     ("Intel", 6, &[0x4e, 0x55, 0x5e], "Skylake"),
     ("Intel", 6, &[0x6a, 0x6c, 0x7e], "Icelake"),
     ("Intel", 6, &[0xcf], "Emerald Rapids"),
-    ("AMD", 0x17, &[0x01, 0x29], "Naples"),
+    ("AMD", 0x17, &[0x29], "Naples"),
     ("AMD", 0x17, &[0x31], "Rome"),
     ("AMD", 0x19, &[0x00, 0x01], "Milan"),
-    ("AMD", 0x19, &[0x11], "Genoa"),
-    ("AMD", 0x1a, &[0x00, 0x01, 0x02, 0x10, 0x11], "Turin"),
+    ("AMD", 0x19, &[0x11, 0x90], "Genoa"),
+    ("AMD", 0x1a, &[], "Turin"),
     ("Zhaoxin", 6, &[0x0f], "Zhangjiang"),
     ("Zhaoxin", 7, &[0x1b], "Wudaokou"),
     ("Zhaoxin", 7, &[0x3b], "Lujiazui"),
@@ -59,7 +59,8 @@ fn processor(cpuinfo: &str) -> (&'static str, &'static str) {
         _ => return ("Generic ARM", "ARM 64-bit"),
     };
     let [family, model] = ["cpu family", "model"].map(|name| field(name).parse().unwrap_or(u32::MAX));
-    let known = X86_MODELS.iter().find(|it| (it.0, it.1) == (vendor, family) && it.2.contains(&model));
+    let has_model = |models: &[u32]| models.is_empty() || models.contains(&model);
+    let known = X86_MODELS.iter().find(|it| (it.0, it.1) == (vendor, family) && has_model(it.2));
     (vendor, known.map_or(UNKNOWN, |it| it.3))
 }
 
@@ -75,6 +76,9 @@ mod tests {
             ))
         };
         assert_eq!(x86("AuthenticAMD", 23, 49), ("AMD", "Rome"));
+        assert_eq!(x86("AuthenticAMD", 23, 1), ("AMD", UNKNOWN));
+        assert_eq!(x86("AuthenticAMD", 25, 144), ("AMD", "Genoa"));
+        assert_eq!(x86("AuthenticAMD", 26, 68), ("AMD", "Turin"));
         assert_eq!(x86("GenuineIntel", 6, 85), ("Intel", "Skylake"));
         assert_eq!(x86("GenuineIntel", 6, 1), ("Intel", UNKNOWN));
         assert_eq!(processor("CPU implementer\t: 0x41\nCPU part\t: 0xd4f"), ("Nvidia", "Grace"));
